@@ -1,0 +1,193 @@
+"""The writer's settings, and the names that Megatron forks have for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed
+
+from tbshim import _secrets
+
+MEGATRON_AXES: Mapping[str, str] = {
+    "* vs samples": "samples",
+    "* vs tokens": "tokens",
+    "* vs gigaflos (without embeddings)": "gigaflos",
+    "steps-vs-samples/y=steps,x=samples": "samples",
+    "steps-vs-tokens/y=steps,x=tokens": "tokens",
+}
+
+MODES = ("online", "offline", "disabled")
+_RESUME_POLICIES = ("allow", "must", "never", "auto")
+_CHOICE_VARIABLES = {"WANDB_MODE": (*MODES, "dryrun", "run"), "WANDB_RESUME": _RESUME_POLICIES}
+_TEXT_FIELDS = ("entity", "project", "name", "run_id", "api_key", "group", "job_type", "base_url")
+_ARGUMENT_NAMES = {
+    "local_dir": ("tensorboard_dir",),
+    "queue_size": ("tensorboard_queue_size",),
+    "log_interval": ("tensorboard_log_interval", "log_interval"),
+    "project": ("wandb_project",),
+    "entity": ("wandb_entity", "wandb_team"),
+    "name": ("wandb_name", "wandb_exp_name", "wandb_run_name"),
+    "run_id": ("wandb_id",),
+    "resume": ("wandb_resume",),
+    "api_key": ("wandb_api_key",),
+    "group": ("wandb_group",),
+    "wandb_dir": ("wandb_save_dir",),
+    "base_url": ("wandb_host",),
+}
+
+_defaults: dict[str, Any] = {}
+
+
+@dataclass
+class WandBConfig:
+    """Settings for the writer. What is left unset falls to wandb's own variables and login."""
+
+    config: Any = field(default=None, repr=False)  # it may hold secrets
+    log_interval: int = 1
+    queue_size: int = 1000
+    local_dir: str | os.PathLike[str] | None = None
+    entity: str | None = None
+    project: str | None = None
+    save_code: bool | None = None
+    tags: Sequence[str] | None = None
+    name: str | None = None
+    notes: str | None = None
+    resume: str | bool | None = None
+    run_id: str | None = None
+    magic: bool = False
+    api_key: str | None = field(default=None, repr=False)
+    with_tensorboard: bool = True
+    try_catch_guard: bool = True
+    mode: str | None = None
+    group: str | None = None
+    job_type: str | None = None
+    rank: str | int | None = None
+    close_timeout: float = 60.0
+    axes: Mapping[str, str] | None = None
+    exclude: Sequence[str] | None = None
+    rename: Mapping[str, str] | None = None
+    wandb_dir: str | os.PathLike[str] | None = None
+    base_url: str | None = None
+    _rank_and_world_size: tuple[int, int] | None = field(default=None, repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name in _TEXT_FIELDS:
+            value = getattr(self, name)
+            setattr(self, name, None if value is None else str(value).strip() or None)
+        _secrets.remember(self.api_key)
+        if isinstance(self.resume, bool):
+            self.resume = "allow" if self.resume else "never"
+        self.mode = choose("mode", self.mode, MODES)
+        self.resume = choose("resume", self.resume, _RESUME_POLICIES)
+        if str(self.rank).strip().isdecimal():
+            self.rank = int(str(self.rank))
+        else:
+            self.rank = choose("rank", self.rank, ("first", "last", "all"), " or a rank's number")
+        if not isinstance(self.close_timeout, int | float) or not 0 <= self.close_timeout <= 1e6:
+            raise ValueError(f"close_timeout is {self.close_timeout!r}; use 0 to 1e6 seconds")
+        self.tags = _strings("tags", self.tags)
+        self.exclude = _strings("exclude", self.exclude)
+        self.axes = _names("axes", self.axes)
+        self.rename = _names("rename", self.rename)
+        for axis in (self.axes or {}).values():
+            if axis.startswith("_") or "*" in axis:
+                raise ValueError(f"axis {axis!r} must not start with '_' or hold '*'")
+
+    @classmethod
+    def default(cls, project: str, run_id: str | None = None) -> WandBConfig:
+        return cls(project=project, run_id=run_id)
+
+    @classmethod
+    def from_args(cls, args: Any, **overrides: Any) -> WandBConfig:
+        """Read any Megatron fork's arguments. The last rank logs, unless `rank=` says otherwise."""
+
+        def argument(name: str) -> Any:
+            return args.get(name) if isinstance(args, Mapping) else getattr(args, name, None)
+
+        values = {"config": args, "rank": "all" if argument("wandb_init_all_ranks") else "last"}
+        for setting, names in _ARGUMENT_NAMES.items():
+            given = [value for value in map(argument, names) if value not in (None, "")]
+            if given:
+                values[setting] = given[0]
+        if argument("wandb_logger") is False or argument("use_wandb") is False:
+            values["mode"] = "disabled"
+        if argument("rank") is not None and argument("world_size") is not None:
+            values["_rank_and_world_size"] = int(argument("rank")), int(argument("world_size"))
+        return cls(**{**values, **overrides})
+
+
+def choose(name: str, value: object, choices: Sequence[str], or_else: str = "") -> str | None:
+    """The choice that `value` spells, in any letter case; None if it is unset or blank."""
+    text = "" if value is None else str(value).strip().lower()
+    if text and text not in choices:
+        raise ValueError(f"{name} is {value!r}; use one of {', '.join(choices)}{or_else}")
+    return text or None
+
+
+def set_defaults(defaults: WandBConfig) -> None:
+    """Give every later writer these settings, where it leaves its own unset."""
+    _defaults.update({name: value for name, value in vars(defaults).items() if value is not None})
+
+
+def with_defaults(cfg: WandBConfig) -> WandBConfig:
+    """A checked copy of `cfg`, filled in from `set_defaults` and WANDB_MODE."""
+    unset = {name: value for name, value in _defaults.items() if getattr(cfg, name) is None}
+    cfg = dataclasses.replace(cfg, **unset)
+    # wandb reads these itself, and refuses a stray capital or newline.
+    for variable, choices in _CHOICE_VARIABLES.items():
+        _set_variable(variable, choose(variable, os.environ.get(variable), choices))
+    _set_variable("WANDB_API_KEY", os.environ.get("WANDB_API_KEY", "").strip())
+    mode = os.environ.get("WANDB_MODE")
+    cfg.mode = cfg.mode or {"dryrun": "offline", "run": "online", None: None}.get(mode, mode)
+    return cfg
+
+
+def process_rank(cfg: WandBConfig) -> tuple[int, int]:
+    """This process's rank, and the world size."""
+    if cfg._rank_and_world_size:
+        return cfg._rank_and_world_size
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
+        if rank in os.environ and size in os.environ:
+            return int(os.environ[rank]), int(os.environ[size])
+    return 0, 1
+
+
+def logs_on_this_rank(cfg: WandBConfig) -> bool:
+    if cfg.rank in (None, "all"):
+        return True
+    rank, world_size = process_rank(cfg)
+    if isinstance(cfg.rank, int) and cfg.rank >= world_size:
+        raise ValueError(f"rank is {cfg.rank}; use first, last, all or 0 to {world_size - 1}")
+    return rank == {"first": 0, "last": world_size - 1}.get(str(cfg.rank), cfg.rank)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if not value:
+        os.environ.pop(name, None)
+    elif value != os.environ[name]:
+        os.environ[name] = value
+
+
+def _strings(name: str, values: Any) -> list[str] | None:
+    if values is None:
+        return None
+    values = list(values) if isinstance(values, list | tuple | set) else [values]
+    if not all(isinstance(value, str) for value in values):
+        raise ValueError(f"{name} is {values!r}; use a string or a list of strings")
+    return list(values)
+
+
+def _names(name: str, mapping: Any) -> dict[str, str] | None:
+    if mapping is None:
+        return None
+    if not isinstance(mapping, Mapping) or not all(
+        isinstance(text, str) and text for pair in mapping.items() for text in pair
+    ):
+        raise ValueError(f"{name} is {mapping!r}; use a mapping from tags to names")
+    return dict(mapping)

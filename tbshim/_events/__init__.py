@@ -1,0 +1,1 @@
+"""Event files: their format, writing them, and finding them."""

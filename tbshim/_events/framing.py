@@ -1,0 +1,65 @@
+"""The record format of event files: length, its checksum, data, its checksum."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import google_crc32c
+
+_HEADER = struct.Struct("<QI")
+_CHECKSUM = struct.Struct("<I")
+_READ_BYTES = 64 * 1024
+
+
+def frame(data: bytes) -> bytes:
+    return _header(len(data)) + data + _checksum(data)
+
+
+def read_records(
+    path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
+) -> Iterator[tuple[int, int, bytes]]:
+    """Yield (start, end, data) for each whole record in a range of a file.
+
+    A half-written last record ends the range quietly. No length is believed beyond `stop`.
+    """
+    buffer, base = b"", start
+
+    def load(size: int) -> bool:
+        nonlocal buffer, base
+        if start + size > stop:
+            return False
+        with path.open("rb") as file:  # not held open: one run may have thousands of files
+            file.seek(start)
+            buffer, base = file.read(max(size, _READ_BYTES)), start
+        return len(buffer) >= size
+
+    while start < stop:
+        if start + _HEADER.size > base + len(buffer) and not load(_HEADER.size):
+            return
+        length, _ = _HEADER.unpack_from(buffer, start - base)
+        if not buffer.startswith(_header(length), start - base):
+            on_corrupt(f"{path}: corrupt record length at byte {start}; the rest is unreadable")
+            return
+        end = start + _HEADER.size + length + _CHECKSUM.size
+        if end > stop or (end > base + len(buffer) and not load(end - start)):
+            return
+        data = buffer[start - base + _HEADER.size : end - base - _CHECKSUM.size]
+        if buffer.startswith(_checksum(data), end - base - _CHECKSUM.size):
+            yield start, end, data
+        else:
+            on_corrupt(f"{path}: corrupt record at byte {start}; it is skipped")
+        start = end
+
+
+@functools.lru_cache(maxsize=1024)
+def _header(length: int) -> bytes:
+    packed = length.to_bytes(8, "little")
+    return packed + _checksum(packed)
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

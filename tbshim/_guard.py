@@ -1,0 +1,76 @@
+"""Turns errors into log lines, once per cause."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+from tbshim._secrets import scrub
+
+_MAX_CAUSES = 1000
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_logger = logging.getLogger("tbshim")
+
+
+class Reporter:
+    """Says each thing once. Unguarded, it keeps a worker's error for the caller to raise."""
+
+    def __init__(self, guarded: bool = True) -> None:
+        self.guarded = guarded
+        self._said: set[object] = set()
+        self._unraised: list[Exception] = []
+
+    def say(self, message: str) -> None:
+        _logger.warning("tbshim: %s", scrub(message))
+
+    def once(self, cause: object, message: str) -> bool:
+        if cause in self._said or len(self._said) >= _MAX_CAUSES:
+            return False
+        self._said.add(cause)
+        self.say(message)
+        if len(self._said) == _MAX_CAUSES:
+            self.say(f"that is {_MAX_CAUSES} distinct problems; stats() still counts losses")
+        return True
+
+    def failure(self, what: str, error: Exception) -> None:
+        is_ours = type(error).__module__.startswith("tbshim")
+        message = f"{what}: {error}" if is_ours else f"{what}: {type(error).__name__}: {error}"
+        if self.once((what, type(error)), message) and not self.guarded:
+            self._unraised.append(error)
+
+    def raise_worker_error(self) -> None:
+        if self._unraised:
+            raise self._unraised.pop(0)
+
+
+@overload
+def try_catch_guard(function: _Function) -> _Function: ...
+@overload
+def try_catch_guard() -> Callable[[_Function], _Function]: ...
+def try_catch_guard(function: Callable[..., Any] | None = None) -> Any:
+    """Make an Exception cost only the call: it is logged once per cause, and None is returned.
+
+    On a method of an object whose `cfg.try_catch_guard` is False, errors raise.
+    """
+    if function is None:
+        return try_catch_guard
+    fallback = Reporter()
+
+    @functools.wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            owner = args[0] if args else None
+            if not getattr(getattr(owner, "cfg", None), "try_catch_guard", True):
+                raise
+            candidates = (*args[:2], *map(kwargs.get, ("tag", "main_tag")))
+            tag = next((repr(value) for value in candidates if isinstance(value, str)), "")
+            reporter = cast(Reporter, getattr(owner, "_tbshim_reporter", fallback))
+            reporter.failure(f"{function.__name__.lstrip('_')}({tag}) was skipped", error)
+            return None
+
+    return guarded

@@ -1,0 +1,86 @@
+"""Decides each tag's name and x-axis in W&B, or that it stays in TensorBoard."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from tbshim._config import MEGATRON_AXES
+from tbshim._guard import Reporter
+
+STEP_AXIS = "global_step"
+MAX_NAMES = 100_000  # W&B's limit on keys in a run
+_WANDB_OWN_NAMES = ("", "_step", "_timestamp", "_runtime", "_wandb")
+
+
+class Route(NamedTuple):
+    name: str
+    axis: str
+
+
+class Routes(dict[str, Route | None]):
+    """Maps a tag to its route, or to None. Each tag is worked out on first sight."""
+
+    def __init__(
+        self,
+        axes: Mapping[str, str] | None,
+        exclude: Sequence[str] | None,
+        rename: Mapping[str, str] | None,
+        reporter: Reporter,
+    ) -> None:
+        self.axes, self.exclude = dict(axes or {}), list(exclude or ())
+        self.rename = dict(rename or {})
+        self.axis_of = dict.fromkeys(self.axes.values(), STEP_AXIS)  # by name in W&B
+        self._reserved = {*_WANDB_OWN_NAMES, STEP_AXIS, *self.axes.values()}
+        self._held_back: list[str] = []
+        self._reporter = reporter
+
+    def __missing__(self, tag: str) -> Route | None:
+        if len(self) >= MAX_NAMES:
+            message = f"{tag!r} and all further new tags are left out of W&B"
+            self._reporter.once("names", f"{message}: a run takes {MAX_NAMES:,} names")
+            return None
+        route = self[tag] = self._route(tag)
+        return route
+
+    def excludes(self, tag: str) -> bool:
+        return any(_matches(tag, pattern) for pattern in self.exclude)
+
+    def counts_iterations(self, tag: str) -> bool:
+        return self._axis(tag) == STEP_AXIS
+
+    def report_held_back(self) -> None:
+        if held := self._held_back:
+            more = f" and {len(held) - 10} more" if len(held) > 10 else ""
+            self._reporter.once(
+                "held back",
+                f'" vs " series go to TensorBoard only: {", ".join(map(repr, held[:10]))}{more}.'
+                " To send them, use WandBConfig(axes=tbshim.MEGATRON_AXES), or name their x-axis:"
+                f" axes={{{held[0]!r}: 'global_step'}}",
+            )
+
+    def _axis(self, tag: str) -> str | None:
+        for pattern, axis in self.axes.items():
+            if _matches(tag, pattern):
+                return axis
+        return None if " vs " in tag or tag in MEGATRON_AXES else STEP_AXIS
+
+    def _route(self, tag: str) -> Route | None:
+        if self.excludes(tag):
+            return None
+        axis = self._axis(tag)
+        if axis is None:
+            self._held_back.append(tag)
+            return None
+        name = self.rename.get(tag, tag)
+        if axis != STEP_AXIS:
+            name = name.replace("*", "_")  # wandb cannot give such a name an axis of its own
+        if name in self._reserved:
+            name = f"tb/{name}"
+        self.axis_of[name] = axis
+        return Route(name, axis)
+
+
+def _matches(tag: str, pattern: str) -> bool:
+    return tag == pattern or fnmatchcase(tag, pattern)  # a tag may hold [brackets]

@@ -1,0 +1,146 @@
+"""Turns scalars into Python numbers without making the training thread wait for a device."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.tensorboard._convert_np import make_np
+
+from tbshim._records import INT64_LIMIT
+
+_HOST_TYPES = (torch.Tensor, torch.nn.Parameter)
+_CAPTURE_MODE_RELAXED = 2
+
+
+class Deferred:
+    """A private copy of a one-element tensor, which another thread reads later."""
+
+    __slots__ = ("copied", "tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.copied: torch.cuda.Event | None = None
+        if tensor.is_cuda:
+            with torch.cuda.device(tensor.device):
+                if torch.cuda.is_current_stream_capturing():
+                    raise RuntimeError("a tensor has no value while a CUDA graph is captured")
+                self.tensor = tensor.detach().clone()
+                self.copied = torch.cuda.current_stream().record_event()
+        else:
+            self.tensor = tensor.detach().clone()
+
+    def is_pending(self) -> bool:
+        """Whether the device has yet to make the copy. If it has failed, reading will say so."""
+        if self.copied is not None:
+            with contextlib.suppress(RuntimeError, OSError), _beside_graph_capture():
+                return not self.copied.query()
+        return False
+
+
+def as_number(value: Any) -> int | float | Deferred:
+    """What torch accepts as a scalar, exactly: integers stay integers."""
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1 or value.is_meta or value.is_complex():
+            raise ValueError(f"a scalar is one real number; got shape {tuple(value.shape)}")
+        if type(value) not in _HOST_TYPES or not value.is_cpu:
+            return Deferred(_replicated(value))
+        value = value.item()
+    if type(value) is float:
+        return value
+    if not isinstance(value, int):
+        value = make_np(value).item()
+    return int(value) if isinstance(value, int) and abs(value) < INT64_LIMIT else float(value)
+
+
+def as_step(step: Any) -> int | Deferred:
+    """The step as torch would write it."""
+    if isinstance(step, torch.Tensor):
+        step = as_number(step)
+        if isinstance(step, Deferred):
+            return step
+    number = 0 if step is None else int(step)
+    if abs(number) >= INT64_LIMIT:
+        raise ValueError(f"step {number} does not fit in 64 bits")
+    return number
+
+
+def mean_of(value: Any) -> Any:
+    """The mean of several numbers, on their own device; anything else, unchanged."""
+    if isinstance(value, list | tuple):
+        value = torch.stack(list(value)) if torch.is_tensor(value[0]) else np.asarray(value)
+    if isinstance(value, torch.Tensor) and value.numel() > 1:
+        return value.detach().mean(dtype=torch.promote_types(value.dtype, torch.float32))
+    return value.mean() if isinstance(value, np.ndarray) and value.size > 1 else value
+
+
+def widened(value: Any) -> Any:
+    """Torch's writer casts bfloat16 to float16, which overflows at 65,504."""
+    is_bfloat16 = isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16
+    return value.detach().float() if is_bfloat16 else value
+
+
+def by_transfer(pending: Sequence[Deferred]) -> list[list[Deferred]]:
+    """Groups that one transfer can read: those of one device and dtype."""
+    groups = defaultdict(list)
+    for item in pending:
+        groups[item.tensor.device, item.tensor.dtype, type(item.tensor)].append(item)
+    return list(groups.values())
+
+
+def read_back(group: Sequence[Deferred]) -> list[int | float]:
+    """Read a group's values in one transfer. None of them may be pending."""
+    device = group[0].tensor.device
+    with _own_stream(device) if device.type == "cuda" else contextlib.nullcontext():
+        stacked = torch.stack([item.tensor.reshape(()) for item in group])
+        host = stacked.to("cpu", non_blocking=stacked.is_cuda)
+    return [int(value) if isinstance(value, bool) else value for value in host.tolist()]
+
+
+def _replicated(tensor: Any) -> torch.Tensor:
+    """Reading a sharded DTensor is a collective: on one rank, it would hang the job."""
+    if hasattr(tensor, "to_local"):
+        if not all(placement.is_replicate() for placement in tensor.placements):
+            raise ValueError("this DTensor is not replicated: call full_tensor() on every rank")
+        tensor = tensor.to_local()
+    return tensor  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _own_stream(device: torch.device) -> Iterator[None]:
+    """Run beside the training's kernels rather than behind them, and wait for the result."""
+    with _beside_graph_capture(), torch.cuda.device(device):
+        stream = _side_stream(device)
+        with torch.cuda.stream(stream):
+            yield
+        stream.record_event().synchronize()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    # Torch hands out pooled streams. Graph capture takes one of default priority, so this
+    # is never the stream that is being captured.
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@contextlib.contextmanager
+def _beside_graph_capture() -> Iterator[None]:
+    """By default, CUDA fails one thread's graph capture when another queries or allocates."""
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    _exchange_capture_mode()(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _exchange_capture_mode()(ctypes.byref(mode))
+
+
+@functools.cache
+def _exchange_capture_mode() -> Any:
+    if torch.version.hip:
+        return ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
+    return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode

@@ -1,0 +1,160 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+from readback import KEY
+from standin import StandIn
+
+NOWHERE = "http://127.0.0.1:9"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test sees the user's login or settings, and wandb can reach nothing but loopback."""
+    for name in list(os.environ):
+        if name.startswith(("WANDB_", "XDG_")) or name in ("NETRC", "RANK", "WORLD_SIZE"):
+            monkeypatch.delenv(name)
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_BASE_URL", NOWHERE)
+    monkeypatch.setenv("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", NOWHERE)
+    monkeypatch.chdir(tmp_path)
+    yield
+    if wandb := sys.modules.get("wandb"):
+        with contextlib.suppress(OSError):
+            wandb.finish()
+            wandb.teardown()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    standin = StandIn()
+    monkeypatch.setenv("WANDB_BASE_URL", standin.url)
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    # By default wandb waits 15 s between uploads and 2 s between retries; under 1 s is ignored.
+    monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "1")
+    for client in ("GRAPHQL", "FILE_STREAM", "FILE_TRANSFER"):
+        monkeypatch.setenv(f"WANDB_X_{client}_RETRY_WAIT_MIN_SECONDS", "1")
+        monkeypatch.setenv(f"WANDB_X_{client}_RETRY_WAIT_MAX_SECONDS", "1")
+    yield standin
+    if wandb := sys.modules.get("wandb"):
+        standin.set_fault(None)
+        wandb.finish()
+    standin.stop()
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return tmp_path / "logs"
+
+
+@pytest.fixture
+def said(caplog):
+    """The lines that tbshim has logged so far and that hold the given text."""
+
+    def lines(text=""):
+        return [r.message for r in caplog.records if r.name == "tbshim" and text in r.message]
+
+    return lines
+
+
+class Program:
+    """A real training process. `pause()` in its source waits for `resume()` here."""
+
+    PRELUDE = """
+import os, sys, time
+from tbshim import SummaryWriter, WandBConfig
+
+def pause():
+    print("paused", flush=True)
+    sys.stdin.readline()
+
+def train(writer, steps):
+    for step in steps:
+        writer.add_scalar("loss", step / 4, step)
+"""
+
+    def __init__(self, command, stderr_path):
+        self._stderr_path = stderr_path
+        with stderr_path.open("w") as stderr:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
+            self.process = subprocess.Popen(command, text=True, **pipes)
+        self.stdout = ""
+        self._descendants = []
+
+    @property
+    def stderr(self):
+        return self._stderr_path.read_text()
+
+    def said(self, text=""):
+        lines = self.stderr.splitlines()
+        return [line for line in lines if line.startswith("tbshim:") and text in line]
+
+    def wait_paused(self):
+        while (line := self.process.stdout.readline()) != "paused\n":
+            assert line, self.stderr
+            self.stdout += line
+        self._descendants += psutil.Process(self.process.pid).children(recursive=True)
+        return self
+
+    def resume(self):
+        self.process.stdin.write("\n")
+        self.process.stdin.flush()
+        return self
+
+    def core(self):
+        children = psutil.Process(self.process.pid).children()
+        (core,) = [child for child in children if child.name() == "wandb-core"]
+        self._descendants.append(core)
+        return core
+
+    def kill(self):
+        """SIGKILL the whole job, as a scheduler does."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                self._descendants += psutil.Process(self.process.pid).children(recursive=True)
+        self.process.kill()
+        for process in self._descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def ends(self, exit_code=0):
+        self.stdout += self.process.communicate(timeout=120)[0]
+        assert self.process.returncode == exit_code, self.stderr
+        return self
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start `python ARGUMENTS`; whatever still runs at the end of the test is killed."""
+    started = []
+
+    def start(*arguments):
+        command = [sys.executable, *map(str, arguments)]
+        started.append(Program(command, tmp_path / f"stderr{len(started)}.txt"))
+        return started[-1]
+
+    yield start
+    for program in started:
+        program.kill()
+
+
+@pytest.fixture
+def program(spawn, tmp_path):
+    def start(source, *arguments):
+        script = tmp_path / f"program{len(list(tmp_path.glob('program*.py')))}.py"
+        script.write_text(Program.PRELUDE + textwrap.dedent(source))
+        return spawn(script, *arguments)
+
+    return start
+
+
+@pytest.fixture
+def sync(spawn):
+    return lambda *arguments: spawn("-m", "tbshim", "sync", *arguments)

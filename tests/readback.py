@@ -1,0 +1,145 @@
+"""Reads back what was really written."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.util.tensor_util import make_ndarray
+from wandb.proto.wandb_internal_pb2 import Record
+
+from tbshim._wandb.offline import records
+
+KEY = "0123456789abcdef" * 2 + "madeup00"
+REPOSITORY = Path(__file__).parent.parent
+FORKS = ["epfllm", "nvidia", "bigscience", "deepspeedai"]
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+
+def event_files(log_dir):
+    """Each folder's events, file by file, as TensorBoard's loader reads them."""
+    folders = {}
+    for path in sorted(Path(log_dir).rglob("*tfevents*")):
+        events = list(LegacyEventFileLoader(str(path)).Load())
+        folders.setdefault(str(path.parent.relative_to(log_dir)), []).append(events)
+    return folders
+
+
+def timeless(log_dir):
+    folders = event_files(log_dir)
+    for files in folders.values():
+        for event in (event for events in files for event in events):
+            event.wall_time = 0
+    return folders
+
+
+def scalars(log_dir, folder="."):
+    """(tag, step, value) for each scalar in a folder's event files."""
+    found = []
+    for event in (event for events in event_files(log_dir).get(folder, []) for event in events):
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                found.append((value.tag, event.step, value.simple_value))
+            elif value.metadata.plugin_data.plugin_name == "scalars":
+                found.append((value.tag, event.step, make_ndarray(value.tensor).item()))
+    return found
+
+
+def losses(steps):
+    """What `train` in a test program logs."""
+    return [("loss", step, step / 4) for step in steps]
+
+
+def points(rows, axis="global_step"):
+    """(name, x, value) for each value in W&B rows."""
+    return [
+        (name, row.get(axis), value)
+        for row in rows
+        for name, value in row.items()
+        if name not in ("global_step", "_step", "_timestamp", "_runtime")
+    ]
+
+
+@dataclass
+class OfflineRun:
+    """Everything that the offline files under a folder hold."""
+
+    ids: set = field(default_factory=set)
+    rows: list = field(default_factory=list)
+    config: dict = field(default_factory=dict)
+    summary: dict = field(default_factory=dict)
+    axes: dict = field(default_factory=dict)
+    files: Path | None = None
+    info: object = None
+    exit_code: int | None = None
+
+    def _read(self, record):
+        kind = record.WhichOneof("record_type")
+        if kind == "history":
+            self.rows.append(_items(record.history.item))
+        elif kind == "run":
+            self.ids.add(record.run.run_id)
+            self.info = record.run
+            self.config.update(_items(record.run.config.update))
+        elif kind in ("config", "summary"):
+            getattr(self, kind).update(_items(getattr(record, kind).update))
+        elif kind == "metric":
+            self.axes[record.metric.name or record.metric.glob_name] = record.metric.step_metric
+        elif kind == "exit":
+            self.exit_code = record.exit.exit_code
+
+
+def offline_run(folder):
+    run = OfflineRun()
+    paths = sorted(Path(folder).rglob("offline-run-*/*.wandb"), key=lambda path: path.parent.name)
+    for path in paths:
+        run.files = path.parent / "files"
+        for data in records(path):
+            run._read(Record.FromString(data))
+    run.config.pop("_wandb", None)
+    return run
+
+
+def _items(items):
+    values = {}
+    for item in items:
+        *parents, name = item.nested_key or [item.key]
+        target = values
+        for parent in parents:
+            target = target.setdefault(parent, {})
+        target[name] = json.loads(item.value_json)
+    return values
+
+
+def trace(name):
+    def tensors(item):
+        if "tensor" not in item:
+            return item
+        return torch.tensor(item["tensor"], dtype=getattr(torch, item["dtype"])).view(item["shape"])
+
+    lines = (REPOSITORY / "tests" / "traces" / f"{name}.jsonl").read_text().splitlines()
+    return [json.loads(line, object_hook=tensors) for line in lines]
+
+
+def play(calls, writer, wandb=None):
+    for call in calls:
+        target, method = writer, call["method"]
+        if method.startswith("wandb."):
+            target, method = wandb, method.removeprefix("wandb.")
+        if method != "flush_all" or hasattr(writer, method):
+            getattr(target, method)(*call["args"], **call["kwargs"])
+
+
+def trace_points(calls, axis="iteration"):
+    return {
+        (tag, int(step), value.item() if torch.is_tensor(value) else value)
+        for tag, value, step in (call["args"] for call in calls if call.get("axis") == axis)
+    }

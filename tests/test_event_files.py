@@ -1,0 +1,172 @@
+"""Event files hold what torch's own writer would have written."""
+
+import copy
+import inspect
+import os
+
+import matplotlib.figure
+import numpy as np
+import onnx
+import psutil
+import pytest
+import torch
+from readback import event_files, offline_run, points, scalars, timeless, wait_until
+from tensorboard.compat.proto.event_pb2 import Event
+from torch.utils.tensorboard import SummaryWriter as TorchWriter
+from torch.utils.tensorboard.summary import scalar
+
+from tbshim import SummaryWriter, WandBConfig
+
+NO_WANDB = WandBConfig(mode="disabled", try_catch_guard=False)
+METHODS = [name for name in vars(TorchWriter) if name.startswith("add_")]
+
+
+def every_call():
+    torch.manual_seed(0)
+    figure = matplotlib.figure.Figure(figsize=(1, 1))
+    figure.add_subplot().plot([1, 2])
+    node = onnx.helper.make_node("Relu", ["x"], ["y"])
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([node], "g", [x], [y])), "model.onnx")
+    image, counts = torch.rand(3, 8, 8), [[2, 1], [2, 0], [0, 2], [0, 1], [0.5, 1], [1, 0.5]]
+    return {
+        "add_scalar": ("scalar", 0.1, 3),
+        "add_scalars": ("group/main", {"a": 1, "b/c": torch.tensor(2.0)}, 3),
+        "add_hparams": ({"lr": 0.1, "on": True, "opt": "adam"}, {"acc": 0.9}, None, "trial", 3),
+        "add_tensor": ("tensor", torch.rand(2, 3), 3),
+        "add_histogram": ("histogram", torch.randn(100), 3),
+        "add_histogram_raw": ("raw", 0, 2, 3, 3, 5, [1, 2], [1, 2], 3),
+        "add_image": ("image", image, 3),
+        "add_images": ("images", torch.rand(2, 3, 8, 8), 3),
+        "add_image_with_boxes": ("boxes", image, torch.tensor([[1, 1, 5, 5]]), 3),
+        "add_figure": ("figure", figure, 3, False),
+        "add_video": ("video", torch.rand(1, 2, 3, 8, 8), 3),
+        "add_audio": ("audio", torch.rand(100), 3),
+        "add_text": ("text", "é <b>", 3),
+        "add_onnx_graph": ("model.onnx",),
+        "add_graph": (torch.nn.Linear(2, 2), torch.rand(1, 2)),
+        "add_embedding": (torch.rand(4, 2), list("abcd"), torch.rand(4, 3, 4, 4), 3),
+        "add_pr_curve": ("pr", torch.tensor([0, 1, 1]), torch.rand(3), 3),
+        "add_pr_curve_raw": ("pr raw", *counts, 3, 2),
+        "add_custom_scalars_multilinechart": (["a", "b"],),
+        "add_custom_scalars_marginchart": (["a", "b", "c"],),
+        "add_custom_scalars": ({"c": {"t": ["Multiline", ["a"]]}},),
+        "add_mesh": ("mesh", torch.rand(1, 3, 3), torch.ones(1, 3, 3), None, None, 3),
+    }
+
+
+def other_files(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and "tfevents" not in path.name)
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+def assert_same_as_torch(tmp_path, use, **options):
+    with TorchWriter(tmp_path / "torch", **options) as writer:
+        use(writer)
+    with SummaryWriter(tmp_path / "ours", **options, config=NO_WANDB) as writer:
+        use(writer)
+    assert timeless(tmp_path / "ours") == timeless(tmp_path / "torch")
+    assert other_files(tmp_path / "ours") == other_files(tmp_path / "torch")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_has_torchs_signature_and_output(method, tmp_path):
+    def parameters(cls):
+        signature = inspect.signature(getattr(cls, method))
+        return [(p.name, p.default, p.kind) for p in signature.parameters.values()]
+
+    def call(writer):
+        torch._C._jit_clear_class_registry()  # a second trace would get other node names
+        torch.jit._recursive.concrete_type_store = torch.jit._recursive.ConcreteTypeStore()
+        torch.jit._state._python_cu = torch._C.CompilationUnit()
+        getattr(writer, method)(*copy.deepcopy(arguments))
+
+    arguments = every_call()[method]
+    assert parameters(SummaryWriter) == parameters(TorchWriter)
+    assert_same_as_torch(tmp_path, call)
+
+
+def test_all_22_methods_are_covered_by_a_true_subclass():
+    assert len(METHODS) == 22
+    assert issubclass(SummaryWriter, TorchWriter)
+
+
+@pytest.mark.parametrize("style", [{}, {"new_style": True}, {"double_precision": True}])
+def test_scalars_of_every_type(style, tmp_path):
+    values = [0.1, -0.0, 7, True, 2**62 + 1, 1e300, np.float16(0.1), np.int8(3), "1.5"]
+    values += [np.array([[0.1]]), torch.tensor([0.1], requires_grad=True), torch.tensor(2**40)]
+
+    def use(writer):
+        for step in (None, 0, -3, 2.9, np.int64(4), torch.tensor(5), 2**62):
+            for value in values:
+                writer.add_scalar("précision", value, step, **style)
+                writer.add_scalar("b", value, step, new_style=True, double_precision=True)
+
+    assert_same_as_torch(tmp_path, use)
+
+
+def test_purge_step_reopening_and_the_file_writer(tmp_path):
+    def use(writer):
+        writer.file_writer.add_summary(scalar("direct", 1), 5)
+        writer._get_file_writer().add_event(Event(summary=scalar("event", 2), step=6))
+        writer.close()
+        writer.add_scalar("after close", 3.0, 7)
+
+    assert_same_as_torch(tmp_path, use, purge_step=5, filename_suffix=".end")
+    assert all(path.name.endswith(".end") for path in (tmp_path / "ours").iterdir())
+
+
+def test_a_given_walltime_is_kept_in_both_outputs(logs):
+    with SummaryWriter(logs) as writer:
+        writer.add_scalar("a", 1.0, 1, walltime=1234.5)
+    assert event_files(logs)["."][0][1].wall_time == 1234.5
+    assert offline_run(logs).rows[0]["_timestamp"] == 1234.5
+
+
+def test_the_default_folder_is_torchs():
+    with SummaryWriter(comment="-trial", config=NO_WANDB) as writer:
+        assert writer.get_logdir().startswith("runs/")
+        assert writer.get_logdir().endswith("-trial")
+        assert len(os.listdir(writer.get_logdir())) == 1
+
+
+def test_points_reach_the_file_unasked_whatever_flush_secs_says(logs):
+    with SummaryWriter(logs, flush_secs=10**6, max_queue=10**6, config=NO_WANDB) as writer:
+        writer.add_scalar("a", 1.0, 1)
+        wait_until(lambda: scalars(logs))
+        writer.add_scalar("a", 2.0, 2)
+        writer.flush()
+        assert scalars(logs) == [("a", 1, 1.0), ("a", 2, 2.0)]
+
+
+def test_add_scalars_with_300_keys_is_one_row_and_holds_nothing_open(logs, tmp_path):
+    values = {f"key{index}": float(index) for index in range(300)}
+    with TorchWriter(tmp_path / "torch") as writer:
+        writer.add_scalars("layers", values, 1)
+    process = psutil.Process()
+    with SummaryWriter(logs) as writer:
+        assert writer.run
+        before = process.num_threads() + process.num_fds()
+        writer.add_scalars("layers", values, 1)
+        writer.flush()
+        assert process.num_threads() + process.num_fds() < before + 10
+    assert timeless(logs) == timeless(tmp_path / "torch")
+    (row,) = offline_run(logs).rows
+    assert set(points([row])) == {(f"layers/{key}", 1, value) for key, value in values.items()}
+
+
+def test_a_folder_name_that_the_disk_refuses_costs_only_that_series(logs, said):
+    with SummaryWriter(logs) as writer:
+        writer.add_scalars("main", {"x" * 300: 1.0, "fine": 2.0}, 1)
+    assert scalars(logs, "main_fine") == [("main", 1, 2.0)]
+    assert len(points(offline_run(logs).rows)) == 2
+    assert writer.stats()["tensorboard"]["dropped"] == len(said("cannot write events")) == 1
+
+
+def test_a_url_is_written_through_tensorboards_file_systems(tmp_path):
+    with SummaryWriter(f"file://{tmp_path}/remote") as writer:
+        writer.add_scalar("a", 1.0, 1)
+        writer.flush()
+        writer.add_scalar("a", 2.0, 2)
+    assert scalars(tmp_path / "remote") == [("a", 1, 1.0), ("a", 2, 2.0)]
+    assert points(offline_run(tmp_path / "home").rows) == scalars(tmp_path / "remote")

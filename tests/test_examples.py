@@ -1,0 +1,68 @@
+"""The examples, as a user runs them."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+from readback import REPOSITORY, offline_run, points, scalars, wait_until
+
+
+def test_tensorboards_server_shows_the_demos_loss_curve(spawn, logs, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = [REPOSITORY / "examples" / "tiny_gpt.py", "--train-iters=50"]
+    demo = spawn(*torchrun, "--nproc-per-node=2", *script, f"--tensorboard-dir={logs}").ends()
+    assert f"tensorboard --logdir {logs}" in demo.stdout
+    assert f"wandb leet {logs}/wandb" in demo.stdout
+
+    board = spawn(
+        "-m", "tensorboard.main", f"--logdir={logs}", "--host=127.0.0.1", "--port=0",
+        "--load_fast=false",
+    )  # fmt: skip
+    wait_until(lambda: "http://127.0.0.1" in board.stderr)
+    url = re.search(r"http://127\.0\.0\.1:\d+", board.stderr)[0]
+
+    def get(path):
+        with urllib.request.urlopen(f"{url}/data/plugin/scalars/{path}") as response:
+            return json.load(response)
+
+    wait_until(lambda: "lm loss" in get("tags").get(".", {}))
+    wait_until(lambda: len(get("scalars?run=.&tag=lm+loss")) == 50)
+    curve = [("lm loss", step, value) for _, step, value in get("scalars?run=.&tag=lm+loss")]
+    assert curve[-1][2] < 0.7 * curve[0][2]
+    run = offline_run(logs)
+    assert [point for point in points(run.rows, "_step") if point[0] == "lm loss"] == curve
+    assert (len(run.ids), run.config["rank"]) == (1, 1)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_smallest_example(source, tmp_path, spawn, monkeypatch):
+    def run(*command):
+        subprocess.run(command, cwd=copy, check=True, capture_output=True)
+
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    shutil.copytree(REPOSITORY / "tbshim", copy / "tbshim")
+    for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, copy)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation")
+        (requirement,) = (copy / "dist").glob("*.whl")
+    else:
+        run("git", "init")
+        run("git", "add", ".")
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m.")
+        requirement = f"git+file://{copy}"
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, requirement)
+
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    assert spawn("-c", "import tbshim; print(tbshim.__file__)").ends().stdout.startswith(str(site))
+    assert (site / "tbshim" / "py.typed").exists()
+    spawn(shutil.copy(REPOSITORY / "examples" / "minimal.py", tmp_path)).ends()
+    assert len(scalars("runs/minimal")) == 200
+    rows = offline_run("runs/minimal").rows
+    assert (len(rows), len(points(rows))) == (10, 100)
