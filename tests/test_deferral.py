@@ -1,0 +1,108 @@
+"""Tensors that are not plain CPU tensors are read off the training thread. No GPU is needed."""
+
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+from readback import offline_run, points, scalars, wait_until
+
+from tbshim import SummaryWriter, WandBConfig, health
+from tbshim._tensors import Deferred
+
+READS = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", "__bool__")
+
+
+class Watched(torch.Tensor):
+    """Stands for a device tensor: it notes which thread reads its value."""
+
+    readers = []  # noqa: RUF012
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func.__name__ in READS:
+            if args[0].dtype == torch.float16:
+                raise RuntimeError("device-side assert triggered")
+            cls.readers.append(threading.current_thread())
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+
+def watched(value, dtype=torch.float32):
+    return torch.tensor(value, dtype=dtype).as_subclass(Watched)
+
+
+@pytest.fixture(autouse=True)
+def only_flush_dispatches(monkeypatch):
+    monkeypatch.setattr("tbshim._pipeline._DISPATCH_SECONDS", 3600)
+    Watched.readers.clear()
+
+
+def test_one_transfer_for_each_dtype_and_none_in_the_training_thread(logs):
+    loss, count = watched(0.0), watched([2**60], torch.int64)
+    small = watched(1e-9, torch.bfloat16)
+    with SummaryWriter(logs) as writer:
+        assert writer.run
+        for step in range(50):
+            writer.add_scalar("loss", loss.add_(1), watched(step, torch.int64))
+            writer.add_scalar("count", count.add_(1), step)
+            writer.log({"small": small, "mean": watched([1.0, 2.0])}, step)
+    assert len(Watched.readers) == 3
+    assert threading.current_thread() not in Watched.readers
+    rows = offline_run(logs).rows
+    sent = [(row["_step"], row["loss"], row["count"], row["small"], row["mean"]) for row in rows]
+    assert sent == [(n, n + 1, 2**60 + n + 1, float(small), 1.5) for n in range(50)]
+    assert [tag for tag, _, _ in scalars(logs)] == ["loss", "count", "small", "mean"] * 50
+
+
+def test_parameter_health_is_read_off_the_training_thread(logs):
+    with SummaryWriter(logs) as writer:
+        writer.log(health.ParameterHealth({"a": [watched([3.0, 4.0])]}).stats(), 1)
+    assert scalars(logs) == [("health/a/norm", 1, 5), ("health/a/drift", 1, 0)]
+    assert threading.current_thread() not in Watched.readers
+
+
+def test_a_queued_tensor_does_not_keep_its_graph_alive(logs):
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        leaf = watched([1.0]).requires_grad_()
+        alive = weakref.ref(leaf)
+        writer.add_scalar("loss", leaf * leaf, 1)
+        del leaf
+        gc.collect()
+        assert writer.stats()["tensorboard"]["pending"] == 1
+        assert alive() is None
+
+
+def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said):
+    with SummaryWriter(logs) as writer:
+        writer.add_scalar("broken", watched(1.0, torch.float16), 1)
+        writer.add_scalar("fine", watched(2.0), 1)
+    assert scalars(logs) == points(offline_run(logs).rows) == [("fine", 1, 2.0)]
+    assert "device-side assert" in said("'broken'")[0]
+    assert writer.stats()["wandb"]["dropped"] == 1
+
+
+def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, monkeypatch):
+    monkeypatch.setattr("tbshim._pipeline._DISPATCH_SECONDS", 0.01)
+    monkeypatch.setattr(Deferred, "is_pending", lambda _: True)
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=4)) as writer:
+        writer.add_scalar("before", 1.0, 1)
+        writer.add_scalar("stuck", watched(2.0), 1)
+        writer.add_scalar("after", 3.0, 1)
+        wait_until(lambda: scalars(logs) == [("before", 1, 1.0)])
+    assert scalars(logs) == [("before", 1, 1.0), ("after", 1, 3.0)]
+    assert "never computed" in said("'stuck'")[0]
+
+
+def test_a_dtensor_is_read_only_if_that_needs_no_collective(program):
+    source = """
+        import torch
+        from torch.distributed.tensor import DTensor, Partial, Replicate, init_device_mesh
+        torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0,
+                                             world_size=1)
+        mesh, writer = init_device_mesh("cpu", (1,)), SummaryWriter("logs")
+        for tag, placement in (("replicated", Replicate()), ("partial", Partial())):
+            writer.add_scalar(tag, DTensor.from_local(torch.tensor(2.0), mesh, [placement]), 1)
+    """
+    assert "full_tensor()" in program(source).ends().said("'partial'")[0]
+    assert scalars("logs") == [("replicated", 1, 2.0)]

@@ -1,0 +1,173 @@
+"""However the process ends, and whatever it forks, the points arrive."""
+
+import pickle
+import signal
+import threading
+
+import pytest
+from readback import KEY, losses, offline_run, points, scalars, wait_until
+
+from tbshim import SummaryWriter, WandBConfig
+
+
+@pytest.mark.parametrize(
+    ("ending", "process_code", "run_code"),
+    [
+        ("pass", 0, 0),
+        ("sys.exit()", 0, 0),
+        ("sys.exit(3)", 3, 3),
+        ("1 / 0", 1, 1),
+        ("os.kill(os.getpid(), 2); time.sleep(60)", -signal.SIGINT, 1),
+        ("writer.finish(exit_code=7)", 0, 7),
+        ("with writer: raise SystemExit(4)", 4, 4),
+    ],
+)
+def test_an_ending_without_close_delivers_everything(
+    ending, process_code, run_code, program, server
+):
+    source = f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        writer = SummaryWriter("logs")
+        train(writer, range(50))
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        {ending}
+    """
+    done = program(source).ends(process_code)
+    assert scalars("logs") == points(server.run.rows) == losses(range(50))
+    assert server.run.exit_code == run_code
+    assert not done.said()
+
+
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL", "os._exit"])
+def test_a_sudden_death_leaves_whole_event_files(ending, program):
+    source = """
+        train(SummaryWriter("logs", flush_secs=3600), range(50))
+        pause()
+        os._exit(5)
+    """
+    job = program(source).wait_paused()
+    wait_until(lambda: len(scalars("logs")) == 50)
+    if ending == "os._exit":
+        job.resume().ends(5)
+    else:
+        job.process.send_signal(getattr(signal, ending))
+        job.ends(-getattr(signal, ending))
+    assert scalars("logs") == losses(range(50))
+
+
+def test_logging_after_the_main_thread_has_ended(program, server):
+    source = """
+        import atexit, threading
+        writer = SummaryWriter("logs")
+        atexit.register(train, writer, range(20, 30))
+        train(writer, range(10))
+
+        def later():
+            threading.main_thread().join()
+            train(writer, range(10, 20))
+
+        threading.Thread(target=later).start()
+    """
+    program(source).ends()
+    assert scalars("logs") == points(server.run.rows) == losses(range(30))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_process_with_its_own_writer_needs_no_close(method, program, server):
+    source = """
+        import multiprocessing
+
+        def child():
+            train(SummaryWriter("child"), range(5))
+
+        if __name__ == "__main__":
+            writer = SummaryWriter("logs")
+            train(writer, range(10))
+            assert writer.run
+            process = multiprocessing.get_context(sys.argv[1]).Process(target=child)
+            process.start()
+            process.join()
+            train(writer, range(10, 20))
+    """
+    program(source, method).ends()
+    held = sorted((points(run.rows) for run in server.runs.values()), key=len)
+    assert held == [scalars("child"), scalars("logs")] == [losses(range(5)), losses(range(20))]
+
+
+def test_children_that_use_the_parents_writer_harm_nothing(program, server):
+    source = """
+        import multiprocessing, torch
+
+        def child(writer):
+            train(writer, range(1000, 2000))
+            writer.flush(), writer.stats(), writer.close()
+
+        class Data(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                writer.add_scalar("loader", index, index)
+                return index
+
+        if __name__ == "__main__":
+            writer = SummaryWriter("logs")
+            train(writer, range(10))
+            assert writer.run
+            if (pid := os.fork()) == 0:
+                child(writer)
+                sys.exit(0)
+            assert os.waitpid(pid, 0)[1] == 0
+            process = multiprocessing.get_context("spawn").Process(target=child, args=[writer])
+            process.start()
+            process.join()
+            assert process.exitcode == 0
+            forking = {"num_workers": 1, "multiprocessing_context": "fork"}
+            loader = torch.utils.data.DataLoader(Data(), **forking)
+            assert len(list(loader)) == 4
+            train(writer, range(10, 20))
+    """
+    done = program(source).ends()
+    assert scalars("logs") == points(server.run.rows) == losses(range(20))
+    assert server.run.exit_code == 0
+    assert (len(done.said("forked child")), len(done.said("pickled writer"))) == (2, 1)
+
+
+def test_a_pickled_writer_holds_no_key(logs):
+    config = WandBConfig(api_key=KEY, config={"wandb_api_key": KEY}, mode="disabled")
+    with SummaryWriter(logs, config=config) as writer:
+        assert KEY.encode() not in pickle.dumps(writer)
+
+
+def test_closing_twice_and_logging_after_close(logs, server):
+    writer = SummaryWriter(logs, config=WandBConfig(resume="never"))
+    writer.add_scalar("loss", 0.0, 0)
+    writer.close()
+    requests = len(server.bodies)
+    writer.close(), writer.flush(), writer.flush_all()
+    assert len(server.bodies) == requests
+    wait_until(lambda: not any("tbshim" in thread.name for thread in threading.enumerate()))
+    writer.add_scalar("loss", 0.25, 1)
+    writer.close()
+    assert scalars(logs) == points(server.run.rows) == losses(range(2))
+
+
+def test_several_threads_log_while_another_closes(logs):
+    def log(name):
+        for step in range(500):
+            writer.add_scalar(name, float(step), step)
+            if step % 200 == 199 and name == "t0":
+                writer.close()
+
+    writer = SummaryWriter(logs)
+    threads = [threading.Thread(target=log, args=[f"t{index}"]) for index in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    writer.close()
+    expected = sorted((f"t{index}", step, step) for index in range(4) for step in range(500))
+    run = offline_run(logs)
+    assert sorted(scalars(logs)) == sorted(points(run.rows)) == expected
+    assert len(run.ids) == 1

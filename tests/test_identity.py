@@ -1,0 +1,127 @@
+"""One log folder is one W&B run."""
+
+import json
+
+import pytest
+from readback import losses, offline_run, points, wait_until
+
+from tbshim import SummaryWriter, WandBConfig
+
+
+def train(folder, steps, **settings):
+    with SummaryWriter(folder, config=WandBConfig(**settings)) as writer:
+        for step in steps:
+            writer.add_scalar("loss", step / 4, step)
+    return writer.run.id
+
+
+def test_a_restart_from_an_earlier_checkpoint_loses_nothing(program, server):
+    source = "train(SummaryWriter('logs'), range(int(sys.argv[1]), int(sys.argv[2])))"
+    program(source, 1, 101).ends()
+    program(source, 81, 121).ends()
+    assert points(server.run.rows) == losses(range(1, 101)) + losses(range(81, 121))
+    assert [row["_step"] for row in server.run.rows] == list(range(1, 141))
+
+
+def test_wandbs_own_sync_makes_one_run_of_an_offline_restart(logs, server, spawn):
+    train(logs, range(1, 101), mode="offline")
+    train(logs, range(81, 121), mode="offline")
+    spawn("-m", "wandb", "sync", *sorted(logs.glob("wandb/offline-run-*"))).ends()
+    expected = losses(range(1, 101)) + losses(range(81, 121))
+    assert points(server.run.rows) == points(offline_run(logs).rows) == expected
+    train(logs, range(121, 125))
+    assert points(server.run.rows) == expected + losses(range(121, 125))
+
+
+@pytest.mark.parametrize("change", [{"run_id": "mine"}, {"resume": "never"}, {"project": "other"}])
+def test_what_starts_a_new_run_which_later_restarts_continue(change, logs, server):
+    first = train(logs, range(3), project="p")
+    second = train(logs, range(3, 6), **{"project": "p", **change})
+    assert train(logs, range(6, 9)) == second == change.get("run_id", second)
+    assert points(server.runs[first].rows) == losses(range(3))
+    assert points(server.runs[second].rows) == losses(range(3, 9))
+
+
+def test_a_stored_id_that_the_server_refuses_starts_a_new_run(logs, server, said):
+    server.deleted.add(first := train(logs, range(3)))
+    second = train(logs, range(3, 6))
+    assert train(logs, range(6, 9)) == second != first
+    assert points(server.runs[second].rows) == losses(range(3, 9))
+    assert len(said(f"takes the place of {first}")) == 1
+
+
+@pytest.mark.parametrize("run_id", [None, "same"])
+def test_two_live_writers_on_one_folder_have_a_run_each(run_id, program, server, logs):
+    source = f"""
+        writer = SummaryWriter("logs", config=WandBConfig(run_id={run_id!r}))
+        train(writer, range(5))
+        print(writer.run.id)
+        pause()
+    """
+    job = program(source).wait_paused()
+    second = train(logs, range(10, 15), run_id=run_id)
+    first = job.resume().ends().stdout.strip()
+    assert train(logs, range(5, 7), run_id=run_id) == first != second
+    assert points(server.runs[first].rows) == losses(range(7))
+    assert points(server.runs[second].rows) == losses(range(10, 15))
+
+
+@pytest.mark.parametrize("variable", [False, True])
+def test_several_writers_in_one_process_have_a_run_each(variable, logs, server, monkeypatch):
+    if variable:
+        monkeypatch.setenv("WANDB_RUN_ID", "same")
+    writers = [SummaryWriter(logs / folder) for folder in ("a", "a", "b")]
+    for step in range(5):
+        for index, writer in enumerate(writers):
+            writer.add_scalar("which", index, step)
+    ids = [writer.run.id for writer in writers]
+    for index, writer in enumerate(writers):
+        writer.close()
+        assert points(server.runs[ids[index]].rows) == [("which", n, index) for n in range(5)]
+
+
+def test_a_child_that_outlives_its_killed_parent_does_not_hold_the_run(program, server, logs):
+    source = """
+        writer = SummaryWriter("logs")
+        print(writer.run.id, flush=True)
+        if os.fork() == 0:
+            pause()
+        time.sleep(600)
+    """
+    job = program(source).wait_paused()
+    job.process.kill()
+    job.process.wait()
+    assert train(logs, range(3)) == job.stdout.strip()
+
+
+@pytest.mark.parametrize("content", ["", '{"version": 1, "ru', "[]", '{"version": 2, "runs": []}'])
+def test_an_unreadable_identity_is_named_and_kept(content, logs, said):
+    logs.mkdir()
+    (logs / "tbshim.json").write_text(content)
+    assert train(logs, range(3)) == train(logs, range(3, 6))
+    assert len(said(f"cannot read {logs / 'tbshim.json'}")) == 1
+    assert (logs / "tbshim.json.unreadable").read_text() == content
+
+
+def test_format_version_1_opens(logs, server):
+    stored = {
+        "id": "stored", "seat": "main", "project": "p", "entity": "team", "name": "n",
+        "url": None, "owners": ["0123abcd"], "axes": {}, "exclude": [], "rename": {},
+        "exit_code": None, "safe_step": 0, "offline_file": "wandb/gone/run-stored.wandb",
+    }  # fmt: skip
+    logs.mkdir()
+    (logs / "tbshim.json").write_text(json.dumps({"version": 1, "runs": [stored]}))
+    (logs / "tbshim-stored.ledger").write_text('\n[0, 1, [["events", 0, 88]]]\n[1, 1, [["eve')
+    assert train(logs, range(3)) == "stored"
+    assert server.run.project == "p"
+    assert json.loads((logs / "tbshim.json").read_text())["runs"][0].keys() == stored.keys()
+
+
+def test_the_id_is_stored_before_the_server_has_answered(logs, server):
+    server.set_fault(500)
+    with SummaryWriter(logs) as writer:
+        writer.add_scalar("a", 1.0, 1)
+        wait_until((logs / "tbshim.json").exists)
+        (stored,) = json.loads((logs / "tbshim.json").read_text())["runs"]
+        server.set_fault(None)
+    assert list(server.runs) == [stored["id"]]

@@ -1,0 +1,81 @@
+"""The API key, and other plain secrets, reach nothing that wandb writes or uploads."""
+
+from pathlib import Path
+
+import pytest
+from readback import KEY, offline_run
+
+from tbshim import SummaryWriter, WandBConfig
+
+HF_TOKEN = "hf_madeUpTokenForATest"
+ARGUMENTS = """
+    import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--wandb_api_key")
+    parser.add_argument("--hf-token")
+    args = parser.parse_args(namespace=argparse.Namespace(tensorboard_dir="logs", command=sys.argv))
+    writer = SummaryWriter({config})
+    for name, value in vars(args).items():
+        writer.add_text(name, str(value), global_step=0)
+    train(writer, range(3))
+    writer.add_text("later", str(args), 2)
+    writer.add_hparams({{"wandb_api_key": args.wandb_api_key}}, {{"a": 1}})
+    writer.alert("failed", str(args))
+    writer.add_scalar(args.wandb_api_key, args.wandb_api_key)
+    assert writer.run
+    print(args)
+    writer.close()
+    assert args.wandb_api_key not in repr((writer, vars(writer), writer.cfg, os.environ))
+"""
+
+
+def wandbs_files(tmp_path):
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and "tfevents" not in path.name]
+    assert any(path.suffix == ".wandb" for path in files)
+    return [path.read_bytes() for path in files]
+
+
+@pytest.mark.parametrize("config", ["WandBConfig.from_args(args)", "'logs'"])
+@pytest.mark.parametrize("flag", [["--wandb_api_key", KEY], [f"--wandb_api_key={KEY}"]])
+def test_a_key_on_the_command_line(flag, config, program, server, tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY")
+    program(ARGUMENTS.format(config=config), *flag, "--hf-token", HF_TOKEN).ends()
+    for content in (*wandbs_files(tmp_path), *server.bodies):
+        assert KEY.encode() not in content
+        assert HF_TOKEN.encode() not in content
+    assert not (Path.home() / ".netrc").exists()
+    run = server.run if "from_args" in config else offline_run("logs")
+    assert run.config["wandb_api_key"] == run.config["hf_token"] == "[redacted]"
+    assert len(run.rows) == 3
+
+
+def test_sync_redacts_what_torchs_writer_dumped(program, sync, server, tmp_path):
+    source = """
+        from torch.utils.tensorboard import SummaryWriter
+        with SummaryWriter("logs") as writer:
+            writer.add_text("command", f"train.py {sys.argv[1]}")
+            writer.add_text("hf_token", sys.argv[1])
+            train(writer, range(3))
+    """
+    program(source, HF_TOKEN).ends()
+    sync("logs").ends()
+    assert server.run.config == {"command": "train.py [redacted]", "hf_token": "[redacted]"}
+    assert not any(HF_TOKEN.encode() in content for content in wandbs_files(tmp_path))
+
+
+def test_which_settings_are_secrets(logs):
+    secret = {
+        "hf_token": "a", "HF-Token": "b", "hubToken": "c", "token": "d", "password": 1234,
+        "db_passwd": "e", "client_secret": "f", "aws_secret_access_key": "g", "apiKey": "h",
+    }  # fmt: skip
+    plain = {
+        "tokenizer_model": "llama.model", "train_tokens": 10**9, "eos_token": "end",
+        "fim_token": "<fim>", "calculate_per_token_loss": True, "flops_per_token": 6.0,
+        "json_key": "text", "use_auth_token": False, "wandb_api_key": None,
+    }  # fmt: skip
+    dump = '{"hub_token": "hf_anotherMadeUpOne", "lr": 1}'
+    config = {**secret, **plain, "nested": [secret], "dump": dump}
+    SummaryWriter(logs, config=WandBConfig(config=config)).close()
+    redacted = dict.fromkeys(secret, "[redacted]")
+    dump = '{"hub_token": "[redacted]", "lr": 1}'
+    assert offline_run(logs).config == {**redacted, **plain, "nested": [redacted], "dump": dump}
