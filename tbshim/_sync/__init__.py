@@ -1,0 +1,1 @@
+"""The `tbshim sync` command."""

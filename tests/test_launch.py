@@ -1,0 +1,76 @@
+"""`tbshim run` and `install()`: no edit at all."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from readback import offline_run, points, scalars
+
+SCRIPT = """
+import atexit, json, os, sys
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.writer import SummaryWriter as ByItsOtherPath
+
+def report():
+    print(json.dumps([sys.argv, sys.path[0], __name__, __file__, __package__]))
+
+assert SummaryWriter is ByItsOtherPath and sys.modules["__main__"].report is report
+report()
+writer = SummaryWriter("logs")
+writer.add_scalar("loss", 0.5, 1)
+writer.add_scalar("loss vs samples", 0.5, 512)
+writer.add_hparams({"lr": 0.1}, {"acc": 1})
+sys.exit(int(os.environ.get("STATUS", 0)))
+"""
+TBSHIM = Path(sys.executable).with_name("tbshim")
+ARGUMENTS = ["--name", "theirs", "-m", "--", "a b", "--help"]
+
+
+@pytest.fixture(autouse=True)
+def script(isolated):
+    Path("tools").mkdir()
+    Path("tools/train.py").write_text(SCRIPT)
+
+
+@pytest.mark.parametrize("target", [["tools/train.py"], ["-m", "tools.train"]])
+@pytest.mark.parametrize("launcher", [[TBSHIM], ["-m", "tbshim"]], ids=["command", "module"])
+def test_the_program_sees_what_it_would_under_python(launcher, target, spawn, monkeypatch):
+    monkeypatch.setenv("STATUS", "3")
+    options = ["--project", "p", "--name=ours", "--mode", "Offline", "--megatron-axes"]
+    ours = spawn(*launcher, "run", *options, *target, *ARGUMENTS).ends(3)
+    run = offline_run("logs")
+    assert ours.stdout == spawn(*target, *ARGUMENTS).ends(3).stdout
+    assert (run.info.project, run.info.display_name, run.exit_code) == ("p", "ours", 3)
+    assert ("loss vs samples", 512, 0.5) in points(run.rows, "samples")
+    assert (len(run.ids), run.config) == (1, {"lr": 0.1})
+
+
+def test_under_torchrun(spawn):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = spawn(*torchrun, "-m", "tbshim", "run", "--project", "p", "tools/train.py", "x").ends()
+    assert json.loads(done.stdout)[0] == ["tools/train.py", "x"]
+    assert points(offline_run("logs").rows) == [("loss", 1, 0.5)]
+
+
+def test_a_missing_script_or_a_wrong_mode_is_named(spawn):
+    assert "there is no script absent.py" in spawn(TBSHIM, "run", "absent.py").ends(2).stderr
+    wrong = spawn(TBSHIM, "run", "--mode", "of", "tools/train.py").ends(2)
+    assert "online, offline, disabled" in wrong.stderr
+
+
+def test_install_is_idempotent_and_leaves_torchs_own_class_working(program):
+    source = """
+        import tbshim, torch.utils.tensorboard as tensorboard
+        original = tensorboard.SummaryWriter
+        tbshim.install(WandBConfig(project="p"))
+        tbshim.install()
+        assert tensorboard.SummaryWriter is tensorboard.writer.SummaryWriter is SummaryWriter
+        train(tensorboard.SummaryWriter("logs"), [1])
+        with original("plain") as writer:
+            writer.add_hparams({"lr": 0.1}, {"acc": 1}, run_name="trial")
+    """
+    program(source).ends()
+    assert offline_run("logs").info.project == "p"
+    assert scalars("plain", "trial") == [("acc", 0, 1)]
+    assert not offline_run("plain").ids
