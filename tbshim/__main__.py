@@ -79,6 +79,7 @@ def _sync(root: Path, cfg: WandBConfig, follow: bool, dry_run: bool) -> int:
     cfg.close_timeout = _UPLOAD_SECONDS
     sync = Sync(root, cfg, follow)
     if dry_run or cfg.mode == "disabled":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the list may be piped to `head`
         for job, counts in sync.dry_run():
             rows = [(f"  {name}", f"{count:,}", "") for name, count in sorted(counts.items())]
             rows += [

@@ -218,12 +218,14 @@ class Pipeline:
         while True:
             self._wake.wait(_DISPATCH_SECONDS)
             self._wake.clear()
-            # What arrives meanwhile waits for the next round: small batches cost more a point.
-            for _ in range(0, len(self.inbox), MAX_BATCH_POINTS * SLOTS):
-                if not self._dispatcher.dispatch():
+            try:
+                # What arrives meanwhile waits for the next round: small batches cost more.
+                batches = range(0, len(self.inbox), MAX_BATCH_POINTS * SLOTS)
+                if not all(self._dispatcher.dispatch() for _ in batches):
                     time.sleep(_DEVICE_POLL_SECONDS)
                     self._wake.set()
-                    break
+            except Exception as error:
+                self._reporter.failure("cannot hand points to the outputs", error)
             with self._lock:
                 if not self._is_open and not self.inbox:
                     self._dispatching = False

@@ -277,7 +277,8 @@ class SummaryWriter(TorchSummaryWriter):
         if self._pipeline is None or not self.cfg.with_tensorboard:
             return None
         view = object.__new__(type(self))
-        vars(view).update(vars(self))
+        # One fork rebinds `add_scalar` on the instance, and that binding points to us.
+        vars(view).update({k: v for k, v in vars(self).items() if not k.startswith("add_")})
         view._bind(to_wandb=False)
         view._get_file_writer()
         return view

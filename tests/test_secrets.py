@@ -63,6 +63,15 @@ def test_sync_redacts_what_torchs_writer_dumped(program, sync, server, tmp_path)
     assert not any(HF_TOKEN.encode() in content for content in wandbs_files(tmp_path))
 
 
+def test_later_text_is_redacted_only_if_it_looks_like_a_key(logs):
+    with SummaryWriter(logs) as writer:
+        writer.add_scalar("loss", 1.0, 1)
+        writer.add_text("next token", "tomorrow", 1)
+        writer.add_text("hf_token", "hf_yetAnotherMadeUpToken", 1)
+    (row,) = offline_run(logs).rows
+    assert (row["next token"], row["hf_token"]) == ("tomorrow", "[redacted]")
+
+
 def test_which_settings_are_secrets(logs):
     secret = {
         "hf_token": "a", "HF-Token": "b", "hubToken": "c", "token": "d", "password": 1234,

@@ -102,15 +102,23 @@ def test_a_corrupt_record_is_named_and_the_rest_arrives(damage, logs, sync, serv
     content = bytearray(file.read_bytes())
     record = len(Event(wall_time=1, step=1).SerializeToString()) + 15 + 16
     fourth = len(content) - 2 * record
-    if damage == "plausible length":  # its checksum is right, so it looks half-written
+    if damage == "plausible length":  # with the right checksum
         length = struct.pack("<Q", 2**60)
         content[fourth : fourth + 12] = length + struct.pack("<I", masked_crc32c(length))
     else:
         content[fourth + (7 if damage == "length" else 20)] ^= 0x7F
     file.write_bytes(content)
-    done = sync(logs).ends(int(damage != "plausible length"))
+    done = sync(logs).ends(1)
     assert points(server.run.rows) == losses([1, 2, 3, 5] if damage == "data" else [1, 2, 3])
-    assert len(done.said(f"{file}: corrupt record")) == (damage != "plausible length")
+    assert len(done.said(f"{file}: corrupt record")) == 1
+
+
+def test_linked_folders_are_followed_once(logs, tmp_path, sync):
+    write(tmp_path / "elsewhere", range(3))
+    logs.mkdir()
+    for name, target in (("a", "elsewhere"), ("b", "elsewhere"), ("loop", "logs")):
+        (logs / name).symlink_to(tmp_path / target)
+    assert table(sync(logs, "--dry-run").ends()) == [["a", "points"], ["loss", "3"]]
 
 
 def test_a_folder_without_event_files_is_named(logs, sync):

@@ -21,7 +21,12 @@ _HPARAMS_PREFIX = "_hparams_/"
 def find_runs(root: Path) -> dict[Path, list[str]]:
     """Each run folder with its event files, as paths relative to it."""
     runs: dict[Path, list[str]] = {}
-    for path, subfolders, names in os.walk(root):
+    seen: set[str] = set()
+    for path, subfolders, names in os.walk(root, followlinks=True):
+        if os.path.realpath(path) in seen:  # a second link to it, or a loop
+            subfolders.clear()
+            continue
+        seen.add(os.path.realpath(path))
         # wandb's own run folders may hold links to event files.
         subfolders[:] = sorted(name for name in subfolders if not _is_wandb_run(Path(path, name)))
         folder = Path(path)

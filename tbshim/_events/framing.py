@@ -7,10 +7,11 @@ import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import google_crc32c
+from google_crc32c import value as crc32c
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
+_MAX_EVENT_BYTES = 2**31  # protobuf's limit
 _READ_BYTES = 64 * 1024
 
 
@@ -40,7 +41,7 @@ def read_records(
         if start + _HEADER.size > base + len(buffer) and not load(_HEADER.size):
             return
         length, _ = _HEADER.unpack_from(buffer, start - base)
-        if not buffer.startswith(_header(length), start - base):
+        if length >= _MAX_EVENT_BYTES or not buffer.startswith(_header(length), start - base):
             on_corrupt(f"{path}: corrupt record length at byte {start}; the rest is unreadable")
             return
         end = start + _HEADER.size + length + _CHECKSUM.size
@@ -61,5 +62,5 @@ def _header(length: int) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
+    crc = crc32c(data)
     return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -138,7 +138,8 @@ class Feed:
                     self._argument_tags = None
                 points.append((series_name(folder, tag), value))
             elif self._argument_tags is None or tag in self._argument_tags:
-                hidden = _secrets.is_secret(tag, value)
+                # A tag like "next token" may well hold a word; a real key is long and unbroken.
+                hidden = len(value) >= 20 and " " not in value and _secrets.is_secret(tag, value)
                 points.append((tag, _secrets.REDACTED if hidden else _secrets.scrub(value)))
             else:
                 self._argument_tags.add(tag)

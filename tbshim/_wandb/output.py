@@ -89,8 +89,8 @@ class WandbOutput:
 
     def release_stuck_core(self) -> None:
         """At exit: kill the core process if we are stuck in it, and no one else needs it."""
-        replica = self._replica
-        if replica and (wandb.run is None or (self._share and self._share.is_global)):
+        share = self._share
+        if share and (wandb.run is None or share.is_global):
             sdk.kill_core()
 
     def write(self, batches: list[Batch]) -> None:

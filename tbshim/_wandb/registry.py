@@ -182,7 +182,7 @@ def state_folder(log_dir: str) -> Path:
     """The log folder; or, if that is remote or read-only, its twin in the user's state folder."""
     folder = Path(log_dir)
     if not is_remote(log_dir):
-        log_dir = str(folder.resolve())
+        log_dir = os.path.realpath(folder)
         if not folder.exists() or (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222):
             return folder
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")

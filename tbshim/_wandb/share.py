@@ -76,12 +76,18 @@ class Share:
                 wandb.log = self._log_before
 
     def log(
-        self, data: dict[str, Any], step: int | None = None, commit: bool | None = None
+        self,
+        data: dict[str, Any],
+        step: int | None = None,
+        commit: bool | None = None,
+        *,
+        run: wandb.Run | None = None,
     ) -> None:
         if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
             raise TypeError("wandb.log takes a mapping whose keys are strings")
         self._program_logs = True
-        self._submit(ProgramLog(_snapshot(data, ""), None if step is None else int(step), commit))
+        step = None if step is None else int(step)
+        self._submit(ProgramLog(_snapshot(data, "", run), step, commit))
 
     def end(self, exit_code: int | None = None) -> None:
         self._program_logs = False
@@ -95,28 +101,27 @@ def _routed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         if share is None or share.worker is threading.current_thread():
             return original(run, *args, **kwargs)
         if name == "log":
-            return share.log(*args, **kwargs)
+            return share.log(*args, **kwargs, run=run)
         share.end(*args, **kwargs)
         return original(run, *args, **kwargs) if share.joined else None
 
     return method
 
 
-def _snapshot(value: Any, key: str) -> Any:
+def _snapshot(value: Any, key: str, run: wandb.Run | None) -> Any:
     """wandb reads a value during the call, so the program may change it right after."""
     if isinstance(value, torch.Tensor):
         return value.item() if value.numel() == 1 else value.detach().to("cpu", copy=True)
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Mapping):
-        return {name: _snapshot(item, str(name)) for name, item in value.items()}
+        return {name: _snapshot(item, str(name), run) for name, item in value.items()}
     if isinstance(value, list | np.ndarray):
         return copy.copy(value)
     if getattr(value, "__name__", type(value).__module__).startswith("matplotlib."):
         return wandb.Plotly.make_plot_media(value)
-    unbound_file = isinstance(value, Media) and value.file_is_set() and not value.is_bound()
-    if unbound_file and wandb.run is not None and wandb.run.id in _routes:
-        value.bind_to_run(wandb.run, key, 0)  # copies the file
+    if run and isinstance(value, Media) and value.file_is_set() and not value.is_bound():
+        value.bind_to_run(run, key, 0)  # copies the file
     return value
 
 
