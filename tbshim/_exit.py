@@ -15,6 +15,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from tbshim._pipeline import Pipeline
 
+# From Python 3.12, an exit handler that logs cannot start a thread, so ours stay from then on.
+has_begun = threading.Event()
+
 _pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 _requested_exit: SystemExit | None = None
 
@@ -51,6 +54,7 @@ def _install_hooks() -> None:
 
 
 def _when_main_thread_ends() -> None:
+    has_begun.set()
     # Other threads may still log. Registered last, this runs first among the exit handlers.
     atexit.register(_last_call)
     _close_all()

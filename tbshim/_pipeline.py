@@ -170,11 +170,10 @@ class Pipeline:
     def _open(self) -> None:
         if self._is_open:
             return
-        self._is_open = True
-        self.inbox.extend((Kind(Form.NEW_FILE, to_wandb=False), "", None, 0, 0.0))
         if not self._dispatching:
             threading.Thread(target=self._dispatch, name="tbshim dispatcher", daemon=True).start()
-            self._dispatching = True
+        self._is_open = self._dispatching = True
+        self.inbox.extend((Kind(Form.NEW_FILE, to_wandb=False), "", None, 0, 0.0))
 
     def _has_stragglers(self) -> bool:
         """Whether another thread's call slipped in behind the last close."""
@@ -227,7 +226,7 @@ class Pipeline:
             except Exception as error:
                 self._reporter.failure("cannot hand points to the outputs", error)
             with self._lock:
-                if not self._is_open and not self.inbox:
+                if not (self._is_open or self.inbox or _exit.has_begun.is_set()):
                     self._dispatching = False
                     return
 
