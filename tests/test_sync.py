@@ -276,7 +276,10 @@ def test_a_killed_job_ends_with_a_whole_run(mode, repair, program, sync, server,
     if repair == "sync":
         sync(logs).ends()
     else:
-        write(logs, [600], SummaryWriter)
+        lacking = 2 * (600 - len(rows()))
+        with SummaryWriter(logs) as writer:
+            writer.add_scalar("loss", 150.0, 600)
+        assert list(writer.stats()["wandb"].values()) == ["closed", lacking + 1, 0, 0]
     whole = rows()
     sync(logs).ends()
     assert rows() == whole

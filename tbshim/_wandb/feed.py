@@ -12,7 +12,7 @@ from tbshim import _secrets
 from tbshim._guard import Reporter
 from tbshim._plain import parse_argument, plain_config
 from tbshim._records import SCALAR_FORMS, Batch, Form, Media, ProgramLog, Tally, series_name
-from tbshim._routes import STEP_AXIS, Route, Routes
+from tbshim._routes import MAX_NAMES, STEP_AXIS, Route, Routes
 from tbshim._wandb import media
 from tbshim._wandb.convert import Converter
 from tbshim._wandb.rows import Rows
@@ -68,6 +68,7 @@ class Feed:
         records = zip(batch.names(), batch.values, batch.steps, batch.walltimes, ends, strict=False)
         if batch.kind.form in SCALAR_FORMS:
             self._argument_tags = None
+            self._note_skipped(batch.names())
             for name, value, step, walltime, end in records:
                 if route := self._routes[name]:
                     self._put(route, value, step, walltime, span, end)
@@ -79,8 +80,7 @@ class Feed:
                 points = self._event_points(value, batch.kind.folder)
             routed = [(route, point) for tag, point in points if (route := self._routes[tag])]
             self._tally.adjusted += len(routed)
-            if len(routed) < len(points):
-                self.skipped.update(tag for tag, _ in points if not self._routes[tag])
+            self._note_skipped([tag for tag, _ in points])
             for number, (route, point) in enumerate(routed, 1):
                 # W&B holds an event only once it holds the last of its points.
                 self._put(route, point, step, walltime, span, end if number == len(routed) else 0)
@@ -104,6 +104,10 @@ class Feed:
                 self.rows.ride(values, walltime, may_repeat=False).points += len(values)
             else:
                 self.rows.add(values, step, walltime).points += len(values)
+
+    def _note_skipped(self, tags: list[str]) -> None:
+        if len(self.skipped) < MAX_NAMES:
+            self.skipped.update(itertools.filterfalse(self._routes.__getitem__, tags))
 
     def _put(
         self, route: Route, value: Any, step: int, walltime: float, span: list[Any], end: int

@@ -220,6 +220,8 @@ class WandbOutput:
         for batch in Replay(folder, replica.claim.ledger.covered, self._reporter.say).batches(
             files
         ):
+            if batch.kind.form in SCALAR_FORMS:  # the dispatcher has not counted these
+                self.tally.adjusted += self.points_in(batch)
             feed.take(batch)
             deliver(feed, replica, overwrite=False)
         feed.rows.send_all()

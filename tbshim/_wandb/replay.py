@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
@@ -17,10 +19,11 @@ from tbshim._wandb.feed import Feed
 from tbshim._wandb.ledger import Coverage
 from tbshim._wandb.replica import Replica
 
-_EVENTS_A_BATCH = 2000
-_BYTES_A_BATCH = 4_000_000
+_BATCH_BYTES = 100_000
+_MAX_HEADER_EVENTS = 10
 
-_Located = tuple[Event, str, int, int]  # with its file, and the bytes that it takes there
+# Wall time, file, start, end, form, tag, value, step. A plain tuple: there may be millions.
+_Record = tuple[float, str, int, int, Form, str, Any, int]
 
 
 class Replay:
@@ -34,22 +37,24 @@ class Replay:
 
     def batches(self, files: list[str]) -> Iterator[Batch]:
         """The unread events of all the files, in the order in which they were logged."""
-        timelines = (_timeline(self._events(file)) for file in files)
+        timelines = [_timeline(self._records(file)) for file in files]
         batch = None
-        for _, (event, file, start, end) in heapq.merge(*timelines, key=itemgetter(0)):
+        for _, record in heapq.merge(*timelines, key=itemgetter(0)):
+            walltime, file, start, end, form, tag, value, step = record
             if batch and (
-                (batch.file, batch.ends[-1]) != (file, start)
-                or len(batch.ends) >= _EVENTS_A_BATCH
-                or start - batch.start >= _BYTES_A_BATCH
+                batch.ends[-1] != start
+                or batch.file is not file
+                or batch.kind.form is not form
+                or start - batch.start >= _BATCH_BYTES
             ):
                 yield batch
                 batch = None
             if batch is None:
-                batch = Batch(Kind(Form.EVENT, os.path.dirname(file)), [], [], [], [], file, start)
-            batch.tags.append("")
-            batch.values.append(event)
-            batch.steps.append(event.step)
-            batch.walltimes.append(event.wall_time)
+                batch = Batch(Kind(form, os.path.dirname(file)), [], [], [], [], file, start)
+            batch.tags.append(tag)
+            batch.values.append(value)
+            batch.steps.append(step)
+            batch.walltimes.append(walltime)
             batch.ends.append(end)
         if batch:
             yield batch
@@ -65,29 +70,37 @@ class Replay:
             return []
         return list(self._covered.get(file, Coverage()).gaps(self._positions.get(file, 0), size))
 
-    def _events(self, file: str) -> Iterator[_Located]:
-        path = self._folder / file
+    def _records(self, file: str) -> Iterator[_Record]:
+        path, in_run_folder = self._folder / file, not os.path.dirname(file)
         try:
             for gap in self._gaps(file):
                 for start, end, data in read_records(path, *gap, self._on_problem):
                     self._positions[file] = end
                     try:
-                        yield Event.FromString(data), file, start, end
+                        event = Event.FromString(data)
                     except DecodeError:
                         self._on_problem(f"{path}: the record at byte {start} is not an event")
+                        continue
+                    form, tag, value, values = Form.EVENT, "", event, event.summary.value
+                    # Plain scalars travel as live ones do, at half the cost of an event.
+                    only = values[0] if in_run_folder and len(values) == 1 else None
+                    if only is not None and only.HasField("simple_value"):
+                        form, tag, value = Form.SCALAR, only.tag, only.simple_value
+                    yield event.wall_time, file, start, end, form, tag, value, event.step
         except OSError as error:
             self._on_problem(str(error))
 
 
-def _timeline(events: Iterator[_Located]) -> Iterator[tuple[float, _Located]]:
+def _timeline(records: Iterator[_Record]) -> Iterator[tuple[float, _Record]]:
     """A file's header is written after its first point was timed, so it takes that point's time."""
     head = []
-    for located in events:
-        head.append(located)
-        if located[0].HasField("summary") or len(head) >= _EVENTS_A_BATCH:
+    for record in itertools.islice(records, _MAX_HEADER_EVENTS):
+        head.append(record)
+        *_, form, _, value, _ = record
+        if form is Form.SCALAR or value.HasField("summary"):
             break
-    yield from ((head[-1][0].wall_time, located) for located in head)
-    yield from ((located[0].wall_time, located) for located in events)
+    yield from ((head[-1][0], record) for record in head)
+    yield from ((record[0], record) for record in records)
 
 
 def deliver(feed: Feed, replica: Replica, overwrite: bool) -> None:
