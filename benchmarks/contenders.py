@@ -1,0 +1,95 @@
+"""The ways to log that the benchmark compares, and how to count what each really wrote."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tensorboardX
+import torch.utils.tensorboard
+import wandb
+from tensorboard.compat.proto.event_pb2 import Event
+from wandb.proto.wandb_internal_pb2 import Record
+
+import tbshim
+from tbshim._events.framing import read_records
+from tbshim._wandb.offline import records
+
+TAGS = [f"metric-{index}" for index in range(20)]
+VS_TAGS = [f"{tag} vs samples" for tag in TAGS[:10]]
+SCALARS_A_STEP = len(TAGS) + len(VS_TAGS)
+
+
+@dataclass
+class Contender:
+    writer: Any = None
+    run: Any = None
+    logs_rows: bool = False
+
+    def log_step(self, step: int, values: list[Any]) -> None:
+        if self.writer:
+            add_scalar, samples = self.writer.add_scalar, step * 512
+            for tag, value in zip(TAGS, values, strict=True):
+                add_scalar(tag, value, step)
+            for tag, value in zip(VS_TAGS, values, strict=False):
+                add_scalar(tag, value, samples)
+        if self.logs_rows:
+            self.run.log(dict(zip(TAGS, values, strict=True)), step=step, commit=True)
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.close()
+        if self.run:
+            self.run.finish()
+
+
+def _tbshim(folder: str, mode: str) -> Contender:
+    writer = tbshim.SummaryWriter(folder, max_queue=1000, config=tbshim.WandBConfig(mode=mode))
+    return Contender(writer, writer.run)
+
+
+def _torch(folder: str) -> Any:
+    return torch.utils.tensorboard.SummaryWriter(folder, max_queue=1000)
+
+
+def _tensorboardx(folder: str) -> Any:
+    return tensorboardX.SummaryWriter(folder, max_queue=1000)
+
+
+def _run(folder: str, **options: Any) -> Any:
+    return wandb.init(mode="offline", dir=folder, **options)
+
+
+def _sync_tensorboard(folder: str) -> Contender:
+    run = _run(folder, sync_tensorboard=True)
+    return Contender(_torch(folder), run)
+
+
+CONTENDERS: dict[str, Callable[[str], Contender]] = {
+    "tbshim": lambda folder: _tbshim(folder, "offline"),
+    'tbshim, mode="disabled"': lambda folder: _tbshim(folder, "disabled"),
+    "torch": lambda folder: Contender(_torch(folder)),
+    "tensorboardX": lambda folder: Contender(_tensorboardx(folder)),
+    "torch + sync_tensorboard": _sync_tensorboard,
+    "tensorboardX + wandb.log": lambda folder: Contender(_tensorboardx(folder), _run(folder), True),
+    "wandb.log alone": lambda folder: Contender(None, _run(folder), True),
+}
+
+
+def scalars_in_event_files(folder: Path) -> int:
+    return sum(
+        len(Event.FromString(data).summary.value)
+        for path in folder.glob("*tfevents*")
+        for _, _, data in read_records(path, 0, path.stat().st_size, print)
+    )
+
+
+def points_in_wandb(folder: Path) -> int:
+    """Only the series on the step axis count: sync_tensorboard also sends the others."""
+    tags = set(TAGS)
+    return sum(
+        (item.key or item.nested_key[0]) in tags
+        for path in folder.glob("wandb/offline-run-*/*.wandb")
+        for data in records(path)
+        for item in Record.FromString(data).history.item
+    )

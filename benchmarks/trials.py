@@ -1,0 +1,174 @@
+"""One measurement each. `bench.py` runs every trial in a fresh process."""
+
+import contextlib
+import io
+import random
+import resource
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from contenders import (
+    CONTENDERS,
+    SCALARS_A_STEP,
+    TAGS,
+    Contender,
+    points_in_wandb,
+    scalars_in_event_files,
+)
+
+import tbshim
+import tbshim.__main__
+
+WORK_SECONDS = 0.010
+Figures = dict[str, float]
+
+
+def burst(folder: Path, name: str, steps: int, as_tensors: bool) -> Figures:
+    """Log as fast as the writer allows."""
+    contender = CONTENDERS[name](str(folder))
+    values = [[_value(step, index) for index in range(len(TAGS))] for step in range(steps)]
+    if as_tensors:
+        values = [[torch.tensor(value) for value in row] for row in values]
+    time.sleep(random.random())  # so that a burst meets tbshim's timer by chance alone
+    core, cpu, own_cpu = _core_cpu(), time.process_time(), time.thread_time()
+    start = time.perf_counter()
+    for step, row in enumerate(values):
+        contender.log_step(step, row)
+    logged, own_cpu = time.perf_counter(), time.thread_time() - own_cpu
+    contender.close()
+    per_scalar = 1e6 / (steps * SCALARS_A_STEP)
+    figures = {
+        "caller": (logged - start) * per_scalar,
+        "caller cpu": own_cpu * per_scalar,
+        "cpu": (time.process_time() - cpu) * per_scalar,
+        "close": time.perf_counter() - logged,
+        "core cpu": (_core_cpu() - core) * per_scalar,
+    }
+    _check_whole(folder, contender, steps)
+    return figures
+
+
+def busy_loop(folder: Path, name: str, steps: int) -> Figures:
+    """Each step holds the GIL for 10 ms of its own CPU time; all other time counts as added."""
+    contender = CONTENDERS[name](str(folder)) if name in CONTENDERS else Contender()
+    start = time.perf_counter()
+    for step in range(steps):
+        until = time.thread_time() + WORK_SECONDS
+        while time.thread_time() < until:
+            pass
+        contender.log_step(step, [_value(step, index) for index in range(len(TAGS))])
+    logged = time.perf_counter()
+    pending = contender.writer.stats()["wandb"]["pending"] if name == "tbshim" else 0
+    contender.close()
+    closed = time.perf_counter()
+    figures = {
+        "added": ((logged - start) / steps - WORK_SECONDS) * 1e3,
+        "with close": ((closed - start) / steps - WORK_SECONDS) * 1e3,
+        "queued": 100 * pending / (steps * len(TAGS)),
+    }
+    _check_whole(folder, contender, steps)
+    return figures
+
+
+def launch_bound(folder: Path, name: str, steps: int) -> Figures:
+    """Each step launches 200 small kernels, then logs CUDA scalars."""
+    contender = CONTENDERS[name](str(folder)) if name in CONTENDERS else Contender()
+    state = torch.ones(len(TAGS), device="cuda")
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for step in range(steps):
+        for _ in range(200):
+            state.add_(1)
+        contender.log_step(step, list(state.unbind()))
+    torch.cuda.synchronize()
+    figures = {"step": (time.perf_counter() - start) / steps * 1e3}
+    contender.close()
+    _check_whole(folder, contender, steps)
+    return figures
+
+
+def long_run(folder: Path, steps: int) -> Figures:
+    """One paced run, sampled after a tenth of its steps and at its end."""
+    contender, figures = CONTENDERS["tbshim"](str(folder)), {}
+    cpu = time.process_time()
+    for step in range(steps):
+        contender.log_step(step, [_value(step, index) for index in range(len(TAGS))])
+        if step % 1000 == 999:
+            while contender.writer.stats()["wandb"]["pending"] > 1000 * len(TAGS):
+                time.sleep(0.05)
+        if step + 1 in (steps // 10, steps):
+            label = "early" if step + 1 < steps else "late"
+            spent = time.process_time() - cpu
+            figures[f"{label} cpu"] = spent / ((step + 1) * SCALARS_A_STEP) * 1e6
+            figures[f"{label} memory"] = _peak_megabytes()
+            figures[f"{label} core memory"] = sum(c.memory_info().rss for c in _cores()) / 1e6
+    contender.close()
+    _check_whole(folder, contender, steps)
+    return figures
+
+
+def write_events(folder: Path, scalars: int) -> Figures:
+    with tbshim.SummaryWriter(folder, config=tbshim.WandBConfig(mode="disabled")) as writer:
+        for step in range(scalars // len(TAGS)):
+            for index, tag in enumerate(TAGS):
+                writer.add_scalar(tag, _value(step, index), step)
+            if step % 10_000 == 0:
+                writer.flush()
+    return {}
+
+
+def sync(folder: Path, scalars: int) -> Figures:
+    sys.argv = ["tbshim", "sync", str(folder), "--mode=offline"]
+    start = time.perf_counter()
+    with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
+        tbshim.__main__.main()
+    figures = {"seconds": time.perf_counter() - start, "memory": _peak_megabytes()}
+    _require(points_in_wandb(folder), scalars, "W&B")
+    return figures
+
+
+def bare_rows(folder: Path, scalars: int) -> Figures:
+    start = time.perf_counter()
+    contender, steps = CONTENDERS["wandb.log alone"](str(folder)), scalars // len(TAGS)
+    for step in range(steps):
+        contender.log_step(step, [_value(step, index) for index in range(len(TAGS))])
+    contender.close()
+    figures = {"seconds": time.perf_counter() - start, "memory": _peak_megabytes()}
+    _check_whole(folder, contender, steps)
+    return figures
+
+
+def _value(step: int, index: int) -> float:
+    return 1 / (step + index + 3)
+
+
+def _cores() -> list[psutil.Process]:
+    return [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+
+
+def _core_cpu() -> float:
+    return sum(sum(core.cpu_times()[:2]) for core in _cores())
+
+
+def _peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def _check_whole(folder: Path, contender: Contender, steps: int) -> None:
+    if contender.writer:
+        _require(scalars_in_event_files(folder), steps * SCALARS_A_STEP, "the event files")
+    if contender.run:
+        _require(points_in_wandb(folder), steps * len(TAGS), "W&B")
+
+
+class DroppedPoints(Exception):
+    pass
+
+
+def _require(found: int, expected: int, where: str) -> None:
+    if found != expected:
+        raise DroppedPoints(f"{found:,} of {expected:,} points in {where}")
