@@ -43,6 +43,22 @@ def test_no_point_is_lost_on_either_side(starter, with_step, first_to_end, logs,
     assert wandb.run is None
 
 
+@pytest.mark.parametrize("program_first", [True, False])
+def test_a_value_that_both_sides_log_stays_on_its_step(program_first, logs, server):
+    wandb.init()
+    with SummaryWriter(logs) as writer:
+        for step in range(5):
+            if program_first and step:
+                wandb.log({"loss": step / 4})
+            writer.add_scalar("ours alone", step, step)
+            writer.add_scalar("loss", step / 4, step)
+            if not program_first:
+                wandb.log({"loss": step / 4})
+    wandb.finish()
+    assert named(server.run.rows, "loss") == losses(range(5))
+    assert len(server.run.rows) == 5
+
+
 def test_close_leaves_the_programs_run_open(logs, server):
     run = wandb.init()
     with SummaryWriter(logs) as writer:

@@ -63,6 +63,8 @@ class Job:
 
     def open(self, state: Path, patience: Patience, may_replace: bool) -> None:
         settings = sdk.settings_for(self._cfg, state, self.reporter)
+        if settings.setdefault("mode", sdk.default_mode()) == "disabled":
+            raise sdk.GaveUp("W&B is disabled in wandb's settings; pass --mode online")
         identity = dataclasses.replace(
             self.identity,
             project=self.identity.project or settings.get("project"),
@@ -78,7 +80,6 @@ class Job:
             claim = Claim(state, identity, self.reporter)
             claim.store(registry.read_identities(state))
         settings.update(resume="allow", silent=True)
-        settings.setdefault("mode", sdk.default_mode())
         # A run that the server has seen keeps its name: someone may have changed it.
         settings["run_name"] = None if identity.url else identity.name or self.name
         self._replica = Replica(settings, claim, self._routes, self.tally, self.reporter, patience)

@@ -101,7 +101,7 @@ class Feed:
         if values:
             self._tally.adjusted += len(values)
             if step is None:
-                self.rows.ride(values, walltime, may_repeat=False).points += len(values)
+                self.rows.ride(values, walltime, counted=True).points += len(values)
             else:
                 self.rows.add(values, step, walltime).points += len(values)
 

@@ -23,6 +23,7 @@ class Row:
     spans: list[list[Any]] = field(default_factory=list)  # [event file, start, end]
     number: int = 0  # W&B's `_step`
     size: int = 0  # roughly, in bytes
+    counted: frozenset[str] = frozenset()  # names whose identical repeat is another point
 
 
 def number_rows(rows: list[Row], next_free: int) -> int:
@@ -40,7 +41,6 @@ class Rows:
         self.ready: list[Row] = []
         self._open: dict[int, Row] = {}
         self._waiting: Row | None = None  # values for a step that has not been seen yet
-        self._waiting_may_repeat = True
         self._step = 0
         self._highest_sent = -1
         self._changed = False
@@ -60,23 +60,28 @@ class Rows:
         row = self._open[step]
         row.values.update(values)
         waiting = self._waiting
-        if waiting and not _clash(row.values, waiting.values, self._waiting_may_repeat):
+        if waiting and _fits(row, waiting.values, waiting.counted):
             row.values.update(waiting.values)
             row.points += waiting.points
+            row.counted |= waiting.counted
             row.spans += waiting.spans
             self._waiting = None
         self._step, self._changed = step, True
         return row
 
-    def ride(self, values: Mapping[str, Any], walltime: float, may_repeat: bool = True) -> Row:
-        """Put values that have no step in the current row; if they clash, in the next one."""
+    def ride(self, values: Mapping[str, Any], walltime: float, counted: bool = False) -> Row:
+        """Put values that have no step in the current row; if they clash, in the next one.
+
+        `counted` values have no x of their own, so logging them again makes new points.
+        """
+        names = frozenset(values if counted else ())
         row = self._waiting or self._open.get(self._step)
-        if row is None or _clash(row.values, values, may_repeat):
+        if row is None or not _fits(row, values, names):
             if self._waiting:
                 self.send_all()
             row = self._waiting = Row(self._step, walltime)
-            self._waiting_may_repeat = may_repeat
         row.values.update(values)
+        row.counted |= names
         self._changed = True
         return row
 
@@ -105,11 +110,12 @@ class Rows:
         self._highest_sent = max([self._highest_sent, *steps])
 
 
-def _clash(held: Mapping[str, Any], new: Mapping[str, Any], may_repeat: bool = True) -> bool:
-    return any(
-        name in held and not (may_repeat and _same(held[name], value))
-        for name, value in new.items()
-    )
+def _fits(row: Row, values: Mapping[str, Any], counted: frozenset[str]) -> bool:
+    return row.counted.isdisjoint(counted) and not _clash(row.values, values)
+
+
+def _clash(held: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    return any(name in held and not _same(held[name], value) for name, value in new.items())
 
 
 def _same(old: Any, new: Any) -> bool:
