@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tbshim._config import MEGATRON_AXES, MODES, WandBConfig, with_defaults
-from tbshim._launch import install, run_program
+from tbshim._base.config import MEGATRON_AXES, MODES, WandBConfig, with_defaults
+from tbshim._trainer.launch import install, run_program
 
 if TYPE_CHECKING:
-    from tbshim._sync.plan import Sync
+    from tbshim._commands.plan import Sync
 
 _UPLOAD_SECONDS = 300
 _INTERRUPTED = 130
@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _sync(root: Path, cfg: WandBConfig, follow: bool, dry_run: bool) -> int:
-    from tbshim._sync.plan import Sync
+    from tbshim._commands.plan import Sync
 
     for variable in ("WANDB_RUN_ID", "WANDB_NAME"):  # each folder has its own
         os.environ.pop(variable, None)

@@ -9,7 +9,7 @@ import torch
 from readback import offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, health
-from tbshim._tensors import Deferred
+from tbshim._trainer.tensors import Deferred
 
 READS = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", "__bool__")
 
@@ -34,7 +34,7 @@ def watched(value, dtype=torch.float32):
 
 @pytest.fixture(autouse=True)
 def only_flush_dispatches(monkeypatch):
-    monkeypatch.setattr("tbshim._pipeline._DISPATCH_SECONDS", 3600)
+    monkeypatch.setattr("tbshim._trainer.session._DISPATCH_SECONDS", 3600)
     Watched.readers.clear()
 
 
@@ -83,7 +83,7 @@ def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said):
 
 
 def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, monkeypatch):
-    monkeypatch.setattr("tbshim._pipeline._DISPATCH_SECONDS", 0.01)
+    monkeypatch.setattr("tbshim._trainer.session._DISPATCH_SECONDS", 0.01)
     monkeypatch.setattr(Deferred, "is_pending", lambda _: True)
     with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=4)) as writer:
         writer.add_scalar("before", 1.0, 1)

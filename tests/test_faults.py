@@ -208,7 +208,7 @@ def test_a_stuck_wandb_drops_past_its_bound_and_costs_the_event_files_nothing(pr
 
 
 def test_media_are_bounded_in_bytes_and_do_not_crowd_out_scalars(logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._worker.MAX_QUEUED_BYTES", 100_000)
+    monkeypatch.setattr("tbshim._base.worker.MAX_QUEUED_BYTES", 100_000)
     server.set_fault("hang")
     noise = np.random.default_rng(0).random((3, 100, 100))  # 30 kB as a PNG
     with SummaryWriter(logs) as writer:

@@ -5,8 +5,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tbshim._wandb.ledger import Coverage
-from tbshim._wandb.rows import Rows, number_rows
+from tbshim._replica.ledger import Coverage
+from tbshim._replica.rows import Rows, number_rows
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 point = st.tuples(st.sampled_from("abcd"), st.integers(0, 3), st.integers(-2, 25))

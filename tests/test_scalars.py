@@ -125,7 +125,7 @@ def test_flush_keeps_the_row_open_and_flush_all_sends_it(logs, server):
 
 
 def test_an_idle_row_is_sent_unasked(logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._wandb.feed._IDLE_SECONDS", 0)
+    monkeypatch.setattr("tbshim._replica.feed._IDLE_SECONDS", 0)
     with SummaryWriter(logs) as writer:
         writer.add_scalar("a", 1.0, 7)
         wait_until(lambda: server.runs and points(server.run.rows) == [("a", 7, 1.0)])

@@ -290,7 +290,7 @@ def test_a_killed_job_ends_with_a_whole_run(mode, repair, program, sync, server,
 
 
 def test_a_backlog_dropped_in_the_middle_is_filled_in(logs, sync, server, monkeypatch):
-    monkeypatch.setattr("tbshim._worker.MAX_QUEUED_POINTS", 100)
+    monkeypatch.setattr("tbshim._base.worker.MAX_QUEUED_POINTS", 100)
     server.set_fault(500)
     with SummaryWriter(logs) as writer:
         for step in range(500):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from tensorboard.compat.proto.event_pb2 import Event, SourceMetadata
 from torch.utils.tensorboard.summary import scalar
 
+from tbshim._base.records import SCALAR_FORMS, Batch, Form
 from tbshim._events.framing import frame
-from tbshim._records import SCALAR_FORMS, Batch, Form
 
 _TORCH_WRITER = "tensorboard.summary.writer.event_file_writer"
 _WRITER_ID = re.compile(r"\.tbshim-([0-9a-f]{8})")

@@ -10,9 +10,9 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
+from tbshim._base.records import scalars_folder
 from tbshim._events.encoder import owner_of
 from tbshim._events.framing import read_records
-from tbshim._records import scalars_folder
 
 _EVENTS_TO_JUDGE_BY = 2000  # more than Megatron has arguments
 _HPARAMS_PREFIX = "_hparams_/"

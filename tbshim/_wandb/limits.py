@@ -6,10 +6,10 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from tbshim._guard import Reporter
-from tbshim._plain import MAX_VALUE_BYTES
-from tbshim._records import Media, Tally
-from tbshim._wandb.rows import Row
+from tbshim._base.guard import Reporter
+from tbshim._base.plain import MAX_VALUE_BYTES
+from tbshim._base.records import Media, Tally
+from tbshim._replica.rows import Row
 
 _MAX_ROW_BYTES = 9_000_000
 _NUMBER_BYTES = 32

@@ -12,13 +12,10 @@ from typing import Any
 
 import wandb
 
-from tbshim._config import WandBConfig, process_rank
-from tbshim._events.encoder import owner_of
-from tbshim._events.folders import find_runs
-from tbshim._events.output import is_remote
-from tbshim._guard import Reporter
-from tbshim._plain import plain_config
-from tbshim._records import (
+from tbshim._base.config import WandBConfig, process_rank
+from tbshim._base.guard import Reporter
+from tbshim._base.plain import plain_config
+from tbshim._base.records import (
     SCALAR_FORMS,
     Alert,
     Batch,
@@ -32,10 +29,14 @@ from tbshim._records import (
     Summarize,
     Tally,
 )
-from tbshim._routes import Routes
-from tbshim._wandb import registry, sdk
-from tbshim._wandb.feed import Feed
-from tbshim._wandb.replay import Replay, deliver
+from tbshim._events.appender import is_remote
+from tbshim._events.encoder import owner_of
+from tbshim._events.folders import find_runs
+from tbshim._replica import registry
+from tbshim._replica.feed import Feed
+from tbshim._replica.routes import Routes
+from tbshim._replica.source import Replay, deliver
+from tbshim._wandb import sdk
 from tbshim._wandb.replica import Replica
 from tbshim._wandb.share import Share
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import wandb
 
-from tbshim._guard import Reporter
-from tbshim._records import Media, Patience, Tally
-from tbshim._routes import STEP_AXIS, Routes
+from tbshim._base.guard import Reporter
+from tbshim._base.records import Media, Patience, Tally
+from tbshim._replica.registry import Claim, new_run_id
+from tbshim._replica.routes import STEP_AXIS, Routes
+from tbshim._replica.rows import Row, number_rows
 from tbshim._wandb import offline, sdk
 from tbshim._wandb.limits import fit
-from tbshim._wandb.registry import Claim, new_run_id
-from tbshim._wandb.rows import Row, number_rows
 
 _RESEND_BYTES = 8_000_000  # wandb uploads every 15 s, so a dead core takes recent rows with it
 _MAX_RETRY_SECONDS = 10

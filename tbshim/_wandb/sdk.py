@@ -13,9 +13,9 @@ from typing import Any
 import psutil
 import wandb
 
-from tbshim import _secrets
-from tbshim._config import WandBConfig
-from tbshim._guard import Reporter
+from tbshim._base import redact
+from tbshim._base.config import WandBConfig
+from tbshim._base.guard import Reporter
 
 _PROBE_SECONDS = 10
 _NO_ANSWER = re.compile(r"deadline exceeded|giving up|timed out|did not respond")
@@ -58,11 +58,11 @@ class KeyRefused(Refused):
 
 def settings_for(cfg: WandBConfig, default_dir: Path, reporter: Reporter) -> dict[str, Any]:
     """wandb's settings: our defaults, then its variables, then `cfg`. A wrong one raises."""
-    _secrets.remember(os.environ.get("WANDB_API_KEY"))
+    redact.remember(os.environ.get("WANDB_API_KEY"))
     given = {setting: getattr(cfg, name) for name, setting in _SETTING_OF_FIELD.items()}
     given["root_dir"] = cfg.wandb_dir and os.path.abspath(cfg.wandb_dir)
     for setting in ("run_name", "run_notes"):
-        given[setting] = given[setting] and _secrets.scrub(str(given[setting]))
+        given[setting] = given[setting] and redact.scrub(str(given[setting]))
     try:
         settings = wandb.Settings(
             root_dir=str(default_dir),
@@ -76,8 +76,8 @@ def settings_for(cfg: WandBConfig, default_dir: Path, reporter: Reporter) -> dic
         settings.update_from_env_vars(dict(os.environ))
         settings.update_from_dict({key: value for key, value in given.items() if value is not None})
     except (ValueError, wandb.Error) as error:
-        raise ValueError(_secrets.scrub(f"a W&B setting is wrong: {error}")) from None
-    if _secrets.in_command_line(sys.argv):
+        raise ValueError(redact.scrub(f"a W&B setting is wrong: {error}")) from None
+    if redact.in_command_line(sys.argv):
         settings.x_disable_meta = True  # the metadata holds the command line
     return {name: getattr(settings, name) for name in settings.model_fields_set}
 

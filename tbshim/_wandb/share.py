@@ -18,7 +18,7 @@ import torch
 import wandb
 from wandb.sdk.data_types.base_types.media import Media
 
-from tbshim._records import ProgramLog
+from tbshim._base.records import ProgramLog
 
 _lock = threading.RLock()
 _shares: list[Share] = []

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.tensorboard._convert_np import make_np
 
-from tbshim._records import INT64_LIMIT
+from tbshim._base.records import INT64_LIMIT
 
 _HOST_TYPES = (torch.Tensor, torch.nn.Parameter)
 _CAPTURE_MODE_RELAXED = 2

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tbshim import _secrets
-from tbshim._guard import Reporter
+from tbshim._base import redact
+from tbshim._base.guard import Reporter
 
 MAX_VALUE_BYTES = 1_000_000
 _MAX_CONFIG_BYTES = 9_000_000
@@ -70,8 +70,8 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
 
 def _setting(name: str, value: Any, parents: tuple[int, ...]) -> Any:
     plain = _plain(value, parents)
-    is_secret = isinstance(plain, str | int) and _secrets.is_secret(name, plain)
-    return _secrets.REDACTED if is_secret else plain
+    is_secret = isinstance(plain, str | int) and redact.is_secret(name, plain)
+    return redact.REDACTED if is_secret else plain
 
 
 def _plain(value: Any, parents: tuple[int, ...]) -> Any:
@@ -98,7 +98,7 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
         parents = (*parents, id(value))
         if members is not None:
             return {_text(key): _setting(_text(key), v, parents) for key, v in members.items()}
-        _secrets.in_command_line([item for item in value if isinstance(item, str)])
+        redact.in_command_line([item for item in value if isinstance(item, str)])
         return [_plain(item, parents) for item in value]
     except Exception:
         return f"<{type(value).__name__}>"
@@ -106,7 +106,7 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
 
 def _text(value: Any) -> str:
     text = str(value).encode(errors="replace").decode()
-    _secrets.learn_from(text)
-    text = _secrets.scrub(text)
+    redact.learn_from(text)
+    text = redact.scrub(text)
     # wandb would try to download an artifact for either of these.
     return repr(text) if text.startswith("wandb-artifact://") or text == "artifactVersion" else text

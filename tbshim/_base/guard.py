@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
-from tbshim._secrets import scrub
+from tbshim._base.redact import scrub
 
 _MAX_CAUSES = 1000
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter
 
-from tbshim._guard import try_catch_guard
-from tbshim._records import Form, Kind
-from tbshim._tensors import as_step
+from tbshim._base.guard import try_catch_guard
+from tbshim._base.records import Form, Kind
+from tbshim._trainer.tensors import as_step
 
 if TYPE_CHECKING:
-    from tbshim._writer import SummaryWriter
+    from tbshim._trainer.writer import SummaryWriter
 
 _SETTINGS_PLUGINS = ("text", "hparams", "custom_scalars")
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from tbshim._config import MEGATRON_AXES
-from tbshim._guard import Reporter
+from tbshim._base.config import MEGATRON_AXES
+from tbshim._base.guard import Reporter
 
 STEP_AXIS = "global_step"
 MAX_NAMES = 100_000  # W&B's limit on keys in a run

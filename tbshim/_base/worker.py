@@ -6,9 +6,9 @@ import threading
 from collections import deque
 from typing import Any, Protocol
 
-from tbshim import _exit
-from tbshim._guard import Reporter
-from tbshim._records import Tally
+from tbshim._base.guard import Reporter
+from tbshim._base.records import Tally
+from tbshim._trainer import process
 
 MAX_QUEUED_POINTS = 2**20
 MAX_QUEUED_BYTES = 256 * 2**20
@@ -76,7 +76,7 @@ class Worker:
     def _take(self) -> list[Any] | None:
         with self._changed:
             if not self._queue:
-                if not (self.output.is_busy() or _exit.has_begun.is_set()):
+                if not (self.output.is_busy() or process.has_begun.is_set()):
                     self._running = False
                     return None
                 self._changed.wait(_TICK_SECONDS)

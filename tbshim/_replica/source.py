@@ -13,10 +13,10 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
+from tbshim._base.records import Batch, Form, Kind
 from tbshim._events.framing import read_records
-from tbshim._records import Batch, Form, Kind
-from tbshim._wandb.feed import Feed
-from tbshim._wandb.ledger import Coverage
+from tbshim._replica.feed import Feed
+from tbshim._replica.ledger import Coverage
 from tbshim._wandb.replica import Replica
 
 _BATCH_BYTES = 100_000

@@ -10,9 +10,9 @@ from typing import Any
 
 from tensorboard.compat import tf
 
+from tbshim._base.guard import Reporter
+from tbshim._base.records import Finish, Flush, Tally
 from tbshim._events.encoder import Chunk
-from tbshim._guard import Reporter
-from tbshim._records import Finish, Flush, Tally
 
 # Retrying cannot mend a folder name that the file system refuses.
 _BAD_NAME = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST)

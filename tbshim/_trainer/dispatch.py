@@ -8,12 +8,12 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
+from tbshim._base.guard import Reporter
+from tbshim._base.records import SCALAR_FORMS, Batch, Finish, Form, Start
+from tbshim._base.worker import MAX_BATCH_POINTS, Worker
 from tbshim._events.encoder import Encoder
-from tbshim._guard import Reporter
-from tbshim._records import SCALAR_FORMS, Batch, Finish, Form, Start
-from tbshim._routes import Routes
-from tbshim._tensors import Deferred, as_step, by_transfer, read_back
-from tbshim._worker import MAX_BATCH_POINTS, Worker
+from tbshim._replica.routes import Routes
+from tbshim._trainer.tensors import Deferred, as_step, by_transfer, read_back
 
 if TYPE_CHECKING:
     from tbshim._wandb.output import WandbOutput

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import IO, Any
 
-from tbshim._wandb.rows import Row
+from tbshim._replica.rows import Row
 
 
 class Coverage:

@@ -13,7 +13,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
-    from tbshim._pipeline import Pipeline
+    from tbshim._trainer.session import Pipeline
 
 # From Python 3.12, an exit handler that logs cannot start a thread, so ours stay from then on.
 has_begun = threading.Event()

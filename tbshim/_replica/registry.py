@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from tbshim._events.output import is_remote
-from tbshim._guard import Reporter
-from tbshim._wandb.ledger import Ledger
+from tbshim._base.guard import Reporter
+from tbshim._events.appender import is_remote
+from tbshim._replica.ledger import Ledger
 
 FILE_NAME = "tbshim.json"
 FIRST_SEAT = "main"

@@ -17,15 +17,23 @@ from torch.utils.tensorboard import SummaryWriter as TorchSummaryWriter
 from torch.utils.tensorboard import summary as summaries
 from torch.utils.tensorboard._convert_np import make_np
 
-from tbshim import _secrets
-from tbshim._config import WandBConfig, choose, logs_on_this_rank, with_defaults
-from tbshim._exit import exit_code_of
-from tbshim._file_writer import QueueingFileWriter
-from tbshim._guard import Reporter, try_catch_guard
-from tbshim._pipeline import DISABLED, Pipeline
-from tbshim._plain import plain_config
-from tbshim._records import INT64_LIMIT, Alert, Configure, Form, Kind, Summarize, scalars_folder
-from tbshim._tensors import as_number, as_step, mean_of, widened
+from tbshim._base import redact
+from tbshim._base.config import WandBConfig, choose, logs_on_this_rank, with_defaults
+from tbshim._base.guard import Reporter, try_catch_guard
+from tbshim._base.plain import plain_config
+from tbshim._base.records import (
+    INT64_LIMIT,
+    Alert,
+    Configure,
+    Form,
+    Kind,
+    Summarize,
+    scalars_folder,
+)
+from tbshim._trainer.file_writer import QueueingFileWriter
+from tbshim._trainer.process import exit_code_of
+from tbshim._trainer.session import DISABLED, Pipeline
+from tbshim._trainer.tensors import as_number, as_step, mean_of, widened
 
 if TYPE_CHECKING:
     import wandb
@@ -224,7 +232,7 @@ class SummaryWriter(TorchSummaryWriter):
         """Send a W&B alert. `level` is info, warn or error."""
         if (pipeline := self._logs()) and self._to_wandb:
             chosen = choose("level", level, ("info", "warn", "warning", "error")) or "warn"
-            title, text = (_secrets.scrub(_checked(str(part))) for part in (title, text))
+            title, text = (redact.scrub(_checked(str(part))) for part in (title, text))
             pipeline.command(Alert(title, text, chosen.removesuffix("ing").upper()))
 
     @try_catch_guard

@@ -8,14 +8,14 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from tbshim import _secrets
-from tbshim._guard import Reporter
-from tbshim._plain import parse_argument, plain_config
-from tbshim._records import SCALAR_FORMS, Batch, Form, Media, ProgramLog, Tally, series_name
-from tbshim._routes import MAX_NAMES, STEP_AXIS, Route, Routes
+from tbshim._base import redact
+from tbshim._base.guard import Reporter
+from tbshim._base.plain import parse_argument, plain_config
+from tbshim._base.records import SCALAR_FORMS, Batch, Form, Media, ProgramLog, Tally, series_name
+from tbshim._events.convert import Converter
+from tbshim._replica.routes import MAX_NAMES, STEP_AXIS, Route, Routes
+from tbshim._replica.rows import Rows
 from tbshim._wandb import media
-from tbshim._wandb.convert import Converter
-from tbshim._wandb.rows import Rows
 
 _IDLE_SECONDS = 30
 
@@ -143,8 +143,8 @@ class Feed:
                 points.append((series_name(folder, tag), value))
             elif self._argument_tags is None or tag in self._argument_tags:
                 # A tag like "next token" may well hold a word; a real key is long and unbroken.
-                hidden = len(value) >= 20 and " " not in value and _secrets.is_secret(tag, value)
-                points.append((tag, _secrets.REDACTED if hidden else _secrets.scrub(value)))
+                hidden = len(value) >= 20 and " " not in value and redact.is_secret(tag, value)
+                points.append((tag, redact.REDACTED if hidden else redact.scrub(value)))
             else:
                 self._argument_tags.add(tag)
                 if not self._routes.excludes(tag):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch.utils.tensorboard.writer
 
-from tbshim._config import WandBConfig, set_defaults
-from tbshim._writer import SummaryWriter
+from tbshim._base.config import WandBConfig, set_defaults
+from tbshim._trainer.writer import SummaryWriter
 
 
 def install(config: WandBConfig | None = None) -> None:

@@ -11,15 +11,21 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tbshim import _exit
-from tbshim._config import WandBConfig
-from tbshim._dispatcher import SLOTS, Dispatcher
+from tbshim._base.config import WandBConfig
+from tbshim._base.guard import Reporter
+from tbshim._base.records import Finish, Flush, Form, Kind, Patience, SendRows, Start
+from tbshim._base.worker import (
+    MAX_BATCH_POINTS,
+    MAX_QUEUED_BYTES,
+    MAX_QUEUED_POINTS,
+    Output,
+    Worker,
+)
+from tbshim._events.appender import FileOutput, is_remote
 from tbshim._events.encoder import Encoder
-from tbshim._events.output import FileOutput, is_remote
-from tbshim._guard import Reporter
-from tbshim._records import Finish, Flush, Form, Kind, Patience, SendRows, Start
-from tbshim._routes import Routes
-from tbshim._worker import MAX_BATCH_POINTS, MAX_QUEUED_BYTES, MAX_QUEUED_POINTS, Output, Worker
+from tbshim._replica.routes import Routes
+from tbshim._trainer import process
+from tbshim._trainer.dispatch import SLOTS, Dispatcher
 
 if TYPE_CHECKING:
     from tbshim._wandb.output import WandbOutput
@@ -65,7 +71,7 @@ class Pipeline:
         self._media_bytes = self._overflowed = 0
         self._flushed: threading.Event | None = None
         self._closing: tuple[list[threading.Event], Patience, float] | None = None
-        _exit.close_at_exit(self)
+        process.close_at_exit(self)
         self._open()
 
     def submit(
@@ -226,7 +232,7 @@ class Pipeline:
             except Exception as error:
                 self._reporter.failure("cannot hand points to the outputs", error)
             with self._lock:
-                if not (self._is_open or self.inbox or _exit.has_begun.is_set()):
+                if not (self._is_open or self.inbox or process.has_begun.is_set()):
                     self._dispatching = False
                     return
 

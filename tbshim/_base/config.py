@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed
 
-from tbshim import _secrets
+from tbshim._base import redact
 
 MEGATRON_AXES: Mapping[str, str] = {
     "* vs samples": "samples",
@@ -78,7 +78,7 @@ class WandBConfig:
         for name in _TEXT_FIELDS:
             value = getattr(self, name)
             setattr(self, name, None if value is None else str(value).strip() or None)
-        _secrets.remember(self.api_key)
+        redact.remember(self.api_key)
         if isinstance(self.resume, bool):
             self.resume = "allow" if self.resume else "never"
         self.mode = choose("mode", self.mode, MODES)

@@ -10,15 +10,16 @@ from pathlib import Path
 
 import click
 
-from tbshim._config import WandBConfig
+from tbshim._base.config import WandBConfig
+from tbshim._base.guard import Reporter
+from tbshim._base.records import Patience, Tally
 from tbshim._events.encoder import owner_of
-from tbshim._guard import Reporter
-from tbshim._records import Patience, Tally
-from tbshim._routes import Routes
-from tbshim._wandb import registry, sdk
-from tbshim._wandb.feed import Feed
-from tbshim._wandb.registry import Claim, Identity
-from tbshim._wandb.replay import Replay, deliver
+from tbshim._replica import registry
+from tbshim._replica.feed import Feed
+from tbshim._replica.registry import Claim, Identity
+from tbshim._replica.routes import Routes
+from tbshim._replica.source import Replay, deliver
+from tbshim._wandb import sdk
 from tbshim._wandb.replica import Replica
 
 _FOLLOW_IDLE_SECONDS = 5

@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from tbshim._config import WandBConfig
+from tbshim._base.config import WandBConfig
+from tbshim._base.records import Patience
+from tbshim._commands.job import Job
 from tbshim._events.encoder import owner_of
 from tbshim._events.folders import find_runs, first_tags
-from tbshim._records import Patience
-from tbshim._sync.job import Job
-from tbshim._wandb import registry, sdk
-from tbshim._wandb.registry import FIRST_SEAT, Identity, UnreadableIdentity
+from tbshim._replica import registry
+from tbshim._replica.registry import FIRST_SEAT, Identity, UnreadableIdentity
+from tbshim._wandb import sdk
 
 _POLL_SECONDS = 2
 _COPY_SEAT = "copy"  # a run in another project, which takes every file of the folder

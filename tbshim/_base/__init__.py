@@ -1,0 +1,1 @@
+"""What all layers share. It imports neither torch nor wandb."""

@@ -1,1 +1,0 @@
-"""The `tbshim sync` command."""

@@ -1,0 +1,1 @@
+"""The training process: the writer, and its threads."""
