@@ -22,6 +22,7 @@ lint: .venv/dev.ok
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/dev.ok
 	$(BIN)/python benchmarks/bench.py $(ARGS)

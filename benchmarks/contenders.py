@@ -8,11 +8,10 @@ from typing import Any
 import tensorboardX
 import torch.utils.tensorboard
 import wandb
-from tensorboard.compat.proto.event_pb2 import Event
 from wandb.proto.wandb_internal_pb2 import Record
 
 import tbshim
-from tbshim._events.framing import read_records
+from tbshim._events.framing import read_events
 from tbshim._wandb.offline import records
 
 TAGS = [f"metric-{index}" for index in range(20)]
@@ -78,9 +77,9 @@ CONTENDERS: dict[str, Callable[[str], Contender]] = {
 
 def scalars_in_event_files(folder: Path) -> int:
     return sum(
-        len(Event.FromString(data).summary.value)
+        len(event.summary.value)
         for path in folder.glob("*tfevents*")
-        for _, _, data in read_records(path, 0, path.stat().st_size, print)
+        for _, _, event in read_events(path, 0, path.stat().st_size, print)
     )
 
 

@@ -1,7 +1,5 @@
 """The command line: `tbshim run` and `tbshim sync`."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import os
@@ -12,18 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tbshim._base.config import MEGATRON_AXES, MODES, WandBConfig, with_defaults
-from tbshim._trainer.launch import install, run_program
 
 if TYPE_CHECKING:
-    from tbshim._commands.plan import Sync
+    from tbshim._commands.sync import Sync
 
 _UPLOAD_SECONDS = 300
 _INTERRUPTED = 130
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     try:
         cfg = WandBConfig(
             project=options.project,
@@ -44,6 +41,8 @@ def main() -> None:
         parser.error("name a script to run, or a module with -m")
     if not options.is_module and not os.path.exists(program[0]):
         parser.error(f"there is no script {program[0]}")
+    from tbshim._trainer.launch import install, run_program
+
     install(cfg)
     run_program(program[0], program[1:], options.is_module)
 
@@ -72,26 +71,24 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _sync(root: Path, cfg: WandBConfig, follow: bool, dry_run: bool) -> int:
-    from tbshim._commands.plan import Sync
+    from tbshim._commands.sync import Sync
 
-    for variable in ("WANDB_RUN_ID", "WANDB_NAME"):  # each folder has its own
-        os.environ.pop(variable, None)
+    for variable in ("RUN_ID", "NAME", "RESUME_FROM", "FORK_FROM"):  # each folder has its own
+        os.environ.pop(f"WANDB_{variable}", None)
     cfg.close_timeout = _UPLOAD_SECONDS
     sync = Sync(root, cfg, follow)
     if dry_run or cfg.mode == "disabled":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the list may be piped to `head`
-        for job, counts in sync.dry_run():
+        for run, counts, skipped in sync.dry_run():
             rows = [(f"  {name}", f"{count:,}", "") for name, count in sorted(counts.items())]
-            rows += [
-                (f"  {tag}", f"{n:,}", "skipped") for tag, n in sorted(job.feed.skipped.items())
-            ]
-            _print_table([(job.name, "points", ""), *rows])
+            rows += [(f"  {tag}", f"{n:,}", "skipped") for tag, n in sorted(skipped.items())]
+            _print_table([(run, "points", ""), *rows])
     else:
         _stop_on_signals(sync)
         sync.run()
         if outcomes := [(job.name, *job.outcome()) for job in sync.jobs]:
             _print_table([("run", "sent", "skipped", "result"), *outcomes])
-    if sync.stop.is_set() and not follow:
+    if sync.stop.is_set and not follow:
         print("tbshim: interrupted; the same command carries on from here", file=sys.stderr)
         return _INTERRUPTED
     if not sync.jobs:
@@ -99,7 +96,7 @@ def _sync(root: Path, cfg: WandBConfig, follow: bool, dry_run: bool) -> int:
     return int(not sync.jobs or any(job.failed for job in sync.jobs))
 
 
-def _stop_on_signals(sync: Sync) -> None:
+def _stop_on_signals(sync: "Sync") -> None:
     """Stop between rows. A second signal ends the process at once, which is also safe."""
 
     def stop(number: int, _: object) -> None:

@@ -1,7 +1,5 @@
 """Measurements for `SummaryWriter.log`. None of them waits for a device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 import torch

@@ -1,15 +1,19 @@
 """Reads back what was really written."""
 
 import json
+import signal
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.util.tensor_util import make_ndarray
 from wandb.proto.wandb_internal_pb2 import Record
 
+from tbshim.__main__ import main
 from tbshim._wandb.offline import records
 
 KEY = "0123456789abcdef" * 2 + "madeup00"
@@ -143,3 +147,42 @@ def trace_points(calls, axis="iteration"):
         (tag, int(step), value.item() if torch.is_tensor(value) else value)
         for tag, value, step in (call["args"] for call in calls if call.get("axis") == axis)
     }
+
+
+def essence(run):
+    """What live, healed and synced runs have in common. Floats are as event files hold them."""
+
+    def rounded(value):
+        if isinstance(value, dict):
+            return json.dumps(
+                {key: item for key, item in value.items() if key != "path"}, sort_keys=True
+            )
+        return float(np.float32(value)) if isinstance(value, float) else value
+
+    axes = {name.replace("\\.", "."): axis.replace("\\.", ".") for name, axis in run.axes.items()}
+    x_names = {"global_step", "_step", "_timestamp", "_runtime", "_wandb", "samples"}
+    held = [
+        (name, row[axes.get(name, "global_step")], rounded(value))
+        for row in run.rows
+        for name, value in row.items()
+        if name not in x_names
+    ]
+    labels = ("displayName", "groupName", "tags", "notes", "jobType")
+    return {
+        "points": sorted(held),
+        "axes": axes,
+        "config": run.config,
+        "summary": {k: rounded(v) for k, v in run.summary.items() if k not in x_names},
+        "labels": {"project": run.project} | {name: run.fields.get(name) for name in labels},
+        "exit_code": run.exit_code,
+    }
+
+
+def sync_here(*arguments):
+    """`tbshim sync`, without the seconds that a new interpreter takes."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    with pytest.raises(SystemExit) as ending:
+        main(["sync", *map(str, arguments)])
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return ending.value.code

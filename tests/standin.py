@@ -31,6 +31,13 @@ class StoredRun:
         return json.loads((self.streams["wandb-summary.json"] or ["{}"])[-1])
 
     @property
+    def axes(self):
+        """The x-axis that each defined name or glob has."""
+        defined = self.raw_config["_wandb"]["value"]["m"]
+        names = [metric.get("1") or metric["2"] for metric in defined]
+        return {n: names[m["5"] - 1] for n, m in zip(names, defined, strict=True) if "5" in m}
+
+    @property
     def config(self):
         return {key: item["value"] for key, item in self.raw_config.items() if key != "_wandb"}
 

@@ -59,7 +59,8 @@ def test_what_is_unset_falls_to_wandbs_variables_however_they_are_typed(logs, mo
     variables = {"PROJECT": "env", "NAME": "env", "MODE": " Offline", "DIR": "elsewhere"}
     for name, value in {**variables, "API_KEY": f"{KEY}\n", "RESUME": ""}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    SummaryWriter(logs, config=WandBConfig(name="given")).close()
+    with SummaryWriter(logs, config=WandBConfig(name="given")) as writer:
+        writer.add_scalar("a", 1, 1)
     info = offline_run("elsewhere").info
     assert (info.project, info.display_name) == ("env", "given")
     assert not (logs / "wandb").exists()

@@ -62,7 +62,7 @@ def test_a_value_on_a_busy_side_stream_of_any_device(device, current, logs):
 
 def test_reading_back_does_not_break_a_graph_capture(logs, monkeypatch):
     monkeypatch.setattr(
-        "tbshim._trainer.session._DISPATCH_SECONDS", 3600
+        "tbshim._trainer.dispatch._DISPATCH_SECONDS", 3600
     )  # only flush() reads back
     value, graph = torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
     with SummaryWriter(logs, config=STRICT) as writer:

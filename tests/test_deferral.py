@@ -34,7 +34,7 @@ def watched(value, dtype=torch.float32):
 
 @pytest.fixture(autouse=True)
 def only_flush_dispatches(monkeypatch):
-    monkeypatch.setattr("tbshim._trainer.session._DISPATCH_SECONDS", 3600)
+    monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 3600)
     Watched.readers.clear()
 
 
@@ -64,6 +64,8 @@ def test_parameter_health_is_read_off_the_training_thread(logs):
 
 def test_a_queued_tensor_does_not_keep_its_graph_alive(logs):
     with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        writer.add_scalar("first", 1.0, 0)
+        writer.flush()
         leaf = watched([1.0]).requires_grad_()
         alive = weakref.ref(leaf)
         writer.add_scalar("loss", leaf * leaf, 1)
@@ -83,7 +85,7 @@ def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said):
 
 
 def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, monkeypatch):
-    monkeypatch.setattr("tbshim._trainer.session._DISPATCH_SECONDS", 0.01)
+    monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 0.01)
     monkeypatch.setattr(Deferred, "is_pending", lambda _: True)
     with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=4)) as writer:
         writer.add_scalar("before", 1.0, 1)

@@ -57,7 +57,7 @@ def every_call():
 
 def other_files(folder):
     paths = (path for path in folder.rglob("*") if path.is_file() and "tfevents" not in path.name)
-    return {path.relative_to(folder): path.read_bytes() for path in paths}
+    return {p.relative_to(folder): p.read_bytes() for p in paths if p.suffix != ".journal"}
 
 
 def assert_same_as_torch(tmp_path, use, **options):
@@ -113,7 +113,7 @@ def test_purge_step_reopening_and_the_file_writer(tmp_path):
         writer.add_scalar("after close", 3.0, 7)
 
     assert_same_as_torch(tmp_path, use, purge_step=5, filename_suffix=".end")
-    assert all(path.name.endswith(".end") for path in (tmp_path / "ours").iterdir())
+    assert all(path.name.endswith(".end") for path in (tmp_path / "ours").glob("*tfevents*"))
 
 
 def test_a_given_walltime_is_kept_in_both_outputs(logs):

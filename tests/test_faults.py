@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from readback import losses, offline_run, points, scalars, wait_until
 
-from tbshim import SummaryWriter
+from tbshim import SummaryWriter, WandBConfig
+from tbshim._trainer.dispatch import inbox
 
 TWO_HALVES = """
     writer = SummaryWriter("logs", config=WandBConfig(close_timeout=float(sys.argv[1])))
@@ -189,36 +190,49 @@ def test_a_hung_disk_stalls_neither_training_nor_wandb(program, server, logs):
     assert "10 points are not in the event files" in job.said()[-1]
 
 
-def test_a_stuck_wandb_drops_past_its_bound_and_costs_the_event_files_nothing(program, server):
+def test_a_stuck_wandb_holds_a_bounded_part_of_the_backlog_in_memory(program, server):
     source = """
+        import psutil
         writer = SummaryWriter("logs", config=WandBConfig(close_timeout=0))
-        for start in range(0, 1_200_000, 100_000):
+        for start in range(0, 3_000_000, 100_000):
             train(writer, range(start, start + 100_000))
             writer.flush()
+            if start in (1_400_000, 2_900_000):
+                print(psutil.Process().memory_info().rss)
         for output in writer.stats().values():
             print(*output.values())
     """
     server.set_fault("hang")
-    job = program(source).ends()
-    files, (state, delivered, pending, dropped) = map(str.split, job.stdout.splitlines())
-    assert files == ["running", "1200000", "0", "0"]
-    assert (state, delivered, int(pending) + int(dropped)) == ("connecting", "0", 1_200_000)
-    assert 1_000_000 <= int(pending) < 1_100_000
-    assert len(job.said("is full")) == 1
+    half, whole, files, wandb = program(source).ends().stdout.splitlines()
+    assert (files, wandb) == ("running 3000000 0 0", "connecting 0 3000000 0")
+    assert int(whole) - int(half) < 30e6  # held in memory, these points would take 200 MB
 
 
-def test_media_are_bounded_in_bytes_and_do_not_crowd_out_scalars(logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._base.worker.MAX_QUEUED_BYTES", 100_000)
+@pytest.mark.parametrize("with_tensorboard", [True, False])
+def test_a_full_queue_drops_nothing_while_there_are_event_files(
+    with_tensorboard, logs, server, monkeypatch, said
+):
+    monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_POINTS", 400)
+    monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_BYTES", 100_000)
     server.set_fault("hang")
     noise = np.random.default_rng(0).random((3, 100, 100))  # 30 kB as a PNG
-    with SummaryWriter(logs) as writer:
-        writer.add_scalar("first", 1.0, 0)
-        wait_until(lambda: server.faults_served)
-        for step in range(10):
-            writer.add_image("noise", noise, step)
+    with SummaryWriter(logs, config=WandBConfig(with_tensorboard=with_tensorboard)) as writer:
+        for step in range(1000):
             writer.add_scalar("loss", step / 4, step)
-            writer.flush()
+            writer.add_scalar("tokens", 2**40 + step, step)
+            if step % 50 == 0:
+                writer.add_image("noise", noise, step)
+                writer.flush()
+                wait_until(lambda: not inbox)
+        wait_until(lambda: server.faults_served)
         server.set_fault(None)
-    assert writer.stats()["wandb"]["dropped"] == 6
-    assert [point for point in points(server.run.rows) if point[0] == "loss"] == losses(range(10))
-    assert writer.stats()["tensorboard"]["delivered"] == 21
+
+    held, stats = points(server.run.rows), writer.stats()["wandb"]
+    assert (stats["delivered"], stats["dropped"]) == (len(held), 2020 - len(held))
+    if with_tensorboard:
+        expected = losses(range(1000)) + [("tokens", n, 2**40 + n) for n in range(1000)]
+        assert sorted(point for point in held if point[0] != "noise") == expected
+        assert (len(held), len(server.run.rows), said()) == (2020, 1000, [])
+    else:
+        assert 300 < len(held) < 600
+        assert len(said("is full")) == len(said("cannot be sent later")) == 1

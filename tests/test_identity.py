@@ -94,27 +94,13 @@ def test_a_child_that_outlives_its_killed_parent_does_not_hold_the_run(program, 
     assert train(logs, range(3)) == job.stdout.strip()
 
 
-@pytest.mark.parametrize("content", ["", '{"version": 1, "ru', "[]", '{"version": 2, "runs": []}'])
+@pytest.mark.parametrize("content", ["", '{"version": 1, "ru', "[]"])
 def test_an_unreadable_identity_is_named_and_kept(content, logs, said):
     logs.mkdir()
     (logs / "tbshim.json").write_text(content)
     assert train(logs, range(3)) == train(logs, range(3, 6))
     assert len(said(f"cannot read {logs / 'tbshim.json'}")) == 1
     assert (logs / "tbshim.json.unreadable").read_text() == content
-
-
-def test_format_version_1_opens(logs, server):
-    stored = {
-        "id": "stored", "seat": "main", "project": "p", "entity": "team", "name": "n",
-        "url": None, "owners": ["0123abcd"], "axes": {}, "exclude": [], "rename": {},
-        "exit_code": None, "safe_step": 0, "offline_file": "wandb/gone/run-stored.wandb",
-    }  # fmt: skip
-    logs.mkdir()
-    (logs / "tbshim.json").write_text(json.dumps({"version": 1, "runs": [stored]}))
-    (logs / "tbshim-stored.ledger").write_text('\n[0, 1, [["events", 0, 88]]]\n[1, 1, [["eve')
-    assert train(logs, range(3)) == "stored"
-    assert server.run.project == "p"
-    assert json.loads((logs / "tbshim.json").read_text())["runs"][0].keys() == stored.keys()
 
 
 def test_the_id_is_stored_before_the_server_has_answered(logs, server):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -125,7 +126,7 @@ def test_flush_keeps_the_row_open_and_flush_all_sends_it(logs, server):
 
 
 def test_an_idle_row_is_sent_unasked(logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._replica.feed._IDLE_SECONDS", 0)
+    monkeypatch.setattr("tbshim._replica.live._IDLE_SECONDS", 0)
     with SummaryWriter(logs) as writer:
         writer.add_scalar("a", 1.0, 7)
         wait_until(lambda: server.runs and points(server.run.rows) == [("a", 7, 1.0)])
@@ -181,3 +182,34 @@ def test_tb_writer_logs_to_tensorboard_alone(with_tensorboard, logs):
             assert writer.tb_writer is None
     assert points(offline_run(logs).rows) == [("both", 1, 1.0)]
     assert scalars(logs) == ([("both", 1, 1.0), ("alone", 1, 2.0)] if with_tensorboard else [])
+
+
+def test_20_000_tags_all_arrive_on_the_step_axis(logs, server):
+    with SummaryWriter(logs) as writer:
+        for step in range(3):
+            for index in range(20_000):
+                writer.add_scalar(f"layer.{index}/norm", float(step), step)
+    assert len(set(points(server.run.rows))) == len(points(server.run.rows)) == 60_000
+    assert server.run.axes["*"] == "global_step"
+    assert len(server.run.axes) <= 500
+
+
+def test_tags_logged_one_after_another_in_a_burst_share_their_rows(logs):
+    with SummaryWriter(logs) as writer:
+        assert writer.run
+        for tag in range(20):
+            for step in range(200):
+                writer.add_scalar(f"tag{tag}", float(step), step)
+    rows = offline_run(logs).rows
+    assert len(rows) <= 400
+    assert sorted(points(rows)) == sorted(scalars(logs))
+
+
+@pytest.mark.parametrize("far", [sys.maxsize, sys.maxsize - 5, 2**53, -sys.maxsize])
+def test_a_far_step_costs_the_run_nothing(far, logs, server):
+    for steps in ([1, far, 2, 3], range(4, 12)):
+        with SummaryWriter(logs) as writer:
+            for step in steps:
+                writer.add_scalar("a", 1.0, step)
+                writer.flush_all()
+    assert [step for _, step, _ in points(server.run.rows)] == [1, far, *range(2, 12)]

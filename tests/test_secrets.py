@@ -84,7 +84,8 @@ def test_which_settings_are_secrets(logs):
     }  # fmt: skip
     dump = '{"hub_token": "hf_anotherMadeUpOne", "lr": 1}'
     config = {**secret, **plain, "nested": [secret], "dump": dump}
-    SummaryWriter(logs, config=WandBConfig(config=config)).close()
+    with SummaryWriter(logs, config=WandBConfig(config=config)) as writer:
+        writer.add_scalar("a", 1, 1)
     redacted = dict.fromkeys(secret, "[redacted]")
     dump = '{"hub_token": "[redacted]", "lr": 1}'
     assert offline_run(logs).config == {**redacted, **plain, "nested": [redacted], "dump": dump}

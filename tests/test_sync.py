@@ -206,16 +206,16 @@ def test_a_refused_key_fails_the_sync(logs, sync, server):
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
 def test_an_interrupted_sync_picks_up_where_it_stopped(how, logs, sync, server):
-    write(logs, range(20_000), SummaryWriter, config=WandBConfig(mode="disabled"))
+    write(logs, range(40_000), SummaryWriter, config=WandBConfig(mode="disabled"))
     first = sync(logs)
     wait_until(lambda: server.runs and server.run.streams["wandb-history.jsonl"])
     if how == "SIGINT":
         first.process.send_signal(signal.SIGINT)
         first.ends(130)
     first.kill()
-    assert 0 < len(server.run.rows) < 20_000
+    assert 0 < len(server.run.rows) < 40_000
     sync(logs).ends()
-    assert points(server.run.rows, "_step") == losses(range(20_000))
+    assert points(server.run.rows, "_step") == losses(range(40_000))
 
 
 def test_follow_tails_growing_files_and_new_runs(logs, sync, server):
@@ -287,21 +287,3 @@ def test_a_killed_job_ends_with_a_whole_run(mode, repair, program, sync, server,
     assert held == [(step, step, step / 4, step) for step in range(600)]
     assert points(whole[600:]) == (losses([600]) if repair == "restart" else [])
     assert len(json.loads((logs / "tbshim.json").read_text())["runs"]) == 1
-
-
-def test_a_backlog_dropped_in_the_middle_is_filled_in(logs, sync, server, monkeypatch):
-    monkeypatch.setattr("tbshim._base.worker.MAX_QUEUED_POINTS", 100)
-    server.set_fault(500)
-    with SummaryWriter(logs) as writer:
-        for step in range(500):
-            writer.add_scalar("loss", step / 4, step)
-            if step % 50 == 0:
-                writer.flush()
-            if step == 400:
-                server.set_fault(None)
-                wait_until(lambda: writer.stats()["wandb"]["pending"] <= 1)
-    dropped = writer.stats()["wandb"]["dropped"]
-    assert 200 <= dropped == 500 - len(server.run.rows)
-    assert server.run.rows[-1]["global_step"] == 499
-    assert table(sync(logs).ends())[1][1] == str(dropped)
-    assert sorted(points(server.run.rows)) == losses(range(500))

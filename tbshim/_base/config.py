@@ -1,14 +1,10 @@
 """The writer's settings, and the names that Megatron forks have for them."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import torch.distributed
 
 from tbshim._base import redact
 
@@ -24,6 +20,11 @@ MODES = ("online", "offline", "disabled")
 _RESUME_POLICIES = ("allow", "must", "never", "auto")
 _CHOICE_VARIABLES = {"WANDB_MODE": (*MODES, "dryrun", "run"), "WANDB_RESUME": _RESUME_POLICIES}
 _TEXT_FIELDS = ("entity", "project", "name", "run_id", "api_key", "group", "job_type", "base_url")
+LABELS = ("name", "group", "tags", "notes", "job_type")
+_RUN_VARIABLES = {
+    **{name: name.upper() for name in ("project", "entity", "run_id", "resume", *LABELS)},
+    "group": "RUN_GROUP",
+}
 _ARGUMENT_NAMES = {
     "local_dir": ("tensorboard_dir",),
     "queue_size": ("tensorboard_queue_size",),
@@ -98,11 +99,11 @@ class WandBConfig:
                 raise ValueError(f"axis {axis!r} must not start with '_' or hold '*'")
 
     @classmethod
-    def default(cls, project: str, run_id: str | None = None) -> WandBConfig:
+    def default(cls, project: str, run_id: str | None = None) -> "WandBConfig":
         return cls(project=project, run_id=run_id)
 
     @classmethod
-    def from_args(cls, args: Any, **overrides: Any) -> WandBConfig:
+    def from_args(cls, args: Any, **overrides: Any) -> "WandBConfig":
         """Read any Megatron fork's arguments. The last rank logs, unless `rank=` says otherwise."""
 
         def argument(name: str) -> Any:
@@ -146,25 +147,15 @@ def with_defaults(cfg: WandBConfig) -> WandBConfig:
     return cfg
 
 
-def process_rank(cfg: WandBConfig) -> tuple[int, int]:
-    """This process's rank, and the world size."""
-    if cfg._rank_and_world_size:
-        return cfg._rank_and_world_size
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
-        if rank in os.environ and size in os.environ:
-            return int(os.environ[rank]), int(os.environ[size])
-    return 0, 1
-
-
-def logs_on_this_rank(cfg: WandBConfig) -> bool:
-    if cfg.rank in (None, "all"):
-        return True
-    rank, world_size = process_rank(cfg)
-    if isinstance(cfg.rank, int) and cfg.rank >= world_size:
-        raise ValueError(f"rank is {cfg.rank}; use first, last, all or 0 to {world_size - 1}")
-    return rank == {"first": 0, "last": world_size - 1}.get(str(cfg.rank), cfg.rank)
+def run_settings(cfg: WandBConfig) -> dict[str, Any]:
+    """What the journal says of the run: `cfg`, and wandb's variables where that is unset."""
+    settings: dict[str, Any] = {"axes": cfg.axes, "exclude": cfg.exclude, "rename": cfg.rename}
+    for name, variable in _RUN_VARIABLES.items():
+        value = getattr(cfg, name) or os.environ.get(f"WANDB_{variable}")
+        settings[name] = value.split(",") if name == "tags" and isinstance(value, str) else value
+    for name in ("name", "notes"):
+        settings[name] = settings[name] and redact.scrub(str(settings[name]))
+    return {name: value for name, value in settings.items() if value}
 
 
 def _set_variable(name: str, value: str | None) -> None:

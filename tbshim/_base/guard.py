@@ -1,18 +1,19 @@
 """Turns errors into log lines, once per cause."""
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
 from tbshim._base.redact import scrub
+from tbshim._base.worker import Flag, Worker, on_worker
 
 _MAX_CAUSES = 1000
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _logger = logging.getLogger("tbshim")
+# The program may wait for a worker while it holds a logging handler's lock, so none of them logs.
+_voice = Worker("log lines", lambda what, error: None)
 
 
 class Reporter:
@@ -22,24 +23,35 @@ class Reporter:
         self.guarded = guarded
         self._said: set[object] = set()
         self._unraised: list[Exception] = []
+        self._last_line: Flag | None = None
 
     def say(self, message: str) -> None:
-        _logger.warning("tbshim: %s", scrub(message))
+        log = functools.partial(_logger.warning, "tbshim: %s", scrub(message))
+        if on_worker():
+            self._last_line = _voice.put(log)
+        else:
+            self.wait_for_lines()
+            log()
 
-    def once(self, cause: object, message: str) -> bool:
+    def wait_for_lines(self) -> None:
+        line, self._last_line = self._last_line, None
+        if line:
+            line.wait(1)
+
+    def once(self, cause: object, message: str) -> None:
         if cause in self._said or len(self._said) >= _MAX_CAUSES:
-            return False
+            return
         self._said.add(cause)
         self.say(message)
         if len(self._said) == _MAX_CAUSES:
             self.say(f"that is {_MAX_CAUSES} distinct problems; stats() still counts losses")
-        return True
 
     def failure(self, what: str, error: Exception) -> None:
         is_ours = type(error).__module__.startswith("tbshim")
         message = f"{what}: {error}" if is_ours else f"{what}: {type(error).__name__}: {error}"
-        if self.once((what, type(error)), message) and not self.guarded:
+        if not self.guarded and (what, type(error)) not in self._said:
             self._unraised.append(error)
+        self.once((what, type(error)), message)
 
     def raise_worker_error(self) -> None:
         if self._unraised:

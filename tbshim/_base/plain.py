@@ -1,7 +1,5 @@
 """Makes any settings object into plain, redacted data that W&B accepts as a config."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import dataclasses
@@ -13,9 +11,6 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-
 from tbshim._base import redact
 from tbshim._base.guard import Reporter
 
@@ -25,7 +20,7 @@ _MAX_ITEMS = 100_000
 _MAX_DEPTH = 10
 
 
-def plain_config(settings: Any, reporter: Reporter) -> dict[str, Any]:
+def plain_config(settings: Any, reporter: Reporter | None) -> dict[str, Any]:
     """A snapshot of a Namespace, dataclass or mapping. No value in it can raise."""
     if settings is None:
         return {}
@@ -42,7 +37,7 @@ def plain_config(settings: Any, reporter: Reporter) -> dict[str, Any]:
         size = len(name) + len(json.dumps(plain))
         if size <= min(room, MAX_VALUE_BYTES):
             config[name], room = plain, room - size
-        else:
+        elif reporter:
             limits = "W&B takes 1 MB a value and 10 MB a config"
             reporter.once(("config", name), f"{name!r} is left out of W&B: {limits}")
     return config
@@ -84,11 +79,11 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
             return int(value)
         if isinstance(value, float) and math.isfinite(value):
             return float(value)
-        if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        if hasattr(value, "shape") and hasattr(value, "tolist"):  # numpy's or torch's
             if math.prod(value.shape) > _MAX_ITEMS:
                 return f"<{type(value).__name__} of shape {tuple(value.shape)}>"
-            value = value.tolist()
-            return _text(value) if isinstance(value, np.generic) else _plain(value, parents)
+            value = value.tolist()  # a long double stays one
+            return _text(value) if hasattr(value, "tolist") else _plain(value, parents)
         members = _members(value)
         if members is None and not isinstance(value, list | tuple | set | frozenset):
             return _text(os.fspath(value) if isinstance(value, os.PathLike) else value)

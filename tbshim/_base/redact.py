@@ -1,7 +1,5 @@
 """Recognises secrets by their names, and scrubs their values from any text."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Sequence
@@ -55,6 +53,11 @@ def learn_from(text: str) -> None:
     """Remember the secrets in a dump of settings, such as JSON or a Namespace's repr."""
     for name, value in _NAMED_VALUE.findall(text):
         is_secret(name, value)
+
+
+def logged_text(tag: str, text: str) -> str:
+    # A tag like "next token" may well hold a word; a real key is long and unbroken.
+    return REDACTED if len(text) >= 20 and " " not in text and is_secret(tag, text) else scrub(text)
 
 
 def scrub(text: str) -> str:

@@ -1,90 +1,88 @@
-"""A thread that feeds one output from a bounded queue."""
+"""Threads and waits that share no lock with their caller, who may be a signal handler."""
 
-from __future__ import annotations
-
+import contextlib
+import os
+import queue
 import threading
-from collections import deque
-from typing import Any, Protocol
+from collections.abc import Callable
 
-from tbshim._base.guard import Reporter
-from tbshim._base.records import Tally
-from tbshim._trainer import process
-
-MAX_QUEUED_POINTS = 2**20
-MAX_QUEUED_BYTES = 256 * 2**20
-MAX_BATCH_POINTS = 4096
-_TICK_SECONDS = 0.5
+_LINGER_SECONDS = 1
 
 
-class Output(Protocol):
-    name: str
-    tally: Tally
+class Flag:
+    """A threading.Event, less the lock that an interrupted thread could be holding."""
 
-    @property
-    def state(self) -> str: ...
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
 
-    def write(self, items: list[Any]) -> None:
-        """Take items in order. Called with none when the queue has been empty for a moment."""
+    def set(self) -> None:
+        self.is_set = True
+        with contextlib.suppress(RuntimeError):
+            self._gate.release()
 
-    def backlog(self) -> tuple[int, int]:
-        """The points and bytes that it took and still holds, which count against the queue."""
+    def wait(self, seconds: float = -1) -> bool:
+        if not self.is_set and self._gate.acquire(timeout=seconds):
+            self.set()  # opens the gate for the next waiter
+        return self.is_set
 
-    def is_busy(self) -> bool:
-        """Whether it needs `write` to be called although the queue is empty."""
+
+# From Python 3.12, an exit handler that logs cannot start a thread, so ours stay from then on.
+exiting = Flag()
 
 
 class Worker:
-    """`put` never waits. The thread runs while there is work, and starts again on demand."""
+    """Runs jobs in order, on a thread that exists while there is work.
 
-    def __init__(self, output: Output, reporter: Reporter) -> None:
-        self.output = output
-        self._reporter = reporter
-        self._queue: deque[tuple[Any, int, int]] = deque()
-        self._points = self._bytes = 0
-        self._changed = threading.Condition()
-        self._running = False
+    `tick` runs whenever the jobs are done. It returns the seconds until its next turn, or None.
+    """
 
-    def put(self, item: Any, points: int = 0, size: int = 0) -> bool:
-        """Queue an item, unless the queue is full. One of no points and no size always fits."""
-        held_points, held_bytes = self.output.backlog()
-        with self._changed:
-            if (points and self._points + held_points + points > MAX_QUEUED_POINTS) or (
-                size and self._bytes + held_bytes >= MAX_QUEUED_BYTES
-            ):
-                return False
-            self._queue.append((item, points, size))
-            self._points += points
-            self._bytes += size
-            return True
+    def __init__(
+        self,
+        name: str,
+        on_error: Callable[[str, Exception], None],
+        tick: Callable[[], float | None] = lambda: None,
+    ) -> None:
+        self._name, self._on_error, self._tick, self._pid = name, on_error, tick, 0
+        self._reset_after_fork()
 
-    def wake(self) -> None:
-        with self._changed:
-            if self._queue and not self._running:
-                name = f"tbshim {self.output.name}"
-                threading.Thread(target=self._run, name=name, daemon=True).start()
-                self._running = True
-            elif self._queue:
-                self._changed.notify()
+    def put(self, job: Callable[[], object] = lambda: None, done: Flag | None = None) -> Flag:
+        self._reset_after_fork()
+        self._jobs.put((job, done := done or Flag()))
+        if not self._running.locked():  # if two threads start, one of them ends at once
+            threading.Thread(target=self._run, name=f"tbshim {self._name}", daemon=True).start()
+        return done
+
+    def _reset_after_fork(self) -> None:
+        if self._pid != os.getpid():
+            self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Flag]] = queue.SimpleQueue()
+            self._running, self._pid = threading.Lock(), os.getpid()
 
     def _run(self) -> None:
-        while (items := self._take()) is not None:
-            try:
-                self.output.write(items)
-            except Exception as error:
-                self._reporter.failure(f"the {self.output.name} output failed", error)
+        while not self._jobs.empty() and self._running.acquire(blocking=False):
+            pause: float | None = None
+            while True:
+                try:
+                    job, done = self._jobs.get(timeout=pause or _LINGER_SECONDS)
+                except queue.Empty:
+                    if pause is None and not exiting.is_set:
+                        break
+                else:
+                    self._attempt(job)
+                    done.set()
+                if self._jobs.empty():
+                    pause = self._attempt(self._tick)
+            self._running.release()
 
-    def _take(self) -> list[Any] | None:
-        with self._changed:
-            if not self._queue:
-                if not (self.output.is_busy() or process.has_begun.is_set()):
-                    self._running = False
-                    return None
-                self._changed.wait(_TICK_SECONDS)
-            items, taken = [], 0
-            while self._queue and taken < MAX_BATCH_POINTS:
-                item, points, size = self._queue.popleft()
-                items.append(item)
-                taken += points
-                self._points -= points
-                self._bytes -= size
-            return items
+    def _attempt(self, job: Callable[[], object]) -> float | None:
+        try:
+            result = job()
+        except Exception as error:
+            self._on_error(f"the thread for {self._name} failed", error)
+            return _LINGER_SECONDS
+        return result if isinstance(result, int | float) else None
+
+
+def on_worker(name: str = "") -> bool:
+    return threading.current_thread().name.startswith(f"tbshim {name}")

@@ -1,1 +1,1 @@
-"""Event files: their format, writing them, and finding them."""
+"""The log folder's bytes: event files and journals."""

@@ -1,18 +1,14 @@
 """Finds the runs under a folder, and the event files that make up each."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os
+from collections.abc import Callable
 from pathlib import Path
-
-from google.protobuf.message import DecodeError
-from tensorboard.compat.proto.event_pb2 import Event
 
 from tbshim._base.records import scalars_folder
 from tbshim._events.encoder import owner_of
-from tbshim._events.framing import read_records
+from tbshim._events.framing import read_events
 
 _EVENTS_TO_JUDGE_BY = 2000  # more than Megatron has arguments
 _HPARAMS_PREFIX = "_hparams_/"
@@ -23,10 +19,10 @@ def find_runs(root: Path) -> dict[Path, list[str]]:
     runs: dict[Path, list[str]] = {}
     seen: set[str] = set()
     for path, subfolders, names in os.walk(root, followlinks=True):
-        if os.path.realpath(path) in seen:  # a second link to it, or a loop
+        if (real := os.path.realpath(path)) in seen:  # a second link to it, or a loop
             subfolders.clear()
             continue
-        seen.add(os.path.realpath(path))
+        seen.add(real)
         # wandb's own run folders may hold links to event files.
         subfolders[:] = sorted(name for name in subfolders if not _is_wandb_run(Path(path, name)))
         folder = Path(path)
@@ -55,10 +51,10 @@ def _is_part_of(run: Path, run_files: list[str], file: Path) -> bool:
     return len(set(tags)) == 1 and folder.startswith(scalars_folder(tags[0], ""))
 
 
-def first_tags(file: Path) -> list[str]:
+def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -> list[str]:
     tags: list[str] = []
-    with contextlib.suppress(OSError, DecodeError):  # reported when the file is read in earnest
-        records = read_records(file, 0, file.stat().st_size, on_corrupt=lambda _: None)
-        for _, _, data in itertools.islice(records, _EVENTS_TO_JUDGE_BY):
-            tags += [value.tag for value in Event.FromString(data).summary.value]
+    with contextlib.suppress(OSError):  # reported when the file is read in earnest
+        events = read_events(file, 0, file.stat().st_size, on_corrupt)
+        for _, _, event in itertools.islice(events, _EVENTS_TO_JUDGE_BY):
+            tags += [value.tag for value in event.summary.value] if event else []
     return tags

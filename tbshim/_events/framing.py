@@ -1,13 +1,14 @@
 """The record format of event files: length, its checksum, data, its checksum."""
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+from google.protobuf.message import DecodeError
 from google_crc32c import value as crc32c
+from tensorboard.compat.proto.event_pb2 import Event
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
@@ -19,13 +20,22 @@ def frame(data: bytes) -> bytes:
     return _header(len(data)) + data + _checksum(data)
 
 
+def read_events(
+    path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
+) -> Iterator[tuple[int, int, Any]]:
+    """Yield (start, end, event) for each whole record in a range; None for a corrupt event."""
+    for begin, end, data in read_records(path, start, stop, on_corrupt):
+        try:
+            yield begin, end, None if data is None else Event.FromString(data)
+        except DecodeError:
+            on_corrupt(f"{path}: the record at byte {begin} is not an event")
+            yield begin, end, None
+
+
 def read_records(
     path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
-) -> Iterator[tuple[int, int, bytes]]:
-    """Yield (start, end, data) for each whole record in a range of a file.
-
-    A half-written last record ends the range quietly. No length is believed beyond `stop`.
-    """
+) -> Iterator[tuple[int, int, bytes | None]]:
+    """A half-written last record ends the range quietly. No length is believed beyond `stop`."""
     buffer, base = b"", start
 
     def load(size: int) -> bool:
@@ -52,6 +62,7 @@ def read_records(
             yield start, end, data
         else:
             on_corrupt(f"{path}: corrupt record at byte {start}; it is skipped")
+            yield start, end, None
         start = end
 
 

@@ -1,156 +1,126 @@
-"""Sorts records into what a W&B run holds: rows, config and summary."""
+"""Puts the pieces of a source that a run lacks into rows and the summary."""
 
-from __future__ import annotations
-
-import itertools
 from collections import Counter
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from tbshim._base import redact
-from tbshim._base.guard import Reporter
-from tbshim._base.plain import parse_argument, plain_config
-from tbshim._base.records import SCALAR_FORMS, Batch, Form, Media, ProgramLog, Tally, series_name
-from tbshim._events.convert import Converter
-from tbshim._replica.routes import MAX_NAMES, STEP_AXIS, Route, Routes
-from tbshim._replica.rows import Rows
-from tbshim._wandb import media
+from tbshim._base.records import Media, Note, Piece
+from tbshim._replica.ledger import Held
+from tbshim._replica.routes import MAX_NAMES, STEP_AXIS, Routes
+from tbshim._replica.rows import Row, Rows
 
-_IDLE_SECONDS = 30
+
+@dataclass
+class Outbox:
+    """What the feeds of one run have ready."""
+
+    rows: Rows = field(default_factory=Rows)
+    axes: dict[str, str] = field(default_factory=dict)  # new ones, by name
+    # By name: the piece that wrote the summary, and its value. It stands until a later point.
+    summary: dict[str, tuple[Piece, Any]] = field(default_factory=dict)
+    new_in_summary: set[str] = field(default_factory=set)
+    alerts: list[Piece] = field(default_factory=list)
+    program_holds_rows: bool = False
 
 
 class Feed:
-    def __init__(self, routes: Routes, tally: Tally, reporter: Reporter) -> None:
-        self.rows = Rows()
-        self.summary: dict[str, Any] = {}
-        self.hparams: dict[str, Any] = {}
+    def __init__(self, routes_in: Callable[[int], Routes], held: Held, outbox: Outbox) -> None:
+        self.routes = routes_in(held.current_pass)
         self.skipped: Counter[str] = Counter()
-        self._routes, self._tally, self._reporter = routes, tally, reporter
-        self._converter = Converter()
-        self._arguments: dict[str, Any] = {}
-        self._argument_tags: set[str] | None = None  # None once a scalar has been seen
-        self._hparams_folders: set[str] = set()
-        self._rowless: dict[str, list[Any]] = {}  # by file: the last span that no row accounts for
-        self._uncommitted: dict[str, Any] = {}
-        self._program_holds_rows = False
+        self._routes_in, self._held, self._outbox = routes_in, held, outbox
+        self._rowless: dict[str, list[Any]] = {}  # by stream: the last span that is in no row
+        self._named: set[str] = set()
 
-    def expect_arguments(self) -> None:
-        """Until the next scalar, texts are the program's arguments."""
-        self._argument_tags = set()
+    def take(self, piece: Piece) -> None:
+        span = self._rowless.get(piece.stream)
+        if span is None or span[2] != piece.start:
+            span = [piece.stream, piece.start, piece.start, 0]
+        if piece.end > piece.start:
+            span[2], self._rowless[piece.stream] = piece.end, span
+        passes = self._held.passes[piece.stream]
+        if piece.note:
+            is_held = any(piece.start in spans for spans in passes.values())
+            self._take_note(piece, piece.note, span, is_held and piece.end > piece.start)
+            return
+        whole, rows, routes = [(piece.start, piece.end)], self._outbox.rows, self.routes
+        sent = [(self._routes_in(n), s) for n, s in passes.items() if s.gaps(*whole[0]) != whole]
+        self._name(piece.tags)
+        columns = piece.tags, piece.values, piece.steps, piece.walltimes, piece.ends
+        for tag, value, step, walltime, end, after in zip(
+            *columns, [*piece.ends[1:], 0], strict=False
+        ):
+            if (route := routes[tag]) is None:
+                continue
+            name, axis = route
+            if sent and any(end - 1 in spans and then[tag] for then, spans in sent):
+                rows.step = step if axis == STEP_AXIS else rows.step
+                continue
+            if axis == STEP_AXIS:
+                row = rows.add({name: value}, step, walltime)
+            else:
+                row = rows.join({name: value, axis: step}, walltime)
+            # W&B holds an event only once it holds the last of its points.
+            self._account(row, name, span, end if after != end else span[1])
 
-    def take_arguments(self) -> dict[str, Any]:
-        arguments, self._arguments = self._arguments, {}
-        return plain_config(arguments, self._reporter) if arguments else {}
-
-    def discard_arguments(self, names: Collection[str]) -> None:
-        self._arguments = {tag: value for tag, value in self._arguments.items() if tag not in names}
-
-    def rowless_spans(self) -> list[list[Any]]:
-        """The spans, at the end of each file, that hold nothing for a row."""
-        spans = [span for file, span in self._rowless.items() if file and span[1] < span[2]]
+    def take_rowless_spans(self) -> list[list[Any]]:
+        spans = [span for span in self._rowless.values() if self._held.lacks(*span[:3])]
         self._rowless.clear()
         return spans
 
-    def send_idle_rows(self) -> None:
-        if not self._program_holds_rows:
-            self.rows.send_if_idle(_IDLE_SECONDS)
+    def _name(self, tags: list[str]) -> None:
+        """Note the axis of each new series, and count the points that have none."""
+        for tag in set(tags) - self._named if len(self._named) < MAX_NAMES else ():
+            self._named.add(tag)
+            if (route := self.routes[tag]) is None:
+                self.skipped[tag] = 0
+            elif self._held.axes.get(route.name) != route.axis:
+                self._outbox.axes[route.name] = route.axis
+        if self.skipped:
+            self.skipped.update(filter(self.skipped.__contains__, tags))
 
-    def take(self, batch: Batch) -> None:
-        span = self._rowless.get(batch.file)
-        if span is None or span[2] != batch.start:
-            span = self._rowless[batch.file] = [batch.file, batch.start, batch.start]
-        if batch.ends and batch.file:
-            span[2] = batch.ends[-1]
-        if not batch.kind.to_wandb:
-            return
-        ends = batch.ends if batch.file else itertools.repeat(0)
-        records = zip(batch.names(), batch.values, batch.steps, batch.walltimes, ends, strict=False)
-        if batch.kind.form in SCALAR_FORMS:
-            self._argument_tags = None
-            self._note_skipped(batch.names())
-            for name, value, step, walltime, end in records:
-                if route := self._routes[name]:
-                    self._put(route, value, step, walltime, span, end)
-            return
-        for name, value, step, walltime, end in records:
-            if batch.kind.form is Form.EMBEDDING:
-                points = [(name, Media(partial(media.table, *value), batch.kind.size))]
-            else:
-                points = self._event_points(value, batch.kind.folder)
-            routed = [(route, point) for tag, point in points if (route := self._routes[tag])]
-            self._tally.adjusted += len(routed)
-            self._note_skipped([tag for tag, _ in points])
-            for number, (route, point) in enumerate(routed, 1):
-                # W&B holds an event only once it holds the last of its points.
-                self._put(route, point, step, walltime, span, end if number == len(routed) else 0)
-
-    def take_program_log(self, call: ProgramLog, walltime: float) -> None:
-        values, step = {**self._uncommitted, **call.data}, call.step
-        if step is None and call.commit is False:
-            self._uncommitted = values
-            return
-        self._uncommitted = {}
-        # wandb itself would hold such a row until the next step, however long that takes.
-        self._program_holds_rows |= step is not None and not call.commit
-        if STEP_AXIS in values:
-            own = values.pop(STEP_AXIS)
-            step = own if step is None and isinstance(own, int) else step
-            if own != step:
-                values[f"tb/{STEP_AXIS}"] = own
-        if values:
-            self._tally.adjusted += len(values)
-            if step is None:
-                self.rows.ride(values, walltime, counted=True).points += len(values)
-            else:
-                self.rows.add(values, step, walltime).points += len(values)
-
-    def _note_skipped(self, tags: list[str]) -> None:
-        if len(self.skipped) < MAX_NAMES:
-            self.skipped.update(itertools.filterfalse(self._routes.__getitem__, tags))
-
-    def _put(
-        self, route: Route, value: Any, step: int, walltime: float, span: list[Any], end: int
-    ) -> None:
-        name, axis = route
-        if axis == STEP_AXIS:
-            row = self.rows.add({name: value}, step, walltime)
+    def _account(self, row: Row, name: str, span: list[Any], end: int) -> None:
+        """The row now answers for one more point, and for its stream up to `end`."""
+        last = row.spans[-1] if row.spans else None
+        if last and last[2] == span[1] and last[0] == span[0]:
+            last[2] = end
+            last[3] += 1
         else:
-            row = self.rows.ride({name: value, axis: step}, walltime)
-        row.points += 1
-        file, start, _ = span
-        if end > start:
-            if row.spans and row.spans[-1][2] == start and row.spans[-1][0] == file:
-                row.spans[-1][2] = end
-            else:
-                row.spans.append([file, start, end])
-            span[1] = end
+            row.spans.append([span[0], span[1], end, 1])
+        span[1] = end
+        if name in self._outbox.summary:
+            note, _ = self._outbox.summary.pop(name)
+            row.marks.setdefault("overwritten", {})[name] = [note.stream, note.start]
 
-    def _event_points(self, event: Any, folder: str) -> list[tuple[str, Any]]:
-        """An event's points for rows. Those for the config or the summary are put there."""
-        if event.file_version and not folder:
-            self.expect_arguments()
-        points = []
-        for tag, value in self._converter.points(event.summary):
-            if isinstance(value, dict):
-                self.hparams.update(plain_config(value, self._reporter))
-                self._hparams_folders.add(folder)
-            elif folder and folder in self._hparams_folders:
-                self.summary.update(self.summary_entries({tag: value}))
-            elif not isinstance(value, str):
-                if not isinstance(value, Media):
-                    self._argument_tags = None
-                points.append((series_name(folder, tag), value))
-            elif self._argument_tags is None or tag in self._argument_tags:
-                # A tag like "next token" may well hold a word; a real key is long and unbroken.
-                hidden = len(value) >= 20 and " " not in value and redact.is_secret(tag, value)
-                points.append((tag, redact.REDACTED if hidden else redact.scrub(value)))
+    def _take_note(self, piece: Piece, note: Note, span: list[Any], is_held: bool) -> None:
+        outbox, data = self._outbox, note.data
+        if note.topic == "summary":
+            values = data["values"] if data.get("by_program") else self._renamed(data["values"])
+            for name, value in values.items():
+                outbox.summary[name] = piece, value
+                outbox.new_in_summary.add(name)
+                if self._held.overwritten.get(name) == [piece.stream, piece.start]:
+                    del outbox.summary[name]
+        elif note.topic == "alert":
+            outbox.alerts.append(piece)
+        elif note.topic == "send":
+            outbox.rows.close_all()
+        elif note.topic == "table" and not is_held and (route := self.routes[data["tag"]]):
+            self._name([data["tag"]])
+            table = Media("table", (data["cells"], data["labels"], data["header"]), 0)
+            row = outbox.rows.add({route.name: table}, data["step"], data["walltime"])
+            self._account(row, route.name, span, piece.end)
+        elif note.topic == "log" and not is_held and (values := data["values"]):
+            # wandb itself would hold such a row until the next step, however long that takes.
+            outbox.program_holds_rows |= data["holds"]
+            if data["joins"]:
+                outbox.rows.step = data["step"]
+                row = outbox.rows.join(values, data["walltime"], counted=True)
             else:
-                self._argument_tags.add(tag)
-                if not self._routes.excludes(tag):
-                    self._arguments[tag] = parse_argument(value)
-        return points
+                row = outbox.rows.add(values, data["step"], data["walltime"])
+            for name in values:
+                self._account(row, name, span, piece.end)
 
-    def summary_entries(self, values: dict[str, Any]) -> dict[str, Any]:
-        kept = {tag: value for tag, value in values.items() if not self._routes.excludes(tag)}
-        return {self._routes.rename.get(tag, tag): value for tag, value in kept.items()}
+    def _renamed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        routes = self.routes
+        return {routes.name_of(tag): v for tag, v in values.items() if not routes.excludes(tag)}

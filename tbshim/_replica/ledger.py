@@ -1,76 +1,117 @@
-"""Records which bytes of the event files went into which W&B row.
+"""Records which positions of which streams went into which W&B row.
 
 W&B tells a resumed run its next free `_step`. Every row from that step on never arrived, so
 the ledger, cut there, says exactly what the run lacks.
 """
 
-from __future__ import annotations
-
+import bisect
+import contextlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import IO, Any
 
+from tbshim._base.guard import Reporter
+from tbshim._base.worker import Worker
 from tbshim._replica.rows import Row
+
+FORMAT_1_PASS = -1  # its lines do not name the axes of their rows, so their events are read again
+_DISK_SECONDS = 2
 
 
 class Coverage:
-    """The byte ranges of one file that W&B holds. Ranges that touch are merged."""
+    """Ranges of positions. Those that touch are merged."""
 
     def __init__(self) -> None:
-        self._end_of: dict[int, int] = {}
-        self._start_of: dict[int, int] = {}
+        self._edges: list[int] = []  # start, end, start, end...
 
     def add(self, start: int, end: int) -> None:
-        if end > self._end_of.get(start, start):
-            start, end = self._start_of.pop(start, start), self._end_of.pop(end, end)
-            self._end_of[start], self._start_of[end] = end, start
+        if start < end:
+            left, right = bisect.bisect_left(self._edges, start), bisect.bisect(self._edges, end)
+            self._edges[left:right] = [start] * (1 - left % 2) + [end] * (1 - right % 2)
 
-    def gaps(self, position: int, size: int) -> Iterator[tuple[int, int]]:
-        """The uncovered ranges between `position` and `size`."""
-        for start, end in [*sorted(self._end_of.items()), (size, size)]:
-            if position < min(start, size):
-                yield position, min(start, size)
-            position = max(position, end)
+    def __contains__(self, position: int) -> bool:
+        return bisect.bisect(self._edges, position) % 2 == 1
+
+    def gaps(self, start: int, end: int) -> list[tuple[int, int]]:
+        left, right = bisect.bisect(self._edges, start), bisect.bisect_left(self._edges, end)
+        edges = [start, *self._edges[left:right], end][left % 2 :]
+        return list(zip(edges[::2], edges[1::2], strict=False)) if start < end else []
+
+
+class Held:
+    """What a run holds. A pass is one set of added axes; a later one sends more series."""
+
+    def __init__(self, current_pass: int = 0) -> None:
+        self.current_pass = current_pass
+        self.points: Counter[str] = Counter()  # by stream
+        self.axes: dict[str, str] = {}  # by name
+        self.overwritten: dict[str, list[Any]] = {}  # by name: the summary note that a row replaced
+        self.passes: dict[str, dict[int, Coverage]] = defaultdict(lambda: defaultdict(Coverage))
+
+    def lacks(self, stream: str, start: int, end: int) -> list[tuple[int, int]]:
+        return self.passes[stream][self.current_pass].gaps(start, end)
+
+    def take(self, spans: list[list[Any]], marks: dict[str, Any]) -> None:
+        self.axes.update(marks.get("axes", {}))
+        self.overwritten.update(marks.get("overwritten", {}))
+        for stream, start, end, *points in spans:
+            self.passes[stream][min(marks.get("pass", 0), self.current_pass)].add(start, end)
+            self.points[stream] += sum(points)
 
 
 class Ledger:
-    """One JSON line per row: `[_step, points, [[event file, start, end], ...]]`."""
+    """One JSON line per row: `[_step, points, [[stream, start, end, points], ...], marks]`."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.covered: dict[str, Coverage] = defaultdict(Coverage)  # as of the last `rewind`
+    def __init__(self, file: IO[bytes], reporter: Reporter) -> None:
+        self._file, self._reporter, self._unwritten = file, reporter, list[bytes]()
+        self._disk = Worker("the ledger", reporter.failure)
+        self._last_write = self._disk.put()
 
     def append(self, rows: list[Row]) -> None:
         """Call before the rows are logged: `rewind` can undo a line, but not invent one."""
-        lines = [json.dumps([row.number, row.points, row.spans]) for row in rows]
-        self.file.write("\n".join(["", *lines]).encode())  # the first newline ends a torn line
+        lines = ([row.number, sum(s[3] for s in row.spans), row.spans, row.marks] for row in rows)
+        # The first newline ends a torn line.
+        self._unwritten.append("\n".join(["", *map(json.dumps, lines)]).encode())
+        is_keeping_up, self._last_write = self._last_write.is_set, self._disk.put(self._write)
+        if is_keeping_up:  # a disk that hangs is waited for once
+            self._last_write.wait(_DISK_SECONDS)
 
     def next_step(self) -> int:
         return max((step + 1 for _, step, _, _ in self._lines()), default=0)
 
-    def rewind(self, next_step: int) -> int:
-        """Forget the rows from `next_step` on, and return how many points they held."""
-        self.covered.clear()
-        cut, forgotten = None, 0
-        for offset, step, points, spans in self._lines():
-            if cut is None and max(step, 0) < next_step:
-                for file, start, end in spans:
-                    self.covered[file].add(start, end)
-            else:
-                cut, forgotten = offset if cut is None else cut, forgotten + points
-        if cut is not None:
-            self.file.truncate(cut)
-        return forgotten
+    def rewind(self, next_step: int, current_pass: int) -> Held:
+        """Forget the rows from `next_step` on."""
+        held = Held(current_pass)
+        for offset, step, spans, marks in self._lines():
+            if max(step, 0) >= next_step:
+                self._file.truncate(offset)
+                break
+            held.take(spans, marks)
+        return held
 
-    def _lines(self) -> Iterator[tuple[int, int, int, Any]]:
-        offset = self.file.seek(0)
-        with open(self.file.fileno(), "rb", closefd=False) as buffered:
-            for line in buffered:
-                try:
-                    step, points, spans = json.loads(line)
-                except (ValueError, TypeError):
-                    pass  # torn by a kill or a full disk
+    def close(self) -> None:
+        self._disk.put(self._write)
+        self._disk.put(self._file.close).wait(_DISK_SECONDS)
+
+    def _write(self) -> None:
+        try:
+            while self._unwritten:
+                if rest := self._unwritten[0][self._file.write(self._unwritten[0]) :]:
+                    self._unwritten[0] = rest
                 else:
-                    yield offset, step, points, spans
+                    del self._unwritten[0]
+        except OSError as error:
+            self._reporter.failure("cannot write the ledger, so a sync may repeat rows", error)
+
+    def _lines(self) -> Iterator[tuple[int, int, Any, dict[str, Any]]]:
+        self._disk.put(self._write).wait()
+        if self._unwritten:  # without them, rows would be sent twice
+            raise OSError("the ledger cannot be written")
+        offset = self._file.seek(0)
+        with open(self._file.fileno(), "rb", closefd=False) as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError, TypeError):  # torn by a kill or a full disk
+                    step, _, spans, *marks = json.loads(line)
+                    yield offset, step, spans, marks[0] if marks else {"pass": FORMAT_1_PASS}
                 offset += len(line)

@@ -1,36 +1,34 @@
-"""Remembers which W&B run a log folder belongs to, and gives each run one writer at a time."""
-
-from __future__ import annotations
+"""Remembers which W&B runs a log folder has, and gives each one follower at a time."""
 
 import contextlib
 import dataclasses
-import fcntl
 import hashlib
 import itertools
 import json
 import os
 import secrets
 import shutil
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from tbshim._base import locks
 from tbshim._base.guard import Reporter
+from tbshim._base.worker import Worker
 from tbshim._events.appender import is_remote
+from tbshim._events.journal import FORMAT, REGISTRY, check_format
 from tbshim._replica.ledger import Ledger
 
-FILE_NAME = "tbshim.json"
-FIRST_SEAT = "main"
-_VERSION = 1
+MAIN_SLOT = "main"
+COPY_SLOT = "copy"  # a run in another project, which takes every stream of the folder
+_DISK_SECONDS = 2
 
-_held: dict[str, IO[bytes]] = {}  # this process's ledgers, by run id
-_open_locks: set[IO[bytes]] = set()
-_process_lock = threading.Lock()
+# wandb takes a run id once in a process, whatever the folder.
+_claimed: dict[tuple[int, str], object] = {}  # by process and run id
 
 
-class UnreadableIdentity(Exception):
+class UnreadableRegistry(Exception):
     pass
 
 
@@ -39,12 +37,16 @@ class Identity:
     """One run of a log folder; docs/formats.md describes each field."""
 
     id: str
-    seat: str = FIRST_SEAT
+    seat: str = MAIN_SLOT
     project: str | None = None
     entity: str | None = None
     name: str | None = None
     url: str | None = None
     owners: list[str] = field(default_factory=list)
+    retired: list[str] = field(default_factory=list)
+    labels: dict[str, Any] = field(default_factory=dict)
+    added_axes: list[dict[str, str]] = field(default_factory=list)
+    alerted: dict[str, int] = field(default_factory=dict)
     axes: dict[str, str] = field(default_factory=dict)
     exclude: list[str] = field(default_factory=list)
     rename: dict[str, str] = field(default_factory=dict)
@@ -54,9 +56,7 @@ class Identity:
 
     def belongs_to(self, project: str | None, entity: str | None) -> bool:
         pairs = (self.project, project), (self.entity, entity)
-        return all(
-            not (ours and theirs) or ours.lower() == theirs.lower() for ours, theirs in pairs
-        )
+        return all(not (a and b) or a.lower() == b.lower() for a, b in pairs)
 
 
 class Claim:
@@ -64,118 +64,117 @@ class Claim:
 
     def __init__(self, folder: Path, identity: Identity, reporter: Reporter) -> None:
         self.folder, self.identity, self._reporter = folder, identity, reporter
+        self._disk = Worker(REGISTRY, reporter.failure)
         self._open_ledger()
 
     def update(self, **changes: Any) -> None:
         """Change the stored identity. If the disk fails, the next update makes up for it."""
-        self.identity = dataclasses.replace(self.identity, **changes)
-        try:
-            with locked(self.folder):
-                self.store(read_identities(self.folder))
-        except (OSError, UnreadableIdentity) as error:
-            self._reporter.failure(f"cannot update {self.folder / FILE_NAME}", error)
-
-    def store(self, known: list[Identity]) -> None:
-        ids = [identity.id for identity in known]
-        index = ids.index(self.identity.id) if self.identity.id in ids else len(ids)
-        runs = [*known[:index], self.identity, *known[index + 1 :]]
-        content = {"version": _VERSION, "runs": [dataclasses.asdict(run) for run in runs]}
-        draft = self.folder / f".{FILE_NAME}.new"
-        with draft.open("w") as file:
-            json.dump(content, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.folder / FILE_NAME)
-
-    def move_to(self, run_id: str, owners: list[str]) -> None:
-        """Forget this run, which the server refused, and put another in its place."""
-        self.release()
-        refused = self.identity.id
-        self.identity = dataclasses.replace(self.identity, id=run_id, owners=owners, safe_step=0)
-        with locked(self.folder):
+        before = self.identity.id
+        vars(self.identity).update(changes)
+        if before != self.identity.id:
+            self.release(before)
             self._open_ledger()
-            self.store([run for run in read_identities(self.folder) if run.id != refused])
+        self._disk.put(lambda: self._store(before)).wait(_DISK_SECONDS)
 
-    def release(self) -> None:
-        _held.pop(self.identity.id, None)
-        self.ledger.file.close()
+    def retire_all_but(self, heirs: list[str], **changes: Any) -> None:
+        """The other streams are no longer part of the run."""
+        others = [stream for stream in self.identity.owners if stream not in heirs]
+        self.update(owners=heirs, retired=self.identity.retired + others, **changes)
+
+    def release(self, run_id: str | None = None) -> None:
+        self.ledger.close()
+        _claimed.pop((os.getpid(), run_id or self.identity.id), None)
+
+    def _store(self, in_place_of: str) -> None:
+        try:
+            with editing(self.folder) as runs:
+                ids = [run.id for run in runs]
+                index = ids.index(in_place_of) if in_place_of in ids else len(ids)
+                stored = runs[index].owners if index < len(runs) else []
+                run = self.identity  # a writer without W&B may have been added meanwhile
+                run.owners += [s for s in stored if s not in (*run.owners, *run.retired)]
+                runs[index : index + 1] = [run]
+        except (OSError, UnreadableRegistry) as error:
+            self._reporter.failure(f"cannot update {self.folder / REGISTRY}", error)
 
     def _open_ledger(self) -> None:
-        file = _ledger_path(self.folder, self.identity.id).open("a+b", buffering=0)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
+        path = _ledger_path(self.folder, self.identity.id)
+        self.ledger = Ledger(locks.hold(path), self._reporter)
+        _claimed[os.getpid(), self.identity.id] = self
+        if not locks.is_held(path):
             risk = "so a second process could share its W&B run"
-            self._reporter.once("lock", f"cannot lock files in {self.folder}, {risk}: {error}")
-        _held[self.identity.id] = file
-        self.ledger = Ledger(file)
+            self._reporter.once("lock", f"cannot lock files in {self.folder}, {risk}")
 
 
 def new_run_id() -> str:
     return secrets.token_hex(6)
 
 
-def claim_for_writer(folder: Path, wish: Identity, fresh: bool, reporter: Reporter) -> Claim:
-    """Claim the run that `wish.id` names, else the seat's stored run, else a new one."""
-    with locked(folder):
-        try:
-            known = read_identities(folder)
-        except UnreadableIdentity as error:
-            aside = (folder / FILE_NAME).replace(folder / f"{FILE_NAME}.unreadable")
-            reporter.say(f"{error}; it is now {aside.name}, and a new W&B run starts")
-            known = []
-        taken = {run.seat for run in known if is_live(folder, run.id)}
-        seat = next(seat for seat in _numbered(wish.seat) if seat not in taken)
-        if wish.id:
-            run_id = next(name for name in _numbered(wish.id) if not is_live(folder, name))
-            stored = [run for run in known if run.id == run_id]
-        else:
-            run_id = new_run_id()
-            stored = [] if fresh else [run for run in known if run.seat == seat][-1:]
-        resumable = stored and stored[0].belongs_to(wish.project, wish.entity)
-        base = stored[0] if resumable else Identity(run_id)
-        identity = dataclasses.replace(
-            wish,
-            id=base.id,
-            seat=seat,
-            project=wish.project or base.project,
-            entity=wish.entity or base.entity,
-            name=wish.name or base.name,
-            url=base.url,
-            owners=list(dict.fromkeys(base.owners + wish.owners)),
-            safe_step=base.safe_step,
-            offline_file=base.offline_file,
-        )
-        if seat != wish.seat or wish.id not in ("", identity.id):
-            reporter.say(f"another writer is live, so this one has its own W&B run, {identity.id}")
-        claim = Claim(folder, identity, reporter)
-        with contextlib.suppress(OSError):  # reported, and tried again, once the run has started
-            claim.store([run for run in known if run.id != identity.id])
-        return claim
+def enrol(
+    runs: list[Identity],
+    stream: str,
+    settings: Mapping[str, Any],
+    live_in: Path | None = None,
+) -> Identity:
+    """Give a stream to the run that it names, else to the last in its slot, else to a new one.
+
+    A writer that is to feed the run names its state folder, and passes over runs that are fed.
+    """
+
+    def is_taken(run_id: str) -> bool:
+        return live_in is not None and is_fed(live_in, run_id)
+
+    def take(run_id: str) -> bool:
+        return live_in is None or _claimed.setdefault((os.getpid(), run_id), stream) == stream
+
+    taken = {run.seat for run in runs if is_taken(run.id)}
+    slot = next(s for s in _numbered(settings.get("slot", MAIN_SLOT)) if s not in taken)
+    if wanted := settings.get("run_id"):
+        run_id = next(name for name in _numbered(wanted) if not is_taken(name) and take(name))
+        stored = [run for run in runs if run.id == run_id]
+    else:
+        run_id = new_run_id()
+        stored = [] if settings.get("resume") == "never" else [r for r in runs if r.seat == slot]
+    project, entity = settings.get("project"), settings.get("entity")
+    run = stored[-1] if stored and stored[-1].belongs_to(project, entity) else Identity(run_id)
+    run.seat, run.project, run.entity = slot, project or run.project, entity or run.entity
+    for other in runs:
+        other.owners = [owner for owner in other.owners if owner != stream]
+    run.owners.append(stream)
+    runs[:] = [*(other for other in runs if other.id != run.id), run]
+    return run
 
 
-def read_identities(folder: Path) -> list[Identity]:
-    path = folder / FILE_NAME
+def is_fed(folder: Path, run_id: str) -> bool:
+    return (os.getpid(), run_id) in _claimed or locks.is_held(_ledger_path(folder, run_id))
+
+
+def read_runs(folder: Path) -> list[Identity]:
+    check_format(folder)
+    path = folder / REGISTRY
     try:
-        content = json.loads(path.read_bytes())
-        if content["version"] != _VERSION:
-            raise ValueError(f"it has format version {content['version']}; upgrade tbshim")
-        return [Identity(**run) for run in content["runs"]]
+        return [Identity(**run) for run in json.loads(path.read_bytes())["runs"]]
     except FileNotFoundError:
         return []
     except (ValueError, KeyError, TypeError) as error:
-        raise UnreadableIdentity(f"cannot read {path}: {error}") from error
+        raise UnreadableRegistry(f"cannot read {path}: {error}") from error
 
 
-def is_live(folder: Path, run_id: str) -> bool:
-    try:
-        with _ledger_path(folder, run_id).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        pass  # no ledger yet, or a file system without locks
-    return run_id in _held
+@contextlib.contextmanager
+def editing(folder: Path) -> Iterator[list[Identity]]:
+    """Hold a folder's runs still for a moment, and store them if they were changed."""
+    check_format(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with locks.hold(folder / ".tbshim.lock", wait=True):
+        runs = read_runs(folder)
+        before = list(map(dataclasses.asdict, runs))
+        yield runs
+        if (after := list(map(dataclasses.asdict, runs))) != before:
+            with (draft := folder / f".{REGISTRY}.new").open("w") as file:
+                json.dump({"version": FORMAT, "runs": after}, file, indent=1)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(folder / REGISTRY)
 
 
 def state_folder(log_dir: str) -> Path:
@@ -185,31 +184,15 @@ def state_folder(log_dir: str) -> Path:
         log_dir = os.path.realpath(folder)
         if not folder.exists() or (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222):
             return folder
+        check_format(folder)
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return home / "tbshim" / hashlib.sha256(os.fsencode(log_dir)).hexdigest()[:16]
-
-
-def copy_newer_state(source: Path, twin: Path) -> None:
-    """Let a read-only folder's twin start from what the folder's writer knew."""
-    ours, theirs = twin / FILE_NAME, source / FILE_NAME
+    twin = home / "tbshim" / hashlib.sha256(os.fsencode(log_dir)).hexdigest()[:16]
+    ours, theirs = twin / REGISTRY, folder / REGISTRY
     if theirs.exists() and (not ours.exists() or theirs.stat().st_mtime > ours.stat().st_mtime):
-        twin.mkdir(parents=True, exist_ok=True)
-        for path in (*source.glob(_ledger_path(source, "*").name), theirs):
+        twin.mkdir(parents=True, exist_ok=True)  # it starts from what the folder's writer knew
+        for path in (*folder.glob(_ledger_path(folder, "*").name), theirs):
             shutil.copyfile(path, twin / path.name)
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold a folder's identities still, for a moment."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with _process_lock, (folder / ".tbshim.lock").open("ab", buffering=0) as file:
-        _open_locks.add(file)
-        try:
-            with contextlib.suppress(OSError):  # Claim reports a file system without locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield
-        finally:
-            _open_locks.discard(file)
+    return twin
 
 
 def _ledger_path(folder: Path, run_id: str) -> Path:
@@ -218,16 +201,3 @@ def _ledger_path(folder: Path, run_id: str) -> Path:
 
 def _numbered(name: str) -> Iterator[str]:
     return itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-
-
-def _drop_inherited_locks() -> None:
-    """A DataLoader worker that outlives its parent must not keep the parent's run locked."""
-    global _process_lock
-    _process_lock = threading.Lock()
-    for file in (*_held.values(), *_open_locks):
-        file.close()
-    _held.clear()
-    _open_locks.clear()
-
-
-os.register_at_fork(after_in_child=_drop_inherited_locks)

@@ -1,10 +1,8 @@
 """Decides each tag's name and x-axis in W&B, or that it stays in TensorBoard."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tbshim._base.config import MEGATRON_AXES
 from tbshim._base.guard import Reporter
@@ -22,16 +20,10 @@ class Route(NamedTuple):
 class Routes(dict[str, Route | None]):
     """Maps a tag to its route, or to None. Each tag is worked out on first sight."""
 
-    def __init__(
-        self,
-        axes: Mapping[str, str] | None,
-        exclude: Sequence[str] | None,
-        rename: Mapping[str, str] | None,
-        reporter: Reporter,
-    ) -> None:
-        self.axes, self.exclude = dict(axes or {}), list(exclude or ())
-        self.rename = dict(rename or {})
-        self.axis_of = dict.fromkeys(self.axes.values(), STEP_AXIS)  # by name in W&B
+    def __init__(self, settings: Mapping[str, Any], reporter: Reporter) -> None:
+        self.axes: dict[str, str] = settings.get("axes", {})
+        self._exclude: list[str] = settings.get("exclude", [])
+        self._rename: dict[str, str] = settings.get("rename", {})
         self._reserved = {*_WANDB_OWN_NAMES, STEP_AXIS, *self.axes.values()}
         self._held_back: list[str] = []
         self._reporter = reporter
@@ -44,14 +36,18 @@ class Routes(dict[str, Route | None]):
         route = self[tag] = self._route(tag)
         return route
 
+    def name_of(self, tag: str) -> str:
+        return self._rename.get(tag, tag)
+
     def excludes(self, tag: str) -> bool:
-        return any(_matches(tag, pattern) for pattern in self.exclude)
+        return any(_matches(tag, pattern) for pattern in self._exclude)
 
     def counts_iterations(self, tag: str) -> bool:
         return self._axis(tag) == STEP_AXIS
 
     def report_held_back(self) -> None:
-        if held := self._held_back:
+        held, self._held_back = self._held_back, []
+        if held:
             more = f" and {len(held) - 10} more" if len(held) > 10 else ""
             self._reporter.once(
                 "held back",
@@ -73,12 +69,11 @@ class Routes(dict[str, Route | None]):
         if axis is None:
             self._held_back.append(tag)
             return None
-        name = self.rename.get(tag, tag)
+        name = self.name_of(tag)
         if axis != STEP_AXIS:
             name = name.replace("*", "_")  # wandb cannot give such a name an axis of its own
         if name in self._reserved:
             name = f"tb/{name}"
-        self.axis_of[name] = axis
         return Route(name, axis)
 
 

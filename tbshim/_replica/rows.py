@@ -4,14 +4,12 @@ W&B drops a row logged behind its own `_step`, and training code does go back. S
 carries its true step, and is numbered `max(its step, next free number)`.
 """
 
-from __future__ import annotations
-
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 _MAX_OPEN_ROWS = 16
+_FAR_STEP = 2**52  # a row numbered from here on would leave too few numbers for the rest
 
 
 @dataclass(slots=True, eq=False)
@@ -19,103 +17,118 @@ class Row:
     step: int
     walltime: float
     values: dict[str, Any] = field(default_factory=dict)
-    points: int = 0
-    spans: list[list[Any]] = field(default_factory=list)  # [event file, start, end]
+    spans: list[list[Any]] = field(default_factory=list)  # [stream, start, end, points]
+    marks: dict[str, Any] = field(default_factory=dict)  # what else the ledger keeps with it
     number: int = 0  # W&B's `_step`
-    size: int = 0  # roughly, in bytes
     counted: frozenset[str] = frozenset()  # names whose identical repeat is another point
 
 
 def number_rows(rows: list[Row], next_free: int) -> int:
     """Give each row its `_step`, and return the next free one."""
     for row in rows:
-        row.number = max(row.step, next_free)
+        row.number = row.step if next_free < row.step < _FAR_STEP else next_free
         next_free = row.number + 1
     return next_free
 
 
 class Rows:
-    """The open rows. A finished one moves to `ready`."""
+    """A row stays open until `take`, so that a burst fills it in whatever order it comes.
+
+    The values of one name leave in the order in which they came.
+    """
 
     def __init__(self) -> None:
-        self.ready: list[Row] = []
+        self.step = 0  # of the latest point
         self._open: dict[int, Row] = {}
+        self._closed: list[Row] = []
         self._waiting: Row | None = None  # values for a step that has not been seen yet
-        self._step = 0
-        self._highest_sent = -1
-        self._changed = False
-        self._quiet_since = time.monotonic()
+        self._step_of: dict[str, int] = {}
+        self._due: int | None = None  # the highest open step that some name has left behind
+        self._last_joined: int | None = None
+        self._highest_closed = -1
 
     def add(self, values: Mapping[str, Any], step: int, walltime: float) -> Row:
         """Put values together in the row of their step, and return that row."""
-        for row in tuple(self._open.values()):
-            if not row.values.keys().isdisjoint(values) and (
-                row.step != step or _clash(row.values, values)
-            ):
-                self._send_through(row.step)
+        for name in values:
+            before, self._step_of[name] = self._step_of.get(name, step), step
+            if before != step and before in self._open:
+                if before > step:
+                    self._close_through(before)
+                    continue
+                self._due = before if self._due is None else max(before, self._due)
+                if before <= self._highest_closed < step:  # the late row must not go last
+                    self._highest_closed = -_FAR_STEP
+        row = self._open.get(step)
+        if row is not None and _clash(row.values, values):
+            self._close_through(step)
         if step not in self._open:
-            if len(self._open) >= _MAX_OPEN_ROWS:
-                self._send_through(min(self._open))
             self._open[step] = Row(step, walltime)
-        row = self._open[step]
+        row, self.step = self._open[step], step
         row.values.update(values)
-        waiting = self._waiting
-        if waiting and _fits(row, waiting.values, waiting.counted):
+        if (waiting := self._waiting) and self._may_join(row, waiting.values, waiting.counted):
             row.values.update(waiting.values)
-            row.points += waiting.points
-            row.counted |= waiting.counted
             row.spans += waiting.spans
-            self._waiting = None
-        self._step, self._changed = step, True
+            row.marks |= waiting.marks
+            row.counted |= waiting.counted
+            self._waiting, self._last_joined = None, step
         return row
 
-    def ride(self, values: Mapping[str, Any], walltime: float, counted: bool = False) -> Row:
+    def join(self, values: Mapping[str, Any], walltime: float, counted: bool = False) -> Row:
         """Put values that have no step in the current row; if they clash, in the next one.
 
         `counted` values have no x of their own, so logging them again makes new points.
         """
         names = frozenset(values if counted else ())
-        row = self._waiting or self._open.get(self._step)
-        if row is None or not _fits(row, values, names):
+        row = self._waiting or self._open.get(self.step)
+        if row is None or not self._may_join(row, values, names):
             if self._waiting:
-                self.send_all()
-            row = self._waiting = Row(self._step, walltime)
+                self.close_all()
+            row = self._waiting = Row(self.step, walltime)
+        elif row is not self._waiting:
+            self._last_joined = row.step
         row.values.update(values)
         row.counted |= names
-        self._changed = True
         return row
 
-    def send_all(self) -> None:
-        if self._open:
-            self._send_through(max(self._open))
+    def close_all(self) -> None:
+        self._close_through(max(self._open, default=0))
         if self._waiting:
-            self.ready.append(self._waiting)
+            self._closed.append(self._waiting)
             self._waiting = None
 
-    def send_if_idle(self, seconds: float) -> None:
-        if self._changed:
-            self._changed, self._quiet_since = False, time.monotonic()
-        elif time.monotonic() - self._quiet_since >= seconds:
-            self.send_all()
+    def take(self) -> list[Row]:
+        """End a burst: the rows that are complete, in the order in which to send them."""
+        if self._due is not None:
+            self._close_through(self._due)
+        if len(self._open) > _MAX_OPEN_ROWS:
+            self._close_through(sorted(self._open)[-_MAX_OPEN_ROWS - 1])
+        closed, self._closed = self._closed, []
+        return closed
 
-    def take_ready(self) -> list[Row]:
-        ready, self.ready = self.ready, []
-        return ready
+    def _close_through(self, last_step: int) -> None:
+        steps = sorted((step for step in self._open if step <= last_step), key=self._order)
+        self._closed += [self._open.pop(step) for step in steps]
+        self._highest_closed = max([self._highest_closed, *filter(_FAR_STEP.__gt__, steps)])
+        if self._due is not None and self._due <= last_step:
+            self._due = None
 
-    def _send_through(self, last_step: int) -> None:
-        steps = [step for step in self._open if step <= last_step]
+    def _order(self, step: int) -> tuple[bool, int]:
         # A late row goes last, so that it does not take the `_step` of a punctual one.
-        steps.sort(key=lambda step: (step <= self._highest_sent, step))
-        self.ready += [self._open.pop(step) for step in steps]
-        self._highest_sent = max([self._highest_sent, *steps])
+        return not self._highest_closed < step < _FAR_STEP, step
 
-
-def _fits(row: Row, values: Mapping[str, Any], counted: frozenset[str]) -> bool:
-    return row.counted.isdisjoint(counted) and not _clash(row.values, values)
+    def _may_join(self, row: Row, values: Mapping[str, Any], counted: frozenset[str]) -> bool:
+        last = self._last_joined
+        if row is not self._waiting and last is not None and last in self._open:  # noqa: SIM102
+            if row.step < last or self._order(row.step) < self._order(last):
+                return False
+        return row.counted.isdisjoint(counted) and not _clash(row.values, values)
 
 
 def _clash(held: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    return any(name in held and not _same(held[name], value) for name, value in new.items())
+    for name, value in new.items():  # noqa: SIM110  a generator would double the cost of a point
+        if name in held and not _same(held[name], value):
+            return True
+    return False
 
 
 def _same(old: Any, new: Any) -> bool:

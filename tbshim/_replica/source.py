@@ -1,117 +1,139 @@
-"""Reads the parts of event files that W&B lacks, and sends them the way live records go."""
+"""A writer's stream, by position: from memory while it is there, else from the log folder."""
 
-from __future__ import annotations
-
-import heapq
-import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
-from operator import itemgetter
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from google.protobuf.message import DecodeError
-from tensorboard.compat.proto.event_pb2 import Event
+from tbshim._base import locks, records
+from tbshim._base.counts import Counts
+from tbshim._base.guard import Reporter
+from tbshim._base.records import Note, Piece
+from tbshim._events.convert import Converter
+from tbshim._events.framing import read_events
+from tbshim._events.journal import SETUP_TOPICS, JournalReader, Setup, journal_path
+from tbshim._replica.ledger import Held
 
-from tbshim._base.records import Batch, Form, Kind
-from tbshim._events.framing import read_records
-from tbshim._replica.feed import Feed
-from tbshim._replica.ledger import Coverage
-from tbshim._wandb.replica import Replica
-
-_BATCH_BYTES = 100_000
-_MAX_HEADER_EVENTS = 10
-
-# Wall time, file, start, end, form, tag, value, step. A plain tuple: there may be millions.
-_Record = tuple[float, str, int, int, Form, str, Any, int]
+# Kept after it is read: wandb uploads every 15 s, so a dead core takes recent rows with it.
+_KEPT_POINTS, _KEPT_BYTES = 100_000, 8_000_000
+_WRITE_SECONDS = 60  # how long a journal line may be ahead of its events
 
 
-class Replay:
-    """Remembers how far it has read, so that it can be asked again as files grow."""
+class Tail:
+    """The latest pieces of a stream that this process writes. One thread adds, another reads."""
 
+    def __init__(self, stream: str, counts: Counts) -> None:
+        self.stream, self.counts, self.setup = stream, counts, Setup()
+        self.pieces: dict[int, Piece] = {}  # by start
+        self.end = self.read = 0
+        self.is_followed = True
+        self._order: deque[Piece] = deque()
+        self._points = self._bytes = 0
+
+    def add(self, piece: Piece) -> bool:
+        """False if there is no room, and the disk has none of the pieces that fill it."""
+        while self._order and self._may_forget(self._order[0], piece):
+            self._weigh(self.pieces.pop(self._order.popleft().start), -1)
+        if self._is_full(piece):
+            return False
+        self._order.append(self.pieces.setdefault(piece.start, piece))
+        self._weigh(piece, +1)
+        return True
+
+    def _may_forget(self, oldest: Piece, new: Piece) -> bool:
+        if oldest.end <= self.read:
+            return self._points > _KEPT_POINTS or self._bytes > _KEPT_BYTES or self._is_full(new)
+        return oldest.is_stored and self._is_full(new)
+
+    def _is_full(self, new: Piece) -> bool:
+        no_bytes = new.size > 0 and self._bytes >= records.MAX_QUEUED_BYTES
+        return no_bytes or self._points >= records.MAX_QUEUED_POINTS
+
+    def _weigh(self, piece: Piece, sign: int) -> None:
+        self._points += sign * (len(piece.tags) + 8)  # a piece itself weighs as much as 8 points
+        self._bytes += sign * piece.size
+
+
+class Source:
     def __init__(
-        self, folder: Path, covered: Mapping[str, Coverage], on_problem: Callable[[str], None]
+        self, folder: Path, stream: str, on_problem: Callable[[str], None], tail: Tail | None = None
     ) -> None:
-        self._folder, self._covered, self._on_problem = folder, dict(covered), on_problem
-        self._positions: dict[str, int] = {}
+        self.stream, self.tail, self.setup = stream, tail, tail.setup if tail else Setup()
+        self.indexed: dict[str, int] = {}  # by event file: how far the journal accounts for it
+        self.has_points = False
+        self.waits_for_events = False
+        self._path, self._on_problem = journal_path(folder, stream), on_problem
+        self._scan = JournalReader(self._path, on_problem)
+        self._converter = Converter(Reporter())
+        self.rewind()
 
-    def batches(self, files: list[str]) -> Iterator[Batch]:
-        """The unread events of all the files, in the order in which they were logged."""
-        timelines = [_timeline(self._records(file)) for file in files]
-        batch = None
-        for _, record in heapq.merge(*timelines, key=itemgetter(0)):
-            walltime, file, start, end, form, tag, value, step = record
-            if batch and (
-                batch.ends[-1] != start
-                or batch.file is not file
-                or batch.kind.form is not form
-                or start - batch.start >= _BATCH_BYTES
-            ):
-                yield batch
-                batch = None
-            if batch is None:
-                batch = Batch(Kind(form, os.path.dirname(file)), [], [], [], [], file, start)
-            batch.tags.append(tag)
-            batch.values.append(value)
-            batch.steps.append(step)
-            batch.walltimes.append(walltime)
-            batch.ends.append(end)
-        if batch:
-            yield batch
+    @property
+    def is_live(self) -> bool:
+        is_held = self.tail is not None or locks.is_held(self._path)
+        self.refresh()  # after the lock: a stream that has ended since is not taken for killed
+        return is_held and not self.setup.end
 
-    def unread_bytes(self, files: list[str]) -> int:
-        return sum(stop - start for file in files for start, stop in self._gaps(file))
+    def rewind(self) -> None:
+        self._position, self._journal = 0, JournalReader(self._path, self._on_problem)
 
-    def _gaps(self, file: str) -> list[tuple[int, int]]:
+    def refresh(self) -> None:
+        """Bring `setup` up to date. A tail's is kept so by its writer."""
+        for note, _, _ in () if self.tail else self._scan:
+            if note.topic in SETUP_TOPICS:
+                self.setup.take(note)
+            elif note.topic in ("file", "events"):
+                self.indexed[note.data["file"]] = note.data.get("end", 0)
+                self.has_points |= bool(note.data.get("count"))
+
+    def pieces(self, held: Held) -> Iterator[Piece]:
+        """What has come since the last call. Events that the run holds may be left out."""
+        if (tail := self.tail) is None:
+            yield from self._stored(held)
+            return
+        end = tail.end
+        while (position := self._position) < end:
+            if piece := tail.pieces.get(position):
+                self._position = tail.read = piece.end
+                yield piece
+                continue
+            yield from self._stored(held)
+            if self._position == position:  # it is nowhere, or not on the disk yet
+                self._position = min([end, *(p for p in list(tail.pieces) if p > position)])
+
+    def _stored(self, held: Held) -> Iterator[Piece]:
+        for note, position, when in self._journal:
+            count = note.data["count"] if note.topic == "events" else 1
+            if self.tail and (self._position in self.tail.pieces or position >= self.tail.end):
+                return
+            if position < self._position or not count or note.topic in ("file", *SETUP_TOPICS):
+                continue
+            piece = Piece(self.stream, position, position + 1, when, note)
+            if note.topic == "events":
+                piece.note, piece.end = None, position
+                piece.file_bytes = note.data["end"] - note.data["start"]
+                if held.lacks(self.stream, position, position + count):
+                    self._read_events(piece, note)
+                    if piece.end < position + count and self._is_being_written():
+                        return
+            self._position = position + count
+            yield piece
+
+    def _read_events(self, piece: Piece, note: Note) -> None:
+        file, start, end = (note.data[key] for key in ("file", "start", "end"))
+        instead = {(index, name): value for index, name, value in note.data.get("instead", ())}
+        path, folder = self._path.parent / file, os.path.dirname(file)
         try:
-            size = (self._folder / file).stat().st_size
+            for index, (_, _, event) in enumerate(read_events(path, start, end, self._on_problem)):
+                points = self._converter.points(event, folder) if event else []
+                if instead:
+                    points = [(name, instead.get((index, name), value)) for name, value in points]
+                    points = [point for point in points if point[1] is not None]
+                piece.add_event(points, event, piece.end + 1)
+        except FileNotFoundError:
+            pass  # its writer was killed between the journal and the file
         except OSError as error:
             self._on_problem(str(error))
-            return []
-        return list(self._covered.get(file, Coverage()).gaps(self._positions.get(file, 0), size))
 
-    def _records(self, file: str) -> Iterator[_Record]:
-        path, in_run_folder = self._folder / file, not os.path.dirname(file)
-        try:
-            for gap in self._gaps(file):
-                for start, end, data in read_records(path, *gap, self._on_problem):
-                    self._positions[file] = end
-                    try:
-                        event = Event.FromString(data)
-                    except DecodeError:
-                        self._on_problem(f"{path}: the record at byte {start} is not an event")
-                        continue
-                    form, tag, value, values = Form.EVENT, "", event, event.summary.value
-                    # Plain scalars travel as live ones do, at half the cost of an event.
-                    only = values[0] if in_run_folder and len(values) == 1 else None
-                    if only is not None and only.HasField("simple_value"):
-                        form, tag, value = Form.SCALAR, only.tag, only.simple_value
-                    yield event.wall_time, file, start, end, form, tag, value, event.step
-        except OSError as error:
-            self._on_problem(str(error))
-
-
-def _timeline(records: Iterator[_Record]) -> Iterator[tuple[float, _Record]]:
-    """A file's header is written after its first point was timed, so it takes that point's time."""
-    head = []
-    for record in itertools.islice(records, _MAX_HEADER_EVENTS):
-        head.append(record)
-        *_, form, _, value, _ = record
-        if form is Form.SCALAR or value.HasField("summary"):
-            break
-    yield from ((head[-1][0], record) for record in head)
-    yield from ((record[0], record) for record in records)
-
-
-def deliver(feed: Feed, replica: Replica, overwrite: bool) -> None:
-    """Send whatever a feed has ready. `overwrite` lets its arguments replace the run's."""
-    if arguments := feed.take_arguments():
-        replica.configure(arguments, overwrite)
-    if rows := feed.rows.take_ready():
-        replica.send(rows)
-    if feed.hparams:
-        hparams, feed.hparams = feed.hparams, {}
-        replica.configure(hparams)
-    if feed.summary:
-        summary, feed.summary = feed.summary, {}
-        replica.summarize(summary)
+    def _is_being_written(self) -> bool:
+        return self.waits_for_events and time.time() < self._path.stat().st_mtime + _WRITE_SECONDS

@@ -1,7 +1,5 @@
 """Puts the writer in the place of torch's, for programs that are not edited."""
 
-from __future__ import annotations
-
 import builtins
 import os
 import runpy

@@ -1,7 +1,5 @@
 """Closes every writer when the program ends, with the status that the program ends with."""
 
-from __future__ import annotations
-
 import atexit
 import concurrent.futures.thread  # noqa: F401  wandb needs it, and it cannot be imported at exit
 import contextlib
@@ -10,20 +8,26 @@ import os
 import sys
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-if TYPE_CHECKING:
-    from tbshim._trainer.session import Pipeline
+from tbshim._base.worker import exiting
 
-# From Python 3.12, an exit handler that logs cannot start a thread, so ours stay from then on.
-has_begun = threading.Event()
 
-_pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+class Session(Protocol):
+    def begin_close(self, exit_code: int, *, is_last: bool) -> None: ...
+    def wait_closed(self) -> None: ...
+    def release_stuck_core(self) -> None: ...
+    def disown(self) -> None: ...
+
+
+lock = threading.RLock()  # a signal handler may log while its thread holds it
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 _requested_exit: SystemExit | None = None
 
 
-def close_at_exit(pipeline: Pipeline) -> None:
-    _pipelines.add(pipeline)
+def close_at_exit(session: Session) -> None:
+    _sessions.add(session)
     _install_hooks()
 
 
@@ -54,7 +58,7 @@ def _install_hooks() -> None:
 
 
 def _when_main_thread_ends() -> None:
-    has_begun.set()
+    exiting.set()
     # Other threads may still log. Registered last, this runs first among the exit handlers.
     atexit.register(_last_call)
     _close_all()
@@ -62,8 +66,8 @@ def _when_main_thread_ends() -> None:
 
 def _last_call() -> None:
     _close_all()
-    for pipeline in list(_pipelines):
-        pipeline.release_stuck_core()
+    for session in list(_sessions):
+        session.release_stuck_core()
     if isinstance(_uncaught(), KeyboardInterrupt):
         # After Ctrl-C, Python ends by SIGINT unless a later `exec` has succeeded, and wandb's
         # imports run several. One that fails this way restores the status.
@@ -76,17 +80,19 @@ def _uncaught() -> BaseException | None:
 
 
 def _close_all() -> None:
-    pipelines = list(_pipelines)
-    for pipeline in pipelines:
-        pipeline.begin_close(exit_code_of(_uncaught() or _requested_exit))
-    for pipeline in pipelines:
-        pipeline.wait_closed()
+    sessions = list(_sessions)
+    for session in sessions:
+        session.begin_close(exit_code_of(_uncaught() or _requested_exit), is_last=True)
+    for session in sessions:
+        session.wait_closed()
 
 
 def _disown_in_child() -> None:
-    for pipeline in list(_pipelines):
-        pipeline.disown()
-    _pipelines.clear()
+    global lock
+    lock = threading.RLock()
+    for session in list(_sessions):
+        session.disown()
+    _sessions.clear()
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,7 +1,5 @@
 """Turns scalars into Python numbers without making the training thread wait for a device."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
@@ -85,16 +83,22 @@ def widened(value: Any) -> Any:
     return value.detach().float() if is_bfloat16 else value
 
 
-def by_transfer(pending: Sequence[Deferred]) -> list[list[Deferred]]:
-    """Groups that one transfer can read: those of one device and dtype."""
-    groups = defaultdict(list)
-    for item in pending:
-        groups[item.tensor.device, item.tensor.dtype, type(item.tensor)].append(item)
-    return list(groups.values())
+def read_all(tensors: Sequence[Deferred]) -> tuple[dict[Deferred, int | float], Exception]:
+    """The values that can be read, in one transfer for each device and dtype; and why not more."""
+    groups, numbers = defaultdict(list), dict[Deferred, int | float]()
+    failure: Exception = TimeoutError("the device never computed it")
+    for item in tensors:
+        if not item.is_pending():
+            groups[item.tensor.device, item.tensor.dtype, type(item.tensor)].append(item)
+    for group in groups.values():
+        try:
+            numbers.update(zip(group, _read_back(group), strict=True))
+        except Exception as error:
+            failure = error
+    return numbers, failure
 
 
-def read_back(group: Sequence[Deferred]) -> list[int | float]:
-    """Read a group's values in one transfer. None of them may be pending."""
+def _read_back(group: Sequence[Deferred]) -> list[int | float]:
     device = group[0].tensor.device
     with _own_stream(device) if device.type == "cuda" else contextlib.nullcontext():
         stacked = torch.stack([item.tensor.reshape(()) for item in group])

@@ -1,14 +1,12 @@
 """The drop-in SummaryWriter."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import importlib.util
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -18,25 +16,17 @@ from torch.utils.tensorboard import summary as summaries
 from torch.utils.tensorboard._convert_np import make_np
 
 from tbshim._base import redact
-from tbshim._base.config import WandBConfig, choose, logs_on_this_rank, with_defaults
+from tbshim._base.config import WandBConfig, choose, with_defaults
 from tbshim._base.guard import Reporter, try_catch_guard
 from tbshim._base.plain import plain_config
-from tbshim._base.records import (
-    INT64_LIMIT,
-    Alert,
-    Configure,
-    Form,
-    Kind,
-    Summarize,
-    scalars_folder,
-)
+from tbshim._base.records import INT64_LIMIT, SCALAR_FORMS, Form, Note, scalars_folder
+from tbshim._replica.limits import PastLimit, check_table
+from tbshim._trainer.dispatch import Kind, inbox
 from tbshim._trainer.file_writer import QueueingFileWriter
+from tbshim._trainer.opening import logs_on_this_rank
 from tbshim._trainer.process import exit_code_of
-from tbshim._trainer.session import DISABLED, Pipeline
+from tbshim._trainer.session import DISABLED, Session
 from tbshim._trainer.tensors import as_number, as_step, mean_of, widened
-
-if TYPE_CHECKING:
-    import wandb
 
 
 class SummaryWriter(TorchSummaryWriter):
@@ -68,15 +58,17 @@ class SummaryWriter(TorchSummaryWriter):
         if log_dir and settings.local_dir and not settings.wandb_dir:
             settings = dataclasses.replace(settings, wandb_dir=settings.local_dir)
         self._tbshim_reporter = Reporter(settings.try_catch_guard)
-        self._pipeline: Pipeline | None = None
+        self._session: Session | None = None
         self._is_copy = False
         self._bind(to_wandb=True)
         log_dir = log_dir or settings.local_dir
         super().__init__(log_dir, comment, purge_step, max_queue, flush_secs, filename_suffix)
         if logs_on_this_rank(settings):
-            self._pipeline = Pipeline(
+            self._session = Session(
                 settings, str(self.log_dir), filename_suffix, flush_secs, self._tbshim_reporter
             )
+            self._bind(to_wandb=True)
+            self._get_file_writer()
             self._begin_event_file()
 
     def add_scalar(
@@ -89,22 +81,22 @@ class SummaryWriter(TorchSummaryWriter):
         double_precision: bool = False,
     ) -> None:
         # The one fast path: it takes only what can neither fail nor change later.
-        pipeline = self._pipeline
+        session = self._session
         if (
             type(scalar_value) is float
             and type(global_step) is int
             and type(tag) is str
             and walltime is None
             and not new_style
-            and pipeline is not None
-            and len(pipeline.inbox) < pipeline.room
+            and session is not None
+            and len(inbox) < session.room
             and abs(global_step) < INT64_LIMIT
             and tag.isascii()
         ):
-            pipeline.inbox.extend((self._scalar, tag, scalar_value, global_step, time.time()))
+            inbox.extend((self._scalar, tag, scalar_value, global_step, time.time()))
         else:
-            kind = self._double_tensor if double_precision else self._float_tensor
-            kind = kind if new_style else self._scalar
+            form = Form.DOUBLE_TENSOR if double_precision else Form.FLOAT_TENSOR
+            kind = self._kinds.get(form if new_style else Form.SCALAR)
             self._add_scalar(tag, scalar_value, global_step, walltime, kind)
 
     @try_catch_guard
@@ -115,9 +107,12 @@ class SummaryWriter(TorchSummaryWriter):
         global_step: Any = None,
         walltime: float | None = None,
     ) -> None:
+        if not (session := self._logs()):
+            return
         walltime = time.time() if walltime is None else walltime
         for key, value in tag_scalar_dict.items():
-            kind = Kind(Form.SCALAR, _checked(scalars_folder(main_tag, key)), self._to_wandb)
+            folder = _checked(scalars_folder(main_tag, key))
+            kind = Kind(session.recorder, Form.SCALAR, folder, self._to_wandb)
             self._add_scalar(main_tag, value, global_step, walltime, kind)
 
     @try_catch_guard
@@ -169,16 +164,22 @@ class SummaryWriter(TorchSummaryWriter):
         tag: Any = "default",
         metadata_header: Any = None,
     ) -> None:
-        if not (pipeline := self._logs()):
+        if not (session := self._logs()):
             return
         mat = make_np(widened(mat))
-        if pipeline.wandb and self._to_wandb:
-            labels = metadata.tolist() if hasattr(metadata, "tolist") else metadata
-            table = mat.copy(), None if labels is None else list(labels), metadata_header
-            kind = Kind(Form.EMBEDDING, size=mat.nbytes)
-            pipeline.submit(kind, _checked(tag), table, as_step(global_step), time.time())
         if self.cfg.with_tensorboard:
             super().add_embedding(mat, metadata, label_img, global_step, tag, metadata_header)
+        try:
+            check_table(mat.shape)
+        except PastLimit as error:
+            if session.options and self._to_wandb:
+                self._tbshim_reporter.failure(f"{tag!r} is left out of W&B", error)
+            return
+        labels = metadata.tolist() if hasattr(metadata, "tolist") else metadata
+        labels = labels and [list(map(str, x if metadata_header else [x])) for x in labels]
+        table = {"tag": _checked(tag), "step": int(global_step or 0), "walltime": time.time()}
+        table |= {"header": list(map(str, metadata_header or ["label"])), "labels": labels}
+        self._note("table", table | {"cells": mat.tolist()}, size=32 * mat.size)
 
     @try_catch_guard
     def add_hparams(
@@ -190,7 +191,7 @@ class SummaryWriter(TorchSummaryWriter):
         global_step: Any = None,
     ) -> None:
         # Torch's own would build a second writer, which writes in the calling thread.
-        if not (pipeline := self._logs()):
+        if not (session := self._logs()):
             return
         hparams = {name: _item(value) for name, value in hparam_dict.items()}
         metrics = {name: _item(value) for name, value in metric_dict.items()}
@@ -198,14 +199,15 @@ class SummaryWriter(TorchSummaryWriter):
             events = [*summaries.hparams(hparams, metrics, hparam_domain_discrete)]
             events += [summaries.scalar(name, value) for name, value in metrics.items()]
             folder = run_name or str(time.time())
-            pipeline.submit(Kind(Form.NEW_FILE, folder, to_wandb=False), "", None, 0, 0.0)
+            session.submit(
+                Kind(session.recorder, Form.NEW_FILE, folder, to_wandb=False), "", None, 0, 0.0
+            )
             for event in events:
-                QueueingFileWriter(self, folder).add_summary(event, global_step)
+                QueueingFileWriter(self, False, folder).add_summary(event, global_step)
         finally:  # W&B takes values that event files refuse, and takes them exactly
-            if self._to_wandb:
-                reporter = self._tbshim_reporter
-                pipeline.command(Configure(plain_config(hparams, reporter)), early=True)
-                pipeline.command(Summarize(plain_config(metrics, reporter)), early=True)
+            reporter = self._tbshim_reporter
+            self._note("hparams", plain_config(hparams, reporter), early=True)
+            self._note("summary", {"values": plain_config(metrics, reporter)}, early=True)
 
     @try_catch_guard
     def log(self, mapping: Mapping[str, Any], step: Any = None) -> None:
@@ -213,46 +215,47 @@ class SummaryWriter(TorchSummaryWriter):
 
         Without a step, it is the latest one logged, or the next when a key comes again.
         """
-        if not (pipeline := self._logs()):
+        if not (session := self._logs()):
             return
         step = None if step is None else as_step(step)
-        kind = Kind(Form.SCALAR, to_wandb=self._to_wandb)
+        kind = Kind(session.recorder, Form.SCALAR, to_wandb=self._to_wandb)
         for tag, value in sorted(_flatten(mapping), key=lambda item: isinstance(item[1], str)):
-            self._log(tag, value, step, kind, pipeline)
+            self._log(tag, value, step, kind, session)
 
     @try_catch_guard
     def update_summary(self, mapping: Mapping[str, Any]) -> None:
         """Set values in the W&B run's summary."""
-        if (pipeline := self._logs()) and self._to_wandb:
+        if self._logs():
             values = plain_config(dict(_flatten(mapping)), self._tbshim_reporter)
-            pipeline.command(Summarize(values))
+            self._note("summary", {"values": values})
 
     @try_catch_guard
     def alert(self, title: str, text: str, level: str = "warn") -> None:
         """Send a W&B alert. `level` is info, warn or error."""
-        if (pipeline := self._logs()) and self._to_wandb:
+        if self._logs():
             chosen = choose("level", level, ("info", "warn", "warning", "error")) or "warn"
             title, text = (redact.scrub(_checked(str(part))) for part in (title, text))
-            pipeline.command(Alert(title, text, chosen.removesuffix("ing").upper()))
+            level = chosen.removesuffix("ing").upper()
+            self._note("alert", {"title": title, "text": text, "level": level})
 
     @try_catch_guard
     def flush_all(self) -> None:
         """Send the open W&B rows, without waiting."""
-        if self._pipeline:
-            self._pipeline.send_rows()
+        if self._session:
+            self._session.send_rows()
 
     @try_catch_guard
     def flush(self) -> None:
         """Wait, for at most 10 seconds, until the event files hold every call so far."""
-        if self._pipeline:
-            self._pipeline.flush()
+        if self._session:
+            self._session.flush()
 
     @try_catch_guard
     def finish(self, exit_code: int = 0) -> None:
         """Close, within `close_timeout`. A code other than 0 marks the W&B run as failed."""
-        if self._pipeline and self._to_wandb:
-            self._pipeline.begin_close(int(exit_code))
-            self._pipeline.wait_closed()
+        if self._session and self._to_wandb:
+            self._session.begin_close(int(exit_code))
+            self._session.wait_closed()
         self.flush()
 
     def close(self) -> None:
@@ -261,17 +264,14 @@ class SummaryWriter(TorchSummaryWriter):
     @try_catch_guard
     def stats(self) -> dict[str, dict[str, Any]]:
         """For "tensorboard" and "wandb": the state, and the points delivered, pending, dropped."""
-        if self._pipeline:
-            return self._pipeline.stats()
+        if self._session:
+            return self._session.stats()
         return {"tensorboard": dict(DISABLED), "wandb": dict(DISABLED)}
 
     @property
-    def run(self) -> wandb.Run | None:
+    def run(self) -> Any:
         """The W&B run, or None if it has not started within 30 seconds or there is none."""
-        if self._pipeline is None or self._pipeline.wandb is None:
-            return None
-        self._pipeline.wait_for_run()
-        return self._pipeline.wandb.run
+        return self._session.wait_for_run() if self._session else None
 
     @property
     def url(self) -> str | None:
@@ -280,9 +280,9 @@ class SummaryWriter(TorchSummaryWriter):
         return None if run is None or run.offline else run.url
 
     @functools.cached_property
-    def tb_writer(self) -> SummaryWriter | None:
+    def tb_writer(self) -> "SummaryWriter | None":
         """A view of this writer that logs to TensorBoard alone; None without TensorBoard."""
-        if self._pipeline is None or not self.cfg.with_tensorboard:
+        if self._session is None or not self.cfg.with_tensorboard:
             return None
         view = object.__new__(type(self))
         # One fork rebinds `add_scalar` on the instance, and that binding points to us.
@@ -300,31 +300,35 @@ class SummaryWriter(TorchSummaryWriter):
     def __getstate__(self) -> dict[str, Any]:
         """A pickled copy does nothing, and carries no settings: they may hold secrets."""
         names = ("log_dir", "max_queue", "flush_secs", "filename_suffix", "default_bins")
-        is_copy = self._pipeline is not None or self._is_copy
+        is_copy = self._session is not None or self._is_copy
         return {name: getattr(self, name) for name in names} | {"_is_copy": is_copy}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, cfg=WandBConfig(), _pipeline=None, _tbshim_reporter=Reporter())
+        vars(self).update(state, cfg=WandBConfig(), _session=None, _tbshim_reporter=Reporter())
         self._bind(to_wandb=True)
         self._get_file_writer()
 
-    def __deepcopy__(self, memo: object) -> SummaryWriter:
+    def __deepcopy__(self, memo: object) -> "SummaryWriter":
         return self
 
-    def __copy__(self) -> SummaryWriter:
+    def __copy__(self) -> "SummaryWriter":
         return self
 
-    def _logs(self) -> Pipeline | None:
+    def _logs(self) -> Session | None:
         if self._is_copy:
             self._tbshim_reporter.once("copy", "points logged to a pickled writer are not written")
-        return self._pipeline
+        return self._session
 
     def _bind(self, to_wandb: bool) -> None:
         self._to_wandb = to_wandb
-        self._sink = QueueingFileWriter(self)
-        self._scalar = Kind(Form.SCALAR, to_wandb=to_wandb)
-        self._float_tensor = Kind(Form.FLOAT_TENSOR, to_wandb=to_wandb)
-        self._double_tensor = Kind(Form.DOUBLE_TENSOR, to_wandb=to_wandb)
+        self._sink, self._kinds = QueueingFileWriter(self, to_wandb), dict[Form, Kind]()
+        if session := self._session:
+            self._kinds = {f: Kind(session.recorder, f, "", to_wandb) for f in SCALAR_FORMS}
+            self._scalar = self._kinds[Form.SCALAR]
+
+    def _note(self, topic: str, data: dict[str, Any], early: bool = False, size: int = 0) -> None:
+        if self._session and self._to_wandb:
+            self._session.note(Note(topic, data), early, size)
 
     def _get_file_writer(self) -> QueueingFileWriter:
         self.file_writer, self.all_writers = self._sink, {str(self.log_dir): self._sink}
@@ -340,19 +344,22 @@ class SummaryWriter(TorchSummaryWriter):
         self.flush()  # as with torch's writer, the folder and its file exist on return
 
     @try_catch_guard
-    def _add_scalar(self, tag: Any, value: Any, step: Any, walltime: Any, kind: Kind) -> None:
-        if pipeline := self._logs():
+    def _add_scalar(self, tag: Any, value: Any, step: Any, walltime: Any, kind: Any) -> None:
+        if session := self._logs():
             walltime = time.time() if walltime is None else float(walltime)
-            pipeline.submit(kind, _checked(tag), as_number(value), as_step(step), walltime)
+            session.submit(kind, _checked(tag), as_number(value), as_step(step), walltime)
 
     @try_catch_guard
-    def _log(self, tag: str, value: Any, step: Any, kind: Kind, pipeline: Pipeline) -> None:
+    def _log(self, tag: str, value: Any, step: Any, kind: Kind, session: Session) -> None:
         if isinstance(value, str):
             event = Event(summary=summaries.text(tag, value), wall_time=time.time())
-            kind = Kind(Form.EVENT, to_wandb=kind.to_wandb, size=event.ByteSize())
-            pipeline.submit(kind, tag, event, step, event.wall_time)
+            kind = Kind(session.recorder, Form.EVENT, to_wandb=kind.to_wandb, size=event.ByteSize())
+            session.submit(kind, tag, event, step, event.wall_time)
         else:
-            pipeline.submit(kind, _checked(tag), as_number(mean_of(value)), step, time.time())
+            session.submit(kind, _checked(tag), as_number(mean_of(value)), step, time.time())
+
+
+WandbTBShim = SummaryWriter
 
 
 def _checked(tag: Any) -> str:

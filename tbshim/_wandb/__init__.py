@@ -1,1 +1,1 @@
-"""The W&B side. Nothing here is imported on a rank that does not log to W&B."""
+"""Rows to a run. Only this package imports wandb, and only on a rank that logs to it."""

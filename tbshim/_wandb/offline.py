@@ -1,7 +1,5 @@
 """Finds the last row in an offline run's file, which wandb does not report on resuming."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from pathlib import Path

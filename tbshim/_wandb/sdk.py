@@ -1,12 +1,11 @@
-"""Starts W&B runs and manages wandb's core process, through the SDK's public calls."""
-
-from __future__ import annotations
+"""Starts and ends W&B runs, and looks after wandb's core process."""
 
 import contextlib
+import json
 import os
 import re
 import sys
-import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,58 +13,28 @@ import psutil
 import wandb
 
 from tbshim._base import redact
-from tbshim._base.config import WandBConfig
+from tbshim._base.config import LABELS, WandBConfig
 from tbshim._base.guard import Reporter
+from tbshim._replica.link import GaveUp, Unreachable
 
 _PROBE_SECONDS = 10
 _NO_ANSWER = re.compile(r"deadline exceeded|giving up|timed out|did not respond")
 _FATAL_UPLOAD = re.compile(rb"filestream: fatal error: ([^\n]{0,200})")
-_SETTING_OF_FIELD = {
-    "entity": "entity",
-    "project": "project",
-    "save_code": "save_code",
-    "tags": "run_tags",
-    "name": "run_name",
-    "notes": "run_notes",
-    "resume": "resume",
-    "run_id": "run_id",
-    "api_key": "api_key",
-    "mode": "mode",
-    "group": "run_group",
-    "job_type": "run_job_type",
-    "base_url": "base_url",
-}
-
-_lock = threading.Lock()
-_runs_in_use = 0
 
 
-class Unreachable(Exception):
-    """The server does not answer; it may later."""
+class Gone(GaveUp):
+    """The server will not have this run id."""
 
 
-class GaveUp(Exception):
-    """Nothing more will reach this run."""
-
-
-class Refused(GaveUp):
-    """The server said no; asking again will not help."""
-
-
-class KeyRefused(Refused):
-    pass
-
-
-def settings_for(cfg: WandBConfig, default_dir: Path, reporter: Reporter) -> dict[str, Any]:
-    """wandb's settings: our defaults, then its variables, then `cfg`. A wrong one raises."""
-    redact.remember(os.environ.get("WANDB_API_KEY"))
-    given = {setting: getattr(cfg, name) for name, setting in _SETTING_OF_FIELD.items()}
+def options_for(cfg: WandBConfig, reporter: Reporter) -> dict[str, Any]:
+    """How to reach W&B: our defaults, then wandb's variables, then `cfg`. A wrong value raises."""
+    of_run = {f"run_{name}": getattr(cfg, name) for name in LABELS}
+    of_run |= {"run_id": cfg.run_id, "resume": cfg.resume}
+    given = {name: getattr(cfg, name) for name in ("entity", "project", "save_code", "api_key")}
+    given |= {"mode": cfg.mode, "base_url": cfg.base_url}
     given["root_dir"] = cfg.wandb_dir and os.path.abspath(cfg.wandb_dir)
-    for setting in ("run_name", "run_notes"):
-        given[setting] = given[setting] and redact.scrub(str(given[setting]))
     try:
         settings = wandb.Settings(
-            root_dir=str(default_dir),
             console="off",  # Megatron prints its arguments, the API key among them
             quiet=True,
             init_timeout=30,
@@ -74,12 +43,19 @@ def settings_for(cfg: WandBConfig, default_dir: Path, reporter: Reporter) -> dic
             stop_fn=lambda: reporter.say("W&B asked the run to stop; training goes on"),
         )
         settings.update_from_env_vars(dict(os.environ))
-        settings.update_from_dict({key: value for key, value in given.items() if value is not None})
+        settings.update_from_dict(given | of_run)
     except (ValueError, wandb.Error) as error:
         raise ValueError(redact.scrub(f"a W&B setting is wrong: {error}")) from None
     if redact.in_command_line(sys.argv):
         settings.x_disable_meta = True  # the metadata holds the command line
-    return {name: getattr(settings, name) for name in settings.model_fields_set}
+    return {name: getattr(settings, name) for name in settings.model_fields_set - of_run.keys()}
+
+
+def mode_of(options: dict[str, Any]) -> str:
+    """If it is unset: what `wandb offline` or `wandb disabled` left in wandb's settings file."""
+    if "mode" not in options:
+        options["mode"] = wandb.setup().settings.mode
+    return str(options["mode"])
 
 
 def lacks_key(settings: dict[str, Any]) -> bool:
@@ -92,17 +68,8 @@ def lacks_key(settings: dict[str, Any]) -> bool:
     return wandb.run is not None or not wandb.login(prompt=False, verify=False)
 
 
-def default_mode() -> str:
-    """The mode that `wandb offline` or `wandb disabled` left in wandb's settings file."""
-    return str(wandb.setup().settings.mode)
-
-
 def probe(settings: dict[str, Any]) -> None:
-    """Raise Unreachable unless the server answers.
-
-    A failed `wandb.init` blocks its run id until every run of the process has been ended, so
-    the waiting is done here instead.
-    """
+    """Raise Unreachable unless the server answers, sooner and more quietly than `wandb.init`."""
     server = {"base_url": settings["base_url"]} if "base_url" in settings else None
     try:
         wandb.Api(server, timeout=_PROBE_SECONDS, api_key=settings.get("api_key"))
@@ -111,29 +78,40 @@ def probe(settings: dict[str, Any]) -> None:
             raise Unreachable("the server does not answer") from error
 
 
-def start(settings: dict[str, Any], config: dict[str, Any], as_global: bool) -> wandb.Run:
-    """Start or resume a run. A global one becomes `wandb.run`."""
-    _count_runs(+1)
+def start(options: Mapping[str, Any], config: Mapping[str, Any]) -> wandb.Run:
+    """Start or resume a run that the program's own `wandb.init` does not see."""
+    settings = {name: value for name, value in options.items() if value is not None}
     try:
-        if as_global and wandb.run is None:
-            run = wandb.init(settings=settings, config=dict(config), reinit="return_previous")
-            if run.id == settings["run_id"]:
-                return run
-        return wandb.init(settings=settings, config=dict(config), reinit="create_new")
+        run = wandb.init(settings=settings, config=dict(config), reinit="create_new")
     except Exception as error:
-        _count_runs(-1)
-        reset_core()
+        _free(settings["run_id"])
         raise _diagnosis(error) from error
+    wandb.setup().remove_active_run(run)
+    return run
 
 
 def finish(run: wandb.Run, exit_code: int) -> None:
-    """Finish a run that `start` returned."""
+    """The program may hold the Run object, so a copy is finished and the object goes quiet."""
+    ending = object.__new__(type(run))
+    vars(ending).update(
+        {k: v for k, v in vars(run).items() if not callable(vars(wandb.Run).get(k))}
+    )
+    run._interface = None
     try:
-        run.finish(exit_code)
+        ending.finish(exit_code)
     except TimeoutError as error:
         raise GaveUp("the upload did not finish in time") from error
-    finally:
-        _count_runs(-1)
+    except Exception:
+        _free(run.id)
+        raise
+
+
+def starting_step(run: wandb.Run) -> int:
+    """The next free step when a run was resumed, whatever has been logged since."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        state = Path(f"{run.settings.sync_file}.syncstate")
+        return int(json.loads(state.read_bytes())["starting_step"])
+    return int(getattr(run, "starting_step", 0))
 
 
 def next_step(run: wandb.Run) -> int:
@@ -167,19 +145,22 @@ class UploadWatch:
         return None
 
 
-def reset_core() -> None:
-    """Let the next run have a new core process, unless that would end someone's run."""
-    with _lock:
-        if not _core_processes() or (_runs_in_use == 0 and wandb.run is None):
-            _teardown()
-
-
 def kill_core() -> None:
-    """wandb's own exit handler waits without limit for a stuck core process."""
-    if processes := _core_processes():
-        for process in processes:
-            process.kill()
-        psutil.wait_procs(processes, timeout=1)
+    """wandb's exit handler waits without limit for a stuck core process, which only we need."""
+    if wandb.setup().most_recent_active_run is None:
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child.name() == "wandb-core":
+                    child.kill()
+                    child.wait(1)
+                    _teardown()
+
+
+def _free(run_id: str) -> None:
+    """Let a run id be used again. Only a dead core process is torn down: that ends every run."""
+    try:
+        wandb.setup().assert_service().inform_finish(run_id)
+    except Exception:
         _teardown()
 
 
@@ -189,35 +170,12 @@ def _teardown() -> None:
     os.environ.pop("WANDB_SERVICE", None)
 
 
-def _core_processes() -> list[psutil.Process]:
-    processes = []
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if child.name() == "wandb-core" and child.status() != psutil.STATUS_ZOMBIE:
-                processes.append(child)
-    return processes
-
-
-def _count_runs(change: int) -> None:
-    global _runs_in_use
-    with _lock:
-        _runs_in_use += change
-
-
 def _diagnosis(error: Exception) -> Exception:
     text = " ".join(str(error).split())
     if isinstance(error, wandb.errors.AuthenticationError) or re.search(r"(error|HTTP) 401", text):
-        return KeyRefused("W&B refused the API key")
+        return GaveUp("W&B refused the API key")
     if not isinstance(error, wandb.errors.CommError | wandb.errors.UsageError):
         return RuntimeError(f"wandb.init failed: {type(error).__name__}: {text}")
     if _NO_ANSWER.search(text) and "HTTP 409" not in text:  # wandb retries a deleted run's 409
         return Unreachable(text)
-    return Refused(f"W&B refused the run: {text}")
-
-
-def _forget_parent() -> None:
-    global _lock, _runs_in_use
-    _lock, _runs_in_use = threading.Lock(), 0
-
-
-os.register_at_fork(after_in_child=_forget_parent)
+    return Gone(f"W&B refused the run: {text}")

@@ -1,0 +1,71 @@
+"""Decides which run each stream of a folder belongs to."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tbshim._base.guard import Reporter
+from tbshim._base.worker import Worker
+from tbshim._events.journal import REGISTRY, streams_in
+from tbshim._replica import registry
+from tbshim._replica.registry import COPY_SLOT, Claim, Identity, UnreadableRegistry
+from tbshim._replica.source import Source
+
+_DISK_SECONDS = 10
+
+
+def adopt(folder: Path, runs: list[Identity], live_too: bool = False) -> list[str]:
+    """Give each stream that has no run the one that its writer would have had.
+
+    Returns the streams that are left for their live writers to claim.
+    """
+    known = {s for run in runs if run.seat != COPY_SLOT for s in (*run.owners, *run.retired)}
+    sources = [Source(folder, s, lambda _: None) for s in streams_in(folder) if s not in known]
+    left = []
+    for source in sources:
+        source.refresh()
+    for source in sorted(sources, key=lambda source: source.setup.settings.get("time", 0)):
+        setup = source.setup
+        if source.is_live and not (live_too and setup.settings.get("mode") == "disabled"):
+            left.append(source.stream)
+        elif source.has_points or setup.arguments or setup.hparams or "has_run" in setup.settings:
+            registry.enrol(runs, source.stream, setup.settings)
+    return left
+
+
+def claim_for_writer(
+    log_dir: str, stream: str, settings: Mapping[str, Any], reporter: Reporter
+) -> Claim:
+    """If the disk fails or hangs, the claim is made in a scratch folder."""
+    outcome: list[Claim | Exception] = []
+
+    def attempt() -> None:
+        outcome.append(_claim(log_dir, stream, settings, reporter))
+        if len(outcome) > 1 and isinstance(outcome[-1], Claim):  # too late
+            outcome[-1].release()
+
+    Worker("the claim", lambda _, error: outcome.append(error)).put(attempt).wait(_DISK_SECONDS)
+    outcome.append(TimeoutError(f"the disk did not answer within {_DISK_SECONDS} s"))
+    if isinstance(outcome[0], Claim):
+        return outcome[0]
+    if not isinstance(outcome[0], OSError):
+        raise outcome[0]
+    reporter.failure("a restart will not find this W&B run", outcome[0])
+    return _claim(tempfile.mkdtemp(prefix="tbshim-"), stream, settings, reporter)
+
+
+def _claim(log_dir: str, stream: str, settings: Mapping[str, Any], reporter: Reporter) -> Claim:
+    state = registry.state_folder(log_dir)
+    try:
+        registry.read_runs(state)
+    except UnreadableRegistry as error:
+        aside = (state / REGISTRY).replace(state / f"{REGISTRY}.unreadable")
+        reporter.say(f"{error}; it is now {aside.name}, and a new W&B run starts")
+    with registry.editing(state) as runs:
+        adopt(Path(log_dir), runs)
+        run = registry.enrol(runs, stream, settings, live_in=state)
+        asked = settings.get("slot", registry.MAIN_SLOT), settings.get("run_id") or run.id
+        if asked != (run.seat, run.id):
+            reporter.say(f"another writer is live, so this one has its own W&B run, {run.id}")
+        return Claim(state, run, reporter)

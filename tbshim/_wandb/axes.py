@@ -1,0 +1,55 @@
+"""Tells a run the x-axis of each series."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import wandb
+
+from tbshim._base.guard import Reporter
+from tbshim._replica.routes import STEP_AXIS
+
+# In wandb's core, definitions cost time by the square of their number; a glob counts as one.
+_MAX_ON_STEP_AXIS = 500
+_MAX_DEFINITIONS = 3000
+
+
+class Axes:
+    def __init__(self, run: wandb.Run, as_globs: bool, reporter: Reporter) -> None:
+        self._run, self._as_globs, self._reporter = run, as_globs, reporter
+        self._ours: dict[str, str | None] = {}
+        self._programs: dict[str, Any] = {}
+        self._define(STEP_AXIS, None)
+
+    def repeat_programs(self, definitions: Mapping[str, Any]) -> None:
+        for name, arguments in definitions.items():
+            if self._programs.get(name) != arguments:
+                self._run.define_metric(name, **arguments)
+                self._programs[name] = arguments
+
+    def define(self, axes: Mapping[str, str]) -> None:
+        theirs = {name for name, given in self._programs.items() if given.get("step_metric")}
+        prefixes = tuple(name[:-1] for name in theirs if name.endswith("*"))
+        axes = {n: a for n, a in axes.items() if n not in theirs and not n.startswith(prefixes)}
+        is_crowded = "*" in self._ours or len(self._ours) + len(axes) > _MAX_ON_STEP_AXIS
+        for name, axis in axes.items():
+            if axis != STEP_AXIS or name.startswith("_"):  # no glob matches such a name
+                self._define(_escaped(axis), None if axis == STEP_AXIS else STEP_AXIS)
+                self._define(_escaped(name), axis)
+            elif is_crowded:
+                self._define("*", axis)
+            elif self._as_globs or "*" in name or "\\" in name:
+                self._define(name.split("*")[0] + "*", axis)
+            else:
+                self._define(_escaped(name), axis)
+
+    def _define(self, name: str, axis: str | None) -> None:
+        if len(self._ours) >= _MAX_DEFINITIONS and name != "*" and name not in self._ours:
+            limit = f"wandb takes {_MAX_DEFINITIONS:,} series with an x-axis of their own"
+            self._reporter.once("axes", f"{limit}; for {name!r} and later ones, choose it in W&B")
+        elif self._ours.get(name, "") != axis and "*" not in name[:-1]:
+            self._run.define_metric(name, step_metric=axis and _escaped(axis), step_sync=False)
+            self._ours[name] = axis
+
+
+def _escaped(name: str) -> str:
+    return name.replace(".", "\\.")  # a bare dot means a nested key

@@ -1,0 +1,164 @@
+"""The follower's link to one run, through the wandb SDK."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from tbshim._base.config import LABELS
+from tbshim._base.guard import Reporter
+from tbshim._replica.link import GaveUp, Unreachable
+from tbshim._replica.registry import Claim, new_run_id
+from tbshim._replica.routes import STEP_AXIS
+from tbshim._replica.rows import Row
+from tbshim._wandb import offline, sdk
+from tbshim._wandb.axes import Axes
+from tbshim._wandb.media import built
+
+
+class WandbLink:
+    """See `Link`. With `joined`, it feeds that run of the program's, and never ends it."""
+
+    def __init__(
+        self, options: dict[str, Any], reporter: Reporter, joined: wandb.Run | None = None
+    ) -> None:
+        self.run, self.last_run, self.is_joined = joined, joined, joined is not None
+        self.on_start: Callable[[wandb.Run], None] = lambda run: None
+        self._options, self._reporter = dict(options), reporter
+        self._has_connected = False
+        # What the program has defined so far cannot be read, but it wins over any glob.
+        self._as_globs = bool(joined and joined._telemetry_obj.feature.metric)
+
+    def is_disabled(self) -> bool:
+        return not self.is_joined and sdk.mode_of(self._options) == "disabled"
+
+    def connect(self, claim: Claim, settings: Mapping[str, Any], config: Mapping[str, Any]) -> int:
+        labels = {name: settings[name] for name in LABELS if name in settings}
+        if self.run is None:
+            self.run = self.last_run = self._start(claim, settings, labels, config)
+            self.is_joined = False
+            self.on_start(self.run)
+        run, identity = self.run, claim.identity
+        is_first_sight = self.is_joined and not self._has_connected  # the program may have logged
+        next_step = sdk.starting_step(run) if is_first_sight else sdk.next_step(run)
+        if run.offline and identity.offline_file is None:  # last fed online: only W&B knows better
+            next_step = max(next_step, claim.ledger.next_step())
+        elif run.offline and identity.offline_file:
+            path = Path(os.path.normpath(claim.folder / identity.offline_file))
+            next_step = max(next_step, identity.safe_step, offline.next_step(path))
+        changes: dict[str, Any] = {"url": run.url, "labels": labels} if not run.offline else {}
+        changes |= {"project": run.project, "entity": run.entity or None, "name": run.name}
+        file = os.path.relpath(run.settings.sync_file, claim.folder) if run.offline else None
+        claim.update(**changes, safe_step=next_step, offline_file=file)
+        self._axes = Axes(run, self._as_globs, self._reporter)
+        self._uploads = sdk.UploadWatch(run)
+        self._run, self._has_connected = run, True
+        return next_step
+
+    def next_step(self) -> int:
+        return sdk.next_step(self._run) if self.is_joined else 0  # a child process may log too
+
+    def define(self, axes: Mapping[str, str], programs: Mapping[str, Any]) -> None:
+        with self._costing_itself("a definition"):
+            self._axes.repeat_programs(programs)
+            self._axes.define(axes)
+
+    def log(self, row: Row) -> dict[str, Exception]:
+        position, failures = {STEP_AXIS: row.step, "_timestamp": row.walltime}, {}
+        try:
+            values = {name: built(value) for name, value in row.values.items()}
+            self._run.log(values | position, step=row.number, commit=True)
+        except Exception:
+            # One bad value fails a whole row. If the run is at fault, the last line raises.
+            for name, value in row.values.items():
+                try:
+                    self._run.log({name: built(value)}, step=row.number, commit=False)
+                except Exception as error:
+                    failures[name] = error
+            self._run.log(position, step=row.number, commit=True)
+        return failures
+
+    def update(self, part: str, values: Mapping[str, Any], overwrite: bool) -> None:
+        with self._costing_itself(f"a change of the {part}"):
+            if part == "config":
+                held = dict(self._run.config)
+                new = {
+                    k: v for k, v in values.items() if k not in held or (overwrite and held[k] != v)
+                }
+                if new:
+                    self._run.config.update(new, allow_val_change=True)
+            elif values:
+                kept = () if overwrite else self._run.summary.keys()
+                self._run.summary.update({k: v for k, v in values.items() if k not in kept})
+
+    def alert(self, title: str, text: str, level: str) -> None:
+        self._run.alert(title, text, level)
+
+    def check(self) -> None:
+        if not sdk.is_alive(self._run):
+            raise ConnectionError("wandb's core process is gone")
+        if not self.is_joined and (failure := self._uploads.failure()):
+            raise Unreachable(failure)
+
+    def finish(self, exit_code: int) -> None:
+        if not self.is_joined:
+            self.run = None
+            sdk.finish(self._run, exit_code)
+        if failure := self._uploads.failure():
+            # Starting the program's run again would break the program's calls on it.
+            raise GaveUp(failure) if self.is_joined else Unreachable(failure)
+        self._run._is_finished |= not self.is_joined
+
+    def drop(self, exit_code: int) -> None:
+        if (run := self.run) and not (self.is_joined and sdk.is_alive(run)):
+            self.run = None
+            with contextlib.suppress(Exception):
+                sdk.finish(run, exit_code)
+
+    @contextlib.contextmanager
+    def _costing_itself(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not sdk.is_alive(self._run):
+                raise
+            self._reporter.failure(f"{what} is left out of W&B", error)
+
+    def _start(
+        self, claim: Claim, settings: Mapping[str, Any], labels: dict[str, Any], config: Any
+    ) -> wandb.Run:
+        identity, options = claim.identity, self._options
+        is_keyless = sdk.mode_of(options) != "offline" and sdk.lacks_key(options)
+        if is_keyless:
+            options["mode"] = "offline"
+        elif options["mode"] != "offline":
+            sdk.probe(options)
+        if not identity.url:
+            labels = {"name": identity.name or settings["default_name"]} | labels
+        elif not settings["live"]:  # someone may have changed them in W&B since
+            labels = {k: v for k, v in labels.items() if identity.labels.get(k) != v}
+        given = {f"run_{name}": value for name, value in labels.items()}
+        given |= {"project": identity.project, "entity": identity.entity, "resume": "allow"}
+        is_named = settings["live"] and ("run_id" in settings or settings.get("resume") == "must")
+        if is_named and settings.get("resume") in ("must", "never") and not self._has_connected:
+            given["resume"] = settings["resume"]
+        given = {"root_dir": str(claim.folder)} | options | given
+        try:
+            run = sdk.start(given | {"run_id": identity.id}, config)
+        except sdk.Gone as gone:
+            if is_named:
+                raise
+            run = sdk.start(given | {"run_id": new_run_id()}, config)
+            self._reporter.say(f"{gone}; {run.id} takes the place of {identity.id}")
+            claim.retire_all_but(
+                settings["live"] or identity.owners, id=run.id, safe_step=0, alerted={}
+            )
+        if is_keyless:
+            parts = sorted(map(str, Path(run.sync_dir).parent.glob(f"offline-run-*-{run.id}*")))
+            upload = f"wandb login && wandb sync {shlex.join(parts)}"
+            self._reporter.once("key", f"no W&B API key, so the run is offline. Upload: {upload}")
+        return run

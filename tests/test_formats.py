@@ -1,0 +1,102 @@
+"""Folders of earlier releases keep opening, and those of later ones are left alone."""
+
+import json
+import shutil
+
+import pytest
+from readback import REPOSITORY, offline_run, points, scalars
+from standin import StoredRun
+from tensorboard.backend.event_processing import io_wrapper
+
+from tbshim import SummaryWriter, WandBConfig
+
+WRITTEN = sorted(
+    [("train/loss", step, step / 4) for step in range(20)]
+    + [("pair/a", step, step) for step in range(20)]
+    + [("warm.up", step, 1.0) for step in range(5)]
+)
+
+
+def restore(case, logs, server):
+    source = REPOSITORY / "tests" / "format1" / case
+    shutil.copytree(source / "logs", logs)
+    if case.startswith("online"):
+        held = json.loads((source / "server.json").read_text())
+        run = server.runs["v1"] = StoredRun("old", {"displayName": "format one"})
+        run.streams["wandb-history.jsonl"] = held["history"]
+        run.streams["wandb-summary.json"] = held["summary"]
+        run.raw_config = {name: {"value": value} for name, value in held["config"].items()}
+
+
+@pytest.mark.parametrize("way", ["restart", "sync"])
+@pytest.mark.parametrize("ending", ["finished", "killed"])
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_a_format_1_folder_continues_its_run(mode, ending, way, logs, server, sync):
+    restore(f"{mode}-{ending}", logs, server)
+    expected = WRITTEN
+    if way == "restart":
+        with SummaryWriter(logs, config=WandBConfig(mode=mode)) as writer:
+            writer.add_scalar("more", 1.0, 20)
+        expected = sorted([*WRITTEN, ("more", 20, 1.0)])
+    else:
+        sync(logs, "--mode", mode).ends()
+    if mode == "offline":
+        assert sorted(points(offline_run(logs).rows)) == expected
+        assert offline_run(logs).ids == {"v1"}
+    sync(logs).ends()
+
+    run = server.runs["v1"]
+    assert sorted(points(run.rows)) == sorted(points(run.rows, "_step")) == expected
+    assert (len(server.runs), run.project, run.fields["displayName"]) == (1, "old", "format one")
+    assert (run.config, run.exit_code) == ({"lr": 0.1}, int((ending, way) == ("killed", "sync")))
+    assert run.axes == {name.replace(".", "\\."): "global_step" for name, _, _ in expected}
+    assert json.loads((logs / "tbshim.json").read_text())["version"] == 2
+
+
+def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server, sync):
+    restore("online-killed", logs, server)
+    sync(logs, "--megatron-axes").ends()
+    held = [p for p in points(server.run.rows, "samples") if p[0] == "loss vs samples"]
+    assert held == [("loss vs samples", 8 * step, step / 4) for step in range(20)]
+    assert sorted(p for p in points(server.run.rows) if "samples" not in p[0]) == WRITTEN
+
+
+@pytest.mark.parametrize("mode", ["online", "disabled"])
+@pytest.mark.parametrize("file", ["tbshim.json", "tbshim-0123abcd.journal"])
+def test_a_newer_format_is_refused_and_left_untouched(file, mode, logs, server, sync, said):
+    logs.mkdir()
+    (logs / file).write_text(content := '{"version": 3, "runs": "of another shape"}\n')
+    with SummaryWriter(logs, config=WandBConfig(mode=mode)) as writer:
+        writer.add_scalar("loss", 0.5, 1)
+    refusal = f"{logs / file} has format version 3, and this tbshim knows up to 2; upgrade tbshim"
+    assert said(refusal)
+    assert sync(logs).ends(1).said(refusal)
+    assert scalars(logs) == [("loss", 1, 0.5)]
+    others = {p.name: p.read_text() for p in logs.iterdir() if "tfevents" not in p.name}
+    assert (others, server.runs) == ({file: content}, {})
+
+
+def test_the_journal_is_written_unasked_and_is_no_event_file(logs):
+    config = WandBConfig(mode="disabled", project="p", config={"hf_token": "hf_madeUpForJournal"})
+    with SummaryWriter(logs, flush_secs=10**6, config=config) as writer:
+        writer.add_scalar("tokens", 2**24 + 1, 1)
+        writer.add_text("later", "sent with hf_madeUpForJournal", 1)
+        writer.flush()
+        (journal,) = logs.glob("*.journal")
+        text = journal.read_text()
+    assert all(part in text for part in ('"project":"p"', "16777217", "sent with [redacted]"))
+    assert "hf_madeUpForJournal" not in text
+    assert not io_wrapper.IsTensorFlowEventsFile(str(journal))
+
+
+@pytest.mark.parametrize("left", [0.5, 0.9])
+def test_events_past_the_end_of_a_torn_journal_arrive(left, logs, server, sync):
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        for step in range(20):
+            writer.add_scalar("loss", step / 4, step)
+            writer.flush()
+    (journal,) = logs.glob("*.journal")
+    journal.write_bytes(journal.read_bytes()[: int(left * journal.stat().st_size)])
+    sync(logs).ends()
+    sync(logs).ends()
+    assert points(server.run.rows) == scalars(logs)
