@@ -9,7 +9,16 @@ import pytest
 from readback import KEY
 from standin import StandIn
 
+from tbshim._trainer import process
+
 NOWHERE = "http://127.0.0.1:9"
+
+
+def end_all_writers():
+    """As the end of a program would."""
+    process._close_all()
+    process.sessions.clear()
+    process._superseded.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +34,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", NOWHERE)
     monkeypatch.chdir(tmp_path)
     yield
+    end_all_writers()
     if wandb := sys.modules.get("wandb"):
         with contextlib.suppress(OSError):
             wandb.finish()
@@ -44,6 +54,7 @@ def server(monkeypatch):
     yield standin
     if wandb := sys.modules.get("wandb"):
         standin.set_fault(None)
+        end_all_writers()
         wandb.finish()
     standin.stop()
 
@@ -119,9 +130,9 @@ def train(writer, steps):
             if self.process.poll() is None:
                 self._descendants += psutil.Process(self.process.pid).children(recursive=True)
         self.process.kill()
-        for process in self._descendants:
+        for descendant in self._descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+                descendant.kill()
         self.process.wait()
 
     def ends(self, exit_code=0):

@@ -52,6 +52,8 @@ class StandIn:
         self.faults_served = 0
         self.uploads_to_refuse = 0
         self.deleted = set()
+        self.rewinds = 0
+        self.sweep_commands = []
         self.stop_requested = False
         self._changed = threading.Condition()
         self._connections = set()
@@ -171,6 +173,26 @@ class StandIn:
             "wandbConfig": '{"t": {}}',
         }
         return {"model": {"bucket": bucket}}
+
+    def _on_RewindRun(self, variables):
+        run = self.runs[variables["runName"]]
+        history = run.streams["wandb-history.jsonl"]
+        history[:] = [
+            line for line in history if json.loads(line)["_step"] <= variables["metricValue"]
+        ]
+        self.rewinds += 1
+        bucket = self._on_UpsertBucket({"name": variables["runName"]})["upsertBucket"]["bucket"]
+        return {"rewindRun": {"rewoundRun": bucket}}
+
+    def _on_CreateAgent(self, _):
+        return {"createAgent": {"agent": {"id": "agent"}}}
+
+    def _on_AgentHeartbeat(self, _):
+        commands = self.sweep_commands[:1]
+        del self.sweep_commands[:1]
+        return {"agentHeartbeat": {"agent": {"id": "agent"}, "commands": json.dumps(commands)}}
+
+    _on_Heartbeat = _on_AgentHeartbeat
 
     def _on_CreateRunFiles(self, variables):
         run_id = variables["run"]

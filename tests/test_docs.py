@@ -41,7 +41,7 @@ COMMANDS = [
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_snippets(page, spawn, server):
     done = spawn("-c", "\n".join([GIVEN, *blocks(page, "python")])).ends()
-    expected = ("log_ratio", "another writer is live")
+    expected = ("log_ratio", "another writer is live", "moves to the program")
     assert all(any(text in line for text in expected) for line in done.said())
 
 

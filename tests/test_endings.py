@@ -149,7 +149,7 @@ def test_closing_twice_and_logging_after_close(logs, server):
     assert len(server.bodies) == requests
     wait_until(lambda: not any("tbshim" in thread.name for thread in threading.enumerate()))
     writer.add_scalar("loss", 0.25, 1)
-    writer.close()
+    writer.finish()
     assert scalars(logs) == points(server.run.rows) == losses(range(2))
 
 
@@ -166,7 +166,7 @@ def test_several_threads_log_while_another_closes(logs):
         thread.start()
     for thread in threads:
         thread.join()
-    writer.close()
+    writer.finish()
     expected = sorted((f"t{index}", step, step) for index in range(4) for step in range(500))
     run = offline_run(logs)
     assert sorted(scalars(logs)) == sorted(points(run.rows)) == expected

@@ -1,10 +1,11 @@
 """Real frameworks, unedited, under `tbshim run`."""
 
+import json
 from pathlib import Path
 
 import pytest
 from numpy import float32
-from readback import event_files, offline_run, points, scalars
+from readback import event_files, losses, offline_run, points, scalars
 
 pytestmark = pytest.mark.frameworks
 
@@ -97,3 +98,53 @@ def test_wandb_holds_every_scalar_of_the_event_files(framework, spawn, monkeypat
     assert len(run.ids) == 1
     assert framework not in SETTINGS or SETTINGS[framework] in run.config
     assert not done.said()
+
+
+def test_one_failed_trial_of_a_hydra_multirun_fails_alone(program, server):
+    source = """
+        import hydra
+
+        @hydra.main(version_base=None)
+        def main(cfg):
+            writer = SummaryWriter(f"trial{cfg.n}")
+            train(writer, range(3))
+            assert cfg.n != 1
+
+        main()
+    """
+    program(source, "--multirun", "+n=0,1,2").ends(1)
+    ended = {run.fields["displayName"]: run.exit_code for run in server.runs.values()}
+    assert ended == {"trial0": 0, "trial1": 1, "trial2": 0}
+
+
+def test_clearml_is_fed(program, monkeypatch):
+    for name in ("API", "WEB", "FILES"):
+        monkeypatch.setenv(f"CLEARML_{name}_HOST", "http://127.0.0.1:9")
+    for name, value in {"OFFLINE_MODE": "1", "API_ACCESS_KEY": "a", "API_SECRET_KEY": "b"}.items():
+        monkeypatch.setenv(f"CLEARML_{name}", value)
+    source = """
+        import clearml
+        task = clearml.Task.init("project", "task", auto_resource_monitoring=False)
+        with SummaryWriter("logs", config=WandBConfig(mode="disabled")) as writer:
+            train(writer, range(5))
+        task.close()
+    """
+    assert len(program(source).ends().said("clearml captures")) == 1
+    (file,) = Path.home().rglob("metrics.jsonl")
+    events = [event for line in file.read_text().splitlines() for event in json.loads(line)]
+    assert [(e["variant"], e["iter"], e["value"]) for e in events] == losses(range(5))
+
+
+def test_mlflow_is_named_and_gets_no_second_run(program, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    source = """
+        import mlflow.pytorch
+        mlflow.pytorch.autolog(log_every_n_step=1)
+        with mlflow.start_run(), SummaryWriter("logs", config=WandBConfig(mode="disabled")) as w:
+            train(w, range(5))
+        print(len(mlflow.search_runs(output_format="list")))
+    """
+    done = program(source).ends()
+    assert (len(done.said("mlflow has patched")), done.stdout) == (1, "1\n")

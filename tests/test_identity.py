@@ -67,17 +67,20 @@ def test_two_live_writers_on_one_folder_have_a_run_each(run_id, program, server,
 
 
 @pytest.mark.parametrize("variable", [False, True])
-def test_several_writers_in_one_process_have_a_run_each(variable, logs, server, monkeypatch):
+def test_writers_in_one_process_have_a_run_for_each_folder(variable, logs, server, monkeypatch):
     if variable:
         monkeypatch.setenv("WANDB_RUN_ID", "same")
     writers = [SummaryWriter(logs / folder) for folder in ("a", "a", "b")]
     for step in range(5):
         for index, writer in enumerate(writers):
-            writer.add_scalar("which", index, step)
+            writer.add_scalar(f"writer{index}", index, step)
     ids = [writer.run.id for writer in writers]
-    for index, writer in enumerate(writers):
+    for writer in writers:
         writer.close()
-        assert points(server.runs[ids[index]].rows) == [("which", n, index) for n in range(5)]
+    assert ids[0] == ids[1] != ids[2]
+    expected = [[(f"writer{index}", n, index) for n in range(5)] for index in range(3)]
+    assert sorted(points(server.runs[ids[0]].rows, "_step")) == expected[0] + expected[1]
+    assert points(server.runs[ids[2]].rows) == expected[2]
 
 
 def test_a_child_that_outlives_its_killed_parent_does_not_hold_the_run(program, server, logs):

@@ -7,8 +7,6 @@ from readback import losses, points
 
 from tbshim import SummaryWriter
 
-UNPATCHED = dict(vars(wandb.Run))
-
 
 def named(rows, name):
     return [point for point in points(rows) if point[0] == name]
@@ -39,7 +37,8 @@ def test_no_point_is_lost_on_either_side(starter, with_step, first_to_end, logs,
     assert len(named(rows, "same")) == int(reward)
     if with_step:
         assert [(row["_step"], row["reward"]) for row in rows] == [(n, n + 1) for n in range(10)]
-    assert dict(vars(wandb.Run)) == UNPATCHED
+    assert wandb.init is wandb.sdk.init
+    assert not vars(writer.run).keys() & {"_log", "_finish", "_define_metric"}
     assert wandb.run is None
 
 
@@ -77,7 +76,7 @@ def test_wandb_log_after_the_writers_own_run_has_closed(logs, server):
         writer.add_scalar("loss", 0.25, 1)
         wandb.log({"during": 1})
     wandb.log({"after": 2})
-    writer.close()
+    writer.finish()
     assert {name for name, _, _ in points(server.run.rows)} == {"loss", "during", "after"}
     wandb.init(mode="disabled")  # takes `wandb.log` back from this test's writer
 

@@ -16,11 +16,12 @@ MEGATRON_AXES: Mapping[str, str] = {
     "steps-vs-tokens/y=steps,x=tokens": "tokens",
 }
 
-MODES = ("online", "offline", "disabled")
+MODES = ("online", "offline", "disabled", "shared")
 _RESUME_POLICIES = ("allow", "must", "never", "auto")
 _CHOICE_VARIABLES = {"WANDB_MODE": (*MODES, "dryrun", "run"), "WANDB_RESUME": _RESUME_POLICIES}
 _TEXT_FIELDS = ("entity", "project", "name", "run_id", "api_key", "group", "job_type", "base_url")
 LABELS = ("name", "group", "tags", "notes", "job_type")
+BRANCHES = ("resume_from", "fork_from")
 _RUN_VARIABLES = {
     **{name: name.upper() for name in ("project", "entity", "run_id", "resume", *LABELS)},
     "group": "RUN_GROUP",
@@ -155,6 +156,10 @@ def run_settings(cfg: WandBConfig) -> dict[str, Any]:
         settings[name] = value.split(",") if name == "tags" and isinstance(value, str) else value
     for name in ("name", "notes"):
         settings[name] = settings[name] and redact.scrub(str(settings[name]))
+    for name in BRANCHES:
+        settings[name] = os.environ.get(f"WANDB_{name.upper()}", "").strip()
+    if settings["resume_from"]:
+        settings["run_id"] = settings["run_id"] or settings["resume_from"].partition("?")[0]
     return {name: value for name, value in settings.items() if value}
 
 

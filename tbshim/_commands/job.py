@@ -80,7 +80,7 @@ class Job:
         streams = Streams(self.folder, run, self._reporter, self.fail)
         streams.current_pass, streams.default_name = len(run.added_axes), self.name
         streams.is_growing = follow
-        claim = Claim(state, run, self._reporter)
+        claim = Claim(str(self.folder), state, run, self._reporter)
         self.follower, self.is_open = Follower(claim, streams, link, self._reporter), True
         self.follower.closing.set()
         # One pass fails at once, and can be run again.

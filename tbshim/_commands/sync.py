@@ -1,6 +1,7 @@
 """`tbshim sync`: decides which W&B runs a folder's streams belong to, and follows each."""
 
 import contextlib
+import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +12,9 @@ from tbshim._base.worker import Flag
 from tbshim._commands.job import LIVE_WRITER, Job
 from tbshim._events.encoder import owner_of
 from tbshim._events.folders import find_runs, first_tags
-from tbshim._events.journal import streams_in
+from tbshim._events.journal import NewerFormat, streams_in
 from tbshim._replica import registry
-from tbshim._replica.claims import adopt
+from tbshim._replica.claims import Adoption
 from tbshim._replica.registry import COPY_SLOT, MAIN_SLOT, Identity, UnreadableRegistry
 from tbshim._replica.streams import Streams
 
@@ -47,7 +48,7 @@ class Sync:
 
     def run(self) -> None:
         while True:
-            for folder, files in find_runs(self._root).items():
+            for folder, files in self._folders().items():
                 if not self.stop.is_set:
                     self._sync_folder(folder, files)
             all_ended = self._jobs and not any(job.is_open for job in self.jobs)
@@ -57,16 +58,32 @@ class Sync:
             with job.failing_alone():
                 job.finish(is_whole=True)
 
+    def _folders(self) -> dict[Path, list[str]]:
+        """The run folders; and those that keep a run in which one of them took part."""
+        folders = find_runs(self._root)
+        for folder in list(folders):
+            with contextlib.suppress(OSError, UnreadableRegistry, NewerFormat):  # said later
+                adoption = Adoption(folder, registry.read_runs(folder), live_too=True)
+                for guest in adoption.guests:
+                    home = adoption.homes[guest.setup.settings["run_id"]]
+                    folders.setdefault(home, find_runs(home).get(home, []))
+                    owner = os.path.relpath(folder / guest.stream, home)
+                    with registry.editing(registry.state_folder(str(home))) as runs:
+                        Adoption(home, runs, live_too=True)
+                        if not any(owner in (*run.owners, *run.retired) for run in runs):
+                            registry.enrol(runs, owner, guest.setup.settings)
+        return folders
+
     def _sync_folder(self, folder: Path, files: list[str]) -> None:
         targets, own = [], self._job(folder, "")
         with own.failing_alone():
             state = registry.state_folder(str(folder))
             with registry.editing(state) as runs:
-                is_claiming = adopt(folder, runs, live_too=True)
-                targets = self._targets(runs, folder, files)
-            if is_claiming and not targets and not self._follow:
+                adoption = Adoption(folder, runs, live_too=True)
+                targets = [run for run in self._targets(runs, folder, files) if run.owners]
+            if adoption.left_to_writers and not targets and not self._follow:
                 own.fail(f"{folder}: {LIVE_WRITER}")
-        if not own.failed and (targets or self._follow):
+        if not own.failed and (targets or self._follow or adoption.guests):
             del self._jobs[folder, ""]
         for target in targets:
             is_new, job = (folder, target.id) not in self._jobs, self._job(folder, target.id)
@@ -103,5 +120,5 @@ class Sync:
         return targets
 
     def _job(self, folder: Path, run_id: str) -> Job:
-        name = self._root.name if folder == self._root else str(folder.relative_to(self._root))
+        name = str(folder.relative_to(self._root)) if self._root in folder.parents else folder.name
         return self._jobs.setdefault((folder, run_id), Job(name, folder, self.stop))

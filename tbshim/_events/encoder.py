@@ -36,10 +36,10 @@ def owner_of(file: str) -> str:
 
 
 def encode(batch: Batch) -> bytes:
-    return b"".join(map(frame, _serialised(batch)))
+    return b"".join(map(frame, serialised(batch)))
 
 
-def _serialised(batch: Batch) -> Iterator[bytes]:
+def serialised(batch: Batch) -> Iterator[bytes]:
     if batch.form is Form.EVENT:
         yield from (event.SerializeToString() for event in batch.values)
     elif batch.form in SCALAR_FORMS:

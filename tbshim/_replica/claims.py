@@ -1,5 +1,6 @@
 """Decides which run each stream of a folder belongs to."""
 
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,23 +16,32 @@ from tbshim._replica.source import Source
 _DISK_SECONDS = 10
 
 
-def adopt(folder: Path, runs: list[Identity], live_too: bool = False) -> list[str]:
-    """Give each stream that has no run the one that its writer would have had.
+class Adoption:
+    """Gives each stream that has no run the one that its writer would have had."""
 
-    Returns the streams that are left for their live writers to claim.
-    """
-    known = {s for run in runs if run.seat != COPY_SLOT for s in (*run.owners, *run.retired)}
-    sources = [Source(folder, s, lambda _: None) for s in streams_in(folder) if s not in known]
-    left = []
-    for source in sources:
-        source.refresh()
-    for source in sorted(sources, key=lambda source: source.setup.settings.get("time", 0)):
-        setup = source.setup
-        if source.is_live and not (live_too and setup.settings.get("mode") == "disabled"):
-            left.append(source.stream)
-        elif source.has_points or setup.arguments or setup.hparams or "has_run" in setup.settings:
-            registry.enrol(runs, source.stream, setup.settings)
-    return left
+    def __init__(self, folder: Path, runs: list[Identity], live_too: bool = False) -> None:
+        self.left_to_writers: list[str] = []
+        self.homes: dict[str, Path] = {}  # by id: the runs that another folder keeps
+        self.guests: list[Source] = []  # the streams of those runs
+        known = {s for run in runs if run.seat != COPY_SLOT for s in (*run.owners, *run.retired)}
+        sources = [Source(folder, s, lambda _: None) for s in streams_in(folder) if s not in known]
+        for source in sources:
+            source.refresh()
+            settings = source.setup.settings
+            home = Path(os.path.normpath(folder / settings.get("home", ".")))
+            is_kept_here = any(run.id == settings.get("run_id") and run.owners for run in runs)
+            if home != folder and streams_in(home) and not is_kept_here:
+                self.homes[settings["run_id"]] = home
+        for source in sorted(sources, key=lambda source: source.setup.settings.get("time", 0)):
+            setup = source.setup
+            if source.is_live and not (live_too and setup.settings.get("mode") == "disabled"):
+                self.left_to_writers.append(source.stream)
+            elif setup.settings.get("run_id") in self.homes:
+                self.guests.append(source)
+            elif (
+                source.has_points or setup.arguments or setup.hparams or "has_run" in setup.settings
+            ):
+                registry.enrol(runs, source.stream, setup.settings)
 
 
 def claim_for_writer(
@@ -63,9 +73,11 @@ def _claim(log_dir: str, stream: str, settings: Mapping[str, Any], reporter: Rep
         aside = (state / REGISTRY).replace(state / f"{REGISTRY}.unreadable")
         reporter.say(f"{error}; it is now {aside.name}, and a new W&B run starts")
     with registry.editing(state) as runs:
-        adopt(Path(log_dir), runs)
-        run = registry.enrol(runs, stream, settings, live_in=state)
-        asked = settings.get("slot", registry.MAIN_SLOT), settings.get("run_id") or run.id
-        if asked != (run.seat, run.id):
-            reporter.say(f"another writer is live, so this one has its own W&B run, {run.id}")
-        return Claim(state, run, reporter)
+        home = Adoption(Path(log_dir), runs).homes.get(settings.get("run_id", ""))
+        if home is None or os.path.dirname(stream):
+            run = registry.enrol(runs, stream, settings, live_in=state)
+            asked = settings.get("slot", registry.MAIN_SLOT), settings.get("run_id")
+            if asked[0] != run.seat or asked[1] not in (None, run.wandb_id):
+                reporter.say(f"another writer is live, so this one has its own W&B run, {run.id}")
+            return Claim(log_dir, state, run, reporter)
+    return _claim(str(home), os.path.relpath(Path(log_dir, stream), home), settings, reporter)

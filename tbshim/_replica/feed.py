@@ -96,6 +96,8 @@ class Feed:
         outbox, data = self._outbox, note.data
         if note.topic == "summary":
             values = data["values"] if data.get("by_program") else self._renamed(data["values"])
+            for name in data.get("removed", ()):
+                outbox.summary.pop(name, None)
             for name, value in values.items():
                 outbox.summary[name] = piece, value
                 outbox.new_in_summary.add(name)

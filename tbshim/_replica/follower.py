@@ -4,6 +4,7 @@ Live logging, a restart, a full queue, a dead core process and `tbshim sync` are
 """
 
 import heapq
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,12 +12,14 @@ from typing import Any
 from tbshim._base.guard import Reporter
 from tbshim._base.records import Piece
 from tbshim._base.worker import Flag
+from tbshim._events.appender import is_remote
 from tbshim._replica.feed import Feed, Outbox
 from tbshim._replica.ledger import Held
 from tbshim._replica.limits import fit
 from tbshim._replica.link import GaveUp, Link, Unreachable
 from tbshim._replica.registry import Claim
 from tbshim._replica.rows import Row, number_rows
+from tbshim._replica.source import Tail
 from tbshim._replica.streams import AnySource, Streams
 
 _BURST_POINTS, _BURST_BYTES = 2**15, 64 * 2**20
@@ -29,6 +32,7 @@ class Follower:
 
     def __init__(self, claim: Claim, streams: Streams, link: Link, reporter: Reporter) -> None:
         self.claim, self.streams, self.link = claim, streams, link
+        link.claim = claim
         self.closing = Flag()  # from now on, only an outage is worth waiting out
         self.expired = Flag()  # and now not even that
         self.waits_out_outages = True
@@ -45,6 +49,19 @@ class Follower:
         """How many points of a stream this follower has added to the run."""
         return self.held.points[stream] - (self._points_before or {}).get(stream, 0)
 
+    def add(self, path: str, tail: Tail) -> None:
+        owner = os.path.relpath(path, self.claim.log_dir)
+        if is_remote(path):
+            owner = tail.stream
+        self.streams.add_tail(owner, tail)
+        if owner not in self.claim.identity.owners:
+            self.claim.update(owners=[*self.claim.identity.owners, owner])
+
+    def remove(self, tail: Tail) -> None:
+        owners = self.claim.identity.owners
+        self.claim.update(owners=[o for o in owners if os.path.basename(o) != tail.stream])
+        self.streams.forget(tail.stream)
+
     def catch_up(self, idle_seconds: float) -> None:
         """Send the rows that are complete, and the others if nothing has come for so long."""
         self._retrying(lambda: self._catch_up(idle_seconds))
@@ -60,7 +77,6 @@ class Follower:
             if is_whole:
                 self._drain()
             self.link.finish(self.streams.exit_code())
-            self.claim.update(safe_step=self._next_step)
 
         self._retrying(finish)
         self._count(is_confirmed=True)
@@ -89,7 +105,7 @@ class Follower:
     def _connect(self) -> None:
         """Ask the run where it stands, and start every source again from what that covers."""
         config, _ = self.streams.config()
-        next_step = self.link.connect(self.claim, self.streams.settings(), config)
+        next_step = self.link.connect(self.streams.settings(), config)
         self.held = self.claim.ledger.rewind(next_step, self.streams.current_pass)
         self._outbox, self.feeds, self._changes = Outbox(), {}, -1
         self._next_step, self._next_check, self._last_piece = next_step, 0.0, time.monotonic()

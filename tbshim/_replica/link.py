@@ -15,14 +15,19 @@ class GaveUp(Exception):
     """Nothing more will reach this run."""
 
 
+class Cancelled(GaveUp):
+    """The program has started a run in the place of this one."""
+
+
 class Link(Protocol):
     """Any exception but GaveUp means that the run is to be dropped, and connected again."""
 
+    claim: Claim
     is_joined: bool  # the run is the program's
 
     def is_disabled(self) -> bool: ...
 
-    def connect(self, claim: Claim, settings: Mapping[str, Any], config: Mapping[str, Any]) -> int:
+    def connect(self, settings: Mapping[str, Any], config: Mapping[str, Any]) -> int:
         """Start or resume the run. Every row below the step returned is in it."""
 
     def next_step(self) -> int: ...
@@ -42,5 +47,8 @@ class Link(Protocol):
         """Raise for a fault that has raised nothing yet."""
 
     def finish(self, exit_code: int) -> None: ...
+
+    def confirm(self, claim: Claim) -> None:
+        """Once the run has been finished: note that it holds every row, if it does."""
 
     def drop(self, exit_code: int) -> None: ...

@@ -1,16 +1,19 @@
-"""Runs a follower in a thread of the process that writes its streams."""
+"""Runs a follower in a thread, for streams that are being written now."""
 
 import enum
+import os
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tbshim._base.guard import Reporter
 from tbshim._base.worker import Flag, Worker
 from tbshim._events.folders import find_runs
 from tbshim._replica.claims import claim_for_writer
 from tbshim._replica.follower import Follower
-from tbshim._replica.link import Link
-from tbshim._replica.registry import Identity
+from tbshim._replica.link import Cancelled, Link
+from tbshim._replica.registry import Claim
 from tbshim._replica.source import Tail
 from tbshim._replica.streams import Streams
 
@@ -32,46 +35,75 @@ class LinkState(enum.Enum):
 class LiveFollower:
     """Its methods only queue work, and any thread may call them."""
 
-    def __init__(self, log_dir: str, link: Link, reporter: Reporter, after: Flag | None) -> None:
+    def __init__(self, link: Link, reporter: Reporter, after: Flag | None, grace: float) -> None:
         self.state = LinkState.CONNECTING
-        self.started, self.closing, self.expired, self.ended = Flag(), Flag(), Flag(), Flag()
-        self._log_dir, self._link, self._reporter = log_dir, link, reporter
+        self.claimed, self.wanted, self.started = Flag(), Flag(), Flag()
+        self.closing, self.expired, self.ended = Flag(), Flag(), Flag()
+        self._link, self._reporter = link, reporter
+        self._start_at = time.monotonic() + grace  # unless the run is wanted sooner
         self._follower: Follower | None = None
-        self.identity: Identity | None = None
+        self._claim: Claim | None = None
         self._tails: list[Tail] = []
         self._worker = Worker(THREAD, self._give_up, self._tick)
         if after:  # the follower before this one may still hold the run
             self._worker.put(after.wait)
 
-    def add(self, tail: Tail) -> None:
-        self._worker.put(lambda: self._add(tail))
+    def add(self, log_dir: str, tail: Tail) -> None:
+        tail.is_followed = self.state not in (LinkState.DISABLED, LinkState.REFUSED)
+        self._worker.put(lambda: self._add(log_dir, tail))
+
+    def remove(self, tail: Tail) -> None:
+        """The stream goes to another run, with all its points."""
+        self._tails = [other for other in self._tails if other is not tail]
+        self._worker.put(lambda: self._remove(tail))
 
     def drain(self, done: Flag) -> None:
         self._worker.put(lambda: self._send(Follower.drain), done)
 
     def end(self) -> None:
+        self.closing.set()
         self._worker.put(self._end, self.ended)
 
-    def _add(self, tail: Tail) -> None:
+    def confirm(self) -> None:
+        """The program has finished its run."""
+        if (claim := self._claim) and self.state is LinkState.ENDED:
+            self._link.confirm(claim)
+
+    def names(self) -> dict[str, Any]:
+        """What makes a later stream continue the run."""
+        run = self._claim and self._claim.identity
+        return {"run_id": run.wandb_id, "project": run.project, "entity": run.entity} if run else {}
+
+    def _add(self, log_dir: str, tail: Tail) -> None:
         self._tails.append(tail)
         if self._link.is_disabled():
             self._stop(LinkState.DISABLED)
-            return
-        claim = claim_for_writer(self._log_dir, tail.stream, tail.setup.settings, self._reporter)
-        folder = Path(self._log_dir)
-        streams = Streams(folder, claim.identity, self._reporter, self._reporter.say)
-        follower = self._follower = Follower(claim, streams, self._link, self._reporter)
-        follower.closing, follower.expired = self.closing, self.expired
-        follower.on_connect = self._connected
-        streams.add_tail(tail.stream, tail)
-        if len(claim.identity.owners) > 1:
-            streams.find(find_runs(folder).get(folder, []))
+        elif self._follower:
+            self._follower.add(os.path.join(log_dir, tail.stream), tail)
+        elif self.state is LinkState.CONNECTING:
+            claim = claim_for_writer(log_dir, tail.stream, tail.setup.settings, self._reporter)
+            self._claim, home = claim, Path(claim.log_dir)
+            streams = Streams(home, claim.identity, self._reporter, self._reporter.say)
+            follower = self._follower = Follower(claim, streams, self._link, self._reporter)
+            follower.closing, follower.expired = self.closing, self.expired
+            follower.on_connect = self._connected
+            self.claimed.set()
+            follower.add(os.path.join(log_dir, tail.stream), tail)
+            if len(claim.identity.owners) > 1:
+                streams.find(find_runs(home).get(home, []))
+
+    def _remove(self, tail: Tail) -> None:
+        self._tails = [other for other in self._tails if other is not tail]
+        if self._follower:
+            self._follower.remove(tail)
 
     def _connected(self) -> None:
         self.state = LinkState.LIVE
         self.started.set()
 
     def _tick(self) -> float | None:
+        if self._follower and not self.wanted.is_set and time.monotonic() < self._start_at:
+            return 0.02
         self._send(lambda follower: follower.catch_up(_IDLE_SECONDS))
         return _POLL_SECONDS if self._follower else None
 
@@ -82,9 +114,12 @@ class LiveFollower:
 
     def _send(self, action: Callable[[Follower], None]) -> None:
         if follower := self._follower:
-            action(follower)
+            try:
+                action(follower)
+            except Cancelled:
+                return
             earlier = follower.held.points.keys() - {tail.stream for tail in self._tails}
-            if healed := sum(map(follower.sent, earlier)):
+            if self._tails and (healed := sum(map(follower.sent, earlier))):
                 self._tails[0].counts.healed = healed
                 self._reporter.once("healed", f"sent {healed:,} earlier points that the run lacked")
 
@@ -100,6 +135,6 @@ class LiveFollower:
         for tail in self._tails:
             tail.is_followed = False
         if follower:
-            self.identity = follower.claim.identity
             follower.claim.release()
+        self.claimed.set()
         self.started.set()

@@ -53,6 +53,13 @@ class Identity:
     exit_code: int | None = 0
     safe_step: int = 0
     offline_file: str | None = None
+    branched: list[str] = field(default_factory=list)
+    is_shared: bool = False
+    part_of: str | None = None
+
+    @property
+    def wandb_id(self) -> str:
+        return self.part_of or self.id
 
     def belongs_to(self, project: str | None, entity: str | None) -> bool:
         pairs = (self.project, project), (self.entity, entity)
@@ -62,8 +69,9 @@ class Identity:
 class Claim:
     """The sole right to feed a run. It is the lock on the run's ledger, so it dies with us."""
 
-    def __init__(self, folder: Path, identity: Identity, reporter: Reporter) -> None:
-        self.folder, self.identity, self._reporter = folder, identity, reporter
+    def __init__(self, log_dir: str, folder: Path, identity: Identity, reporter: Reporter) -> None:
+        self.log_dir, self.folder, self.identity = log_dir, folder, identity
+        self._reporter, self._seen = reporter, set(identity.owners)
         self._disk = Worker(REGISTRY, reporter.failure)
         self._open_ledger()
 
@@ -92,7 +100,8 @@ class Claim:
                 index = ids.index(in_place_of) if in_place_of in ids else len(ids)
                 stored = runs[index].owners if index < len(runs) else []
                 run = self.identity  # a writer without W&B may have been added meanwhile
-                run.owners += [s for s in stored if s not in (*run.owners, *run.retired)]
+                run.owners += [s for s in stored if s not in (*run.owners, *self._seen)]
+                self._seen.update(run.owners)
                 runs[index : index + 1] = [run]
         except (OSError, UnreadableRegistry) as error:
             self._reporter.failure(f"cannot update {self.folder / REGISTRY}", error)
@@ -134,10 +143,13 @@ def enrol(
         stored = [run for run in runs if run.id == run_id]
     else:
         run_id = new_run_id()
-        stored = [] if settings.get("resume") == "never" else [r for r in runs if r.seat == slot]
+        is_fresh = settings.get("resume") == "never" or "fork_from" in settings
+        stored = [] if is_fresh else [run for run in runs if run.seat == slot]
     project, entity = settings.get("project"), settings.get("entity")
     run = stored[-1] if stored and stored[-1].belongs_to(project, entity) else Identity(run_id)
     run.seat, run.project, run.entity = slot, project or run.project, entity or run.entity
+    if wanted != run.id and ("home" in settings or settings.get("mode") == "shared"):
+        run.part_of = wanted  # another process feeds the same run, with a ledger of its own
     for other in runs:
         other.owners = [owner for owner in other.owners if owner != stream]
     run.owners.append(stream)

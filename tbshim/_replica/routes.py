@@ -24,6 +24,7 @@ class Routes(dict[str, Route | None]):
         self.axes: dict[str, str] = settings.get("axes", {})
         self._exclude: list[str] = settings.get("exclude", [])
         self._rename: dict[str, str] = settings.get("rename", {})
+        self._prefix: str = settings.get("prefix", "")
         self._reserved = {*_WANDB_OWN_NAMES, STEP_AXIS, *self.axes.values()}
         self._held_back: list[str] = []
         self._reporter = reporter
@@ -37,7 +38,7 @@ class Routes(dict[str, Route | None]):
         return route
 
     def name_of(self, tag: str) -> str:
-        return self._rename.get(tag, tag)
+        return self._prefix + self._rename.get(tag, tag)
 
     def excludes(self, tag: str) -> bool:
         return any(_matches(tag, pattern) for pattern in self._exclude)

@@ -57,13 +57,14 @@ class Tail:
 
 class Source:
     def __init__(
-        self, folder: Path, stream: str, on_problem: Callable[[str], None], tail: Tail | None = None
+        self, folder: Path, owner: str, on_problem: Callable[[str], None], tail: Tail | None = None
     ) -> None:
-        self.stream, self.tail, self.setup = stream, tail, tail.setup if tail else Setup()
+        self.stream, self.tail = os.path.basename(owner), tail
+        self.setup = tail.setup if tail else Setup()
         self.indexed: dict[str, int] = {}  # by event file: how far the journal accounts for it
         self.has_points = False
         self.waits_for_events = False
-        self._path, self._on_problem = journal_path(folder, stream), on_problem
+        self._path, self._on_problem = journal_path(folder, owner), on_problem
         self._scan = JournalReader(self._path, on_problem)
         self._converter = Converter(Reporter())
         self.rewind()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tbshim._base.config import LABELS
+from tbshim._base.config import BRANCHES, LABELS
 from tbshim._base.guard import Reporter
 from tbshim._events.encoder import owner_of
 from tbshim._events.journal import journal_path
@@ -32,8 +32,11 @@ class Streams:
         self._journals: dict[str, Source] = {}
         self._bare: dict[str, BareFiles] = {}  # by the stream that they follow, or ""
 
-    def add_tail(self, stream: str, tail: Tail) -> None:
-        self._journals[stream] = Source(self._folder, stream, self._on_problem, tail)
+    def add_tail(self, owner: str, tail: Tail) -> None:
+        self._journals[owner] = Source(self._folder, owner, self._on_problem, tail)
+
+    def forget(self, stream: str) -> None:
+        self._journals = {k: v for k, v in self._journals.items() if v.stream != stream}
 
     def find(self, files: list[str]) -> None:
         """Look for what the run's owners have written. `files` are the folder's event files."""
@@ -47,7 +50,7 @@ class Streams:
         for stream, source in self._journals.items():
             source.waits_for_events = self.is_growing
             source.refresh()
-            if not (self.is_growing or source.is_live or source.setup.end):
+            if not (self.is_growing or source.is_live or source.setup.end or "/" in stream):
                 self._find_unindexed(source, [file for file in own if owner_of(file) == stream])
 
     def sources(self) -> list[AnySource]:
@@ -60,7 +63,7 @@ class Streams:
         return [source.tail for source in self._journals.values() if source.tail]
 
     def tail_of(self, stream: str) -> Tail | None:
-        return self._journals[stream].tail if stream in self._journals else None
+        return next((tail for tail in self.tails() if tail.stream == stream), None)
 
     def may_grow(self, source: AnySource) -> bool:
         return self.is_growing or (isinstance(source, Source) and source.tail is not None)
@@ -98,7 +101,13 @@ class Streams:
         settings: dict[str, Any] = {}
         for source in self.sources():
             settings = {k: v for k, v in settings.items() if k in LABELS} | source.setup.settings
-        live = [tail.stream for tail in self.tails()]
+        live = [owner for owner, source in self._journals.items() if source.tail]
+        owners = [owner for owner in self.run.owners if owner in self._journals]
+        branches = [_branch_of(self._journals[owner].setup.settings) for owner in owners]
+        if new := [name for name in branches if name and name not in self.run.branched]:
+            heirs = owners[branches.index(new[-1]) :]
+            given = self._journals[heirs[0]].setup.settings
+            settings["branch"] = new[-1], {name: given.get(name) for name in BRANCHES}, heirs
         return {"default_name": self.default_name} | settings | {"live": live}
 
     def config(self, is_joined: bool = False) -> tuple[dict[str, Any], set[str]]:
@@ -147,3 +156,9 @@ class Streams:
         if after not in self._bare:
             self._bare[after] = BareFiles(self._folder, settings, self._on_problem)
         self._bare[after].starts |= starts
+
+
+def _branch_of(settings: dict[str, Any]) -> str | None:
+    """Names a rewind or a fork. All the writers of a process ask for the same one."""
+    moment = settings.get("resume_from") or settings.get("fork_from")
+    return moment and f"{settings['process']} {moment}"

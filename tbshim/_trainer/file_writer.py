@@ -15,12 +15,15 @@ _SETTINGS_PLUGINS = ("text", "hparams", "custom_scalars")
 
 
 class QueueingFileWriter(FileWriter):
+    """It does not hold its writer, so a writer that the program drops is seen to be gone."""
+
     def __init__(self, owner: Any, to_wandb: bool, folder: str = "") -> None:
         self.cfg, self._tbshim_reporter = owner.cfg, owner._tbshim_reporter
-        self._owner, self._to_wandb, self._folder = owner, to_wandb, folder
+        self._session, self._hold, self._log_dir = owner._session, owner._hold, owner.log_dir
+        self._to_wandb, self._folder = to_wandb, folder
 
     def get_logdir(self) -> str:
-        return str(self._owner.log_dir)
+        return str(self._log_dir)
 
     @try_catch_guard
     def add_event(self, event: Any, step: Any = None, walltime: float | None = None) -> None:
@@ -30,17 +33,18 @@ class QueueingFileWriter(FileWriter):
     def add_summary(self, summary: Any, global_step: Any = None, walltime: Any = None) -> None:
         self._submit(Event(summary=summary), global_step, walltime)
 
+    @try_catch_guard
     def flush(self) -> None:
-        self._owner.flush()
+        if self._session:
+            self._session.flush()
 
-    def close(self) -> None:
-        self._owner.flush()
+    close = flush
 
     def reopen(self) -> None:
         """Nothing to do: a closed writer reopens on its next call."""
 
     def _submit(self, event: Any, step: Any, walltime: float | None) -> None:
-        session, values = self._owner._logs(), event.summary.value
+        session, values = self._session, event.summary.value
         if session is None:
             return
         event.wall_time = time.time() if walltime is None else walltime

@@ -1,9 +1,10 @@
-"""Closes every writer when the program ends, with the status that the program ends with."""
+"""Ends every writer's run when the program ends, with the status that is that run's own."""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  wandb needs it, and it cannot be imported at exit
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -14,21 +15,48 @@ from tbshim._base.worker import exiting
 
 
 class Session(Protocol):
-    def begin_close(self, exit_code: int, *, is_last: bool) -> None: ...
+    log_dir: str
+
+    def is_held(self) -> bool: ...
+    def begin_close(self, exit_code: int, *, is_last: bool = False) -> None: ...
     def wait_closed(self) -> None: ...
     def release_stuck_core(self) -> None: ...
     def disown(self) -> None: ...
 
 
 lock = threading.RLock()  # a signal handler may log while its thread holds it
+sessions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # oldest first
+_superseded: set[Session] = set()
+_fatal_exit: SystemExit | None = None
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-_requested_exit: SystemExit | None = None
+
+class _WatchedExit(SystemExit):
+    """Python shows its exit status to no exit handler, but it does read `code` on its way out."""
+
+    @property
+    def code(self) -> Any:
+        global _fatal_exit
+        reader = sys._getframe().f_back
+        if reader is None or reader.f_globals.get("__name__") == "multiprocessing.process":
+            _fatal_exit = self  # its context keeps a failed trial's writer alive
+        return self.args[0] if self.args else None
+
+    @code.setter
+    def code(self, status: Any) -> None:
+        self.args = (status,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SystemExit, self.args
 
 
-def close_at_exit(session: Session) -> None:
-    _sessions.add(session)
+def register(session: Session) -> None:
+    """A writer that was dropped before one on another folder is built was a trial that is over."""
     _install_hooks()
+    for other in list(sessions):
+        if other.log_dir != session.log_dir and not other.is_held() and other not in _superseded:
+            _superseded.add(other)
+            other.begin_close(0)
+    sessions[session] = None
 
 
 def exit_code_of(error: BaseException | None) -> int:
@@ -41,15 +69,15 @@ def exit_code_of(error: BaseException | None) -> int:
 def _install_hooks() -> None:
     original_exit = sys.exit
 
-    # Python shows its exit status to no exit handler. wandb wraps sys.exit for the same reason.
     @functools.wraps(original_exit)
-    def exit_and_remember(status: Any = None, /) -> NoReturn:
-        global _requested_exit
-        if threading.current_thread() is threading.main_thread():
-            _requested_exit = SystemExit(status)
-        original_exit(status)
+    def exit_watched(status: Any = None, /) -> NoReturn:
+        if threading.current_thread() is not threading.main_thread():
+            original_exit(status)
+        with contextlib.suppress(SystemExit):  # it may be someone else's patch
+            original_exit(status)
+        raise _WatchedExit(*() if status is None else (status,))
 
-    sys.exit = exit_and_remember
+    sys.exit = exit_watched
     atexit.register(_last_call)
     # This hook runs before wandb's exit handler ends the core process, and, unlike atexit, it
     # also runs in the children of multiprocessing. It refuses once shutdown has begun.
@@ -66,7 +94,7 @@ def _when_main_thread_ends() -> None:
 
 def _last_call() -> None:
     _close_all()
-    for session in list(_sessions):
+    for session in list(sessions):
         session.release_stuck_core()
     if isinstance(_uncaught(), KeyboardInterrupt):
         # After Ctrl-C, Python ends by SIGINT unless a later `exec` has succeeded, and wandb's
@@ -80,19 +108,25 @@ def _uncaught() -> BaseException | None:
 
 
 def _close_all() -> None:
-    sessions = list(_sessions)
-    for session in sessions:
-        session.begin_close(exit_code_of(_uncaught() or _requested_exit), is_last=True)
-    for session in sessions:
+    """A failure is that of the writers that the program, or its exception, still holds."""
+    if (exit_code := exit_code_of(_uncaught() or _fatal_exit)) and len(sessions) > 1:
+        gc.collect()
+    closing = list(sessions)
+    held = [session for session in closing if session.is_held()]
+    failed = held or ([] if _superseded else closing)
+    for session in reversed(closing):
+        session.begin_close(exit_code if session in failed else 0, is_last=True)
+    for session in closing:
         session.wait_closed()
 
 
 def _disown_in_child() -> None:
     global lock
     lock = threading.RLock()
-    for session in list(_sessions):
+    for session in list(sessions):
         session.disown()
-    _sessions.clear()
+    sessions.clear()
+    _superseded.clear()
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,6 +1,7 @@
 """Gives a writer's calls their positions in its stream, for the disk and the follower alike."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from tbshim._base.counts import Counts
@@ -13,19 +14,25 @@ from tbshim._replica.routes import STEP_AXIS, Routes
 from tbshim._replica.source import Tail
 
 _FLOAT32_EXACT, _FLOAT32_MAX = 2**24, 3.4e38
+_FIRST_START_ONLY = ("resume", "resume_from", "fork_from")
 
 
 class Recorder:
     """Only the dispatcher's thread calls it. A stream is a writer's calls for one run."""
 
     def __init__(
-        self, writer_id: str, opening: list[Note], appender: Appender | None, reporter: Reporter
+        self,
+        writer_id: str,
+        opening: list[Note],
+        appender: Appender | None,
+        on_batch: Callable[[Batch], None],
+        reporter: Reporter,
     ) -> None:
         self.counts = Counts()  # for W&B
         self.tail: Tail | None = None
         self.bytes_taken = self.unrecorded = 0
         self._writer_id, self._opening, self._streams = writer_id, opening, 0
-        self._appender, self._reporter = appender, reporter
+        self._appender, self._on_batch, self._reporter = appender, on_batch, reporter
         self._routes, self._converter = Routes(opening[0].data, reporter), Converter(reporter)
         self._converter.argument_tags = set()
         self._for_disk: list[Entry] = []
@@ -41,6 +48,8 @@ class Recorder:
             self._take_note(batch.values[0], batch.walltimes[0], size)
             return
         self._fill_in_steps(batch, to_wandb)
+        if batch.form is not Form.NEW_FILE:
+            self._on_batch(batch)
         if batch.form in SCALAR_FORMS:
             self._add_scalars(batch, to_wandb)
         elif batch.form is Form.EVENT and batch.values[0].summary.value:
@@ -60,7 +69,8 @@ class Recorder:
             self.tail.is_followed = self._opening[0].data["mode"] != "disabled"
             for note in (*self._opening, Note("settings", {"time": time.time()})):
                 self._add_note(note)
-            self._opening[0] = Note("settings", self._opening[0].data | {"resume": "allow"})
+            later = {k: v for k, v in self._opening[0].data.items() if k not in _FIRST_START_ONLY}
+            self._opening[0] = Note("settings", later)
         return self.tail
 
     def publish(self) -> None:

@@ -1,12 +1,15 @@
 """The life of one writer: opening, finding its run, flushing, closing within a deadline."""
 
+import contextlib
 import enum
 import math
 import os
 import secrets
 import shlex
+import sys
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tbshim._base import records
@@ -20,6 +23,7 @@ from tbshim._trainer import process
 from tbshim._trainer.dispatch import SLOTS, Kind, dispatcher, inbox
 from tbshim._trainer.opening import opening_notes
 from tbshim._trainer.recorder import Recorder
+from tbshim._trainer.trackers import OtherTracker
 
 if TYPE_CHECKING:
     from tbshim._wandb.ownership import Share
@@ -41,31 +45,48 @@ class Session:
     """No worker takes `process.lock`, and nothing waits or logs while it is held."""
 
     def __init__(
-        self, cfg: WandBConfig, log_dir: str, suffix: str, flush_secs: float, reporter: Reporter
+        self,
+        cfg: WandBConfig,
+        log_dir: str,
+        suffix: str,
+        flush_secs: float,
+        reporter: Reporter,
+        holder: object,
     ) -> None:
         self.log_dir = log_dir if is_remote(log_dir) else os.path.abspath(log_dir)
         self.room = 0  # how long the fast path may make the inbox; 0 sends calls to `submit`
         self.reporter, self.state, self._timeout = reporter, State.CLOSED, cfg.close_timeout
-        self.options: dict[str, Any] = {}
-        if cfg.mode != "disabled":
+        self.options: dict[str, Any] = {"mode": "disabled"}
+        self._ownership: Any = None
+        self.uses_wandb = cfg.mode != "disabled"
+        if self.uses_wandb:
             # Imported here and now: not on other ranks, and not in a thread, where it would
             # fail at exit and could deadlock a forked child.
-            from tbshim._wandb import ownership, sdk  # noqa: F401
+            from tbshim._wandb import ownership, sdk
 
+            self._ownership = ownership
             self.options = sdk.options_for(cfg, reporter)
         writer_id, opening = secrets.token_hex(4), opening_notes(cfg, self.log_dir, reporter)
+        names = {"project": cfg.project, "entity": cfg.entity, "run_id": cfg.run_id}
+        self.names = {k: v for k, v in (names | {"slot": opening[0].data.get("slot")}).items() if v}
         self._files = None
         if cfg.with_tensorboard:
             self._files = Appender(self.log_dir, writer_id, suffix, flush_secs, reporter)
-        self.recorder = Recorder(writer_id, opening, self._files, reporter)
+        self._tracker = OtherTracker(self.log_dir, reporter)
+        self.recorder = Recorder(writer_id, opening, self._files, self._tracker.offer, reporter)
         self.share: Share | None = None  # the latest one
+        self.follows_programs_finish = False
         self._has_run = self._wants_run = self._timed_out = False
+        self._holder, self._openings = weakref.ref(holder), 0
         self._early_tags: set[str] = set()
         self._media_bytes = self._overflowed = 0
         self._slow_flush: Flag | None = None
+        self._endings: list[Flag] = []  # of the runs that this writer was the last to leave
         self._closing: tuple[list[Flag], float] | None = None
-        process.close_at_exit(self)
+        process.register(self)
         self._open()
+        if self._ownership:
+            self._ownership.expect(self)
 
     def submit(
         self, kind: Kind, tag: str, value: Any, step: Any, walltime: float, early: bool = False
@@ -90,9 +111,8 @@ class Session:
             self.reporter.raise_worker_error()
 
     def note(self, note: Note, early: bool = False, size: int = 0) -> None:
-        self.submit(
-            Kind(self.recorder, Form.NOTE, size=size), note.topic, note, 0, time.time(), early
-        )
+        kind = Kind(self.recorder, Form.NOTE, size=size)
+        self.submit(kind, note.topic, note, 0, time.time(), early)
 
     def describe(self, note: Note) -> None:
         """Queue a note of our own, which starts nothing and always fits."""
@@ -105,55 +125,48 @@ class Session:
 
     def flush(self) -> None:
         if self._files and self.state is State.OPEN:
-            done, earlier = self._flush_files(), self._slow_flush
-            # While the disk hangs, only the first flush waits for it.
-            if (earlier is None or earlier.is_set) and not done.wait(_FLUSH_SECONDS):
-                self._slow_flush = done
-                self.reporter.once("flush", f"event files took over {_FLUSH_SECONDS} s to flush")
+            self._wait_for_files()
         self.reporter.raise_worker_error()
 
-    def wait_for_run(self) -> Any:
-        if self.options and self.state is State.OPEN:
-            with process.lock:
-                self._find_run()
-            if self.share:
-                self.share.follower.started.wait(min(_RUN_START_SECONDS, self._timeout))
-        return self.share.link.last_run if self.share else None
+    def close(self) -> None:
+        """A writer that has reopened is taken to call this as a flush, so its run stays open."""
+        if self._openings < 2:
+            self.finish(0)
+        elif self.state is State.OPEN:
+            self.state, self.room = State.CLOSED, 0
+            self._wait_for_files()
+
+    def finish(self, exit_code: int) -> None:
+        self.begin_close(exit_code)
+        self.wait_closed()
 
     def end_stream(self, exit_code: int) -> None:
         """The program has finished the run. The event files go on."""
-        self.begin_close(exit_code, files_too=False)
+        self.begin_close(exit_code, is_last=True, files_too=False)
+        self.follows_programs_finish = True
         self.wait_closed()
 
-    def begin_close(self, exit_code: int, files_too: bool = True, is_last: bool = False) -> None:
+    def begin_close(self, exit_code: int, is_last: bool = False, files_too: bool = True) -> None:
         """A run of the program's is fed until the program ends it, or itself ends."""
         if self.state is State.DISOWNED:
             return
         with process.lock:
-            # Another thread's call may have slipped in behind the last close.
-            slipped = self.state is State.CLOSED and not (self._closing or self._timed_out)
-            if self._wants_run or (slipped and (self.recorder.tail or self._waiting_points())):
+            if self._ownership:
+                self._ownership.stop_expecting(self)
+            if self._wants_run or self._has_stragglers():
                 self._find_run()
-            if self.state is State.CLOSED and not self._has_run:
+            if self.state is State.CLOSED and not (self._has_run or self in dispatcher.users):
                 return
-            share, done = self.share if self._has_run else None, [Flag()]
             self.room, self.state = 0, State.CLOSED if files_too else self.state
-            if share and share.is_programs and files_too and not is_last:
-                self._task(lambda: share.follower.drain(done[0]))
+            if self._has_run and self.share and self.share.is_programs and not is_last:
+                done = self._drain(self.share)
             else:
-                # A signal handler may log between any two of these lines.
-                self._wants_run, done = False, [share.follower.ended] if share else []
-                self.describe(Note("end", {"exit_code": exit_code, "time": time.time()}))
-                if share:
-                    share.end()
-                    share.follower.closing.set()
-                    self._task(share.follower.end)
-                dispatcher.users.discard(self)
-                self._has_run, self.room = False, 0
-                if self.state is State.OPEN:
-                    dispatcher.serve(self)
+                done = self._leave_run(Note("end", {"exit_code": exit_code, "time": time.time()}))
+            fed = Flag()
+            self._task(lambda: self._tracker.flush(fed))
             dispatcher.tensor_deadline = time.monotonic() + self._timeout / 2
-            self._closing = [self._flush_files(), *done], time.monotonic() + self._timeout * 0.95
+            flags = [self._flush_files(), done, fed, *self._endings]
+            self._closing = flags, time.monotonic() + self._timeout * 0.95
 
     def wait_closed(self) -> None:
         if not (closing := self._closing) or self.state is State.DISOWNED:
@@ -163,10 +176,33 @@ class Session:
         if self._closing is closing:
             self._closing, self._timed_out = None, not all(finished)
             dispatcher.tensor_deadline = math.inf
-            if self.share and not self._has_run:
+            if self.share and not self.share.writers:
                 self.share.follower.expired.set()
                 self.share.let_go()
             self._report_losses()
+
+    @contextlib.contextmanager
+    def changing_run(self, keeps_points: bool) -> Iterator[None]:
+        """Leave the run, and afterwards find one anew. Calls that come meanwhile just queue."""
+        with process.lock:
+            end = Note("end", {"exit_code": 0, "time": time.time()})
+            self._leave_run(None if keeps_points else end)
+            self._has_run = True
+        try:
+            yield
+        finally:
+            with process.lock:
+                self._has_run, self.share = False, None
+                self._find_run()
+
+    def wait_for_run(self) -> Any:
+        if self.uses_wandb and self.state is State.OPEN:
+            with process.lock:
+                self._find_run()
+            if share := self.share:
+                share.follower.wanted.set()
+                share.follower.started.wait(min(_RUN_START_SECONDS, self._timeout))
+        return self.share.link.last_run if self.share and self.uses_wandb else None
 
     def stats(self) -> dict[str, dict[str, Any]]:
         waiting, lost = self._waiting_points(), self._overflowed + self.recorder.unrecorded
@@ -176,12 +212,23 @@ class Session:
             state = "retrying" if files.is_failing else state
             stats["tensorboard"] = files.counts.stats(state, waiting, lost)
         state = self.share.follower.state.value if self.share else "waiting"
-        if self.state is not State.OPEN and not self._timed_out and state in ("waiting", "running"):
-            state = "closed"
-        if self.options and state != "disabled":
+        is_fed = self._has_run and not (self.share and self.share.is_programs)
+        if state in ("waiting", "running") and not (self.state is State.OPEN or is_fed):
+            state = state if self._timed_out else "closed"
+        if self.uses_wandb and state != "disabled":
             in_doubt = self._timed_out or state == "failed"
             stats["wandb"] = self.recorder.counts.stats(state, waiting, lost, in_doubt)
         return stats
+
+    def is_held(self) -> bool:
+        """Whether the program can still call the writer."""
+        return self._holder() is not None
+
+    def is_second(self) -> bool:
+        """Whether a writer on another folder was built first, and has yet to log."""
+        earlier = (sessions := list(process.sessions))[: sessions.index(self)]
+        idle = (s for s in earlier if s.state is State.OPEN and s.is_held() and not s.share)
+        return any(session.log_dir != self.log_dir for session in idle)
 
     def release_stuck_core(self) -> None:
         if self.share and self._timed_out and not self.share.follower.ended.is_set:
@@ -192,25 +239,62 @@ class Session:
 
     def _open(self) -> None:
         if self.state is State.CLOSED:
-            self.state = State.OPEN
+            self.state, self._openings = State.OPEN, self._openings + 1
             inbox.extend((Kind(self.recorder, Form.NEW_FILE, to_wandb=False), "", None, 0, 0.0))
             dispatcher.serve(self)
 
     def _find_run(self) -> None:
         if not self._has_run:
-            self._has_run, earlier = True, self.share and self.share.follower.identity
+            self._has_run, earlier = True, self.share and self.share.follower.names()
             dispatcher.serve(self)
-            self.describe(Note("settings", {"has_run": True}))
-            if earlier:
-                names = {"run_id": earlier.id, "project": earlier.project, "entity": earlier.entity}
-                self.describe(Note("settings", names))
-            if self.options:
-                from tbshim._wandb.ownership import Share
+            self.describe(Note("settings", {"has_run": True, **(earlier or {})}))
+            # Without W&B, a disabled run of the program's still says what a later sync is to make.
+            run = getattr(sys.modules.get("wandb"), "run", None)
+            if self.uses_wandb or getattr(run, "disabled", False):
+                from tbshim._wandb.ownership import share_for
 
-                share = self.share = Share(self)
-                self._task(lambda: share.follower.add(self.recorder.open_stream()))
+                share = self.share = share_for(self)
+                self._task(lambda: share.follower.add(self.log_dir, self.recorder.open_stream()))
         if self.state is State.OPEN and self.reporter.guarded:  # else calls look for errors
             self.room = records.MAX_QUEUED_POINTS * SLOTS
+
+    def _leave_run(self, end: Note | None) -> Flag:
+        """Without an `end`, the stream goes on, and the run is no longer to have it."""
+        # A signal handler may log between any two of these lines.
+        self._wants_run, share, done = False, self.share if self._has_run else None, Flag()
+        if share:
+            share.dismiss(self)
+        if end:
+            self.describe(end)
+        elif share:
+            self._task(lambda: share.follower.remove(self.recorder.open_stream()))
+        if share and share.writers:
+            done = self._drain(share)
+        elif share:
+            done = share.follower.ended
+            self._endings = [flag for flag in self._endings if not flag.is_set] + [done]
+            self._task(share.follower.end)
+        else:
+            done.set()
+        dispatcher.users.discard(self)
+        self._has_run, self.room = False, 0
+        if self.state is State.OPEN:
+            dispatcher.serve(self)
+        return done
+
+    def _drain(self, share: "Share") -> Flag:
+        done = Flag()
+        if self in share.writers:  # a row that the program has begun goes too
+            self.describe(Note("log", {"values": {}, "step": None, "commit": True}))
+        self._task(lambda: share.follower.drain(done))
+        return done
+
+    def _wait_for_files(self) -> None:
+        done, earlier = self._flush_files(), self._slow_flush
+        # While the disk hangs, only the first flush waits for it.
+        if (earlier is None or earlier.is_set) and not done.wait(_FLUSH_SECONDS):
+            self._slow_flush = done
+            self.reporter.once("flush", f"event files took over {_FLUSH_SECONDS} s to flush")
 
     def _flush_files(self) -> Flag:
         done, files = Flag(), self._files
@@ -220,6 +304,12 @@ class Session:
     def _task(self, task: Callable[[], None]) -> None:
         inbox.extend((Kind(self.recorder, Form.TASK), "", task, 0, 0.0))
         dispatcher.wake()
+
+    def _has_stragglers(self) -> bool:
+        """Whether another thread's call slipped in behind the last close."""
+        if self in dispatcher.users or self._closing or self._timed_out:
+            return False
+        return bool(self.recorder.tail or self._waiting_points())
 
     def _waiting_points(self) -> int:
         return sum(k.recorder is self.recorder and k.form in _POINT_FORMS for k in inbox[::SLOTS])

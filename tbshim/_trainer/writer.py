@@ -29,6 +29,10 @@ from tbshim._trainer.session import DISABLED, Session
 from tbshim._trainer.tensors import as_number, as_step, mean_of, widened
 
 
+class _Hold:
+    """Lives as long as the program has a writer, a view of it or its file writer."""
+
+
 class SummaryWriter(TorchSummaryWriter):
     """Torch's SummaryWriter, which also logs to W&B. No call waits for an output.
 
@@ -59,16 +63,17 @@ class SummaryWriter(TorchSummaryWriter):
             settings = dataclasses.replace(settings, wandb_dir=settings.local_dir)
         self._tbshim_reporter = Reporter(settings.try_catch_guard)
         self._session: Session | None = None
-        self._is_copy = False
+        self._is_copy, self._hold = False, _Hold()
+        log_dir = self.log_dir = log_dir or settings.local_dir
         self._bind(to_wandb=True)
-        log_dir = log_dir or settings.local_dir
         super().__init__(log_dir, comment, purge_step, max_queue, flush_secs, filename_suffix)
         if logs_on_this_rank(settings):
+            folder, reporter = str(self.log_dir), self._tbshim_reporter
             self._session = Session(
-                settings, str(self.log_dir), filename_suffix, flush_secs, self._tbshim_reporter
+                settings, folder, filename_suffix, flush_secs, reporter, self._hold
             )
-            self._bind(to_wandb=True)
-            self._get_file_writer()
+        self._bind(to_wandb=True)
+        if self._session:
             self._begin_event_file()
 
     def add_scalar(
@@ -172,7 +177,7 @@ class SummaryWriter(TorchSummaryWriter):
         try:
             check_table(mat.shape)
         except PastLimit as error:
-            if session.options and self._to_wandb:
+            if session.uses_wandb and self._to_wandb:
                 self._tbshim_reporter.failure(f"{tag!r} is left out of W&B", error)
             return
         labels = metadata.tolist() if hasattr(metadata, "tolist") else metadata
@@ -254,12 +259,15 @@ class SummaryWriter(TorchSummaryWriter):
     def finish(self, exit_code: int = 0) -> None:
         """Close, within `close_timeout`. A code other than 0 marks the W&B run as failed."""
         if self._session and self._to_wandb:
-            self._session.begin_close(int(exit_code))
-            self._session.wait_closed()
+            self._session.finish(int(exit_code))
         self.flush()
 
+    @try_catch_guard
     def close(self) -> None:
-        self.finish()
+        """As `finish()`; but once the writer has reopened, it waits for the event files alone."""
+        if self._session and self._to_wandb:
+            self._session.close()
+        self.flush()
 
     @try_catch_guard
     def stats(self) -> dict[str, dict[str, Any]]:
@@ -288,7 +296,6 @@ class SummaryWriter(TorchSummaryWriter):
         # One fork rebinds `add_scalar` on the instance, and that binding points to us.
         vars(view).update({k: v for k, v in vars(self).items() if not k.startswith("add_")})
         view._bind(to_wandb=False)
-        view._get_file_writer()
         return view
 
     def __exit__(self, exc_type: object, exc_val: BaseException | None, exc_tb: object) -> None:
@@ -305,8 +312,8 @@ class SummaryWriter(TorchSummaryWriter):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, cfg=WandBConfig(), _session=None, _tbshim_reporter=Reporter())
+        self._hold = _Hold()
         self._bind(to_wandb=True)
-        self._get_file_writer()
 
     def __deepcopy__(self, memo: object) -> "SummaryWriter":
         return self
@@ -325,6 +332,7 @@ class SummaryWriter(TorchSummaryWriter):
         if session := self._session:
             self._kinds = {f: Kind(session.recorder, f, "", to_wandb) for f in SCALAR_FORMS}
             self._scalar = self._kinds[Form.SCALAR]
+        self._get_file_writer()
 
     def _note(self, topic: str, data: dict[str, Any], early: bool = False, size: int = 0) -> None:
         if self._session and self._to_wandb:

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import shlex
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,8 @@ import wandb
 
 from tbshim._base.config import LABELS
 from tbshim._base.guard import Reporter
-from tbshim._replica.link import GaveUp, Unreachable
+from tbshim._base.worker import Flag
+from tbshim._replica.link import Cancelled, GaveUp, Unreachable
 from tbshim._replica.registry import Claim, new_run_id
 from tbshim._replica.routes import STEP_AXIS
 from tbshim._replica.rows import Row
@@ -23,29 +26,62 @@ from tbshim._wandb.media import built
 class WandbLink:
     """See `Link`. With `joined`, it feeds that run of the program's, and never ends it."""
 
+    claim: Claim
+    _uploads: sdk.UploadWatch
+
     def __init__(
         self, options: dict[str, Any], reporter: Reporter, joined: wandb.Run | None = None
     ) -> None:
         self.run, self.last_run, self.is_joined = joined, joined, joined is not None
         self.on_start: Callable[[wandb.Run], None] = lambda run: None
         self._options, self._reporter = dict(options), reporter
-        self._has_connected = False
+        self._has_connected = self._is_cancelled = False
+        self._changing = threading.RLock()  # the run is being started, dropped or handed over
+        self._failed = Flag()
         # What the program has defined so far cannot be read, but it wins over any glob.
-        self._as_globs = bool(joined and joined._telemetry_obj.feature.metric)
+        self._as_globs = bool(
+            joined and not joined.disabled and joined._telemetry_obj.feature.metric
+        )
 
     def is_disabled(self) -> bool:
-        return not self.is_joined and sdk.mode_of(self._options) == "disabled"
+        return sdk.mode_of(self._options) == "disabled"
 
-    def connect(self, claim: Claim, settings: Mapping[str, Any], config: Mapping[str, Any]) -> int:
+    def target(self) -> dict[str, Any]:
+        """Which run this is, as far as that is known."""
+        target = {"base_url": wandb.setup().settings.base_url} | self._options
+        if run := hasattr(self, "claim") and self.claim.identity:
+            target |= {"run_id": run.wandb_id, "project": run.project, "entity": run.entity}
+        return target
+
+    def give_up_ownership(self, seconds: float) -> wandb.Run | None:
+        """Wait for a run that works, and never end it. None if there is none."""
+        deadline = time.monotonic() + seconds
+        while True:
+            with self._changing:
+                if self.run and self._has_connected and not self._uploads.failure():
+                    self.is_joined = True
+                    return self.run
+            if self._failed.wait(0.02) or self.is_disabled() or time.monotonic() > deadline:
+                return None
+
+    def cancel(self) -> wandb.Run | None:
+        """Start no run from now on. Returns the one that has been started."""
+        with self._changing:
+            self._is_cancelled = self.last_run is None
+            return self.last_run
+
+    def connect(self, settings: Mapping[str, Any], config: Mapping[str, Any]) -> int:
         labels = {name: settings[name] for name in LABELS if name in settings}
-        if self.run is None:
-            self.run = self.last_run = self._start(claim, settings, labels, config)
-            self.is_joined = False
-            self.on_start(self.run)
-        run, identity = self.run, claim.identity
+        claim, identity = self.claim, self.claim.identity
+        name, branch, heirs = settings.get("branch", ("", {}, []))
+        run = self._run = self.run or self._start(settings, labels, branch, config)
+        if branch:  # W&B has cut the run there, and what the earlier writers logged is to stay cut
+            claim.retire_all_but(heirs, branched=[*identity.branched, name])
         is_first_sight = self.is_joined and not self._has_connected  # the program may have logged
         next_step = sdk.starting_step(run) if is_first_sight else sdk.next_step(run)
-        if run.offline and identity.offline_file is None:  # last fed online: only W&B knows better
+        self._is_shared = run.settings.mode == "shared"
+        # A shared run has no step to ask for. Of one last fed online, only W&B knows better.
+        if self._is_shared or (run.offline and identity.offline_file is None):
             next_step = max(next_step, claim.ledger.next_step())
         elif run.offline and identity.offline_file:
             path = Path(os.path.normpath(claim.folder / identity.offline_file))
@@ -53,10 +89,10 @@ class WandbLink:
         changes: dict[str, Any] = {"url": run.url, "labels": labels} if not run.offline else {}
         changes |= {"project": run.project, "entity": run.entity or None, "name": run.name}
         file = os.path.relpath(run.settings.sync_file, claim.folder) if run.offline else None
-        claim.update(**changes, safe_step=next_step, offline_file=file)
+        claim.update(**changes, safe_step=next_step, offline_file=file, is_shared=self._is_shared)
         self._axes = Axes(run, self._as_globs, self._reporter)
         self._uploads = sdk.UploadWatch(run)
-        self._run, self._has_connected = run, True
+        self._has_connected, self._next_step = True, next_step
         return next_step
 
     def next_step(self) -> int:
@@ -69,17 +105,18 @@ class WandbLink:
 
     def log(self, row: Row) -> dict[str, Exception]:
         position, failures = {STEP_AXIS: row.step, "_timestamp": row.walltime}, {}
+        step, self._next_step = None if self._is_shared else row.number, row.number + 1
         try:
             values = {name: built(value) for name, value in row.values.items()}
-            self._run.log(values | position, step=row.number, commit=True)
+            self._run.log(values | position, step=step, commit=True)
         except Exception:
             # One bad value fails a whole row. If the run is at fault, the last line raises.
             for name, value in row.values.items():
                 try:
-                    self._run.log({name: built(value)}, step=row.number, commit=False)
+                    self._run.log({name: built(value)}, step=step, commit=False)
                 except Exception as error:
                     failures[name] = error
-            self._run.log(position, step=row.number, commit=True)
+            self._run.log(position, step=step, commit=True)
         return failures
 
     def update(self, part: str, values: Mapping[str, Any], overwrite: bool) -> None:
@@ -111,13 +148,21 @@ class WandbLink:
         if failure := self._uploads.failure():
             # Starting the program's run again would break the program's calls on it.
             raise GaveUp(failure) if self.is_joined else Unreachable(failure)
-        self._run._is_finished |= not self.is_joined
+        if not self.is_joined:
+            self._run._is_finished = True
+            self.confirm(self.claim)
+
+    def confirm(self, claim: Claim) -> None:
+        if not (self._uploads.failure() or self._run._finish_timed_out):
+            claim.update(safe_step=self._next_step)
 
     def drop(self, exit_code: int) -> None:
-        if (run := self.run) and not (self.is_joined and sdk.is_alive(run)):
+        with self._changing:
+            if (run := self.run) is None or (self.is_joined and sdk.is_alive(run)):
+                return
             self.run = None
-            with contextlib.suppress(Exception):
-                sdk.finish(run, exit_code)
+        with contextlib.suppress(Exception):
+            sdk.finish(run, exit_code)
 
     @contextlib.contextmanager
     def _costing_itself(self, what: str) -> Iterator[None]:
@@ -129,14 +174,14 @@ class WandbLink:
             self._reporter.failure(f"{what} is left out of W&B", error)
 
     def _start(
-        self, claim: Claim, settings: Mapping[str, Any], labels: dict[str, Any], config: Any
+        self, settings: Mapping[str, Any], labels: Any, branch: dict[str, Any], config: Any
     ) -> wandb.Run:
-        identity, options = claim.identity, self._options
+        claim, identity, options = self.claim, self.claim.identity, self._options
         is_keyless = sdk.mode_of(options) != "offline" and sdk.lacks_key(options)
         if is_keyless:
             options["mode"] = "offline"
         elif options["mode"] != "offline":
-            sdk.probe(options)
+            options["mode"] = "shared" if identity.is_shared else options["mode"]
         if not identity.url:
             labels = {"name": identity.name or settings["default_name"]} | labels
         elif not settings["live"]:  # someone may have changed them in W&B since
@@ -147,18 +192,37 @@ class WandbLink:
         if is_named and settings.get("resume") in ("must", "never") and not self._has_connected:
             given["resume"] = settings["resume"]
         given = {"root_dir": str(claim.folder)} | options | given
+        given |= {"resume": None} | branch if branch else {}
         try:
-            run = sdk.start(given | {"run_id": identity.id}, config)
+            if self._is_cancelled:
+                raise Cancelled
+            if options["mode"] != "offline":
+                sdk.probe(options)
+            run = self._init(given | {"run_id": identity.wandb_id}, config)
         except sdk.Gone as gone:
             if is_named:
+                self._failed.set()
                 raise
-            run = sdk.start(given | {"run_id": new_run_id()}, config)
+            run = self._init(given | {"run_id": new_run_id()}, config)
             self._reporter.say(f"{gone}; {run.id} takes the place of {identity.id}")
-            claim.retire_all_but(
-                settings["live"] or identity.owners, id=run.id, safe_step=0, alerted={}
-            )
+            heirs = settings["live"] or identity.owners
+            claim.retire_all_but(heirs, id=run.id, safe_step=0, alerted={})
+        except (GaveUp, Unreachable):
+            self._failed.set()
+            raise
+        self._failed = Flag()
         if is_keyless:
             parts = sorted(map(str, Path(run.sync_dir).parent.glob(f"offline-run-*-{run.id}*")))
             upload = f"wandb login && wandb sync {shlex.join(parts)}"
             self._reporter.once("key", f"no W&B API key, so the run is offline. Upload: {upload}")
+        return run
+
+    def _init(self, options: dict[str, Any], config: Any) -> wandb.Run:
+        with self._changing:
+            if self._is_cancelled:
+                raise Cancelled
+            run = sdk.start(options, config)
+            self._uploads, self.is_joined = sdk.UploadWatch(run), False
+            self.run = self.last_run = run
+            self.on_start(run)
         return run

@@ -1,6 +1,7 @@
 """Starts and ends W&B runs, and looks after wandb's core process."""
 
 import contextlib
+import glob
 import json
 import os
 import re
@@ -13,12 +14,13 @@ import psutil
 import wandb
 
 from tbshim._base import redact
-from tbshim._base.config import LABELS, WandBConfig
+from tbshim._base.config import BRANCHES, LABELS, WandBConfig
 from tbshim._base.guard import Reporter
 from tbshim._replica.link import GaveUp, Unreachable
 
 _PROBE_SECONDS = 10
 _NO_ANSWER = re.compile(r"deadline exceeded|giving up|timed out|did not respond")
+_STATUS = re.compile(r'"status":\d+')
 _FATAL_UPLOAD = re.compile(rb"filestream: fatal error: ([^\n]{0,200})")
 
 
@@ -48,7 +50,15 @@ def options_for(cfg: WandBConfig, reporter: Reporter) -> dict[str, Any]:
         raise ValueError(redact.scrub(f"a W&B setting is wrong: {error}")) from None
     if redact.in_command_line(sys.argv):
         settings.x_disable_meta = True  # the metadata holds the command line
-    return {name: getattr(settings, name) for name in settings.model_fields_set - of_run.keys()}
+    names = settings.model_fields_set - {*of_run, *BRANCHES}
+    return {name: getattr(settings, name) for name in names}
+
+
+def options_of(run: wandb.Run) -> dict[str, Any]:
+    """How the program's run reaches W&B."""
+    mode = "offline" if run.offline else run.settings.mode
+    key = {"api_key": run.settings.api_key} if run.settings.api_key else {}
+    return {"mode": mode, "base_url": run.settings.base_url} | key
 
 
 def mode_of(options: dict[str, Any]) -> str:
@@ -81,11 +91,16 @@ def probe(settings: dict[str, Any]) -> None:
 def start(options: Mapping[str, Any], config: Mapping[str, Any]) -> wandb.Run:
     """Start or resume a run that the program's own `wandb.init` does not see."""
     settings = {name: value for name, value in options.items() if value is not None}
+    session = wandb.setup().settings
+    asked = {name: getattr(session, name) for name in (*BRANCHES, "resume")}
     try:
-        run = wandb.init(settings=settings, config=dict(config), reinit="create_new")
+        vars(session).update(dict.fromkeys(asked))  # WANDB_RESUME_FROM is for one start alone
+        run = wandb.sdk.init(settings=settings, config=dict(config), reinit="create_new")
     except Exception as error:
         _free(settings["run_id"])
-        raise _diagnosis(error) from error
+        raise _diagnosis(error, settings) from error
+    finally:
+        vars(session).update(asked)
     wandb.setup().remove_active_run(run)
     return run
 
@@ -115,6 +130,8 @@ def starting_step(run: wandb.Run) -> int:
 
 
 def next_step(run: wandb.Run) -> int:
+    if run.settings.mode == "shared":  # it has no step; this is a round trip all the same
+        return 0 if run._interface and run.status() else -1
     # A resumed run reports 0 until something is logged. An empty log would gain a timestamp
     # and become a row; this one holds no value at all.
     run.log({"_timestamp": {}}, commit=False)
@@ -170,12 +187,20 @@ def _teardown() -> None:
     os.environ.pop("WANDB_SERVICE", None)
 
 
-def _diagnosis(error: Exception) -> Exception:
+def _diagnosis(error: Exception, settings: Mapping[str, Any]) -> Exception:
     text = " ".join(str(error).split())
     if isinstance(error, wandb.errors.AuthenticationError) or re.search(r"(error|HTTP) 401", text):
         return GaveUp("W&B refused the API key")
     if not isinstance(error, wandb.errors.CommError | wandb.errors.UsageError):
         return RuntimeError(f"wandb.init failed: {type(error).__name__}: {text}")
-    if _NO_ANSWER.search(text) and "HTTP 409" not in text:  # wandb retries a deleted run's 409
-        return Unreachable(text)
-    return Gone(f"W&B refused the run: {text}")
+    # The error has the server's words. Only wandb's log has their status.
+    logs = Path(settings["root_dir"]).glob(f"*wandb/run-*-{glob.escape(settings['run_id'])}*/logs")
+    with contextlib.suppress(OSError, ValueError):
+        text += " " + " ".join(_STATUS.findall((max(logs) / "debug-internal.log").read_text())[-1:])
+    if re.search(r"(error|HTTP|:) ?(409|410)\b", text):
+        return Gone(f"W&B refused the run: {error}")
+    if _NO_ANSWER.search(text):
+        return Unreachable(str(error))
+    if isinstance(error, wandb.errors.UsageError) or re.search(r"(error|:) ?403\b", text):
+        return GaveUp(f"W&B refused the run: {error}")
+    return RuntimeError(f"W&B did not take the run: {error}")
