@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tbshim._base.config import MEGATRON_AXES, WandBConfig
+from tbshim._base.config import WandBConfig
 from tbshim._base.guard import try_catch_guard
+from tbshim._base.variables import MEGATRON_AXES
 
 if TYPE_CHECKING:
     from tbshim import health

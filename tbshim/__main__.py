@@ -1,41 +1,46 @@
-"""The command line: `tbshim run` and `tbshim sync`."""
+"""The command line: `tbshim run`, `tbshim sync` and `tbshim status`."""
 
-import argparse
-import itertools
 import os
 import signal
 import sys
+import tempfile
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tbshim._base.config import MEGATRON_AXES, MODES, WandBConfig, with_defaults
+from tbshim._base import stores
+from tbshim._base.config import WandBConfig, chosen, with_defaults
+from tbshim._base.variables import MEGATRON_AXES
+from tbshim._base.worker import Flag
+from tbshim._commands import arguments, output
 
 if TYPE_CHECKING:
-    from tbshim._commands.sync import Sync
+    from tbshim._commands.survey import Selection
 
 _UPLOAD_SECONDS = 300
 _INTERRUPTED = 130
+_SETTINGS = ["project", "entity", "name", "mode", "group", "tags", "axes", "exclude", "rename"]
+_SETTINGS += ["rank", "close_timeout", "uploader", "standby"]
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = _parser()
-    options = parser.parse_args(arguments)
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = arguments.parser()
+    options = parser.parse_args(argv)
     try:
-        cfg = WandBConfig(
-            project=options.project,
-            entity=options.entity,
-            name=getattr(options, "name", None),
-            mode=options.mode,
-            axes=MEGATRON_AXES if options.megatron_axes else None,
-        )
+        cfg = _config(options)
         checked = with_defaults(cfg)
     except ValueError as error:
         parser.error(str(error))
-    if options.command == "sync":
-        if not options.logdir.is_dir():
-            parser.error(f"{options.logdir} is not a folder")
-        sys.exit(_sync(options.logdir, checked, options.follow, options.dry_run))
+    if options.command != "run":
+        if "://" not in options.logdir:
+            options.logdir = os.path.expanduser(options.logdir)
+            if not os.path.isdir(options.logdir):
+                parser.error(f"{options.logdir} is not a folder")
+        try:
+            sys.exit((_sync if options.command == "sync" else _status)(options, checked))
+        except (stores.StoreError, ValueError) as error:
+            sys.exit(f"tbshim: {error}")
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not program:
         parser.error("name a script to run, or a module with -m")
@@ -47,73 +52,96 @@ def main(arguments: Sequence[str] | None = None) -> None:
     run_program(program[0], program[1:], options.is_module)
 
 
-def _parser() -> argparse.ArgumentParser:
-    shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--project", help="the W&B project")
-    shared.add_argument("--entity", help="the W&B team or user")
-    shared.add_argument("--mode", metavar="|".join(MODES))
-    shared.add_argument(
-        "--megatron-axes", action="store_true", help='send " vs " series too, on their own axes'
-    )
-    parser = argparse.ArgumentParser(prog="tbshim", description="TensorBoard logs, in W&B too.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser(
-        "run", parents=[shared], allow_abbrev=False, help="run a program with tbshim's writer"
-    )
-    run.add_argument("--name", help="the W&B run's name")
-    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
-    run.add_argument("program", nargs=argparse.REMAINDER, help="a script and its arguments")
-    sync = commands.add_parser("sync", parents=[shared], help="send event files to W&B")
-    sync.add_argument("logdir", type=lambda text: Path(text).expanduser())
-    sync.add_argument("--follow", action="store_true", help="keep sending until Ctrl-C")
-    sync.add_argument("--dry-run", action="store_true", help="list runs, tags and counts")
-    return parser
+def _config(options: Namespace) -> WandBConfig:
+    given: dict[str, Any] = {name: getattr(options, name, None) for name in _SETTINGS}
+    megatron = MEGATRON_AXES if getattr(options, "megatron_axes", False) else {}
+    given["axes"] = {**dict(given["axes"] or ()), **megatron}
+    given["rename"] = dict(given["rename"] or ())
+    given = {name: value for name, value in given.items() if value not in (None, [], {})}
+    for name, value in given.items():
+        try:
+            WandBConfig(**{name: value})
+        except ValueError as error:
+            raise ValueError(f"argument --{name.replace('_', '-')}: {error}") from None
+    return WandBConfig(**given, _speaks_flags=True)
 
 
-def _sync(root: Path, cfg: WandBConfig, follow: bool, dry_run: bool) -> int:
+def _place(options: Namespace) -> tuple[Path, "Selection"]:
+    from tbshim._commands.survey import Selection
+
+    root = Path(stores.local_folder(options.logdir)).resolve()
+    return root, Selection(options.include, options.exclude_runs, options.since)
+
+
+def _sync(options: Namespace, cfg: WandBConfig) -> int:
+    import click
+
     from tbshim._commands.sync import Sync
 
     for variable in ("RUN_ID", "NAME", "RESUME_FROM", "FORK_FROM"):  # each folder has its own
         os.environ.pop(f"WANDB_{variable}", None)
-    cfg.close_timeout = _UPLOAD_SECONDS
-    sync = Sync(root, cfg, follow)
-    if dry_run or cfg.mode == "disabled":
+    if "close_timeout" not in chosen(cfg):
+        cfg.close_timeout = _UPLOAD_SECONDS
+    sync = Sync(*_place(options), cfg)
+    if options.dry_run or cfg.mode == "disabled":
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the list may be piped to `head`
         for run, counts, skipped in sync.dry_run():
-            rows = [(f"  {name}", f"{count:,}", "") for name, count in sorted(counts.items())]
-            rows += [(f"  {tag}", f"{n:,}", "skipped") for tag, n in sorted(skipped.items())]
-            _print_table([(run, "points", ""), *rows])
+            rows: list[Any] = [(f"  {name}", count, "") for name, count in sorted(counts.items())]
+            rows += [(f"  {tag}", count, "skipped") for tag, count in sorted(skipped.items())]
+            output.print_table([(run, "points", ""), *rows])
     else:
-        _stop_on_signals(sync)
-        sync.run()
-        if outcomes := [(job.name, *job.outcome()) for job in sync.jobs]:
-            _print_table([("run", "sent", "skipped", "result"), *outcomes])
-    if sync.stop.is_set and not follow:
-        print("tbshim: interrupted; the same command carries on from here", file=sys.stderr)
+        _stop_on_signals(sync.stop)
+        folders, hidden = sync.folders(), options.follow or not sys.stderr.isatty()
+        size = sum((f.path / file).stat().st_size for f in folders for file in f.files)
+        with click.progressbar(length=size, label="syncing", file=sys.stderr, hidden=hidden) as bar:
+            sync.run(folders, options.follow, options.verify, bar.update)
+            bar.update(0 if sync.stop.is_set else size - bar.pos)
+        sync.reporter.wait_for_lines()
+        output.print_outcomes(sync.jobs)
+    if sync.stop.is_set and not options.follow:
+        output.complain("interrupted; the same command carries on from here")
         return _INTERRUPTED
     if not sync.jobs:
-        print(f"tbshim: there are no event files under {root}", file=sys.stderr)
+        output.complain(_nothing_in(options))
     return int(not sync.jobs or any(job.failed for job in sync.jobs))
 
 
-def _stop_on_signals(sync: "Sync") -> None:
+def _status(options: Namespace, cfg: WandBConfig) -> int:
+    from tbshim._commands.status import standings
+
+    problems: list[str] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        server = None
+        if options.verify:
+            from tbshim._wandb.server import server_for
+
+            server = server_for(cfg, scratch)
+        if stores.url_of(stores.local_folder(options.logdir)):  # it is what the store holds
+            os.environ["XDG_STATE_HOME"] = scratch
+        root, selection = _place(options)
+        stores.pull(root)
+        runs = list(standings(root, selection, server, problems.append))
+    output.print_standings(runs, options.logdir, options.json)
+    for problem in dict.fromkeys(problems or ([] if runs else [_nothing_in(options)])):
+        output.complain(problem)
+    return int(bool(problems) or not runs or any(run.missing for run in runs))
+
+
+def _nothing_in(options: Namespace) -> str:
+    is_filtered = options.include or options.exclude_runs or options.since
+    matching = " that --include, --exclude-runs and --since let pass" if is_filtered else ""
+    return f"there are no event files under {options.logdir}{matching}"
+
+
+def _stop_on_signals(stop: Flag) -> None:
     """Stop between rows. A second signal ends the process at once, which is also safe."""
 
-    def stop(number: int, _: object) -> None:
+    def on_signal(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)
-        sync.stop.set()
+        stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    # A tag or a folder name must not reach the terminal as control characters.
-    rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for first, *numbers, last in rows:
-        middle = itertools.starmap(str.rjust, zip(numbers, widths[1:], strict=False))
-        print("  ".join([first.ljust(widths[0]), *middle, last]).rstrip())
+        signal.signal(number, on_signal)
 
 
 if __name__ == "__main__":

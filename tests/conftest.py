@@ -1,12 +1,13 @@
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 
 import psutil
 import pytest
-from readback import KEY
+from readback import KEY, wait_until
 from standin import StandIn
 
 from tbshim._trainer import process
@@ -21,11 +22,21 @@ def end_all_writers():
     process._superseded.clear()
 
 
+def is_standby(process):
+    with contextlib.suppress(psutil.Error):
+        return "tbshim._commands.standby" in " ".join(process.cmdline())
+    return False
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """No test sees the user's login or settings, and wandb can reach nothing but loopback."""
     for name in list(os.environ):
-        if name.startswith(("WANDB_", "XDG_")) or name in ("NETRC", "RANK", "WORLD_SIZE"):
+        if name.startswith(("WANDB_", "XDG_", "TBSHIM_", "SLURM_")) or name in (
+            "NETRC",
+            "RANK",
+            "WORLD_SIZE",
+        ):
             monkeypatch.delenv(name)
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -124,15 +135,26 @@ def train(writer, steps):
         self._descendants.append(core)
         return core
 
+    def standby(self):
+        def found():
+            children = psutil.Process(self.process.pid).children()
+            return [child for child in children if is_standby(child)]
+
+        wait_until(found)
+        (standby,) = found()
+        self._descendants.append(standby)
+        return standby
+
     def kill(self):
         """SIGKILL the whole job, as a scheduler does."""
         with contextlib.suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
+                self.process.send_signal(signal.SIGSTOP)  # or it would replace its children
                 self._descendants += psutil.Process(self.process.pid).children(recursive=True)
-        self.process.kill()
         for descendant in self._descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 descendant.kill()
+        self.process.kill()
         self.process.wait()
 
     def ends(self, exit_code=0):

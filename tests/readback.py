@@ -1,6 +1,9 @@
 """Reads back what was really written."""
 
+import contextlib
+import io
 import json
+import os
 import signal
 import time
 from dataclasses import dataclass, field
@@ -186,3 +189,16 @@ def sync_here(*arguments):
     for number, handler in handlers.items():
         signal.signal(number, handler)
     return ending.value.code
+
+
+def status_here(*arguments):
+    """Each run's state, points and missing points, from `tbshim status --json`."""
+    printed, environment = io.StringIO(), dict(os.environ)
+    with contextlib.redirect_stdout(printed), pytest.raises(SystemExit) as ending:
+        main(["status", "--json", *map(str, arguments)])
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)
+    runs = json.loads(printed.getvalue())["runs"]
+    assert ending.value.code == int(not runs or any(run["missing"] for run in runs))
+    return [(run["state"], run["points"], run["missing"]) for run in runs]

@@ -21,6 +21,7 @@ class StoredRun:
     files: dict = field(default_factory=dict)
     alerts: list = field(default_factory=list)
     exit_code: int | None = None
+    was_preempted: bool = False
 
     @property
     def rows(self):
@@ -51,6 +52,8 @@ class StandIn:
         self.fault = None
         self.faults_served = 0
         self.uploads_to_refuse = 0
+        self.graphql_errors = {}  # by operation: how many times to answer it with an error
+        self.loses_files = False
         self.deleted = set()
         self.rewinds = 0
         self.sweep_commands = []
@@ -109,6 +112,8 @@ class StandIn:
                 return 200, self._file_stream(self.runs[path.split("/")[-2]], json.loads(body))
             if path.startswith("/upload/"):
                 run_id, name = path.removeprefix("/upload/").split("/", 1)
+                if self.loses_files:
+                    return 500, {}
                 self.runs[run_id].files[name] = body
                 return 200, {}
             return 404, {}
@@ -116,6 +121,7 @@ class StandIn:
     def _file_stream(self, run, request):
         for name, chunk in request.get("files", {}).items():
             run.streams[name][chunk["offset"] :] = chunk["content"]
+        run.was_preempted |= bool(request.get("preempting"))
         if request.get("complete"):
             run.exit_code = request.get("exitcode")
         return {"exitcode": None, "limits": {}, "stopped": self.stop_requested}
@@ -125,6 +131,9 @@ class StandIn:
         variables = request.get("variables") or {}
         if operation == "UpsertBucket" and variables.get("name") in self.deleted:
             return 410, {"errors": [{"message": "this run was deleted"}]}
+        if self.graphql_errors.get(operation):
+            self.graphql_errors[operation] -= 1
+            return 200, {"errors": [{"message": "an internal error occurred"}]}
         resolve = getattr(self, f"_on_{operation}", lambda _: {})
         return 200, {"data": resolve(variables)}
 
@@ -173,6 +182,18 @@ class StandIn:
             "wandbConfig": '{"t": {}}',
         }
         return {"model": {"bucket": bucket}}
+
+    def _on_HistoryPage(self, variables):
+        history = self.runs[variables["run"]].streams["wandb-history.jsonl"]
+        steps = range(variables["minStep"], variables["maxStep"])
+        rows = [line for line in history if json.loads(line)["_step"] in steps]
+        every = -(-len(rows) // variables["pageSize"]) or 1  # W&B samples a long range
+        return {"project": {"run": {"history": rows[::every]}}}
+
+    def _on_RunFiles(self, variables):
+        files = self.runs[variables["name"]].files
+        nodes = [{"name": n, "sizeBytes": len(files.get(n, ""))} for n in variables["fileNames"]]
+        return {"project": {"run": {"files": {"edges": [{"node": node} for node in nodes]}}}}
 
     def _on_RewindRun(self, variables):
         run = self.runs[variables["runName"]]

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from readback import offline_run, scalars
+from readback import event_files, offline_run, scalars
 
 from tbshim import SummaryWriter, WandBConfig, health
 
@@ -42,6 +42,17 @@ def test_values_are_exact_and_nothing_synchronises(logs):
     sent = [(row["loss"], row["count"], row["large"], row["health/all/norm"]) for row in rows]
     assert sent == [(n + 1, 2**60 + n + 1, 131072, 2) for n in range(20)]
     assert 0 < rows[0]["gpu/allocated_gb"] <= rows[0]["gpu/peak_gb"] <= rows[0]["gpu/reserved_gb"]
+
+
+def test_media_is_copied_without_synchronising(logs):
+    values = torch.ones(3, 8, 8, device="cuda")
+    with no_synchronisation(), SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        torch.cuda._sleep(BUSY_CYCLES)
+        writer.add_histogram("h", values.add_(1), 1), writer.add_image("i", values, 1)
+        values.zero_()
+        assert not torch.cuda.current_stream().query()
+    _, histogram, image = (event.summary.value for event in event_files(logs)["."][0])
+    assert (histogram[0].histo.sum, image[0].image.width) == (384, 8)
 
 
 @pytest.mark.parametrize(("device", "current"), [(0, 0), (1, 0), (0, 1), (1, 1)])

@@ -1,12 +1,14 @@
-"""Tensors that are not plain CPU tensors are read off the training thread. No GPU is needed."""
+"""CUDA tensors are read off the training thread. Here a subclass plays one, with no GPU."""
 
+import contextlib
 import gc
 import threading
+import types
 import weakref
 
 import pytest
 import torch
-from readback import offline_run, points, scalars, wait_until
+from readback import event_files, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, health
 from tbshim._trainer.tensors import Deferred
@@ -15,9 +17,10 @@ READS = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", 
 
 
 class Watched(torch.Tensor):
-    """Stands for a device tensor: it notes which thread reads its value."""
+    """Stands for a CUDA tensor: it notes which thread reads its value."""
 
     readers = []  # noqa: RUF012
+    is_cuda = True
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -36,6 +39,33 @@ def watched(value, dtype=torch.float32):
 def only_flush_dispatches(monkeypatch):
     monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 3600)
     Watched.readers.clear()
+
+
+@pytest.fixture(autouse=True)
+def streams_that_are_always_done(monkeypatch):
+    stream = types.SimpleNamespace(record_event=lambda: types.SimpleNamespace(query=lambda: True))
+    monkeypatch.setattr("torch.cuda.current_stream", lambda: stream)
+    monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr("torch.cuda.device", contextlib.nullcontext)
+    for name in ("_own_stream", "_beside_graph_capture"):
+        monkeypatch.setattr(f"tbshim._trainer.tensors.{name}", contextlib.nullcontext)
+
+
+def test_a_tensor_of_any_other_device_is_read_in_the_caller(logs, monkeypatch):
+    monkeypatch.setattr(Watched, "is_cuda", False)
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        writer.add_scalar("loss", watched(2.0), 1), writer.add_histogram("h", watched([2.0]), 1)
+    assert set(Watched.readers) == {threading.current_thread()}
+    assert scalars(logs) == [("loss", 1, 2.0)]
+
+
+def test_media_is_read_off_the_training_thread(logs):
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        writer.add_histogram("h", values := watched([1.0, 2.0]), watched(7, torch.int64))
+        values.zero_()
+    (_, event) = event_files(logs)["."][0]
+    assert (event.step, event.summary.value[0].histo.sum) == (7, 3)
+    assert threading.current_thread() not in Watched.readers
 
 
 def test_one_transfer_for_each_dtype_and_none_in_the_training_thread(logs):

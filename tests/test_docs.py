@@ -67,7 +67,7 @@ def test_commands(command, spawn, server, monkeypatch):
 
 def test_the_reference_names_every_method_and_setting():
     reference = (REPOSITORY / "docs" / "reference.md").read_text()
-    names = [*vars(SummaryWriter), *(field.name for field in dataclasses.fields(WandBConfig))]
+    names = [*dir(SummaryWriter), *(field.name for field in dataclasses.fields(WandBConfig))]
     public = [name for name in names if not name.startswith("_")]
     assert [name for name in public if not re.search(rf"`{name}[`(]", reference)] == []
 

@@ -71,7 +71,7 @@ def test_random_calls_and_random_cuts(seed, tmp_path, server):
             cut(server.runs[way], rng.randrange(len(server.runs[way].rows) + 1))
         play(folder, second, exit_code, run_id=way, **(disabled if way == "synced" else {}))
         for _ in range(2 if way == "repaired" else 0):
-            cut(server.runs[way], rng.randrange(len(server.runs[way].rows) + 1))
+            cut(server.runs[way], rng.randrange(len(server.runs[way].rows)))
             assert sync_here(folder) == 0
     assert sync_here(tmp_path / "synced") == 0
 

@@ -57,7 +57,7 @@ def every_call():
 
 def other_files(folder):
     paths = (path for path in folder.rglob("*") if path.is_file() and "tfevents" not in path.name)
-    return {p.relative_to(folder): p.read_bytes() for p in paths if p.suffix != ".journal"}
+    return {p.relative_to(folder): p.read_bytes() for p in paths if p.name[:7] != "tbshim-"}
 
 
 def assert_same_as_torch(tmp_path, use, **options):
@@ -163,10 +163,10 @@ def test_a_folder_name_that_the_disk_refuses_costs_only_that_series(logs, said):
     assert writer.stats()["tensorboard"]["dropped"] == len(said("cannot write events")) == 1
 
 
-def test_a_url_is_written_through_tensorboards_file_systems(tmp_path):
+def test_a_file_url_is_a_folder(tmp_path):
     with SummaryWriter(f"file://{tmp_path}/remote") as writer:
         writer.add_scalar("a", 1.0, 1)
         writer.flush()
         writer.add_scalar("a", 2.0, 2)
     assert scalars(tmp_path / "remote") == [("a", 1, 1.0), ("a", 2, 2.0)]
-    assert points(offline_run(tmp_path / "home").rows) == scalars(tmp_path / "remote")
+    assert points(offline_run(tmp_path / "remote").rows) == scalars(tmp_path / "remote")

@@ -70,6 +70,22 @@ trainer = lightning.Trainer(max_epochs=2, log_every_n_steps=1, logger=logger, ac
 trainer.fit(model, data, data)
 trainer.test(model, data)
 """,
+    "ignite": """
+import torch
+from ignite.engine import Events, create_supervised_trainer
+from ignite.handlers import TensorboardLogger
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+trainer = create_supervised_trainer(model, optimizer, torch.nn.MSELoss())
+with TensorboardLogger(log_dir="logs") as logger:
+    assert "tensorboardX" in str(type(logger.writer).__mro__)
+    logger.attach_output_handler(
+        trainer, Events.ITERATION_COMPLETED, "train", output_transform=lambda loss: {"loss": loss}
+    )
+    logger.attach_opt_params_handler(trainer, Events.ITERATION_STARTED, optimizer)
+    trainer.run([(torch.randn(8, 4), torch.randn(8, 1))] * 4, max_epochs=2)
+""",
     "stable_baselines3": """
 from stable_baselines3 import PPO
 

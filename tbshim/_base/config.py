@@ -2,19 +2,13 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
-from tbshim._base import redact
-
-MEGATRON_AXES: Mapping[str, str] = {
-    "* vs samples": "samples",
-    "* vs tokens": "tokens",
-    "* vs gigaflos (without embeddings)": "gigaflos",
-    "steps-vs-samples/y=steps,x=samples": "samples",
-    "steps-vs-tokens/y=steps,x=tokens": "tokens",
-}
+from tbshim._base import redact, variables
 
 MODES = ("online", "offline", "disabled", "shared")
 _RESUME_POLICIES = ("allow", "must", "never", "auto")
@@ -40,13 +34,16 @@ _ARGUMENT_NAMES = {
     "wandb_dir": ("wandb_save_dir",),
     "base_url": ("wandb_host",),
 }
+_GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
+_FALLBACKS = {"close_timeout": 60.0, "uploader": "thread", "standby": True}
+_UNSET: Any = object()
 
 _defaults: dict[str, Any] = {}
 
 
 @dataclass
 class WandBConfig:
-    """Settings for the writer. What is left unset falls to wandb's own variables and login."""
+    """Settings for the writer. What is left unset falls to the environment, and wandb's login."""
 
     config: Any = field(default=None, repr=False)  # it may hold secrets
     log_interval: int = 1
@@ -68,15 +65,25 @@ class WandBConfig:
     group: str | None = None
     job_type: str | None = None
     rank: str | int | None = None
-    close_timeout: float = 60.0
+    close_timeout: float = _UNSET
     axes: Mapping[str, str] | None = None
     exclude: Sequence[str] | None = None
     rename: Mapping[str, str] | None = None
     wandb_dir: str | os.PathLike[str] | None = None
     base_url: str | None = None
+    uploader: str = _UNSET
+    standby: bool = _UNSET
     _rank_and_world_size: tuple[int, int] | None = field(default=None, repr=False, kw_only=True)
+    _speaks_flags: bool | None = field(default=None, repr=False, kw_only=True)
+    # The values that nobody chose, which a flag or a variable may therefore replace.
+    _unchosen: dict[str, Any] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        unchosen = {name: v for name, v in _FALLBACKS.items() if getattr(self, name) is _UNSET}
+        vars(self).update(unchosen, _unchosen=self._unchosen | unchosen)
+        self.uploader = choose("uploader", self.uploader, ("thread", "process")) or "thread"
+        if not isinstance(self.standby, bool):
+            raise ValueError(f"standby is {self.standby!r}; use True or False")
         for name in _TEXT_FIELDS:
             value = getattr(self, name)
             setattr(self, name, None if value is None else str(value).strip() or None)
@@ -119,7 +126,8 @@ class WandBConfig:
             values["mode"] = "disabled"
         if argument("rank") is not None and argument("world_size") is not None:
             values["_rank_and_world_size"] = int(argument("rank")), int(argument("world_size"))
-        return cls(**{**values, **overrides})
+        unchosen = {} if "rank" in overrides else {"rank": "last"}
+        return cls(**{**values, **overrides}, _unchosen=unchosen)
 
 
 def choose(name: str, value: object, choices: Sequence[str], or_else: str = "") -> str | None:
@@ -132,13 +140,27 @@ def choose(name: str, value: object, choices: Sequence[str], or_else: str = "") 
 
 def set_defaults(defaults: WandBConfig) -> None:
     """Give every later writer these settings, where it leaves its own unset."""
-    _defaults.update({name: value for name, value in vars(defaults).items() if value is not None})
+    _defaults.update(chosen(defaults))
+
+
+def chosen(cfg: WandBConfig) -> dict[str, Any]:
+    unchosen = cfg._unchosen | {"_unchosen": cfg._unchosen}
+    given = {f.name: getattr(cfg, f.name) for f in dataclasses.fields(cfg)}
+    given = {name: value for name, value in given.items() if value is not None}
+    return {name: v for name, v in given.items() if name not in unchosen or v != unchosen[name]}
 
 
 def with_defaults(cfg: WandBConfig) -> WandBConfig:
-    """A checked copy of `cfg`, filled in from `set_defaults` and WANDB_MODE."""
-    unset = {name: value for name, value in _defaults.items() if getattr(cfg, name) is None}
-    cfg = dataclasses.replace(cfg, **unset)
+    """A checked copy of `cfg`, filled in from `set_defaults` and then from the environment."""
+    given = _defaults | chosen(cfg)
+    for name, read in variables.READERS.items():
+        text = os.environ.get(variable := f"TBSHIM_{name.upper()}", "").strip()
+        try:
+            if text and name not in given:
+                given[name] = getattr(WandBConfig(**{name: read(text)}), name)
+        except ValueError as error:
+            raise ValueError(f"{variable} is {text!r}: {error}") from None
+    cfg = dataclasses.replace(cfg, **given)
     # wandb reads these itself, and refuses a stray capital or newline.
     for variable, choices in _CHOICE_VARIABLES.items():
         _set_variable(variable, choose(variable, os.environ.get(variable), choices))
@@ -161,6 +183,14 @@ def run_settings(cfg: WandBConfig) -> dict[str, Any]:
     if settings["resume_from"]:
         settings["run_id"] = settings["run_id"] or settings["resume_from"].partition("?")[0]
     return {name: value for name, value in settings.items() if value}
+
+
+def short_name(folder: PurePath) -> str:
+    """A folder's path, less the last parts that say nothing, such as `tensorboard`."""
+    parts = [part for part in folder.parts if part != "/"]
+    while parts and _GENERIC_NAME.fullmatch(parts[-1]):
+        parts.pop()
+    return "/".join(parts)
 
 
 def _set_variable(name: str, value: str | None) -> None:

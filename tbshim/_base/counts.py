@@ -1,29 +1,38 @@
 """How many of a writer's points an output was offered, has delivered and has dropped."""
 
-from collections import Counter
+from dataclasses import dataclass, field
 
 
+@dataclass
 class Counts:
     """Each field has one writing thread, and `stats()` may run in a signal handler: no locks."""
 
-    def __init__(self) -> None:
-        self.offered = 0
-        self.sent: dict[str, int] = {}  # by stream; for W&B, as its ledger has them
-        self.confirmed: dict[str, int] = {}  # wandb confirms nothing until a run ends or resumes
-        self.healed = 0  # sent for earlier writers
-        self._dropped: Counter[str] = Counter()
+    origin: str = ""  # tells the losses of another process from ours
+    offered: int = 0
+    sent: dict[str, int] = field(default_factory=dict)  # by stream; for W&B, as in its ledger
+    confirmed: dict[str, int] = field(default_factory=dict)  # when the run ended or resumed
+    healed: int = 0  # sent for earlier writers
+    _dropped: dict[tuple[str, str], int] = field(default_factory=dict)  # by origin and reason
 
     def drop(self, reason: str, points: int = 1) -> None:
         """The one door for losses. "refused" is for a point whose row went on without it."""
-        self._dropped[reason] += points
+        self._dropped[self.origin, reason] = self._dropped.get((self.origin, reason), 0) + points
+
+    def take_over(self, other: "Counts") -> "Counts":
+        self.sent.update(other.sent)
+        self.confirmed.update(other.confirmed)
+        self._dropped.update(other._dropped)
+        self.healed = other.healed or self.healed
+        return self
 
     def stats(
         self, state: str, waiting: int = 0, lost: int = 0, in_doubt: bool = False
     ) -> dict[str, int | str]:
         """`waiting` and `lost` calls were never offered. `in_doubt` trusts what was confirmed."""
         sent = sum((self.confirmed if in_doubt else self.sent).copy().values())
-        dropped = sum(dict(self._dropped).values())
-        delivered = max(0, sent - self._dropped["refused"])
+        losses = self._dropped.copy()
+        dropped = sum(losses.values())
+        delivered = max(0, sent - sum(n for (_, why), n in losses.items() if why == "refused"))
         pending = max(0, self.offered - delivered - dropped) + waiting
         if state == "failed":
             pending, dropped = 0, dropped + pending

@@ -19,8 +19,8 @@ _voice = Worker("log lines", lambda what, error: None)
 class Reporter:
     """Says each thing once. Unguarded, it keeps a worker's error for the caller to raise."""
 
-    def __init__(self, guarded: bool = True) -> None:
-        self.guarded = guarded
+    def __init__(self, guarded: bool = True, speaks_flags: bool | None = None) -> None:
+        self.guarded, self.speaks_flags = guarded, speaks_flags  # else hints are in Python
         self._said: set[object] = set()
         self._unraised: list[Exception] = []
         self._last_line: Flag | None = None

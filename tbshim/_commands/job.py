@@ -1,37 +1,58 @@
 """The follower of one W&B run, in a process that only reads its folder."""
 
 import contextlib
-import sys
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import click
-
-from tbshim._base.config import WandBConfig
+from tbshim._base import stores
 from tbshim._base.guard import Reporter
+from tbshim._base.leases import Holder
 from tbshim._base.records import Piece
 from tbshim._base.worker import Flag
+from tbshim._commands.survey import Folder
 from tbshim._events.journal import NewerFormat
-from tbshim._replica import registry
+from tbshim._replica import audit, registry
 from tbshim._replica.follower import Follower
+from tbshim._replica.identity import Identity
 from tbshim._replica.link import GaveUp
-from tbshim._replica.registry import Claim, Identity, UnreadableRegistry
+from tbshim._replica.registry import Claim, UnreadableRegistry
 from tbshim._replica.streams import Streams
+
+if TYPE_CHECKING:
+    from tbshim._wandb.server import Server
 
 LIVE_WRITER = (
     "a live writer is feeding its run; wait for it to end, or start"
-    ' the job with mode="disabled" to let --follow feed W&B'
+    " the job with WANDB_MODE=disabled to let --follow feed W&B"
 )
+FOLDER_ERRORS = (GaveUp, OSError, ValueError, UnreadableRegistry, NewerFormat)
 _FOLLOW_IDLE_SECONDS = 5
 
 
+@dataclass
+class Terms:
+    """What the jobs of one command have in common."""
+
+    options: dict[str, Any]
+    server: "Server"
+    reporter: Reporter
+    stop: Flag = field(default_factory=Flag)
+    follows: bool = False
+    verifies: bool = False
+    waits_out_outages: bool = False
+    axes: dict[str, str] = field(default_factory=dict)
+    given: dict[str, Any] = field(default_factory=dict)  # settings that win over the journal's
+    on_progress: Callable[[int], None] = lambda file_bytes: None
+
+
 class Job:
-    def __init__(self, name: str, folder: Path, stop: Flag) -> None:
-        self.name, self.folder, self._stop = name, folder, stop
+    def __init__(self, folder: Folder, reporter: Reporter) -> None:
+        self.folder, self._reporter = folder, reporter
         self.follower: Follower | None = None
         self.failed = self.is_open = False
-        self._reporter = Reporter()
 
     def fail(self, problem: str) -> None:
         self.failed = True
@@ -41,75 +62,78 @@ class Job:
     def failing_alone(self) -> Iterator[None]:
         try:
             yield
-        except (GaveUp, OSError, ValueError, UnreadableRegistry, NewerFormat) as error:
-            self.fail(f"{self.folder}: {error}")
+        except FOLDER_ERRORS as error:
+            self.fail(f"{stores.shown(self.folder.path)}: {error}")
             if self.follower and self.is_open:
                 self.follower.link.drop(self.follower.streams.exit_code())
                 self._release(self.follower)
 
-    def outcome(self) -> tuple[str, str, str]:
+    def outcome(self) -> tuple[int, int, str]:
         """The points sent, the points skipped, and where the run is."""
         if (follower := self.follower) is None:
-            return "0", "0", "FAILED" if self.failed else "no summaries"
+            return 0, 0, "FAILED" if self.failed else "no summaries"
         sent, identity = sum(map(follower.sent, follower.held.points)), follower.claim.identity
         skipped = sum(feed.skipped.total() for feed in follower.feeds.values()) + follower.refused
         place = f"offline run {identity.id}" if identity.offline_file else identity.url
-        return (
-            f"{sent - follower.refused:,}",
-            f"{skipped:,}",
-            "FAILED" if self.failed else str(place),
-        )
+        return sent - follower.refused, skipped, "FAILED" if self.failed else str(place)
 
-    def open(self, state: Path, run: Identity, cfg: WandBConfig, follow: bool) -> None:
+    def open(self, state: Path, run: Identity, terms: Terms) -> None:
         """Call while the registry is being edited."""
         from tbshim._wandb.link import WandbLink
-        from tbshim._wandb.sdk import options_for
 
-        options: dict[str, Any] = options_for(cfg, self._reporter) | {"silent": True}
-        if (link := WandbLink(options, self._reporter)).is_disabled():
+        path, options, self._terms = self.folder.path, terms.options, terms
+        self._scratch = state / f".tbshim-upload-{run.id}"
+        self._link = WandbLink(options, self._reporter, server=terms.server, scratch=self._scratch)
+        if self._link.is_disabled():
             raise GaveUp("W&B is disabled in wandb's settings; pass --mode online")
-        if registry.is_fed(state, run.id) or registry.is_fed(self.folder, run.id):
+        if registry.is_fed(state, run.id) or registry.is_fed(path, run.id):
             raise GaveUp(LIVE_WRITER)
-        run.project, run.entity = (
-            run.project or options.get("project"),
-            run.entity or options.get("entity"),
-        )
+        run.project = run.project or options.get("project")
+        run.entity = run.entity or options.get("entity")
+        run.given |= terms.given
         added = run.added_axes[-1] if run.added_axes else {}
-        if not (cfg.axes or {}).items() <= added.items():
-            run.added_axes.append({**added, **(cfg.axes or {})})
-        streams = Streams(self.folder, run, self._reporter, self.fail)
-        streams.current_pass, streams.default_name = len(run.added_axes), self.name
-        streams.is_growing = follow
-        claim = Claim(str(self.folder), state, run, self._reporter)
-        self.follower, self.is_open = Follower(claim, streams, link, self._reporter), True
+        if not terms.axes.items() <= added.items():
+            run.added_axes.append(added | terms.axes)
+        streams = Streams(path, run, self._reporter, self.fail)
+        streams.current_pass, streams.is_growing = len(run.added_axes), terms.follows
+        streams.defaults = {"default_name": self.folder.name, "default_group": self.folder.group}
+        holder = Holder.LIVE if terms.follows else Holder.FINISHING
+        claim = Claim(str(path), state, run, self._reporter, holder)
+        self.follower, self.is_open = Follower(claim, streams, self._link, self._reporter), True
         self.follower.closing.set()
-        # One pass fails at once, and can be run again.
-        self.follower.expired, self.follower.waits_out_outages = self._stop, follow
+        self.follower.expired, self.follower.doubts_all = terms.stop, terms.verifies
+        self.follower.waits_out_outages = terms.waits_out_outages
 
-    def send(self, files: list[str], show_progress: bool) -> None:
-        if not (self.follower and self.is_open):
+    def send(self) -> None:
+        if not ((follower := self.follower) and self.is_open):
             return
-        self.follower.streams.find(files)
-        hidden = not (show_progress and sys.stderr.isatty())
-        size = 0 if hidden else sum((self.folder / file).stat().st_size for file in files)
-        with click.progressbar(length=size, label=self.name, file=sys.stderr, hidden=hidden) as bar:
+        follower.streams.find(self.folder.files)
+        if not (self._terms.follows or self._terms.verifies) and self._has_nothing_to_do(follower):
+            self._release(follower)
+            return
 
-            def on_piece(piece: Piece) -> bool:
-                bar.update(piece.file_bytes)
-                return self._stop.is_set
+        def on_piece(piece: Piece) -> bool:
+            self._terms.on_progress(piece.file_bytes)
+            return self._terms.stop.is_set
 
-            self.follower.is_interrupted = on_piece
-            self.follower.catch_up(_FOLLOW_IDLE_SECONDS)
-            bar.update(size - bar.pos)
-        self.follower.is_interrupted = lambda piece: False
+        follower.is_interrupted = on_piece
+        follower.catch_up(_FOLLOW_IDLE_SECONDS)
+        follower.is_interrupted = lambda piece: False
 
     def finish(self, is_whole: bool) -> None:
         if self.follower and self.is_open:
             self.follower.finish(is_whole)
             self.failed |= bool(self.follower.refused) or not is_whole
+            shutil.rmtree(self._scratch, ignore_errors=True)
             self._release(self.follower)
+
+    def _has_nothing_to_do(self, follower: Follower) -> bool:
+        run, streams = follower.claim.identity, follower.streams
+        if run.fingerprint != streams.fingerprint() or not self._link.is_as_it_was_left():
+            return False
+        held = follower.claim.ledger.read(run.safe_step, streams.current_pass)
+        return audit.compare(streams, held)[1] == 0
 
     def _release(self, follower: Follower) -> None:
         self.is_open = False
         follower.claim.release()
-        self._reporter.wait_for_lines()

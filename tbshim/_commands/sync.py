@@ -1,124 +1,177 @@
-"""`tbshim sync`: decides which W&B runs a folder's streams belong to, and follows each."""
+"""`tbshim sync`, and the standby's part of it: follows the runs below a folder, several at once."""
 
 import contextlib
+import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+from tbshim._base import stores
 from tbshim._base.config import WandBConfig
 from tbshim._base.guard import Reporter
+from tbshim._base.orders import Order
 from tbshim._base.worker import Flag
-from tbshim._commands.job import LIVE_WRITER, Job
+from tbshim._commands.job import FOLDER_ERRORS, LIVE_WRITER, Job, Terms
+from tbshim._commands.survey import Folder, Selection, folder_at, survey
 from tbshim._events.encoder import owner_of
-from tbshim._events.folders import find_runs, first_tags
-from tbshim._events.journal import NewerFormat, streams_in
-from tbshim._replica import registry
-from tbshim._replica.claims import Adoption
-from tbshim._replica.registry import COPY_SLOT, MAIN_SLOT, Identity, UnreadableRegistry
+from tbshim._events.folders import first_tags
+from tbshim._events.journal import streams_in
+from tbshim._replica import registry, turns
+from tbshim._replica.identity import Identity
+from tbshim._replica.registry import UnreadableRegistry
 from tbshim._replica.streams import Streams
 
 _POLL_SECONDS = 2
+_AT_ONCE = 8
+
+
+def terms_for(cfg: WandBConfig, reporter: Reporter, options: dict[str, Any]) -> Terms:
+    from tbshim._wandb import sdk
+    from tbshim._wandb.server import Server
+
+    options = sdk.options_for(cfg, reporter) | options | sdk.NOT_THE_TRAINER
+    sdk.start_core()
+    return Terms(options, Server(options), reporter)
 
 
 class Sync:
-    def __init__(self, root: Path, cfg: WandBConfig, follow: bool) -> None:
-        self.stop = Flag()
-        self._root, self._cfg, self._follow = root.resolve(), cfg, follow
+    def __init__(self, root: Path, selection: Selection, cfg: WandBConfig) -> None:
+        self.stop, self.reporter = Flag(), Reporter(speaks_flags=True)
+        self._root, self._selection, self._cfg = root, selection, cfg
         self._jobs: dict[tuple[Path, str], Job] = {}  # by folder and run id
+        settings = {name: getattr(cfg, name) for name in ("group", "tags", "exclude", "rename")}
+        self._given = {name: value for name, value in settings.items() if value}
 
     @property
     def jobs(self) -> list[Job]:
-        return list(self._jobs.values())
+        return [self._jobs[key] for key in sorted(self._jobs)]
+
+    def folders(self) -> list[Folder]:
+        stores.pull(self._root)
+        return survey(self._root, self._selection)
 
     def dry_run(self) -> Iterator[tuple[str, Counter[str], Counter[str]]]:
         """Each folder's points by name, and those that would be skipped."""
-        for folder, files in find_runs(self._root).items():
+        for folder in self.folders():
             job, runs = self._job(folder, ""), []
             with job.failing_alone():
                 with contextlib.suppress(OSError, UnreadableRegistry):  # it only supplies the axes
-                    runs = registry.read_runs(folder)
+                    runs = registry.read_runs(folder.path)
                 run = runs[-1] if runs else Identity("")
-                run.owners = list({*streams_in(folder), *map(owner_of, files)})
+                run.owners = list({*streams_in(folder.path), *map(owner_of, folder.files)})
                 run.added_axes = [{**(run.added_axes or [{}])[-1], **(self._cfg.axes or {})}]
-                streams = Streams(folder, run, Reporter(), job.fail)
+                run.given |= self._given
+                streams = Streams(folder.path, run, self.reporter, job.fail)
                 streams.current_pass = 1
-                streams.find(files)
-                yield job.name, *streams.count()
+                streams.find(folder.files)
+                yield folder.name, *streams.count()
 
-    def run(self) -> None:
+    def run(
+        self, folders: list[Folder], follows: bool, verifies: bool, progress: Callable[[int], None]
+    ) -> None:
+        terms = dataclasses.replace(
+            terms_for(self._cfg, self.reporter, {}),
+            stop=self.stop,
+            follows=follows,
+            verifies=verifies,
+            waits_out_outages=follows,  # one pass fails at once, and can be run again
+            axes=dict(self._cfg.axes or {}),
+            given=self._given,
+            on_progress=progress,
+        )
         while True:
-            for folder, files in self._folders().items():
-                if not self.stop.is_set:
-                    self._sync_folder(folder, files)
+            _at_once(lambda folder: self._sync_folder(folder, terms), folders)
             all_ended = self._jobs and not any(job.is_open for job in self.jobs)
-            if not self._follow or all_ended or self.stop.wait(_POLL_SECONDS):
+            if not follows or all_ended or self.stop.wait(_POLL_SECONDS):
                 break
-        for job in self.jobs:
-            with job.failing_alone():
-                job.finish(is_whole=True)
+            with contextlib.suppress(stores.StoreError):
+                folders = self.folders()
+        _at_once(_finish, self.jobs)
 
-    def _folders(self) -> dict[Path, list[str]]:
-        """The run folders; and those that keep a run in which one of them took part."""
-        folders = find_runs(self._root)
-        for folder in list(folders):
-            with contextlib.suppress(OSError, UnreadableRegistry, NewerFormat):  # said later
-                adoption = Adoption(folder, registry.read_runs(folder), live_too=True)
-                for guest in adoption.guests:
-                    home = adoption.homes[guest.setup.settings["run_id"]]
-                    folders.setdefault(home, find_runs(home).get(home, []))
-                    owner = os.path.relpath(folder / guest.stream, home)
-                    with registry.editing(registry.state_folder(str(home))) as runs:
-                        Adoption(home, runs, live_too=True)
-                        if not any(owner in (*run.owners, *run.retired) for run in runs):
-                            registry.enrol(runs, owner, guest.setup.settings)
-        return folders
-
-    def _sync_folder(self, folder: Path, files: list[str]) -> None:
+    def _sync_folder(self, folder: Folder, terms: Terms) -> None:
+        if self.stop.is_set:
+            return
         targets, own = [], self._job(folder, "")
         with own.failing_alone():
-            state = registry.state_folder(str(folder))
-            with registry.editing(state) as runs:
-                adoption = Adoption(folder, runs, live_too=True)
-                targets = [run for run in self._targets(runs, folder, files) if run.owners]
-            if adoption.left_to_writers and not targets and not self._follow:
-                own.fail(f"{folder}: {LIVE_WRITER}")
-        if not own.failed and (targets or self._follow or adoption.guests):
-            del self._jobs[folder, ""]
+            state = registry.state_folder(str(folder.path))
+            for _ in turns.attempts(folder.path, self.stop, self.reporter):
+                with contextlib.suppress(turns.Busy), turns.editing(folder.path, state) as runs:
+                    targets = folder.targets(runs, self._cfg.project, self._cfg.entity)
+                    break
+            turns.store_leftovers(folder.path)
+            for file in () if runs else folder.files:  # to report any corruption
+                first_tags(folder.path / file, own.fail)
+            if folder.awaits_writers and not targets and not terms.follows:
+                own.fail(f"{stores.shown(folder.path)}: {LIVE_WRITER}")
+        if not own.failed and (targets or terms.follows or folder.is_guest):
+            del self._jobs[folder.path, ""]
         for target in targets:
-            is_new, job = (folder, target.id) not in self._jobs, self._job(folder, target.id)
+            is_new, job = (folder.path, target.id) not in self._jobs, self._job(folder, target.id)
+            job.folder = folder
             with job.failing_alone():
                 if is_new and not self.stop.is_set:
-                    with registry.editing(state) as runs:
-                        run = next(run for run in runs if run.id == target.id)
-                        job.open(state, run, self._cfg, self._follow)
+                    self._open(job, state, target.id, terms)
                 elif job.follower:
                     job.follower.claim.identity.owners = target.owners
-                job.send(files, show_progress=is_new)
-                if not self._follow:
+                job.send()
+                if not terms.follows:
                     job.finish(is_whole=not self.stop.is_set)
 
-    def _targets(self, runs: list[Identity], folder: Path, files: list[str]) -> list[Identity]:
-        """The runs to sync. The folder's main one takes the event files that have no journal."""
-        project, entity, journals = self._cfg.project, self._cfg.entity, streams_in(folder)
-        known = [s for run in runs if run.seat != COPY_SLOT for s in (*run.owners, *run.retired)]
-        bare = [file for file in files if owner_of(file) not in (*journals, *known)]
-        loose = [owner_of(file) for file in bare if first_tags(folder / file)]
-        for file in () if loose or runs else bare:  # to report any corruption
-            first_tags(folder / file, self._job(folder, "").fail)
-        matching = [run for run in reversed(runs) if run.belongs_to(project, entity)]
-        targets = [run for run in matching if run.seat != COPY_SLOT] or matching[:1]
-        if not targets and (runs or loose):
-            targets = [
-                Identity(registry.new_run_id(), COPY_SLOT if runs else MAIN_SLOT, project, entity)
-            ]
-            runs += targets
-        targets.sort(key=lambda run: run.seat != MAIN_SLOT)
-        for main in targets[:1]:
-            more = [*known, *loose] if main.seat == COPY_SLOT else loose
-            main.owners = list(dict.fromkeys([*main.owners, *more]))
-        return targets
+    def _open(self, job: Job, state: Path, run_id: str, terms: Terms) -> None:
+        for _ in turns.attempts(job.folder.path, self.stop, self.reporter):
+            with contextlib.suppress(turns.Busy), turns.editing(job.folder.path, state) as runs:
+                job.open(state, next(run for run in runs if run.id == run_id), terms)
+                return
 
-    def _job(self, folder: Path, run_id: str) -> Job:
-        name = str(folder.relative_to(self._root)) if self._root in folder.parents else folder.name
-        return self._jobs.setdefault((folder, run_id), Job(name, folder, self.stop))
+    def _job(self, folder: Folder, run_id: str) -> Job:
+        return self._jobs.setdefault((folder.path, run_id), Job(folder, self.reporter))
+
+
+def rescue(orders: dict[str, Order]) -> None:
+    """Follow the runs of a dead trainer's writers, unless a restart or a sync has got there."""
+    folders = {writer: list(_adopted(Path(order.folder))) for writer, order in orders.items()}
+    jobs: list[Job] = []
+    for writer, order in orders.items():
+        os.environ.update({k: v for k, v in order.environment.items() if k != "WANDB_SERVICE"})
+        terms = terms_for(order.cfg, Reporter(), order.options)
+        terms.waits_out_outages = True
+        for folder in folders[writer]:
+            with contextlib.suppress(*FOLDER_ERRORS):
+                jobs += _open_runs_of(writer, folder, terms)
+    _at_once(_finish, jobs)
+    for order in orders.values():
+        turns.store_leftovers(Path(order.folder))
+
+
+def _adopted(root: Path) -> Iterator[Folder]:
+    """A writer's folder, and any other that keeps its run; with every stream given to its run."""
+    folders = {root: folder_at(root, root, [])} | {folder.path: folder for folder in survey(root)}
+    for path, folder in folders.items():
+        if path == root or folder.guests or root not in path.parents:
+            with contextlib.suppress(*FOLDER_ERRORS):
+                with registry.editing(registry.state_folder(str(path))) as runs:
+                    folder.adopt(runs)
+                yield folder
+
+
+def _open_runs_of(writer_id: str, folder: Folder, terms: Terms) -> Iterator[Job]:
+    with registry.editing(state := registry.state_folder(str(folder.path))) as runs:
+        for run in runs:
+            if any(os.path.basename(owner).startswith(writer_id) for owner in run.owners):
+                with (job := Job(folder, terms.reporter)).failing_alone():
+                    job.open(state, run, terms)
+                    yield job
+
+
+def _finish(job: Job) -> None:
+    with job.failing_alone():
+        job.send()
+        job.finish(is_whole=True)
+
+
+def _at_once(function: Callable[[Any], None], items: Iterable[Any]) -> None:
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(function, items))

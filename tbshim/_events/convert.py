@@ -1,5 +1,6 @@
 """Reads the points out of an event, and tells the program's settings from them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from tbshim._base.guard import Reporter
 from tbshim._base.plain import parse_argument, plain_config
 from tbshim._base.records import Media, Note, series_name
 
+_TWO_COLUMNS = re.compile(r" *:?-+:? *\| *:?-+:? *")
 _TENSORBOARD_ONLY = ("custom_scalars", "graph_keras_model", "graph_run_metadata_graph")
 
 
@@ -49,7 +51,8 @@ class Converter:
                     points.append((name, redact.logged_text(name, value)))
                 else:
                     self.argument_tags.add(name)
-                    self._arguments[name] = parse_argument(value)
+                    texts = _table_of_settings(value) or {name: value}
+                    self._arguments.update({k: parse_argument(v) for k, v in texts.items()})
             elif folder not in self._hparams_folders:
                 self.argument_tags = self.argument_tags if type(value) is Media else None
                 points.append((name, value))
@@ -85,6 +88,16 @@ class Converter:
                 yield value.tag, _encoded("audio", [value.audio.encoded_audio_string])
         if mesh_parts:
             yield mesh_data(mesh_parts[0]).name, Media("mesh", (mesh_parts,), summary.ByteSize())
+
+
+def _table_of_settings(text: str) -> dict[str, str]:
+    """The rows of a Markdown table of names and values; nothing for any other text."""
+    lines = [line.strip().removeprefix("|").removesuffix("|") for line in text.strip().splitlines()]
+    if len(lines) < 3 or not _TWO_COLUMNS.fullmatch(lines[1]):
+        return {}
+    rows = [line.partition("|") for line in lines[2:]]
+    is_table = all(bar and name.strip() for name, bar, _ in rows)
+    return {name.strip(): value.strip() for name, _, value in rows} if is_table else {}
 
 
 def mesh_data(value: Any) -> Any:

@@ -48,7 +48,7 @@ def _is_part_of(run: Path, run_files: list[str], file: Path) -> bool:
     if tags and tags[0].startswith(_HPARAMS_PREFIX):
         return len(tags) == len(set(tags))  # a training run would repeat its tags
     folder = str(file.parent.relative_to(run))
-    return len(set(tags)) == 1 and folder.startswith(scalars_folder(tags[0], ""))
+    return len(set(tags)) == 1 and folder.startswith((scalars_folder(tags[0], ""), f"{tags[0]}/"))
 
 
 def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -> list[str]:

@@ -52,7 +52,8 @@ def read_records(
             return
         length, _ = _HEADER.unpack_from(buffer, start - base)
         if length >= _MAX_EVENT_BYTES or not buffer.startswith(_header(length), start - base):
-            on_corrupt(f"{path}: corrupt record length at byte {start}; the rest is unreadable")
+            if not _is_blank_from(path, start + _HEADER.size - 1):
+                on_corrupt(f"{path}: corrupt record length at byte {start}; the rest is unreadable")
             return
         end = start + _HEADER.size + length + _CHECKSUM.size
         if end > stop or (end > base + len(buffer) and not load(end - start)):
@@ -60,10 +61,19 @@ def read_records(
         data = buffer[start - base + _HEADER.size : end - base - _CHECKSUM.size]
         if buffer.startswith(_checksum(data), end - base - _CHECKSUM.size):
             yield start, end, data
+        elif _is_blank_from(path, end - 1):
+            return
         else:
             on_corrupt(f"{path}: corrupt record at byte {start}; it is skipped")
             yield start, end, None
         start = end
+
+
+def _is_blank_from(path: Path, start: int) -> bool:
+    """A machine that crashes can leave NUL bytes where a file's last writes should be."""
+    with path.open("rb") as file:
+        file.seek(start)
+        return not any(block.strip(b"\0") for block in iter(lambda: file.read(_READ_BYTES), b""))
 
 
 @functools.lru_cache(maxsize=1024)

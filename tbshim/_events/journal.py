@@ -13,6 +13,7 @@ from tbshim._base.records import Note
 
 FORMAT = 2
 REGISTRY = "tbshim.json"
+LEASE_SUFFIX = ".stream.lease"
 SETUP_TOPICS = ("settings", "config", "arguments", "hparams", "define", "end")
 _READ_BYTES = 2**20
 
@@ -38,6 +39,13 @@ class Setup:
         if note.topic == "config":  # hparams win over the config, but not over a later change
             self.hparams.update({k: v for k, v in note.data.items() if k in self.hparams})
         self.changes += 1
+
+    def notes(self) -> list[Note]:
+        return [Note(topic, dict(data)) for topic in SETUP_TOPICS if (data := getattr(self, topic))]
+
+    def copy(self) -> "Setup":
+        changes = self.changes  # first, so that a change made meanwhile is seen as one
+        return Setup(**dict(self.notes()), changes=changes)
 
 
 def journal_path(folder: Path | str, stream: str) -> Path:

@@ -1,16 +1,19 @@
 """Decides which run each stream of a folder belongs to."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tbshim._base import stores
 from tbshim._base.guard import Reporter
-from tbshim._base.worker import Worker
+from tbshim._base.worker import Flag, Worker
 from tbshim._events.journal import REGISTRY, streams_in
-from tbshim._replica import registry
-from tbshim._replica.registry import COPY_SLOT, Claim, Identity, UnreadableRegistry
+from tbshim._replica import registry, turns
+from tbshim._replica.identity import COPY_SLOT, MAIN_SLOT, Identity
+from tbshim._replica.registry import Claim, UnreadableRegistry
 from tbshim._replica.source import Source
 
 _DISK_SECONDS = 10
@@ -45,6 +48,26 @@ class Adoption:
 
 
 def claim_for_writer(
+    log_dir: str, stream: str, settings: Mapping[str, Any], stop: Flag, reporter: Reporter
+) -> Claim:
+    """A standby or a sync that is finishing the folder's run is waited for."""
+    attempts, is_current = turns.attempts(Path(log_dir), stop, reporter), False
+    while True:
+        next(attempts)
+        try:
+            if not is_current:
+                with contextlib.suppress(stores.NoAccess):  # the event files' thread says so
+                    stores.pull(Path(log_dir))
+                    turns.store_leftovers(Path(log_dir))
+            is_current = True
+            return _claim_in_time(log_dir, stream, settings, reporter)
+        except stores.StoreError as error:
+            reporter.failure("W&B waits until the object store says which run this is", error)
+        except turns.Busy:
+            continue
+
+
+def _claim_in_time(
     log_dir: str, stream: str, settings: Mapping[str, Any], reporter: Reporter
 ) -> Claim:
     """If the disk fails or hangs, the claim is made in a scratch folder."""
@@ -72,12 +95,14 @@ def _claim(log_dir: str, stream: str, settings: Mapping[str, Any], reporter: Rep
     except UnreadableRegistry as error:
         aside = (state / REGISTRY).replace(state / f"{REGISTRY}.unreadable")
         reporter.say(f"{error}; it is now {aside.name}, and a new W&B run starts")
-    with registry.editing(state) as runs:
+    with turns.editing(Path(log_dir), state) as runs:
         home = Adoption(Path(log_dir), runs).homes.get(settings.get("run_id", ""))
         if home is None or os.path.dirname(stream):
             run = registry.enrol(runs, stream, settings, live_in=state)
-            asked = settings.get("slot", registry.MAIN_SLOT), settings.get("run_id")
-            if asked[0] != run.seat or asked[1] not in (None, run.wandb_id):
+            is_moved = settings.get("run_id") not in (None, run.wandb_id, *run.copied_from)
+            if run.copied_from and not run.name:
+                reporter.say(f"this folder is a copy, so it has its own W&B run, {run.id}")
+            elif is_moved or settings.get("slot", MAIN_SLOT) != run.seat:
                 reporter.say(f"another writer is live, so this one has its own W&B run, {run.id}")
             return Claim(log_dir, state, run, reporter)
     return _claim(str(home), os.path.relpath(Path(log_dir, stream), home), settings, reporter)

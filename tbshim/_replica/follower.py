@@ -9,14 +9,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tbshim._base import slurm
 from tbshim._base.guard import Reporter
 from tbshim._base.records import Piece
 from tbshim._base.worker import Flag
-from tbshim._events.appender import is_remote
+from tbshim._replica import audit
 from tbshim._replica.feed import Feed, Outbox
 from tbshim._replica.ledger import Held
 from tbshim._replica.limits import fit
-from tbshim._replica.link import GaveUp, Link, Unreachable
+from tbshim._replica.link import GaveUp, Link, Unreachable, Unreadable
 from tbshim._replica.registry import Claim
 from tbshim._replica.rows import Row, number_rows
 from tbshim._replica.source import Tail
@@ -35,7 +36,7 @@ class Follower:
         link.claim = claim
         self.closing = Flag()  # from now on, only an outage is worth waiting out
         self.expired = Flag()  # and now not even that
-        self.waits_out_outages = True
+        self.waits_out_outages, self.doubts_all = True, False
         self.is_interrupted: Callable[[Piece], bool] = lambda piece: False
         self.on_connect: Callable[[], None] = lambda: None
         self.feeds: dict[AnySource, Feed] = {}
@@ -51,11 +52,9 @@ class Follower:
 
     def add(self, path: str, tail: Tail) -> None:
         owner = os.path.relpath(path, self.claim.log_dir)
-        if is_remote(path):
-            owner = tail.stream
         self.streams.add_tail(owner, tail)
-        if owner not in self.claim.identity.owners:
-            self.claim.update(owners=[*self.claim.identity.owners, owner])
+        owners = list(dict.fromkeys([*self.claim.identity.owners, owner]))
+        self.claim.update(owners=owners, exit_code=None, fingerprint=None)
 
     def remove(self, tail: Tail) -> None:
         owners = self.claim.identity.owners
@@ -76,10 +75,23 @@ class Follower:
         def finish() -> None:
             if is_whole:
                 self._drain()
-            self.link.finish(self.streams.exit_code())
+            exit_code, starts = self.streams.exit_code(), self.streams.slurm_starts()
+            self.link.finish(
+                exit_code, bool(exit_code and starts and slurm.was_preempted(starts[-1]))
+            )
 
         self._retrying(finish)
         self._count(is_confirmed=True)
+        self.confirm(is_whole)
+
+    def confirm(self, is_whole: bool = True) -> None:
+        """Note how the run was left, if it has ended with every row."""
+        if self.link.has_ended_whole():
+            step, run = self._next_step, self.claim.identity
+            known = {} if run.offline_file else {"on_server": step, "unconfirmed_files": None}
+            known |= {"exit_code": self.streams.ending()}
+            fingerprint = self.streams.fingerprint() if is_whole else None
+            self.claim.update(**known, safe_step=step, fingerprint=fingerprint)
 
     def _retrying(self, action: Callable[[], None]) -> None:
         delay = 0.25
@@ -106,7 +118,7 @@ class Follower:
         """Ask the run where it stands, and start every source again from what that covers."""
         config, _ = self.streams.config()
         next_step = self.link.connect(self.streams.settings(), config)
-        self.held = self.claim.ledger.rewind(next_step, self.streams.current_pass)
+        self.held = self._reconcile(next_step)
         self._outbox, self.feeds, self._changes = Outbox(), {}, -1
         self._next_step, self._next_check, self._last_piece = next_step, 0.0, time.monotonic()
         self.streams.rewind()
@@ -116,6 +128,23 @@ class Follower:
             self._points_before = dict(self.held.points)
         self._count(is_confirmed=True)
         self.on_connect()
+
+    def _reconcile(self, next_step: int) -> Held:
+        claim, has_sent = self.claim, self._points_before is not None
+        try:
+            held = audit.reconcile(
+                claim, self.streams, self.link, next_step, self.doubts_all, has_sent
+            )
+        except Unreadable as error:
+            if self.doubts_all:
+                raise GaveUp(str(error)) from error
+            self._reporter.failure(
+                "the ledger is in doubt; check with tbshim status --verify", error
+            )
+            claim.ledger.cut(held := claim.ledger.read(next_step, self.streams.current_pass))
+        if claim.identity.offline_file is None and not claim.identity.is_shared:
+            claim.update(on_server=next_step, was_offline=False)
+        return held
 
     def _catch_up(self, idle_seconds: float) -> None:
         points = size = 0
@@ -154,6 +183,8 @@ class Follower:
             self._outbox.rows.close_all()
 
     def _send(self) -> None:
+        if self.claim.lease.is_lost():
+            raise GaveUp("another process took the run over while this one stood still")
         outbox = self._outbox
         self._send_setup()
         for feed in self.feeds.values():

@@ -7,16 +7,20 @@ the ledger, cut there, says exactly what the run lacks.
 import bisect
 import contextlib
 import json
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import IO, Any
 
+from tbshim._base import locks, stores
 from tbshim._base.guard import Reporter
 from tbshim._base.worker import Worker
 from tbshim._replica.rows import Row
 
 FORMAT_1_PASS = -1  # its lines do not name the axes of their rows, so their events are read again
 _DISK_SECONDS = 2
+_UPLOAD_SECONDS = 60
 
 
 class Coverage:
@@ -44,6 +48,8 @@ class Held:
 
     def __init__(self, current_pass: int = 0) -> None:
         self.current_pass = current_pass
+        self.next_step = self.total = 0  # one past its last row; and its points
+        self.end: int | None = None  # the offset of the first line that was not believed
         self.points: Counter[str] = Counter()  # by stream
         self.axes: dict[str, str] = {}  # by name
         self.overwritten: dict[str, list[Any]] = {}  # by name: the summary note that a row replaced
@@ -60,16 +66,43 @@ class Held:
             self.points[stream] += sum(points)
 
 
+def read(
+    file: IO[bytes], next_step: float, current_pass: int, ends: Mapping[str, int] | None = None
+) -> Held:
+    """What the rows below `next_step` hold, up to the first that goes past a stream's end."""
+    held = Held(current_pass)
+    for offset, step, points, spans, marks in _lines(file):
+        is_past = ends and any(span[2] > ends.get(span[0], span[2]) for span in spans)
+        if max(step, 0) >= next_step or is_past:
+            held.end = offset
+            break
+        held.take(spans, marks)
+        held.next_step, held.total = step + 1, held.total + points
+    return held
+
+
+def _lines(file: IO[bytes]) -> Iterator[tuple[int, int, int, Any, dict[str, Any]]]:
+    offset = file.seek(0)
+    with open(file.fileno(), "rb", closefd=False) as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError, TypeError):  # torn by a kill or a full disk
+                step, points, spans, *marks = json.loads(line.strip(b"\0\n"))
+                yield offset, step, points, spans, marks[0] if marks else {"pass": FORMAT_1_PASS}
+            offset += len(line)
+
+
 class Ledger:
     """One JSON line per row: `[_step, points, [[stream, start, end, points], ...], marks]`."""
 
-    def __init__(self, file: IO[bytes], reporter: Reporter) -> None:
-        self._file, self._reporter, self._unwritten = file, reporter, list[bytes]()
+    def __init__(self, path: Path, reporter: Reporter) -> None:
+        self._path, self._file = path, locks.open_to_append(path)
+        self._reporter, self._unwritten = reporter, list[bytes]()
         self._disk = Worker("the ledger", reporter.failure)
+        self._store, self._next_upload = Worker("the ledger's store", reporter.failure), 0.0
         self._last_write = self._disk.put()
 
     def append(self, rows: list[Row]) -> None:
-        """Call before the rows are logged: `rewind` can undo a line, but not invent one."""
+        """Call before the rows are logged: `cut` can undo a line, but not invent one."""
         lines = ([row.number, sum(s[3] for s in row.spans), row.spans, row.marks] for row in rows)
         # The first newline ends a torn line.
         self._unwritten.append("\n".join(["", *map(json.dumps, lines)]).encode())
@@ -77,22 +110,28 @@ class Ledger:
         if is_keeping_up:  # a disk that hangs is waited for once
             self._last_write.wait(_DISK_SECONDS)
 
-    def next_step(self) -> int:
-        return max((step + 1 for _, step, _, _ in self._lines()), default=0)
+    def read(
+        self, next_step: float, current_pass: int = 0, ends: Mapping[str, int] | None = None
+    ) -> Held:
+        self._disk.put(self._write).wait()
+        if self._unwritten:  # without them, rows would be sent twice
+            raise OSError("the ledger cannot be written")
+        return read(self._file, next_step, current_pass, ends)
 
-    def rewind(self, next_step: int, current_pass: int) -> Held:
-        """Forget the rows from `next_step` on."""
-        held = Held(current_pass)
-        for offset, step, spans, marks in self._lines():
-            if max(step, 0) >= next_step:
-                self._file.truncate(offset)
-                break
-            held.take(spans, marks)
-        return held
+    def cut(self, held: Held) -> None:
+        """Forget the lines that `held` does not believe."""
+        if held.end is not None:
+            self._file.truncate(held.end)
 
     def close(self) -> None:
         self._disk.put(self._write)
         self._disk.put(self._file.close).wait(_DISK_SECONDS)
+        if stores.url_of(self._path):
+            self._store.put(self._upload).wait(_UPLOAD_SECONDS)
+
+    def _upload(self) -> None:
+        with contextlib.suppress(OSError):  # a ledger that is behind is mended from the run
+            stores.push([self._path])
 
     def _write(self) -> None:
         try:
@@ -102,16 +141,7 @@ class Ledger:
                 else:
                     del self._unwritten[0]
         except OSError as error:
-            self._reporter.failure("cannot write the ledger, so a sync may repeat rows", error)
-
-    def _lines(self) -> Iterator[tuple[int, int, Any, dict[str, Any]]]:
-        self._disk.put(self._write).wait()
-        if self._unwritten:  # without them, rows would be sent twice
-            raise OSError("the ledger cannot be written")
-        offset = self._file.seek(0)
-        with open(self._file.fileno(), "rb", closefd=False) as lines:
-            for line in lines:
-                with contextlib.suppress(ValueError, TypeError):  # torn by a kill or a full disk
-                    step, _, spans, *marks = json.loads(line)
-                    yield offset, step, spans, marks[0] if marks else {"pass": FORMAT_1_PASS}
-                offset += len(line)
+            self._reporter.failure("cannot write the ledger; retrying", error)
+        if stores.url_of(self._path) and time.monotonic() > self._next_upload:
+            self._next_upload = time.monotonic() + _UPLOAD_SECONDS
+            self._store.put(self._upload)

@@ -1,6 +1,6 @@
 """What the follower asks of W&B, and how that can fail."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from tbshim._replica.registry import Claim
@@ -19,6 +19,10 @@ class Cancelled(GaveUp):
     """The program has started a run in the place of this one."""
 
 
+class Unreadable(Exception):
+    """The run's rows cannot be read back."""
+
+
 class Link(Protocol):
     """Any exception but GaveUp means that the run is to be dropped, and connected again."""
 
@@ -31,6 +35,9 @@ class Link(Protocol):
         """Start or resume the run. Every row below the step returned is in it."""
 
     def next_step(self) -> int: ...
+
+    def rows(self, start: int, stop: int) -> Iterable[Mapping[str, Any]]:
+        """Read the run's rows back, by `_step`."""
 
     def define(self, axes: Mapping[str, str], programs: Mapping[str, Any]) -> None:
         """Give series their x-axes, unless the program's own definitions cover them."""
@@ -46,9 +53,9 @@ class Link(Protocol):
     def check(self) -> None:
         """Raise for a fault that has raised nothing yet."""
 
-    def finish(self, exit_code: int) -> None: ...
+    def finish(self, exit_code: int, was_preempted: bool) -> None: ...
 
-    def confirm(self, claim: Claim) -> None:
-        """Once the run has been finished: note that it holds every row, if it does."""
+    def has_ended_whole(self) -> bool:
+        """Whether the run has been finished, with every row in it."""
 
     def drop(self, exit_code: int) -> None: ...

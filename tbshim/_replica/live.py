@@ -13,7 +13,6 @@ from tbshim._events.folders import find_runs
 from tbshim._replica.claims import claim_for_writer
 from tbshim._replica.follower import Follower
 from tbshim._replica.link import Cancelled, Link
-from tbshim._replica.registry import Claim
 from tbshim._replica.source import Tail
 from tbshim._replica.streams import Streams
 
@@ -42,7 +41,7 @@ class LiveFollower:
         self._link, self._reporter = link, reporter
         self._start_at = time.monotonic() + grace  # unless the run is wanted sooner
         self._follower: Follower | None = None
-        self._claim: Claim | None = None
+        self._last_follower: Follower | None = None
         self._tails: list[Tail] = []
         self._worker = Worker(THREAD, self._give_up, self._tick)
         if after:  # the follower before this one may still hold the run
@@ -66,12 +65,12 @@ class LiveFollower:
 
     def confirm(self) -> None:
         """The program has finished its run."""
-        if (claim := self._claim) and self.state is LinkState.ENDED:
-            self._link.confirm(claim)
+        if self._last_follower and self.state is LinkState.ENDED:
+            self._last_follower.confirm()
 
     def names(self) -> dict[str, Any]:
         """What makes a later stream continue the run."""
-        run = self._claim and self._claim.identity
+        run = self._last_follower and self._last_follower.claim.identity
         return {"run_id": run.wandb_id, "project": run.project, "entity": run.entity} if run else {}
 
     def _add(self, log_dir: str, tail: Tail) -> None:
@@ -81,10 +80,12 @@ class LiveFollower:
         elif self._follower:
             self._follower.add(os.path.join(log_dir, tail.stream), tail)
         elif self.state is LinkState.CONNECTING:
-            claim = claim_for_writer(log_dir, tail.stream, tail.setup.settings, self._reporter)
-            self._claim, home = claim, Path(claim.log_dir)
+            settings = tail.setup.settings
+            claim = claim_for_writer(log_dir, tail.stream, settings, self.expired, self._reporter)
+            home = Path(claim.log_dir)
             streams = Streams(home, claim.identity, self._reporter, self._reporter.say)
-            follower = self._follower = Follower(claim, streams, self._link, self._reporter)
+            follower = Follower(claim, streams, self._link, self._reporter)
+            self._follower = self._last_follower = follower
             follower.closing, follower.expired = self.closing, self.expired
             follower.on_connect = self._connected
             self.claimed.set()

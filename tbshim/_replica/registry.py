@@ -6,22 +6,19 @@ import hashlib
 import itertools
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tbshim._base import locks
+from tbshim._base import leases, locks, stores
 from tbshim._base.guard import Reporter
+from tbshim._base.leases import Holder, Lease
 from tbshim._base.worker import Worker
-from tbshim._events.appender import is_remote
 from tbshim._events.journal import FORMAT, REGISTRY, check_format
+from tbshim._replica.identity import MAIN_SLOT, Identity, new_run_id
 from tbshim._replica.ledger import Ledger
 
-MAIN_SLOT = "main"
-COPY_SLOT = "copy"  # a run in another project, which takes every stream of the folder
 _DISK_SECONDS = 2
 
 # wandb takes a run id once in a process, whatever the folder.
@@ -32,48 +29,21 @@ class UnreadableRegistry(Exception):
     pass
 
 
-@dataclass
-class Identity:
-    """One run of a log folder; docs/formats.md describes each field."""
-
-    id: str
-    seat: str = MAIN_SLOT
-    project: str | None = None
-    entity: str | None = None
-    name: str | None = None
-    url: str | None = None
-    owners: list[str] = field(default_factory=list)
-    retired: list[str] = field(default_factory=list)
-    labels: dict[str, Any] = field(default_factory=dict)
-    added_axes: list[dict[str, str]] = field(default_factory=list)
-    alerted: dict[str, int] = field(default_factory=dict)
-    axes: dict[str, str] = field(default_factory=dict)
-    exclude: list[str] = field(default_factory=list)
-    rename: dict[str, str] = field(default_factory=dict)
-    exit_code: int | None = 0
-    safe_step: int = 0
-    offline_file: str | None = None
-    branched: list[str] = field(default_factory=list)
-    is_shared: bool = False
-    part_of: str | None = None
-
-    @property
-    def wandb_id(self) -> str:
-        return self.part_of or self.id
-
-    def belongs_to(self, project: str | None, entity: str | None) -> bool:
-        pairs = (self.project, project), (self.entity, entity)
-        return all(not (a and b) or a.lower() == b.lower() for a, b in pairs)
-
-
 class Claim:
-    """The sole right to feed a run. It is the lock on the run's ledger, so it dies with us."""
+    """The sole right to feed a run. Make it while the registry is being edited."""
 
-    def __init__(self, log_dir: str, folder: Path, identity: Identity, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        log_dir: str,
+        folder: Path,
+        identity: Identity,
+        reporter: Reporter,
+        holder: Holder = Holder.LIVE,
+    ) -> None:
         self.log_dir, self.folder, self.identity = log_dir, folder, identity
         self._reporter, self._seen = reporter, set(identity.owners)
         self._disk = Worker(REGISTRY, reporter.failure)
-        self._open_ledger()
+        self._take(holder)
 
     def update(self, **changes: Any) -> None:
         """Change the stored identity. If the disk fails, the next update makes up for it."""
@@ -81,7 +51,7 @@ class Claim:
         vars(self.identity).update(changes)
         if before != self.identity.id:
             self.release(before)
-            self._open_ledger()
+            self._take(self.lease.holder)
         self._disk.put(lambda: self._store(before)).wait(_DISK_SECONDS)
 
     def retire_all_but(self, heirs: list[str], **changes: Any) -> None:
@@ -91,6 +61,7 @@ class Claim:
 
     def release(self, run_id: str | None = None) -> None:
         self.ledger.close()
+        self.lease.release()
         _claimed.pop((os.getpid(), run_id or self.identity.id), None)
 
     def _store(self, in_place_of: str) -> None:
@@ -106,17 +77,10 @@ class Claim:
         except (OSError, UnreadableRegistry) as error:
             self._reporter.failure(f"cannot update {self.folder / REGISTRY}", error)
 
-    def _open_ledger(self) -> None:
-        path = _ledger_path(self.folder, self.identity.id)
-        self.ledger = Ledger(locks.hold(path), self._reporter)
+    def _take(self, holder: Holder) -> None:
+        self.ledger = Ledger(ledger_path(self.folder, self.identity.id), self._reporter)
+        self.lease = Lease(_lease_path(self.folder, self.identity.id), holder)
         _claimed[os.getpid(), self.identity.id] = self
-        if not locks.is_held(path):
-            risk = "so a second process could share its W&B run"
-            self._reporter.once("lock", f"cannot lock files in {self.folder}, {risk}")
-
-
-def new_run_id() -> str:
-    return secrets.token_hex(6)
 
 
 def enrol(
@@ -138,7 +102,10 @@ def enrol(
 
     taken = {run.seat for run in runs if is_taken(run.id)}
     slot = next(s for s in _numbered(settings.get("slot", MAIN_SLOT)) if s not in taken)
-    if wanted := settings.get("run_id"):
+    wanted, is_programs = settings.get("run_id"), "home" in settings
+    if not (is_programs and live_in):  # a copy of a folder has its own run, under another id
+        wanted = next((run.id for run in reversed(runs) if wanted in run.copied_from), wanted)
+    if wanted:
         run_id = next(name for name in _numbered(wanted) if not is_taken(name) and take(name))
         stored = [run for run in runs if run.id == run_id]
     else:
@@ -148,7 +115,7 @@ def enrol(
     project, entity = settings.get("project"), settings.get("entity")
     run = stored[-1] if stored and stored[-1].belongs_to(project, entity) else Identity(run_id)
     run.seat, run.project, run.entity = slot, project or run.project, entity or run.entity
-    if wanted != run.id and ("home" in settings or settings.get("mode") == "shared"):
+    if wanted != run.id and (is_programs or settings.get("mode") == "shared"):
         run.part_of = wanted  # another process feeds the same run, with a ledger of its own
     for other in runs:
         other.owners = [owner for owner in other.owners if owner != stream]
@@ -157,19 +124,29 @@ def enrol(
     return run
 
 
+def holder_of_run(folder: Path, run_id: str) -> Holder:
+    if (os.getpid(), run_id) in _claimed or locks.is_flocked(ledger_path(folder, run_id)):
+        return Holder.LIVE
+    return leases.holder_of(_lease_path(folder, run_id))
+
+
 def is_fed(folder: Path, run_id: str) -> bool:
-    return (os.getpid(), run_id) in _claimed or locks.is_held(_ledger_path(folder, run_id))
+    return holder_of_run(folder, run_id) is not Holder.NOBODY
 
 
 def read_runs(folder: Path) -> list[Identity]:
+    """In a copy of a folder that is still where it was, each run is a new one."""
     check_format(folder)
     path = folder / REGISTRY
     try:
-        return [Identity(**run) for run in json.loads(path.read_bytes())["runs"]]
+        stored = json.loads(path.read_bytes())
+        runs = [Identity.from_stored(run) for run in stored["runs"]]
     except FileNotFoundError:
         return []
     except (ValueError, KeyError, TypeError) as error:
-        raise UnreadableRegistry(f"cannot read {path}: {error}") from error
+        raise UnreadableRegistry(f"cannot read {stores.shown(path)}: {error}") from error
+    is_copy = _is_copy(folder, stored.get("folder"), {run.id for run in runs})
+    return [run.for_copy_at(_location(folder)) for run in runs] if is_copy else runs
 
 
 @contextlib.contextmanager
@@ -177,38 +154,75 @@ def editing(folder: Path) -> Iterator[list[Identity]]:
     """Hold a folder's runs still for a moment, and store them if they were changed."""
     check_format(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with locks.hold(folder / ".tbshim.lock", wait=True):
-        runs = read_runs(folder)
-        before = list(map(dataclasses.asdict, runs))
-        yield runs
-        if (after := list(map(dataclasses.asdict, runs))) != before:
-            with (draft := folder / f".{REGISTRY}.new").open("w") as file:
-                json.dump({"version": FORMAT, "runs": after}, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(folder / REGISTRY)
+    with locks.exclusively(folder / ".tbshim.lock"):
+        leases.remove_abandoned(folder)
+        yield (runs := read_runs(folder))
+        _write_runs(folder, runs)
 
 
-def state_folder(log_dir: str) -> Path:
-    """The log folder; or, if that is remote or read-only, its twin in the user's state folder."""
+def state_folder(log_dir: str, read_only: bool = False) -> Path:
+    """The log folder; or, if that cannot be written, its twin in the user's state folder."""
     folder = Path(log_dir)
-    if not is_remote(log_dir):
-        log_dir = os.path.realpath(folder)
-        if not folder.exists() or (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222):
-            return folder
+    may_write = os.access(folder, os.W_OK, effective_ids=True)
+    if not folder.exists() or (may_write and folder.stat().st_mode & 0o222):
+        url = stores.url_of(folder) or f"file://{folder}"  # format 1 kept a URL's runs in a twin
+        state, earlier = folder, [_twin(url), _twin(f"{url}/")]
+        earlier = [] if (folder / REGISTRY).exists() else earlier
+    else:
         check_format(folder)
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    twin = home / "tbshim" / hashlib.sha256(os.fsencode(log_dir)).hexdigest()[:16]
-    ours, theirs = twin / REGISTRY, folder / REGISTRY
-    if theirs.exists() and (not ours.exists() or theirs.stat().st_mtime > ours.stat().st_mtime):
-        twin.mkdir(parents=True, exist_ok=True)  # it starts from what the folder's writer knew
-        for path in (*folder.glob(_ledger_path(folder, "*").name), theirs):
-            shutil.copyfile(path, twin / path.name)
-    return twin
+        state, earlier = _twin(os.path.realpath(folder)), [folder]
+    ours = state / REGISTRY
+    for theirs in (path / REGISTRY for path in earlier if (path / REGISTRY).exists()):
+        if not ours.exists() or theirs.stat().st_mtime > ours.stat().st_mtime:
+            if read_only:
+                return theirs.parent
+            state.mkdir(parents=True, exist_ok=True)
+            for path in theirs.parent.glob(ledger_path(state, "*").name):
+                shutil.copyfile(path, state / path.name)
+            _write_runs(state, read_runs(theirs.parent))
+    return state
 
 
-def _ledger_path(folder: Path, run_id: str) -> Path:
+def ledger_path(folder: Path, run_id: str) -> Path:
     return folder / f"tbshim-{run_id}.ledger"
+
+
+def _lease_path(folder: Path, run_id: str) -> Path:
+    return folder / f"tbshim-{run_id}.run.lease"
+
+
+def _write_runs(folder: Path, runs: list[Identity]) -> None:
+    stored = {"version": FORMAT, "folder": _location(folder)}
+    path, draft = folder / REGISTRY, folder / f".{REGISTRY}.{os.getpid()}"
+    text = json.dumps(stored | {"runs": list(map(dataclasses.asdict, runs))}, indent=1)
+    if runs and not (path.exists() and path.read_text() == text):
+        with draft.open("w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    with contextlib.suppress(stores.StoreError):  # the next edit tries again
+        stores.push([path])
+
+
+def _location(folder: Path) -> str:
+    return stores.url_of(folder) or os.path.realpath(folder)
+
+
+def _is_copy(folder: Path, origin: str | None, run_ids: set[str]) -> bool:
+    if origin in (None, _location(folder)) or ("://" in str(origin)) != bool(stores.url_of(folder)):
+        return False
+    original = Path(stores.local_folder(str(origin)), REGISTRY)
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        # By the inode alone: one file system may be mounted in two places.
+        if stores.url_of(folder) or original.parent.stat().st_ino != folder.stat().st_ino:
+            theirs = json.loads(stores.read(original) or b"")["runs"]
+            return any(run["id"] in run_ids for run in theirs)
+    return False
+
+
+def _twin(name: str) -> Path:
+    return stores.state_home() / hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
 
 
 def _numbered(name: str) -> Iterator[str]:

@@ -1,11 +1,12 @@
 """Decides each tag's name and x-axis in W&B, or that it stays in TensorBoard."""
 
+import shlex
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from tbshim._base.config import MEGATRON_AXES
 from tbshim._base.guard import Reporter
+from tbshim._base.variables import MEGATRON_AXES
 
 STEP_AXIS = "global_step"
 MAX_NAMES = 100_000  # W&B's limit on keys in a run
@@ -50,11 +51,13 @@ class Routes(dict[str, Route | None]):
         held, self._held_back = self._held_back, []
         if held:
             more = f" and {len(held) - 10} more" if len(held) > 10 else ""
+            known, own = "WandBConfig(axes=tbshim.MEGATRON_AXES)", f"axes={ {held[0]: STEP_AXIS} }"
+            if self._reporter.speaks_flags:
+                known, own = "--megatron-axes", f"--axes {shlex.quote(f'{held[0]}={STEP_AXIS}')}"
             self._reporter.once(
                 "held back",
                 f'" vs " series go to TensorBoard only: {", ".join(map(repr, held[:10]))}{more}.'
-                " To send them, use WandBConfig(axes=tbshim.MEGATRON_AXES), or name their x-axis:"
-                f" axes={{{held[0]!r}: 'global_step'}}",
+                f" To send them, use {known}, or name their x-axis: {own}",
             )
 
     def _axis(self, tag: str) -> str | None:

@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tbshim._base import locks, records
+from tbshim._base import records
 from tbshim._base.counts import Counts
 from tbshim._base.guard import Reporter
+from tbshim._base.leases import Holder, holder_of
 from tbshim._base.records import Note, Piece
 from tbshim._events.convert import Converter
 from tbshim._events.framing import read_events
-from tbshim._events.journal import SETUP_TOPICS, JournalReader, Setup, journal_path
+from tbshim._events.journal import LEASE_SUFFIX, SETUP_TOPICS, JournalReader, Setup, journal_path
 from tbshim._replica.ledger import Held
 
 # Kept after it is read: wandb uploads every 15 s, so a dead core takes recent rows with it.
@@ -23,8 +24,8 @@ _WRITE_SECONDS = 60  # how long a journal line may be ahead of its events
 class Tail:
     """The latest pieces of a stream that this process writes. One thread adds, another reads."""
 
-    def __init__(self, stream: str, counts: Counts) -> None:
-        self.stream, self.counts, self.setup = stream, counts, Setup()
+    def __init__(self, stream: str, counts: Counts, has_files: bool) -> None:
+        self.stream, self.counts, self.has_files, self.setup = stream, counts, has_files, Setup()
         self.pieces: dict[int, Piece] = {}  # by start
         self.end = self.read = 0
         self.is_followed = True
@@ -40,6 +41,10 @@ class Tail:
         self._order.append(self.pieces.setdefault(piece.start, piece))
         self._weigh(piece, +1)
         return True
+
+    def next_after(self, position: int) -> int:
+        """Where the next piece that is still here starts."""
+        return min([self.end, *(start for start in list(self.pieces) if start > position)])
 
     def _may_forget(self, oldest: Piece, new: Piece) -> bool:
         if oldest.end <= self.read:
@@ -62,7 +67,7 @@ class Source:
         self.stream, self.tail = os.path.basename(owner), tail
         self.setup = tail.setup if tail else Setup()
         self.indexed: dict[str, int] = {}  # by event file: how far the journal accounts for it
-        self.has_points = False
+        self.has_points, self._stored_end = False, 0
         self.waits_for_events = False
         self._path, self._on_problem = journal_path(folder, owner), on_problem
         self._scan = JournalReader(self._path, on_problem)
@@ -71,21 +76,29 @@ class Source:
 
     @property
     def is_live(self) -> bool:
-        is_held = self.tail is not None or locks.is_held(self._path)
-        self.refresh()  # after the lock: a stream that has ended since is not taken for killed
+        lease = self._path.with_suffix(LEASE_SUFFIX)
+        is_held = self.tail is not None or holder_of(lease) is not Holder.NOBODY
+        self.refresh()  # after the lease: a stream that has ended since is not taken for killed
         return is_held and not self.setup.end
+
+    @property
+    def end(self) -> int:
+        return self.tail.end if self.tail else self._stored_end
 
     def rewind(self) -> None:
         self._position, self._journal = 0, JournalReader(self._path, self._on_problem)
 
     def refresh(self) -> None:
         """Bring `setup` up to date. A tail's is kept so by its writer."""
-        for note, _, _ in () if self.tail else self._scan:
+        for note, position, _ in () if self.tail else self._scan:
             if note.topic in SETUP_TOPICS:
                 self.setup.take(note)
             elif note.topic in ("file", "events"):
                 self.indexed[note.data["file"]] = note.data.get("end", 0)
-                self.has_points |= bool(note.data.get("count"))
+                self.has_points |= bool(count := note.data.get("count", 0))
+                self._stored_end = position + count
+            else:
+                self._stored_end = position + 1
 
     def pieces(self, held: Held) -> Iterator[Piece]:
         """What has come since the last call. Events that the run holds may be left out."""
@@ -100,7 +113,7 @@ class Source:
                 continue
             yield from self._stored(held)
             if self._position == position:  # it is nowhere, or not on the disk yet
-                self._position = min([end, *(p for p in list(tail.pieces) if p > position)])
+                self._position = tail.next_after(position)
 
     def _stored(self, held: Held) -> Iterator[Piece]:
         for note, position, when in self._journal:

@@ -1,6 +1,8 @@
 """The sources of one run, and what they say of it together."""
 
 import functools
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -12,9 +14,9 @@ from tbshim._events.encoder import owner_of
 from tbshim._events.journal import journal_path
 from tbshim._replica.bare_files import BareFiles
 from tbshim._replica.feed import Feed, Outbox
+from tbshim._replica.identity import Identity
 from tbshim._replica.ledger import Held
-from tbshim._replica.registry import Identity
-from tbshim._replica.routes import Routes
+from tbshim._replica.routes import STEP_AXIS, Routes
 from tbshim._replica.source import Source, Tail
 
 AnySource = Source | BareFiles
@@ -26,7 +28,7 @@ class Streams:
     ) -> None:
         self.run = run
         self.current_pass = 0
-        self.default_name = folder.name
+        self.defaults: dict[str, Any] = {"default_name": folder.name}  # for a new run
         self.is_growing = False  # another process may still be writing
         self._folder, self._reporter, self._on_problem = folder, reporter, on_problem
         self._journals: dict[str, Source] = {}
@@ -59,6 +61,26 @@ class Streams:
         found = [self._bare.get("")]
         return [s for s in (*found, *(x for o in owners for x in self._of(o))) if s is not None]
 
+    def stored(self) -> list[AnySource]:
+        """Those that this process is not writing."""
+        return [source for source in self.sources() if not _tail_of(source)]
+
+    def torn_ends(self) -> dict[str, int]:
+        """Where each journal ends whose event files go on without it."""
+        return {stream: self._journals[stream].end for stream in self._bare if stream}
+
+    def fingerprint(self) -> str:
+        """It changes whenever the run would."""
+        journals = [(s.stream, s.end, s.setup.changes) for s in self._journals.values()]
+        files = [self._folder / file for bare in self._bare.values() for file in bare.starts]
+        sizes = [path.stat().st_size for path in files if path.exists()]
+        state = sorted(journals), sorted(sizes), self.ending(), self.run.given, self.current_pass
+        return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()[:16]
+
+    def axes(self) -> set[str]:
+        routes = (self._routes(source, self.current_pass) for source in self.sources())
+        return {STEP_AXIS, *(axis for route in routes for axis in route.axes.values())}
+
     def tails(self) -> list[Tail]:
         return [source.tail for source in self._journals.values() if source.tail]
 
@@ -66,7 +88,7 @@ class Streams:
         return next((tail for tail in self.tails() if tail.stream == stream), None)
 
     def may_grow(self, source: AnySource) -> bool:
-        return self.is_growing or (isinstance(source, Source) and source.tail is not None)
+        return self.is_growing or _tail_of(source) is not None
 
     def rewind(self) -> None:
         for source in self.sources():
@@ -91,7 +113,11 @@ class Streams:
     def _routes(self, source: AnySource, in_pass: int) -> Routes:
         settings = source.setup.settings
         added = self.run.added_axes[in_pass - 1] if in_pass > 0 else {}
-        return Routes({**settings, "axes": settings.get("axes", {}) | added}, self._reporter)
+        given = {} if _tail_of(source) else self.run.given
+        more = {"axes": settings.get("axes", {}) | added}
+        more["exclude"] = [*settings.get("exclude", ()), *given.get("exclude", ())]
+        more["rename"] = settings.get("rename", {}) | given.get("rename", {})
+        return Routes(settings | more, self._reporter)
 
     def changes(self) -> int:
         return sum(source.setup.changes + 1 for source in self.sources())
@@ -108,7 +134,10 @@ class Streams:
             heirs = owners[branches.index(new[-1]) :]
             given = self._journals[heirs[0]].setup.settings
             settings["branch"] = new[-1], {name: given.get(name) for name in BRANCHES}, heirs
-        return {"default_name": self.default_name} | settings | {"live": live}
+        settings |= {} if live else {k: v for k, v in self.run.given.items() if k in LABELS}
+        has_files = all(tail.has_files for tail in self.tails())
+        defaults = {} if "default_name" in settings else self.defaults
+        return defaults | settings | {"live": live, "has_files": has_files}
 
     def config(self, is_joined: bool = False) -> tuple[dict[str, Any], set[str]]:
         """The config, and the names whose values replace those that the run has."""
@@ -121,22 +150,37 @@ class Streams:
                 config = {k: v for k, v in source.sent_before.items() if not excludes(k)} | config
             values = {k: v for k, v in values.items() if not excludes(k)} | {**setup.config}
             config |= values | (hparams := {**setup.hparams})
-            is_current = isinstance(source, Source) and source.tail is not None
+            is_current = _tail_of(source) is not None
             overwriting.update((hparams if is_current else ()) if is_joined else values | hparams)
+        if starts := self.slurm_starts():
+            config["slurm_starts"] = starts
+            overwriting.add("slurm_starts")
         return config, overwriting
+
+    def slurm_starts(self) -> list[dict[str, Any]]:
+        starts = [source.setup.settings.get("slurm") for source in self.sources()]
+        return [
+            start for index, start in enumerate(starts) if start and start not in starts[:index]
+        ]
 
     def definitions(self) -> dict[str, Any]:
         return {k: v for source in self.sources() for k, v in source.setup.define.copy().items()}
 
+    def is_live(self) -> bool:
+        return any(source.is_live for source in self._journals.values())
+
     def exit_code(self) -> int:
-        """That of the last process to write: 1 if it was killed, and 0 while it lives."""
+        return 1 if (code := self.ending()) is None else code
+
+    def ending(self) -> int | None:
+        """The status of the last process to write: None if it was killed, and 0 while it lives."""
         journals = [source for source in self.sources() if isinstance(source, Source)]
         if not journals:
-            return 1 if self.run.exit_code is None else self.run.exit_code
+            return self.run.exit_code
         last = journals[-1].setup.settings.get("process")
         journals = [source for source in journals if source.setup.settings.get("process") == last]
         if any(not (source.is_live or source.setup.end) for source in journals):
-            return 1
+            return None
         ends = [source.setup.end for source in journals if source.setup.end]
         return int(max(ends, key=lambda end: end["time"])["exit_code"]) if ends else 0
 
@@ -156,6 +200,10 @@ class Streams:
         if after not in self._bare:
             self._bare[after] = BareFiles(self._folder, settings, self._on_problem)
         self._bare[after].starts |= starts
+
+
+def _tail_of(source: AnySource) -> Tail | None:
+    return source.tail if isinstance(source, Source) else None
 
 
 def _branch_of(settings: dict[str, Any]) -> str | None:

@@ -11,6 +11,7 @@ from tbshim._base.guard import Reporter
 from tbshim._base.records import Batch, Form
 from tbshim._base.worker import Worker
 from tbshim._trainer.recorder import Recorder
+from tbshim._trainer.snapshots import Unencoded
 from tbshim._trainer.tensors import Deferred, as_step, read_all
 
 # One flat list, five slots a call: kind, tag, value, step, wall time. A tuple per call would set
@@ -20,6 +21,7 @@ SLOTS = 5
 _BATCH_SLOTS = 4096 * SLOTS
 _DISPATCH_SECONDS = 0.25
 _DEVICE_POLL_SECONDS = 0.01
+_UNFINISHED = frozenset((Deferred, Unencoded))
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +36,7 @@ class Kind:
 
 
 class Dispatcher:
-    """Its thread never waits for a disk, a server or a device."""
+    """Its thread encodes media, but never waits for a disk, a server or a device."""
 
     def __init__(self) -> None:
         self.users: set[object] = set()  # while there are any, the inbox is looked at unasked
@@ -51,19 +53,22 @@ class Dispatcher:
 
     def _round(self) -> float | None:
         # What arrives meanwhile waits for the next round: small batches cost more.
-        is_ready = all(self._dispatch() for _ in range(0, len(inbox), _BATCH_SLOTS))
+        left = len(inbox)
+        while left > 0 and (taken := self._dispatch()):
+            left -= taken
         self._publish()
-        if not is_ready:
+        if left > 0:
             return _DEVICE_POLL_SECONDS
         return _DISPATCH_SECONDS if self.users or inbox else None
 
-    def _dispatch(self) -> bool:
-        """Record the inbox's first calls. False if a tensor is not computed yet."""
+    def _dispatch(self) -> int:
+        """Record the inbox's first calls, unless a device has yet to compute the very first."""
         slots = inbox[:_BATCH_SLOTS]
-        taken = wanted = len(slots)
-        if Deferred in map(type, slots[2::SLOTS] + slots[3::SLOTS]):
+        taken = len(slots)
+        if not _UNFINISHED.isdisjoint(map(type, slots[2::SLOTS] + slots[3::SLOTS])):
+            self._publish()  # encoding takes a while
             taken = self._ready_slots(slots)
-            slots = _with_numbers(slots[:taken])
+            slots = _finished(slots[:taken])
         start = 0
         for kind, group in itertools.groupby(slots[::SLOTS]):
             stop = start + SLOTS * len(list(group))
@@ -71,7 +76,7 @@ class Dispatcher:
             self._record(kind, Batch(kind.form, kind.folder, tags, values, steps, times))
             start = stop
         del inbox[:taken]
-        return taken == wanted
+        return taken
 
     def _record(self, kind: Kind, batch: Batch) -> None:
         try:
@@ -79,6 +84,7 @@ class Dispatcher:
                 self._publish()
                 batch.values[0]()
             else:
+                kind.recorder.bytes_taken += kind.size
                 kind.recorder.record(batch, kind.to_wandb, kind.size)
         except Exception as error:
             kind.recorder.lose(f"{batch.tags[0]!r} was skipped", error, len(batch.tags))
@@ -90,15 +96,18 @@ class Dispatcher:
         self._touched.clear()
 
     def _ready_slots(self, slots: list[Any]) -> int:
-        if time.monotonic() < self.tensor_deadline:
-            for index, slot in enumerate(slots):
-                if type(slot) is Deferred and slot.is_pending():
-                    return index - index % SLOTS
+        """Up to a tensor that is not computed yet; and media goes in a batch of its own."""
+        is_patient = time.monotonic() < self.tensor_deadline
+        for index, slot in enumerate(slots):
+            if type(slot) in _UNFINISHED and is_patient and slot.is_pending():
+                return index - index % SLOTS
+            if index % SLOTS == SLOTS - 1 and type(slots[index - 2]) is Unencoded:
+                return index + 1 - SLOTS or SLOTS
         return len(slots)
 
 
-def _with_numbers(slots: list[Any]) -> list[Any]:
-    """The calls with their tensors read. One that cannot be read is left out."""
+def _finished(slots: list[Any]) -> list[Any]:
+    """The calls with their tensors read and their media encoded. One that fails is left out."""
     numbers, failure = read_all([slot for slot in slots if type(slot) is Deferred])
     kept: list[Any] = []
     for index in range(0, len(slots), SLOTS):
@@ -106,11 +115,15 @@ def _with_numbers(slots: list[Any]) -> list[Any]:
         try:
             value = numbers[value] if type(value) is Deferred else value
             step = as_step(numbers[step]) if type(step) is Deferred else step
+            value = value.event(walltime) if type(value) is Unencoded else value
             kept += kind, tag, value, step, walltime
-        except (KeyError, ValueError, OverflowError) as error:
-            cause = failure if isinstance(error, KeyError) else error
+        except Exception as error:
             kind.recorder.bytes_taken += kind.size
-            kind.recorder.lose(f"the tensor for {tag!r} cannot be read", cause)
+            if type(value) is Unencoded:
+                kind.recorder.lose(f"{value.name}({tag!r}) was skipped", error)
+            else:
+                cause = failure if isinstance(error, KeyError) else error
+                kind.recorder.lose(f"the tensor for {tag!r} cannot be read", cause)
     return kept
 
 

@@ -1,40 +1,62 @@
-"""Puts the writer in the place of torch's, for programs that are not edited."""
+"""Puts the writer in the place of torch's and tensorboardX's, for programs that are not edited."""
 
+import atexit
 import builtins
+import contextlib
 import os
 import runpy
 import sys
 import types
 from pathlib import Path
+from typing import Any
 
 import torch.utils.tensorboard.writer
 
 from tbshim._base.config import WandBConfig, set_defaults
+from tbshim._base.guard import Reporter
+from tbshim._trainer import process
+from tbshim._trainer.opening import process_rank
 from tbshim._trainer.writer import SummaryWriter
 
 
 def install(config: WandBConfig | None = None) -> None:
-    """Make both of torch's import paths give tbshim's SummaryWriter. It may be called again.
+    """Make torch's and tensorboardX's import paths give tbshim's writers. It may be called again.
 
     Call it before the program imports the name. `config` fills what a writer leaves unset.
     """
     if config is not None:
         set_defaults(config)
-    module = torch.utils.tensorboard.writer
-    if module.SummaryWriter is not SummaryWriter:
-        # Torch's add_hparams looks the class up by name, and must not start a second W&B run.
-        add_hparams = module.SummaryWriter.add_hparams
-        kept = types.FunctionType(
-            add_hparams.__code__, dict(vars(module)), argdefs=add_hparams.__defaults__
+    _replace(torch.utils.tensorboard, SummaryWriter)
+    with contextlib.suppress(Exception):  # if it is absent or broken, the program finds that out
+        import tensorboardX
+
+        from tbshim._trainer import x_writer
+
+        _replace(tensorboardX, x_writer.SummaryWriter)
+
+
+def _replace(package: Any, ours: type) -> None:
+    if (theirs := package.writer.SummaryWriter) is not ours:
+        # Its add_hparams looks the class up by name, and must not start a second W&B run.
+        code, defaults = theirs.add_hparams.__code__, theirs.add_hparams.__defaults__
+        theirs.add_hparams = types.FunctionType(code, dict(vars(package.writer)), argdefs=defaults)
+    package.SummaryWriter = package.writer.SummaryWriter = ours
+
+
+def _say_if_no_writer(pid: int) -> None:
+    rank, world_size = process_rank(WandBConfig())
+    if not process.has_built_a_writer.is_set and rank == 0 and pid == os.getpid():
+        who, unless = ("rank 0", "unless another rank did, ") if world_size > 1 else ("it", "")
+        Reporter().say(
+            f"the program has ended, and {who} built no SummaryWriter of torch's or"
+            f" tensorboardX's; {unless}W&B has nothing. For other writers, use tbshim sync"
         )
-        setattr(module.SummaryWriter, "add_hparams", kept)  # noqa: B010
-    for namespace in (module, torch.utils.tensorboard):
-        setattr(namespace, "SummaryWriter", SummaryWriter)  # noqa: B010
 
 
 def run_program(target: str, arguments: list[str], is_module: bool) -> None:
     """Run a script or a module as `python` itself would."""
     sys.argv = [target, *arguments]
+    atexit.register(_say_if_no_writer, os.getpid())
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
     if is_module:

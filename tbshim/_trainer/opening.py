@@ -3,16 +3,16 @@
 import os
 import secrets
 import sys
+from pathlib import PurePath
 
 import torch.distributed
 
-from tbshim._base import redact
-from tbshim._base.config import WandBConfig, run_settings
+from tbshim._base import redact, slurm
+from tbshim._base.config import WandBConfig, run_settings, short_name
 from tbshim._base.guard import Reporter
 from tbshim._base.plain import plain_config
 from tbshim._base.records import Note
 
-_GENERIC_NAMES = ("", "tensorboard", "tb", "logs", "log", "runs", "events", "summaries")
 _INTERPRETER = secrets.token_hex(4)
 
 
@@ -20,8 +20,8 @@ def opening_notes(cfg: WandBConfig, log_dir: str, reporter: Reporter) -> list[No
     redact.remember(os.environ.get("WANDB_API_KEY"))
     redact.in_command_line(sys.argv)
     config, settings = plain_config(cfg.config, reporter), run_settings(cfg)
-    parts = [part for part in log_dir.split("/") if part.lower() not in _GENERIC_NAMES]
-    settings["default_name"] = parts[-1] if parts else "run"
+    settings["default_name"] = os.path.basename(short_name(PurePath(log_dir))) or "run"
+    settings |= {"slurm": start} if (start := slurm.this_start()) else {}
     settings |= {"mode": cfg.mode, "process": f"{_INTERPRETER}.{os.getpid()}"}
     if cfg.rank == "all":
         slot = settings["slot"] = f"rank{process_rank(cfg)[0]}"
@@ -48,5 +48,8 @@ def logs_on_this_rank(cfg: WandBConfig) -> bool:
         return True
     rank, world_size = process_rank(cfg)
     if isinstance(cfg.rank, int) and cfg.rank >= world_size:
-        raise ValueError(f"rank is {cfg.rank}; use first, last, all or 0 to {world_size - 1}")
+        name = (
+            "TBSHIM_RANK" if os.environ.get("TBSHIM_RANK", "").strip() == str(cfg.rank) else "rank"
+        )
+        raise ValueError(f"{name} is {cfg.rank}; use first, last, all or 0 to {world_size - 1}")
     return rank == {"first": 0, "last": world_size - 1}.get(str(cfg.rank), cfg.rank)

@@ -11,7 +11,7 @@ import threading
 import weakref
 from typing import Any, NoReturn, Protocol
 
-from tbshim._base.worker import exiting
+from tbshim._base.worker import Flag, exiting
 
 
 class Session(Protocol):
@@ -26,6 +26,7 @@ class Session(Protocol):
 
 lock = threading.RLock()  # a signal handler may log while its thread holds it
 sessions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # oldest first
+has_built_a_writer = Flag()
 _superseded: set[Session] = set()
 _fatal_exit: SystemExit | None = None
 

@@ -43,11 +43,11 @@ class Recorder:
         self._summary: dict[str, Any] = {}  # of `update_summary`
 
     def record(self, batch: Batch, to_wandb: bool, size: int) -> None:
-        self.bytes_taken += size
         if batch.form is Form.NOTE:
             self._take_note(batch.values[0], batch.walltimes[0], size)
             return
         self._fill_in_steps(batch, to_wandb)
+        size = batch.values[0].ByteSize() if batch.form is Form.EVENT else 0
         if batch.form is not Form.NEW_FILE:
             self._on_batch(batch)
         if batch.form in SCALAR_FORMS:
@@ -65,7 +65,7 @@ class Recorder:
         if self.tail is None:
             self._streams, self._position = self._streams + 1, 0
             suffix = f"-{self._streams}" if self._streams > 1 else ""
-            self.tail = Tail(self._writer_id + suffix, self.counts)
+            self.tail = Tail(self._writer_id + suffix, self.counts, bool(self._appender))
             self.tail.is_followed = self._opening[0].data["mode"] != "disabled"
             for note in (*self._opening, Note("settings", {"time": time.time()})):
                 self._add_note(note)

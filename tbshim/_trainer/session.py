@@ -1,29 +1,32 @@
 """The life of one writer: opening, finding its run, flushing, closing within a deadline."""
 
 import contextlib
+import dataclasses
 import enum
 import math
 import os
 import secrets
-import shlex
 import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from tbshim._base import records
+from tbshim._base import records, stores
 from tbshim._base.config import WandBConfig
-from tbshim._base.counts import Counts
 from tbshim._base.guard import Reporter
+from tbshim._base.orders import Order
 from tbshim._base.records import Form, Note
-from tbshim._base.worker import Flag
-from tbshim._events.appender import Appender, is_remote
+from tbshim._base.worker import Flag, exiting
+from tbshim._events.appender import Appender
 from tbshim._trainer import process
 from tbshim._trainer.dispatch import SLOTS, Kind, dispatcher, inbox
 from tbshim._trainer.opening import opening_notes
 from tbshim._trainer.recorder import Recorder
+from tbshim._trainer.standby import standby
+from tbshim._trainer.stats import DISABLED, losses
 from tbshim._trainer.trackers import OtherTracker
+from tbshim._trainer.uploader import RemoteShare, remote_share_for
 
 if TYPE_CHECKING:
     from tbshim._wandb.ownership import Share
@@ -31,8 +34,6 @@ if TYPE_CHECKING:
 _FLUSH_SECONDS = 10
 _RUN_START_SECONDS = 30
 _POINT_FORMS = (*records.SCALAR_FORMS, Form.EVENT)
-
-DISABLED = Counts().stats("disabled")
 
 
 class State(enum.Enum):
@@ -53,20 +54,24 @@ class Session:
         reporter: Reporter,
         holder: object,
     ) -> None:
-        self.log_dir = log_dir if is_remote(log_dir) else os.path.abspath(log_dir)
+        self.log_dir = stores.local_folder(log_dir)
         self.room = 0  # how long the fast path may make the inbox; 0 sends calls to `submit`
         self.reporter, self.state, self._timeout = reporter, State.CLOSED, cfg.close_timeout
         self.options: dict[str, Any] = {"mode": "disabled"}
         self._ownership: Any = None
         self.uses_wandb = cfg.mode != "disabled"
-        if self.uses_wandb:
+        wandb_dir = cfg.wandb_dir and stores.local_folder(os.fspath(cfg.wandb_dir))
+        self._cfg = dataclasses.replace(cfg, config=None, local_dir=None, wandb_dir=wandb_dir)
+        if self.uses_wandb and cfg.uploader == "thread":
             # Imported here and now: not on other ranks, and not in a thread, where it would
             # fail at exit and could deadlock a forked child.
             from tbshim._wandb import ownership, sdk
 
             self._ownership = ownership
-            self.options = sdk.options_for(cfg, reporter)
+            self.options = sdk.options_for(self._cfg, reporter)
         writer_id, opening = secrets.token_hex(4), opening_notes(cfg, self.log_dir, reporter)
+        self._writer_id = writer_id
+        self._standby_knows: Flag | None = None
         names = {"project": cfg.project, "entity": cfg.entity, "run_id": cfg.run_id}
         self.names = {k: v for k, v in (names | {"slot": opening[0].data.get("slot")}).items() if v}
         self._files = None
@@ -74,7 +79,7 @@ class Session:
             self._files = Appender(self.log_dir, writer_id, suffix, flush_secs, reporter)
         self._tracker = OtherTracker(self.log_dir, reporter)
         self.recorder = Recorder(writer_id, opening, self._files, self._tracker.offer, reporter)
-        self.share: Share | None = None  # the latest one
+        self.share: Share | RemoteShare | None = None  # the latest one
         self.follows_programs_finish = False
         self._has_run = self._wants_run = self._timed_out = False
         self._holder, self._openings = weakref.ref(holder), 0
@@ -109,6 +114,10 @@ class Session:
         inbox.extend((kind, tag, value, step, walltime))
         if not self.reporter.guarded:
             self.reporter.raise_worker_error()
+
+    def has_room_for_copy(self, size: int) -> bool:
+        """Half the room is kept for media that the caller then encodes, so that none is lost."""
+        return self._media_bytes - self.recorder.bytes_taken + size <= records.MAX_QUEUED_BYTES / 2
 
     def note(self, note: Note, early: bool = False, size: int = 0) -> None:
         kind = Kind(self.recorder, Form.NOTE, size=size)
@@ -179,6 +188,8 @@ class Session:
             if self.share and not self.share.writers:
                 self.share.follower.expired.set()
                 self.share.let_go()
+            if not self._has_run:
+                standby.forget(self._writer_id)
             self._report_losses()
 
     @contextlib.contextmanager
@@ -195,14 +206,16 @@ class Session:
                 self._has_run, self.share = False, None
                 self._find_run()
 
-    def wait_for_run(self) -> Any:
-        if self.uses_wandb and self.state is State.OPEN:
+    def started_share(self, needs_run_object: bool) -> "Share | RemoteShare | None":
+        if not self.uses_wandb or (needs_run_object and self._cfg.uploader == "process"):
+            return None
+        if self.state is State.OPEN:
             with process.lock:
                 self._find_run()
             if share := self.share:
                 share.follower.wanted.set()
                 share.follower.started.wait(min(_RUN_START_SECONDS, self._timeout))
-        return self.share.link.last_run if self.share and self.uses_wandb else None
+        return self.share
 
     def stats(self) -> dict[str, dict[str, Any]]:
         waiting, lost = self._waiting_points(), self._overflowed + self.recorder.unrecorded
@@ -248,15 +261,29 @@ class Session:
             self._has_run, earlier = True, self.share and self.share.follower.names()
             dispatcher.serve(self)
             self.describe(Note("settings", {"has_run": True, **(earlier or {})}))
-            # Without W&B, a disabled run of the program's still says what a later sync is to make.
-            run = getattr(sys.modules.get("wandb"), "run", None)
-            if self.uses_wandb or getattr(run, "disabled", False):
-                from tbshim._wandb.ownership import share_for
-
-                share = self.share = share_for(self)
+            if share := self._join_share():
+                self.share = share
                 self._task(lambda: share.follower.add(self.log_dir, self.recorder.open_stream()))
         if self.state is State.OPEN and self.reporter.guarded:  # else calls look for errors
             self.room = records.MAX_QUEUED_POINTS * SLOTS
+
+    def _join_share(self) -> "Share | RemoteShare | None":
+        order = Order(self.log_dir, self._cfg, {}, dict(os.environ), list(sys.argv))
+        if self.uses_wandb and self._cfg.uploader == "process":
+            self._standby_knows = standby.watch(self._writer_id, order, self.reporter)
+            return remote_share_for(self, order)
+        # Without W&B, a disabled run of the program's still says what a later sync is to make.
+        run = getattr(sys.modules.get("wandb"), "run", None)
+        if not (self.uses_wandb or getattr(run, "disabled", False)):
+            return None
+        from tbshim._wandb.ownership import share_for
+
+        share = share_for(self)
+        order = order._replace(options=share.options)
+        is_sent = self.uses_wandb and share.options.get("mode") != "disabled"
+        if is_sent and self._cfg.standby and not exiting.is_set:
+            self._standby_knows = standby.watch(self._writer_id, order, self.reporter)
+        return share
 
     def _leave_run(self, end: Note | None) -> Flag:
         """Without an `end`, the stream goes on, and the run is no longer to have it."""
@@ -266,7 +293,7 @@ class Session:
             share.dismiss(self)
         if end:
             self.describe(end)
-        elif share:
+        elif share and not isinstance(share, RemoteShare):
             self._task(lambda: share.follower.remove(self.recorder.open_stream()))
         if share and share.writers:
             done = self._drain(share)
@@ -282,7 +309,7 @@ class Session:
             dispatcher.serve(self)
         return done
 
-    def _drain(self, share: "Share") -> Flag:
+    def _drain(self, share: "Share | RemoteShare") -> Flag:
         done = Flag()
         if self in share.writers:  # a row that the program has begun goes too
             self.describe(Note("log", {"values": {}, "step": None, "commit": True}))
@@ -295,6 +322,9 @@ class Session:
         if (earlier is None or earlier.is_set) and not done.wait(_FLUSH_SECONDS):
             self._slow_flush = done
             self.reporter.once("flush", f"event files took over {_FLUSH_SECONDS} s to flush")
+        told, self._standby_knows = self._standby_knows, None
+        if told:  # then what was flushed reaches W&B, whatever happens next
+            told.wait(1)
 
     def _flush_files(self) -> Flag:
         done, files = Flag(), self._files
@@ -324,16 +354,9 @@ class Session:
         return False
 
     def _report_losses(self) -> None:
-        stats = self.stats().values()
         is_over = self._timed_out or not (self.state is State.OPEN and self._has_run)  # reopened?
-        files, wandb = (item["pending"] * is_over + item["dropped"] for item in stats)
         parts = [f"close_timeout ({self._timeout:g} s) ran out"] if self._timed_out else []
-        if files:
-            parts.append(f"{files:,} points are not in the event files: see the lines above")
-        if wandb:
-            remedy = f"to send them, run: tbshim sync {shlex.quote(self.log_dir)}"
-            remedy = remedy if self._files else "with no event files, they cannot be sent later"
-            parts.append(f"up to {wandb:,} points were not delivered to W&B; {remedy}")
+        parts += losses(self.stats(), is_over, self.log_dir if self._files else None)
         self.reporter.wait_for_lines()
-        if parts:
-            self.reporter.once((files, wandb), "; ".join(parts))
+        if line := "; ".join(parts):
+            self.reporter.once(line, line)

@@ -13,32 +13,34 @@ from torch.utils.tensorboard._convert_np import make_np
 
 from tbshim._base.records import INT64_LIMIT
 
-_HOST_TYPES = (torch.Tensor, torch.nn.Parameter)
+_STREAM_NON_BLOCKING = 1
 _CAPTURE_MODE_RELAXED = 2
+_NEVER_COMPUTED = "the device never computed it"
 
 
 class Deferred:
-    """A private copy of a one-element tensor, which another thread reads later."""
+    """A private copy of a CUDA or ROCm tensor, made on the caller's stream and read later."""
 
     __slots__ = ("copied", "tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.copied: torch.cuda.Event | None = None
-        if tensor.is_cuda:
-            with torch.cuda.device(tensor.device):
-                if torch.cuda.is_current_stream_capturing():
-                    raise RuntimeError("a tensor has no value while a CUDA graph is captured")
-                self.tensor = tensor.detach().clone()
-                self.copied = torch.cuda.current_stream().record_event()
-        else:
+        with torch.cuda.device(tensor.device):
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("a tensor has no value while a CUDA graph is captured")
             self.tensor = tensor.detach().clone()
+            self.copied = torch.cuda.current_stream().record_event()
 
     def is_pending(self) -> bool:
         """Whether the device has yet to make the copy. If it has failed, reading will say so."""
-        if self.copied is not None:
-            with contextlib.suppress(RuntimeError, OSError), _beside_graph_capture():
-                return not self.copied.query()
+        with contextlib.suppress(RuntimeError, OSError), _beside_graph_capture():
+            return not self.copied.query()
         return False
+
+    def on_host(self) -> torch.Tensor:
+        if self.is_pending():
+            raise TimeoutError(_NEVER_COMPUTED)
+        with _own_stream(self.tensor.device):
+            return self.tensor.to("cpu", non_blocking=True)
 
 
 def as_number(value: Any) -> int | float | Deferred:
@@ -46,8 +48,8 @@ def as_number(value: Any) -> int | float | Deferred:
     if isinstance(value, torch.Tensor):
         if value.numel() != 1 or value.is_meta or value.is_complex():
             raise ValueError(f"a scalar is one real number; got shape {tuple(value.shape)}")
-        if type(value) not in _HOST_TYPES or not value.is_cpu:
-            return Deferred(_replicated(value))
+        if (value := _replicated(value)).is_cuda:  # we cannot order other devices' work
+            return Deferred(value)
         value = value.item()
     if type(value) is float:
         return value
@@ -86,7 +88,7 @@ def widened(value: Any) -> Any:
 def read_all(tensors: Sequence[Deferred]) -> tuple[dict[Deferred, int | float], Exception]:
     """The values that can be read, in one transfer for each device and dtype; and why not more."""
     groups, numbers = defaultdict(list), dict[Deferred, int | float]()
-    failure: Exception = TimeoutError("the device never computed it")
+    failure: Exception = TimeoutError(_NEVER_COMPUTED)
     for item in tensors:
         if not item.is_pending():
             groups[item.tensor.device, item.tensor.dtype, type(item.tensor)].append(item)
@@ -99,10 +101,9 @@ def read_all(tensors: Sequence[Deferred]) -> tuple[dict[Deferred, int | float], 
 
 
 def _read_back(group: Sequence[Deferred]) -> list[int | float]:
-    device = group[0].tensor.device
-    with _own_stream(device) if device.type == "cuda" else contextlib.nullcontext():
+    with _own_stream(group[0].tensor.device):
         stacked = torch.stack([item.tensor.reshape(()) for item in group])
-        host = stacked.to("cpu", non_blocking=stacked.is_cuda)
+        host = stacked.to("cpu", non_blocking=True)
     return [int(value) if isinstance(value, bool) else value for value in host.tolist()]
 
 
@@ -127,24 +128,26 @@ def _own_stream(device: torch.device) -> Iterator[None]:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    # Torch hands out pooled streams. Graph capture takes one of default priority, so this
-    # is never the stream that is being captured.
-    return torch.cuda.Stream(device, priority=-1)
+    """None from torch's pools: NCCL takes the high-priority streams, and graphs the others."""
+    torch.cuda.mem_get_info(device)  # makes the device's context this thread's
+    create, handle = _driver("cuStreamCreate", "hipStreamCreateWithFlags"), ctypes.c_void_p()
+    if error := create(ctypes.byref(handle), _STREAM_NON_BLOCKING):
+        raise RuntimeError(f"the driver made no stream: error {error}")
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 @contextlib.contextmanager
 def _beside_graph_capture() -> Iterator[None]:
     """By default, CUDA fails one thread's graph capture when another queries or allocates."""
-    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
-    _exchange_capture_mode()(ctypes.byref(mode))
+    exchange = _driver("cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode")
+    exchange(ctypes.byref(mode := ctypes.c_int(_CAPTURE_MODE_RELAXED)))
     try:
         yield
     finally:
-        _exchange_capture_mode()(ctypes.byref(mode))
+        exchange(ctypes.byref(mode))
 
 
 @functools.cache
-def _exchange_capture_mode() -> Any:
-    if torch.version.hip:
-        return ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
-    return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+def _driver(in_cuda: str, in_rocm: str) -> Any:
+    library, name = ("libamdhip64.so", in_rocm) if torch.version.hip else ("libcuda.so.1", in_cuda)
+    return getattr(ctypes.CDLL(library), name)

@@ -1,8 +1,10 @@
 """The follower's link to one run, through the wandb SDK."""
 
 import contextlib
+import math
 import os
 import shlex
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,16 +13,21 @@ from typing import Any
 
 import wandb
 
+from tbshim._base import stores
 from tbshim._base.config import LABELS
 from tbshim._base.guard import Reporter
 from tbshim._base.worker import Flag
-from tbshim._replica.link import Cancelled, GaveUp, Unreachable
-from tbshim._replica.registry import Claim, new_run_id
+from tbshim._replica.identity import new_run_id
+from tbshim._replica.link import Cancelled, GaveUp, Unreachable, Unreadable
+from tbshim._replica.registry import Claim
 from tbshim._replica.routes import STEP_AXIS
 from tbshim._replica.rows import Row
 from tbshim._wandb import offline, sdk
 from tbshim._wandb.axes import Axes
 from tbshim._wandb.media import built
+from tbshim._wandb.server import Server
+
+_MEDIA_IN_DOUBT = 500
 
 
 class WandbLink:
@@ -30,8 +37,14 @@ class WandbLink:
     _uploads: sdk.UploadWatch
 
     def __init__(
-        self, options: dict[str, Any], reporter: Reporter, joined: wandb.Run | None = None
+        self,
+        options: dict[str, Any],
+        reporter: Reporter,
+        joined: wandb.Run | None = None,
+        server: Server | None = None,
+        scratch: Path | None = None,  # for wandb's files while online, in place of the log folder
     ) -> None:
+        self._shared_server, self._scratch = server, scratch
         self.run, self.last_run, self.is_joined = joined, joined, joined is not None
         self.on_start: Callable[[wandb.Run], None] = lambda run: None
         self._options, self._reporter = dict(options), reporter
@@ -52,6 +65,16 @@ class WandbLink:
         if run := hasattr(self, "claim") and self.claim.identity:
             target |= {"run_id": run.wandb_id, "project": run.project, "entity": run.entity}
         return target
+
+    def is_as_it_was_left(self) -> bool:
+        """Whether the run still has the rows that it had when it was last finished."""
+        run = self.claim.identity
+        if sdk.mode_of(self._options) == "offline" or sdk.lacks_key(self._options):
+            return True
+        with contextlib.suppress(Unreadable):
+            step = None if run.offline_file else self._server().next_step(run)
+            return step is not None and step >= run.on_server
+        return False
 
     def give_up_ownership(self, seconds: float) -> wandb.Run | None:
         """Wait for a run that works, and never end it. None if there is none."""
@@ -82,21 +105,35 @@ class WandbLink:
         self._is_shared = run.settings.mode == "shared"
         # A shared run has no step to ask for. Of one last fed online, only W&B knows better.
         if self._is_shared or (run.offline and identity.offline_file is None):
-            next_step = max(next_step, claim.ledger.next_step())
+            next_step = max(next_step, identity.safe_step, claim.ledger.read(math.inf).next_step)
         elif run.offline and identity.offline_file:
             path = Path(os.path.normpath(claim.folder / identity.offline_file))
             next_step = max(next_step, identity.safe_step, offline.next_step(path))
-        changes: dict[str, Any] = {"url": run.url, "labels": labels} if not run.offline else {}
-        changes |= {"project": run.project, "entity": run.entity or None, "name": run.name}
-        file = os.path.relpath(run.settings.sync_file, claim.folder) if run.offline else None
-        claim.update(**changes, safe_step=next_step, offline_file=file, is_shared=self._is_shared)
+        changes: dict[str, Any]
+        changes = {"project": run.project, "entity": run.entity or None, "name": run.name}
+        if run.offline:
+            file = os.path.relpath(run.settings.sync_file, claim.folder)
+            changes |= {"offline_file": file, "was_offline": True}
+        else:
+            self._upload_lost_media(run)
+            files = os.path.relpath(run.dir, claim.folder)
+            changes |= {"offline_file": None, "unconfirmed_files": files}
+            changes |= {"url": run.url, "labels": labels}
+        claim.update(**changes, safe_step=next_step, is_shared=self._is_shared, fingerprint=None)
         self._axes = Axes(run, self._as_globs, self._reporter)
         self._uploads = sdk.UploadWatch(run)
-        self._has_connected, self._next_step = True, next_step
+        self._has_connected = True
         return next_step
 
     def next_step(self) -> int:
         return sdk.next_step(self._run) if self.is_joined else 0  # a child process may log too
+
+    def rows(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
+        if self._is_shared:
+            raise Unreadable("a shared run has no steps to read it by")
+        if self._run.offline:
+            return offline.rows(Path(self._run.settings.sync_file), start, stop)
+        return self._server().rows(self.claim.identity, start, stop)
 
     def define(self, axes: Mapping[str, str], programs: Mapping[str, Any]) -> None:
         with self._costing_itself("a definition"):
@@ -105,7 +142,7 @@ class WandbLink:
 
     def log(self, row: Row) -> dict[str, Exception]:
         position, failures = {STEP_AXIS: row.step, "_timestamp": row.walltime}, {}
-        step, self._next_step = None if self._is_shared else row.number, row.number + 1
+        step = None if self._is_shared else row.number
         try:
             values = {name: built(value) for name, value in row.values.items()}
             self._run.log(values | position, step=step, commit=True)
@@ -141,7 +178,9 @@ class WandbLink:
         if not self.is_joined and (failure := self._uploads.failure()):
             raise Unreachable(failure)
 
-    def finish(self, exit_code: int) -> None:
+    def finish(self, exit_code: int, was_preempted: bool) -> None:
+        if was_preempted:
+            self._run.mark_preempting()
         if not self.is_joined:
             self.run = None
             sdk.finish(self._run, exit_code)
@@ -150,11 +189,11 @@ class WandbLink:
             raise GaveUp(failure) if self.is_joined else Unreachable(failure)
         if not self.is_joined:
             self._run._is_finished = True
-            self.confirm(self.claim)
 
-    def confirm(self, claim: Claim) -> None:
-        if not (self._uploads.failure() or self._run._finish_timed_out):
-            claim.update(safe_step=self._next_step)
+    def has_ended_whole(self) -> bool:
+        return self._run._is_finished and not (
+            self._uploads.failure() or self._run._finish_timed_out
+        )
 
     def drop(self, exit_code: int) -> None:
         with self._changing:
@@ -163,6 +202,21 @@ class WandbLink:
             self.run = None
         with contextlib.suppress(Exception):
             sdk.finish(run, exit_code)
+
+    def _server(self) -> Server:
+        return self._shared_server or Server(self._options)  # anew: the core may be another
+
+    def _upload_lost_media(self, run: wandb.Run) -> None:
+        """A row can arrive before its image, and a kill come in between."""
+        media = self.claim.identity.unconfirmed_media(self.claim.folder)
+        lacking = list(media)[:_MEDIA_IN_DOUBT]
+        with contextlib.suppress(Unreadable):
+            lacking = self._server().lacking_files(self.claim.identity, list(media))
+        for name in lacking:
+            (path := Path(run.dir, name)).parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists():
+                shutil.copyfile(media[name], path)
+            run._publish_file(name)
 
     @contextlib.contextmanager
     def _costing_itself(self, what: str) -> Iterator[None]:
@@ -183,15 +237,19 @@ class WandbLink:
         elif options["mode"] != "offline":
             options["mode"] = "shared" if identity.is_shared else options["mode"]
         if not identity.url:
-            labels = {"name": identity.name or settings["default_name"]} | labels
+            name, group = identity.name or settings["default_name"], settings.get("default_group")
+            labels = {"name": name, "group": group} | labels
         elif not settings["live"]:  # someone may have changed them in W&B since
             labels = {k: v for k, v in labels.items() if identity.labels.get(k) != v}
         given = {f"run_{name}": value for name, value in labels.items()}
         given |= {"project": identity.project, "entity": identity.entity, "resume": "allow"}
         is_named = settings["live"] and ("run_id" in settings or settings.get("resume") == "must")
+        is_named = is_named and not identity.copied_from
         if is_named and settings.get("resume") in ("must", "never") and not self._has_connected:
             given["resume"] = settings["resume"]
-        given = {"root_dir": str(claim.folder)} | options | given
+        root = self._scratch if self._scratch and options["mode"] != "offline" else claim.folder
+        root.mkdir(parents=True, exist_ok=True)
+        given = {"root_dir": str(root)} | options | given
         given |= {"resume": None} | branch if branch else {}
         try:
             if self._is_cancelled:
@@ -206,15 +264,18 @@ class WandbLink:
             run = self._init(given | {"run_id": new_run_id()}, config)
             self._reporter.say(f"{gone}; {run.id} takes the place of {identity.id}")
             heirs = settings["live"] or identity.owners
-            claim.retire_all_but(heirs, id=run.id, safe_step=0, alerted={})
+            claim.retire_all_but(heirs, id=run.id, safe_step=0, unconfirmed_files=None, alerted={})
         except (GaveUp, Unreachable):
             self._failed.set()
             raise
         self._failed = Flag()
         if is_keyless:
-            parts = sorted(map(str, Path(run.sync_dir).parent.glob(f"offline-run-*-{run.id}*")))
-            upload = f"wandb login && wandb sync {shlex.join(parts)}"
-            self._reporter.once("key", f"no W&B API key, so the run is offline. Upload: {upload}")
+            upload = ["tbshim", "sync", stores.shown(claim.log_dir)]
+            if not settings["has_files"]:
+                parts = Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}*")
+                upload = ["wandb", "sync", *sorted(map(str, parts))]
+            hint = f"Upload: wandb login && {shlex.join(upload)}"
+            self._reporter.once("key", f"no W&B API key, so the run is offline. {hint}")
         return run
 
     def _init(self, options: dict[str, Any], config: Any) -> wandb.Run:

@@ -111,8 +111,8 @@ class Share:
         self._last_writer, self._prefixes = writer, dict[str, str]()
         self._taps = Taps(lambda note: [*self.writers, self._last_writer][0].note(note))
         self._log_before, self._runs = wandb.log, list[wandb.Run]()
-        options = writer.options | (sdk.options_of(joined) if joined else {})
-        self.link = WandbLink(options, writer.reporter, joined)
+        self.options = sdk.options_of(joined) if joined else {}
+        self.link = WandbLink(writer.options | self.options, writer.reporter, joined)
         self.link.on_start = self._started
         grace = _GRACE_AFTER_FINISH_SECONDS if self.is_leftover else _GRACE_SECONDS
         after = _last_ended.get(self.folder)
@@ -129,6 +129,14 @@ class Share:
     @property
     def is_programs(self) -> bool:
         return self.owner is Owner.PROGRAM
+
+    @property
+    def run(self) -> wandb.Run | None:
+        return self.link.last_run
+
+    @property
+    def url(self) -> str | None:
+        return self.run.url if self.run and not self.run.offline else None
 
     def suits(self, writer: Writer) -> bool:
         """A writer that names another run gets that one."""

@@ -12,12 +12,17 @@ from typing import Any
 
 import psutil
 import wandb
+from wandb.sdk.lib import wbauth
 
 from tbshim._base import redact
 from tbshim._base.config import BRANCHES, LABELS, WandBConfig
 from tbshim._base.guard import Reporter
 from tbshim._replica.link import GaveUp, Unreachable
 
+# A sync or a standby must not describe its own machine and command as the run's.
+NOT_THE_TRAINER = {"x_disable_meta": True, "x_disable_stats": True, "x_disable_machine_info": True}
+NOT_THE_TRAINER |= {"disable_git": True, "disable_code": True, "disable_job_creation": True}
+NOT_THE_TRAINER |= {"x_save_requirements": False, "save_code": False, "silent": True}
 _PROBE_SECONDS = 10
 _NO_ANSWER = re.compile(r"deadline exceeded|giving up|timed out|did not respond")
 _STATUS = re.compile(r'"status":\d+')
@@ -73,16 +78,31 @@ def lacks_key(settings: dict[str, Any]) -> bool:
     if settings.get("api_key") or settings.get("identity_token_file"):
         return False
     server = wandb.Settings(base_url=settings["base_url"]) if "base_url" in settings else None
-    if wandb.setup(server).settings.api_key:
-        return False
-    return wandb.run is not None or not wandb.login(prompt=False, verify=False)
+    session = wandb.setup(server).settings
+    host = settings.get("base_url", session.base_url)
+    return not (
+        session.api_key
+        or wbauth.session_credentials(host=host)
+        or wbauth.read_netrc_auth(host=host)
+    )
+
+
+def start_core() -> None:
+    """Before threads start runs, since each might start a core process of its own."""
+    wandb.setup(wandb.Settings(silent=True))
+
+
+def api(settings: dict[str, Any]) -> wandb.Api:
+    if lacks_key(settings):
+        raise GaveUp("there is no W&B API key; run wandb login")
+    server = {"base_url": settings["base_url"]} if "base_url" in settings else None
+    return wandb.Api(server, timeout=_PROBE_SECONDS, api_key=settings.get("api_key"))
 
 
 def probe(settings: dict[str, Any]) -> None:
     """Raise Unreachable unless the server answers, sooner and more quietly than `wandb.init`."""
-    server = {"base_url": settings["base_url"]} if "base_url" in settings else None
     try:
-        wandb.Api(server, timeout=_PROBE_SECONDS, api_key=settings.get("api_key"))
+        api(settings)
     except wandb.Error as error:
         if _NO_ANSWER.search(str(error)):  # any other answer is for `start` to judge
             raise Unreachable("the server does not answer") from error

@@ -1,0 +1,47 @@
+"""TensorBoard's default histogram, as torch makes it, in less time."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tensorboard.compat.proto.summary_pb2 import HistogramProto
+
+_BLOCK = 2**15  # values that are sorted at once, within the cache
+
+
+def default_histogram(values: NDArray[Any], bins: Sequence[float]) -> Any:
+    """None unless the values are floats within the bins. Torch widens them before it sorts."""
+    if values.dtype not in (np.float16, np.float32, np.float64) or not values.size:
+        return None
+    values = values.reshape(-1)
+    low, high = float(values.min()), float(values.max())
+    if not bins[0] < low <= high < bins[-1]:
+        return None
+    narrow = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+    edges, narrow_edges = _edges(tuple(bins), narrow.dtype)
+    first, last = np.searchsorted(edges, [low, high], side="right")
+    inner = narrow_edges[first:last]
+    below = np.zeros(len(inner), np.intp)
+    for start in range(0, len(narrow), _BLOCK):
+        below += np.sort(narrow[start : start + _BLOCK]).searchsorted(inner)
+    counts = np.diff(below, prepend=[0, 0], append=len(values))  # torch adds an empty first bin
+    wide = values.astype(float, copy=False)
+    return HistogramProto(
+        min=low,
+        max=high,
+        num=len(wide),
+        sum=wide.sum(),
+        sum_squares=wide.dot(wide),
+        bucket_limit=edges[first - 1 : last + 1].tolist(),
+        bucket=counts.tolist(),
+    )
+
+
+@functools.lru_cache(maxsize=4)
+def _edges(bins: tuple[float, ...], dtype: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A value is below an edge exactly when it is below that edge rounded up to its own type."""
+    edges = np.array(bins, float)
+    narrow = edges.astype(dtype)
+    return edges, np.where(narrow < edges, np.nextafter(narrow, dtype.type(np.inf)), narrow)

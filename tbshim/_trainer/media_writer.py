@@ -1,0 +1,176 @@
+"""The methods that both libraries have for media, embeddings and hyperparameters.
+
+The library's own code makes each summary. For media it runs later, on a copy of the arguments.
+"""
+
+import functools
+import importlib.util
+import time
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from tbshim._base.guard import try_catch_guard
+from tbshim._base.plain import plain_config
+from tbshim._base.records import Form
+from tbshim._replica.limits import PastLimit, check_table
+from tbshim._trainer.base_writer import BaseWriter, checked
+from tbshim._trainer.dispatch import Kind
+from tbshim._trainer.histograms import default_histogram
+from tbshim._trainer.snapshots import Call, Unencoded, size_of
+from tbshim._trainer.tensors import as_step, widened
+
+_MEDIA = ["add_histogram", "add_image", "add_images", "add_image_with_boxes", "add_video"]
+_MEDIA += ["add_audio", "add_pr_curve", "add_pr_curve_raw", "add_mesh"]
+
+
+class _Catcher:
+    """Plays the writer, its file writer and its Comet logger, for one method of the library."""
+
+    def __init__(self, default_bins: list[float]) -> None:
+        self.default_bins, self.summary = default_bins, None
+
+    def add_summary(self, summary: Any, *_: Any) -> None:
+        self.summary = summary
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self if name.startswith("_get_") else None
+
+
+class MediaWriter(BaseWriter):
+    _library: ClassVar[Any]
+    _as_array: ClassVar[Any]
+    default_bins: Any
+
+    def __init_subclass__(cls, library: type | None = None) -> None:
+        """The library's other methods need no restating: they end in `_get_file_writer()`."""
+        super().__init_subclass__()
+        if library:
+            cls._library = library
+            for name, method in vars(library).items():
+                if name.startswith("add_") and name not in vars(cls):
+                    setattr(cls, name, _guarded(name, method))
+
+    @staticmethod
+    def _tag(tag: Any) -> str:
+        """As the library writes it."""
+        return checked(tag)
+
+    def _may_encode_later(self) -> bool:
+        return self._tbshim_reporter.guarded  # else a bad value is to raise at the call
+
+    def _add_media(self, name: str, args: Any, kwargs: Any) -> None:
+        session, call = self._session, Call(getattr(self._library, name), args, kwargs)
+        tag, size = self._tag(call.arguments["tag"]), size_of(call.arguments)
+        encode = functools.partial(type(self)._media_summary, name, self.default_bins)
+        if name == "add_video" and not _has_moviepy():
+            # The library writes the same empty summary, and prints a line at every call.
+            self._tbshim_reporter.once("moviepy", "videos are left out: pip install 'moviepy<2'")
+            summary = Summary(value=[Summary.Value(tag=tag)])
+        elif session and size and self._may_encode_later() and session.has_room_for_copy(size):
+            kind = Kind(session.recorder, Form.EVENT, "", self._to_wandb, size)
+            step = as_step(call.step)
+            session.submit(kind, tag, Unencoded(name, encode, call.arguments), step, call.walltime)
+            return
+        else:
+            summary = encode(**call.arguments)
+        self._sink.add_summary(summary, call.step, call.walltime)
+
+    @classmethod
+    def _media_summary(cls, name: str, default_bins: list[float], **arguments: Any) -> Any:
+        if name == "add_histogram":
+            values = cls._as_array(widened(arguments["values"]))
+            bins = arguments.get("bins", "tensorflow")
+            is_default = isinstance(bins, str) and bins == "tensorflow"
+            is_plain = is_default and arguments.get("max_bins") is None
+            if is_plain and (histogram := default_histogram(values, default_bins)):
+                tag = cls._tag(arguments["tag"])
+                return Summary(value=[Summary.Value(tag=tag, histo=histogram)])
+            arguments |= _finite(values, default_bins if is_default else None)
+        getattr(cls._library, name)(catcher := _Catcher(default_bins), **arguments)
+        if catcher.summary is None:
+            raise ValueError("the library made nothing of it")
+        return Summary.FromString(catcher.summary.SerializeToString())
+
+    def _add_embedding(
+        self,
+        mat: Any,
+        metadata: Any = None,
+        label_img: Any = None,
+        global_step: Any = None,
+        tag: Any = "default",
+        metadata_header: Any = None,
+    ) -> None:
+        mat = type(self)._as_array(widened(mat))
+        if self.cfg.with_tensorboard:
+            arguments = mat, metadata, label_img, global_step, tag, metadata_header
+            self._library.add_embedding(self, *arguments)
+        try:
+            check_table(mat.shape)
+        except PastLimit as error:
+            if self._session and self._session.uses_wandb and self._to_wandb:
+                self._tbshim_reporter.failure(f"{tag!r} is left out of W&B", error)
+            return
+        labels = metadata.tolist() if hasattr(metadata, "tolist") else metadata
+        labels = labels and [list(map(str, x if metadata_header else [x])) for x in labels]
+        table = {"tag": checked(tag), "step": int(global_step or 0), "walltime": time.time()}
+        table |= {"header": list(map(str, metadata_header or ["label"])), "labels": labels}
+        self._note("table", table | {"cells": mat.tolist()}, size=32 * mat.size)
+
+    def _add_trial(
+        self, hparam_dict: Any, metric_dict: Any, name: Any, summarise: Callable[..., Any]
+    ) -> None:
+        """The library's `add_hparams` would build a second writer, which writes in the caller."""
+        if not (session := self._logs()):
+            return
+        hparams = {key: _item(value) for key, value in hparam_dict.items()}
+        metrics = {key: _item(value) for key, value in metric_dict.items()}
+        try:
+            summaries, folder = summarise(hparams, metrics), name or str(time.time())
+            session.submit(Kind(session.recorder, Form.NEW_FILE, folder, False), "", None, 0, 0.0)
+            for summary, step in summaries:
+                self._sink_class(self, False, folder).add_summary(summary, step)
+        finally:  # W&B takes values that event files refuse, and takes them exactly
+            reporter = self._tbshim_reporter
+            self._note("hparams", plain_config(hparams, reporter), early=True)
+            self._note("summary", {"values": plain_config(metrics, reporter)}, early=True)
+
+    def _call(self, name: str, args: Any, kwargs: Any) -> None:
+        if name in _MEDIA:
+            self._add_media(name, args, kwargs)
+        elif name == "add_embedding":
+            self._add_embedding(*args, **kwargs)
+        else:
+            getattr(self._library, name)(self, *args, **kwargs)
+
+
+def _guarded(name: str, inherited: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(inherited)
+    def method(self: MediaWriter, *args: Any, **kwargs: Any) -> None:
+        if self._logs():
+            self._call(name, args, kwargs)
+
+    return try_catch_guard(method)
+
+
+def _finite(values: Any, default_bins: list[float] | None) -> dict[str, Any]:
+    """Arguments for a histogram that neither a NaN nor a huge value can fail."""
+    values = values.astype(float, copy=False)
+    if not np.isfinite(values).all():
+        values = values[np.isfinite(values)]
+    if not values.size:
+        raise ValueError("a histogram needs at least one finite value")
+    if default_bins is None:
+        return {"values": values}
+    ends = min(values.min(), default_bins[0]), max(values.max(), default_bins[-1])
+    return {"values": values, "bins": np.union1d(default_bins, ends)}  # those end short of ±1e20
+
+
+def _has_moviepy() -> bool:
+    return bool(importlib.util.find_spec("moviepy") and importlib.util.find_spec("moviepy.editor"))
+
+
+def _item(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value

@@ -1,0 +1,156 @@
+"""The drop-in for tensorboardX's SummaryWriter."""
+
+import functools
+import os
+import time
+from typing import Any
+
+import tensorboardX
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboardX import summary as summaries
+from tensorboardX.x2num import make_np
+
+from tbshim._base.config import WandBConfig
+from tbshim._base.guard import try_catch_guard
+from tbshim._base.records import INT64_LIMIT, Form
+from tbshim._trainer.base_writer import checked
+from tbshim._trainer.dispatch import inbox
+from tbshim._trainer.file_writer import QueueingFileWriter
+from tbshim._trainer.media_writer import MediaWriter
+
+_LibraryWriter: Any = tensorboardX.SummaryWriter
+_LibraryFileWriter: Any = tensorboardX.FileWriter
+_clean_tag = functools.lru_cache(maxsize=2**16)(summaries._clean_tag)
+
+
+class _FileWriter(QueueingFileWriter, _LibraryFileWriter):  # type: ignore[misc]
+    """tensorboardX has protos of its own, with the same bytes."""
+
+    _default_metadata: dict[str, Any] = {}  # noqa: RUF012  `use_metadata` replaces it
+    add_graph, add_onnx_graph = _LibraryFileWriter.add_graph, _LibraryFileWriter.add_onnx_graph
+
+    @try_catch_guard
+    def add_summary(self, summary: Any, global_step: Any = None, walltime: Any = None) -> None:
+        event = Event()
+        event.summary.MergeFromString(summary.SerializeToString())
+        self._submit(event, global_step, walltime)
+
+    def _submit(self, event: Any, step: Any, walltime: float | None) -> None:
+        step = self._default_metadata.get("global_step") if step is None else step
+        walltime = self._default_metadata.get("walltime") if walltime is None else walltime
+        super()._submit(event, step, walltime)
+
+
+class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # type: ignore[misc]
+    """tensorboardX's SummaryWriter, which also logs to W&B. No call waits for an output.
+
+    `config` sets up the W&B side. With `write_to_disk=False`, nothing is logged anywhere.
+    """
+
+    _sink_class, _as_array = _FileWriter, make_np
+    _pickled = ("log_dir", "logdir", "default_bins", "scalar_dict", "_comet_logger")
+
+    def __init__(
+        self,
+        logdir: Any = None,
+        comment: str = "",
+        purge_step: int | None = None,
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        filename_suffix: str = "",
+        write_to_disk: bool = True,
+        log_dir: Any = None,
+        comet_config: dict[str, Any] | None = None,
+        *,
+        config: WandBConfig | None = None,
+        **kwargs: Any,
+    ) -> None:
+        settings = self._configure(log_dir if logdir is None else logdir, config)
+        comet = comet_config or {"disabled": True}
+        given = comment, purge_step, max_queue, flush_secs, filename_suffix, write_to_disk
+        _LibraryWriter.__init__(self, self.log_dir, *given, None, comet, **kwargs)
+        self.log_dir, self._uses_comet = self.logdir, not comet.get("disabled")
+        self._start(settings, filename_suffix, flush_secs, logs=bool(write_to_disk))
+
+    def add_scalar(
+        self,
+        tag: Any,
+        scalar_value: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+        display_name: str = "",
+        summary_description: str = "",
+    ) -> None:
+        session = self._session
+        if display_name or summary_description or not session or self._needs_the_library():
+            arguments = tag, scalar_value, global_step, walltime, display_name, summary_description
+            self._add_described(*arguments)
+        elif (
+            type(scalar_value) is float
+            and type(global_step) is int
+            and type(tag) is str
+            and walltime is None
+            and len(inbox) < session.room
+            and abs(global_step) < INT64_LIMIT
+            and tag.isascii()
+        ):
+            inbox.extend((self._scalar, _clean_tag(tag), scalar_value, global_step, time.time()))
+        else:
+            self._add_any(tag, scalar_value, global_step, walltime)
+
+    @try_catch_guard
+    def add_scalars(
+        self,
+        main_tag: Any,
+        tag_scalar_dict: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+    ) -> None:
+        if self._logs():
+            for key in tag_scalar_dict:  # the library finds its file writers here, by path
+                folder = checked(f"{main_tag}/{key}".lstrip("/"))
+                path = os.path.join(self._sink.get_logdir(), main_tag, key)
+                self.all_writers[path] = _FileWriter(self, self._to_wandb, folder)
+            _LibraryWriter.add_scalars(self, main_tag, tag_scalar_dict, global_step, walltime)
+
+    @try_catch_guard
+    def add_hparams(
+        self, hparam_dict: Any, metric_dict: Any, name: str | None = None, global_step: Any = None
+    ) -> None:
+        def summarise(hparams: Any, metrics: Any) -> list[tuple[Any, Any]]:
+            scalars = [(summaries.scalar(*metric), global_step) for metric in metrics.items()]
+            return [*((summary, None) for summary in summaries.hparams(hparams, metrics)), *scalars]
+
+        self._add_trial(hparam_dict, metric_dict, name, summarise)
+        if self._session:
+            self._get_comet_logger().log_parameters(hparam_dict, step=global_step)
+
+    def close(self) -> None:
+        super().close()
+        if comet := self._comet_logger:  # type: ignore[has-type]
+            self._comet_logger = None
+            comet.end()
+
+    @staticmethod
+    def _tag(tag: Any) -> str:
+        return str(_clean_tag(checked(tag)))
+
+    def _needs_the_library(self) -> bool:
+        return self._uses_comet or bool(self.file_writer._default_metadata)
+
+    def _call(self, name: str, args: Any, kwargs: Any) -> None:
+        if self._needs_the_library() and name != "add_embedding":
+            getattr(_LibraryWriter, name)(self, *args, **kwargs)
+        else:
+            super()._call(name, args, kwargs)
+
+    @try_catch_guard
+    def _add_described(self, *arguments: Any) -> None:
+        if self._logs():
+            _LibraryWriter.add_scalar(self, *arguments)
+
+    @try_catch_guard
+    def _add_any(self, tag: Any, value: Any, step: Any, walltime: Any) -> None:
+        is_known = isinstance(value, int | float) or hasattr(value, "is_cuda")
+        value = value if is_known else make_np(value)  # it knows JAX's arrays and others
+        self._add_scalar(self._tag(tag), value, step, walltime, self._kinds[Form.SCALAR])

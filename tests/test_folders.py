@@ -1,0 +1,343 @@
+"""Folders and files as clusters leave them; and `tbshim status`, which says how they stand."""
+
+import fcntl
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from readback import losses, offline_run, points, scalars, status_here, sync_here, wait_until
+from torch.utils.tensorboard import SummaryWriter as TorchWriter
+
+from tbshim import MEGATRON_AXES, SummaryWriter, WandBConfig
+
+KILLED = """
+    writer = SummaryWriter("logs")
+    train(writer, range(25))
+    writer.flush_all()
+    pause()
+    train(writer, range(25, 50))
+    writer.flush_all(), writer.flush()
+    while writer.stats()["wandb"]["pending"]:
+        time.sleep(0.01)
+    pause()
+"""
+
+
+def train(folder, steps, exit_code=0, **settings):
+    writer = SummaryWriter(folder, config=WandBConfig(**settings))
+    for step in steps:
+        writer.add_scalar("loss", step / 4, step)
+    writer.finish(exit_code)
+    return writer.run and writer.run.id
+
+
+def killed_online(program, server):
+    """The server has 25 of its 50 rows, and the ledger all."""
+    job = program(KILLED).wait_paused()
+    wait_until(lambda: server.runs and len(server.run.rows) == 25)
+    server.set_fault(500)
+    job.resume().wait_paused().kill()
+    server.set_fault(None)
+
+
+def contents(folder):
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("run_id", [None, "named"])
+def test_a_copy_gets_its_own_run_and_a_moved_folder_keeps_its(run_id, logs, tmp_path, server, said):
+    first = train(logs, range(5), run_id=run_id)
+    subprocess.run(["cp", "-r", logs, copy := tmp_path / "copy"], check=True)
+    assert status_here(copy) == [("never sent", 5, 5)]
+    second = train(copy, range(100, 105), run_id=run_id)
+    moved = logs.rename(tmp_path / "moved")
+    assert train(moved, range(5, 10), run_id=run_id) == first
+    assert train(copy, [105], run_id=run_id) == second != first
+    assert sync_here(tmp_path) == 0
+    assert points(server.runs.pop(first).rows) == losses(range(10))
+    assert points(server.run.rows) == losses([*range(5), *range(100, 106)])
+    assert len(said()) - len(said("earlier points")) == len(said("is a copy")) == 1
+
+
+def test_a_copy_of_a_live_folder_is_not_live(program, server, logs, tmp_path):
+    job = program(KILLED).wait_paused().resume().wait_paused()
+    copy = shutil.copytree(logs, tmp_path / "copy", symlinks=True)
+    assert (sync_here(copy), sync_here(logs)) == (0, 1)
+    job.resume().ends()
+    assert [points(run.rows) for run in server.runs.values()] == [losses(range(50))] * 2
+
+
+def lease_of_another_node(logs, run_id):
+    lease = logs / f"tbshim-{run_id}.run.lease"
+    lease.touch()
+    record = {"host": "another", "pid": 1, "started": 0, "holder": "LIVE", "beat": 0.2}
+    lease.write_text(json.dumps(record | {"inode": lease.stat().st_ino}))
+    return lease
+
+
+def test_a_live_writer_on_a_node_whose_locks_are_not_seen(logs, server, said):
+    lease, stop = lease_of_another_node(logs, first := train(logs, range(3))), threading.Event()
+
+    def beat():
+        while not stop.wait(0.05):
+            lease.touch()
+
+    threading.Thread(target=beat, daemon=True).start()
+    assert sync_here(logs) == 1
+    assert train(logs, range(3, 6)) != first
+    stop.set()
+    assert points(server.runs[first].rows) == losses(range(3))
+    assert len(said("another writer is live")) == 1
+
+
+def test_a_dead_nodes_lock_that_is_released_late(logs, server, spawn):
+    lease = lease_of_another_node(logs, first := train(logs, range(3)))
+    holder = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'a'), 2); input('paused\\n')"
+    spawn("-uc", holder, lease).wait_paused()
+    assert train(logs, range(3, 6)) == first
+    assert (points(server.run.rows), lease.exists()) == (losses(range(6)), False)
+
+
+def test_a_live_writer_of_format_1_keeps_its_run(logs, server):
+    first = train(logs, range(3))
+    with (logs / f"tbshim-{first}.ledger").open("a") as ledger:
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        assert sync_here(logs) == 1
+
+
+def test_a_frozen_writer_that_was_taken_for_dead_stops_feeding(program, server, logs):
+    source = """
+        import tbshim._base.leases
+        tbshim._base.leases._BEAT_SECONDS = 0.1
+    """
+    job = program(
+        source.replace("        ", "    ") + KILLED.replace('["pending"]', '["state"] != "failed"')
+    )
+    wait_until(lambda: server.runs and len(server.run.rows) == 25)
+    job.wait_paused().process.send_signal(signal.SIGSTOP)
+    for lease in logs.glob("*.lease"):
+        lease.write_text(json.dumps(json.loads(lease.read_text()) | {"host": "another"}))
+    assert sync_here(logs) == 0
+    job.process.send_signal(signal.SIGCONT)
+    job.resume().wait_paused().resume().ends()
+    assert job.said("took the run over")
+    assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(50)))
+
+
+def test_the_hole_before_an_offline_part_that_wandb_synced(program, server, spawn, logs):
+    killed_online(program, server)
+    train(logs, range(50, 100), mode="offline")
+    spawn("-m", "wandb", "sync", *logs.glob("wandb/offline-run-*")).ends()
+    assert points(server.run.rows) == losses([*range(25), *range(50, 100)])
+    assert status_here(logs, "--verify") == [("finished", 100, 25)]
+    assert sync_here(logs) == 0
+    assert sorted(points(server.run.rows)) == losses(range(100))
+    assert status_here(logs) == status_here(logs, "--verify") == [("finished", 100, 0)]
+
+
+def test_the_hint_of_a_keyless_job_works_after_sigterm(program, server, spawn, monkeypatch):
+    with monkeypatch.context() as keyless:
+        keyless.delenv("WANDB_API_KEY")
+        job = program(KILLED).wait_paused().resume().wait_paused()
+        job.standby().kill()
+        job.process.terminate()
+        job.ends(-signal.SIGTERM)
+    (line,) = job.said("wandb login && ")
+    spawn("-m", *shlex.split(line.partition("&& ")[2])).ends()
+    assert (points(server.run.rows), server.run.exit_code) == (losses(range(50)), 1)
+
+
+def test_images_that_were_still_uploading(program, server, logs):
+    source = """
+        import numpy
+        writer = SummaryWriter("logs")
+        for step in range(60):
+            writer.add_image("image", numpy.full((3, 4, 4), step / 60), step)
+            if step in (50, 59):
+                writer.flush_all(), writer.flush()
+                pause()
+    """
+
+    def uploaded():
+        return [row for row in server.run.rows if row["image"]["path"] in server.run.files]
+
+    job = program(source).wait_paused()
+    wait_until(lambda: server.runs and len(uploaded()) == 51)
+    server.loses_files = True
+    job.resume().wait_paused()
+    wait_until(lambda: len(server.run.rows) == 60)
+    job.kill()
+    server.loses_files = False
+    assert status_here(logs, "--verify") == [("killed", 60, 9)]
+    assert sync_here(logs) == 0
+    assert len(uploaded()) == len(server.run.rows) == 60
+
+
+def blank_the_end(path, share):
+    content = path.read_bytes()
+    path.write_bytes(content[: int(len(content) * (1 - share))].ljust(len(content) + 40_000, b"\0"))
+
+
+@pytest.mark.parametrize("mode", ["online", "offline"])
+@pytest.mark.parametrize(
+    "damaged",
+    ["*tfevents*", "*.ledger", "cut ledger", "no ledger", "*.journal", "wandb/*-*/*.wandb"],
+)
+def test_a_torn_tail_is_a_torn_tail(damaged, mode, logs, server, said):
+    config = WandBConfig(mode=mode, axes=MEGATRON_AXES)
+    with SummaryWriter(logs, config=config) as writer:
+        for step in range(200):
+            writer.add_scalar("loss", step / 4, step)
+            writer.add_scalar("rate vs samples", 0.1, 8 * step)
+            writer.flush() if step % 10 == 0 else None
+    path = next(logs.glob("*.ledger" if "ledger" in damaged else damaged))
+    if damaged == "cut ledger":
+        os.truncate(path, path.stat().st_size // 2)
+    elif damaged == "no ledger":
+        path.unlink()
+    else:
+        blank_the_end(path, 0 if damaged == "*tfevents*" and mode == "offline" else 0.3)
+    train(logs, [200], mode=mode)
+    if mode == "offline" and ".wandb" not in damaged:
+        assert [p for p in points(offline_run(logs).rows) if p[0] == "loss"] == losses(range(201))
+    assert sync_here(logs) == sync_here(logs) == 0
+    assert [p for p in points(server.run.rows) if p[0] == "loss"] == losses(range(201))
+    assert [row["samples"] for row in server.run.rows[:200]] == list(range(0, 1600, 8))
+    assert (len(server.run.rows), said()) == (201, [])
+
+
+@pytest.mark.parametrize("deleted", ["*tfevents*", "*"])
+def test_a_live_file_is_deleted(deleted, logs, server, said):
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled", name="n")) as writer:
+        for step in range(20):
+            writer.add_scalar("loss", step / 4, step)
+            if step == 9:
+                writer.flush()
+                [path.unlink() for path in list(logs.glob(deleted))]
+    assert sync_here(logs) == 0
+    assert points(server.run.rows) == scalars(logs) == losses(range(10, 20))
+    assert (server.run.fields["displayName"], server.run.exit_code) == ("n", 0)
+    assert len(said()) == len(said("was deleted")) == 1
+
+
+@pytest.mark.parametrize("operation", ["RunResumeStatus", "UpsertBucket"])
+def test_a_passing_graphql_error_at_a_restart(operation, logs, server):
+    first = train(logs, range(3))
+    server.graphql_errors[operation] = 1
+    assert train(logs, range(3, 6)) == first
+    assert (points(server.run.rows), server.graphql_errors[operation]) == (losses(range(6)), 0)
+
+
+TEAMMATE = """
+import os, sys
+import tbshim.__main__, tbshim._commands.sync, tbshim._wandb.link, wandb
+# The interpreter may lie where no other user can read, so this one keeps the right to read alone.
+import ctypes
+libc = ctypes.CDLL(None)
+libc.prctl(8, 1)
+os.setgroups([]), os.setgid(4242), os.setuid(4243)
+libc.capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(4, 4, 4))
+libc.prctl(47, 2, 2, 0, 0)
+tbshim.__main__.main()
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be a second user")
+@pytest.mark.parametrize("umask", [0o002, 0o022])
+def test_a_teammate_syncs_a_group_writable_folder(
+    umask, logs, server, spawn, tmp_path, monkeypatch
+):
+    for folder in (logs, tmp_path / "home"):
+        folder.mkdir(exist_ok=True)
+        os.chown(folder, 0, 4242)
+        folder.chmod(0o2775)
+    before = os.umask(umask)
+    try:
+        train(logs, range(5))
+        train(logs, range(5, 10), mode="disabled")
+    finally:
+        os.umask(before)
+    assert {p.stat().st_mode & 0o777 for p in logs.iterdir() if p.is_file()} == {0o666 & ~umask}
+    with monkeypatch.context() as theirs:
+        theirs.delenv("WANDB_SERVICE")
+        spawn("-c", TEAMMATE, "sync", logs).ends()
+    assert next(logs.glob("tbshim.json")).stat().st_uid == 4243
+    train(logs, [10])
+    assert points(server.run.rows) == losses(range(11))
+
+
+def test_status_names_each_state_and_writes_nothing(program, server, logs, spawn, monkeypatch):
+    killed_online(program, server)
+    root = Path("all")
+    root.mkdir()
+    logs.rename(root / "killed")
+    train(root / "finished", range(3)), train(root / "failed", range(4), exit_code=2)
+    train(root / "never offline", range(5), mode="offline")
+    train(root / "never disabled", range(6), mode="disabled")
+    with TorchWriter(root / "torch") as theirs:
+        theirs.add_scalar("loss", 1, 1)
+    with SummaryWriter(root / "live") as writer:
+        writer.add_scalar("loss", 1, 1)
+        assert writer.run
+        writer.flush()
+        never = [("never sent", n, n) for n in (6, 5, 1)]
+        expected = [("failed", 4, 0), ("finished", 3, 0), ("killed", 50, 50), ("live", 1, 1)]
+        assert status_here(root) == expected + never
+    before, requests = contents(root), len(server.bodies)
+    shown = spawn("-m", "tbshim", "status", root).ends(1).stdout.splitlines()
+    assert (len(shown), shown[-1]) == (9, "To send them, run: tbshim sync all")
+    (run,) = json.loads(spawn("-m", "tbshim", "status", "--json", root / "failed").ends().stdout)[
+        "runs"
+    ]
+    assert run == {
+        "folder": str(root.resolve() / "failed"), "id": run["id"], "state": "failed", "points": 4,
+        "url": f"{server.url}/team/uncategorized/runs/{run['id']}", "missing": 0,
+    }  # fmt: skip
+    assert len(server.bodies) == requests
+    assert [run[2] for run in status_here(root, "--verify")] == [0, 0, 25, 0, 6, 5, 1]
+    assert contents(root) == before
+    assert sync_here(root) == 0
+    assert {run[2] for run in status_here(root) + status_here(root, "--verify")} == {0}
+
+
+def test_verify_finds_and_fills_a_hole_that_the_ledger_cannot_see(logs, server, spawn):
+    with SummaryWriter(logs, config=WandBConfig(axes=MEGATRON_AXES)) as writer:
+        for step in range(0, 2500 * 10**6, 10**6):  # more than a page, and far apart
+            writer.log({"loss": 0.1, "odd": float("nan"), "count": 2**40 + step}, step)
+            writer.add_scalar("rate vs samples", 0.1, 8 * step)
+        writer.add_text("text", "é", 5), writer.add_histogram("histogram", np.arange(3), 5)
+        writer.add_pr_curve("curve", np.array([0, 1]), np.array([0.2, 0.8]), 5)
+    whole = server.run.rows
+    assert status_here(logs) == status_here(logs, "--verify") == [("finished", 10_003, 0)]
+    del server.run.streams["wandb-history.jsonl"][10:20]
+    last = spawn("-m", "tbshim", "status", "--verify", logs).ends(1).stdout.splitlines()[-1]
+    assert last == f"To send them, run: tbshim sync --verify {logs}"
+    assert sync_here(logs, "--verify") == sync_here(logs) == 0
+    places = [
+        sorted((row["global_step"], row.get("samples", 0)) for row in rows)
+        for rows in (whole, server.run.rows)
+    ]
+    assert places[0] == places[1]
+    assert status_here(logs) == status_here(logs, "--verify") == [("finished", 10_003, 0)]
+
+
+def test_status_does_not_vouch_for_what_it_could_not_check(logs, server, spawn):
+    train(logs, range(3))
+    server.set_fault(401)
+    assert spawn("-m", "tbshim", "status", "--verify", logs).ends(1).said("did not say")
+
+
+def test_each_slurm_start_is_in_the_config(logs, server, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    train(logs, range(2), mode="disabled")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    train(logs, range(2, 4))
+    starts = [{"job_id": "77", "attempt": n, "host": os.uname().nodename} for n in (1, 2)]
+    assert server.run.config == {"slurm_starts": starts}

@@ -1,0 +1,94 @@
+"""Media is copied in the caller, and encoded on another thread."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from readback import event_files, timeless
+from test_event_files import every_call
+from torch.utils.tensorboard import SummaryWriter as TorchWriter
+
+from tbshim import SummaryWriter, WandBConfig
+from tbshim._trainer.media_writer import _MEDIA
+
+NO_WANDB = WandBConfig(mode="disabled")
+
+
+@pytest.fixture
+def encoders(monkeypatch):
+    """The threads that have encoded media. Ours waits for the gate."""
+    threads, gate, encode = [], threading.Event(), SummaryWriter._media_summary
+
+    def watched(*args, **kwargs):
+        threads.append(threading.current_thread())
+        threads[-1] is threading.main_thread() or gate.wait()
+        return encode(*args, **kwargs)
+
+    monkeypatch.setattr(SummaryWriter, "_media_summary", watched)
+    yield threads, gate
+    gate.set()
+
+
+@pytest.mark.parametrize("as_numpy", [False, True])
+def test_changing_an_array_afterwards_changes_nothing(as_numpy, tmp_path, encoders, said):
+    def use(writer):
+        for method, arguments in every_call().items():
+            given = [a.numpy() if as_numpy and torch.is_tensor(a) else a for a in arguments]
+            if method in _MEDIA:
+                writer.add_scalar(f"before {method}", 1.0, 3)
+                getattr(writer, method)(*given)
+                for argument in arguments:
+                    argument.zero_() if torch.is_tensor(argument) else None
+                    argument.clear() if isinstance(argument, list) else None
+
+    threads, gate = encoders
+    with TorchWriter(tmp_path / "torch") as writer:
+        use(writer)
+    with SummaryWriter(tmp_path / "ours", config=NO_WANDB) as writer:
+        use(writer)
+        gate.set()
+    assert (timeless(tmp_path / "ours"), said()) == (timeless(tmp_path / "torch"), [])
+    assert len(threads) == len(_MEDIA)
+    assert threading.main_thread() not in threads
+
+
+def test_snapshots_that_outrun_the_encoder_are_encoded_in_the_caller(
+    logs, encoders, monkeypatch, said
+):
+    monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_BYTES", 2_500_000)
+    threads, gate = encoders
+    with SummaryWriter(logs, config=NO_WANDB) as writer:
+        for step in range(10):
+            writer.add_histogram("h", torch.full([100_000], float(step)), step)  # 400 kB
+        assert threads.count(threading.main_thread()) == 7
+        gate.set()
+    held = [(e.step, e.summary.value[0].histo.max) for e in event_files(logs)["."][0][1:]]
+    assert (held, said()) == ([(step, step) for step in range(10)], [])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int64])
+def test_histograms_equal_torchs_also_on_the_edges_of_bins(dtype, tmp_path):
+    def use(writer):
+        rng, bins = np.random.default_rng(0), np.array(writer.default_bins)
+        edges = bins[np.abs(bins) < 6e4].astype(dtype)
+        near = [np.nextafter(edges, side.astype(dtype)) for side in np.array([-6e4, 6e4])]
+        cases = [
+            rng.normal(size=100_003),
+            rng.normal(size=(300, 7)).T * 1e3,
+            np.zeros(5),
+            [-0.0, 7],
+        ]
+        cases += [edges, *near, *(edges[n : n + 1] for n in range(0, len(edges), 97))]
+        for step, values in enumerate(cases):
+            writer.add_histogram("h", np.asarray(values).astype(dtype, order="K"), step)
+        (
+            writer.add_histogram("few", edges, 0, max_bins=5),
+            writer.add_histogram("n", edges * 1.0, 0, 9),
+        )
+
+    with TorchWriter(tmp_path / "torch") as writer:
+        use(writer)
+    with SummaryWriter(tmp_path / "ours", config=NO_WANDB) as writer:
+        use(writer)
+    assert timeless(tmp_path / "ours") == timeless(tmp_path / "torch")

@@ -1,0 +1,116 @@
+"""tensorboardX's users keep their dashboards too."""
+
+import copy
+import inspect
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorboardX
+import torch
+from readback import offline_run, points, scalars, sync_here, timeless
+from test_event_files import every_call, other_files
+
+from tbshim import WandBConfig
+from tbshim.tensorboardX import SummaryWriter
+
+METHODS = [name for name in vars(tensorboardX.SummaryWriter) if name.startswith("add_")]
+
+
+def assert_same(tmp_path, use, said, **options):
+    with tensorboardX.SummaryWriter(logdir=str(tmp_path / "theirs"), **options) as writer:
+        use(writer)
+    config = WandBConfig(mode="disabled")
+    with SummaryWriter(logdir=str(tmp_path / "ours"), **options, config=config) as writer:
+        use(writer)
+    ours, theirs = timeless(tmp_path / "ours"), timeless(tmp_path / "theirs")
+    for events in (events for files in ours.values() for events in files):
+        events[0].ClearField("source_metadata")
+    assert (ours, said()) == (theirs, [])
+    assert other_files(tmp_path / "ours") == other_files(tmp_path / "theirs")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_has_tensorboardxs_signature_and_output(method, tmp_path, said):
+    def parameters(cls):
+        signature = inspect.signature(getattr(cls, method))
+        return [(p.name, p.default, p.kind) for p in signature.parameters.values()]
+
+    def call(writer):
+        torch._C._jit_clear_class_registry()  # a second trace would get other node names
+        torch.jit._recursive.concrete_type_store = torch.jit._recursive.ConcreteTypeStore()
+        torch.jit._state._python_cu = torch._C.CompilationUnit()
+        getattr(writer, method)(*copy.deepcopy(arguments))
+
+    Path("model.xml").write_text(
+        '<net><layers><layer id="0" name="a" type="b"/></layers><edges/></net>'
+    )
+    calls = every_call() | {"add_openvino_graph": ("model.xml",)}
+    calls["add_hparams"] = ({"lr": 0.1, "opt": "adam"}, {"best acc": 0.9}, "trial", 3)
+    arguments = calls[method]
+    assert parameters(SummaryWriter) == parameters(tensorboardX.SummaryWriter)
+    assert_same(tmp_path, call, said)
+
+
+def test_cleaned_tags_descriptions_and_default_steps(tmp_path, said):
+    def use(writer):
+        for step in range(2):
+            writer.add_scalar("/lm loss (é)", 0.5, step), writer.add_scalar("a b", [3], step)
+            writer.add_scalar("named", torch.tensor(1.0), step, display_name="A name")
+            writer.add_scalars("x y/z", {"a b": 1, "c": np.float32(2)}, step, 5.0)
+            writer.add_histogram("a b", [1.0, 2.0], step), writer.add_histogram("c d", np.ones(3))
+            writer.add_images("a list", [np.zeros((3, 2, 2))] * 2, step, dataformats="CHW")
+        with writer.use_metadata(global_step=9):
+            writer.add_scalar("inside", 1.0), writer.add_image("image", np.zeros((3, 2, 2)))
+        writer.export_scalars_to_json(path := tmp_path / "exported.json")
+        assert list(json.loads(path.read_text()).values()) == [
+            [[5, 0, n], [5, 1, n]] for n in (1, 2)
+        ]
+
+    assert_same(tmp_path, use, said, purge_step=1, filename_suffix=".end")
+
+
+def test_wandb_gets_the_tags_that_tensorboard_shows(logs, server):
+    with SummaryWriter(log_dir=logs, config=WandBConfig(name="n")) as writer:
+        writer.add_text("lr", "0.1")
+        writer.add_scalar("lm loss", 0.5, 1), writer.add_scalar("count", 2**40 + 1, 1)
+        writer.add_scalar("named", 2.0, 1, display_name="A name")
+        writer.add_scalars("pair", {"a": 1}, 1), writer.tb_writer.add_scalar("alone", 1.0, 1)
+        writer.add_hparams({"batch": 8}, {"acc": 0.5})
+        pickle.loads(pickle.dumps(writer)).add_scalar("copy", 1.0, 1)
+        assert isinstance(writer, tensorboardX.SummaryWriter)
+    expected = [("count", 1, 2**40 + 1), ("lm_loss", 1, 0.5), ("named", 1, 2), ("pair/a", 1, 1)]
+    assert (sync_here(logs), sorted(points(server.run.rows))) == (0, expected)
+    assert (server.run.config, server.run.summary["acc"]) == ({"lr": 0.1, "batch": 8}, 0.5)
+
+
+def test_write_to_disk_false_silences_a_rank(logs, server):
+    with SummaryWriter(logs, write_to_disk=False) as writer:
+        writer.add_scalar("a", 1.0, 1), writer.add_scalars("b", {"c": 1}, 1)
+        writer.add_hparams({"batch": 8}, {"acc": 0.5})
+    assert (logs.exists(), server.runs) == (False, {})
+
+
+def test_the_folders_of_tensorboardxs_add_scalars_sync_as_one_run(logs, server):
+    with tensorboardX.SummaryWriter(str(logs)) as writer:
+        writer.add_scalars("pair", {"a": 1, "b": 2}, 1)
+    assert sync_here(logs) == 0
+    assert sorted(points(server.run.rows)) == [("pair/a", 1, 1), ("pair/b", 1, 2)]
+
+
+def test_tbshim_run_puts_it_in_place(spawn):
+    source = "import tensorboardX.writer as w, tensorboardX as x\n"
+    source += "assert w.SummaryWriter is x.SummaryWriter\n"
+    Path("train.py").write_text(source + "x.SummaryWriter(logdir='logs').add_scalar('a', 1, 1)")
+    assert not spawn("-m", "tbshim", "run", "--mode=offline", "train.py").ends().said()
+    assert points(offline_run("logs").rows) == scalars("logs") == [("a", 1, 1)]
+
+
+def test_tensorboardx_is_optional(spawn):
+    Path("train.py").write_text("import tbshim.tensorboardX")
+    absent = "import sys; sys.modules['tensorboardX'] = None; import tbshim.__main__ as m; m.main()"
+    done = spawn("-c", absent, "run", "train.py").ends(1)
+    assert "needs: pip install tensorboardX" in done.stderr
+    assert len(done.said("built no SummaryWriter")) == 1
