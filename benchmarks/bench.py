@@ -1,12 +1,14 @@
-"""Measures tbshim beside the other ways to log, and prints Markdown tables. W&B is offline."""
+"""Measures tbshim beside the other ways to log, and prints Markdown tables."""
 
 import argparse
 import multiprocessing
 import os
 import platform
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +22,8 @@ from contenders import CONTENDERS
 from trials import Figures
 
 NO_LOGGING = "no logging"
+TBSHIM = [name for name in CONTENDERS if name.startswith("tbshim")]
+SMALL_RUNS, SMALL_STEPS = 200, 100
 Samples = dict[str, list[Figures]]
 
 
@@ -55,16 +59,17 @@ def cost(options: argparse.Namespace) -> None:
         "caller": "caller, µs",
         "caller cpu": "caller's CPU, µs",
         "cpu": "process CPU, µs",
-        "core cpu": "wandb core CPU, µs",
+        "core cpu": "child processes' CPU, µs",
         "close": "close, s",
     }
     for title, as_tensors in (("floats", False), ("CPU tensors", True)):
-        samples = interleaved(CONTENDERS, options.rounds, trials.burst, options.steps, as_tensors)
+        names = CONTENDERS if options.long or not as_tensors else [*TBSHIM, "torch"]
+        samples = interleaved(names, options.rounds, trials.burst, options.steps, as_tensors)
         print_table(title, columns, samples)
 
 
 def loop(options: argparse.Namespace) -> None:
-    names = [NO_LOGGING, *CONTENDERS]
+    names = [NO_LOGGING, *(name for name in CONTENDERS if options.long or name != "tensorboardX")]
     samples = interleaved(names, options.rounds, trials.busy_loop, options.steps // 2)
     columns = {
         "added": "added to a step, ms",
@@ -72,6 +77,57 @@ def loop(options: argparse.Namespace) -> None:
         "queued": "left in tbshim's queue, %",
     }
     print_table("10 ms steps", columns, samples)
+
+
+def media(options: argparse.Namespace) -> None:
+    cases = [("add_histogram", (10**6,)), ("add_image", (3, 512, 512))]
+    for method, shape in cases + [("add_histogram", (10**7,))] * options.long:
+        samples = interleaved(["tbshim", "torch"], options.rounds, trials.media, method, shape)
+        columns = {"caller": "caller, ms", "cpu": "process CPU, ms"}
+        print_table(f"{method} of {shape}", columns, samples)
+
+
+def tags(options: argparse.Namespace) -> None:
+    samples = interleaved(["2000", "20000"], options.rounds, trials.many_tags)
+    print_table("tags, for 3 steps", {"seconds": "seconds, with close"}, samples)
+
+
+def heal(options: argparse.Namespace) -> None:
+    samples: Samples = defaultdict(list)
+    for name in TBSHIM[:2]:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(trials.write_events, options.scalars, folder=folder)
+            samples[name].append(measure(trials.healing, name, options.scalars, folder=folder))
+    columns = {name: f"added to a step: {name}, ms" for name in ("worst", "p99", "mean")}
+    print_table(f"healing {options.scalars:,} points", columns | {"seconds": "seconds"}, samples)
+
+
+def tree(options: argparse.Namespace) -> None:
+    """The whole command, online, against the tests' stand-in for the server."""
+    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    from standin import StandIn
+
+    def timed(folder: str, at_once: str) -> list[Figures]:
+        source = f"import tbshim._commands.sync as s, tbshim.__main__ as m; {at_once} m.main()"
+        server_at = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "madeup00" * 5}
+        command, start = [sys.executable, "-c", source, "sync", folder], time.perf_counter()
+        server.bodies.clear()
+        subprocess.run(command, env=os.environ | server_at, check=True, capture_output=True)
+        figures = {"seconds": time.perf_counter() - start}
+        assert [len(run.rows) for run in server.runs.values()] == [SMALL_STEPS] * SMALL_RUNS
+        return [figures | {"started": sum(b"UpsertBucket" in body for body in server.bodies)}]
+
+    samples: Samples = {}
+    for name, at_once in (("one after another", "s._AT_ONCE = 1;"), ("tbshim sync", "")):
+        with tempfile.TemporaryDirectory() as folder:
+            server = StandIn()
+            measure(trials.write_small_runs, SMALL_RUNS, SMALL_STEPS, folder=folder)
+            samples[name] = timed(folder, at_once)
+            if not at_once:
+                samples["again, with nothing to send"] = timed(folder, at_once)
+            server.stop()
+    columns = {"seconds": "seconds", "started": "requests that start or update a run"}
+    print_table(f"{SMALL_RUNS} runs of {SMALL_STEPS} points", columns, samples)
 
 
 def cuda(options: argparse.Namespace) -> None:
@@ -84,9 +140,9 @@ def cuda(options: argparse.Namespace) -> None:
 
 
 def long(options: argparse.Namespace) -> None:
-    figures = measure(trials.long_run, options.long_steps)
+    figures = measure(trials.long_run, options.scalars)
     columns = {"cpu": "process CPU, µs", "memory": "peak MB", "core memory": "wandb core MB"}
-    marks = {"early": options.long_steps // 10, "late": options.long_steps}
+    marks = {"early": options.scalars // 10, "late": options.scalars}
     samples = {
         f"{steps:,}": [{column: figures[f"{mark} {column}"] for column in columns}]
         for mark, steps in marks.items()
@@ -96,8 +152,7 @@ def long(options: argparse.Namespace) -> None:
 
 def sync(options: argparse.Namespace) -> None:
     samples: Samples = defaultdict(list)
-    small, large = options.long_steps, 10 * options.long_steps
-    for scalars in [small] * min(3, options.rounds) + [large]:
+    for scalars in [options.scalars] * options.rounds + [10 * options.scalars] * options.long:
         with tempfile.TemporaryDirectory() as folder:
             measure(trials.write_events, scalars, folder=folder)
             figures = measure(trials.sync, scalars, folder=folder)
@@ -107,12 +162,13 @@ def sync(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cost, loop, cuda, long, sync)}
+    parts = {p.__name__: p for p in (cost, loop, media, tags, sync, tree, heal, cuda, long)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=parts)
+    parser.add_argument("--long", action="store_true", help="add the trials that take long")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--long-steps", type=int, default=1_000_000)
+    parser.add_argument("--scalars", type=int, default=1_000_000)
     options = parser.parse_args()
 
     nowhere = "http://127.0.0.1:9"
@@ -122,8 +178,10 @@ def main() -> None:
     print(
         f"{os.cpu_count()} {platform.machine()} cores, Python {sys.version.split()[0]}, {packages}"
     )
-    for name in options.only:
+    start = time.monotonic()
+    for name in options.only or [name for name in parts if options.long or name != "long"]:
         parts[name](options)
+    print(f"\nThis took {(time.monotonic() - start) / 60:.1f} minutes.")
 
 
 if __name__ == "__main__":

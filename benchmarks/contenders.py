@@ -1,6 +1,6 @@
 """The ways to log that the benchmark compares, and how to count what each really wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ class Contender:
     writer: Any = None
     run: Any = None
     logs_rows: bool = False
+    feeds_wandb: bool = False  # without a run in this process
 
     def log_step(self, step: int, values: list[Any]) -> None:
         if self.writer:
@@ -42,9 +43,11 @@ class Contender:
             self.run.finish()
 
 
-def _tbshim(folder: str, mode: str) -> Contender:
-    writer = tbshim.SummaryWriter(folder, max_queue=1000, config=tbshim.WandBConfig(mode=mode))
-    return Contender(writer, writer.run)
+def _tbshim(folder: str, **settings: Any) -> Contender:
+    config = tbshim.WandBConfig(**{"mode": "offline"} | settings)
+    writer = tbshim.SummaryWriter(folder, max_queue=1000, config=config)
+    _ = writer.url  # starts the run
+    return Contender(writer, feeds_wandb=config.mode != "disabled")
 
 
 def _torch(folder: str) -> Any:
@@ -65,8 +68,9 @@ def _sync_tensorboard(folder: str) -> Contender:
 
 
 CONTENDERS: dict[str, Callable[[str], Contender]] = {
-    "tbshim": lambda folder: _tbshim(folder, "offline"),
-    'tbshim, mode="disabled"': lambda folder: _tbshim(folder, "disabled"),
+    "tbshim": _tbshim,
+    'tbshim, uploader="process"': lambda folder: _tbshim(folder, uploader="process"),
+    'tbshim, mode="disabled"': lambda folder: _tbshim(folder, mode="disabled"),
     "torch": lambda folder: Contender(_torch(folder)),
     "tensorboardX": lambda folder: Contender(_tensorboardx(folder)),
     "torch + sync_tensorboard": _sync_tensorboard,
@@ -83,11 +87,11 @@ def scalars_in_event_files(folder: Path) -> int:
     )
 
 
-def points_in_wandb(folder: Path) -> int:
+def points_in_wandb(folder: Path, names: Iterable[str] = TAGS) -> int:
     """Only the series on the step axis count: sync_tensorboard also sends the others."""
-    tags = set(TAGS)
+    tags = set(names)
     return sum(
-        (item.key or item.nested_key[0]) in tags
+        (item.key or item.nested_key[0]) in tags and item.nested_key[1:] in ([], ["_type"])
         for path in folder.glob("wandb/offline-run-*/*.wandb")
         for data in records(path)
         for item in Record.FromString(data).history.item

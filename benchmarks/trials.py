@@ -2,12 +2,15 @@
 
 import contextlib
 import io
+import os
 import random
 import resource
+import statistics
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from contenders import (
@@ -23,6 +26,7 @@ import tbshim
 import tbshim.__main__
 
 WORK_SECONDS = 0.010
+MEDIA_CALLS = 20
 Figures = dict[str, float]
 
 
@@ -33,7 +37,7 @@ def burst(folder: Path, name: str, steps: int, as_tensors: bool) -> Figures:
     if as_tensors:
         values = [[torch.tensor(value) for value in row] for row in values]
     time.sleep(random.random())  # so that a burst meets tbshim's timer by chance alone
-    core, cpu, own_cpu = _core_cpu(), time.process_time(), time.thread_time()
+    core, cpu, own_cpu = _other_cpu(), time.process_time(), time.thread_time()
     start = time.perf_counter()
     for step, row in enumerate(values):
         contender.log_step(step, row)
@@ -45,7 +49,7 @@ def burst(folder: Path, name: str, steps: int, as_tensors: bool) -> Figures:
         "caller cpu": own_cpu * per_scalar,
         "cpu": (time.process_time() - cpu) * per_scalar,
         "close": time.perf_counter() - logged,
-        "core cpu": (_core_cpu() - core) * per_scalar,
+        "core cpu": (_other_cpu() - core) * per_scalar,
     }
     _check_whole(folder, contender, steps)
     return figures
@@ -56,12 +60,10 @@ def busy_loop(folder: Path, name: str, steps: int) -> Figures:
     contender = CONTENDERS[name](str(folder)) if name in CONTENDERS else Contender()
     start = time.perf_counter()
     for step in range(steps):
-        until = time.thread_time() + WORK_SECONDS
-        while time.thread_time() < until:
-            pass
+        _hold_the_gil()
         contender.log_step(step, [_value(step, index) for index in range(len(TAGS))])
     logged = time.perf_counter()
-    pending = contender.writer.stats()["wandb"]["pending"] if name == "tbshim" else 0
+    pending = contender.writer.stats()["wandb"]["pending"] if contender.feeds_wandb else 0
     contender.close()
     closed = time.perf_counter()
     figures = {
@@ -71,6 +73,64 @@ def busy_loop(folder: Path, name: str, steps: int) -> Figures:
     }
     _check_whole(folder, contender, steps)
     return figures
+
+
+def media(folder: Path, name: str, method: str, shape: tuple[int, ...]) -> Figures:
+    """Calls come far enough apart for each to be encoded before the next."""
+    contender, callers = CONTENDERS[name](str(folder)), []
+    values = torch.randn(shape) if method == "add_histogram" else torch.rand(shape)
+    for step in range(MEDIA_CALLS + 1):
+        start = time.perf_counter()
+        getattr(contender.writer, method)("media", values, step)
+        callers.append(time.perf_counter() - start)
+        time.sleep(0.1)
+        if step == 0:  # it imports what it needs
+            contender.writer.flush()
+            cpu = time.process_time()
+    contender.close()
+    figures = {"cpu": (time.process_time() - cpu) / MEDIA_CALLS * 1e3}
+    _require(scalars_in_event_files(folder), MEDIA_CALLS + 1, "the event files")
+    if contender.feeds_wandb:
+        _require(points_in_wandb(folder, ["media"]), MEDIA_CALLS + 1, "W&B")
+    return figures | {"caller": statistics.mean(callers[1:]) * 1e3}
+
+
+def many_tags(folder: Path, count: str) -> Figures:
+    contender, tags = CONTENDERS["tbshim"](str(folder)), [f"t{n}" for n in range(int(count))]
+    start = time.perf_counter()
+    for step in range(3):
+        for tag in tags:
+            contender.writer.add_scalar(tag, 0.5, step)
+    contender.close()
+    figures = {"seconds": time.perf_counter() - start}
+    _require(points_in_wandb(folder, tags), 3 * len(tags), "W&B")
+    return figures
+
+
+def healing(folder: Path, name: str, scalars: int) -> Figures:
+    """10 ms steps that hold the GIL, in a restarted job, until its run has every earlier point."""
+    uploader, steps, added = "process" if "process" in name else "thread", scalars // len(TAGS), []
+    config = tbshim.WandBConfig(mode="offline", uploader=uploader)
+    writer, start = tbshim.SummaryWriter(folder, config=config), time.perf_counter()
+    while writer.stats()["wandb"]["delivered"] < scalars:
+        for _ in range(50):
+            before = time.perf_counter()
+            _hold_the_gil()
+            writer.add_scalar(TAGS[0], 0.5, steps + len(added))
+            added.append((time.perf_counter() - before - WORK_SECONDS) * 1e3)
+    figures = {"worst": max(added), "p99": float(np.percentile(added, 99))}
+    figures |= {"mean": statistics.mean(added), "seconds": time.perf_counter() - start}
+    writer.close()
+    _require(points_in_wandb(folder), scalars + len(added), "W&B")
+    return figures
+
+
+def write_small_runs(folder: Path, runs: int, steps: int) -> Figures:
+    for run in range(runs):
+        with torch.utils.tensorboard.SummaryWriter(folder / f"{run // 10}/{run}") as writer:
+            for step in range(steps):
+                writer.add_scalar("loss", _value(step, run), step)
+    return {}
 
 
 def launch_bound(folder: Path, name: str, steps: int) -> Figures:
@@ -141,6 +201,12 @@ def bare_rows(folder: Path, scalars: int) -> Figures:
     return figures
 
 
+def _hold_the_gil() -> None:
+    until = time.thread_time() + WORK_SECONDS
+    while time.thread_time() < until:
+        pass
+
+
 def _value(step: int, index: int) -> float:
     return 1 / (step + index + 3)
 
@@ -149,8 +215,9 @@ def _cores() -> list[psutil.Process]:
     return [child for child in psutil.Process().children() if child.name() == "wandb-core"]
 
 
-def _core_cpu() -> float:
-    return sum(sum(core.cpu_times()[:2]) for core in _cores())
+def _other_cpu() -> float:
+    """Of wandb's core and the standby. An uploader's core ends unseen, so that is left out."""
+    return sum(os.times()[2:4]) + sum(sum(p.cpu_times()[:2]) for p in psutil.Process().children())
 
 
 def _peak_megabytes() -> float:
@@ -161,7 +228,7 @@ def _peak_megabytes() -> float:
 def _check_whole(folder: Path, contender: Contender, steps: int) -> None:
     if contender.writer:
         _require(scalars_in_event_files(folder), steps * SCALARS_A_STEP, "the event files")
-    if contender.run:
+    if contender.run or contender.feeds_wandb:
         _require(points_in_wandb(folder), steps * len(TAGS), "W&B")
 
 

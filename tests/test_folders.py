@@ -77,7 +77,7 @@ def test_a_copy_of_a_live_folder_is_not_live(program, server, logs, tmp_path):
 def lease_of_another_node(logs, run_id):
     lease = logs / f"tbshim-{run_id}.run.lease"
     lease.touch()
-    record = {"host": "another", "pid": 1, "started": 0, "holder": "LIVE", "beat": 0.2}
+    record = {"host": "another", "process": [1, 0], "trainer": [], "holder": "LIVE", "beat": 0.2}
     lease.write_text(json.dumps(record | {"inode": lease.stat().st_ino}))
     return lease
 

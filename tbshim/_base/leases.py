@@ -34,6 +34,7 @@ class Holder(enum.Enum):
 
 # Closing any descriptor of a file drops a process's POSIX lock, so these are never opened again.
 _ours: dict[str, "Lease"] = {}
+_trainer: list[Any] = []
 _heard: dict[Path, tuple[float, float, bool]] = {}  # a beat, when we saw it, and if it was new
 
 
@@ -57,16 +58,13 @@ class Lease:
         self._heart.put(self._remove).wait(_CLOSE_SECONDS)
         _ours.pop(self._key, None)
 
-    def change_to(self, holder: Holder) -> None:
-        self.holder = holder
-        self._heart.put(self._write)
-
     def _write(self) -> None:
         draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
         file = draft.open("wb", buffering=0)
         with contextlib.suppress(OSError):  # a file system without locks
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        record = {"host": _host(), "pid": os.getpid(), "started": _started(os.getpid())}
+        record: dict[str, Any]
+        record = {"host": _host(), "process": _name(os.getpid()), "trainer": _trainer}
         record |= {"holder": self.holder.name, "beat": self._interval}
         file.write(json.dumps(record | {"inode": os.fstat(file.fileno()).st_ino}).encode())
         os.fsync(file.fileno())
@@ -78,7 +76,9 @@ class Lease:
             return None
         self._last_beat = time.monotonic()
         with contextlib.suppress(OSError):
-            if not self._path.exists():  # someone has emptied the folder
+            is_bereft = self.holder is Holder.LIVE and _trainer and not _is_running(*_trainer)
+            self.holder = Holder.FINISHING if is_bereft else self.holder
+            if is_bereft or not self._path.exists():  # someone may have emptied the folder
                 self._write()
             os.utime(self._path)
             stores.put_stamped(self._path)
@@ -108,9 +108,13 @@ def holder_of(path: Path) -> Holder:
         return Holder.NOBODY
     if record["inode"] != status.st_ino and not stores.url_of(path):  # it came with a copy
         return Holder.NOBODY
-    if record["host"] == _host():
-        return Holder[record["holder"]] if _is_running(record) else Holder.NOBODY
-    return _by_heartbeat(path, record, status.st_mtime, is_locked)
+    if record["host"] != _host():
+        return _by_heartbeat(path, record, status.st_mtime, is_locked)
+    # With our own pid, it is the program that `exec` replaced by this one.
+    if record["process"][0] == os.getpid() or not _is_running(*record["process"]):
+        return Holder.NOBODY
+    is_bereft = record["trainer"] and not _is_running(*record["trainer"])
+    return Holder.FINISHING if is_bereft else Holder[record["holder"]]
 
 
 def holders_in(folder: Path) -> set[Holder]:
@@ -124,8 +128,9 @@ def remove_abandoned(folder: Path) -> None:
                 stores.delete(path)
 
 
-def ours() -> list[Lease]:
-    return list(_ours.values())
+def hold_for(trainer: int) -> None:
+    """This process's leases are live only as long as that one is."""
+    _trainer[:] = _name(trainer)
 
 
 def _by_heartbeat(path: Path, record: dict[str, Any], beat: float, is_locked: bool) -> Holder:
@@ -151,21 +156,22 @@ def _is_locked(descriptor: int) -> bool:
     return False
 
 
-def _is_running(record: dict[str, Any]) -> bool:
-    """With our own pid, it is the program that `exec` replaced by this one."""
+def _name(pid: int) -> list[Any]:
+    """A pid, and when it started: since the boot, which does not move when the clock is set."""
     try:
-        is_same = abs(_started(record["pid"]) - record["started"]) < 2
-        is_zombie = psutil.Process(record["pid"]).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        is_over = process.status() == psutil.STATUS_ZOMBIE
+        return [pid, None if is_over else process.create_time() - psutil.boot_time()]
     except psutil.NoSuchProcess:
-        return False
+        return [pid, None]
+
+
+def _is_running(pid: int, started: float | None) -> bool:
+    try:
+        _, now = _name(pid)
     except psutil.AccessDenied:
         return True
-    return is_same and not is_zombie and record["pid"] != os.getpid()
-
-
-def _started(pid: int) -> float:
-    """Since the boot, which does not move when the clock is set."""
-    return psutil.Process(pid).create_time() - psutil.boot_time()
+    return started is not None and now is not None and abs(now - started) < 2
 
 
 @functools.cache

@@ -39,7 +39,7 @@ class _Silent(Reporter):
 def standings(
     root: Path, selection: Selection, server: "Server | None", on_problem: Callable[[str], None]
 ) -> Iterator[Standing]:
-    for folder in survey(root, selection):
+    for folder in survey(root, selection, only_looks=True):
         try:
             while Holder.UNDECIDED in holders_in(folder.path):
                 time.sleep(turns.POLL_SECONDS)

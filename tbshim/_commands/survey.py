@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from tbshim._base.config import short_name
+from tbshim._base.config import MODES, short_name
 from tbshim._events.encoder import owner_of
 from tbshim._events.folders import find_runs, first_tags
 from tbshim._events.journal import NewerFormat, streams_in
@@ -46,12 +47,13 @@ class Folder:
     group: str | None
     files: list[str]  # its event files
     guests: dict[str, dict[str, Any]] = field(default_factory=dict)  # other folders' streams
+    live_modes: Collection[str | None] = ("disabled",)  # of the live streams to adopt
     is_guest: bool = False  # it has streams whose run another folder keeps
     awaits_writers: bool = False  # it has live streams, which their writers are about to claim
 
     def adopt(self, runs: list[Identity]) -> None:
         """Give each stream of tbshim's the run that its writer would have had."""
-        self.awaits_writers = bool(Adoption(self.path, runs, live_too=True).left_to_writers)
+        self.awaits_writers = bool(Adoption(self.path, runs, self.live_modes).left_to_writers)
         for owner, settings in self.guests.items():
             if not any(owner in (*run.owners, *run.retired) for run in runs):
                 registry.enrol(runs, owner, settings)
@@ -77,14 +79,17 @@ class Folder:
         return [run for run in targets if run.owners]
 
 
-def survey(root: Path, selection: Selection | None = None) -> list[Folder]:
+def survey(
+    root: Path, selection: Selection | None = None, only_looks: bool = False
+) -> list[Folder]:
     """The run folders, and those that keep a run in which one of them took part."""
     found = find_runs(root).items()
     taken = ((p, files) for p, files in found if not selection or selection.takes(root, p, files))
     folders = {path: folder_at(path, root, files) for path, files in taken}
     for folder in list(folders.values()):
+        folder.live_modes = (None, *MODES) if only_looks else folder.live_modes
         with contextlib.suppress(OSError, UnreadableRegistry, NewerFormat):  # said later
-            adoption = Adoption(folder.path, registry.read_runs(folder.path), live_too=True)
+            adoption = Adoption(folder.path, registry.read_runs(folder.path), folder.live_modes)
             for guest in adoption.guests:
                 home, folder.is_guest = adoption.homes[guest.setup.settings["run_id"]], True
                 if home not in folders:

@@ -89,6 +89,7 @@ class _Upload:
 class Uploader:
     def __init__(self, trainer: int) -> None:
         self._trainer = trainer
+        leases.hold_for(trainer)
         self._uploads: dict[int, _Upload] = {}
         self._last_ended: dict[str, Flag] = {}  # by folder
 
@@ -110,8 +111,6 @@ class Uploader:
                     del self._uploads[key]
 
     def end_as_failed(self) -> None:
-        for lease in leases.ours():
-            lease.change_to(leases.Holder.FINISHING)
         for upload in self._uploads.values():
             for tail in upload.tails.values():
                 if not tail.setup.end:

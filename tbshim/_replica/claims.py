@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,10 @@ _DISK_SECONDS = 10
 class Adoption:
     """Gives each stream that has no run the one that its writer would have had."""
 
-    def __init__(self, folder: Path, runs: list[Identity], live_too: bool = False) -> None:
+    def __init__(
+        self, folder: Path, runs: list[Identity], live: Collection[str | None] = ()
+    ) -> None:
+        """A live stream is left to its writer, unless its mode is among `live`."""
         self.left_to_writers: list[str] = []
         self.homes: dict[str, Path] = {}  # by id: the runs that another folder keeps
         self.guests: list[Source] = []  # the streams of those runs
@@ -37,7 +40,7 @@ class Adoption:
                 self.homes[settings["run_id"]] = home
         for source in sorted(sources, key=lambda source: source.setup.settings.get("time", 0)):
             setup = source.setup
-            if source.is_live and not (live_too and setup.settings.get("mode") == "disabled"):
+            if source.is_live and setup.settings.get("mode") not in live:
                 self.left_to_writers.append(source.stream)
             elif setup.settings.get("run_id") in self.homes:
                 self.guests.append(source)

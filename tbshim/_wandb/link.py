@@ -176,7 +176,7 @@ class WandbLink:
         if not sdk.is_alive(self._run):
             raise ConnectionError("wandb's core process is gone")
         if not self.is_joined and (failure := self._uploads.failure()):
-            raise Unreachable(failure)
+            raise ConnectionError(failure)
 
     def finish(self, exit_code: int, was_preempted: bool) -> None:
         if was_preempted:
@@ -186,7 +186,7 @@ class WandbLink:
             sdk.finish(self._run, exit_code)
         if failure := self._uploads.failure():
             # Starting the program's run again would break the program's calls on it.
-            raise GaveUp(failure) if self.is_joined else Unreachable(failure)
+            raise GaveUp(failure) if self.is_joined else ConnectionError(failure)
         if not self.is_joined:
             self._run._is_finished = True
 
