@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import trials
@@ -82,9 +83,12 @@ def loop(options: argparse.Namespace) -> None:
 def media(options: argparse.Namespace) -> None:
     cases = [("add_histogram", (10**6,)), ("add_image", (3, 512, 512))]
     for method, shape in cases + [("add_histogram", (10**7,))] * options.long:
-        samples = interleaved(["tbshim", "torch"], options.rounds, trials.media, method, shape)
         columns = {"caller": "caller, ms", "cpu": "process CPU, ms"}
-        print_table(f"{method} of {shape}", columns, samples)
+        for threads in ("1", None) if method == "add_histogram" else ("1",):
+            with mock.patch.dict(os.environ, {"OMP_NUM_THREADS": threads} if threads else {}):
+                names = ["tbshim", "torch"]
+                samples = interleaved(names, options.rounds, trials.media, method, shape)
+            print_table(f"{method} of {shape}, OMP_NUM_THREADS={threads}", columns, samples)
 
 
 def tags(options: argparse.Namespace) -> None:

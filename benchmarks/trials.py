@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import random
 import resource
@@ -24,6 +25,8 @@ from contenders import (
 
 import tbshim
 import tbshim.__main__
+
+logging.getLogger("tbshim").setLevel(logging.ERROR)  # outputs are read back instead
 
 WORK_SECONDS = 0.010
 MEDIA_CALLS = 20

@@ -67,7 +67,7 @@ class Lease:
         record = {"host": _host(), "process": _name(os.getpid()), "trainer": _trainer}
         record |= {"holder": self.holder.name, "beat": self._interval}
         file.write(json.dumps(record | {"inode": os.fstat(file.fileno()).st_ino}).encode())
-        os.fsync(file.fileno())
+        os.fsync(file.fileno())  # or another node could read an empty file
         draft.replace(self._path)
         self._file = file
 

@@ -14,7 +14,7 @@ from tbshim._base.records import Piece
 from tbshim._base.worker import Flag
 from tbshim._commands.survey import Folder
 from tbshim._events.journal import NewerFormat
-from tbshim._replica import audit, registry
+from tbshim._replica import audit, ledger, registry
 from tbshim._replica.follower import Follower
 from tbshim._replica.identity import Identity
 from tbshim._replica.link import GaveUp
@@ -53,6 +53,7 @@ class Job:
         self.folder, self._reporter = folder, reporter
         self.follower: Follower | None = None
         self.failed = self.is_open = False
+        self._run: Identity | None = None
 
     def fail(self, problem: str) -> None:
         self.failed = True
@@ -70,33 +71,38 @@ class Job:
 
     def outcome(self) -> tuple[int, int, str]:
         """The points sent, the points skipped, and where the run is."""
-        if (follower := self.follower) is None:
-            return 0, 0, "FAILED" if self.failed else "no summaries"
-        sent, identity = sum(map(follower.sent, follower.held.points)), follower.claim.identity
-        skipped = sum(feed.skipped.total() for feed in follower.feeds.values()) + follower.refused
-        place = f"offline run {identity.id}" if identity.offline_file else identity.url
-        return sent - follower.refused, skipped, "FAILED" if self.failed else str(place)
+        sent = skipped = 0
+        if follower := self.follower:
+            sent = sum(map(follower.sent, follower.held.points)) - follower.refused
+            skipped = follower.refused + sum(f.skipped.total() for f in follower.feeds.values())
+        if self.failed or not (run := self._run):
+            return sent, skipped, "FAILED" if self.failed else "no summaries"
+        return sent, skipped, f"offline run {run.id}" if run.offline_file else str(run.url)
 
-    def open(self, state: Path, run: Identity, terms: Terms) -> None:
-        """Call while the registry is being edited."""
+    def has_nothing_to_do(self, state: Path, run: Identity, terms: Terms) -> bool:
+        """Neither the folder nor the run has changed since the run was finished. Call first."""
         from tbshim._wandb.link import WandbLink
 
-        path, options, self._terms = self.folder.path, terms.options, terms
-        self._scratch = state / f".tbshim-upload-{run.id}"
-        self._link = WandbLink(options, self._reporter, server=terms.server, scratch=self._scratch)
+        self._run, self._terms, self._scratch = run, terms, state / f".tbshim-upload-{run.id}"
+        self._link = WandbLink(terms.options, self._reporter, None, terms.server, self._scratch)
         if self._link.is_disabled():
             raise GaveUp("W&B is disabled in wandb's settings; pass --mode online")
+        if terms.follows or terms.verifies or not run.fingerprint:
+            return False
+        (streams := self._streams(run)).find(self.folder.files)
+        if run.fingerprint != streams.fingerprint():
+            return False
+        held = ledger.look(registry.ledger_path(state, run.id), run.safe_step, streams.current_pass)
+        return audit.compare(streams, held)[1] == 0 and self._link.is_as_it_was_left(run)
+
+    def open(self, state: Path, run: Identity) -> None:
+        """Call while the registry is being edited."""
+        path, terms, self._run = self.folder.path, self._terms, run
         if registry.is_fed(state, run.id) or registry.is_fed(path, run.id):
             raise GaveUp(LIVE_WRITER)
-        run.project = run.project or options.get("project")
-        run.entity = run.entity or options.get("entity")
-        run.given |= terms.given
-        added = run.added_axes[-1] if run.added_axes else {}
-        if not terms.axes.items() <= added.items():
-            run.added_axes.append(added | terms.axes)
-        streams = Streams(path, run, self._reporter, self.fail)
-        streams.current_pass, streams.is_growing = len(run.added_axes), terms.follows
-        streams.defaults = {"default_name": self.folder.name, "default_group": self.folder.group}
+        run.project = run.project or terms.options.get("project")
+        run.entity = run.entity or terms.options.get("entity")
+        streams = self._streams(run)
         holder = Holder.LIVE if terms.follows else Holder.FINISHING
         claim = Claim(str(path), state, run, self._reporter, holder)
         self.follower, self.is_open = Follower(claim, streams, self._link, self._reporter), True
@@ -108,9 +114,6 @@ class Job:
         if not ((follower := self.follower) and self.is_open):
             return
         follower.streams.find(self.folder.files)
-        if not (self._terms.follows or self._terms.verifies) and self._has_nothing_to_do(follower):
-            self._release(follower)
-            return
 
         def on_piece(piece: Piece) -> bool:
             self._terms.on_progress(piece.file_bytes)
@@ -127,12 +130,15 @@ class Job:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._release(self.follower)
 
-    def _has_nothing_to_do(self, follower: Follower) -> bool:
-        run, streams = follower.claim.identity, follower.streams
-        if run.fingerprint != streams.fingerprint() or not self._link.is_as_it_was_left():
-            return False
-        held = follower.claim.ledger.read(run.safe_step, streams.current_pass)
-        return audit.compare(streams, held)[1] == 0
+    def _streams(self, run: Identity) -> Streams:
+        terms, added = self._terms, run.added_axes[-1] if run.added_axes else {}
+        run.given |= terms.given
+        if not terms.axes.items() <= added.items():
+            run.added_axes.append(added | terms.axes)
+        streams = Streams(self.folder.path, run, self._reporter, self.fail)
+        streams.current_pass, streams.is_growing = len(run.added_axes), terms.follows
+        streams.defaults = {"default_name": self.folder.name, "default_group": self.folder.group}
+        return streams
 
     def _release(self, follower: Follower) -> None:
         self.is_open = False

@@ -113,17 +113,18 @@ class Sync:
             job.folder = folder
             with job.failing_alone():
                 if is_new and not self.stop.is_set:
-                    self._open(job, state, target.id, terms)
+                    if not job.has_nothing_to_do(state, target, terms):
+                        self._open(job, state, target.id)
                 elif job.follower:
                     job.follower.claim.identity.owners = target.owners
                 job.send()
                 if not terms.follows:
                     job.finish(is_whole=not self.stop.is_set)
 
-    def _open(self, job: Job, state: Path, run_id: str, terms: Terms) -> None:
+    def _open(self, job: Job, state: Path, run_id: str) -> None:
         for _ in turns.attempts(job.folder.path, self.stop, self.reporter):
             with contextlib.suppress(turns.Busy), turns.editing(job.folder.path, state) as runs:
-                job.open(state, next(run for run in runs if run.id == run_id), terms)
+                job.open(state, next(run for run in runs if run.id == run_id))
                 return
 
     def _job(self, folder: Folder, run_id: str) -> Job:
@@ -162,8 +163,9 @@ def _open_runs_of(writer_id: str, folder: Folder, terms: Terms) -> Iterator[Job]
         for run in runs:
             if any(os.path.basename(owner).startswith(writer_id) for owner in run.owners):
                 with (job := Job(folder, terms.reporter)).failing_alone():
-                    job.open(state, run, terms)
-                    yield job
+                    if not job.has_nothing_to_do(state, run, terms):
+                        job.open(state, run)
+                        yield job
 
 
 def _finish(job: Job) -> None:

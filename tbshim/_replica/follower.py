@@ -199,9 +199,7 @@ class Follower:
         if rows:
             self._next_step = number_rows(rows, max(self._next_step or 0, self.link.next_step()))
             self._record(rows)
-        for row in rows:
-            for name, error in self.link.log(row).items():
-                self._refuse(row, name, error)
+            self.link.log(rows, self._refuse)
         self._send_summary(rows)
         while outbox.alerts:
             self._send_alert(outbox.alerts.pop(0))

@@ -81,6 +81,13 @@ def read(
     return held
 
 
+def look(path: Path, next_step: float, current_pass: int) -> Held:
+    """As `read`, for a process that does not hold the run."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        return read(file, next_step, current_pass)
+    return Held(current_pass)
+
+
 def _lines(file: IO[bytes]) -> Iterator[tuple[int, int, int, Any, dict[str, Any]]]:
     offset = file.seek(0)
     with open(file.fileno(), "rb", closefd=False) as lines:

@@ -1,6 +1,6 @@
 """What the follower asks of W&B, and how that can fail."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from tbshim._replica.registry import Claim
@@ -42,8 +42,8 @@ class Link(Protocol):
     def define(self, axes: Mapping[str, str], programs: Mapping[str, Any]) -> None:
         """Give series their x-axes, unless the program's own definitions cover them."""
 
-    def log(self, row: Row) -> dict[str, Exception]:
-        """Returns the values that were left out."""
+    def log(self, rows: list[Row], refuse: Callable[[Row, str, Exception], None]) -> None:
+        """`refuse` hears of each value that is left out."""
 
     def update(self, part: str, values: Mapping[str, Any], overwrite: bool) -> None:
         """Write to the "config" or the "summary"."""

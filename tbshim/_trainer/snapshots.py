@@ -1,5 +1,6 @@
 """Takes a private copy of a media call's arguments, so that another thread can encode it."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event
 
 from tbshim._trainer.tensors import Deferred
@@ -18,6 +20,9 @@ _IMPORTS = {"add_video": ["moviepy.editor"], "add_audio": ["wave"]}
 _IMPORTS |= {name: ["PIL.PngImagePlugin"] for name in ("add_image", "add_images")}
 _IMPORTS |= {"add_image_with_boxes": ["PIL.PngImagePlugin", "PIL.ImageDraw", "PIL.ImageFont"]}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_MIN_SPARE_BYTES, _MAX_SPARE_BYTES = 2**18, 64 * 2**20
+
+_spare: list[NDArray[Any]] = []
 
 
 class NotCopyable(Exception):
@@ -41,6 +46,7 @@ class Unencoded:
     def __init__(self, name: str, encode: Callable[..., Any], arguments: dict[str, Any]) -> None:
         _import_for(name)
         self.name, self._encode, self._on_device = name, encode, list[Deferred]()
+        self._buffers: list[NDArray[Any]] = []
         self._arguments = _mapped(arguments, self._copy)
 
     def is_pending(self) -> bool:
@@ -48,11 +54,29 @@ class Unencoded:
 
     def event(self, walltime: float) -> Any:
         arguments = _mapped(self._arguments, lambda x: x.on_host() if type(x) is Deferred else x)
-        return Event(summary=self._encode(**arguments), wall_time=walltime)
+        event = Event(summary=self._encode(**arguments), wall_time=walltime)
+        _spare.extend(self._buffers)
+        while sum(buffer.nbytes for buffer in _spare.copy()) > _MAX_SPARE_BYTES:
+            del _spare[:1]
+        return event
+
+    def _copy_array(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Into memory that has been used before: touching new pages costs more than the copy."""
+        if array.nbytes < _MIN_SPARE_BYTES or not array.flags.c_contiguous or array.dtype.hasobject:
+            return array.copy(order="K")
+        buffer = None
+        with contextlib.suppress(IndexError):
+            buffer = _spare.pop()
+        if buffer is None or not array.nbytes <= buffer.nbytes < 4 * array.nbytes:
+            buffer = np.empty(array.nbytes, np.uint8)
+        self._buffers.append(buffer)
+        copy = buffer[: array.nbytes].view(array.dtype).reshape(array.shape)
+        np.copyto(copy, array)
+        return copy
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return value.copy(order="K")
+            return self._copy_array(value)
         if not isinstance(value, torch.Tensor):
             return value
         if value.is_cuda:
@@ -64,7 +88,7 @@ class Unencoded:
             torch.uint8,
         ):
             # Torch's own copy would wake its pool of threads, which then spin.
-            return torch.from_numpy(value.detach().numpy().copy(order="K"))
+            return torch.from_numpy(self._copy_array(value.detach().numpy()))
         return value.detach().to("cpu", copy=True)
 
 

@@ -17,17 +17,19 @@ from tbshim._base import stores
 from tbshim._base.config import LABELS
 from tbshim._base.guard import Reporter
 from tbshim._base.worker import Flag
-from tbshim._replica.identity import new_run_id
+from tbshim._replica.identity import Identity, new_run_id
 from tbshim._replica.link import Cancelled, GaveUp, Unreachable, Unreadable
 from tbshim._replica.registry import Claim
 from tbshim._replica.routes import STEP_AXIS
 from tbshim._replica.rows import Row
 from tbshim._wandb import offline, sdk
 from tbshim._wandb.axes import Axes
+from tbshim._wandb.batches import batched
 from tbshim._wandb.media import built
 from tbshim._wandb.server import Server
 
 _MEDIA_IN_DOUBT = 500
+_ROWS_AT_ONCE = 100
 
 
 class WandbLink:
@@ -66,9 +68,8 @@ class WandbLink:
             target |= {"run_id": run.wandb_id, "project": run.project, "entity": run.entity}
         return target
 
-    def is_as_it_was_left(self) -> bool:
+    def is_as_it_was_left(self, run: Identity) -> bool:
         """Whether the run still has the rows that it had when it was last finished."""
-        run = self.claim.identity
         if sdk.mode_of(self._options) == "offline" or sdk.lacks_key(self._options):
             return True
         with contextlib.suppress(Unreadable):
@@ -140,7 +141,14 @@ class WandbLink:
             self._axes.repeat_programs(programs)
             self._axes.define(axes)
 
-    def log(self, row: Row) -> dict[str, Exception]:
+    def log(self, rows: list[Row], refuse: Callable[[Row, str, Exception], None]) -> None:
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            with batched(self._run):
+                for row in rows[start : start + _ROWS_AT_ONCE]:
+                    for name, error in self._log(row).items():
+                        refuse(row, name, error)
+
+    def _log(self, row: Row) -> dict[str, Exception]:
         position, failures = {STEP_AXIS: row.step, "_timestamp": row.walltime}, {}
         step = None if self._is_shared else row.number
         try:
