@@ -7,16 +7,31 @@ INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0 --editable
 export WANDB_ERROR_REPORTING := false
 export WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL := http://127.0.0.1:9
 
-.PHONY: demo test test-frameworks lint bench
+# The tests start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
+
+PYTEST := $(BIN)/pytest --numprocesses 3
+CORE_TESTS := scalars log identity sharing equal_runs formats traces secrets
+
+.PHONY: demo test test-frameworks test-oldest test-slurm chaos lint bench
 
 demo: .venv/base.ok
-	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/tiny_gpt.py
+	$(BIN)/python examples/demo.py
 
 test: .venv/dev.ok
-	$(BIN)/pytest --numprocesses 2
+	$(PYTEST)
 
 test-frameworks: .venv/dev.ok .venv/frameworks.ok
-	$(BIN)/pytest --numprocesses 2 -m frameworks
+	$(PYTEST) -m frameworks
+
+test-oldest: .venv/dev.ok .venv/oldest.ok
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) $(CORE_TESTS:%=tests/test_%.py)
+
+test-slurm: .venv/dev.ok
+	$(BIN)/pytest -m slurm
+
+chaos: .venv/dev.ok
+	$(PYTEST) -m chaos
 
 lint: .venv/dev.ok
 	$(BIN)/ruff check .
@@ -30,6 +45,10 @@ bench: .venv/dev.ok
 .venv/base.ok: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(INSTALL) .
+	touch $@
+
+.venv/oldest.ok: .venv/base.ok
+	$(BIN)/python -m pip install --quiet --upgrade --target .venv/oldest wandb==0.27.2
 	touch $@
 
 .venv/dev.ok .venv/frameworks.ok: .venv/%.ok: .venv/base.ok

@@ -29,7 +29,10 @@ Samples = dict[str, list[Figures]]
 
 
 def measure(trial: Callable[..., Figures], *arguments: Any, folder: str | None = None) -> Figures:
-    context = multiprocessing.get_context("spawn")
+    """Short trials are forked from a server that has done the imports, which take seconds."""
+    is_short = trial in (trials.burst, trials.busy_loop, trials.many_tags)
+    context = multiprocessing.get_context("forkserver" if is_short else "spawn")
+    multiprocessing.set_forkserver_preload(["trials"])
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, context) as pool:
         return pool.submit(trial, Path(folder or scratch), *arguments).result()
 
@@ -156,7 +159,7 @@ def long(options: argparse.Namespace) -> None:
 
 def sync(options: argparse.Namespace) -> None:
     samples: Samples = defaultdict(list)
-    for scalars in [options.scalars] * options.rounds + [10 * options.scalars] * options.long:
+    for scalars in [options.scalars, *[10 * options.scalars] * options.long]:
         with tempfile.TemporaryDirectory() as folder:
             measure(trials.write_events, scalars, folder=folder)
             figures = measure(trials.sync, scalars, folder=folder)
@@ -178,6 +181,7 @@ def main() -> None:
     nowhere = "http://127.0.0.1:9"
     os.environ.update(WANDB_BASE_URL=nowhere, WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=nowhere)
     os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for the fork server
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "wandb", "tensorboardX"))
     print(
         f"{os.cpu_count()} {platform.machine()} cores, Python {sys.version.split()[0]}, {packages}"

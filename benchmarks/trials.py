@@ -89,6 +89,9 @@ def media(folder: Path, name: str, method: str, shape: tuple[int, ...]) -> Figur
         time.sleep(0.1)
         if step == 0:  # it imports what it needs
             contender.writer.flush()
+            if contender.feeds_wandb:
+                contender.writer.flush_all()
+            time.sleep(2)
             cpu = time.process_time()
     contender.close()
     figures = {"cpu": (time.process_time() - cpu) / MEDIA_CALLS * 1e3}

@@ -5,10 +5,6 @@ Run it with: torchrun --standalone --nproc-per-node 2 examples/tiny_gpt.py
 
 import argparse
 import math
-import os
-import shlex
-import sys
-import time
 from pydoc_data.topics import topics
 
 import torch
@@ -41,7 +37,7 @@ class TinyGPT(nn.Module):
 
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tensorboard-dir", default=time.strftime("runs/demo-%Y%m%d-%H%M%S"))
+    parser.add_argument("--tensorboard-dir", default="runs/tiny-gpt")
     parser.add_argument("--wandb-project", default="tbshim-demo")
     parser.add_argument("--train-iters", type=int, default=300)
     parser.add_argument("--eval-interval", type=int, default=25)
@@ -85,7 +81,6 @@ def main() -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, args.train_iters)
 
     for iteration in range(1, args.train_iters + 1):
-        started = time.perf_counter()
         loss = loss_on(model, train_text, args)
         loss.backward()
         metrics = {
@@ -96,7 +91,6 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        writer.add_scalar("iteration-time", time.perf_counter() - started, iteration)
         if iteration % args.eval_interval == 0:
             with torch.no_grad():
                 valid = averaged(loss_on(model, valid_text, args)).item()
@@ -111,11 +105,6 @@ def main() -> None:
 
     writer.close()
     dist.destroy_process_group()
-    if is_last_rank:
-        tools = os.path.relpath(os.path.dirname(sys.executable))
-        folder = shlex.quote(args.tensorboard_dir)
-        print(f"\nTensorBoard:  {tools}/tensorboard --logdir {folder}")
-        print(f"W&B:          {writer.url or f'{tools}/wandb leet {folder}/wandb'}")
 
 
 if __name__ == "__main__":

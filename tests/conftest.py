@@ -89,8 +89,10 @@ class Program:
     """A real training process. `pause()` in its source waits for `resume()` here."""
 
     PRELUDE = """
-import os, sys, time
+import gc, os, sys, time
+gc.disable()  # collecting torch's heap would take a third of a short program's time
 from tbshim import SummaryWriter, WandBConfig
+gc.freeze(), gc.enable()
 
 def pause():
     print("paused", flush=True)

@@ -6,17 +6,18 @@ import shutil
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import pytest
 from readback import REPOSITORY, offline_run, points, scalars, wait_until
 
 
-def test_tensorboards_server_shows_the_demos_loss_curve(spawn, logs, monkeypatch):
+def test_the_demos_runs_are_equal_and_tensorboards_server_shows_them(spawn, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = [REPOSITORY / "examples" / "tiny_gpt.py", "--train-iters=50"]
-    demo = spawn(*torchrun, "--nproc-per-node=2", *script, f"--tensorboard-dir={logs}").ends()
-    assert f"tensorboard --logdir {logs}" in demo.stdout
+    demo = spawn(REPOSITORY / "examples" / "demo.py", "--train-iters=50").ends()
+    (logs,) = Path().glob("runs/demo-*/live/runs/tiny-gpt")
+    assert "The two runs are equal: 408 values" in demo.stdout
+    assert f"tensorboard --logdir {logs.parents[2]}" in demo.stdout
     assert f"wandb leet {logs}/wandb" in demo.stdout
 
     board = spawn(

@@ -1,6 +1,5 @@
 """`tbshim status`: how each run below a folder stands. It writes nothing."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -63,12 +62,7 @@ def _standing(
     streams = Streams(folder.path, run, _Silent(), on_problem)
     streams.current_pass = len(run.added_axes)
     streams.find(folder.files)
-    held = Held(streams.current_pass)
-    with (
-        contextlib.suppress(FileNotFoundError),
-        registry.ledger_path(state, run.id).open("rb") as f,
-    ):
-        held = ledger.read(f, run.on_server, streams.current_pass)
+    held = ledger.look(registry.ledger_path(state, run.id), run.on_server, streams.current_pass)
     missing = unconfirmed = audit.compare(streams, held)[1]
     points, is_there = held.total + missing, run.url is not None
     if server:

@@ -24,6 +24,7 @@ from tbshim._replica.source import Tail
 from tbshim._replica.streams import AnySource, Streams
 
 _BURST_POINTS, _BURST_BYTES = 2**15, 64 * 2**20
+_HEALING_WEIGHT = 8
 _CHECK_SECONDS = 5
 _MAX_RETRY_SECONDS = 10
 
@@ -147,13 +148,15 @@ class Follower:
         return held
 
     def _catch_up(self, idle_seconds: float) -> None:
-        points = size = 0
+        points, size, is_in_trainer = 0, 0, bool(self.streams.tails())
         timelines = [self._timeline(source) for source in self.streams.sources()]
         for piece, feed in heapq.merge(*timelines, key=lambda item: item[0].time):
             feed.take(piece)
             if self.is_interrupted(piece):
                 return
-            points, size = points + len(piece.tags) + 1, size + piece.size
+            # Rows that stay long set off a full garbage collection, which is slow in a trainer.
+            weight = _HEALING_WEIGHT if piece.file_bytes and is_in_trainer else 1
+            points, size = points + weight * len(piece.tags) + 1, size + piece.size
             if points >= _BURST_POINTS or size >= _BURST_BYTES:
                 self._send()
                 points = size = 0

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
 
-_BLOCK = 2**15  # values that are sorted at once, within the cache
+_BLOCK = 2**16  # values that are sorted at once, within the cache
 
 
 def default_histogram(values: NDArray[Any], bins: Sequence[float]) -> Any:
@@ -16,17 +16,20 @@ def default_histogram(values: NDArray[Any], bins: Sequence[float]) -> Any:
     if values.dtype not in (np.float16, np.float32, np.float64) or not values.size:
         return None
     values = values.reshape(-1)
-    low, high = float(values.min()), float(values.max())
-    if not bins[0] < low <= high < bins[-1]:
+    narrow = np.promote_types(values.dtype, np.float32)
+    edges, narrow_edges = _edges(tuple(bins), narrow)
+    below, ends = np.zeros(len(edges), np.intp), list[Any]()
+    for start in range(0, len(values), _BLOCK):
+        (block := values[start : start + _BLOCK].astype(narrow)).sort()
+        below += block.searchsorted(narrow_edges)
+        ends += block[0], block[-1]
+    low, high = float(np.min(ends)), float(np.max(ends))
+    if not edges[0] < low <= high < edges[-1]:
         return None
-    narrow = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
-    edges, narrow_edges = _edges(tuple(bins), narrow.dtype)
     first, last = np.searchsorted(edges, [low, high], side="right")
-    inner = narrow_edges[first:last]
-    below = np.zeros(len(inner), np.intp)
-    for start in range(0, len(narrow), _BLOCK):
-        below += np.sort(narrow[start : start + _BLOCK]).searchsorted(inner)
-    counts = np.diff(below, prepend=[0, 0], append=len(values))  # torch adds an empty first bin
+    counts = np.diff(
+        below[first:last], prepend=[0, 0], append=len(values)
+    )  # torch adds an empty first bin
     wide = values.astype(float, copy=False)
     return HistogramProto(
         min=low,

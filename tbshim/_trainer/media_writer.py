@@ -17,7 +17,7 @@ from tbshim._base.plain import plain_config
 from tbshim._base.records import Form
 from tbshim._replica.limits import PastLimit, check_table
 from tbshim._trainer.base_writer import BaseWriter, checked
-from tbshim._trainer.dispatch import Kind
+from tbshim._trainer.dispatch import Kind, dispatcher
 from tbshim._trainer.histograms import default_histogram
 from tbshim._trainer.snapshots import Call, Unencoded, size_of
 from tbshim._trainer.tensors import as_step, widened
@@ -73,6 +73,7 @@ class MediaWriter(BaseWriter):
             kind = Kind(session.recorder, Form.EVENT, "", self._to_wandb, size)
             step = as_step(call.step)
             session.submit(kind, tag, Unencoded(name, encode, call.arguments), step, call.walltime)
+            dispatcher.wake()  # so that the next call can use the same memory
             return
         else:
             summary = encode(**call.arguments)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import wandb
-from wandb.proto.wandb_server_pb2 import ServerRequest
+from wandb.proto.wandb_server_pb2 import ServerRequest  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ import wandb
 from tbshim._base import stores
 from tbshim._base.config import LABELS
 from tbshim._base.guard import Reporter
+from tbshim._base.records import Media
 from tbshim._base.worker import Flag
 from tbshim._replica.identity import Identity, new_run_id
 from tbshim._replica.link import Cancelled, GaveUp, Unreachable, Unreadable
@@ -152,7 +153,9 @@ class WandbLink:
         position, failures = {STEP_AXIS: row.step, "_timestamp": row.walltime}, {}
         step = None if self._is_shared else row.number
         try:
-            values = {name: built(value) for name, value in row.values.items()}
+            values = row.values
+            if Media in map(type, values.values()):
+                values = {name: built(value) for name, value in values.items()}
             self._run.log(values | position, step=step, commit=True)
         except Exception:
             # One bad value fails a whole row. If the run is at fault, the last line raises.
