@@ -84,6 +84,8 @@ def _sync(options: Namespace, cfg: WandBConfig) -> int:
         cfg.close_timeout = _UPLOAD_SECONDS
     sync = Sync(*_place(options), cfg)
     if options.dry_run or cfg.mode == "disabled":
+        if not options.dry_run:
+            output.complain("W&B is disabled, so this only lists; pass --mode online to send")
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the list may be piped to `head`
         for run, counts, skipped in sync.dry_run():
             rows: list[Any] = [(f"  {name}", count, "") for name, count in sorted(counts.items())]
@@ -108,6 +110,7 @@ def _sync(options: Namespace, cfg: WandBConfig) -> int:
 
 def _status(options: Namespace, cfg: WandBConfig) -> int:
     from tbshim._commands.status import standings
+    from tbshim._commands.survey import survey
 
     problems: list[str] = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -120,11 +123,13 @@ def _status(options: Namespace, cfg: WandBConfig) -> int:
             os.environ["XDG_STATE_HOME"] = scratch
         root, selection = _place(options)
         stores.pull(root)
-        runs = list(standings(root, selection, server, problems.append))
+        folders = survey(root, selection, only_looks=True)
+        runs = list(standings(folders, server, problems.append))
     output.print_standings(runs, options.logdir, options.json)
-    for problem in dict.fromkeys(problems or ([] if runs else [_nothing_in(options)])):
+    problems += [] if folders else [_nothing_in(options)]
+    for problem in dict.fromkeys(problems):
         output.complain(problem)
-    return int(bool(problems) or not runs or any(run.missing for run in runs))
+    return int(bool(problems) or any(run.missing for run in runs))
 
 
 def _nothing_in(options: Namespace) -> str:

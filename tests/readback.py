@@ -200,5 +200,5 @@ def status_here(*arguments):
         del os.environ[name]
     os.environ.update(environment)
     runs = json.loads(printed.getvalue())["runs"]
-    assert ending.value.code == int(not runs or any(run["missing"] for run in runs))
+    assert ending.value.code == int(any(run["missing"] for run in runs))
     return [(run["state"], run["points"], run["missing"]) for run in runs]

@@ -83,7 +83,8 @@ def test_with_no_key_the_run_is_offline_even_at_a_terminal(logs):
     )
     output = os.read(ours, 10**5).decode()
     assert output.count("no W&B API key") == 1
-    assert f"wandb sync {offline_run(logs).files.parent}" in output
+    assert f"wandb login && tbshim sync {logs}" in output
+    assert offline_run(logs).rows
     assert len(offline_run(logs).rows) == 1
 
 

@@ -3,9 +3,10 @@
 import dataclasses
 import os
 import re
-import shlex
 import signal
+import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -21,21 +22,38 @@ model = torch.nn.Sequential(torch.nn.Linear(2, 2))
 """
 TRAIN = """
 from torch.utils.tensorboard import SummaryWriter
-SummaryWriter("runs/train").add_scalar("loss", 0.5, 1)
+writer = SummaryWriter("runs/train")
+writer.add_scalar("loss", 0.5, 1)
 """
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    found = re.findall(
+        rf"^( *)```{language}\n(.*?)^\1```", page.read_text(), re.DOTALL | re.MULTILINE
+    )
+    return [textwrap.dedent(block) for _, block in found]
 
 
-COMMANDS = [
-    line
-    for page in PAGES
-    for block in blocks(page, "sh")
-    for line in block.splitlines()
-    if line.startswith(("tbshim ", "torchrun "))
-]
+def commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    return [line for line in lines if not line.startswith(("pip ", "make "))]
+
+
+def follow(lines):
+    """Run a page's commands in one shell, as its reader would."""
+    script = [re.sub(r"(.*--follow)", r"echo following; exec \1", line) for line in lines]
+    tools = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PET_LOCAL_ADDR": "127.0.0.1",
+    }
+    command = ["bash", "-ec", "\n".join(script)]
+    with subprocess.Popen(
+        command, env=os.environ | tools, stdout=subprocess.PIPE, text=True
+    ) as shell:
+        if "following\n" in shell.stdout:
+            wait_until(lambda: any(Path().glob("runs/*/.tbshim-upload-*/wandb/latest-run")))
+            shell.send_signal(signal.SIGINT)
+    assert shell.returncode == 0
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
@@ -45,24 +63,15 @@ def test_python_snippets(page, spawn, server):
     assert all(any(text in line for text in expected) for line in done.said())
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_commands(command, spawn, server, monkeypatch):
-    monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if commands(p) and p.name != "object-stores.md"], ids=lambda p: p.name
+)
+def test_commands(page, server):
     Path("train.py").write_text(TRAIN)
-    with SummaryWriter("runs/old", config=WandBConfig(mode="disabled")) as writer:
-        writer.add_scalar("loss", 0.5, 1)
-    name, *arguments = shlex.split(command, comments=True)
-    started = spawn(os.path.join(os.path.dirname(sys.executable), name), *arguments)
-    if "--follow" in arguments:
-        wait_until(lambda: server.runs and server.run.rows)
-        started.process.send_signal(signal.SIGINT)
-    started.ends()
-    if "--dry-run" in arguments:
-        assert "loss" in started.stdout
-    else:
-        assert {point for run in server.runs.values() for point in points(run.rows)} == {
-            ("loss", 1, 0.5)
-        }
+    if not any("train.py" in line for line in commands(page)):
+        exec(TRAIN + "writer.close()", {})
+    follow(commands(page))
+    assert (set(points(server.run.rows)), server.run.exit_code) == ({("loss", 1, 0.5)}, 0)
 
 
 def test_the_reference_names_every_method_and_setting():

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 import wandb
-from readback import losses, points, sync_here, wait_until
+from readback import losses, points, status_here, sync_here, wait_until
 from test_sharing import named
 from torch.utils.tensorboard import FileWriter
 
@@ -268,7 +268,7 @@ def test_a_writer_that_logged_nothing_makes_no_run(program, server, logs):
         train(SummaryWriter("logs/used"), [1])
     """
     program(source).ends()
-    assert sync_here(logs) == 0
+    assert (sync_here(logs), status_here(logs / "idle")) == (0, [])
     assert points(server.run.rows) == losses([1])
 
 

@@ -58,6 +58,7 @@ def test_sync_redacts_what_torchs_writer_dumped(program, sync, server, tmp_path)
             train(writer, range(3))
     """
     program(source, HF_TOKEN).ends()
+    sync("logs", "--mode=offline").ends()  # which leaves wandb's files to look at
     sync("logs").ends()
     assert server.run.config == {"command": "train.py [redacted]", "hf_token": "[redacted]"}
     assert not any(HF_TOKEN.encode() in content for content in wandbs_files(tmp_path))

@@ -4,7 +4,8 @@ import json
 import socket
 
 import pytest
-from readback import losses, points, wait_until
+from readback import REPOSITORY, losses, points, wait_until
+from test_docs import commands, follow
 
 NOWHERE = "127.0.0.1:9"
 TRAIN = """
@@ -129,9 +130,11 @@ def test_sync_and_status_take_a_url(store, program, spawn, sync, server, on_node
     root, before = store.url.rpartition("/")[0], store.names()
     assert status(spawn, root, 1) == [(store.url, "never sent", 11, 11)]
     assert store.names() == before
-    for node in ("login", "laptop"):
-        on_node(node)
-        sync(root + "/").ends()
+    on_node("login")
+    recipe = commands(REPOSITORY / "docs" / "object-stores.md")
+    follow([line.replace("s3://bucket/runs", root) for line in recipe])
+    on_node("laptop")
+    sync(root + "/").ends()
     assert (in_wandb(server), server.run.fields["displayName"]) == (losses(range(10)), "gpt")
 
     store.files.rm(store.files.find(store.url))

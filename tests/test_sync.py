@@ -206,16 +206,16 @@ def test_a_refused_key_fails_the_sync(logs, sync, server):
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
 def test_an_interrupted_sync_picks_up_where_it_stopped(how, logs, sync, server):
-    write(logs, range(10_000), SummaryWriter, config=WandBConfig(mode="disabled"))
+    write(logs, range(40_000), SummaryWriter, config=WandBConfig(mode="disabled"))
     first = sync(logs)
     wait_until(lambda: server.runs and server.run.streams["wandb-history.jsonl"])
     if how == "SIGINT":
         first.process.send_signal(signal.SIGINT)
         first.ends(130)
     first.kill()
-    assert 0 < len(server.run.rows) < 10_000
+    assert 0 < len(server.run.rows) < 40_000
     sync(logs).ends()
-    assert points(server.run.rows, "_step") == losses(range(10_000))
+    assert points(server.run.rows, "_step") == losses(range(40_000))
 
 
 def test_follow_tails_growing_files_and_new_runs(logs, sync, server):

@@ -100,7 +100,7 @@ def pull(root: Path) -> None:
 def unstored(folder: Path) -> list[Path]:
     """The event files in and below a mirror that were never uploaded."""
     by_folder = defaultdict(list)
-    for path in sorted(folder.rglob("*tfevents*")) if url_of(folder) else ():
+    for path in sorted(folder.rglob("*tfevents*")):
         by_folder[path.parent].append(path.name)
     return [f / n for f, names in by_folder.items() for n in {*names} - _manifest(f).keys()]
 
@@ -176,6 +176,8 @@ def _take(path: Path, content: bytes) -> None:
         (draft := path.with_name(f".draft.{os.getpid()}")).write_bytes(content)
         if path.suffix == ".lease":
             os.utime(draft, (json.loads(content)["time"],) * 2)
+        elif begun := re.search(r"tfevents\.(\d{10})\.", path.name):  # for `--since`
+            os.utime(draft, (int(begun[1]),) * 2)
         draft.replace(path)
     _note(path, content)
 

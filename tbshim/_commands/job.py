@@ -87,7 +87,7 @@ class Job:
         self._link = WandbLink(terms.options, self._reporter, None, terms.server, self._scratch)
         if self._link.is_disabled():
             raise GaveUp("W&B is disabled in wandb's settings; pass --mode online")
-        if terms.follows or terms.verifies or not run.fingerprint:
+        if terms.follows or terms.verifies or not run.fingerprint or registry.is_fed(state, run.id):
             return False
         (streams := self._streams(run)).find(self.folder.files)
         if run.fingerprint != streams.fingerprint():

@@ -9,7 +9,7 @@ from tbshim._base import stores
 from tbshim._base.guard import Reporter
 from tbshim._base.leases import Holder, holders_in
 from tbshim._commands.job import FOLDER_ERRORS
-from tbshim._commands.survey import Folder, Selection, survey
+from tbshim._commands.survey import Folder
 from tbshim._replica import audit, ledger, registry, turns
 from tbshim._replica.identity import Identity
 from tbshim._replica.ledger import Held
@@ -36,9 +36,9 @@ class _Silent(Reporter):
 
 
 def standings(
-    root: Path, selection: Selection, server: "Server | None", on_problem: Callable[[str], None]
+    folders: list[Folder], server: "Server | None", on_problem: Callable[[str], None]
 ) -> Iterator[Standing]:
-    for folder in survey(root, selection, only_looks=True):
+    for folder in folders:
         try:
             while Holder.UNDECIDED in holders_in(folder.path):
                 time.sleep(turns.POLL_SECONDS)

@@ -59,7 +59,8 @@ class Follower:
 
     def remove(self, tail: Tail) -> None:
         owners = self.claim.identity.owners
-        self.claim.update(owners=[o for o in owners if os.path.basename(o) != tail.stream])
+        others = [owner for owner in owners if os.path.basename(owner) != tail.stream]
+        self.claim.update(owners=others, exit_code=0)
         self.streams.forget(tail.stream)
 
     def catch_up(self, idle_seconds: float) -> None:

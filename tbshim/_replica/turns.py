@@ -46,7 +46,9 @@ def attempts(log_dir: Path, stop: Flag, reporter: Reporter) -> Iterator[None]:
 
 def store_leftovers(folder: Path) -> None:
     """Upload what dead writers have left in a mirror."""
-    journals = [journal_path(folder, s) for s in streams_in(folder) if stores.url_of(folder)]
+    if not stores.url_of(folder):
+        return
+    journals = [journal_path(folder, stream) for stream in streams_in(folder)]
     live = [j for j in journals if holder_of(j.with_suffix(LEASE_SUFFIX)) is not Holder.NOBODY]
     dead = {j.stem.split("-")[1] for j in journals} - {j.stem.split("-")[1] for j in live}
     files = [path for path in stores.unstored(folder) if owner_of(str(path)) in dead]

@@ -1,35 +1,29 @@
 """The life of one writer: opening, finding its run, flushing, closing within a deadline."""
 
 import contextlib
-import dataclasses
 import enum
 import math
 import os
 import secrets
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tbshim._base import records, stores
 from tbshim._base.config import WandBConfig
 from tbshim._base.guard import Reporter
-from tbshim._base.orders import Order
 from tbshim._base.records import Form, Note
-from tbshim._base.worker import Flag, exiting
+from tbshim._base.worker import Flag
 from tbshim._events.appender import Appender
 from tbshim._trainer import process
+from tbshim._trainer.destination import AnyShare, Destination
 from tbshim._trainer.dispatch import SLOTS, Kind, dispatcher, inbox
 from tbshim._trainer.opening import opening_notes
 from tbshim._trainer.recorder import Recorder
-from tbshim._trainer.standby import standby
 from tbshim._trainer.stats import DISABLED, losses
 from tbshim._trainer.trackers import OtherTracker
-from tbshim._trainer.uploader import RemoteShare, remote_share_for
-
-if TYPE_CHECKING:
-    from tbshim._wandb.ownership import Share
+from tbshim._trainer.uploader import RemoteShare
 
 _FLUSH_SECONDS = 10
 _RUN_START_SECONDS = 30
@@ -57,21 +51,10 @@ class Session:
         self.log_dir = stores.local_folder(log_dir)
         self.room = 0  # how long the fast path may make the inbox; 0 sends calls to `submit`
         self.reporter, self.state, self._timeout = reporter, State.CLOSED, cfg.close_timeout
-        self.options: dict[str, Any] = {"mode": "disabled"}
-        self._ownership: Any = None
-        self.uses_wandb = cfg.mode != "disabled"
-        wandb_dir = cfg.wandb_dir and stores.local_folder(os.fspath(cfg.wandb_dir))
-        self._cfg = dataclasses.replace(cfg, config=None, local_dir=None, wandb_dir=wandb_dir)
-        if self.uses_wandb and cfg.uploader == "thread":
-            # Imported here and now: not on other ranks, and not in a thread, where it would
-            # fail at exit and could deadlock a forked child.
-            from tbshim._wandb import ownership, sdk
-
-            self._ownership = ownership
-            self.options = sdk.options_for(self._cfg, reporter)
-        writer_id, opening = secrets.token_hex(4), opening_notes(cfg, self.log_dir, reporter)
-        self._writer_id = writer_id
-        self._standby_knows: Flag | None = None
+        writer_id = secrets.token_hex(4)
+        self._destination = Destination(cfg, writer_id, reporter)
+        self.uses_wandb, self.options = self._destination.is_wandb, self._destination.options
+        opening = opening_notes(cfg, self.log_dir, reporter)
         names = {"project": cfg.project, "entity": cfg.entity, "run_id": cfg.run_id}
         self.names = {k: v for k, v in (names | {"slot": opening[0].data.get("slot")}).items() if v}
         self._files = None
@@ -79,7 +62,7 @@ class Session:
             self._files = Appender(self.log_dir, writer_id, suffix, flush_secs, reporter)
         self._tracker = OtherTracker(self.log_dir, reporter)
         self.recorder = Recorder(writer_id, opening, self._files, self._tracker.offer, reporter)
-        self.share: Share | RemoteShare | None = None  # the latest one
+        self.share: AnyShare | None = None  # the latest one
         self.follows_programs_finish = False
         self._has_run = self._wants_run = self._timed_out = False
         self._holder, self._openings = weakref.ref(holder), 0
@@ -90,8 +73,7 @@ class Session:
         self._closing: tuple[list[Flag], float] | None = None
         process.register(self)
         self._open()
-        if self._ownership:
-            self._ownership.expect(self)
+        self._destination.expect(self)
 
     def submit(
         self, kind: Kind, tag: str, value: Any, step: Any, walltime: float, early: bool = False
@@ -160,8 +142,7 @@ class Session:
         if self.state is State.DISOWNED:
             return
         with process.lock:
-            if self._ownership:
-                self._ownership.stop_expecting(self)
+            self._destination.stop_expecting(self)
             if self._wants_run or self._has_stragglers():
                 self._find_run()
             if self.state is State.CLOSED and not (self._has_run or self in dispatcher.users):
@@ -189,7 +170,7 @@ class Session:
                 self.share.follower.expired.set()
                 self.share.let_go()
             if not self._has_run:
-                standby.forget(self._writer_id)
+                self._destination.dismiss_standby()
             self._report_losses()
 
     @contextlib.contextmanager
@@ -206,8 +187,8 @@ class Session:
                 self._has_run, self.share = False, None
                 self._find_run()
 
-    def started_share(self, needs_run_object: bool) -> "Share | RemoteShare | None":
-        if not self.uses_wandb or (needs_run_object and self._cfg.uploader == "process"):
+    def started_share(self, needs_run_object: bool) -> "AnyShare | None":
+        if not self.uses_wandb or (needs_run_object and self._destination.is_remote):
             return None
         if self.state is State.OPEN:
             with process.lock:
@@ -261,29 +242,11 @@ class Session:
             self._has_run, earlier = True, self.share and self.share.follower.names()
             dispatcher.serve(self)
             self.describe(Note("settings", {"has_run": True, **(earlier or {})}))
-            if share := self._join_share():
+            if share := self._destination.join(self):
                 self.share = share
                 self._task(lambda: share.follower.add(self.log_dir, self.recorder.open_stream()))
         if self.state is State.OPEN and self.reporter.guarded:  # else calls look for errors
             self.room = records.MAX_QUEUED_POINTS * SLOTS
-
-    def _join_share(self) -> "Share | RemoteShare | None":
-        order = Order(self.log_dir, self._cfg, {}, dict(os.environ), list(sys.argv))
-        if self.uses_wandb and self._cfg.uploader == "process":
-            self._standby_knows = standby.watch(self._writer_id, order, self.reporter)
-            return remote_share_for(self, order)
-        # Without W&B, a disabled run of the program's still says what a later sync is to make.
-        run = getattr(sys.modules.get("wandb"), "run", None)
-        if not (self.uses_wandb or getattr(run, "disabled", False)):
-            return None
-        from tbshim._wandb.ownership import share_for
-
-        share = share_for(self)
-        order = order._replace(options=share.options)
-        is_sent = self.uses_wandb and share.options.get("mode") != "disabled"
-        if is_sent and self._cfg.standby and not exiting.is_set:
-            self._standby_knows = standby.watch(self._writer_id, order, self.reporter)
-        return share
 
     def _leave_run(self, end: Note | None) -> Flag:
         """Without an `end`, the stream goes on, and the run is no longer to have it."""
@@ -309,7 +272,7 @@ class Session:
             dispatcher.serve(self)
         return done
 
-    def _drain(self, share: "Share | RemoteShare") -> Flag:
+    def _drain(self, share: AnyShare) -> Flag:
         done = Flag()
         if self in share.writers:  # a row that the program has begun goes too
             self.describe(Note("log", {"values": {}, "step": None, "commit": True}))
@@ -322,9 +285,7 @@ class Session:
         if (earlier is None or earlier.is_set) and not done.wait(_FLUSH_SECONDS):
             self._slow_flush = done
             self.reporter.once("flush", f"event files took over {_FLUSH_SECONDS} s to flush")
-        told, self._standby_knows = self._standby_knows, None
-        if told:  # then what was flushed reaches W&B, whatever happens next
-            told.wait(1)
+        self._destination.wait_for_standby()
 
     def _flush_files(self) -> Flag:
         done, files = Flag(), self._files

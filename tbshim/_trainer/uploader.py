@@ -106,7 +106,7 @@ class RemoteFollower:
 class RemoteShare:
     """See `Share`. Writers on one folder share its run, and the program's runs are not touched."""
 
-    is_programs, run, options = False, None, dict[str, Any]()
+    is_programs, run = False, None
 
     def __init__(self, order: Order, names: dict[str, Any], reporter: Reporter) -> None:
         self.folder, self.names, self.writers = order.folder, names, list[Any]()
