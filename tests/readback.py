@@ -7,6 +7,7 @@ import os
 import signal
 import time
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from tbshim.__main__ import main
 from tbshim._wandb.offline import records
 
 KEY = "0123456789abcdef" * 2 + "madeup00"
+IS_OLD_WANDB = version("wandb").startswith("0.2")
 REPOSITORY = Path(__file__).parent.parent
 FORKS = ["epfllm", "nvidia", "bigscience", "deepspeedai"]
 

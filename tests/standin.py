@@ -127,7 +127,8 @@ class StandIn:
         return {"exitcode": None, "limits": {}, "stopped": self.stop_requested}
 
     def _graphql(self, request):
-        operation = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])[1]
+        named = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])
+        operation = named[1] if named else "Viewer"  # older SDKs check a key with no name
         variables = request.get("variables") or {}
         if operation == "UpsertBucket" and variables.get("name") in self.deleted:
             return 410, {"errors": [{"message": "this run was deleted"}]}

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from readback import losses, offline_run, points, wait_until
+from readback import IS_OLD_WANDB, losses, offline_run, points, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
 
@@ -23,6 +23,7 @@ def test_a_restart_from_an_earlier_checkpoint_loses_nothing(program, server):
     assert [row["_step"] for row in server.run.rows] == list(range(1, 141))
 
 
+@pytest.mark.skipif(IS_OLD_WANDB, reason="this wandb cannot join offline parts")
 def test_wandbs_own_sync_makes_one_run_of_an_offline_restart(logs, server, spawn):
     train(logs, range(1, 101), mode="offline")
     train(logs, range(81, 121), mode="offline")

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from readback import offline_run, points, scalars, wait_until
+from readback import IS_OLD_WANDB, offline_run, points, scalars, wait_until
 from torch.utils.tensorboard.summary import scalar
 
 from tbshim import SummaryWriter, WandBConfig
@@ -190,8 +190,8 @@ def test_20_000_tags_all_arrive_on_the_step_axis(logs, server):
             for index in range(20_000):
                 writer.add_scalar(f"layer.{index}/norm", float(step), step)
     assert len(set(points(server.run.rows))) == len(points(server.run.rows)) == 60_000
-    assert server.run.axes["*"] == "global_step"
-    assert len(server.run.axes) <= 500
+    assert IS_OLD_WANDB or server.run.axes["*"] == "global_step"
+    assert len(server.run.axes) <= (3000 if IS_OLD_WANDB else 500)
 
 
 def test_tags_logged_one_after_another_in_a_burst_share_their_rows(logs):

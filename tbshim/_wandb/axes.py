@@ -8,9 +8,11 @@ import wandb
 from tbshim._base.guard import Reporter
 from tbshim._replica.routes import STEP_AXIS
 
-# In wandb's core, definitions cost time by the square of their number; a glob counts as one.
+# In wandb's core, definitions cost time by the square of their number; a glob counts as one,
+# but in older versions as one for each name that it matches.
 _MAX_ON_STEP_AXIS = 500
 _MAX_DEFINITIONS = 3000
+_GLOBS_ARE_CHEAP = tuple(map(int, wandb.__version__.split(".")[:2])) >= (0, 32)
 
 
 class Axes:
@@ -35,7 +37,7 @@ class Axes:
             if axis != STEP_AXIS or name.startswith("_"):  # no glob matches such a name
                 self._define(_escaped(axis), None if axis == STEP_AXIS else STEP_AXIS)
                 self._define(_escaped(name), axis)
-            elif is_crowded:
+            elif is_crowded and _GLOBS_ARE_CHEAP:
                 self._define("*", axis)
             elif self._as_globs or "*" in name or "\\" in name:
                 self._define(name.split("*")[0] + "*", axis)
