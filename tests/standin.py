@@ -140,7 +140,8 @@ class StandIn:
 
     def _on_Viewer(self, _):
         viewer = {"id": "1", "entity": ENTITY, "username": "tester", "flags": "{}"}
-        return {"viewer": {**viewer, "teams": {"edges": []}}}
+        server = {"cliVersionInfo": {"max_cli_version": "1.0.0"}}
+        return {"viewer": {**viewer, "teams": {"edges": []}}, "serverInfo": server}
 
     def _on_ServerFeaturesQuery(self, _):
         return {"serverInfo": {"features": []}}

@@ -53,6 +53,7 @@ def follow(lines):
         if "following\n" in shell.stdout:
             wait_until(lambda: any(Path().glob("runs/*/.tbshim-upload-*/wandb/latest-run")))
             shell.send_signal(signal.SIGINT)
+            shell.stdout.read()
     assert shell.returncode == 0
 
 
