@@ -67,7 +67,8 @@ def cost(options: argparse.Namespace) -> None:
         "close": "close, s",
     }
     for title, as_tensors in (("floats", False), ("CPU tensors", True)):
-        names = CONTENDERS if options.long or not as_tensors else [*TBSHIM, "torch"]
+        others = [] if as_tensors else ["torch + sync_tensorboard", "wandb.log alone"]
+        names = CONTENDERS if options.long else [*TBSHIM, "torch", *others]
         samples = interleaved(names, options.rounds, trials.burst, options.steps, as_tensors)
         print_table(title, columns, samples)
 
@@ -101,12 +102,13 @@ def tags(options: argparse.Namespace) -> None:
 
 def heal(options: argparse.Namespace) -> None:
     samples: Samples = defaultdict(list)
+    scalars = options.scalars if options.long else options.scalars // 5
     for name in TBSHIM[:2]:
         with tempfile.TemporaryDirectory() as folder:
-            measure(trials.write_events, options.scalars, folder=folder)
-            samples[name].append(measure(trials.healing, name, options.scalars, folder=folder))
+            measure(trials.write_events, scalars, folder=folder)
+            samples[name].append(measure(trials.healing, name, scalars, folder=folder))
     columns = {name: f"added to a step: {name}, ms" for name in ("worst", "p99", "mean")}
-    print_table(f"healing {options.scalars:,} points", columns | {"seconds": "seconds"}, samples)
+    print_table(f"healing {scalars:,} points", columns | {"seconds": "seconds"}, samples)
 
 
 def tree(options: argparse.Namespace) -> None:

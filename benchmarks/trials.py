@@ -39,6 +39,8 @@ def burst(folder: Path, name: str, steps: int, as_tensors: bool) -> Figures:
     values = [[_value(step, index) for index in range(len(TAGS))] for step in range(steps)]
     if as_tensors:
         values = [[torch.tensor(value) for value in row] for row in values]
+    # After a fork, the first write to each page of the heap is slow.
+    assert [n + offset for n in range(500_000) for offset in (0.5, 1000)]
     time.sleep(random.random())  # so that a burst meets tbshim's timer by chance alone
     core, cpu, own_cpu = _other_cpu(), time.process_time(), time.thread_time()
     start = time.perf_counter()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import wandb
 from conftest import is_standby
 from readback import KEY, losses, offline_run, points, scalars, status_here, sync_here, wait_until
 
@@ -204,6 +205,14 @@ def test_one_that_cannot_start_costs_a_line(uploader, logs, server, said, monkey
 @pytest.mark.parametrize("settings", [{"standby": False}, {"mode": "disabled"}])
 def test_when_there_is_none(settings, logs, server):
     with SummaryWriter(logs, config=WandBConfig(**settings)) as writer:
+        writer.add_scalar("loss", 0.0, 0)
+        writer.flush()
+        assert standbys() == []
+
+
+def test_there_is_none_for_a_run_that_another_process_leads(logs, server):
+    wandb.init(id="shared", settings=wandb.Settings(mode="shared", x_primary=False))
+    with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.0, 0)
         writer.flush()
         assert standbys() == []

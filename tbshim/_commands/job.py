@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tbshim._base import stores
+from tbshim._base.config import WandBConfig
 from tbshim._base.guard import Reporter
 from tbshim._base.leases import Holder
 from tbshim._base.records import Piece
@@ -48,6 +49,15 @@ class Terms:
     on_progress: Callable[[int], None] = lambda file_bytes: None
 
 
+def terms_for(cfg: WandBConfig, reporter: Reporter, options: dict[str, Any]) -> Terms:
+    from tbshim._wandb import sdk
+    from tbshim._wandb.server import Server
+
+    options = sdk.options_for(cfg, reporter) | options | sdk.NOT_THE_TRAINER
+    sdk.start_core()
+    return Terms(options, Server(options), reporter)
+
+
 class Job:
     def __init__(self, folder: Folder, reporter: Reporter) -> None:
         self.folder, self._reporter = folder, reporter
@@ -79,14 +89,17 @@ class Job:
             return sent, skipped, "FAILED" if self.failed else "no summaries"
         return sent, skipped, f"offline run {run.id}" if run.offline_file else str(run.url)
 
-    def has_nothing_to_do(self, state: Path, run: Identity, terms: Terms) -> bool:
-        """Neither the folder nor the run has changed since the run was finished. Call first."""
+    def prepare(self, state: Path, run: Identity, terms: Terms) -> None:
         from tbshim._wandb.link import WandbLink
 
         self._run, self._terms, self._scratch = run, terms, state / f".tbshim-upload-{run.id}"
         self._link = WandbLink(terms.options, self._reporter, None, terms.server, self._scratch)
         if self._link.is_disabled():
             raise GaveUp("W&B is disabled in wandb's settings; pass --mode online")
+
+    def has_nothing_to_do(self, state: Path, run: Identity) -> bool:
+        """Neither the folder nor the run has changed since the run was finished."""
+        terms = self._terms
         if terms.follows or terms.verifies or not run.fingerprint or registry.is_fed(state, run.id):
             return False
         (streams := self._streams(run)).find(self.folder.files)
@@ -129,6 +142,11 @@ class Job:
             self.failed |= bool(self.follower.refused) or not is_whole
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._release(self.follower)
+
+    def send_and_finish(self) -> None:
+        with self.failing_alone():
+            self.send()
+            self.finish(is_whole=True)
 
     def _streams(self, run: Identity) -> Streams:
         terms, added = self._terms, run.added_axes[-1] if run.added_axes else {}

@@ -40,7 +40,7 @@ def main() -> None:
         _outlive_by(max(order.cfg.close_timeout for order in orders.values()))
         if uploader:
             uploader.end_as_failed()
-        from tbshim._commands.sync import rescue
+        from tbshim._commands.rescue import rescue
 
         while os.getppid() == trainer:  # a large process takes a while to die
             time.sleep(_REPORT_SECONDS)

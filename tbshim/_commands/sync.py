@@ -1,8 +1,7 @@
-"""`tbshim sync`, and the standby's part of it: follows the runs below a folder, several at once."""
+"""`tbshim sync`: follows the runs below a folder, several at once."""
 
 import contextlib
 import dataclasses
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +11,9 @@ from typing import Any
 from tbshim._base import stores
 from tbshim._base.config import WandBConfig
 from tbshim._base.guard import Reporter
-from tbshim._base.orders import Order
 from tbshim._base.worker import Flag
-from tbshim._commands.job import FOLDER_ERRORS, LIVE_WRITER, Job, Terms
-from tbshim._commands.survey import Folder, Selection, folder_at, survey
+from tbshim._commands.job import LIVE_WRITER, Job, Terms, terms_for
+from tbshim._commands.survey import Folder, Selection, survey
 from tbshim._events.encoder import owner_of
 from tbshim._events.folders import first_tags
 from tbshim._events.journal import streams_in
@@ -26,15 +24,6 @@ from tbshim._replica.streams import Streams
 
 _POLL_SECONDS = 2
 _AT_ONCE = 8
-
-
-def terms_for(cfg: WandBConfig, reporter: Reporter, options: dict[str, Any]) -> Terms:
-    from tbshim._wandb import sdk
-    from tbshim._wandb.server import Server
-
-    options = sdk.options_for(cfg, reporter) | options | sdk.NOT_THE_TRAINER
-    sdk.start_core()
-    return Terms(options, Server(options), reporter)
 
 
 class Sync:
@@ -89,7 +78,7 @@ class Sync:
                 break
             with contextlib.suppress(stores.StoreError):
                 folders = self.folders()
-        _at_once(_finish, self.jobs)
+        _at_once(Job.send_and_finish, self.jobs)
 
     def _sync_folder(self, folder: Folder, terms: Terms) -> None:
         if self.stop.is_set:
@@ -113,7 +102,8 @@ class Sync:
             job.folder = folder
             with job.failing_alone():
                 if is_new and not self.stop.is_set:
-                    if not job.has_nothing_to_do(state, target, terms):
+                    job.prepare(state, target, terms)
+                    if not job.has_nothing_to_do(state, target):
                         self._open(job, state, target.id)
                 elif job.follower:
                     job.follower.claim.identity.owners = target.owners
@@ -129,49 +119,6 @@ class Sync:
 
     def _job(self, folder: Folder, run_id: str) -> Job:
         return self._jobs.setdefault((folder.path, run_id), Job(folder, self.reporter))
-
-
-def rescue(orders: dict[str, Order]) -> None:
-    """Follow the runs of a dead trainer's writers, unless a restart or a sync has got there."""
-    folders = {writer: list(_adopted(Path(order.folder))) for writer, order in orders.items()}
-    jobs: list[Job] = []
-    for writer, order in orders.items():
-        os.environ.update({k: v for k, v in order.environment.items() if k != "WANDB_SERVICE"})
-        terms = terms_for(order.cfg, Reporter(), order.options)
-        terms.waits_out_outages = True
-        for folder in folders[writer]:
-            with contextlib.suppress(*FOLDER_ERRORS):
-                jobs += _open_runs_of(writer, folder, terms)
-    _at_once(_finish, jobs)
-    for order in orders.values():
-        turns.store_leftovers(Path(order.folder))
-
-
-def _adopted(root: Path) -> Iterator[Folder]:
-    """A writer's folder, and any other that keeps its run; with every stream given to its run."""
-    folders = {root: folder_at(root, root, [])} | {folder.path: folder for folder in survey(root)}
-    for path, folder in folders.items():
-        if path == root or folder.guests or root not in path.parents:
-            with contextlib.suppress(*FOLDER_ERRORS):
-                with registry.editing(registry.state_folder(str(path))) as runs:
-                    folder.adopt(runs)
-                yield folder
-
-
-def _open_runs_of(writer_id: str, folder: Folder, terms: Terms) -> Iterator[Job]:
-    with registry.editing(state := registry.state_folder(str(folder.path))) as runs:
-        for run in runs:
-            if any(os.path.basename(owner).startswith(writer_id) for owner in run.owners):
-                with (job := Job(folder, terms.reporter)).failing_alone():
-                    if not job.has_nothing_to_do(state, run, terms):
-                        job.open(state, run)
-                        yield job
-
-
-def _finish(job: Job) -> None:
-    with job.failing_alone():
-        job.send()
-        job.finish(is_whole=True)
 
 
 def _at_once(function: Callable[[Any], None], items: Iterable[Any]) -> None:

@@ -31,7 +31,7 @@ class _Forwarder(Reporter):
 class _Upload:
     def __init__(self, order: Order, trainer: int, after: Flag | None) -> None:
         self.folder, self._reporter, self._is_refused = order.folder, _Forwarder(order), False
-        os.environ.update({k: v for k, v in order.environment.items() if k != "WANDB_SERVICE"})
+        os.environ.update(order.environment)
         sys.argv = order.argv  # the run's metadata is to describe the trainer
         try:
             options = sdk.options_for(order.cfg, self._reporter)

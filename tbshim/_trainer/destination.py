@@ -10,7 +10,7 @@ from tbshim._base.config import WandBConfig
 from tbshim._base.guard import Reporter
 from tbshim._base.orders import Order
 from tbshim._base.worker import Flag, exiting
-from tbshim._trainer.standby import standby
+from tbshim._trainer.standby import own_environment, standby
 from tbshim._trainer.uploader import RemoteShare, remote_share_for
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Destination:
 
     def join(self, writer: Any) -> "AnyShare | None":
         """Find the run that a writer is to feed, and have the standby watch it."""
-        order = Order(writer.log_dir, self._cfg, {}, dict(os.environ), list(sys.argv))
+        order = Order(writer.log_dir, self._cfg, {}, own_environment(), list(sys.argv))
         if self.is_remote:
             self._watch(order)
             return remote_share_for(writer, order)
@@ -60,8 +60,7 @@ class Destination:
         from tbshim._wandb.ownership import share_for
 
         share = share_for(writer)
-        is_sent = self.is_wandb and share.options.get("mode") != "disabled"
-        if is_sent and self._cfg.standby and not exiting.is_set:
+        if self.is_wandb and self._cfg.standby and share.dies_with_us and not exiting.is_set:
             self._watch(order._replace(options=share.options))
         return share
 

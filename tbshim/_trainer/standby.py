@@ -31,8 +31,13 @@ class Upload(Protocol):
     def fail(self) -> None: ...
 
 
+def own_environment() -> dict[str, str]:
+    """The trainer's, less the address of a core process that dies with it."""
+    return {name: value for name, value in os.environ.copy().items() if name != "WANDB_SERVICE"}
+
+
 class Standby:
-    """Any thread may call it, and no call waits. Its own worker does the rest."""
+    """Any thread may call it, and only `forget` waits, briefly. Its own worker does the rest."""
 
     def __init__(self) -> None:
         self.uploads: dict[int, Upload] = {}
@@ -59,6 +64,8 @@ class Standby:
         return self._worker.put(self._tell, done)
 
     def _tell(self) -> float | None:
+        # The standby is born with this thread's mask. And its death must not be the trainer's.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (*_ENDINGS, signal.SIGPIPE))
         if self._process is None and self._orders:
             if time.monotonic() < self._next_start:
                 return _RELAY_SECONDS
@@ -83,9 +90,7 @@ class Standby:
             raise RuntimeError("it keeps dying")
         ours, theirs = Pipe()
         self._pipe, self._told, self._served = ours, {}, set()
-        environment = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"}
         command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), str(os.getpid())]
-        signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)  # it has this thread's mask from birth
         with theirs:
             self._process = process = subprocess.Popen(
                 [*command, *(os.path.abspath(entry) for entry in sys.path)],
@@ -94,7 +99,7 @@ class Standby:
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=environment,
+                env=own_environment(),
             )
         self._started_at, name = time.monotonic(), "tbshim the standby's reports"
         threading.Thread(target=self._listen, args=(ours, process), name=name, daemon=True).start()

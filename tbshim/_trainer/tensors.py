@@ -48,7 +48,8 @@ def as_number(value: Any) -> int | float | Deferred:
     if isinstance(value, torch.Tensor):
         if value.numel() != 1 or value.is_meta or value.is_complex():
             raise ValueError(f"a scalar is one real number; got shape {tuple(value.shape)}")
-        if (value := _replicated(value)).is_cuda:  # we cannot order other devices' work
+        value = value if type(value) is torch.Tensor else _replicated(value)
+        if value.is_cuda:  # we cannot order other devices' work
             return Deferred(value)
         value = value.item()
     if type(value) is float:

@@ -138,6 +138,12 @@ class Share:
     def url(self) -> str | None:
         return self.run.url if self.run and not self.run.offline else None
 
+    @property
+    def dies_with_us(self) -> bool:
+        """Not so a run that another process of the program has started, and goes on with."""
+        run = self.run if self.is_programs else None
+        return not (run and (run.disabled or run._is_attached or not run.settings.x_primary))
+
     def suits(self, writer: Writer) -> bool:
         """A writer that names another run gets that one."""
         run = settings_of(self._runs[-1]) if self.is_programs else {}
