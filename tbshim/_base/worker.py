@@ -54,6 +54,9 @@ class Worker:
             threading.Thread(target=self._run, name=f"tbshim {self._name}", daemon=True).start()
         return done
 
+    def has_jobs_waiting(self) -> bool:
+        return not self._jobs.empty()
+
     def _reset_after_fork(self) -> None:
         if self._pid != os.getpid():
             self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Flag]] = queue.SimpleQueue()

@@ -40,7 +40,7 @@ class _Upload:
             options, self._is_refused = {"mode": "disabled"}, True
         options |= {"program": order.argv[0], "x_stats_pid": trainer}
         self._link = WandbLink(options, self._reporter)
-        self.follower = LiveFollower(self._link, self._reporter, after, grace=0)
+        self.follower = LiveFollower(self._link, self._reporter, after, grace=0, in_trainer=False)
         self.tails: dict[str, Tail] = {}
         self._drains: list[Flag] = []
         self._last_report: Report | None = None

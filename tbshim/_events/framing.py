@@ -10,6 +10,8 @@ from google.protobuf.message import DecodeError
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 
+from tbshim._base.pace import paced
+
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
 _MAX_EVENT_BYTES = 2**31  # protobuf's limit
@@ -24,7 +26,7 @@ def read_events(
     path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
 ) -> Iterator[tuple[int, int, Any]]:
     """Yield (start, end, event) for each whole record in a range; None for a corrupt event."""
-    for begin, end, data in read_records(path, start, stop, on_corrupt):
+    for begin, end, data in paced(read_records(path, start, stop, on_corrupt)):
         try:
             yield begin, end, None if data is None else Event.FromString(data)
         except DecodeError:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tbshim._base.pace import paced
 from tbshim._replica.feed import Outbox
 from tbshim._replica.ledger import Held
 from tbshim._replica.link import Link
@@ -49,7 +50,7 @@ class _Found:
 
     def __init__(self, rows: Iterable[Mapping[str, Any]], axes: set[str]) -> None:
         keys = array("q")
-        for row in rows:
+        for row in paced(rows):
             places = [("", None), *((axis, row[axis]) for axis in axes if axis in row)]
             for name, value in row.items():
                 # wandb stores a chart as its table.
@@ -126,7 +127,7 @@ def _points(
         feed = streams.feed(source, held, outbox)
         for piece in source.pieces(held):
             feed.take(piece)
-            yield from singles.points
+            yield from paced(singles.points)
             singles.points.clear()
 
 

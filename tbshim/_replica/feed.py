@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tbshim._base.pace import paced
 from tbshim._base.records import Media, Note, Piece
 from tbshim._replica.ledger import Held
 from tbshim._replica.routes import MAX_NAMES, STEP_AXIS, Routes
@@ -47,9 +48,8 @@ class Feed:
         sent = [(self._routes_in(n), s) for n, s in passes.items() if s.gaps(*whole[0]) != whole]
         self._name(piece.tags)
         columns = piece.tags, piece.values, piece.steps, piece.walltimes, piece.ends
-        for tag, value, step, walltime, end, after in zip(
-            *columns, [*piece.ends[1:], 0], strict=False
-        ):
+        points = zip(*columns, [*piece.ends[1:], 0], strict=False)
+        for tag, value, step, walltime, end, after in paced(points):
             if (route := routes[tag]) is None:
                 continue
             name, axis = route

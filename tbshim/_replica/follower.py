@@ -11,6 +11,7 @@ from typing import Any
 
 from tbshim._base import slurm
 from tbshim._base.guard import Reporter
+from tbshim._base.pace import paced
 from tbshim._base.records import Piece
 from tbshim._base.worker import Flag
 from tbshim._replica import audit
@@ -199,7 +200,8 @@ class Follower:
             self.held.axes.update(axes)
             self._note([], {"axes": axes})
         shared = {axis for feed in self.feeds.values() for axis in feed.routes.axes.values()}
-        rows = [p for r in outbox.rows.take() for p in fit(r, shared, self._refuse, self._reporter)]
+        ready = paced(outbox.rows.take())
+        rows = [part for row in ready for part in fit(row, shared, self._refuse, self._reporter)]
         if rows:
             self._next_step = number_rows(rows, max(self._next_step or 0, self.link.next_step()))
             self._record(rows)

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from tbshim._base import locks, stores
 from tbshim._base.guard import Reporter
+from tbshim._base.pace import paced
 from tbshim._base.worker import Worker
 from tbshim._replica.rows import Row
 
@@ -91,7 +92,7 @@ def look(path: Path, next_step: float, current_pass: int) -> Held:
 def _lines(file: IO[bytes]) -> Iterator[tuple[int, int, int, Any, dict[str, Any]]]:
     offset = file.seek(0)
     with open(file.fileno(), "rb", closefd=False) as lines:
-        for line in lines:
+        for line in paced(lines):
             with contextlib.suppress(ValueError, TypeError):  # torn by a kill or a full disk
                 step, points, spans, *marks = json.loads(line.strip(b"\0\n"))
                 yield offset, step, points, spans, marks[0] if marks else {"pass": FORMAT_1_PASS}
@@ -112,7 +113,7 @@ class Ledger:
         """Call before the rows are logged: `cut` can undo a line, but not invent one."""
         lines = ([row.number, sum(s[3] for s in row.spans), row.spans, row.marks] for row in rows)
         # The first newline ends a torn line.
-        self._unwritten.append("\n".join(["", *map(json.dumps, lines)]).encode())
+        self._unwritten.append("\n".join(["", *map(json.dumps, paced(lines))]).encode())
         is_keeping_up, self._last_write = self._last_write.is_set, self._disk.put(self._write)
         if is_keeping_up:  # a disk that hangs is waited for once
             self._last_write.wait(_DISK_SECONDS)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tbshim._base.guard import Reporter
+from tbshim._base.pace import resting_while
 from tbshim._base.worker import Flag, Worker
 from tbshim._events.folders import find_runs
 from tbshim._replica.claims import claim_for_writer
@@ -34,11 +35,13 @@ class LinkState(enum.Enum):
 class LiveFollower:
     """Its methods only queue work, and any thread may call them."""
 
-    def __init__(self, link: Link, reporter: Reporter, after: Flag | None, grace: float) -> None:
+    def __init__(
+        self, link: Link, reporter: Reporter, after: Flag | None, grace: float, in_trainer: bool
+    ) -> None:
         self.state = LinkState.CONNECTING
         self.claimed, self.wanted, self.started = Flag(), Flag(), Flag()
         self.closing, self.expired, self.ended = Flag(), Flag(), Flag()
-        self._link, self._reporter = link, reporter
+        self._link, self._reporter, self._in_trainer = link, reporter, in_trainer
         self._start_at = time.monotonic() + grace  # unless the run is wanted sooner
         self._follower: Follower | None = None
         self._last_follower: Follower | None = None
@@ -105,8 +108,14 @@ class LiveFollower:
     def _tick(self) -> float | None:
         if self._follower and not self.wanted.is_set and time.monotonic() < self._start_at:
             return 0.02
-        self._send(lambda follower: follower.catch_up(_IDLE_SECONDS))
+        with resting_while(self._may_rest):
+            self._send(lambda follower: follower.catch_up(_IDLE_SECONDS))
         return _POLL_SECONDS if self._follower else None
+
+    def _may_rest(self) -> bool:
+        """Not while the program may be waiting for this thread."""
+        is_wanted = self.wanted.is_set and not self.started.is_set
+        return self._in_trainer and not (is_wanted or self._worker.has_jobs_waiting())
 
     def _end(self) -> None:
         if self._follower:

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import copy
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -12,18 +13,33 @@ import wandb
 from wandb.proto.wandb_server_pb2 import ServerRequest  # type: ignore[attr-defined]
 
 
+class _Collector(list[bytes]):
+    """Plays the socket, since each write to the real one gives the GIL away."""
+
+    write = list.append
+
+    async def drain(self) -> None:
+        """There is always room."""
+
+
 @contextlib.contextmanager
 def batched(run: wandb.Run) -> Iterator[None]:
     """Hold this thread's rows back until the end, or until it publishes anything else."""
     interface: Any = run._interface
-    if not all(hasattr(interface, name) for name in ("_publish", "_assign", "_asyncer", "_client")):
+    client: Any = getattr(interface, "_client", None)
+    has_parts = all(hasattr(interface, name) for name in ("_publish", "_assign", "_asyncer"))
+    if not (has_parts and hasattr(client, "_writer")):
         yield  # another version of wandb
         return
     publish, thread, held = interface._publish, threading.get_ident(), list[ServerRequest]()
 
     async def write() -> None:
-        for request in held:
-            await interface._client.publish(request)
+        corked = copy.copy(client)
+        corked._writer = _Collector()
+        for request in held[:-1]:
+            await corked.publish(request)
+        client._writer.write(b"".join(corked._writer))
+        await client.publish(held[-1])  # it waits for room, and raises if the core is gone
 
     def send() -> None:
         if held:

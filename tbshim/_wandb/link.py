@@ -16,6 +16,7 @@ import wandb
 from tbshim._base import stores
 from tbshim._base.config import LABELS
 from tbshim._base.guard import Reporter
+from tbshim._base.pace import paced
 from tbshim._base.records import Media
 from tbshim._base.worker import Flag
 from tbshim._replica.identity import Identity, new_run_id
@@ -145,7 +146,7 @@ class WandbLink:
     def log(self, rows: list[Row], refuse: Callable[[Row, str, Exception], None]) -> None:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             with batched(self._run):
-                for row in rows[start : start + _ROWS_AT_ONCE]:
+                for row in paced(rows[start : start + _ROWS_AT_ONCE]):
                     for name, error in self._log(row).items():
                         refuse(row, name, error)
 

@@ -116,7 +116,7 @@ class Share:
         self.link.on_start = self._started
         grace = _GRACE_AFTER_FINISH_SECONDS if self.is_leftover else _GRACE_SECONDS
         after = _last_ended.get(self.folder)
-        self.follower = LiveFollower(self.link, writer.reporter, after, grace)
+        self.follower = LiveFollower(self.link, writer.reporter, after, grace, in_trainer=True)
         _shares.append(self)
         if joined:
             self._runs.append(joined)
