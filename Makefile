@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most of the modules that get installed are never imported, so each is compiled at its first use.
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Development is pinned to one torch release. The package itself is not.
-INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0 --editable
+INSTALL := $(PIP) torch==2.13.0 --editable
 
 # Keep wandb from reporting errors to its makers, and from asking a cloud's metadata service.
 export WANDB_ERROR_REPORTING := false
 export WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL := http://127.0.0.1:9
 
-# The tests start hundreds of interpreters.
+# The tests start hundreds of interpreters, which need those compiled files.
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/pytest --numprocesses 3
@@ -48,7 +50,7 @@ bench: .venv/dev.ok
 	touch $@
 
 .venv/oldest.ok: .venv/base.ok
-	$(BIN)/python -m pip install --quiet --upgrade --target .venv/oldest wandb==0.27.2
+	$(PIP) --upgrade --target .venv/oldest wandb==0.27.2
 	touch $@
 
 .venv/dev.ok .venv/frameworks.ok: .venv/%.ok: .venv/base.ok
