@@ -45,6 +45,7 @@ def event_files(log_dir):
 def timeless(log_dir):
     folders = event_files(log_dir)
     for files in folders.values():
+        files.sort(key=lambda events: events[0].wall_time)  # by name, torch's 10 is before its 9
         for event in (event for events in files for event in events):
             event.wall_time = 0
     return folders

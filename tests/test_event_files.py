@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import re
 
 import matplotlib.figure
 import numpy as np
@@ -69,21 +70,50 @@ def assert_same_as_torch(tmp_path, use, **options):
     assert other_files(tmp_path / "ours") == other_files(tmp_path / "torch")
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_each_method_has_torchs_signature_and_output(method, tmp_path):
-    def parameters(cls):
-        signature = inspect.signature(getattr(cls, method))
-        return [(p.name, p.default, p.kind) for p in signature.parameters.values()]
+def parameters(cls, method):
+    signature = inspect.signature(getattr(cls, method))
+    return [(p.name, p.default, p.kind) for p in signature.parameters.values()]
 
+
+def calling(method, arguments):
     def call(writer):
         torch._C._jit_clear_class_registry()  # a second trace would get other node names
         torch.jit._recursive.concrete_type_store = torch.jit._recursive.ConcreteTypeStore()
         torch.jit._state._python_cu = torch._C.CompilationUnit()
         getattr(writer, method)(*copy.deepcopy(arguments))
 
-    arguments = every_call()[method]
-    assert parameters(SummaryWriter) == parameters(TorchWriter)
-    assert_same_as_torch(tmp_path, call)
+    return call
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_has_torchs_signature_and_output(method, tmp_path):
+    assert parameters(SummaryWriter, method) == parameters(TorchWriter, method)
+    assert_same_as_torch(tmp_path, calling(method, every_call()[method]))
+
+
+def private_names_added(writer, library):
+    theirs = library("theirs")
+    theirs.close()
+    return {name for name in set(dir(writer)) - set(dir(theirs)) if re.match("_[^_]", name)}
+
+
+def test_no_private_name_can_clash_with_one_of_a_subclass(logs):
+    with SummaryWriter(logs, config=NO_WANDB) as writer:
+        assert {name[:8] for name in private_names_added(writer, TorchWriter)} == {"_tbshim_"}
+
+
+def test_a_subclass_keeps_its_own_attributes(logs, said):
+    class Tracker(SummaryWriter):
+        def __init__(self):
+            self.cfg, self.run, self.url, self._tag, self._start = {"lr": 1}, 2, 3, 4, 5
+            super().__init__(logs, config=WandBConfig(mode="offline"))
+
+    with Tracker() as writer:
+        writer.add_scalar("loss", 0.25, 1), writer.tb_writer.add_embedding(np.eye(2))
+        writer.tb_writer.add_histogram("weights", np.ones(3), 1)
+    own = writer.cfg, writer.run, writer.url, writer._tag, writer._start
+    assert (own, said()) == (({"lr": 1}, 2, 3, 4, 5), [])
+    assert points(offline_run(logs).rows) == [("loss", 1, 0.25)]
 
 
 def test_all_22_methods_are_covered_by_a_true_subclass():

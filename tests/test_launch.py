@@ -59,6 +59,27 @@ def test_a_missing_script_or_a_wrong_mode_is_named(spawn):
     assert "online, offline, disabled" in wrong.stderr
 
 
+def test_installed_settings_reach_the_guard_and_the_event_files(program):
+    source = """
+        import numpy, pytest, tbshim
+        tbshim.install(WandBConfig(mode="disabled", try_catch_guard=False, with_tensorboard=False))
+        writer = SummaryWriter("logs")
+        writer.add_embedding(numpy.eye(2))
+        assert writer.tb_writer is None
+        with pytest.raises(ValueError):
+            writer.add_scalar("loss", "no number")
+
+        own = WandBConfig(try_catch_guard=False, with_tensorboard=True)
+        writer = SummaryWriter("own", config=own)
+        own.try_catch_guard = True
+        writer.add_scalar("loss", "no number")
+        writer.add_scalar("loss", 1.0, 1)
+    """
+    program(source).ends()
+    assert not list(Path().glob("logs/**/*.tsv"))
+    assert scalars("own") == [("loss", 1, 1)]
+
+
 def test_install_is_idempotent_and_leaves_torchs_own_class_working(program):
     source = """
         import tbshim, torch.utils.tensorboard as tensorboard

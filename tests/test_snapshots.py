@@ -18,14 +18,14 @@ NO_WANDB = WandBConfig(mode="disabled")
 @pytest.fixture
 def encoders(monkeypatch):
     """The threads that have encoded media. Ours waits for the gate."""
-    threads, gate, encode = [], threading.Event(), SummaryWriter._media_summary
+    threads, gate, encode = [], threading.Event(), SummaryWriter._tbshim_media_summary
 
     def watched(*args, **kwargs):
         threads.append(threading.current_thread())
         threads[-1] is threading.main_thread() or gate.wait()
         return encode(*args, **kwargs)
 
-    monkeypatch.setattr(SummaryWriter, "_media_summary", watched)
+    monkeypatch.setattr(SummaryWriter, "_tbshim_media_summary", watched)
     yield threads, gate
     gate.set()
 

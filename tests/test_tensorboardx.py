@@ -1,7 +1,5 @@
 """tensorboardX's users keep their dashboards too."""
 
-import copy
-import inspect
 import json
 import pickle
 from pathlib import Path
@@ -11,7 +9,7 @@ import pytest
 import tensorboardX
 import torch
 from readback import offline_run, points, scalars, sync_here, timeless
-from test_event_files import every_call, other_files
+from test_event_files import calling, every_call, other_files, parameters, private_names_added
 
 from tbshim import WandBConfig
 from tbshim.tensorboardX import SummaryWriter
@@ -34,24 +32,19 @@ def assert_same(tmp_path, use, said, **options):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_has_tensorboardxs_signature_and_output(method, tmp_path, said):
-    def parameters(cls):
-        signature = inspect.signature(getattr(cls, method))
-        return [(p.name, p.default, p.kind) for p in signature.parameters.values()]
-
-    def call(writer):
-        torch._C._jit_clear_class_registry()  # a second trace would get other node names
-        torch.jit._recursive.concrete_type_store = torch.jit._recursive.ConcreteTypeStore()
-        torch.jit._state._python_cu = torch._C.CompilationUnit()
-        getattr(writer, method)(*copy.deepcopy(arguments))
-
     Path("model.xml").write_text(
         '<net><layers><layer id="0" name="a" type="b"/></layers><edges/></net>'
     )
     calls = every_call() | {"add_openvino_graph": ("model.xml",)}
     calls["add_hparams"] = ({"lr": 0.1, "opt": "adam"}, {"best acc": 0.9}, "trial", 3)
-    arguments = calls[method]
-    assert parameters(SummaryWriter) == parameters(tensorboardX.SummaryWriter)
-    assert_same(tmp_path, call, said)
+    assert parameters(SummaryWriter, method) == parameters(tensorboardX.SummaryWriter, method)
+    assert_same(tmp_path, calling(method, calls[method]), said)
+
+
+def test_no_private_name_can_clash_with_one_of_a_subclass(logs):
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        added = private_names_added(writer, tensorboardX.SummaryWriter)
+    assert {name[:8] for name in added} == {"_tbshim_"}
 
 
 def test_cleaned_tags_descriptions_and_default_steps(tmp_path, said):

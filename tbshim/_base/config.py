@@ -35,7 +35,13 @@ _ARGUMENT_NAMES = {
     "base_url": ("wandb_host",),
 }
 _GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
-_FALLBACKS = {"close_timeout": 60.0, "uploader": "thread", "standby": True}
+_FALLBACKS = {
+    "with_tensorboard": True,
+    "try_catch_guard": True,
+    "close_timeout": 60.0,
+    "uploader": "thread",
+    "standby": True,
+}
 _UNSET: Any = object()
 
 _defaults: dict[str, Any] = {}
@@ -59,8 +65,8 @@ class WandBConfig:
     run_id: str | None = None
     magic: bool = False
     api_key: str | None = field(default=None, repr=False)
-    with_tensorboard: bool = True
-    try_catch_guard: bool = True
+    with_tensorboard: bool = _UNSET
+    try_catch_guard: bool = _UNSET
     mode: str | None = None
     group: str | None = None
     job_type: str | None = None

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
+from tbshim._base.config import WandBConfig, chosen
 from tbshim._base.redact import scrub
 from tbshim._base.worker import Flag, Worker, on_worker
 
@@ -77,12 +78,20 @@ def try_catch_guard(function: Callable[..., Any] | None = None) -> Any:
             return function(*args, **kwargs)
         except Exception as error:
             owner = args[0] if args else None
-            if not getattr(getattr(owner, "cfg", None), "try_catch_guard", True):
+            reporter = cast(Reporter, getattr(owner, "_tbshim_reporter", fallback))
+            if not _is_guarded(getattr(owner, "cfg", None), reporter.guarded):
                 raise
             candidates = (*args[:2], *map(kwargs.get, ("tag", "main_tag")))
             tag = next((repr(value) for value in candidates if isinstance(value, str)), "")
-            reporter = cast(Reporter, getattr(owner, "_tbshim_reporter", fallback))
-            reporter.failure(f"{function.__name__.lstrip('_')}({tag}) was skipped", error)
+            name = function.__name__.removeprefix("_tbshim").lstrip("_")
+            reporter.failure(f"{name}({tag}) was skipped", error)
             return None
 
     return guarded
+
+
+def _is_guarded(cfg: Any, otherwise: bool) -> bool:
+    """The program may change `cfg` at any time; `install()` fills only what that leaves unset."""
+    if isinstance(cfg, WandBConfig):
+        return bool(chosen(cfg).get("try_catch_guard", otherwise))
+    return getattr(cfg, "try_catch_guard", otherwise)

@@ -19,8 +19,8 @@ class QueueingFileWriter(FileWriter):
 
     def __init__(self, owner: Any, to_wandb: bool, folder: str = "") -> None:
         self.cfg, self._tbshim_reporter = owner.cfg, owner._tbshim_reporter
-        self._session, self._hold, self._log_dir = owner._session, owner._hold, owner.log_dir
-        self._to_wandb, self._folder = to_wandb, folder
+        self._session, self._hold = owner._tbshim_session, owner._tbshim_hold
+        self._log_dir, self._to_wandb, self._folder = owner.log_dir, to_wandb, folder
 
     def get_logdir(self) -> str:
         return str(self._log_dir)

@@ -40,62 +40,63 @@ class _Catcher:
 
 
 class MediaWriter(BaseWriter):
-    _library: ClassVar[Any]
-    _as_array: ClassVar[Any]
+    _tbshim_library: ClassVar[Any]
+    _tbshim_as_array: ClassVar[Any]
     default_bins: Any
 
     def __init_subclass__(cls, library: type | None = None) -> None:
         """The library's other methods need no restating: they end in `_get_file_writer()`."""
         super().__init_subclass__()
         if library:
-            cls._library = library
+            cls._tbshim_library = library
             for name, method in vars(library).items():
                 if name.startswith("add_") and name not in vars(cls):
                     setattr(cls, name, _guarded(name, method))
 
     @staticmethod
-    def _tag(tag: Any) -> str:
+    def _tbshim_tag(tag: Any) -> str:
         """As the library writes it."""
         return checked(tag)
 
-    def _may_encode_later(self) -> bool:
-        return self._tbshim_reporter.guarded  # else a bad value is to raise at the call
-
-    def _add_media(self, name: str, args: Any, kwargs: Any) -> None:
-        session, call = self._session, Call(getattr(self._library, name), args, kwargs)
-        tag, size = self._tag(call.arguments["tag"]), size_of(call.arguments)
-        encode = functools.partial(type(self)._media_summary, name, self.default_bins)
+    def _tbshim_add_media(self, name: str, args: Any, kwargs: Any) -> None:
+        session = self._tbshim_session
+        call = Call(getattr(self._tbshim_library, name), args, kwargs)
+        tag, size = self._tbshim_tag(call.arguments["tag"]), size_of(call.arguments)
+        encode = functools.partial(type(self)._tbshim_media_summary, name, self.default_bins)
+        may_wait = self._tbshim_reporter.guarded  # else a bad value is to raise at the call
         if name == "add_video" and not _has_moviepy():
             # The library writes the same empty summary, and prints a line at every call.
             self._tbshim_reporter.once("moviepy", "videos are left out: pip install 'moviepy<2'")
             summary = Summary(value=[Summary.Value(tag=tag)])
-        elif session and size and self._may_encode_later() and session.has_room_for_copy(size):
-            kind = Kind(session.recorder, Form.EVENT, "", self._to_wandb, size)
+        elif session and size and may_wait and session.has_room_for_copy(size):
+            kind = Kind(session.recorder, Form.EVENT, "", self._tbshim_to_wandb, size)
             step = as_step(call.step)
             session.submit(kind, tag, Unencoded(name, encode, call.arguments), step, call.walltime)
             dispatcher.wake()  # so that the next call can use the same memory
             return
         else:
             summary = encode(**call.arguments)
-        self._sink.add_summary(summary, call.step, call.walltime)
+        self._tbshim_sink.add_summary(summary, call.step, call.walltime)
 
     @classmethod
-    def _media_summary(cls, name: str, default_bins: list[float], **arguments: Any) -> Any:
+    def _tbshim_media_summary(cls, name: str, default_bins: list[float], **arguments: Any) -> Any:
         if name == "add_histogram":
-            values = cls._as_array(widened(arguments["values"]))
+            values = cls._tbshim_as_array(widened(arguments["values"]))
             bins = arguments.get("bins", "tensorflow")
             is_default = isinstance(bins, str) and bins == "tensorflow"
             is_plain = is_default and arguments.get("max_bins") is None
             if is_plain and (histogram := default_histogram(values, default_bins)):
-                tag = cls._tag(arguments["tag"])
+                tag = cls._tbshim_tag(arguments["tag"])
                 return Summary(value=[Summary.Value(tag=tag, histo=histogram)])
             arguments |= _finite(values, default_bins if is_default else None)
-        getattr(cls._library, name)(catcher := _Catcher(default_bins), **arguments)
+        getattr(cls._tbshim_library, name)(catcher := _Catcher(default_bins), **arguments)
         if catcher.summary is None:
             raise ValueError("the library made nothing of it")
-        return Summary.FromString(catcher.summary.SerializeToString())
+        if isinstance(catcher.summary, Summary):
+            return catcher.summary
+        return Summary.FromString(catcher.summary.SerializeToString())  # tensorboardX's own class
 
-    def _add_embedding(
+    def _tbshim_add_embedding(
         self,
         mat: Any,
         metadata: Any = None,
@@ -104,27 +105,27 @@ class MediaWriter(BaseWriter):
         tag: Any = "default",
         metadata_header: Any = None,
     ) -> None:
-        mat = type(self)._as_array(widened(mat))
-        if self.cfg.with_tensorboard:
+        mat = type(self)._tbshim_as_array(widened(mat))
+        if self._tbshim_has_files:
             arguments = mat, metadata, label_img, global_step, tag, metadata_header
-            self._library.add_embedding(self, *arguments)
+            self._tbshim_library.add_embedding(self, *arguments)
         try:
             check_table(mat.shape)
         except PastLimit as error:
-            if self._session and self._session.uses_wandb and self._to_wandb:
+            if self._tbshim_session and self._tbshim_session.uses_wandb and self._tbshim_to_wandb:
                 self._tbshim_reporter.failure(f"{tag!r} is left out of W&B", error)
             return
         labels = metadata.tolist() if hasattr(metadata, "tolist") else metadata
         labels = labels and [list(map(str, x if metadata_header else [x])) for x in labels]
         table = {"tag": checked(tag), "step": int(global_step or 0), "walltime": time.time()}
         table |= {"header": list(map(str, metadata_header or ["label"])), "labels": labels}
-        self._note("table", table | {"cells": mat.tolist()}, size=32 * mat.size)
+        self._tbshim_note("table", table | {"cells": mat.tolist()}, size=32 * mat.size)
 
-    def _add_trial(
+    def _tbshim_add_trial(
         self, hparam_dict: Any, metric_dict: Any, name: Any, summarise: Callable[..., Any]
     ) -> None:
         """The library's `add_hparams` would build a second writer, which writes in the caller."""
-        if not (session := self._logs()):
+        if not (session := self._tbshim_logs()):
             return
         hparams = {key: _item(value) for key, value in hparam_dict.items()}
         metrics = {key: _item(value) for key, value in metric_dict.items()}
@@ -132,26 +133,26 @@ class MediaWriter(BaseWriter):
             summaries, folder = summarise(hparams, metrics), name or str(time.time())
             session.submit(Kind(session.recorder, Form.NEW_FILE, folder, False), "", None, 0, 0.0)
             for summary, step in summaries:
-                self._sink_class(self, False, folder).add_summary(summary, step)
+                self._tbshim_sink_class(self, False, folder).add_summary(summary, step)
         finally:  # W&B takes values that event files refuse, and takes them exactly
             reporter = self._tbshim_reporter
-            self._note("hparams", plain_config(hparams, reporter), early=True)
-            self._note("summary", {"values": plain_config(metrics, reporter)}, early=True)
+            self._tbshim_note("hparams", plain_config(hparams, reporter), early=True)
+            self._tbshim_note("summary", {"values": plain_config(metrics, reporter)}, early=True)
 
-    def _call(self, name: str, args: Any, kwargs: Any) -> None:
+    def _tbshim_call(self, name: str, args: Any, kwargs: Any) -> None:
         if name in _MEDIA:
-            self._add_media(name, args, kwargs)
+            self._tbshim_add_media(name, args, kwargs)
         elif name == "add_embedding":
-            self._add_embedding(*args, **kwargs)
+            self._tbshim_add_embedding(*args, **kwargs)
         else:
-            getattr(self._library, name)(self, *args, **kwargs)
+            getattr(self._tbshim_library, name)(self, *args, **kwargs)
 
 
 def _guarded(name: str, inherited: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(inherited)
     def method(self: MediaWriter, *args: Any, **kwargs: Any) -> None:
-        if self._logs():
-            self._call(name, args, kwargs)
+        if self._tbshim_logs():
+            self._tbshim_call(name, args, kwargs)
 
     return try_catch_guard(method)
 

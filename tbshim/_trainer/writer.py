@@ -22,8 +22,8 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
     `config`, or a WandBConfig in the place of `log_dir`, sets up the W&B side.
     """
 
-    _as_array = make_np
-    _pickled = ("log_dir", "max_queue", "flush_secs", "filename_suffix", "default_bins")
+    _tbshim_as_array = make_np
+    _tbshim_pickled = ("log_dir", "max_queue", "flush_secs", "filename_suffix", "default_bins")
 
     def __init__(
         self,
@@ -36,9 +36,9 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
         *,
         config: WandBConfig | None = None,
     ) -> None:
-        settings = self._configure(log_dir, config)
+        settings = self._tbshim_configure(log_dir, config)
         super().__init__(self.log_dir, comment, purge_step, max_queue, flush_secs, filename_suffix)
-        self._start(settings, filename_suffix, flush_secs, logs=True)
+        self._tbshim_start(settings, filename_suffix, flush_secs, logs=True)
 
     def add_scalar(
         self,
@@ -50,7 +50,7 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
         double_precision: bool = False,
     ) -> None:
         # The one fast path: it takes only what can neither fail nor change later.
-        session = self._session
+        session = self._tbshim_session
         if (
             type(scalar_value) is float
             and type(global_step) is int
@@ -62,11 +62,11 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
             and abs(global_step) < INT64_LIMIT
             and tag.isascii()
         ):
-            inbox.extend((self._scalar, tag, scalar_value, global_step, time.time()))
+            inbox.extend((self._tbshim_scalar, tag, scalar_value, global_step, time.time()))
         else:
             form = Form.DOUBLE_TENSOR if double_precision else Form.FLOAT_TENSOR
-            kind = self._kinds.get(form if new_style else Form.SCALAR)
-            self._add_scalar(tag, scalar_value, global_step, walltime, kind)
+            kind = self._tbshim_kinds.get(form if new_style else Form.SCALAR)
+            self._tbshim_add_scalar(tag, scalar_value, global_step, walltime, kind)
 
     @try_catch_guard
     def add_scalars(
@@ -76,13 +76,13 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
         global_step: Any = None,
         walltime: float | None = None,
     ) -> None:
-        if not (session := self._logs()):
+        if not (session := self._tbshim_logs()):
             return
         walltime = time.time() if walltime is None else walltime
         for key, value in tag_scalar_dict.items():
             folder = checked(scalars_folder(main_tag, key))
-            kind = Kind(session.recorder, Form.SCALAR, folder, self._to_wandb)
-            self._add_scalar(main_tag, value, global_step, walltime, kind)
+            kind = Kind(session.recorder, Form.SCALAR, folder, self._tbshim_to_wandb)
+            self._tbshim_add_scalar(main_tag, value, global_step, walltime, kind)
 
     @try_catch_guard
     def add_hparams(
@@ -98,7 +98,7 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
             made += [summaries.scalar(name, value) for name, value in metrics.items()]
             return [(summary, global_step) for summary in made]
 
-        self._add_trial(hparam_dict, metric_dict, run_name, summarise)
+        self._tbshim_add_trial(hparam_dict, metric_dict, run_name, summarise)
 
 
 WandbTBShim = SummaryWriter

@@ -47,8 +47,8 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
     `config` sets up the W&B side. With `write_to_disk=False`, nothing is logged anywhere.
     """
 
-    _sink_class, _as_array = _FileWriter, make_np
-    _pickled = ("log_dir", "logdir", "default_bins", "scalar_dict", "_comet_logger")
+    _tbshim_sink_class, _tbshim_as_array = _FileWriter, make_np
+    _tbshim_pickled = ("log_dir", "logdir", "default_bins", "scalar_dict", "_comet_logger")
 
     def __init__(
         self,
@@ -65,12 +65,12 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         config: WandBConfig | None = None,
         **kwargs: Any,
     ) -> None:
-        settings = self._configure(log_dir if logdir is None else logdir, config)
+        settings = self._tbshim_configure(log_dir if logdir is None else logdir, config)
         comet = comet_config or {"disabled": True}
         given = comment, purge_step, max_queue, flush_secs, filename_suffix, write_to_disk
         _LibraryWriter.__init__(self, self.log_dir, *given, None, comet, **kwargs)
-        self.log_dir, self._uses_comet = self.logdir, not comet.get("disabled")
-        self._start(settings, filename_suffix, flush_secs, logs=bool(write_to_disk))
+        self.log_dir, self._tbshim_uses_comet = self.logdir, not comet.get("disabled")
+        self._tbshim_start(settings, filename_suffix, flush_secs, logs=bool(write_to_disk))
 
     def add_scalar(
         self,
@@ -81,10 +81,10 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         display_name: str = "",
         summary_description: str = "",
     ) -> None:
-        session = self._session
-        if display_name or summary_description or not session or self._needs_the_library():
+        session = self._tbshim_session
+        if display_name or summary_description or not session or self._tbshim_needs_the_library():
             arguments = tag, scalar_value, global_step, walltime, display_name, summary_description
-            self._add_described(*arguments)
+            self._tbshim_add_described(*arguments)
         elif (
             type(scalar_value) is float
             and type(global_step) is int
@@ -94,9 +94,11 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
             and abs(global_step) < INT64_LIMIT
             and tag.isascii()
         ):
-            inbox.extend((self._scalar, _clean_tag(tag), scalar_value, global_step, time.time()))
+            inbox.extend(
+                (self._tbshim_scalar, _clean_tag(tag), scalar_value, global_step, time.time())
+            )
         else:
-            self._add_any(tag, scalar_value, global_step, walltime)
+            self._tbshim_add_any(tag, scalar_value, global_step, walltime)
 
     @try_catch_guard
     def add_scalars(
@@ -106,11 +108,11 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         global_step: Any = None,
         walltime: float | None = None,
     ) -> None:
-        if self._logs():
+        if self._tbshim_logs():
             for key in tag_scalar_dict:  # the library finds its file writers here, by path
                 folder = checked(f"{main_tag}/{key}".lstrip("/"))
-                path = os.path.join(self._sink.get_logdir(), main_tag, key)
-                self.all_writers[path] = _FileWriter(self, self._to_wandb, folder)
+                path = os.path.join(self._tbshim_sink.get_logdir(), main_tag, key)
+                self.all_writers[path] = _FileWriter(self, self._tbshim_to_wandb, folder)
             _LibraryWriter.add_scalars(self, main_tag, tag_scalar_dict, global_step, walltime)
 
     @try_catch_guard
@@ -121,8 +123,8 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
             scalars = [(summaries.scalar(*metric), global_step) for metric in metrics.items()]
             return [*((summary, None) for summary in summaries.hparams(hparams, metrics)), *scalars]
 
-        self._add_trial(hparam_dict, metric_dict, name, summarise)
-        if self._session:
+        self._tbshim_add_trial(hparam_dict, metric_dict, name, summarise)
+        if self._tbshim_session:
             self._get_comet_logger().log_parameters(hparam_dict, step=global_step)
 
     def close(self) -> None:
@@ -132,25 +134,27 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
             comet.end()
 
     @staticmethod
-    def _tag(tag: Any) -> str:
+    def _tbshim_tag(tag: Any) -> str:
         return str(_clean_tag(checked(tag)))
 
-    def _needs_the_library(self) -> bool:
-        return self._uses_comet or bool(self.file_writer._default_metadata)
+    def _tbshim_needs_the_library(self) -> bool:
+        return self._tbshim_uses_comet or bool(self.file_writer._default_metadata)
 
-    def _call(self, name: str, args: Any, kwargs: Any) -> None:
-        if self._needs_the_library() and name != "add_embedding":
+    def _tbshim_call(self, name: str, args: Any, kwargs: Any) -> None:
+        if self._tbshim_needs_the_library() and name != "add_embedding":
             getattr(_LibraryWriter, name)(self, *args, **kwargs)
         else:
-            super()._call(name, args, kwargs)
+            super()._tbshim_call(name, args, kwargs)
 
     @try_catch_guard
-    def _add_described(self, *arguments: Any) -> None:
-        if self._logs():
+    def _tbshim_add_described(self, *arguments: Any) -> None:
+        if self._tbshim_logs():
             _LibraryWriter.add_scalar(self, *arguments)
 
     @try_catch_guard
-    def _add_any(self, tag: Any, value: Any, step: Any, walltime: Any) -> None:
+    def _tbshim_add_any(self, tag: Any, value: Any, step: Any, walltime: Any) -> None:
         is_known = isinstance(value, int | float) or hasattr(value, "is_cuda")
         value = value if is_known else make_np(value)  # it knows JAX's arrays and others
-        self._add_scalar(self._tag(tag), value, step, walltime, self._kinds[Form.SCALAR])
+        self._tbshim_add_scalar(
+            self._tbshim_tag(tag), value, step, walltime, self._tbshim_kinds[Form.SCALAR]
+        )
