@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
 
-_BLOCK = 2**16  # values that are sorted at once, within the cache
+_BLOCK = 2**18  # values that are sorted at once, within the cache
 
 
 def default_histogram(values: NDArray[Any], bins: Sequence[float]) -> Any:
@@ -27,9 +27,8 @@ def default_histogram(values: NDArray[Any], bins: Sequence[float]) -> Any:
     if not edges[0] < low <= high < edges[-1]:
         return None
     first, last = np.searchsorted(edges, [low, high], side="right")
-    counts = np.diff(
-        below[first:last], prepend=[0, 0], append=len(values)
-    )  # torch adds an empty first bin
+    # Torch adds an empty first bin.
+    counts = np.diff(below[first:last], prepend=[0, 0], append=len(values))
     wide = values.astype(float, copy=False)
     return HistogramProto(
         min=low,
