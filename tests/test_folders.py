@@ -131,12 +131,20 @@ def test_a_frozen_writer_that_was_taken_for_dead_stops_feeding(program, server, 
     assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(50)))
 
 
-def test_the_hole_before_an_offline_part_that_wandb_synced(program, server, spawn, logs):
+@pytest.mark.parametrize("failed_readings", [0, 1])
+def test_the_hole_before_an_offline_part_that_wandb_synced(
+    failed_readings, program, server, spawn, logs
+):
     killed_online(program, server)
     train(logs, range(50, 100), mode="offline")
     spawn("-m", "wandb", "sync", *logs.glob("wandb/offline-run-*")).ends()
     assert points(server.run.rows) == losses([*range(25), *range(50, 100)])
     assert status_here(logs, "--verify") == [("finished", 100, 25)]
+    for _ in range(failed_readings):
+        server.graphql_errors["HistoryPage"] = 1
+        sync_here(logs)
+        assert len(server.run.rows) == 75
+        assert status_here(logs) != [("finished", 100, 0)]
     assert sync_here(logs) == 0
     assert sorted(points(server.run.rows)) == losses(range(100))
     assert status_here(logs) == status_here(logs, "--verify") == [("finished", 100, 0)]

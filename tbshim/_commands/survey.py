@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,9 @@ from tbshim._events.folders import find_runs, first_tags
 from tbshim._events.journal import NewerFormat, streams_in
 from tbshim._replica import registry
 from tbshim._replica.claims import Adoption
-from tbshim._replica.identity import COPY_SLOT, MAIN_SLOT, Identity, new_run_id
+from tbshim._replica.identity import COPY_SLOT, MAIN_SLOT, Identity, known_streams, new_run_id
 from tbshim._replica.registry import UnreadableRegistry
+from tbshim._replica.routes import matches
 
 
 @dataclass
@@ -30,12 +30,10 @@ class Selection:
         name = path.relative_to(root) if path != root else Path(root.name)
         names = [str(part) for part in (name, *name.parents[:-1])]
 
-        def matches(globs: list[str]) -> bool:
-            return any(
-                n == g or fnmatchcase(n, g) for n in names for g in map(os.path.normpath, globs)
-            )
+        def is_among(globs: list[str]) -> bool:
+            return any(matches(n, os.path.normpath(glob)) for n in names for glob in globs)
 
-        if matches(self.exclude) or (self.include and not matches(self.include)):
+        if is_among(self.exclude) or (self.include and not is_among(self.include)):
             return False
         return self.since is None or max((path / f).stat().st_mtime for f in files) >= self.since
 
@@ -63,7 +61,7 @@ class Folder:
     ) -> list[Identity]:
         """The runs to sync. The folder's main one takes the event files that have no journal."""
         self.adopt(runs)
-        known = [s for run in runs if run.seat != COPY_SLOT for s in (*run.owners, *run.retired)]
+        known = known_streams(runs)
         accounted = {*streams_in(self.path), *known}
         bare = [file for file in self.files if owner_of(file) not in accounted]
         loose = [owner_of(file) for file in bare if first_tags(self.path / file)]

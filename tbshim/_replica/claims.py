@@ -12,7 +12,7 @@ from tbshim._base.guard import Reporter
 from tbshim._base.worker import Flag, Worker
 from tbshim._events.journal import REGISTRY, streams_in
 from tbshim._replica import registry, turns
-from tbshim._replica.identity import COPY_SLOT, MAIN_SLOT, Identity
+from tbshim._replica.identity import MAIN_SLOT, Identity, known_streams
 from tbshim._replica.registry import Claim, UnreadableRegistry
 from tbshim._replica.source import Source
 
@@ -29,7 +29,7 @@ class Adoption:
         self.left_to_writers: list[str] = []
         self.homes: dict[str, Path] = {}  # by id: the runs that another folder keeps
         self.guests: list[Source] = []  # the streams of those runs
-        known = {s for run in runs if run.seat != COPY_SLOT for s in (*run.owners, *run.retired)}
+        known = set(known_streams(runs))
         sources = [Source(folder, s, lambda _: None) for s in streams_in(folder) if s not in known]
         for source in sources:
             source.refresh()

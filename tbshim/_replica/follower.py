@@ -91,8 +91,9 @@ class Follower:
         """Note how the run was left, if it has ended with every row."""
         if self.link.has_ended_whole():
             step, run = self._next_step, self.claim.identity
-            known = {} if run.offline_file else {"on_server": step, "unconfirmed_files": None}
-            known |= {"exit_code": self.streams.ending()}
+            known: dict[str, Any] = {"exit_code": self.streams.ending()}
+            known |= {} if run.offline_file else {"unconfirmed_files": None}
+            known |= {} if run.has_unseen_part else {"on_server": step}
             fingerprint = self.streams.fingerprint() if is_whole else None
             self.claim.update(**known, safe_step=step, fingerprint=fingerprint)
 
@@ -145,6 +146,8 @@ class Follower:
                 "the ledger is in doubt; check with tbshim status --verify", error
             )
             claim.ledger.cut(held := claim.ledger.read(next_step, self.streams.current_pass))
+            if claim.identity.has_unseen_part:  # the next follower is to look again
+                return held
         if claim.identity.offline_file is None and not claim.identity.is_shared:
             claim.update(on_server=next_step, was_offline=False)
         return held

@@ -52,6 +52,11 @@ class Identity:
     def wandb_id(self) -> str:
         return self.part_of or self.id
 
+    @property
+    def has_unseen_part(self) -> bool:
+        """An offline part has yet to be compared with the server. A shared run cannot be."""
+        return bool(self.offline_file) or (self.was_offline and not self.is_shared)
+
     def belongs_to(self, project: str | None, entity: str | None) -> bool:
         pairs = (self.project, project), (self.entity, entity)
         return all(not (a and b) or a.lower() == b.lower() for a, b in pairs)
@@ -73,6 +78,11 @@ class Identity:
         fresh = {name: getattr(Identity, name) for name in progress}
         earlier = [*self.copied_from, self.wandb_id]
         return dataclasses.replace(self, id=run_id, copied_from=earlier, **fresh)
+
+
+def known_streams(runs: list[Identity]) -> list[str]:
+    """Those that have been given a run."""
+    return [s for run in runs if run.seat != COPY_SLOT for s in (*run.owners, *run.retired)]
 
 
 def new_run_id() -> str:

@@ -42,7 +42,7 @@ class Routes(dict[str, Route | None]):
         return self._prefix + self._rename.get(tag, tag)
 
     def excludes(self, tag: str) -> bool:
-        return any(_matches(tag, pattern) for pattern in self._exclude)
+        return any(matches(tag, pattern) for pattern in self._exclude)
 
     def counts_iterations(self, tag: str) -> bool:
         return self._axis(tag) == STEP_AXIS
@@ -62,7 +62,7 @@ class Routes(dict[str, Route | None]):
 
     def _axis(self, tag: str) -> str | None:
         for pattern, axis in self.axes.items():
-            if _matches(tag, pattern):
+            if matches(tag, pattern):
                 return axis
         return None if " vs " in tag or tag in MEGATRON_AXES else STEP_AXIS
 
@@ -81,5 +81,5 @@ class Routes(dict[str, Route | None]):
         return Route(name, axis)
 
 
-def _matches(tag: str, pattern: str) -> bool:
+def matches(tag: str, pattern: str) -> bool:
     return tag == pattern or fnmatchcase(tag, pattern)  # a tag may hold [brackets]

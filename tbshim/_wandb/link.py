@@ -60,6 +60,10 @@ class WandbLink:
             joined and not joined.disabled and joined._telemetry_obj.feature.metric
         )
 
+    @property
+    def url(self) -> str | None:
+        return self.last_run.url if self.last_run and not self.last_run.offline else None
+
     def is_disabled(self) -> bool:
         return sdk.mode_of(self._options) == "disabled"
 
@@ -75,7 +79,7 @@ class WandbLink:
         if sdk.mode_of(self._options) == "offline" or sdk.lacks_key(self._options):
             return True
         with contextlib.suppress(Unreadable):
-            step = None if run.offline_file else self._server().next_step(run)
+            step = None if run.has_unseen_part else self._server().next_step(run)
             return step is not None and step >= run.on_server
         return False
 

@@ -136,7 +136,7 @@ class Share:
 
     @property
     def url(self) -> str | None:
-        return self.run.url if self.run and not self.run.offline else None
+        return self.link.url
 
     @property
     def dies_with_us(self) -> bool:

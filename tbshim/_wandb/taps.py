@@ -5,7 +5,6 @@ wandb drops rows whenever two writers move one run's step, so its rows wait in o
 
 import contextlib
 import copy
-import fnmatch
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from tbshim._base.plain import plain_config
 from tbshim._base.records import Note
 from tbshim._base.worker import on_worker
 from tbshim._replica.live import THREAD
+from tbshim._replica.routes import matches
 
 
 @contextlib.contextmanager
@@ -107,7 +107,7 @@ class Taps:
     def _read_summary(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         summary = original()
         for name, value in self._logged.copy().items():
-            patterns = (p for p in self._reductions if p == name or fnmatch.fnmatchcase(name, p))
+            patterns = (p for p in self._reductions if matches(name, p))
             if pattern := next(patterns, None):
                 summary.setdefault(name, dict.fromkeys(self._reductions[pattern], value))
             else:
