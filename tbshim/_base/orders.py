@@ -34,7 +34,6 @@ class Wish:
 
     order: Order | None = None  # only in the first
     news: dict[str, News] = field(default_factory=dict)  # by stream
-    is_wanted: bool = False
     drains: int = 0
     is_ending: bool = False
     is_expired: bool = False

@@ -44,8 +44,9 @@ def standings(
                 time.sleep(turns.POLL_SECONDS)
                 stores.pull(folder.path)
             state = registry.state_folder(str(folder.path), read_only=True)
-            stored = {run.id for run in registry.read_runs(state)}
-            for run in folder.targets(registry.read_runs(state)):
+            runs = registry.read_runs(state)
+            stored = {run.id for run in runs}
+            for run in folder.targets(runs):
                 standing = _standing(folder, state, run, server, on_problem)
                 yield standing if run.id in stored else standing._replace(id=None)
         except (*FOLDER_ERRORS, Unreadable) as error:

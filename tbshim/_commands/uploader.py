@@ -58,19 +58,16 @@ class _Upload:
 
     def report(self) -> Report | None:
         """None if nothing has changed."""
-        follower, run, lines = self.follower, self._link.last_run, self._reporter.lines
+        follower, url, lines = self.follower, self._link.url, self._reporter.lines
         has_started, has_ended = follower.started.is_set, follower.ended.is_set
         drains = sum(done.is_set for done in self._drains)
         state = LinkState.REFUSED if self._is_refused else follower.state
-        url = run.url if run and not run.offline else None
         counts = {stream: Counts().take_over(tail.counts) for stream, tail in self.tails.items()}
-        before, self._last_report = (
-            self._last_report,
-            Report(
-                state.value, url, follower.names(), counts, drains, has_started, has_ended, lines[:]
-            ),
+        report = Report(
+            state.value, url, follower.names(), counts, drains, has_started, has_ended, lines[:]
         )
-        return self._last_report if self._last_report != before else None
+        before, self._last_report = self._last_report, report
+        return report if report != before else None
 
     def _extend(self, stream: str, news: News) -> None:
         is_new = stream not in self.tails

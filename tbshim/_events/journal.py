@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tbshim._base import redact
+from tbshim._base.pace import paced
 from tbshim._base.records import Note
 
 FORMAT = 2
@@ -102,7 +103,7 @@ class JournalReader:
 
     def __iter__(self) -> Iterator[tuple[Note, int, float]]:
         while lines := self._whole_lines():
-            for text in lines:
+            for text in paced(lines):
                 try:
                     topic, position, time, data = json.loads(text)
                     if topic == "file":

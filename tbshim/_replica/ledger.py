@@ -93,8 +93,11 @@ def _lines(file: IO[bytes]) -> Iterator[tuple[int, int, int, Any, dict[str, Any]
     offset = file.seek(0)
     with open(file.fileno(), "rb", closefd=False) as lines:
         for line in paced(lines):
-            with contextlib.suppress(ValueError, TypeError):  # torn by a kill or a full disk
-                step, points, spans, *marks = json.loads(line.strip(b"\0\n"))
+            try:
+                step, points, spans, *marks = json.loads(line.strip(b"\0\n").decode())
+            except (ValueError, TypeError):
+                pass  # torn by a kill or a full disk
+            else:
                 yield offset, step, points, spans, marks[0] if marks else {"pass": FORMAT_1_PASS}
             offset += len(line)
 

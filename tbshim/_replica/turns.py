@@ -27,7 +27,8 @@ class Busy(Exception):
 def editing(log_dir: Path, state: Path) -> Iterator[list[Identity]]:
     """As `registry.editing`, but raises Busy while some holder is worth waiting for."""
     with registry.editing(state) as runs:
-        if (holders_in(log_dir) | holders_in(state)) & {Holder.UNDECIDED, Holder.FINISHING}:
+        holders = {holder for folder in {log_dir, state} for holder in holders_in(folder)}
+        if holders & {Holder.UNDECIDED, Holder.FINISHING}:
             raise Busy
         yield runs
 

@@ -56,7 +56,7 @@ class RemoteFollower:
 
     def wish(self, from_the_start: bool) -> Wish | None:
         # Read before the streams: all that came before an end or a drain goes with it.
-        asked = self.wanted.is_set, len(self._drains), self._is_ending, self.expired.is_set
+        asked = len(self._drains), self._is_ending, self.expired.is_set
         before, self._last_wish = self._last_wish, Wish(None, {}, *asked)
         wish = Wish(self._order if from_the_start else None, {}, *asked)
         for relay in list(self._relays):

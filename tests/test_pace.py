@@ -1,0 +1,41 @@
+"""A follower in a trainer leaves the GIL to training, unless the program is waiting for it."""
+
+import threading
+
+import pytest
+from readback import losses, offline_run, points, wait_until
+
+from tbshim import SummaryWriter, WandBConfig
+from tbshim._base import pace
+
+
+@pytest.fixture
+def rests(monkeypatch):
+    """The thread of each rest. One is due at every item, and takes no time."""
+    threads = []
+    monkeypatch.setattr(pace, "_WORK_SECONDS", -1)
+    monkeypatch.setattr(pace, "sleep", lambda _: threads.append(threading.current_thread().name))
+    return threads
+
+
+def write_without_wandb(logs):
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        for name, step, value in losses(range(500)):
+            writer.add_scalar(name, value, step)
+
+
+def test_healing_rests_at_every_stage_from_event_to_row(logs, rests):
+    write_without_wandb(logs)
+    with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:
+        writer.add_scalar("loss", 125.0, 500)
+        wait_until(lambda: len(rests) >= 5 * 500)  # read, fed, fitted, recorded and logged
+    assert set(rests) == {"tbshim W&B"}
+    assert points(offline_run(logs).rows) == losses(range(501))
+
+
+def test_healing_does_not_rest_once_close_is_waiting(logs, rests, monkeypatch):
+    monkeypatch.setattr("tbshim._wandb.ownership._GRACE_SECONDS", 1000)
+    write_without_wandb(logs)
+    with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:
+        writer.add_scalar("loss", 125.0, 500)
+    assert (rests, points(offline_run(logs).rows)) == ([], losses(range(501)))
