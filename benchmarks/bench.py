@@ -1,11 +1,11 @@
 """Measures tbshim beside the other ways to log, and prints Markdown tables."""
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import platform
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,11 +20,11 @@ from unittest import mock
 import torch
 import trials
 from contenders import CONTENDERS
+from small_runs import RUNS, STEPS, small_runs
 from trials import Figures
 
 NO_LOGGING = "no logging"
 TBSHIM = [name for name in CONTENDERS if name.startswith("tbshim")]
-SMALL_RUNS, SMALL_STEPS = 200, 100
 Samples = dict[str, list[Figures]]
 
 
@@ -103,40 +103,21 @@ def tags(options: argparse.Namespace) -> None:
 def heal(options: argparse.Namespace) -> None:
     samples: Samples = defaultdict(list)
     scalars = options.scalars if options.long else options.scalars // 5
-    for name in TBSHIM[:2]:
+    for work, name in itertools.product(trials.WORK, TBSHIM[:2]):
         with tempfile.TemporaryDirectory() as folder:
             measure(trials.write_events, scalars, folder=folder)
-            samples[name].append(measure(trials.healing, name, scalars, folder=folder))
+            figures = measure(trials.healing, name, scalars, work, folder=folder)
+        samples[f"{name}; {work}"].append(figures)
     columns = {name: f"added to a step: {name}, ms" for name in ("worst", "p99", "mean")}
     print_table(f"healing {scalars:,} points", columns | {"seconds": "seconds"}, samples)
 
 
 def tree(options: argparse.Namespace) -> None:
-    """The whole command, online, against the tests' stand-in for the server."""
-    sys.path.append(str(Path(__file__).parent.parent / "tests"))
-    from standin import StandIn
-
-    def timed(folder: str, at_once: str) -> list[Figures]:
-        source = f"import tbshim._commands.sync as s, tbshim.__main__ as m; {at_once} m.main()"
-        server_at = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "madeup00" * 5}
-        command, start = [sys.executable, "-c", source, "sync", folder], time.perf_counter()
-        server.bodies.clear()
-        subprocess.run(command, env=os.environ | server_at, check=True, capture_output=True)
-        figures = {"seconds": time.perf_counter() - start}
-        assert [len(run.rows) for run in server.runs.values()] == [SMALL_STEPS] * SMALL_RUNS
-        return [figures | {"started": sum(b"UpsertBucket" in body for body in server.bodies)}]
-
-    samples: Samples = {}
-    for name, at_once in (("one after another", "s._AT_ONCE = 1;"), ("tbshim sync", "")):
-        with tempfile.TemporaryDirectory() as folder:
-            server = StandIn()
-            measure(trials.write_small_runs, SMALL_RUNS, SMALL_STEPS, folder=folder)
-            samples[name] = timed(folder, at_once)
-            if not at_once:
-                samples["again, with nothing to send"] = timed(folder, at_once)
-            server.stop()
-    columns = {"seconds": "seconds", "started": "requests that start or update a run"}
-    print_table(f"{SMALL_RUNS} runs of {SMALL_STEPS} points", columns, samples)
+    columns = {"seconds": "seconds", "cpu": "CPU of all processes, s"}
+    columns |= {"started": "requests that start or update a run"}
+    for delay in (0, 0.1) if options.long else (0,):
+        title = f"{RUNS} runs of {STEPS} points; answers take {delay} s"
+        print_table(title, columns, {name: [figures] for name, figures in small_runs(delay)})
 
 
 def cuda(options: argparse.Namespace) -> None:

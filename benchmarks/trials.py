@@ -9,6 +9,7 @@ import resource
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,8 @@ import tbshim.__main__
 logging.getLogger("tbshim").setLevel(logging.ERROR)  # outputs are read back instead
 
 WORK_SECONDS = 0.010
+# The first holds the GIL. The second lets go of it all the time, as a launch-bound step does.
+WORK = {"pure Python": lambda: None, "torch operations": torch.ones(8).neg_}
 MEDIA_CALLS = 20
 Figures = dict[str, float]
 
@@ -65,7 +68,7 @@ def busy_loop(folder: Path, name: str, steps: int) -> Figures:
     contender = CONTENDERS[name](str(folder)) if name in CONTENDERS else Contender()
     start = time.perf_counter()
     for step in range(steps):
-        _hold_the_gil()
+        _work(WORK["pure Python"])
         contender.log_step(step, [_value(step, index) for index in range(len(TAGS))])
     logged = time.perf_counter()
     pending = contender.writer.stats()["wandb"]["pending"] if contender.feeds_wandb else 0
@@ -115,15 +118,15 @@ def many_tags(folder: Path, count: str) -> Figures:
     return figures
 
 
-def healing(folder: Path, name: str, scalars: int) -> Figures:
-    """10 ms steps that hold the GIL, in a restarted job, until its run has every earlier point."""
+def healing(folder: Path, name: str, scalars: int, work: str) -> Figures:
+    """10 ms steps in a restarted job, until its run has every earlier point."""
     uploader, steps, added = "process" if "process" in name else "thread", scalars // len(TAGS), []
     config = tbshim.WandBConfig(mode="offline", uploader=uploader)
     writer, start = tbshim.SummaryWriter(folder, config=config), time.perf_counter()
     while writer.stats()["wandb"]["delivered"] < scalars:
         for _ in range(50):
             before = time.perf_counter()
-            _hold_the_gil()
+            _work(WORK[work])
             writer.add_scalar(TAGS[0], 0.5, steps + len(added))
             added.append((time.perf_counter() - before - WORK_SECONDS) * 1e3)
     figures = {"worst": max(added), "p99": float(np.percentile(added, 99))}
@@ -131,14 +134,6 @@ def healing(folder: Path, name: str, scalars: int) -> Figures:
     writer.close()
     _require(points_in_wandb(folder), scalars + len(added), "W&B")
     return figures
-
-
-def write_small_runs(folder: Path, runs: int, steps: int) -> Figures:
-    for run in range(runs):
-        with torch.utils.tensorboard.SummaryWriter(folder / f"{run // 10}/{run}") as writer:
-            for step in range(steps):
-                writer.add_scalar("loss", _value(step, run), step)
-    return {}
 
 
 def launch_bound(folder: Path, name: str, steps: int) -> Figures:
@@ -209,10 +204,10 @@ def bare_rows(folder: Path, scalars: int) -> Figures:
     return figures
 
 
-def _hold_the_gil() -> None:
+def _work(operation: Callable[[], object]) -> None:
     until = time.thread_time() + WORK_SECONDS
     while time.thread_time() < until:
-        pass
+        operation()
 
 
 def _value(step: int, index: int) -> float:
