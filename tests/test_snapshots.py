@@ -78,14 +78,17 @@ def test_histograms_equal_torchs_also_on_the_edges_of_bins(dtype, tmp_path):
             rng.normal(size=(300, 7)).T * 1e3,
             np.zeros(5),
             [-0.0, 7],
+            [-0.0, 5e-324, -5e-324, 1e-13, -1e-13],
+            rng.normal(size=5000) * 10.0 ** rng.uniform(-14, 4, 5000),
         ]
         cases += [edges, *near, *(edges[n : n + 1] for n in range(0, len(edges), 97))]
         for step, values in enumerate(cases):
             writer.add_histogram("h", np.asarray(values).astype(dtype, order="K"), step)
-        (
-            writer.add_histogram("few", edges, 0, max_bins=5),
-            writer.add_histogram("n", edges * 1.0, 0, 9),
-        )
+        writer.add_histogram("few", edges, 0, max_bins=5)
+        writer.add_histogram("n", edges * 1.0, 0, 9)
+        for own in (np.linspace(-9, 9, 7), np.linspace(-9, 9, 999)):
+            writer.default_bins = own.tolist()
+            writer.add_histogram("own bins", cases[0].astype(dtype), 0)
 
     with TorchWriter(tmp_path / "torch") as writer:
         use(writer)

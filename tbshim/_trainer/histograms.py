@@ -1,4 +1,4 @@
-"""TensorBoard's default histogram, as torch makes it, in less time."""
+"""TensorBoard's default histogram, as torch makes it, without torch's sort."""
 
 import functools
 from collections.abc import Sequence
@@ -8,42 +8,45 @@ import numpy as np
 from numpy.typing import NDArray
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
 
-_BLOCK = 2**18  # values that are sorted at once, within the cache
+_BLOCK = 2**18  # values counted at once: more leave the cache, and fewer ask for the GIL more often
+# Floats with the same 16 leading bits are within 7% of each other, and the edges are 10% apart.
+_TRAILING_BITS = np.uint64(48)
 
 
 def default_histogram(values: NDArray[Any], bins: Sequence[float]) -> Any:
-    """None unless the values are floats within the bins. Torch widens them before it sorts."""
+    """None unless the values are floats within the bins."""
     if values.dtype not in (np.float16, np.float32, np.float64) or not values.size:
         return None
-    values = values.reshape(-1)
-    narrow = np.promote_types(values.dtype, np.float32)
-    edges, narrow_edges = _edges(tuple(bins), narrow)
-    below, ends = np.zeros(len(edges), np.intp), list[Any]()
-    for start in range(0, len(values), _BLOCK):
-        (block := values[start : start + _BLOCK].astype(narrow)).sort()
-        below += block.searchsorted(narrow_edges)
-        ends += block[0], block[-1]
-    low, high = float(np.min(ends)), float(np.max(ends))
-    if not edges[0] < low <= high < edges[-1]:
+    edges, lowest_bins = _tables(tuple(bins))
+    wide = np.ascontiguousarray(values, float).reshape(-1)
+    low, high = wide.min(), wide.max()
+    if lowest_bins is None or not edges[0] < low <= high < edges[-1]:
         return None
-    first, last = np.searchsorted(edges, [low, high], side="right")
-    # Torch adds an empty first bin.
-    counts = np.diff(below[first:last], prepend=[0, 0], append=len(values))
-    wide = values.astype(float, copy=False)
+    counts = np.zeros(len(edges), np.intp)  # by upper edge
+    for start in range(0, len(wide), _BLOCK):
+        block = wide[start : start + _BLOCK]
+        leading_bits = (block.view(np.uint64) >> _TRAILING_BITS).view(np.int64)
+        found = lowest_bins.take(leading_bits, mode="clip")  # the fastest mode; none is clipped
+        found += block >= edges.take(found, mode="clip")
+        counts += np.bincount(found, minlength=len(edges))
+    first, last = edges.searchsorted([low, high], side="right")
+    kept = slice(first - 1, last + 1)  # torch adds an empty first bin
     return HistogramProto(
         min=low,
         max=high,
         num=len(wide),
         sum=wide.sum(),
         sum_squares=wide.dot(wide),
-        bucket_limit=edges[first - 1 : last + 1].tolist(),
-        bucket=counts.tolist(),
+        bucket_limit=edges[kept].tolist(),
+        bucket=counts[kept].tolist(),
     )
 
 
 @functools.lru_cache(maxsize=4)
-def _edges(bins: tuple[float, ...], dtype: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-    """A value is below an edge exactly when it is below that edge rounded up to its own type."""
-    edges = np.array(bins, float)
-    narrow = edges.astype(dtype)
-    return edges, np.where(narrow < edges, np.nextafter(narrow, dtype.type(np.inf)), narrow)
+def _tables(bins: tuple[float, ...]) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """The edges, and by leading bits the lower of two bins; None if a program's bins are finer."""
+    edges, starts = np.array(bins, float), np.arange(2**16, dtype=np.uint64) << _TRAILING_BITS
+    ends = np.roll(starts, -1) - np.uint64(1)
+    one, other = (edges.searchsorted(bits.view(float), side="right") for bits in (starts, ends))
+    is_finite = np.isfinite(ends.view(float))
+    return edges, np.minimum(one, other) if abs(one - other)[is_finite].max() <= 1 else None
