@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 import torch
 import trials
 from contenders import CONTENDERS
@@ -142,7 +143,7 @@ def long(options: argparse.Namespace) -> None:
 
 def sync(options: argparse.Namespace) -> None:
     samples: Samples = defaultdict(list)
-    for scalars in [options.scalars, *[10 * options.scalars] * options.long]:
+    for scalars in [options.scalars] * options.rounds + [10 * options.scalars] * options.long:
         with tempfile.TemporaryDirectory() as folder:
             measure(trials.write_events, scalars, folder=folder)
             figures = measure(trials.sync, scalars, folder=folder)
@@ -171,7 +172,10 @@ def main() -> None:
     )
     start = time.monotonic()
     for name in options.only or [name for name in parts if options.long or name != "long"]:
+        psutil.cpu_times_percent()
         parts[name](options)
+        if stolen := getattr(psutil.cpu_times_percent(), "steal", 0):
+            print(f"\nThe hypervisor withheld {stolen}% of the CPU during {name}.", flush=True)
     print(f"\nThis took {(time.monotonic() - start) / 60:.1f} minutes.")
 
 
