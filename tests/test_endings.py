@@ -39,6 +39,50 @@ def test_an_ending_without_close_delivers_everything(
     assert not done.said()
 
 
+@pytest.mark.parametrize(
+    ("caller", "work"),
+    [
+        ("model_dump", "time.sleep(0.001)"),  # wandb.init, called back from pydantic's Rust
+        ("_round", "torch.ones(200, 200).sum()"),  # the dispatcher, in torch's C++
+    ],
+    ids=["wandb", "torch"],
+)
+def test_a_thread_left_in_native_code_does_not_abort_the_program(caller, work, program):
+    source = f"""
+        import threading, torch
+
+        def keep_busy(frame, event, argument):
+            is_ours = threading.current_thread().name.startswith("tbshim")
+            if is_ours and event == "call" and frame.f_back.f_code.co_name == "{caller}":
+                while has_logged:
+                    is_busy.set()
+                    {work}
+
+        has_logged, is_busy = False, threading.Event()
+        threading.setprofile(keep_busy)
+        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=0.5))
+        has_logged = True
+        train(writer, range(2))
+        is_busy.wait()
+        sys.exit(3)
+    """
+    done = program(source).ends(3)
+    assert done.said("close_timeout (0.5 s) ran out")
+    assert "Traceback" not in done.stderr
+
+
+def test_clearing_the_exit_handlers_stops_no_thread(program):
+    source = """
+        import atexit
+        writer = SummaryWriter("logs", config=WandBConfig(mode="disabled"))
+        atexit._clear()
+        train(writer, range(2))
+        writer.close()
+    """
+    assert not program(source).ends().said()
+    assert scalars("logs") == losses(range(2))
+
+
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL", "os._exit"])
 def test_a_sudden_death_leaves_whole_event_files(ending, program):
     source = """

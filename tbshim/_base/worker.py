@@ -6,6 +6,8 @@ import queue
 import threading
 from collections.abc import Callable
 
+from tbshim._base.daemons import Daemon
+
 _LINGER_SECONDS = 1
 
 
@@ -51,11 +53,14 @@ class Worker:
         self._reset_after_fork()
         self._jobs.put((job, done := done or Flag()))
         if not self._running.locked():  # if two threads start, one of them ends at once
-            threading.Thread(target=self._run, name=f"tbshim {self._name}", daemon=True).start()
+            Daemon(f"tbshim {self._name}", self._run, self._wake).start()
         return done
 
     def has_jobs_waiting(self) -> bool:
         return not self._jobs.empty()
+
+    def _wake(self) -> None:
+        self._jobs.put((lambda: None, Flag()))
 
     def _reset_after_fork(self) -> None:
         if self._pid != os.getpid():
