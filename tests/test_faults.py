@@ -106,6 +106,39 @@ def test_a_killed_core_is_replaced_and_the_run_resumed(uploading, program, serve
     assert server.run.exit_code == 0
 
 
+def test_a_value_is_not_blamed_for_a_killed_core(program, server):
+    job = program("""
+        import numpy
+        writer = SummaryWriter("logs")
+        for step in range(2):
+            writer.add_image("i", numpy.full((3, 2, 2), step / 2), step)
+            writer.flush_all()
+            step or pause()
+        writer.close()
+        print(writer.stats()["wandb"])
+    """).wait_paused()
+    wait_until(lambda: server.runs and server.run.rows)
+    job.core().kill()
+    job.resume().ends()
+    assert not job.said("left out")
+    assert "'delivered': 2, 'pending': 0, 'dropped': 0" in job.stdout
+
+
+def test_clearing_up_after_a_killed_core_starts_no_other(program, server):
+    """At exit, the main thread and the follower both clear up, in any order."""
+    job = program("""
+        from tbshim._wandb import sdk
+        sys.addaudithook(lambda event, args: event == "subprocess.Popen" and print(args[0]))
+        run = sdk.start({"run_id": "a", "root_dir": "."}, {})
+        sdk.kill_core(), sdk.kill_core()
+        try:
+            sdk.finish(run, 0)
+        except Exception:
+            print("failed")
+    """).ends()
+    assert (job.stdout.count("wandb-core"), job.stdout.count("failed")) == (1, 1)
+
+
 def test_a_killed_core_of_an_offline_run(program, logs):
     job = program(WITH_CLOSE, 60, 20).wait_paused()
     wait_until(lambda: any(ledger.stat().st_size for ledger in logs.glob("*.ledger")))

@@ -150,9 +150,10 @@ class WandbLink:
     def log(self, rows: list[Row], refuse: Callable[[Row, str, Exception], None]) -> None:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             with batched(self._run):
-                for row in paced(rows[start : start + _ROWS_AT_ONCE]):
-                    for name, error in self._log(row).items():
-                        refuse(row, name, error)
+                logged = [(r, self._log(r)) for r in paced(rows[start : start + _ROWS_AT_ONCE])]
+            for row, failures in logged:  # only now: if the run is at fault, the batch has raised
+                for name, error in failures.items():
+                    refuse(row, name, error)
 
     def _log(self, row: Row) -> dict[str, Exception]:
         position, failures = {STEP_AXIS: row.step, "_timestamp": row.walltime}, {}
@@ -163,7 +164,7 @@ class WandbLink:
                 values = {name: built(value) for name, value in values.items()}
             self._run.log(values | position, step=step, commit=True)
         except Exception:
-            # One bad value fails a whole row. If the run is at fault, the last line raises.
+            # One bad value fails a whole row.
             for name, value in row.values.items():
                 try:
                     self._run.log({name: built(value)}, step=step, commit=False)

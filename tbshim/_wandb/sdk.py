@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import wandb
 from wandb.sdk.lib import wbauth
+from wandb.sdk.wandb_setup import singleton  # unlike `wandb.setup`, it starts no core process
 
 from tbshim._base import redact
 from tbshim._base.config import BRANCHES, LABELS, WandBConfig
@@ -121,7 +122,7 @@ def start(options: Mapping[str, Any], config: Mapping[str, Any]) -> wandb.Run:
         raise _diagnosis(error, settings) from error
     finally:
         vars(session).update(asked)
-    wandb.setup().remove_active_run(run)
+    singleton().remove_active_run(run)
     return run
 
 
@@ -184,7 +185,7 @@ class UploadWatch:
 
 def kill_core() -> None:
     """wandb's exit handler waits without limit for a stuck core process, which only we need."""
-    if wandb.setup().most_recent_active_run is None:
+    if singleton().most_recent_active_run is None:
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error):
                 if child.name() == "wandb-core":
@@ -196,7 +197,7 @@ def kill_core() -> None:
 def _free(run_id: str) -> None:
     """Let a run id be used again. Only a dead core process is torn down: that ends every run."""
     try:
-        wandb.setup().assert_service().inform_finish(run_id)
+        singleton().assert_service().inform_finish(run_id)
     except Exception:
         _teardown()
 
