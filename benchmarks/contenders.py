@@ -8,11 +8,10 @@ from typing import Any
 import tensorboardX
 import torch.utils.tensorboard
 import wandb
-from wandb.proto.wandb_internal_pb2 import Record
 
 import tbshim
-from tbshim._events.framing import read_events
-from tbshim._wandb.offline import records
+from tbshim._folder.framing import read_events
+from tbshim._wandb.offline import read_records
 
 TAGS = [f"metric-{index}" for index in range(20)]
 VS_TAGS = [f"{tag} vs samples" for tag in TAGS[:10]]
@@ -81,9 +80,9 @@ CONTENDERS: dict[str, Callable[[str], Contender]] = {
 
 def scalars_in_event_files(folder: Path) -> int:
     return sum(
-        len(event.summary.value)
+        len(stored.event.summary.value)
         for path in folder.glob("*tfevents*")
-        for _, _, event in read_events(path, 0, path.stat().st_size, print)
+        for stored in read_events(path, 0, path.stat().st_size, print)
     )
 
 
@@ -93,6 +92,6 @@ def points_in_wandb(folder: Path, names: Iterable[str] = TAGS) -> int:
     return sum(
         (item.key or item.nested_key[0]) in tags and item.nested_key[1:] in ([], ["_type"])
         for path in folder.glob("wandb/offline-run-*/*.wandb")
-        for data in records(path)
-        for item in Record.FromString(data).history.item
+        for record in read_records(path)
+        for item in record.history.item
     )

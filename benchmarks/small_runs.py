@@ -19,7 +19,7 @@ _SYNC = "import tbshim.__main__ as m; m.main()"
 _ONE_AT_A_TIME = f"import tbshim._commands.sync as s; s._AT_ONCE = 1; {_SYNC}"
 _WANDB_ALONE = f"""
 import sys, wandb
-from tbshim._wandb.sdk import NOT_THE_TRAINER
+from tbshim._wandb.options import NOT_THE_TRAINER
 for _ in range({RUNS}):
     with wandb.init(dir=sys.argv[2], settings=NOT_THE_TRAINER | {{"console": "off"}}) as run:
         for step in range({STEPS}):

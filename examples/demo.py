@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from wandb.proto.wandb_internal_pb2 import Record
 
-from tbshim._wandb.offline import records
+from tbshim._wandb.offline import read_records
 
 TOOLS = Path(sys.executable).parent
 TORCHRUN = [TOOLS / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -31,7 +30,7 @@ def run(command: list[Any], mode: str, folder: Path) -> None:
 def contents(folder: Path) -> dict[str, Any]:
     """What the offline run under a folder holds. Floats are rounded as event files round them."""
     held: dict[str, Any] = {"points": [], "config": {}, "axes": {}}
-    for record in map(Record.FromString, records(next(folder.rglob("*.wandb")))):
+    for record in read_records(next(folder.rglob("*.wandb"))):
         row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
         values = ((name, np.float32(value)) for name, value in row.items() if name[0] != "_")
         held["points"] += [(row["global_step"], *point) for point in sorted(values)]

@@ -22,12 +22,17 @@ __all__ = [
     "try_catch_guard",
 ]
 
-_NEED_TORCH = {"SummaryWriter": "writer", "WandbTBShim": "writer", "install": "launch"}
+# These import torch, which the commands do without, so each is imported at its first use.
+_LAZY_NAMES = {
+    "SummaryWriter": "tbshim._trainer.writer",
+    "WandbTBShim": "tbshim._trainer.writer",
+    "install": "tbshim._trainer.launch",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name == "health":
         return importlib.import_module("tbshim.health")
-    if name in _NEED_TORCH:
-        return getattr(importlib.import_module(f"tbshim._trainer.{_NEED_TORCH[name]}"), name)
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(_LAZY_NAMES[name]), name)
     raise AttributeError(f"module 'tbshim' has no attribute {name!r}")

@@ -64,7 +64,9 @@ def _parameters(name: str, group: torch.nn.Module | Iterable[torch.Tensor]) -> l
 def _local(parameter: torch.Tensor) -> torch.Tensor:
     """A DTensor's own norm is a collective, which one rank must not call alone."""
     detached = parameter.detach()
-    return detached.to_local() if hasattr(detached, "to_local") else detached
+    if hasattr(detached, "to_local"):
+        detached = detached.to_local()
+    return detached
 
 
 def _norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:

@@ -15,10 +15,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.util.tensor_util import make_ndarray
-from wandb.proto.wandb_internal_pb2 import Record
 
 from tbshim.__main__ import main
-from tbshim._wandb.offline import records
+from tbshim._wandb.offline import read_records
 
 KEY = "0123456789abcdef" * 2 + "madeup00"
 IS_OLD_WANDB = version("wandb").startswith("0.2")
@@ -112,8 +111,8 @@ def offline_run(folder):
     paths = sorted(Path(folder).rglob("offline-run-*/*.wandb"), key=lambda path: path.parent.name)
     for path in paths:
         run.files = path.parent / "files"
-        for data in records(path):
-            run._read(Record.FromString(data))
+        for record in read_records(path):
+            run._read(record)
     run.config.pop("_wandb", None)
     return run
 
@@ -197,8 +196,10 @@ def sync_here(*arguments):
 def status_here(*arguments):
     """Each run's state, points and missing points, from `tbshim status --json`."""
     printed, environment = io.StringIO(), dict(os.environ)
+    handler = signal.getsignal(signal.SIGTERM)
     with contextlib.redirect_stdout(printed), pytest.raises(SystemExit) as ending:
         main(["status", "--json", *map(str, arguments)])
+    signal.signal(signal.SIGTERM, handler)
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)

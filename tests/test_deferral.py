@@ -11,7 +11,7 @@ import torch
 from readback import event_files, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, health
-from tbshim._trainer.tensors import Deferred
+from tbshim._trainer.tensors import DeviceTensor
 
 READS = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", "__bool__")
 
@@ -116,7 +116,7 @@ def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said):
 
 def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, monkeypatch):
     monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 0.01)
-    monkeypatch.setattr(Deferred, "is_pending", lambda _: True)
+    monkeypatch.setattr(DeviceTensor, "is_pending", lambda _: True)
     with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=4)) as writer:
         writer.add_scalar("before", 1.0, 1)
         writer.add_scalar("stuck", watched(2.0), 1)

@@ -46,6 +46,7 @@ def follow(lines):
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PET_LOCAL_ADDR": "127.0.0.1",
     }
+    expected = [0]
     command = ["bash", "-ec", "\n".join(script)]
     with subprocess.Popen(
         command, env=os.environ | tools, stdout=subprocess.PIPE, text=True
@@ -54,7 +55,8 @@ def follow(lines):
             wait_until(lambda: any(Path().glob("runs/*/.tbshim-upload-*/wandb/latest-run")))
             shell.send_signal(signal.SIGINT)
             shell.stdout.read()
-    assert shell.returncode == 0
+            expected.append(130)  # if it was still reading
+    assert shell.returncode in expected
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)

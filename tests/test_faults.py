@@ -12,7 +12,7 @@ import pytest
 from readback import losses, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._trainer.dispatch import inbox
+from tbshim._trainer.dispatch import call_queue
 
 TWO_HALVES = """
     writer = SummaryWriter("logs", config=WandBConfig(close_timeout=float(sys.argv[1])))
@@ -129,7 +129,7 @@ def test_clearing_up_after_a_killed_core_starts_no_other(program, server):
     job = program("""
         from tbshim._wandb import sdk
         sys.addaudithook(lambda event, args: event == "subprocess.Popen" and print(args[0]))
-        run = sdk.start({"run_id": "a", "root_dir": "."}, {})
+        run = sdk.start({"run_id": "a", "root_dir": "."}, {}, to_share=False)
         sdk.kill_core(), sdk.kill_core()
         try:
             sdk.finish(run, 0)
@@ -256,7 +256,7 @@ def test_a_full_queue_drops_nothing_while_there_are_event_files(
             if step % 50 == 0:
                 writer.add_image("noise", noise, step)
                 writer.flush()
-                wait_until(lambda: not inbox)
+                wait_until(lambda: not call_queue)
         wait_until(lambda: server.faults_served)
         server.set_fault(None)
 

@@ -114,8 +114,8 @@ def test_a_live_writer_of_format_1_keeps_its_run(logs, server):
 
 def test_a_frozen_writer_that_was_taken_for_dead_stops_feeding(program, server, logs):
     source = """
-        import tbshim._base.leases
-        tbshim._base.leases._BEAT_SECONDS = 0.1
+        import tbshim._folder.log_folder
+        tbshim._folder.log_folder.LogFolder.heartbeat_seconds = 0.1
     """
     job = program(
         source.replace("        ", "    ") + KILLED.replace('["pending"]', '["state"] != "failed"')
@@ -245,7 +245,7 @@ def test_a_passing_graphql_error_at_a_restart(operation, logs, server):
 
 TEAMMATE = """
 import os, sys
-import tbshim.__main__, tbshim._commands.sync, tbshim._wandb.link, wandb
+import tbshim.__main__, tbshim._commands.sync, tbshim._wandb.client, wandb
 # The interpreter may lie where no other user can read, so this one keeps the right to read alone.
 import ctypes
 libc = ctypes.CDLL(None)

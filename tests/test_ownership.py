@@ -131,7 +131,7 @@ def test_the_programs_init_applies_in_any_order(order, logs, server, said):
 def test_the_writer_moves_to_the_run_that_the_program_names(
     other, has_started, logs, server, said, monkeypatch
 ):
-    monkeypatch.setattr("tbshim._wandb.ownership._GRACE_SECONDS", 3600)
+    monkeypatch.setattr("tbshim._wandb.thread_run._START_DELAY_SECONDS", 3600)
     with SummaryWriter(logs, config=WandBConfig(config={"a": 1})) as writer:
         train(writer, range(5))
         if has_started:
@@ -220,7 +220,7 @@ def test_writers_dropped_on_one_folder_share_its_run(starter, program, server):
 
 @pytest.mark.parametrize("order", ["init first", "val first", "init last", "disabled"])
 def test_a_second_folder_joins_the_programs_run(order, logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._wandb.ownership._GRACE_SECONDS", 3600)
+    monkeypatch.setattr("tbshim._wandb.thread_run._START_DELAY_SECONDS", 3600)
     mode = "disabled" if order == "disabled" else None
     run = None if order == "init last" else wandb.init(name="n", mode=mode, config={"a": 1})
     config = WandBConfig(mode=mode)

@@ -34,7 +34,7 @@ def test_healing_rests_at_every_stage_from_event_to_row(logs, rests):
 
 
 def test_healing_does_not_rest_once_close_is_waiting(logs, rests, monkeypatch):
-    monkeypatch.setattr("tbshim._wandb.ownership._GRACE_SECONDS", 1000)
+    monkeypatch.setattr("tbshim._wandb.thread_run._START_DELAY_SECONDS", 1000)
     write_without_wandb(logs)
     with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:
         writer.add_scalar("loss", 125.0, 500)

@@ -11,6 +11,7 @@ from readback import IS_OLD_WANDB, offline_run, points, scalars, wait_until
 from torch.utils.tensorboard.summary import scalar
 
 from tbshim import SummaryWriter, WandBConfig
+from tbshim._upload.uploader import UploadPolicy
 
 
 def test_any_sequence_of_points_arrives_on_its_steps(logs):
@@ -126,7 +127,7 @@ def test_flush_keeps_the_row_open_and_flush_all_sends_it(logs, server):
 
 
 def test_an_idle_row_is_sent_unasked(logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._replica.live._IDLE_SECONDS", 0)
+    monkeypatch.setattr("tbshim._upload.upload_thread._POLICY", UploadPolicy(idle_seconds=0))
     with SummaryWriter(logs) as writer:
         writer.add_scalar("a", 1.0, 7)
         wait_until(lambda: server.runs and points(server.run.rows) == [("a", 7, 1.0)])

@@ -1,26 +1,24 @@
-"""The writer's settings, and the names that Megatron forks have for them."""
+"""`WandBConfig`: a writer's settings, and the names that Megatron forks have for them."""
 
 import dataclasses
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any
 
-from tbshim._base import redact, variables
+from tbshim._base import redact
 
 MODES = ("online", "offline", "disabled", "shared")
-_RESUME_POLICIES = ("allow", "must", "never", "auto")
-_CHOICE_VARIABLES = {"WANDB_MODE": (*MODES, "dryrun", "run"), "WANDB_RESUME": _RESUME_POLICIES}
-_TEXT_FIELDS = ("entity", "project", "name", "run_id", "api_key", "group", "job_type", "base_url")
+RESUME_POLICIES = ("allow", "must", "never", "auto")
+# The settings that describe a run to its readers, and that can be edited in W&B.
 LABELS = ("name", "group", "tags", "notes", "job_type")
-BRANCHES = ("resume_from", "fork_from")
-_RUN_VARIABLES = {
-    **{name: name.upper() for name in ("project", "entity", "run_id", "resume", *LABELS)},
-    "group": "RUN_GROUP",
-}
-_ARGUMENT_NAMES = {
+# The settings that start a run from an earlier step: of itself, or of another run.
+BRANCH_SETTINGS = ("resume_from", "fork_from")
+
+_TEXT_FIELDS = ("entity", "project", "name", "run_id", "api_key", "group", "job_type", "base_url")
+# Eleven days. Much larger timeouts overflow the system's timers.
+_MAX_CLOSE_TIMEOUT = 1e6
+_FORK_ARGUMENTS = {
     "local_dir": ("tensorboard_dir",),
     "queue_size": ("tensorboard_queue_size",),
     "log_interval": ("tensorboard_log_interval", "log_interval"),
@@ -34,7 +32,6 @@ _ARGUMENT_NAMES = {
     "wandb_dir": ("wandb_save_dir",),
     "base_url": ("wandb_host",),
 }
-_GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
 _FALLBACKS = {
     "with_tensorboard": True,
     "try_catch_guard": True,
@@ -44,12 +41,13 @@ _FALLBACKS = {
 }
 _UNSET: Any = object()
 
-_defaults: dict[str, Any] = {}
-
 
 @dataclass
 class WandBConfig:
-    """Settings for the writer. What is left unset falls to the environment, and wandb's login."""
+    """Settings for the writer. What is left unset falls to the environment, and wandb's login.
+
+    A wrong value raises ValueError. docs/reference.md describes each field.
+    """
 
     config: Any = field(default=None, repr=False)  # it may hold secrets
     log_interval: int = 1
@@ -80,40 +78,37 @@ class WandBConfig:
     uploader: str = _UNSET
     standby: bool = _UNSET
     _rank_and_world_size: tuple[int, int] | None = field(default=None, repr=False, kw_only=True)
-    _speaks_flags: bool | None = field(default=None, repr=False, kw_only=True)
+    # The settings came from flags, so hints name flags and not Python arguments.
+    _from_command_line: bool | None = field(default=None, repr=False, kw_only=True)
     # The values that nobody chose, which a flag or a variable may therefore replace.
     _unchosen: dict[str, Any] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        unchosen = {name: v for name, v in _FALLBACKS.items() if getattr(self, name) is _UNSET}
-        vars(self).update(unchosen, _unchosen=self._unchosen | unchosen)
-        self.uploader = choose("uploader", self.uploader, ("thread", "process")) or "thread"
-        if not isinstance(self.standby, bool):
-            raise ValueError(f"standby is {self.standby!r}; use True or False")
+        self._unchosen = dict(self._unchosen)
+        for name, fallback in _FALLBACKS.items():
+            if getattr(self, name) is _UNSET:
+                setattr(self, name, fallback)
+                self._unchosen[name] = fallback
         for name in _TEXT_FIELDS:
-            value = getattr(self, name)
-            setattr(self, name, None if value is None else str(value).strip() or None)
+            setattr(self, name, _text(getattr(self, name)))
         redact.remember(self.api_key)
-        if isinstance(self.resume, bool):
-            self.resume = "allow" if self.resume else "never"
+        self.uploader = choose("uploader", self.uploader, ("thread", "process")) or "thread"
         self.mode = choose("mode", self.mode, MODES)
-        self.resume = choose("resume", self.resume, _RESUME_POLICIES)
-        if str(self.rank).strip().isdecimal():
-            self.rank = int(str(self.rank))
-        else:
-            self.rank = choose("rank", self.rank, ("first", "last", "all"), " or a rank's number")
-        if not isinstance(self.close_timeout, int | float) or not 0 <= self.close_timeout <= 1e6:
-            raise ValueError(f"close_timeout is {self.close_timeout!r}; use 0 to 1e6 seconds")
+        self.resume = _resume_policy(self.resume)
+        self.rank = _rank(self.rank)
         self.tags = _strings("tags", self.tags)
         self.exclude = _strings("exclude", self.exclude)
-        self.axes = _names("axes", self.axes)
+        self.axes = _axes(self.axes)
         self.rename = _names("rename", self.rename)
-        for axis in (self.axes or {}).values():
-            if axis.startswith("_") or "*" in axis:
-                raise ValueError(f"axis {axis!r} must not start with '_' or hold '*'")
+        if not isinstance(self.standby, bool):
+            raise ValueError(f"standby is {self.standby!r}; use True or False")
+        timeout = self.close_timeout
+        if not isinstance(timeout, int | float) or not 0 <= timeout <= _MAX_CLOSE_TIMEOUT:
+            raise ValueError(f"close_timeout is {timeout!r}; use 0 to 1e6 seconds")
 
     @classmethod
     def default(cls, project: str, run_id: str | None = None) -> "WandBConfig":
+        """Return a config that names only a project, and perhaps a run."""
         return cls(project=project, run_id=run_id)
 
     @classmethod
@@ -121,105 +116,94 @@ class WandBConfig:
         """Read any Megatron fork's arguments. The last rank logs, unless `rank=` says otherwise."""
 
         def argument(name: str) -> Any:
-            return args.get(name) if isinstance(args, Mapping) else getattr(args, name, None)
+            if isinstance(args, Mapping):
+                return args.get(name)
+            return getattr(args, name, None)
 
-        values = {"config": args, "rank": "all" if argument("wandb_init_all_ranks") else "last"}
-        for setting, names in _ARGUMENT_NAMES.items():
+        values = {"config": args, "rank": "last"}
+        if argument("wandb_init_all_ranks"):
+            values["rank"] = "all"
+        for setting, names in _FORK_ARGUMENTS.items():
             given = [value for value in map(argument, names) if value not in (None, "")]
             if given:
                 values[setting] = given[0]
         if argument("wandb_logger") is False or argument("use_wandb") is False:
             values["mode"] = "disabled"
         if argument("rank") is not None and argument("world_size") is not None:
-            values["_rank_and_world_size"] = int(argument("rank")), int(argument("world_size"))
-        unchosen = {} if "rank" in overrides else {"rank": "last"}
-        return cls(**{**values, **overrides}, _unchosen=unchosen)
+            values["_rank_and_world_size"] = (int(argument("rank")), int(argument("world_size")))
+        unchosen = {}
+        if "rank" not in overrides:
+            unchosen["rank"] = "last"
+        return cls(**(values | overrides), _unchosen=unchosen)
+
+
+def chosen_settings(config: WandBConfig) -> dict[str, Any]:
+    """Return the fields that someone has set, even if they set them to the default."""
+    chosen = {}
+    for setting in dataclasses.fields(config):
+        value = getattr(config, setting.name)
+        is_fallback = setting.name in config._unchosen and value == config._unchosen[setting.name]
+        if value is not None and not is_fallback and setting.name != "_unchosen":
+            chosen[setting.name] = value
+    return chosen
 
 
 def choose(name: str, value: object, choices: Sequence[str], or_else: str = "") -> str | None:
-    """The choice that `value` spells, in any letter case; None if it is unset or blank."""
-    text = "" if value is None else str(value).strip().lower()
-    if text and text not in choices:
+    """Return the choice that `value` spells in any letter case, or None if it is unset or blank.
+
+    Raises ValueError for anything else. `or_else` ends that message's list of choices.
+    """
+    text = _text(value)
+    if text is None:
+        return None
+    if text.lower() not in choices:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(choices)}{or_else}")
-    return text or None
+    return text.lower()
 
 
-def set_defaults(defaults: WandBConfig) -> None:
-    """Give every later writer these settings, where it leaves its own unset."""
-    _defaults.update(chosen(defaults))
+def _text(value: object) -> str | None:
+    if value is None:
+        return None
+    return str(value).strip() or None
 
 
-def chosen(cfg: WandBConfig) -> dict[str, Any]:
-    unchosen = cfg._unchosen | {"_unchosen": cfg._unchosen}
-    given = {f.name: getattr(cfg, f.name) for f in dataclasses.fields(cfg)}
-    given = {name: value for name, value in given.items() if value is not None}
-    return {name: v for name, v in given.items() if name not in unchosen or v != unchosen[name]}
+def _resume_policy(value: str | bool | None) -> str | None:
+    if value is True:
+        return "allow"
+    if value is False:
+        return "never"
+    return choose("resume", value, RESUME_POLICIES)
 
 
-def with_defaults(cfg: WandBConfig) -> WandBConfig:
-    """A checked copy of `cfg`, filled in from `set_defaults` and then from the environment."""
-    given = _defaults | chosen(cfg)
-    for name, read in variables.READERS.items():
-        text = os.environ.get(variable := f"TBSHIM_{name.upper()}", "").strip()
-        try:
-            if text and name not in given:
-                given[name] = getattr(WandBConfig(**{name: read(text)}), name)
-        except ValueError as error:
-            raise ValueError(f"{variable} is {text!r}: {error}") from None
-    cfg = dataclasses.replace(cfg, **given)
-    # wandb reads these itself, and refuses a stray capital or newline.
-    for variable, choices in _CHOICE_VARIABLES.items():
-        _set_variable(variable, choose(variable, os.environ.get(variable), choices))
-    _set_variable("WANDB_API_KEY", os.environ.get("WANDB_API_KEY", "").strip())
-    mode = os.environ.get("WANDB_MODE")
-    cfg.mode = cfg.mode or {"dryrun": "offline", "run": "online", None: None}.get(mode, mode)
-    return cfg
-
-
-def run_settings(cfg: WandBConfig) -> dict[str, Any]:
-    """What the journal says of the run: `cfg`, and wandb's variables where that is unset."""
-    settings: dict[str, Any] = {"axes": cfg.axes, "exclude": cfg.exclude, "rename": cfg.rename}
-    for name, variable in _RUN_VARIABLES.items():
-        value = getattr(cfg, name) or os.environ.get(f"WANDB_{variable}")
-        settings[name] = value.split(",") if name == "tags" and isinstance(value, str) else value
-    for name in ("name", "notes"):
-        settings[name] = settings[name] and redact.scrub(str(settings[name]))
-    for name in BRANCHES:
-        settings[name] = os.environ.get(f"WANDB_{name.upper()}", "").strip()
-    if settings["resume_from"]:
-        settings["run_id"] = settings["run_id"] or settings["resume_from"].partition("?")[0]
-    return {name: value for name, value in settings.items() if value}
-
-
-def short_name(folder: PurePath) -> str:
-    """A folder's path, less the last parts that say nothing, such as `tensorboard`."""
-    parts = [part for part in folder.parts if part != "/"]
-    while parts and _GENERIC_NAME.fullmatch(parts[-1]):
-        parts.pop()
-    return "/".join(parts)
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if not value:
-        os.environ.pop(name, None)
-    elif value != os.environ[name]:
-        os.environ[name] = value
+def _rank(value: str | int | None) -> str | int | None:
+    if str(value).strip().isdecimal():
+        return int(str(value))
+    return choose("rank", value, ("first", "last", "all"), " or a rank's number")
 
 
 def _strings(name: str, values: Any) -> list[str] | None:
     if values is None:
         return None
-    values = list(values) if isinstance(values, list | tuple | set) else [values]
+    if not isinstance(values, list | tuple | set):
+        values = [values]
     if not all(isinstance(value, str) for value in values):
-        raise ValueError(f"{name} is {values!r}; use a string or a list of strings")
+        raise ValueError(f"{name} is {list(values)!r}; use a string or a list of strings")
     return list(values)
 
 
 def _names(name: str, mapping: Any) -> dict[str, str] | None:
     if mapping is None:
         return None
-    if not isinstance(mapping, Mapping) or not all(
-        isinstance(text, str) and text for pair in mapping.items() for text in pair
-    ):
-        raise ValueError(f"{name} is {mapping!r}; use a mapping from tags to names")
-    return dict(mapping)
+    if isinstance(mapping, Mapping):
+        texts = [*mapping.keys(), *mapping.values()]
+        if all(isinstance(text, str) and text for text in texts):
+            return dict(mapping)
+    raise ValueError(f"{name} is {mapping!r}; use a mapping from tags to names")
+
+
+def _axes(mapping: Any) -> dict[str, str] | None:
+    axes = _names("axes", mapping)
+    for axis in (axes or {}).values():
+        if axis.startswith("_") or "*" in axis:
+            raise ValueError(f"axis {axis!r} must not start with '_' or hold '*'")
+    return axes

@@ -1,40 +1,79 @@
-"""How many of a writer's points an output was offered, has delivered and has dropped."""
+"""Counts a writer's points for `stats()`: those offered to an output, delivered and dropped."""
 
+import enum
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class DropReason(enum.Enum):
+    """Why a point did not reach an output."""
+
+    QUEUE_FULL = enum.auto()
+    BAD_FILE_NAME = enum.auto()
+    REFUSED = enum.auto()  # its row was sent without it, so it also counts as sent
+
+
+class _Cause(NamedTuple):
+    counter: str
+    reason: DropReason
 
 
 @dataclass
-class Counts:
-    """Each field has one writing thread, and `stats()` may run in a signal handler: no locks."""
+class PointCounts:
+    """The points of one writer in one output.
 
-    origin: str = ""  # tells the losses of another process from ours
+    It has no lock, since `stats()` may run in a signal handler. Each field has one thread that
+    writes it, and readers copy a dictionary before they iterate over it.
+    """
+
+    counter: str = ""  # keeps the drops that the standby reports apart from the trainer's own
     offered: int = 0
-    sent: dict[str, int] = field(default_factory=dict)  # by stream; for W&B, as in its ledger
-    confirmed: dict[str, int] = field(default_factory=dict)  # when the run ended or resumed
-    healed: int = 0  # sent for earlier writers
-    _dropped: dict[tuple[str, str], int] = field(default_factory=dict)  # by origin and reason
+    sent: dict[str, int] = field(default_factory=dict)  # by stream
+    confirmed: dict[str, int] = field(default_factory=dict)  # by stream: known to have arrived
+    sent_for_others: int = 0  # points of earlier writers that the run lacked
+    _dropped: dict[_Cause, int] = field(default_factory=dict)
 
-    def drop(self, reason: str, points: int = 1) -> None:
-        """The one door for losses. "refused" is for a point whose row went on without it."""
-        self._dropped[self.origin, reason] = self._dropped.get((self.origin, reason), 0) + points
+    def add_sent(self, points: int, stream: str = "") -> None:
+        self.sent[stream] = self.sent.get(stream, 0) + points
 
-    def take_over(self, other: "Counts") -> "Counts":
+    def drop(self, reason: DropReason, points: int = 1) -> None:
+        """Count points as lost. Every loss is counted here."""
+        cause = _Cause(self.counter, reason)
+        self._dropped[cause] = self._dropped.get(cause, 0) + points
+
+    def update(self, other: "PointCounts") -> None:
+        """Take over the latest figures of another counter, such as the standby's."""
         self.sent.update(other.sent)
         self.confirmed.update(other.confirmed)
         self._dropped.update(other._dropped)
-        self.healed = other.healed or self.healed
-        return self
+        self.sent_for_others = other.sent_for_others or self.sent_for_others
 
     def stats(
-        self, state: str, waiting: int = 0, lost: int = 0, in_doubt: bool = False
-    ) -> dict[str, int | str]:
-        """`waiting` and `lost` calls were never offered. `in_doubt` trusts what was confirmed."""
-        sent = sum((self.confirmed if in_doubt else self.sent).copy().values())
-        losses = self._dropped.copy()
-        dropped = sum(losses.values())
-        delivered = max(0, sent - sum(n for (_, why), n in losses.items() if why == "refused"))
-        pending = max(0, self.offered - delivered - dropped) + waiting
+        self, state: str, queued: int = 0, lost: int = 0, only_confirmed: bool = False
+    ) -> dict[str, Any]:
+        """Return one output's part of `writer.stats()`.
+
+        `queued` and `lost` count calls that have not been offered to the output: those still in
+        the queue, and those that failed there. With `only_confirmed`, a point that was sent but
+        is not known to have arrived is not counted as delivered.
+        """
+        if only_confirmed:
+            sent = sum(self.confirmed.copy().values())
+        else:
+            sent = sum(self.sent.copy().values())
+        drops = self._dropped.copy()
+        dropped = sum(drops.values())
+        refused = sum(n for cause, n in drops.items() if cause.reason is DropReason.REFUSED)
+        delivered = max(0, sent - refused)
+        pending = max(0, self.offered - delivered - dropped) + queued
         if state == "failed":
-            pending, dropped = 0, dropped + pending
-        delivered, dropped = delivered + (0 if in_doubt else self.healed), dropped + lost
-        return {"state": state, "delivered": delivered, "pending": pending, "dropped": dropped}
+            dropped += pending
+            pending = 0
+        if not only_confirmed:
+            delivered += self.sent_for_others
+        return {
+            "state": state,
+            "delivered": delivered,
+            "pending": pending,
+            "dropped": dropped + lost,
+        }

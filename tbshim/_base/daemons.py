@@ -11,25 +11,37 @@ import threading
 import time
 from collections.abc import Callable
 
+# The most that this adds to a program's exit. A thread that runs Python code reacts at once.
 _UNWIND_SECONDS = 0.25
+# How soon the exception is raised again, in case a library has swallowed it.
 _RETRY_SECONDS = 0.01
 
 
 class Daemon(threading.Thread):
-    """`wake` interrupts the wait that `work` is in when it has nothing to do."""
+    """Runs `work`, and is stopped with SystemExit after the program's last exit handler.
+
+    `wake` must interrupt the wait that `work` is in when it has nothing to do.
+    """
 
     def __init__(self, name: str, work: Callable[[], None], wake: Callable[[], None]) -> None:
-        super().__init__(name=name, daemon=True)
-        self._work, self._wake = work, wake
+        super().__init__(name=f"tbshim {name}", daemon=True)
+        self._work = work
+        self._wake = wake
 
     def run(self) -> None:
         with contextlib.suppress(SystemExit):
             self._work()
 
     def interrupt(self) -> None:
+        """Raise SystemExit in the thread, the next time that it runs Python code."""
         thread_id = ctypes.c_ulong(self.ident or 0)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))
         self._wake()
+
+
+def on_our_thread(name: str = "") -> bool:
+    """Return whether this is a thread of tbshim's whose name starts with `name`."""
+    return threading.current_thread().name.startswith(f"tbshim {name}")
 
 
 def _unwind_all() -> None:
@@ -39,13 +51,16 @@ def _unwind_all() -> None:
         alive = [t for t in threading.enumerate() if isinstance(t, Daemon) and t.is_alive()]
         if not alive:
             return
-        for thread in alive:  # in every round, since a library may swallow the exception
+        for thread in alive:
             thread.interrupt()
         alive[0].join(_RETRY_SECONDS)
 
 
 class _AfterExitHandlers:
-    """atexit lets go of its handlers once the last has run, and any of them may log."""
+    """Unwinds our threads when atexit drops its handlers, which it does after the last has run.
+
+    An ordinary exit handler would be too early: a later one may still log.
+    """
 
     def __call__(self) -> None:
         pass

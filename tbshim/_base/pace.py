@@ -1,4 +1,4 @@
-"""Has a thread with much to do leave the GIL to training, every few milliseconds.
+"""Makes a thread with much to do leave the GIL to training, every few milliseconds.
 
 Otherwise training waits 5 ms for it each time that it lets go, which torch does in every operation.
 """
@@ -9,37 +9,46 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter, sleep
 from typing import TypeVar
 
-_WORK_SECONDS = _REST_SECONDS = 0.002
+# Less than Python's switch interval of 5 ms, and long beside the cost of a sleep.
+_WORK_SECONDS = 0.002
+# As long as the work, so that training has the GIL for at least half of the time.
+_REST_SECONDS = 0.002
 
 _Item = TypeVar("_Item")
 
 
-class _Pace(threading.local):
+class _ThreadState(threading.local):
+    """Whether this thread rests, and when it is next to."""
+
     may_rest: Callable[[], bool] | None = None
     rest_at = 0.0
 
 
-_pace = _Pace()
+_state = _ThreadState()
 
 
 @contextlib.contextmanager
 def resting_while(may_rest: Callable[[], bool]) -> Iterator[None]:
-    """Within this, the thread rests in its `paced` loops."""
-    _pace.may_rest, _pace.rest_at = may_rest, perf_counter() + _WORK_SECONDS
+    """Within this block, the thread rests in its `paced` loops whenever `may_rest` allows."""
+    _state.may_rest = may_rest
+    _state.rest_at = perf_counter() + _WORK_SECONDS
     try:
         yield
     finally:
-        _pace.may_rest = None
+        _state.may_rest = None
 
 
 def paced(items: Iterable[_Item]) -> Iterable[_Item]:
-    return _with_rests(items, _pace.may_rest) if _pace.may_rest else items
+    """Return the same items; inside `resting_while`, with rests between them."""
+    if _state.may_rest is None:
+        return items
+    return _with_rests(items)
 
 
-def _with_rests(items: Iterable[_Item], may_rest: Callable[[], bool]) -> Iterator[_Item]:
+def _with_rests(items: Iterable[_Item]) -> Iterator[_Item]:
     for item in items:
-        if perf_counter() > _pace.rest_at:
-            if may_rest():
+        if perf_counter() > _state.rest_at:
+            if _state.may_rest and _state.may_rest():
                 sleep(_REST_SECONDS)
-            _pace.rest_at = perf_counter() + _WORK_SECONDS
+            _state.rest_at = perf_counter() + _WORK_SECONDS
         yield item

@@ -1,89 +1,103 @@
-"""What travels from a call to the log folder, and from there to a row."""
+"""The data that travels from a call to the log folder, and from there to a row."""
 
 import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 INT64_LIMIT = 2**63
+# The limits of each queue. A million points take about 70 MB, and last a fast job for minutes.
 MAX_QUEUED_POINTS = 2**20
+# Room for some hundred large images, and little beside the memory of a trainer.
 MAX_QUEUED_BYTES = 256 * 2**20
 
 
-class Form(enum.Enum):
-    """What the value of a call is."""
+class CallKind(enum.Enum):
+    """What the value of a queued call is."""
 
     SCALAR = enum.auto()  # a Python number
     FLOAT_TENSOR = enum.auto()  # a Python number, written with torch's `new_style`
     DOUBLE_TENSOR = enum.auto()  # the same, with `double_precision`
     EVENT = enum.auto()  # an Event proto
     NEW_FILE = enum.auto()  # nothing: the folder starts another event file
-    NOTE = enum.auto()  # a Note
+    RECORD = enum.auto()  # a JournalRecord
     TASK = enum.auto()  # a function to run once the calls before it are recorded
 
 
-SCALAR_FORMS = (Form.SCALAR, Form.FLOAT_TENSOR, Form.DOUBLE_TENSOR)
+SCALAR_KINDS = (CallKind.SCALAR, CallKind.FLOAT_TENSOR, CallKind.DOUBLE_TENSOR)
 
 
-class Batch(NamedTuple):
-    """Neighbouring calls of one form, as columns."""
+class Calls(NamedTuple):
+    """Neighbouring calls of one kind, as columns of equal length."""
 
-    form: Form
-    folder: str  # below the log folder
+    kind: CallKind
+    subfolder: str  # of the log folder; "" for the log folder itself
     tags: list[str]
     values: list[Any]
     steps: list[int]
     walltimes: list[float]
 
 
-class Note(NamedTuple):
-    """What an event file cannot hold. docs/formats.md lists the topics."""
+class JournalRecord(NamedTuple):
+    """Something that an event file cannot hold. docs/formats.md lists the topics."""
 
     topic: str
     data: dict[str, Any]
 
 
 class Media(NamedTuple):
-    """What a W&B object is built from, when its row is sent."""
+    """The data for a W&B image, histogram or table, which is built when its row is sent."""
 
     kind: str
-    parts: tuple[Any, ...]
-    size: int
+    parts: tuple[Any, ...]  # the arguments of that kind's builder in `_wandb/media.py`
+    size: int  # in bytes
+
+
+class Point(NamedTuple):
+    """One value of an event: a number, a text, Media, or a dict of hyperparameters."""
+
+    tag: str
+    value: Any
 
 
 @dataclass(slots=True, eq=False)
-class Piece:
-    """The positions `start` to `end` of a stream: a note, or points as columns."""
+class Batch:
+    """The positions `start` up to `end` of a stream: one journal record, or points as columns."""
 
     stream: str
     start: int
     end: int
-    time: float
-    note: Note | None = None
+    time: float  # when it was recorded; the batches of several streams are merged by it
+    record: JournalRecord | None = None
     tags: list[str] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)
     walltimes: list[float] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)  # the position after each point's event
-    size: int = 0  # bytes of media
-    file_bytes: int = 0  # read for it from event files
-    is_stored: bool = False  # in the log folder
+    media_bytes: int = 0
+    file_bytes: int = 0  # how much of an event file it stands for; 0 if it comes from memory
+    is_on_disk: bool = False
 
-    def add_event(self, points: list[tuple[str, Any]], event: Any, end: int) -> None:
+    def add_event(self, points: list[Point], event: Any, end: int) -> None:
+        """Extend the batch up to position `end`, with the points of one event."""
         for tag, value in points:
             self.tags.append(tag)
             self.values.append(value)
             self.steps.append(event.step)
             self.walltimes.append(event.wall_time)
             self.ends.append(end)
-            self.size += value.size if type(value) is Media else 0
+            if type(value) is Media:
+                self.media_bytes += value.size
         self.end = end
 
 
 def scalars_folder(main_tag: str, key: str) -> str:
-    """Where torch's `add_scalars` writes a key."""
+    """Return the sub-folder in which torch's `add_scalars` writes a key."""
     return f"{main_tag.replace('/', '_')}_{key}"
 
 
-def series_name(folder: str, tag: str) -> str:
-    """`main/key` for a tag in a folder of `add_scalars`."""
-    return f"{tag}/{folder[len(tag) + 1 :]}" if folder else tag
+def series_name(subfolder: str, tag: str) -> str:
+    """Return `main/key` for a tag in a sub-folder of `add_scalars`, else the tag."""
+    if not subfolder:
+        return tag
+    key = subfolder[len(tag) + 1 :]
+    return f"{tag}/{key}"

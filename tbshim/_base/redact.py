@@ -15,17 +15,21 @@ _VOCABULARY_TOKEN = re.compile(
 _NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]{1,64})["']?\s*[:=]\s*["']?(?=([^\s"',;&)}]+))""")
 # Scrubbing a shorter value would mangle innocent text.
 _MIN_SCRUBBED_LENGTH = 8
+# A tag like "next token" may well hold a word. Real keys are longer than words.
+_MIN_KEY_LENGTH = 20
 
 _known: set[str] = set()
 
 
 def remember(secret: str | None) -> None:
-    if secret and len(secret := secret.strip()) >= _MIN_SCRUBBED_LENGTH:
+    """Scrub this value from every text from now on."""
+    secret = (secret or "").strip()
+    if len(secret) >= _MIN_SCRUBBED_LENGTH:
         _known.add(secret)
 
 
 def is_secret(name: str, value: object) -> bool:
-    """Whether a setting is plainly a secret; if so, its value is scrubbed from now on."""
+    """Return whether a setting is plainly a secret; if so, its value is scrubbed from now on."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name.strip()).lower()
     if not _SECRET_NAME.search(name) or value in (None, "", "None") or isinstance(value, bool):
         return False
@@ -38,7 +42,7 @@ def is_secret(name: str, value: object) -> bool:
 
 
 def in_command_line(argv: Sequence[str]) -> bool:
-    """Whether a command line holds a secret, as `--flag value`, `name=value` or a known one."""
+    """Return whether a command line has a secret: `--flag value`, `name=value`, a known one."""
     flagged = [
         is_secret(flag, value)
         for flag, value in itertools.pairwise(argv)
@@ -56,11 +60,14 @@ def learn_from(text: str) -> None:
 
 
 def logged_text(tag: str, text: str) -> str:
-    # A tag like "next token" may well hold a word; a real key is long and unbroken.
-    return REDACTED if len(text) >= 20 and " " not in text and is_secret(tag, text) else scrub(text)
+    """Return the text of an `add_text` call as W&B may have it."""
+    if len(text) >= _MIN_KEY_LENGTH and " " not in text and is_secret(tag, text):
+        return REDACTED
+    return scrub(text)
 
 
 def scrub(text: str) -> str:
+    """Return the text with every known secret replaced."""
     for secret in tuple(_known):
         text = text.replace(secret, REDACTED)
     return text

@@ -1,4 +1,7 @@
-"""Reads settings as a job script spells them, in TBSHIM_* variables and in flags."""
+"""Reads settings as a job script spells them, in TBSHIM_* variables and in flags.
+
+Each function raises ValueError for a text that it cannot read.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,39 +13,45 @@ MEGATRON_AXES: Mapping[str, str] = {
     "steps-vs-samples/y=steps,x=samples": "samples",
     "steps-vs-tokens/y=steps,x=tokens": "tokens",
 }
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
-_SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
+ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
 
 
 def items(text: str) -> list[str]:
+    """Read `a, b`."""
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def pairs(text: str, shape: str = "OLD=NEW") -> dict[str, str]:
+    """Read `a=b, c=d`. `shape` is how an error describes a pair."""
     found = {}
     for item in items(text):
-        left, _, right = map(str.strip, item.rpartition("="))
-        if not (left and right):
+        left, _, right = item.rpartition("=")
+        if not (left.strip() and right.strip()):
             raise ValueError(f"{item!r} is not {shape}")
-        found[left] = right
+        found[left.strip()] = right.strip()
     return found
 
 
 def axes(text: str) -> dict[str, str]:
+    """Read `megatron, GLOB=AXIS`."""
     found: dict[str, str] = {}
     for item in items(text):
-        found |= (
-            MEGATRON_AXES if item.lower() == "megatron" else pairs(item, "megatron or GLOB=AXIS")
-        )
+        if item.lower() == "megatron":
+            found.update(MEGATRON_AXES)
+        else:
+            found.update(pairs(item, "megatron or GLOB=AXIS"))
     return found
 
 
 def switch(text: str) -> bool:
-    if text.lower() not in _SWITCH:
+    """Read `1`, `off` and their like."""
+    if text.lower() not in (*ON, *_OFF):
         raise ValueError("use true or false")
-    return _SWITCH[text.lower()]
+    return text.lower() in ON
 
 
+# By setting. Its variable is the name in capitals, after TBSHIM_.
 READERS: dict[str, Callable[[str], Any]] = {
     "axes": axes,
     "exclude": items,

@@ -8,22 +8,30 @@ from datetime import datetime
 from typing import Any
 
 from tbshim._base import variables
-from tbshim._base.config import MODES
+from tbshim._base.config import MODES, WandBConfig
+from tbshim._base.version import VERSION
 
 _SECONDS_IN = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        print(f"tbshim {version('tbshim')}")
-        parser.exit()
+_SETTINGS = (
+    "project",
+    "entity",
+    "name",
+    "mode",
+    "group",
+    "tags",
+    "axes",
+    "exclude",
+    "rename",
+    "rank",
+    "close_timeout",
+    "uploader",
+    "standby",
+)
 
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="tbshim", description="TensorBoard logs, in W&B too.")
-    top.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    top.add_argument("--version", action="version", version=f"tbshim {VERSION}")
     commands = top.add_subparsers(dest="command", required=True)
 
     run = commands.add_parser("run", allow_abbrev=False, help="run a program with tbshim's writer")
@@ -47,6 +55,22 @@ def parser() -> argparse.ArgumentParser:
     status.add_argument("--verify", action="store_true", help="look for each point on the server")
     status.add_argument("--json", action="store_true", help="print JSON")
     return top
+
+
+def config_from(options: argparse.Namespace) -> WandBConfig:
+    """Return the settings that the flags give. Raises ValueError, which names the flag."""
+    given: dict[str, Any] = {name: getattr(options, name, None) for name in _SETTINGS}
+    given["axes"] = dict(given["axes"] or ())
+    if getattr(options, "megatron_axes", False):
+        given["axes"].update(variables.MEGATRON_AXES)
+    given["rename"] = dict(given["rename"] or ())
+    given = {name: value for name, value in given.items() if value not in (None, [], {})}
+    for name, value in given.items():
+        try:
+            WandBConfig(**{name: value})
+        except ValueError as error:
+            raise ValueError(f"argument --{name.replace('_', '-')}: {error}") from None
+    return WandBConfig(**given, _from_command_line=True)
 
 
 def _add_settings(command: argparse.ArgumentParser) -> None:
@@ -77,21 +101,23 @@ def _add_folder(command: argparse.ArgumentParser) -> None:
 
 
 def _list(read: Callable[[str], Any], item: str = "TAG") -> dict[str, Any]:
-    """A list with commas, in a flag that may be repeated."""
+    """Return the arguments of a flag that takes a list with commas, and may be repeated."""
 
     def checked(text: str) -> list[Any]:
         try:
             values = read(text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
-        return list(values.items() if isinstance(values, dict) else values)
+        if isinstance(values, dict):
+            return list(values.items())
+        return list(values)
 
     return {"type": checked, "action": "extend", "default": [], "metavar": f"{item},..."}
 
 
 def _moment(text: str) -> float:
-    if age := re.fullmatch(r"(\d+(?:\.\d+)?) *([mhdw])", text.strip().lower()):
-        return time.time() - float(age[1]) * _SECONDS_IN[age[2]]
+    if age := re.fullmatch(r"(?P<count>\d+(\.\d+)?) *(?P<unit>[mhdw])", text.strip().lower()):
+        return time.time() - float(age["count"]) * _SECONDS_IN[age["unit"]]
     try:
         return datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00")).timestamp()
     except ValueError:

@@ -1,52 +1,84 @@
-"""What the standby does once its trainer has died."""
+"""What the standby does once its trainer has died: it uploads the rest, and ends the runs."""
 
 import contextlib
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
-from tbshim._base.guard import Reporter
-from tbshim._base.orders import Order
-from tbshim._commands.job import FOLDER_ERRORS, Job, Terms, terms_for
-from tbshim._commands.survey import Folder, folder_at, survey
-from tbshim._replica import registry, turns
-
-
-def rescue(orders: dict[str, Order]) -> None:
-    """Follow the runs of a dead trainer's writers, unless a restart or a sync has got there."""
-    folders = {writer: list(_adopted(Path(order.folder))) for writer, order in orders.items()}
-    jobs: list[Job] = []
-    for writer, order in orders.items():
-        os.environ.update(order.environment)
-        terms = terms_for(order.cfg, Reporter(), order.options)
-        terms.waits_out_outages = True
-        for folder in folders[writer]:
-            with contextlib.suppress(*FOLDER_ERRORS):
-                jobs += _open_runs_of(writer, folder, terms)
-    with ThreadPoolExecutor(len(jobs) or 1) as pool:
-        pool.map(Job.send_and_finish, jobs)
-    for order in orders.values():
-        turns.store_leftovers(Path(order.folder))
+from tbshim._commands.run_upload import Outcome, RunUpload, UploadPlan, WandbAccess
+from tbshim._commands.standby_log import StandbyReporter
+from tbshim._commands.survey import FOLDER_ERRORS, RunFolder, run_folder_at, survey
+from tbshim._folder import formats
+from tbshim._folder.locations import open_folder
+from tbshim._upload import acquire
+from tbshim._upload.registry import registry_for
+from tbshim._upload.standby_messages import WriterInfo
+from tbshim._upload.uploader import StopSignals
 
 
-def _adopted(root: Path) -> Iterator[Folder]:
-    """A writer's folder, and any other that keeps its run; with every stream given to its run."""
-    folders = {root: folder_at(root, root, [])} | {folder.path: folder for folder in survey(root)}
-    for path, folder in folders.items():
-        if path == root or folder.guests or root not in path.parents:
-            with contextlib.suppress(*FOLDER_ERRORS):
-                with registry.editing(registry.state_folder(str(path))) as runs:
-                    folder.adopt(runs)
-                yield folder
+class _Rescue(NamedTuple):
+    upload: RunUpload
+    outcome: Outcome
 
 
-def _open_runs_of(writer_id: str, folder: Folder, terms: Terms) -> Iterator[Job]:
-    with registry.editing(state := registry.state_folder(str(folder.path))) as runs:
-        for run in runs:
-            if any(os.path.basename(owner).startswith(writer_id) for owner in run.owners):
-                with (job := Job(folder, terms.reporter)).failing_alone():
-                    job.prepare(state, run, terms)
-                    if not job.has_nothing_to_do(state, run):
-                        job.open(state, run)
-                        yield job
+def rescue(writers: dict[str, WriterInfo]) -> None:
+    """Finish the runs of these writers, unless a restart or a sync has got there first."""
+    # All streams are given their runs first, since two writers may share one.
+    folders = {writer_id: _folders_of(info) for writer_id, info in writers.items()}
+    plan = UploadPlan(StopSignals(), wait_out_outages=True)
+    plan.signals.shutdown.set()
+    rescues: list[_Rescue] = []
+    for writer_id, info in writers.items():
+        reporter = StandbyReporter(info)
+        reporter.debug(f"the trainer has died, and writer {writer_id} was not closed")
+        os.environ.update(info.environment)
+        access = WandbAccess.open(info.config, reporter, info.client_options)
+        for run_folder in folders[writer_id]:
+            with Outcome(run_folder, reporter).catching_errors():
+                rescues += _open_runs(writer_id, run_folder, access, plan, reporter)
+    with ThreadPoolExecutor(len(rescues) or 1) as pool:
+        list(pool.map(_finish, rescues))
+    for info in writers.values():
+        acquire.upload_leftovers(open_folder(info.folder))
+
+
+def _folders_of(info: WriterInfo) -> list[RunFolder]:
+    """Return a writer's folder and any other that keeps its run, with all streams assigned."""
+    root = open_folder(info.folder)
+    found = {root.path: run_folder_at(root.path, root.path, [])}  # even without event files
+    for run_folder in survey(root):
+        is_below = root.path in run_folder.folder.path.parents
+        if run_folder.streams_elsewhere or not is_below:
+            found[run_folder.folder.path] = run_folder
+    for run_folder in found.values():
+        # An error is reported when the folder is opened again.
+        with contextlib.suppress(*FOLDER_ERRORS), registry_for(run_folder.folder).editing() as runs:
+            run_folder.assign_streams(runs)
+    return list(found.values())
+
+
+def _open_runs(
+    writer_id: str,
+    run_folder: RunFolder,
+    access: WandbAccess,
+    plan: UploadPlan,
+    reporter: StandbyReporter,
+) -> list[_Rescue]:
+    rescues = []
+    registry = registry_for(run_folder.folder)
+    with registry.editing() as runs:
+        for record in runs:
+            if writer_id not in map(formats.writer_of_stream, record.streams.active):
+                continue
+            outcome = Outcome(run_folder, reporter)
+            upload = RunUpload(outcome, registry, access, plan)
+            with outcome.catching_errors():
+                if upload.is_needed(record):
+                    upload.open(record)
+                    rescues.append(_Rescue(upload, outcome))
+    return rescues
+
+
+def _finish(rescue: _Rescue) -> None:
+    with rescue.outcome.catching_errors():
+        rescue.upload.finish()

@@ -1,21 +1,34 @@
-"""Finds the runs below a folder, and gives each of them its streams."""
+"""Finds the run folders that a command is to work on, and gives each of their streams a run."""
 
 import contextlib
 import os
+from argparse import Namespace
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tbshim._base.config import MODES, short_name
-from tbshim._events.encoder import owner_of
-from tbshim._events.folders import find_runs, first_tags
-from tbshim._events.journal import NewerFormat, streams_in
-from tbshim._replica import registry
-from tbshim._replica.claims import Adoption
-from tbshim._replica.identity import COPY_SLOT, MAIN_SLOT, Identity, known_streams, new_run_id
-from tbshim._replica.registry import UnreadableRegistry
-from tbshim._replica.routes import matches
+from tbshim._base.config import MODES
+from tbshim._base.settings import default_run_name, short_name
+from tbshim._folder import formats
+from tbshim._folder.discovery import event_files_of, find_run_folders, first_tags
+from tbshim._folder.encoder import stream_of_file
+from tbshim._folder.locations import open_folder
+from tbshim._folder.log_folder import LogFolder
+from tbshim._upload.client import UploadStopped
+from tbshim._upload.registry import Registry, UnreadableRegistry
+from tbshim._upload.run_choice import assign_new_streams, assign_stream
+from tbshim._upload.run_record import (
+    COPY_KEY,
+    RunAddress,
+    RunRecord,
+    assigned_streams,
+    new_run_id,
+)
+from tbshim._upload.tag_mapping import matches
+
+# What can go wrong with one folder, without harm to the others.
+FOLDER_ERRORS = (UploadStopped, OSError, ValueError, UnreadableRegistry, formats.NewerFormat)
 
 
 @dataclass
@@ -26,79 +39,126 @@ class Selection:
     exclude: list[str] = field(default_factory=list)
     since: float | None = None
 
-    def takes(self, root: Path, path: Path, files: list[str]) -> bool:
-        name = path.relative_to(root) if path != root else Path(root.name)
-        names = [str(part) for part in (name, *name.parents[:-1])]
+    @classmethod
+    def from_options(cls, options: Namespace) -> "Selection":
+        return cls(options.include, options.exclude_runs, options.since)
+
+    def takes(self, root: Path, path: Path, event_files: list[str]) -> bool:
+        relative = path.relative_to(root)
+        if path == root:
+            relative = Path(root.name)
+        names = [str(name) for name in (relative, *relative.parents[:-1])]
 
         def is_among(globs: list[str]) -> bool:
-            return any(matches(n, os.path.normpath(glob)) for n in names for glob in globs)
+            return any(matches(name, os.path.normpath(glob)) for name in names for glob in globs)
 
         if is_among(self.exclude) or (self.include and not is_among(self.include)):
             return False
-        return self.since is None or max((path / f).stat().st_mtime for f in files) >= self.since
+        if self.since is None:
+            return True
+        return any((path / file).stat().st_mtime >= self.since for file in event_files)
+
+    def describe_nothing_in(self, logdir: str) -> str:
+        """Return the message for a command that has found no folder."""
+        message = f"there are no event files under {logdir}"
+        if self != Selection():
+            message += " that --include, --exclude-runs and --since let pass"
+        return message
 
 
 @dataclass
-class Folder:
-    path: Path
-    name: str
-    group: str | None
-    files: list[str]  # its event files
-    guests: dict[str, dict[str, Any]] = field(default_factory=dict)  # other folders' streams
-    live_modes: Collection[str | None] = ("disabled",)  # of the live streams to adopt
-    is_guest: bool = False  # it has streams whose run another folder keeps
-    awaits_writers: bool = False  # it has live streams, which their writers are about to claim
+class RunFolder:
+    """A log folder that a survey has found."""
 
-    def adopt(self, runs: list[Identity]) -> None:
-        """Give each stream of tbshim's the run that its writer would have had."""
-        self.awaits_writers = bool(Adoption(self.path, runs, self.live_modes).left_to_writers)
-        for owner, settings in self.guests.items():
-            if not any(owner in (*run.owners, *run.retired) for run in runs):
-                registry.enrol(runs, owner, settings)
+    folder: LogFolder
+    name: str  # for a run that has none yet
+    group: str | None  # likewise
+    event_files: list[str]
+    # A live stream is left to its writer, unless its mode is among these.
+    live_modes: Collection[str | None] = ("disabled",)
+    # The settings of streams that are written elsewhere and belong to a run of this folder.
+    streams_elsewhere: dict[str, dict[str, Any]] = field(default_factory=dict)
+    feeds_another_folder: bool = False  # the reverse: it has streams whose run is kept elsewhere
+    has_live_writer_without_run: bool = False
 
-    def targets(
-        self, runs: list[Identity], project: str | None = None, entity: str | None = None
-    ) -> list[Identity]:
-        """The runs to sync. The folder's main one takes the event files that have no journal."""
-        self.adopt(runs)
-        known = known_streams(runs)
-        accounted = {*streams_in(self.path), *known}
-        bare = [file for file in self.files if owner_of(file) not in accounted]
-        loose = [owner_of(file) for file in bare if first_tags(self.path / file)]
-        matching = [run for run in reversed(runs) if run.belongs_to(project, entity)]
-        targets = [run for run in matching if run.seat != COPY_SLOT] or matching[:1]
-        if not targets and (runs or loose):
-            targets = [Identity(new_run_id(), COPY_SLOT if runs else MAIN_SLOT, project, entity)]
-            runs += targets
-        targets.sort(key=lambda run: run.seat != MAIN_SLOT)
-        for main in targets[:1]:
-            more = [*known, *loose] if main.seat == COPY_SLOT else loose
-            main.owners = list(dict.fromkeys([*main.owners, *more]))
-        return [run for run in targets if run.owners]
+    def assign_streams(self, runs: list[RunRecord]) -> None:
+        """Give each stream that has a journal and no run the one that its writer would have had."""
+        rest = assign_new_streams(self.folder, runs, self.live_modes)
+        self.has_live_writer_without_run = bool(rest.live)
+        for stream, settings in self.streams_elsewhere.items():
+            if not any(stream in run.streams for run in runs):
+                assign_stream(runs, stream, settings)
+
+    def runs_to_sync(
+        self, runs: list[RunRecord], project: str | None = None, entity: str | None = None
+    ) -> list[RunRecord]:
+        """Return the runs that the folder has in a project, after adding what `runs` lacks.
+
+        The first takes the event files that have no journal. If the folder has runs only in other
+        projects, it gets one that is a copy of them all.
+        """
+        self.assign_streams(runs)
+        assigned = assigned_streams(runs)
+        without_journal = self._streams_without_journal(assigned)
+        matching = [run for run in reversed(runs) if run.address.is_in(project, entity)]
+        chosen = [run for run in matching if run.key != COPY_KEY] or matching[:1]
+        if not chosen and (runs or without_journal):
+            run = RunRecord(new_run_id(), address=RunAddress(project, entity))
+            if runs:
+                run.key = COPY_KEY
+            runs.append(run)
+            chosen = [run]
+        chosen.sort(key=lambda run: not run.is_main)
+        if chosen:
+            if chosen[0].key == COPY_KEY:
+                chosen[0].streams.add(assigned)
+            chosen[0].streams.add(without_journal)
+        return [run for run in chosen if run.streams.active]
+
+    def _streams_without_journal(self, assigned: list[str]) -> list[str]:
+        """Return those that have no run yet, unless they hold no summary at all."""
+        known = {*formats.streams_in(self.folder.path), *assigned}
+        files = [file for file in self.event_files if stream_of_file(file) not in known]
+        return [stream_of_file(file) for file in files if first_tags(self.folder.path / file)]
+
+
+def open_root(logdir: str) -> LogFolder:
+    """Return the folder that a command was given."""
+    return open_folder(open_folder(logdir).path.resolve())
 
 
 def survey(
-    root: Path, selection: Selection | None = None, only_looks: bool = False
-) -> list[Folder]:
-    """The run folders, and those that keep a run in which one of them took part."""
-    found = find_runs(root).items()
-    taken = ((p, files) for p, files in found if not selection or selection.takes(root, p, files))
-    folders = {path: folder_at(path, root, files) for path, files in taken}
-    for folder in list(folders.values()):
-        folder.live_modes = (None, *MODES) if only_looks else folder.live_modes
-        with contextlib.suppress(OSError, UnreadableRegistry, NewerFormat):  # said later
-            adoption = Adoption(folder.path, registry.read_runs(folder.path), folder.live_modes)
-            for guest in adoption.guests:
-                home, folder.is_guest = adoption.homes[guest.setup.settings["run_id"]], True
-                if home not in folders:
-                    folders[home] = folder_at(home, root, find_runs(home).get(home, []))
-                owner = os.path.relpath(folder.path / guest.stream, home)
-                folders[home].guests[owner] = guest.setup.settings
-    return list(folders.values())
+    root: LogFolder, selection: Selection | None = None, with_live_streams: bool = False
+) -> list[RunFolder]:
+    """Return the run folders below a root, and any other that keeps a run which they feed."""
+    selection = selection or Selection()
+    found: dict[Path, RunFolder] = {}
+    for path, event_files in find_run_folders(root.path).items():
+        if selection.takes(root.path, path, event_files):
+            found[path] = run_folder_at(path, root.path, event_files)
+    for run_folder in list(found.values()):
+        if with_live_streams:
+            run_folder.live_modes = (None, *MODES)
+        with contextlib.suppress(*FOLDER_ERRORS):  # reported when the folder is worked on
+            _link_to_other_folders(run_folder, root.path, found)
+    return list(found.values())
 
 
-def folder_at(path: Path, root: Path, files: list[str]) -> Folder:
-    """It is named as TensorBoard names it, and grouped by the folder above."""
-    below = short_name(path.relative_to(root)) if root in path.parents else ""
-    name = below or os.path.basename(short_name(path))
-    return Folder(path, name or "run", os.path.dirname(below) or None, files)
+def run_folder_at(path: Path, root: Path, event_files: list[str]) -> RunFolder:
+    """The run is named as TensorBoard names it, and grouped by the folder above."""
+    below_root = ""
+    if root in path.parents:
+        below_root = short_name(path.relative_to(root))
+    name = below_root or default_run_name(path)
+    return RunFolder(open_folder(path), name, os.path.dirname(below_root) or None, event_files)
+
+
+def _link_to_other_folders(source: RunFolder, root: Path, found: dict[Path, RunFolder]) -> None:
+    rest = assign_new_streams(source.folder, Registry(source.folder).read(), source.live_modes)
+    for stream in rest.of_other_folders:
+        source.feeds_another_folder = True
+        home = rest.folder_of_run[stream.spec.settings["run_id"]]
+        if home not in found:
+            found[home] = run_folder_at(home, root, event_files_of(home))
+        path_from_home = os.path.relpath(source.folder.path / stream.name, home)
+        found[home].streams_elsewhere[path_from_home] = stream.spec.settings

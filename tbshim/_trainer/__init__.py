@@ -1,1 +1,1 @@
-"""The training process: the writer, and its threads."""
+"""The training process: the writers, their queue, and their end of the standby."""

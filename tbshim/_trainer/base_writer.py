@@ -11,22 +11,25 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary as summaries
 
 from tbshim._base import redact
-from tbshim._base.config import WandBConfig, choose, with_defaults
-from tbshim._base.guard import Reporter, try_catch_guard
+from tbshim._base.config import WandBConfig, choose
+from tbshim._base.guard import try_catch_guard
 from tbshim._base.plain import plain_config
-from tbshim._base.records import SCALAR_FORMS, Form, Note
+from tbshim._base.records import SCALAR_KINDS, CallKind, JournalRecord
+from tbshim._base.reporter import Reporter
+from tbshim._base.settings import with_defaults
 from tbshim._trainer import process
-from tbshim._trainer.dispatch import Kind
+from tbshim._trainer.dispatch import CallInfo
 from tbshim._trainer.file_writer import QueueingFileWriter
 from tbshim._trainer.opening import logs_on_this_rank
 from tbshim._trainer.session import Session
 from tbshim._trainer.stats import DISABLED
-from tbshim._trainer.tensors import as_number, as_step, mean_of
+from tbshim._trainer.tensors import as_number, as_step, mean_of, walltime_or_now
+from tbshim._trainer.writer_queue import FastPath
 
 _Value = TypeVar("_Value")
 
 
-class _Hold:
+class _Handle:
     """Lives as long as the program has a writer, a view of it or its file writer."""
 
 
@@ -34,16 +37,21 @@ class _Shadowable(Generic[_Value]):
     """A property whose name a subclass may use for an attribute of its own."""
 
     def __init__(self, read: Callable[[Any], _Value]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
+        self._read = read
+        self.__doc__ = read.__doc__
 
     def __get__(self, writer: Any, _: Any = None) -> _Value:
-        return cast(_Value, self) if writer is None else self._read(writer)
+        if writer is None:
+            return cast(_Value, self)
+        return self._read(writer)
 
 
 class BaseWriter:
-    """Programs subclass their writer, so every private name here carries our own."""
+    """The methods that both of our writers have. Programs subclass their writer, so every private
+    name here starts with `_tbshim`.
+    """
 
-    _tbshim_sink_class: ClassVar[type[QueueingFileWriter]] = QueueingFileWriter
+    _tbshim_file_writer_class: ClassVar[type[QueueingFileWriter]] = QueueingFileWriter
     _tbshim_pickled: ClassVar[tuple[str, ...]]
     log_dir: Any
     purge_step: Any
@@ -56,34 +64,37 @@ class BaseWriter:
 
         Without a step, it is the latest one logged, or the next when a key comes again.
         """
-        if not (session := self._tbshim_logs()):
+        if not (session := self._tbshim_active_session()):
             return
-        step = None if step is None else as_step(step)
-        kind = Kind(session.recorder, Form.SCALAR, to_wandb=self._tbshim_to_wandb)
-        for tag, value in sorted(_flatten(mapping), key=lambda item: isinstance(item[1], str)):
-            self._tbshim_log(tag, value, step, kind, session)
+        if step is not None:
+            step = as_step(step)
+        info = CallInfo(session.recorder, CallKind.SCALAR, to_wandb=self._tbshim_to_wandb)
+        # Numbers go first, so that the texts beside them are not taken for arguments.
+        for tag, value in sorted(_flatten(mapping), key=_is_text):
+            self._tbshim_log(tag, value, step, info, session)
 
     @try_catch_guard
     def update_summary(self, mapping: Mapping[str, Any]) -> None:
         """Set values in the W&B run's summary."""
-        if self._tbshim_logs():
+        if self._tbshim_active_session():
             values = plain_config(dict(_flatten(mapping)), self._tbshim_reporter)
-            self._tbshim_note("summary", {"values": values})
+            self._tbshim_record("summary", {"values": values})
 
     @try_catch_guard
     def alert(self, title: str, text: str, level: str = "warn") -> None:
         """Send a W&B alert. `level` is info, warn or error."""
-        if self._tbshim_logs():
+        if self._tbshim_active_session():
             chosen = choose("level", level, ("info", "warn", "warning", "error")) or "warn"
-            title, text = (redact.scrub(checked(str(part))) for part in (title, text))
+            title = redact.scrub(checked(str(title)))
+            text = redact.scrub(checked(str(text)))
             level = chosen.removesuffix("ing").upper()
-            self._tbshim_note("alert", {"title": title, "text": text, "level": level})
+            self._tbshim_record("alert", {"title": title, "text": text, "level": level})
 
     @try_catch_guard
     def flush_all(self) -> None:
         """Send the open W&B rows, without waiting."""
         if self._tbshim_session:
-            self._tbshim_session.send_rows()
+            self._tbshim_session.send_open_rows()
 
     @try_catch_guard
     def flush(self) -> None:
@@ -115,14 +126,18 @@ class BaseWriter:
     @_Shadowable
     def run(self) -> Any:
         """The W&B run, or None if it has not started within 30 seconds or there is none."""
-        share = self._tbshim_session and self._tbshim_session.started_share(needs_run_object=True)
-        return share.run if share else None
+        session = self._tbshim_session
+        if session and (live_run := session.started_run(needs_run_object=True)):
+            return live_run.run
+        return None
 
     @_Shadowable
     def url(self) -> str | None:
         """The run's page, or None if there is none; it waits as `run` does."""
-        share = self._tbshim_session and self._tbshim_session.started_share(needs_run_object=False)
-        return share.url if share else None
+        session = self._tbshim_session
+        if session and (live_run := session.started_run(needs_run_object=False)):
+            return live_run.url
+        return None
 
     @functools.cached_property
     def tb_writer(self) -> Any:
@@ -147,10 +162,12 @@ class BaseWriter:
         return {name: getattr(self, name) for name in self._tbshim_pickled} | {"_is_copy": is_copy}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            state, cfg=WandBConfig(), _tbshim_session=None, _tbshim_reporter=Reporter()
-        )
-        self._tbshim_is_copy, self._tbshim_hold = vars(self).pop("_is_copy"), _Hold()
+        vars(self).update(state)
+        self.cfg = WandBConfig()
+        self._tbshim_session: Session | None = None
+        self._tbshim_reporter = Reporter()
+        self._tbshim_is_copy = vars(self).pop("_is_copy")
+        self._tbshim_handle = _Handle()
         self._tbshim_bind(to_wandb=True)
 
     def __deepcopy__(self, memo: object) -> Any:
@@ -160,21 +177,24 @@ class BaseWriter:
         return self
 
     def _tbshim_configure(self, log_dir: Any, config: WandBConfig | None) -> WandBConfig:
-        """Call before the library's constructor, which may choose `log_dir`."""
+        """Return the complete settings. Call it before the library's constructor."""
         if isinstance(log_dir, WandBConfig):
-            log_dir, config = None, log_dir
+            config = log_dir
+            log_dir = None
         if not isinstance(config, WandBConfig | None):
             raise TypeError("config must be a WandBConfig; give yours as WandBConfig(config=...)")
         process.has_built_a_writer.set()
-        settings = with_defaults(config := config or WandBConfig())
+        config = config or WandBConfig()
+        settings = with_defaults(config)
         if isinstance(vars(self).get("cfg", config), WandBConfig):  # else it is a subclass's own
             self.cfg = config
         self._tbshim_has_files = settings.with_tensorboard
         if log_dir and settings.local_dir and not settings.wandb_dir:
             settings = dataclasses.replace(settings, wandb_dir=settings.local_dir)
-        self._tbshim_reporter = Reporter(settings.try_catch_guard, settings._speaks_flags)
-        self._tbshim_session: Session | None = None
-        self._tbshim_is_copy, self._tbshim_hold = False, _Hold()
+        self._tbshim_reporter = Reporter(settings.try_catch_guard, settings._from_command_line)
+        self._tbshim_session = None
+        self._tbshim_is_copy = False
+        self._tbshim_handle = _Handle()
         self.log_dir = log_dir or settings.local_dir
         self._tbshim_bind(to_wandb=True)
         return settings
@@ -182,66 +202,85 @@ class BaseWriter:
     def _tbshim_start(
         self, settings: WandBConfig, suffix: str, flush_secs: float, logs: bool
     ) -> None:
+        """Start the session, if this rank logs. The library's constructor has chosen `log_dir`."""
         if logs and logs_on_this_rank(settings):
-            folder, reporter = str(self.log_dir), self._tbshim_reporter
+            reporter = self._tbshim_reporter
             self._tbshim_session = Session(
-                settings, folder, suffix, flush_secs, reporter, self._tbshim_hold
+                settings, str(self.log_dir), suffix, flush_secs, reporter, self._tbshim_handle
             )
         self._tbshim_bind(to_wandb=True)
         if self._tbshim_session:
             self._tbshim_begin_event_file()
 
-    def _tbshim_logs(self) -> Session | None:
+    def _tbshim_active_session(self) -> Session | None:
+        """Return the session, or None if this writer logs nothing."""
         if self._tbshim_is_copy:
             self._tbshim_reporter.once("copy", "points logged to a pickled writer are not written")
         return self._tbshim_session
 
     def _tbshim_bind(self, to_wandb: bool) -> None:
+        """Build all that depends on the session, and on whether calls also go to W&B."""
         self._tbshim_to_wandb = to_wandb
-        self._tbshim_sink = self.file_writer = self._tbshim_sink_class(self, to_wandb)
-        self.all_writers = {str(self.log_dir): self._tbshim_sink}
-        self._tbshim_kinds: dict[Form, Kind] = {}
+        self._tbshim_file_writer = self._tbshim_file_writer_class(self, to_wandb)
+        self.file_writer = self._tbshim_file_writer
+        self.all_writers = {str(self.log_dir): self._tbshim_file_writer}
+        self._tbshim_fast_path = FastPath()
+        self._tbshim_scalar_infos: dict[CallKind, CallInfo] = {}
         if session := self._tbshim_session:
-            self._tbshim_kinds = {f: Kind(session.recorder, f, "", to_wandb) for f in SCALAR_FORMS}
-            self._tbshim_scalar = self._tbshim_kinds[Form.SCALAR]
+            for kind in SCALAR_KINDS:
+                self._tbshim_scalar_infos[kind] = CallInfo(session.recorder, kind, "", to_wandb)
+            self._tbshim_scalar_info = self._tbshim_scalar_infos[CallKind.SCALAR]
+            self._tbshim_fast_path = session.queue.fast_path
 
     def _get_file_writer(self) -> Any:
-        return self._tbshim_sink
+        return self._tbshim_file_writer
 
-    def _tbshim_note(
-        self, topic: str, data: dict[str, Any], early: bool = False, size: int = 0
+    def _tbshim_record(
+        self, topic: str, data: dict[str, Any], is_setting: bool = False, media_bytes: int = 0
     ) -> None:
+        """Queue a journal record, which is for W&B alone."""
         if self._tbshim_session and self._tbshim_to_wandb:
-            self._tbshim_session.note(Note(topic, data), early, size)
+            self._tbshim_session.submit_record(JournalRecord(topic, data), is_setting, media_bytes)
 
     @try_catch_guard
     def _tbshim_begin_event_file(self) -> None:
         if self.purge_step is not None:
             restart = SessionLog(status=SessionLog.START)
-            self._tbshim_sink.add_event(Event(step=self.purge_step, file_version="brain.Event:2"))
-            self._tbshim_sink.add_event(Event(step=self.purge_step, session_log=restart))
+            self._tbshim_file_writer.add_event(
+                Event(step=self.purge_step, file_version="brain.Event:2")
+            )
+            self._tbshim_file_writer.add_event(Event(step=self.purge_step, session_log=restart))
             self.purge_step = None
         self.flush()  # as with torch's writer, the folder and its file exist on return
 
     @try_catch_guard
-    def _tbshim_add_scalar(self, tag: Any, value: Any, step: Any, walltime: Any, kind: Any) -> None:
-        if session := self._tbshim_logs():
-            walltime = time.time() if walltime is None else float(walltime)
-            session.submit(kind, checked(tag), as_number(value), as_step(step), walltime)
+    def _tbshim_add_scalar(self, tag: Any, value: Any, step: Any, walltime: Any, info: Any) -> None:
+        if session := self._tbshim_active_session():
+            walltime = walltime_or_now(walltime)
+            session.submit(info, checked(tag), as_number(value), as_step(step), walltime)
 
     @try_catch_guard
-    def _tbshim_log(self, tag: str, value: Any, step: Any, kind: Kind, session: Session) -> None:
+    def _tbshim_log(
+        self, tag: str, value: Any, step: Any, info: CallInfo, session: Session
+    ) -> None:
         if isinstance(value, str):
             event = Event(summary=summaries.text(tag, value), wall_time=time.time())
-            kind = Kind(session.recorder, Form.EVENT, to_wandb=kind.to_wandb, size=event.ByteSize())
-            session.submit(kind, tag, event, step, event.wall_time)
+            info = CallInfo(session.recorder, CallKind.EVENT, "", info.to_wandb, event.ByteSize())
+            session.submit(info, tag, event, step, event.wall_time)
         else:
-            session.submit(kind, checked(tag), as_number(mean_of(value)), step, time.time())
+            session.submit(info, checked(tag), as_number(mean_of(value)), step, time.time())
 
 
 def checked(tag: Any) -> str:
-    """A tag that an event can hold; anything else raises now rather than on the worker."""
-    return tag if type(tag) is str and tag.isascii() else str(Summary.Value(tag=tag).tag)
+    """Return a tag that an event can hold. Anything else raises now, and not on another thread."""
+    if type(tag) is str and tag.isascii():
+        return tag
+    return str(Summary.Value(tag=tag).tag)
+
+
+def _is_text(item: tuple[str, Any]) -> bool:
+    _, value = item
+    return isinstance(value, str)
 
 
 def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,132 +1,170 @@
-"""The inbox that every writer's calls go to, and the thread that empties it in their order."""
+"""The queue that every writer's calls go to, and the thread that empties it in their order."""
 
 import itertools
-import math
 import os
 import time
 from dataclasses import dataclass
 from typing import Any
 
-from tbshim._base.guard import Reporter
-from tbshim._base.records import Batch, Form
+from tbshim._base.records import CallKind, Calls
+from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Worker
 from tbshim._trainer.recorder import Recorder
-from tbshim._trainer.snapshots import Unencoded
-from tbshim._trainer.tensors import Deferred, as_step, read_all
+from tbshim._trainer.snapshots import UnencodedMedia
+from tbshim._trainer.tensors import DeviceTensor, as_step, read_all
 
-# One flat list, five slots a call: kind, tag, value, step, wall time. A tuple per call would set
-# off garbage collection, which is slow over a heap the size of torch's.
-inbox: list[Any] = []
+# One flat list with five slots a call: its CallInfo, tag, value, step and wall time. A tuple for
+# each call would set off garbage collection, which is slow over a heap the size of torch's.
+call_queue: list[Any] = []
 SLOTS = 5
-_BATCH_SLOTS = 4096 * SLOTS
+INFO, TAG, VALUE, STEP, WALLTIME = range(SLOTS)
+
+# Some milliseconds of work, after which training gets the GIL back.
+_CALLS_AT_ONCE = 4096
+# What a kill can lose. Shorter rounds mean smaller batches, which cost more for each point.
 _DISPATCH_SECONDS = 0.25
+# A small part of a training step, which is how far a device usually lags.
 _DEVICE_POLL_SECONDS = 0.01
-_UNFINISHED = frozenset((Deferred, Unencoded))
+_UNFINISHED_TYPES = frozenset((DeviceTensor, UnencodedMedia))
 
 
 @dataclass(eq=False, slots=True)
-class Kind:
-    """What neighbouring calls share. Those with the very same Kind object form a batch."""
+class CallInfo:
+    """What calls have in common. Neighbours with the very same object are recorded together."""
 
     recorder: Recorder
-    form: Form
-    folder: str = ""  # below the log folder
+    kind: CallKind
+    subfolder: str = ""
     to_wandb: bool = True
-    size: int = 0  # bytes of media
+    media_bytes: int = 0
 
 
 class Dispatcher:
-    """Its thread encodes media, but never waits for a disk, a server or a device."""
+    """Hands queued calls to their recorders. It encodes media, but waits for no disk or server."""
 
     def __init__(self) -> None:
-        self.users: set[object] = set()  # while there are any, the inbox is looked at unasked
-        self.tensor_deadline = math.inf  # when to stop waiting for a hung device
-        self._touched: dict[Recorder, None] = {}
+        # While there are any, the queue is looked at unasked. This also keeps them alive.
+        self._users: set[object] = set()
+        self._device_deadlines: dict[object, float] = {}
+        self._touched: dict[Recorder, None] = {}  # an ordered set: those with something to publish
         self._worker = Worker("dispatcher", Reporter().failure, self._round)
 
-    def serve(self, user: object) -> None:
-        self.users.add(user)
+    def add_user(self, user: object) -> None:
+        self._users.add(user)
         self.wake()
 
+    def remove_user(self, user: object) -> None:
+        self._users.discard(user)
+
     def wake(self) -> None:
+        """Start a round now."""
         self._worker.put()
+
+    def set_device_deadline(self, key: object, deadline: float) -> None:
+        """From then on, drop the tensors that a device has not computed, and do not wait."""
+        self._device_deadlines[key] = deadline
+
+    def clear_device_deadline(self, key: object) -> None:
+        self._device_deadlines.pop(key, None)
 
     def _round(self) -> float | None:
         # What arrives meanwhile waits for the next round: small batches cost more.
-        left = len(inbox)
-        while left > 0 and (taken := self._dispatch()):
-            left -= taken
+        slots_left = len(call_queue)
+        while slots_left > 0 and (taken := self._dispatch()):
+            slots_left -= taken
         self._publish()
-        if left > 0:
+        if slots_left > 0:
             return _DEVICE_POLL_SECONDS
-        return _DISPATCH_SECONDS if self.users or inbox else None
+        if self._users or call_queue:
+            return _DISPATCH_SECONDS
+        return None
 
     def _dispatch(self) -> int:
-        """Record the inbox's first calls, unless a device has yet to compute the very first."""
-        slots = inbox[:_BATCH_SLOTS]
+        """Record the queue's first calls, and return how many slots that were.
+
+        That is none if a device has yet to compute the very first.
+        """
+        slots = call_queue[: _CALLS_AT_ONCE * SLOTS]
         taken = len(slots)
-        if not _UNFINISHED.isdisjoint(map(type, slots[2::SLOTS] + slots[3::SLOTS])):
+        values_and_steps = slots[VALUE::SLOTS] + slots[STEP::SLOTS]
+        if not _UNFINISHED_TYPES.isdisjoint(map(type, values_and_steps)):
             self._publish()  # encoding takes a while
-            taken = self._ready_slots(slots)
-            slots = _finished(slots[:taken])
+            taken = self._count_ready_slots(slots)
+            slots = _finish_calls(slots[:taken])
         start = 0
-        for kind, group in itertools.groupby(slots[::SLOTS]):
+        for info, group in itertools.groupby(slots[INFO::SLOTS]):
             stop = start + SLOTS * len(list(group))
-            tags, values, steps, times = (slots[start + n : stop : SLOTS] for n in (1, 2, 3, 4))
-            self._record(kind, Batch(kind.form, kind.folder, tags, values, steps, times))
+            calls = Calls(
+                kind=info.kind,
+                subfolder=info.subfolder,
+                tags=slots[start + TAG : stop : SLOTS],
+                values=slots[start + VALUE : stop : SLOTS],
+                steps=slots[start + STEP : stop : SLOTS],
+                walltimes=slots[start + WALLTIME : stop : SLOTS],
+            )
+            self._record(info, calls)
             start = stop
-        del inbox[:taken]
+        del call_queue[:taken]
         return taken
 
-    def _record(self, kind: Kind, batch: Batch) -> None:
+    def _record(self, info: CallInfo, calls: Calls) -> None:
         try:
-            if kind.form is Form.TASK:
+            if info.kind is CallKind.TASK:
                 self._publish()
-                batch.values[0]()
+                (task,) = calls.values
+                task()
             else:
-                kind.recorder.bytes_taken += kind.size
-                kind.recorder.record(batch, kind.to_wandb, kind.size)
+                info.recorder.media_bytes_taken += info.media_bytes
+                info.recorder.record(calls, info.to_wandb, info.media_bytes)
         except Exception as error:
-            kind.recorder.lose(f"{batch.tags[0]!r} was skipped", error, len(batch.tags))
-        self._touched[kind.recorder] = None
+            info.recorder.count_failure(f"{calls.tags[0]!r} was skipped", error, len(calls.tags))
+        self._touched[info.recorder] = None
 
     def _publish(self) -> None:
         for recorder in self._touched:
             recorder.publish()
         self._touched.clear()
 
-    def _ready_slots(self, slots: list[Any]) -> int:
-        """Up to a tensor that is not computed yet; and media goes in a batch of its own."""
-        is_patient = time.monotonic() < self.tensor_deadline
-        for index, slot in enumerate(slots):
-            if type(slot) in _UNFINISHED and is_patient and slot.is_pending():
-                return index - index % SLOTS
-            if index % SLOTS == SLOTS - 1 and type(slots[index - 2]) is Unencoded:
-                return index + 1 - SLOTS or SLOTS
+    def _count_ready_slots(self, slots: list[Any]) -> int:
+        """Count up to a tensor that is not computed yet. A media call is taken by itself."""
+        now = time.monotonic()
+        may_wait = all(now < deadline for deadline in self._device_deadlines.copy().values())
+        for start in range(0, len(slots), SLOTS):
+            value = slots[start + VALUE]
+            if may_wait and (_is_pending(value) or _is_pending(slots[start + STEP])):
+                return start
+            if type(value) is UnencodedMedia:
+                return start or SLOTS
         return len(slots)
 
 
-def _finished(slots: list[Any]) -> list[Any]:
-    """The calls with their tensors read and their media encoded. One that fails is left out."""
-    numbers, failure = read_all([slot for slot in slots if type(slot) is Deferred])
-    kept: list[Any] = []
-    for index in range(0, len(slots), SLOTS):
-        kind, tag, value, step, walltime = slots[index : index + SLOTS]
+def _is_pending(slot: Any) -> bool:
+    return type(slot) in _UNFINISHED_TYPES and slot.is_pending()
+
+
+def _finish_calls(slots: list[Any]) -> list[Any]:
+    """Return the calls with their tensors read and their media encoded, less those that fail."""
+    numbers = read_all([slot for slot in slots if type(slot) is DeviceTensor])
+    finished: list[Any] = []
+    for start in range(0, len(slots), SLOTS):
+        info, tag, value, step, walltime = slots[start : start + SLOTS]
         try:
-            value = numbers[value] if type(value) is Deferred else value
-            step = as_step(numbers[step]) if type(step) is Deferred else step
-            value = value.event(walltime) if type(value) is Unencoded else value
-            kept += kind, tag, value, step, walltime
+            if type(step) is DeviceTensor:
+                step = as_step(numbers[step])
+            if type(value) is DeviceTensor:
+                value = numbers[value]
+            elif type(value) is UnencodedMedia:
+                value = value.to_event(walltime)
+            finished += (info, tag, value, step, walltime)
         except Exception as error:
-            kind.recorder.bytes_taken += kind.size
-            if type(value) is Unencoded:
-                kind.recorder.lose(f"{value.name}({tag!r}) was skipped", error)
-            else:
-                cause = failure if isinstance(error, KeyError) else error
-                kind.recorder.lose(f"the tensor for {tag!r} cannot be read", cause)
-    return kept
+            what = f"the tensor for {tag!r} cannot be read"
+            if type(value) is UnencodedMedia:
+                what = f"{value.method}({tag!r}) was skipped"
+            info.recorder.media_bytes_taken += info.media_bytes
+            info.recorder.count_failure(what, error)
+    return finished
 
 
 dispatcher = Dispatcher()
-os.register_at_fork(after_in_child=inbox.clear)
+os.register_at_fork(after_in_child=call_queue.clear)
 os.register_at_fork(after_in_child=dispatcher.__init__)  # type: ignore[misc]

@@ -1,26 +1,32 @@
 """The `file_writer` that torch's `add_*` methods, and some frameworks, write summaries to."""
 
-import time
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter
 
 from tbshim._base.guard import try_catch_guard
-from tbshim._base.records import Form
-from tbshim._trainer.dispatch import Kind
-from tbshim._trainer.tensors import as_step
+from tbshim._base.records import CallKind
+from tbshim._trainer.dispatch import CallInfo
+from tbshim._trainer.tensors import as_step, walltime_or_now
 
 _SETTINGS_PLUGINS = ("text", "hparams", "custom_scalars")
 
 
 class QueueingFileWriter(FileWriter):
-    """It does not hold its writer, so a writer that the program drops is seen to be gone."""
+    """A FileWriter that queues its events for a writer's session.
 
-    def __init__(self, owner: Any, to_wandb: bool, folder: str = "") -> None:
-        self.cfg, self._tbshim_reporter = owner.cfg, owner._tbshim_reporter
-        self._session, self._hold = owner._tbshim_session, owner._tbshim_hold
-        self._log_dir, self._to_wandb, self._folder = owner.log_dir, to_wandb, folder
+    It does not refer to the writer itself, so one that the program drops is seen to be gone.
+    """
+
+    def __init__(self, writer: Any, to_wandb: bool, subfolder: str = "") -> None:
+        self.cfg = writer.cfg
+        self._tbshim_reporter = writer._tbshim_reporter
+        self._session = writer._tbshim_session
+        self._handle = writer._tbshim_handle
+        self._log_dir = writer.log_dir
+        self._to_wandb = to_wandb
+        self._subfolder = subfolder
 
     def get_logdir(self) -> str:
         return str(self._log_dir)
@@ -44,13 +50,18 @@ class QueueingFileWriter(FileWriter):
         """Nothing to do: a closed writer reopens on its next call."""
 
     def _submit(self, event: Any, step: Any, walltime: float | None) -> None:
-        session, values = self._session, event.summary.value
+        session = self._session
         if session is None:
             return
-        event.wall_time = time.time() if walltime is None else walltime
+        values = event.summary.value
+        event.wall_time = walltime_or_now(walltime)
+        if step is None:
+            step = event.step
         to_wandb = self._to_wandb and bool(values)
-        kind = Kind(session.recorder, Form.EVENT, self._folder, to_wandb, event.ByteSize())
-        tag = values[0].tag if values else ""
-        early = all(value.metadata.plugin_data.plugin_name in _SETTINGS_PLUGINS for value in values)
-        step = event.step if step is None else as_step(step)
-        session.submit(kind, tag, event, step, event.wall_time, early)
+        info = CallInfo(
+            session.recorder, CallKind.EVENT, self._subfolder, to_wandb, event.ByteSize()
+        )
+        tag = next((value.tag for value in values), "")
+        plugins = (value.metadata.plugin_data.plugin_name for value in values)
+        is_setting = all(plugin in _SETTINGS_PLUGINS for plugin in plugins)
+        session.submit(info, tag, event, as_step(step), event.wall_time, is_setting)

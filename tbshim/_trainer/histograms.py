@@ -14,12 +14,13 @@ _TRAILING_BITS = np.uint64(48)
 
 
 def default_histogram(values: NDArray[Any], bins: Sequence[float]) -> Any:
-    """None unless the values are floats within the bins."""
+    """Return the HistogramProto, or None unless the values are floats within the bins."""
     if values.dtype not in (np.float16, np.float32, np.float64) or not values.size:
         return None
     edges, lowest_bins = _tables(tuple(bins))
     wide = np.ascontiguousarray(values, float).reshape(-1)
-    low, high = wide.min(), wide.max()
+    low = wide.min()
+    high = wide.max()
     if lowest_bins is None or not edges[0] < low <= high < edges[-1]:
         return None
     counts = np.zeros(len(edges), np.intp)  # by upper edge
@@ -44,9 +45,16 @@ def default_histogram(values: NDArray[Any], bins: Sequence[float]) -> Any:
 
 @functools.lru_cache(maxsize=4)
 def _tables(bins: tuple[float, ...]) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    """The edges, and by leading bits the lower of two bins; None if a program's bins are finer."""
-    edges, starts = np.array(bins, float), np.arange(2**16, dtype=np.uint64) << _TRAILING_BITS
+    """Return the edges, and for each 16 leading bits the lower of the two bins that it may mean.
+
+    The second is None if the program has set finer bins, so that it may be more than two.
+    """
+    edges = np.array(bins, float)
+    starts = np.arange(2**16, dtype=np.uint64) << _TRAILING_BITS
     ends = np.roll(starts, -1) - np.uint64(1)
-    one, other = (edges.searchsorted(bits.view(float), side="right") for bits in (starts, ends))
+    bin_of_start = edges.searchsorted(starts.view(float), side="right")
+    bin_of_end = edges.searchsorted(ends.view(float), side="right")
     is_finite = np.isfinite(ends.view(float))
-    return edges, np.minimum(one, other) if abs(one - other)[is_finite].max() <= 1 else None
+    if abs(bin_of_start - bin_of_end)[is_finite].max() > 1:
+        return edges, None
+    return edges, np.minimum(bin_of_start, bin_of_end)

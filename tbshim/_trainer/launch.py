@@ -12,8 +12,9 @@ from typing import Any
 
 import torch.utils.tensorboard.writer
 
-from tbshim._base.config import WandBConfig, set_defaults
-from tbshim._base.guard import Reporter
+from tbshim._base.config import WandBConfig
+from tbshim._base.reporter import Reporter
+from tbshim._base.settings import set_defaults
 from tbshim._trainer import process
 from tbshim._trainer.opening import process_rank
 from tbshim._trainer.writer import SummaryWriter
@@ -38,15 +39,22 @@ def install(config: WandBConfig | None = None) -> None:
 def _replace(package: Any, ours: type) -> None:
     if (theirs := package.writer.SummaryWriter) is not ours:
         # Its add_hparams looks the class up by name, and must not start a second W&B run.
-        code, defaults = theirs.add_hparams.__code__, theirs.add_hparams.__defaults__
-        theirs.add_hparams = types.FunctionType(code, dict(vars(package.writer)), argdefs=defaults)
+        method = theirs.add_hparams
+        old_names = dict(vars(package.writer))
+        theirs.add_hparams = types.FunctionType(
+            method.__code__, old_names, None, method.__defaults__
+        )
     package.SummaryWriter = package.writer.SummaryWriter = ours
 
 
 def _say_if_no_writer(pid: int) -> None:
     rank, world_size = process_rank(WandBConfig())
     if not process.has_built_a_writer.is_set and rank == 0 and pid == os.getpid():
-        who, unless = ("rank 0", "unless another rank did, ") if world_size > 1 else ("it", "")
+        who = "it"
+        unless = ""
+        if world_size > 1:
+            who = "rank 0"
+            unless = "unless another rank did, "
         Reporter().say(
             f"the program has ended, and {who} built no SummaryWriter of torch's or"
             f" tensorboardX's; {unless}W&B has nothing. For other writers, use tbshim sync"
@@ -58,7 +66,9 @@ def run_program(target: str, arguments: list[str], is_module: bool) -> None:
     sys.argv = [target, *arguments]
     atexit.register(_say_if_no_writer, os.getpid())
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
+        sys.path[0] = os.path.dirname(os.path.realpath(target))
+        if is_module:
+            sys.path[0] = os.getcwd()
     if is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     elif target.endswith(".py"):

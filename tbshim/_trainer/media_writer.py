@@ -14,32 +14,50 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.plain import plain_config
-from tbshim._base.records import Form
-from tbshim._replica.limits import PastLimit, check_table
+from tbshim._base.records import CallKind
 from tbshim._trainer.base_writer import BaseWriter, checked
-from tbshim._trainer.dispatch import Kind, dispatcher
+from tbshim._trainer.dispatch import CallInfo, dispatcher
 from tbshim._trainer.histograms import default_histogram
-from tbshim._trainer.snapshots import Call, Unencoded, size_of
+from tbshim._trainer.snapshots import MediaCall, UnencodedMedia, size_of
 from tbshim._trainer.tensors import as_step, widened
+from tbshim._upload.limits import PastLimit, check_table
 
-_MEDIA = ["add_histogram", "add_image", "add_images", "add_image_with_boxes", "add_video"]
-_MEDIA += ["add_audio", "add_pr_curve", "add_pr_curve_raw", "add_mesh"]
+_MEDIA = (
+    "add_histogram",
+    "add_image",
+    "add_images",
+    "add_image_with_boxes",
+    "add_video",
+    "add_audio",
+    "add_pr_curve",
+    "add_pr_curve_raw",
+    "add_mesh",
+)
+_BYTES_PER_CELL = 32  # a Python float and its place in a list
 
 
-class _Catcher:
-    """Plays the writer, its file writer and its Comet logger, for one method of the library."""
+class _SummaryCatcher:
+    """Is passed to a method of the library as its `self`, and keeps the summary that it makes.
+
+    It also stands in for the file writer and the Comet logger that the method asks for.
+    """
 
     def __init__(self, default_bins: list[float]) -> None:
-        self.default_bins, self.summary = default_bins, None
+        self.default_bins = default_bins
+        self.summary = None
 
     def add_summary(self, summary: Any, *_: Any) -> None:
         self.summary = summary
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self if name.startswith("_get_") else None
+        if name.startswith("_get_"):
+            return lambda *args, **kwargs: self
+        return lambda *args, **kwargs: None
 
 
 class MediaWriter(BaseWriter):
+    """A subclass names its `library`, and gets a guarded version of each `add_*` method of that."""
+
     _tbshim_library: ClassVar[Any]
     _tbshim_as_array: ClassVar[Any]
     default_bins: Any
@@ -55,28 +73,30 @@ class MediaWriter(BaseWriter):
 
     @staticmethod
     def _tbshim_tag(tag: Any) -> str:
-        """As the library writes it."""
+        """Return a tag as the library writes it."""
         return checked(tag)
 
     def _tbshim_add_media(self, name: str, args: Any, kwargs: Any) -> None:
         session = self._tbshim_session
-        call = Call(getattr(self._tbshim_library, name), args, kwargs)
-        tag, size = self._tbshim_tag(call.arguments["tag"]), size_of(call.arguments)
+        call = MediaCall(getattr(self._tbshim_library, name), args, kwargs)
+        tag = self._tbshim_tag(call.arguments["tag"])
+        size = size_of(call.arguments)
         encode = functools.partial(type(self)._tbshim_media_summary, name, self.default_bins)
-        may_wait = self._tbshim_reporter.guarded  # else a bad value is to raise at the call
+        may_defer = self._tbshim_reporter.guarded  # else a bad value is to raise at the call
         if name == "add_video" and not _has_moviepy():
             # The library writes the same empty summary, and prints a line at every call.
             self._tbshim_reporter.once("moviepy", "videos are left out: pip install 'moviepy<2'")
             summary = Summary(value=[Summary.Value(tag=tag)])
-        elif session and size and may_wait and session.has_room_for_copy(size):
-            kind = Kind(session.recorder, Form.EVENT, "", self._tbshim_to_wandb, size)
+        elif session and size and may_defer and session.queue.has_room_for_copy(size):
+            info = CallInfo(session.recorder, CallKind.EVENT, "", self._tbshim_to_wandb, size)
             step = as_step(call.step)
-            session.submit(kind, tag, Unencoded(name, encode, call.arguments), step, call.walltime)
+            media = UnencodedMedia(name, encode, call.arguments)
+            session.submit(info, tag, media, step, call.walltime)
             dispatcher.wake()  # so that the next call can use the same memory
             return
         else:
             summary = encode(**call.arguments)
-        self._tbshim_sink.add_summary(summary, call.step, call.walltime)
+        self._tbshim_file_writer.add_summary(summary, call.step, call.walltime)
 
     @classmethod
     def _tbshim_media_summary(cls, name: str, default_bins: list[float], **arguments: Any) -> Any:
@@ -88,8 +108,11 @@ class MediaWriter(BaseWriter):
             if is_plain and (histogram := default_histogram(values, default_bins)):
                 tag = cls._tbshim_tag(arguments["tag"])
                 return Summary(value=[Summary.Value(tag=tag, histo=histogram)])
-            arguments |= _finite(values, default_bins if is_default else None)
-        getattr(cls._tbshim_library, name)(catcher := _Catcher(default_bins), **arguments)
+            arguments["values"] = _finite(values)
+            if is_default:
+                arguments["bins"] = _bins_that_cover(arguments["values"], default_bins)
+        catcher = _SummaryCatcher(default_bins)
+        getattr(cls._tbshim_library, name)(catcher, **arguments)
         if catcher.summary is None:
             raise ValueError("the library made nothing of it")
         if isinstance(catcher.summary, Summary):
@@ -115,29 +138,37 @@ class MediaWriter(BaseWriter):
             if self._tbshim_session and self._tbshim_session.uses_wandb and self._tbshim_to_wandb:
                 self._tbshim_reporter.failure(f"{tag!r} is left out of W&B", error)
             return
-        labels = metadata.tolist() if hasattr(metadata, "tolist") else metadata
-        labels = labels and [list(map(str, x if metadata_header else [x])) for x in labels]
-        table = {"tag": checked(tag), "step": int(global_step or 0), "walltime": time.time()}
-        table |= {"header": list(map(str, metadata_header or ["label"])), "labels": labels}
-        self._tbshim_note("table", table | {"cells": mat.tolist()}, size=32 * mat.size)
+        table = {
+            "tag": checked(tag),
+            "step": int(global_step or 0),
+            "walltime": time.time(),
+            "header": list(map(str, metadata_header or ["label"])),
+            "labels": _label_rows(metadata, has_header=bool(metadata_header)),
+            "cells": mat.tolist(),
+        }
+        self._tbshim_record("table", table, media_bytes=_BYTES_PER_CELL * mat.size)
 
     def _tbshim_add_trial(
         self, hparam_dict: Any, metric_dict: Any, name: Any, summarise: Callable[..., Any]
     ) -> None:
         """The library's `add_hparams` would build a second writer, which writes in the caller."""
-        if not (session := self._tbshim_logs()):
+        if not (session := self._tbshim_active_session()):
             return
         hparams = {key: _item(value) for key, value in hparam_dict.items()}
         metrics = {key: _item(value) for key, value in metric_dict.items()}
         try:
-            summaries, folder = summarise(hparams, metrics), name or str(time.time())
-            session.submit(Kind(session.recorder, Form.NEW_FILE, folder, False), "", None, 0, 0.0)
+            summaries = summarise(hparams, metrics)
+            folder = name or str(time.time())
+            new_file = CallInfo(session.recorder, CallKind.NEW_FILE, folder, to_wandb=False)
+            session.submit(new_file, "", None, 0, 0.0)
             for summary, step in summaries:
-                self._tbshim_sink_class(self, False, folder).add_summary(summary, step)
+                self._tbshim_file_writer_class(self, False, folder).add_summary(summary, step)
         finally:  # W&B takes values that event files refuse, and takes them exactly
             reporter = self._tbshim_reporter
-            self._tbshim_note("hparams", plain_config(hparams, reporter), early=True)
-            self._tbshim_note("summary", {"values": plain_config(metrics, reporter)}, early=True)
+            self._tbshim_record("hparams", plain_config(hparams, reporter), is_setting=True)
+            self._tbshim_record(
+                "summary", {"values": plain_config(metrics, reporter)}, is_setting=True
+            )
 
     def _tbshim_call(self, name: str, args: Any, kwargs: Any) -> None:
         if name in _MEDIA:
@@ -151,23 +182,38 @@ class MediaWriter(BaseWriter):
 def _guarded(name: str, inherited: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(inherited)
     def method(self: MediaWriter, *args: Any, **kwargs: Any) -> None:
-        if self._tbshim_logs():
+        if self._tbshim_active_session():
             self._tbshim_call(name, args, kwargs)
 
     return try_catch_guard(method)
 
 
-def _finite(values: Any, default_bins: list[float] | None) -> dict[str, Any]:
-    """Arguments for a histogram that neither a NaN nor a huge value can fail."""
+def _label_rows(metadata: Any, has_header: bool) -> list[list[str]] | None:
+    """Return an embedding's labels, as a row of texts for each vector."""
+    if hasattr(metadata, "tolist"):
+        metadata = metadata.tolist()
+    if not metadata:
+        return None
+    if has_header:
+        return [list(map(str, row)) for row in metadata]
+    return [[str(label)] for label in metadata]
+
+
+def _finite(values: Any) -> Any:
+    """Return the values less NaN and infinities, which would fail a histogram."""
     values = values.astype(float, copy=False)
     if not np.isfinite(values).all():
         values = values[np.isfinite(values)]
     if not values.size:
         raise ValueError("a histogram needs at least one finite value")
-    if default_bins is None:
-        return {"values": values}
-    ends = min(values.min(), default_bins[0]), max(values.max(), default_bins[-1])
-    return {"values": values, "bins": np.union1d(default_bins, ends)}  # those end short of ±1e20
+    return values
+
+
+def _bins_that_cover(values: Any, default_bins: list[float]) -> Any:
+    """The default bins end short of ±1e20."""
+    lowest = min(values.min(), default_bins[0])
+    highest = max(values.max(), default_bins[-1])
+    return np.union1d(default_bins, [lowest, highest])
 
 
 def _has_moviepy() -> bool:
@@ -175,4 +221,6 @@ def _has_moviepy() -> bool:
 
 
 def _item(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else value
+    if hasattr(value, "item"):
+        return value.item()
+    return value

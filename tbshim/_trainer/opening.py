@@ -1,55 +1,81 @@
-"""Whether this rank logs, and the notes that each of its streams opens with."""
+"""Whether this rank logs, and what each of its streams opens with."""
 
 import os
 import secrets
 import sys
-from pathlib import PurePath
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch.distributed
 
 from tbshim._base import redact, slurm
-from tbshim._base.config import WandBConfig, run_settings, short_name
-from tbshim._base.guard import Reporter
+from tbshim._base.config import WandBConfig
 from tbshim._base.plain import plain_config
-from tbshim._base.records import Note
+from tbshim._base.reporter import Reporter
+from tbshim._base.settings import default_run_name, run_settings
 
+# With the pid, this tells one process from every other that has written in a folder.
 _INTERPRETER = secrets.token_hex(4)
 
 
-def opening_notes(cfg: WandBConfig, log_dir: str, reporter: Reporter) -> list[Note]:
+class Opening(NamedTuple):
+    """The first records of each of a writer's streams."""
+
+    settings: dict[str, Any]
+    config: dict[str, Any]
+
+
+class Rank(NamedTuple):
+    """Where a process stands in its job."""
+
+    rank: int
+    world_size: int
+
+
+def opening_for(config: WandBConfig, folder: Path, reporter: Reporter) -> Opening:
+    """Return a writer's settings and config, redacted. Raises ValueError for a wrong config."""
     redact.remember(os.environ.get("WANDB_API_KEY"))
     redact.in_command_line(sys.argv)
-    config, settings = plain_config(cfg.config, reporter), run_settings(cfg)
-    settings["default_name"] = os.path.basename(short_name(PurePath(log_dir))) or "run"
-    settings |= {"slurm": start} if (start := slurm.this_start()) else {}
-    settings |= {"mode": cfg.mode, "process": f"{_INTERPRETER}.{os.getpid()}"}
-    if cfg.rank == "all":
-        slot = settings["slot"] = f"rank{process_rank(cfg)[0]}"
-        settings.setdefault("group", os.path.basename(log_dir))
+    run_config = plain_config(config.config, reporter)
+    settings = run_settings(config)
+    settings["default_name"] = default_run_name(folder)
+    settings["mode"] = config.mode
+    settings["process"] = f"{_INTERPRETER}.{os.getpid()}"
+    if start := slurm.this_start():
+        settings["slurm"] = start
+    if config.rank == "all":
+        run_key = f"rank{process_rank(config).rank}"
+        settings["slot"] = run_key
+        settings.setdefault("group", folder.name)
         for name in settings.keys() & {"run_id", "name", "default_name"}:
-            settings[name] += f"-{slot}"
-    return [Note("settings", settings), Note("config", config)]
+            settings[name] += f"-{run_key}"
+    return Opening(settings, run_config)
 
 
-def process_rank(cfg: WandBConfig) -> tuple[int, int]:
-    """This process's rank, and the world size."""
-    if cfg._rank_and_world_size:
-        return cfg._rank_and_world_size
+def process_rank(config: WandBConfig) -> Rank:
+    """Return the rank from the fork's arguments, else torch.distributed, else the launcher."""
+    if config._rank_and_world_size:
+        return Rank(*config._rank_and_world_size)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return Rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
     for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
         if rank in os.environ and size in os.environ:
-            return int(os.environ[rank]), int(os.environ[size])
-    return 0, 1
+            return Rank(int(os.environ[rank]), int(os.environ[size]))
+    return Rank(0, 1)
 
 
-def logs_on_this_rank(cfg: WandBConfig) -> bool:
-    if cfg.rank in (None, "all"):
+def logs_on_this_rank(config: WandBConfig) -> bool:
+    """Raises ValueError if the config names a rank that the job does not have."""
+    if config.rank in (None, "all"):
         return True
-    rank, world_size = process_rank(cfg)
-    if isinstance(cfg.rank, int) and cfg.rank >= world_size:
-        name = (
-            "TBSHIM_RANK" if os.environ.get("TBSHIM_RANK", "").strip() == str(cfg.rank) else "rank"
-        )
-        raise ValueError(f"{name} is {cfg.rank}; use first, last, all or 0 to {world_size - 1}")
-    return rank == {"first": 0, "last": world_size - 1}.get(str(cfg.rank), cfg.rank)
+    rank, world_size = process_rank(config)
+    if config.rank == "first":
+        return rank == 0
+    if config.rank == "last":
+        return rank == world_size - 1
+    if isinstance(config.rank, int) and config.rank >= world_size:
+        name = "rank"
+        if os.environ.get("TBSHIM_RANK", "").strip() == str(config.rank):
+            name = "TBSHIM_RANK"
+        raise ValueError(f"{name} is {config.rank}; use first, last, all or 0 to {world_size - 1}")
+    return rank == config.rank

@@ -12,22 +12,25 @@ import weakref
 from typing import Any, NoReturn, Protocol
 
 from tbshim._base.worker import Flag, exiting
+from tbshim._folder.log_folder import LogFolder
 
 
 class Session(Protocol):
-    log_dir: str
+    """What the end of the program needs of a writer's session."""
+
+    folder: LogFolder
 
     def is_held(self) -> bool: ...
-    def begin_close(self, exit_code: int, *, is_last: bool = False) -> None: ...
+    def begin_close(self, exit_code: int, leaves_programs_run: bool = False) -> None: ...
     def wait_closed(self) -> None: ...
-    def release_stuck_core(self) -> None: ...
+    def kill_core_if_stuck(self) -> None: ...
     def disown(self) -> None: ...
 
 
 lock = threading.RLock()  # a signal handler may log while its thread holds it
 sessions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # oldest first
 has_built_a_writer = Flag()
-_superseded: set[Session] = set()
+_superseded: set[Session] = set()  # dropped by the program, and closed when another was built
 _fatal_exit: SystemExit | None = None
 
 
@@ -40,7 +43,7 @@ class _WatchedExit(SystemExit):
         reader = sys._getframe().f_back
         if reader is None or reader.f_globals.get("__name__") == "multiprocessing.process":
             _fatal_exit = self  # its context keeps a failed trial's writer alive
-        return self.args[0] if self.args else None
+        return next(iter(self.args), None)
 
     @code.setter
     def code(self, status: Any) -> None:
@@ -51,19 +54,27 @@ class _WatchedExit(SystemExit):
 
 
 def register(session: Session) -> None:
-    """A writer that was dropped before one on another folder is built was a trial that is over."""
+    """Close a session at exit.
+
+    Any writer on another folder that the program has dropped by now was a trial that is over, and
+    begins to close at once.
+    """
     _install_hooks()
     for other in list(sessions):
-        if other.log_dir != session.log_dir and not other.is_held() and other not in _superseded:
+        is_elsewhere = other.folder.path != session.folder.path
+        if is_elsewhere and not other.is_held() and other not in _superseded:
             _superseded.add(other)
             other.begin_close(0)
     sessions[session] = None
 
 
 def exit_code_of(error: BaseException | None) -> int:
-    if isinstance(error, SystemExit):
-        return error.code if isinstance(error.code, int) else int(error.code is not None)
-    return int(error is not None)
+    """Return the status with which Python exits if this is not caught."""
+    if not isinstance(error, SystemExit):
+        return int(error is not None)
+    if isinstance(error.code, int):
+        return error.code
+    return int(error.code is not None)
 
 
 @functools.cache
@@ -76,7 +87,9 @@ def _install_hooks() -> None:
             original_exit(status)
         with contextlib.suppress(SystemExit):  # it may be someone else's patch
             original_exit(status)
-        raise _WatchedExit(*() if status is None else (status,))
+        if status is None:
+            raise _WatchedExit
+        raise _WatchedExit(status)
 
     sys.exit = exit_watched
     atexit.register(_last_call)
@@ -96,7 +109,7 @@ def _when_main_thread_ends() -> None:
 def _last_call() -> None:
     _close_all()
     for session in list(sessions):
-        session.release_stuck_core()
+        session.kill_core_if_stuck()
     if isinstance(_uncaught(), KeyboardInterrupt):
         # After Ctrl-C, Python ends by SIGINT unless a later `exec` has succeeded, and wandb's
         # imports run several. One that fails this way restores the status.
@@ -105,18 +118,23 @@ def _last_call() -> None:
 
 
 def _uncaught() -> BaseException | None:
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if hasattr(sys, "ps1"):  # at a prompt, an error does not end the program
+        return None
+    return getattr(sys, "last_value", None)
 
 
 def _close_all() -> None:
     """A failure is that of the writers that the program, or its exception, still holds."""
-    if (exit_code := exit_code_of(_uncaught() or _fatal_exit)) and len(sessions) > 1:
+    exit_code = exit_code_of(_uncaught() or _fatal_exit)
+    if exit_code and len(sessions) > 1:
         gc.collect()
     closing = list(sessions)
-    held = [session for session in closing if session.is_held()]
-    failed = held or ([] if _superseded else closing)
+    failed = [session for session in closing if session.is_held()]
+    if not failed and not _superseded:
+        failed = closing
+    exit_codes = dict.fromkeys(failed, exit_code)
     for session in reversed(closing):
-        session.begin_close(exit_code if session in failed else 0, is_last=True)
+        session.begin_close(exit_codes.get(session, 0), leaves_programs_run=True)
     for session in closing:
         session.wait_closed()
 

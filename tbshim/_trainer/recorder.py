@@ -1,192 +1,286 @@
-"""Gives a writer's calls their positions in its stream, for the disk and the follower alike."""
+"""Gives a writer's calls their positions in its stream, for the disk and the uploader alike."""
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from tbshim._base.counts import Counts
-from tbshim._base.guard import Reporter
-from tbshim._base.records import SCALAR_FORMS, Batch, Form, Note, Piece, series_name
-from tbshim._events.appender import Appender, Entry
-from tbshim._events.convert import Converter
-from tbshim._events.journal import SETUP_TOPICS
-from tbshim._replica.routes import STEP_AXIS, Routes
-from tbshim._replica.source import Tail
+from tbshim._base.counts import DropReason, PointCounts
+from tbshim._base.records import SCALAR_KINDS, Batch, CallKind, Calls, JournalRecord, series_name
+from tbshim._base.reporter import Reporter
+from tbshim._folder.appender import Appender, Write
+from tbshim._folder.convert import EventConverter
+from tbshim._folder.run_spec import SPEC_TOPICS
+from tbshim._folder.settings_filter import SettingsFilter
+from tbshim._trainer.opening import Opening
+from tbshim._upload.stream_cache import StreamCache
+from tbshim._upload.tag_mapping import STEP_AXIS, TagMapping
 
-_FLOAT32_EXACT, _FLOAT32_MAX = 2**24, 3.4e38
-_FIRST_START_ONLY = ("resume", "resume_from", "fork_from")
+_FLOAT32_EXACT = 2**24  # every integer up to this is a float32
+_FLOAT32_MAX = 3.4e38
+_FIRST_STREAM_ONLY = ("resume", "resume_from", "fork_from")
+
+
+class _Replacement(NamedTuple):
+    """A value that W&B is to get in the place of the event file's. The journal holds it."""
+
+    event_index: int
+    tag: str
+    value: Any  # None to leave the point out
 
 
 class Recorder:
-    """Only the dispatcher's thread calls it. A stream is a writer's calls for one run."""
+    """Turns calls into batches, and hands each to the appender and to the stream's cache.
+
+    Only the dispatcher's thread calls it. `on_calls` is shown all that goes to an event file.
+    """
 
     def __init__(
         self,
         writer_id: str,
-        opening: list[Note],
+        opening: Opening,
         appender: Appender | None,
-        on_batch: Callable[[Batch], None],
+        on_calls: Callable[[Calls], None],
         reporter: Reporter,
     ) -> None:
-        self.counts = Counts()  # for W&B
-        self.tail: Tail | None = None
-        self.bytes_taken = self.unrecorded = 0
-        self._writer_id, self._opening, self._streams = writer_id, opening, 0
-        self._appender, self._on_batch, self._reporter = appender, on_batch, reporter
-        self._routes, self._converter = Routes(opening[0].data, reporter), Converter(reporter)
-        self._converter.argument_tags = set()
-        self._for_disk: list[Entry] = []
+        self.counts = PointCounts()  # for W&B
+        self.media_bytes_taken = 0  # from the queue
+        self.failed_calls = 0
+        self._writer_id = writer_id
+        self._opening = opening
+        self._appender = appender
+        self._on_calls = on_calls
+        self._reporter = reporter
+        self._mapping = TagMapping(opening.settings, reporter)
+        self._converter = EventConverter(lambda problem: reporter.once(problem, problem))
+        self._filter = SettingsFilter(self._converter, reporter)
+        self._filter.begin_arguments()
+        self._cache: StreamCache | None = None  # of the open stream
+        self._streams_opened = 0
         self._position = 0
-        self._step: int | None = None  # the latest one
-        self._stepless_tags: set[str] = set()
-        self._uncommitted: dict[str, Any] = {}  # of the program's `wandb.log`
-        self._summary: dict[str, Any] = {}  # of `update_summary`
+        self._unpublished: list[Write] = []
+        self._latest_step: int | None = None
+        self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
+        self._uncommitted: dict[str, Any] = {}  # of the program's `wandb.log(commit=False)`
+        self._own_summary: dict[str, Any] = {}  # of `update_summary`
 
-    def record(self, batch: Batch, to_wandb: bool, size: int) -> None:
-        if batch.form is Form.NOTE:
-            self._take_note(batch.values[0], batch.walltimes[0], size)
+    @property
+    def has_open_stream(self) -> bool:
+        return self._cache is not None
+
+    def record(self, calls: Calls, to_wandb: bool, media_bytes: int) -> None:
+        """Record calls. Only scalars come more than one at a time."""
+        if calls.kind is CallKind.RECORD:
+            self._take_record(calls.values[0], calls.walltimes[0], media_bytes)
             return
-        self._fill_in_steps(batch, to_wandb)
-        size = batch.values[0].ByteSize() if batch.form is Form.EVENT else 0
-        if batch.form is not Form.NEW_FILE:
-            self._on_batch(batch)
-        if batch.form in SCALAR_FORMS:
-            self._add_scalars(batch, to_wandb)
-        elif batch.form is Form.EVENT and batch.values[0].summary.value:
-            self._add_event(batch, to_wandb, size)
-        else:  # the file's own records, which need no line in the journal
-            self._for_disk.append(Entry(Piece("", 0, 0, 0, size=size), batch, None))
+        if calls.kind is CallKind.NEW_FILE:
+            self._write_without_position(calls)
+            return
+        self._fill_in_steps(calls, to_wandb)
+        self._on_calls(calls)
+        if calls.kind in SCALAR_KINDS:
+            self._add_scalars(calls, to_wandb)
+        elif calls.values[0].summary.value:
+            self._add_event(calls, to_wandb)
+        else:
+            self._write_without_position(calls, media_bytes=calls.values[0].ByteSize())
 
-    def lose(self, what: str, error: Exception, calls: int = 1) -> None:
+    def count_failure(self, what: str, error: Exception, calls: int = 1) -> None:
         self._reporter.failure(what, error)
-        self.unrecorded += calls
+        self.failed_calls += calls
 
-    def open_stream(self) -> Tail:
-        if self.tail is None:
-            self._streams, self._position = self._streams + 1, 0
-            suffix = f"-{self._streams}" if self._streams > 1 else ""
-            self.tail = Tail(self._writer_id + suffix, self.counts, bool(self._appender))
-            self.tail.is_followed = self._opening[0].data["mode"] != "disabled"
-            for note in (*self._opening, Note("settings", {"time": time.time()})):
-                self._add_note(note)
-            later = {k: v for k, v in self._opening[0].data.items() if k not in _FIRST_START_ONLY}
-            self._opening[0] = Note("settings", later)
-        return self.tail
+    def open_stream(self) -> StreamCache:
+        """Return the cache of the writer's stream. If the last one has ended, start another."""
+        if self._cache:
+            return self._cache
+        self._streams_opened += 1
+        self._position = 0
+        name = self._writer_id
+        settings = self._opening.settings
+        if self._streams_opened > 1:
+            name += f"-{self._streams_opened}"
+            settings = {k: v for k, v in settings.items() if k not in _FIRST_STREAM_ONLY}
+        self._cache = StreamCache(name, self.counts, has_files=self._appender is not None)
+        self._cache.has_reader = settings["mode"] != "disabled"
+        self._add_record(JournalRecord("settings", settings))
+        self._add_record(JournalRecord("config", self._opening.config))
+        self._add_record(JournalRecord("settings", {"time": time.time()}))
+        return self._cache
 
     def publish(self) -> None:
-        """Let the disk and the follower have what has been recorded."""
-        for note in self._converter.take_notes():
-            self._add_note(note)
-        if self._appender and self._for_disk:
-            self._appender.put(self._for_disk)
-        self._for_disk = []
-        if self.tail:
-            self.tail.end = self._position
+        """Let the disk and the uploader have what has been recorded."""
+        for record in self._filter.take_records():
+            self._add_record(record)
+        if self._appender and self._unpublished:
+            self._appender.put(self._unpublished)
+        self._unpublished = []
+        if self._cache:
+            self._cache.end = self._position
 
-    def _add_scalars(self, batch: Batch, to_wandb: bool) -> None:
-        piece, instead = self._piece(len(batch.tags) if to_wandb else 0), []
+    def _write_without_position(self, calls: Calls, media_bytes: int = 0) -> None:
+        """For what concerns only the event file, such as a graph, and needs no journal line."""
+        batch = Batch(stream="", start=0, end=0, time=0, media_bytes=media_bytes)
+        self._unpublished.append(Write(batch, calls, record=None))
+
+    def _add_scalars(self, calls: Calls, to_wandb: bool) -> None:
+        if not to_wandb:
+            self._add_events(self._new_batch(positions=0), calls, [])
+            return
+        self._filter.end_arguments()
+        batch = self._new_batch(positions=len(calls.tags))
+        batch.tags = calls.tags
+        if calls.subfolder:
+            batch.tags = [series_name(calls.subfolder, tag) for tag in calls.tags]
+        batch.values = calls.values
+        batch.steps = calls.steps
+        batch.walltimes = calls.walltimes
+        batch.ends = list(range(batch.start + 1, batch.end + 1))
+        self._add_events(batch, calls, _inexact_in_float32(batch))
+
+    def _add_event(self, calls: Calls, to_wandb: bool) -> None:
+        (event,) = calls.values
+        points = []
         if to_wandb:
-            self._converter.argument_tags, folder = None, batch.folder
-            piece.tags = [series_name(folder, tag) for tag in batch.tags] if folder else batch.tags
-            piece.values, piece.steps, piece.walltimes = batch[3:]
-            piece.ends = list(range(piece.start + 1, piece.end + 1))
-            if not max(map(abs, batch.values)) <= _FLOAT32_EXACT:
-                points = enumerate(zip(piece.tags, batch.values, strict=True))
-                instead = [(n, tag, value) for n, (tag, value) in points if _would_change(value)]
-        self._add(piece, batch, instead)
+            points = self._filter.points_for_rows(event, calls.subfolder)
+        batch = self._new_batch(positions=min(1, len(points)))
+        batch.add_event(points, event, batch.end)
+        batch.media_bytes = event.ByteSize()
+        replacements = []
+        if points:  # a text may have been redacted, or have gone to the config
+            for_wandb = dict(points)
+            for tag, value in self._converter.points(event, calls.subfolder):
+                if isinstance(value, str | dict) and for_wandb.get(tag) != value:
+                    replacements.append(_Replacement(0, tag, for_wandb.get(tag)))
+        self._add_events(batch, calls, replacements)
 
-    def _add_event(self, batch: Batch, to_wandb: bool, size: int) -> None:
-        event, folder = batch.values[0], batch.folder
-        points = self._converter.sort(event, folder) if to_wandb else []
-        piece, kept = self._piece(0), dict(points)
-        piece.add_event(points, event, piece.start + bool(points))
-        piece.size, self._position = size, piece.end
-        written = self._converter.points(event, folder) if points else []
-        texts = [(name, value) for name, value in written if isinstance(value, str | dict)]
-        self._add(piece, batch, [(0, n, kept.get(n)) for n, value in texts if kept.get(n) != value])
+    def _add_events(self, batch: Batch, calls: Calls, replacements: list[_Replacement]) -> None:
+        data: dict[str, Any] = {"count": batch.end - batch.start}
+        if replacements:
+            data["instead"] = replacements
+        self._unpublished.append(Write(batch, calls, JournalRecord("events", data)))
+        series = map(self._mapping.__getitem__, batch.tags)
+        self._offer_to_uploader(batch, points=sum(map(bool, series)))
 
-    def _add(self, piece: Piece, batch: Batch, instead: list[tuple[int, str, Any]]) -> None:
-        data = {"count": piece.end - piece.start} | ({"instead": instead} if instead else {})
-        self._for_disk.append(Entry(piece, batch, Note("events", data)))
-        self._offer(piece, sum(map(bool, map(self._routes.__getitem__, piece.tags))))
-
-    def _take_note(self, note: Note, walltime: float, size: int) -> None:
-        topic, data = note
+    def _take_record(self, record: JournalRecord, walltime: float, media_bytes: int) -> None:
+        topic, data = record
         if topic == "log":
-            self._take_log(data["values"], data["step"], data["commit"], walltime)
+            self._take_programs_log(data["values"], data["step"], data["commit"], walltime)
         elif topic == "table":
-            self._add_note(note, bool(self._routes[data["tag"]]), size)
-        elif topic == "end" and self.tail:
-            self._take_log({}, None, True, walltime)
-            self._add_note(Note("send", {}))
-            if self._summary:  # the last rows must not go over these
-                self._add_note(Note("summary", {"values": self._summary}))
-            self.publish()
-            self._add_note(note)
-            self.publish()
-            self.tail, self._summary = None, {}
-        elif topic != "end":
-            if topic == "summary":
-                self._summary = {k: v for k, v in self._summary.items() if k not in data["values"]}
-                self._summary |= {} if data.get("by_program") else data["values"]
-            self._add_note(note)
+            points = int(self._mapping[data["tag"]] is not None)
+            self._add_record(record, points, media_bytes)
+        elif topic == "summary":
+            self._take_summary(record)
+        elif topic == "end":
+            self._end_stream(record, walltime)
+        else:
+            self._add_record(record)
 
-    def _take_log(self, given: dict[str, Any], step: Any, commit: Any, walltime: float) -> None:
-        values, self._uncommitted = self._uncommitted | given, {}
+    def _take_summary(self, record: JournalRecord) -> None:
+        if record.data.get("by_program"):
+            for name in record.data["values"]:
+                self._own_summary.pop(name, None)
+        else:
+            self._own_summary.update(record.data["values"])
+        self._add_record(record)
+
+    def _end_stream(self, end: JournalRecord, walltime: float) -> None:
+        if self._cache is None:
+            return
+        self._commit_programs_row(walltime)
+        self._add_record(JournalRecord("send", {}))
+        if self._own_summary:  # again, so that the last rows do not go over these values
+            self._add_record(JournalRecord("summary", {"values": self._own_summary}))
+        self.publish()  # first: an uploader that sees the end must see all that came before it
+        self._add_record(end)
+        self.publish()
+        self._cache = None
+        self._own_summary = {}
+
+    def _commit_programs_row(self, walltime: float) -> None:
+        self._take_programs_log({}, step=None, commit=True, walltime=walltime)
+
+    def _take_programs_log(
+        self, given: dict[str, Any], step: int | None, commit: bool | None, walltime: float
+    ) -> None:
+        """Record a `wandb.log` call, with the meaning that wandb gives to `step` and `commit`."""
+        values = self._uncommitted | given
+        self._uncommitted = {}
         if step is None and commit is False:
             self._uncommitted = values
             return
-        holds = step is not None and not commit
+        waits_for_next_step = step is not None and not commit
         if STEP_AXIS in values:
-            own = values.pop(STEP_AXIS)
-            step = own if step is None and isinstance(own, int) else step
-            values |= {f"tb/{STEP_AXIS}": own} if own != step else {}
-        if values:
-            self._step = self._step if step is None else step
-            data = {"step": self._step or 0, "joins": step is None, "holds": holds}
-            self._add_note(
-                Note("log", data | {"values": values, "walltime": walltime}), len(values)
-            )
+            own_step = values.pop(STEP_AXIS)
+            if step is None and isinstance(own_step, int):
+                step = own_step
+            if own_step != step:
+                values[f"tb/{STEP_AXIS}"] = own_step
+        if not values:
+            return
+        if step is not None:
+            self._latest_step = step
+        data = {
+            "step": self._latest_step or 0,
+            "joins": step is None,
+            "holds": waits_for_next_step,
+            "values": values,
+            "walltime": walltime,
+        }
+        self._add_record(JournalRecord("log", data), points=len(values))
 
-    def _add_note(self, note: Note, points: int = 0, size: int = 0) -> None:
-        piece = self._piece(0 if note.topic in SETUP_TOPICS else 1)
-        piece.note, piece.size = note, size
-        self._for_disk.append(Entry(piece, None, note))
-        if note.topic in SETUP_TOPICS:
-            self.open_stream().setup.take(note)
-        self._offer(piece, points)
+    def _add_record(self, record: JournalRecord, points: int = 0, media_bytes: int = 0) -> None:
+        if record.topic in SPEC_TOPICS:
+            batch = self._new_batch(positions=0)
+            self.open_stream().spec.apply(record)
+        else:
+            batch = self._new_batch(positions=1)
+        batch.record = record
+        batch.media_bytes = media_bytes
+        self._unpublished.append(Write(batch, None, record))
+        self._offer_to_uploader(batch, points)
 
-    def _piece(self, positions: int) -> Piece:
-        stream, start = self.open_stream().stream, self._position
+    def _new_batch(self, positions: int) -> Batch:
+        stream = self.open_stream().stream
+        start = self._position
         self._position += positions
-        return Piece(stream, start, self._position, time.time())
+        return Batch(stream, start, self._position, time.time())
 
-    def _offer(self, piece: Piece, points: int) -> None:
+    def _offer_to_uploader(self, batch: Batch, points: int) -> None:
         self.counts.offered += points
-        tail = self.open_stream()
-        if tail.is_followed and piece.end > piece.start and not tail.add(piece):
-            self.counts.drop("full", points)
+        cache = self.open_stream()
+        if cache.has_reader and batch.end > batch.start and not cache.add(batch):
+            self.counts.drop(DropReason.QUEUE_FULL, points)
             self._reporter.once("W&B", "the queue for W&B is full; points are dropped and counted")
 
-    def _fill_in_steps(self, batch: Batch, to_wandb: bool) -> None:
+    def _fill_in_steps(self, calls: Calls, to_wandb: bool) -> None:
         """`log` without a step takes the latest one, and moves on when a tag comes again."""
-        step = self._step
-        if batch.steps[0] is None:
-            step = (step or 0) + (not self._stepless_tags.isdisjoint(batch.tags))
+        if calls.steps[0] is None:
+            step = self._latest_step or 0
+            if not self._stepless_tags.isdisjoint(calls.tags):
+                step += 1
             self._move_to(step)
-            self._stepless_tags.update(batch.tags)
-            batch.steps[:] = [step] * len(batch.tags)
-        elif batch.form in SCALAR_FORMS and to_wandb:
-            latest = zip(reversed(batch.tags), reversed(batch.steps), strict=True)
-            self._move_to(next((s for t, s in latest if self._routes.counts_iterations(t)), step))
-        if batch.form is Form.EVENT:
-            batch.values[0].step = batch.steps[0]
+            self._stepless_tags.update(calls.tags)
+            calls.steps[:] = [step] * len(calls.tags)
+        elif calls.kind in SCALAR_KINDS and to_wandb:
+            for tag, step in zip(reversed(calls.tags), reversed(calls.steps), strict=True):
+                if self._mapping.counts_iterations(tag):
+                    self._move_to(step)
+                    break
+        if calls.kind is CallKind.EVENT:
+            calls.values[0].step = calls.steps[0]
 
-    def _move_to(self, step: int | None) -> None:
-        if step != self._step:
-            self._take_log({}, None, True, time.time())  # as in wandb, a new step commits
-            self._step, self._stepless_tags = step, set()
+    def _move_to(self, step: int) -> None:
+        if step != self._latest_step:
+            self._commit_programs_row(time.time())  # as in wandb, a new step commits
+            self._latest_step = step
+            self._stepless_tags = set()
 
 
-def _would_change(value: float) -> bool:
-    return abs(value) > (_FLOAT32_EXACT if type(value) is int else _FLOAT32_MAX)
+def _inexact_in_float32(batch: Batch) -> list[_Replacement]:
+    """Return the integers that an event file would round, and the floats that it would overflow."""
+    if max(map(abs, batch.values)) <= _FLOAT32_EXACT:
+        return []
+    replacements = []
+    for index, (tag, value) in enumerate(zip(batch.tags, batch.values, strict=True)):
+        if abs(value) > _FLOAT32_MAX or (type(value) is int and abs(value) > _FLOAT32_EXACT):
+            replacements.append(_Replacement(index, tag, value))
+    return replacements

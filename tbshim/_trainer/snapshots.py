@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,47 +12,58 @@ import torch
 from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event
 
-from tbshim._trainer.tensors import Deferred
+from tbshim._trainer.tensors import DeviceTensor, walltime_or_now
 
 # A module that our thread was importing at a fork would stay locked in the child.
-_IMPORTS = {"add_video": ["moviepy.editor"], "add_audio": ["wave"]}
-_IMPORTS |= {name: ["PIL.PngImagePlugin"] for name in ("add_image", "add_images")}
-_IMPORTS |= {"add_image_with_boxes": ["PIL.PngImagePlugin", "PIL.ImageDraw", "PIL.ImageFont"]}
+_IMPORTS = {
+    "add_video": ["moviepy.editor"],
+    "add_audio": ["wave"],
+    "add_image": ["PIL.PngImagePlugin"],
+    "add_images": ["PIL.PngImagePlugin"],
+    "add_image_with_boxes": ["PIL.PngImagePlugin", "PIL.ImageDraw", "PIL.ImageFont"],
+}
+_NUMPY_DTYPES = (torch.float32, torch.float64, torch.uint8)
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-_MIN_SPARE_BYTES, _MAX_SPARE_BYTES = 2**18, 64 * 2**20
+# Below this size, malloc reuses memory by itself.
+_MIN_SPARE_BYTES = 2**18
+# What is kept for later copies: a few large images or layers.
+_MAX_SPARE_BYTES = 64 * 2**20
 
 _spare: list[NDArray[Any]] = []
 
 
-class NotCopyable(Exception):
-    pass
+class _NotCopyable(Exception):
+    """Only the library knows what to do with an argument."""
 
 
-class Call:
+class MediaCall:
     """One call of a media method, apart from its step and its time."""
 
     def __init__(self, method: Callable[..., None], args: Any, kwargs: Any) -> None:
         given = _signature(method).bind(None, *args, **kwargs).arguments
         del given["self"]
-        self.step, walltime = given.pop("global_step", None), given.pop("walltime", None)
-        self.walltime = time.time() if walltime is None else float(walltime)
+        self.step = given.pop("global_step", None)
+        self.walltime = walltime_or_now(given.pop("walltime", None))
         self.arguments = given.pop("kwargs", {}) | given
 
 
-class Unencoded:
-    """A call whose arguments are ours alone."""
+class UnencodedMedia:
+    """A media call whose arguments have been copied, so that the program cannot change them."""
 
-    def __init__(self, name: str, encode: Callable[..., Any], arguments: dict[str, Any]) -> None:
-        _import_for(name)
-        self.name, self._encode, self._on_device = name, encode, list[Deferred]()
+    def __init__(self, method: str, encode: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        _import_for(method)
+        self.method = method
+        self._encode = encode
+        self._on_device: list[DeviceTensor] = []
         self._buffers: list[NDArray[Any]] = []
         self._arguments = _mapped(arguments, self._copy)
 
     def is_pending(self) -> bool:
         return any(tensor.is_pending() for tensor in self._on_device)
 
-    def event(self, walltime: float) -> Any:
-        arguments = _mapped(self._arguments, lambda x: x.on_host() if type(x) is Deferred else x)
+    def to_event(self, walltime: float) -> Any:
+        """Encode the call. It raises what the library raises."""
+        arguments = _mapped(self._arguments, _on_host)
         event = Event(summary=self._encode(**arguments), wall_time=walltime)
         _spare.extend(self._buffers)
         while sum(buffer.nbytes for buffer in _spare.copy()) > _MAX_SPARE_BYTES:
@@ -80,20 +90,16 @@ class Unencoded:
         if not isinstance(value, torch.Tensor):
             return value
         if value.is_cuda:
-            self._on_device.append(Deferred(value))
+            self._on_device.append(DeviceTensor(value))
             return self._on_device[-1]
-        if value.device.type == "cpu" and value.dtype in (
-            torch.float32,
-            torch.float64,
-            torch.uint8,
-        ):
+        if value.device.type == "cpu" and value.dtype in _NUMPY_DTYPES:
             # Torch's own copy would wake its pool of threads, which then spin.
             return torch.from_numpy(self._copy_array(value.detach().numpy()))
         return value.detach().to("cpu", copy=True)
 
 
 def size_of(arguments: dict[str, Any]) -> int | None:
-    """The bytes that a copy would take; None if only the library knows what the values are."""
+    """Return the bytes that a copy would take; None if only the library can make one."""
     sizes = []
 
     def weigh(value: Any) -> None:
@@ -101,19 +107,26 @@ def size_of(arguments: dict[str, Any]) -> int | None:
             sizes.append(value.nbytes)
         elif isinstance(value, torch.Tensor) and (value.is_cuda or type(value) in _PLAIN_TENSORS):
             if value.is_meta or hasattr(value, "to_local"):
-                raise NotCopyable
+                raise _NotCopyable
             sizes.append(value.numel() * value.element_size())
         elif not isinstance(value, str | int | float | np.generic | None):
-            raise NotCopyable
+            raise _NotCopyable
 
     try:
         _mapped(arguments, weigh)
-    except NotCopyable:
+    except _NotCopyable:
         return None
     return sum(sizes) + 1
 
 
+def _on_host(value: Any) -> Any:
+    if type(value) is DeviceTensor:
+        return value.on_host()
+    return value
+
+
 def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Return nested dicts, lists and tuples with a function applied to each leaf."""
     if type(value) is dict:
         return {name: _mapped(item, function) for name, item in value.items()}
     if type(value) in (list, tuple):

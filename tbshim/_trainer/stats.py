@@ -3,21 +3,26 @@
 import shlex
 from typing import Any
 
-from tbshim._base import stores
-from tbshim._base.counts import Counts
+from tbshim._base.counts import PointCounts
 
-DISABLED = Counts().stats("disabled")
+DISABLED = PointCounts().stats("disabled")
 
 
-def losses(stats: dict[str, dict[str, Any]], is_over: bool, folder: str | None) -> list[str]:
-    """`folder` is None without event files. Pending points are lost only if it `is_over`."""
-    files, wandb = (item["pending"] * is_over + item["dropped"] for item in stats.values())
-    parts = []
-    if files:
-        parts.append(f"{files:,} points are not in the event files: see the lines above")
-    if wandb:
+def describe_losses(
+    stats: dict[str, dict[str, Any]], is_pending_lost: bool, folder: str | None
+) -> list[str]:
+    """Return a phrase for each output that lacks points. `folder` is None without event files."""
+    lost = {output: counts["dropped"] for output, counts in stats.items()}
+    if is_pending_lost:
+        lost = {output: lost[output] + counts["pending"] for output, counts in stats.items()}
+    phrases = []
+    if lost["tensorboard"]:
+        phrases.append(
+            f"{lost['tensorboard']:,} points are not in the event files: see the lines above"
+        )
+    if lost["wandb"]:
         remedy = "with no event files, they cannot be sent later"
         if folder:
-            remedy = f"to send them, run: tbshim sync {shlex.quote(stores.shown(folder))}"
-        parts.append(f"up to {wandb:,} points were not delivered to W&B; {remedy}")
-    return parts
+            remedy = f"to send them, run: tbshim sync {shlex.quote(folder)}"
+        phrases.append(f"up to {lost['wandb']:,} points were not delivered to W&B; {remedy}")
+    return phrases

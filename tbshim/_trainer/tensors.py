@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,12 +14,12 @@ from torch.utils.tensorboard._convert_np import make_np
 
 from tbshim._base.records import INT64_LIMIT
 
-_STREAM_NON_BLOCKING = 1
-_CAPTURE_MODE_RELAXED = 2
+_STREAM_NON_BLOCKING = 1  # the driver's CU_STREAM_NON_BLOCKING
+_CAPTURE_MODE_RELAXED = 2  # and its CU_STREAM_CAPTURE_MODE_RELAXED
 _NEVER_COMPUTED = "the device never computed it"
 
 
-class Deferred:
+class DeviceTensor:
     """A private copy of a CUDA or ROCm tensor, made on the caller's stream and read later."""
 
     __slots__ = ("copied", "tensor")
@@ -37,59 +38,85 @@ class Deferred:
         return False
 
     def on_host(self) -> torch.Tensor:
+        """Return the tensor's value on the CPU. Raises TimeoutError if it is still pending."""
         if self.is_pending():
             raise TimeoutError(_NEVER_COMPUTED)
         with _own_stream(self.tensor.device):
             return self.tensor.to("cpu", non_blocking=True)
 
 
-def as_number(value: Any) -> int | float | Deferred:
-    """What torch accepts as a scalar, exactly: integers stay integers."""
+class Readings(dict[DeviceTensor, int | float]):
+    """The values of tensors. Looking up one that could not be read raises the reason."""
+
+    failure: Exception | None = None
+
+    def __missing__(self, tensor: DeviceTensor) -> int | float:
+        raise self.failure or TimeoutError(_NEVER_COMPUTED)
+
+
+def as_number(value: Any) -> int | float | DeviceTensor:
+    """Return what torch accepts as a scalar, exactly: integers stay integers. Raises otherwise."""
     if isinstance(value, torch.Tensor):
         if value.numel() != 1 or value.is_meta or value.is_complex():
             raise ValueError(f"a scalar is one real number; got shape {tuple(value.shape)}")
-        value = value if type(value) is torch.Tensor else _replicated(value)
+        if type(value) is not torch.Tensor:
+            value = _replicated(value)
         if value.is_cuda:  # we cannot order other devices' work
-            return Deferred(value)
+            return DeviceTensor(value)
         value = value.item()
     if type(value) is float:
         return value
     if not isinstance(value, int):
         value = make_np(value).item()
-    return int(value) if isinstance(value, int) and abs(value) < INT64_LIMIT else float(value)
+    if isinstance(value, int) and abs(value) < INT64_LIMIT:
+        return int(value)
+    return float(value)
 
 
-def as_step(step: Any) -> int | Deferred:
-    """The step as torch would write it."""
+def as_step(step: Any) -> int | DeviceTensor:
+    """Return the step as torch would write it. Raises if it is no number, or too large."""
+    if step is None:
+        return 0
     if isinstance(step, torch.Tensor):
         step = as_number(step)
-        if isinstance(step, Deferred):
+        if isinstance(step, DeviceTensor):
             return step
-    number = 0 if step is None else int(step)
+    number = int(step)
     if abs(number) >= INT64_LIMIT:
         raise ValueError(f"step {number} does not fit in 64 bits")
     return number
 
 
+def walltime_or_now(walltime: Any) -> float:
+    if walltime is None:
+        return time.time()
+    return float(walltime)
+
+
 def mean_of(value: Any) -> Any:
-    """The mean of several numbers, on their own device; anything else, unchanged."""
-    if isinstance(value, list | tuple):
-        value = torch.stack(list(value)) if torch.is_tensor(value[0]) else np.asarray(value)
+    """Return the mean of several numbers, on their own device; anything else, unchanged."""
+    if isinstance(value, list | tuple) and torch.is_tensor(value[0]):
+        value = torch.stack(list(value))
+    elif isinstance(value, list | tuple):
+        value = np.asarray(value)
     if isinstance(value, torch.Tensor) and value.numel() > 1:
         return value.detach().mean(dtype=torch.promote_types(value.dtype, torch.float32))
-    return value.mean() if isinstance(value, np.ndarray) and value.size > 1 else value
+    if isinstance(value, np.ndarray) and value.size > 1:
+        return value.mean()
+    return value
 
 
 def widened(value: Any) -> Any:
-    """Torch's writer casts bfloat16 to float16, which overflows at 65,504."""
-    is_bfloat16 = isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16
-    return value.detach().float() if is_bfloat16 else value
+    """Return bfloat16 as float32. Torch's writer would make it float16, which ends at 65,504."""
+    if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
+        return value.detach().float()
+    return value
 
 
-def read_all(tensors: Sequence[Deferred]) -> tuple[dict[Deferred, int | float], Exception]:
-    """The values that can be read, in one transfer for each device and dtype; and why not more."""
-    groups, numbers = defaultdict(list), dict[Deferred, int | float]()
-    failure: Exception = TimeoutError(_NEVER_COMPUTED)
+def read_all(tensors: Sequence[DeviceTensor]) -> Readings:
+    """Read those that have been computed, in one transfer for each device and dtype."""
+    groups = defaultdict(list)
+    numbers = Readings()
     for item in tensors:
         if not item.is_pending():
             groups[item.tensor.device, item.tensor.dtype, type(item.tensor)].append(item)
@@ -97,15 +124,15 @@ def read_all(tensors: Sequence[Deferred]) -> tuple[dict[Deferred, int | float], 
         try:
             numbers.update(zip(group, _read_back(group), strict=True))
         except Exception as error:
-            failure = error
-    return numbers, failure
+            numbers.failure = error
+    return numbers
 
 
-def _read_back(group: Sequence[Deferred]) -> list[int | float]:
+def _read_back(group: Sequence[DeviceTensor]) -> list[int | float]:
     with _own_stream(group[0].tensor.device):
         stacked = torch.stack([item.tensor.reshape(()) for item in group])
         host = stacked.to("cpu", non_blocking=True)
-    return [int(value) if isinstance(value, bool) else value for value in host.tolist()]
+    return [value * 1 for value in host.tolist()]  # makes a bool into an int
 
 
 def _replicated(tensor: Any) -> torch.Tensor:
@@ -131,7 +158,8 @@ def _own_stream(device: torch.device) -> Iterator[None]:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """None from torch's pools: NCCL takes the high-priority streams, and graphs the others."""
     torch.cuda.mem_get_info(device)  # makes the device's context this thread's
-    create, handle = _driver("cuStreamCreate", "hipStreamCreateWithFlags"), ctypes.c_void_p()
+    create = _driver("cuStreamCreate", "hipStreamCreateWithFlags")
+    handle = ctypes.c_void_p()
     if error := create(ctypes.byref(handle), _STREAM_NON_BLOCKING):
         raise RuntimeError(f"the driver made no stream: error {error}")
     return torch.cuda.ExternalStream(handle.value, device)
@@ -150,5 +178,6 @@ def _beside_graph_capture() -> Iterator[None]:
 
 @functools.cache
 def _driver(in_cuda: str, in_rocm: str) -> Any:
-    library, name = ("libamdhip64.so", in_rocm) if torch.version.hip else ("libcuda.so.1", in_cuda)
-    return getattr(ctypes.CDLL(library), name)
+    if torch.version.hip:
+        return getattr(ctypes.CDLL("libamdhip64.so"), in_rocm)
+    return getattr(ctypes.CDLL("libcuda.so.1"), in_cuda)

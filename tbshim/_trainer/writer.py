@@ -10,10 +10,11 @@ from torch.utils.tensorboard._convert_np import make_np
 
 from tbshim._base.config import WandBConfig
 from tbshim._base.guard import try_catch_guard
-from tbshim._base.records import INT64_LIMIT, Form, scalars_folder
+from tbshim._base.records import INT64_LIMIT, CallKind, scalars_folder
 from tbshim._trainer.base_writer import checked
-from tbshim._trainer.dispatch import Kind, inbox
+from tbshim._trainer.dispatch import CallInfo, call_queue
 from tbshim._trainer.media_writer import MediaWriter
+from tbshim._trainer.tensors import walltime_or_now
 
 
 class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter):
@@ -50,23 +51,27 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
         double_precision: bool = False,
     ) -> None:
         # The one fast path: it takes only what can neither fail nor change later.
-        session = self._tbshim_session
         if (
             type(scalar_value) is float
             and type(global_step) is int
             and type(tag) is str
             and walltime is None
             and not new_style
-            and session is not None
-            and len(inbox) < session.room
+            and len(call_queue) < self._tbshim_fast_path.limit
             and abs(global_step) < INT64_LIMIT
             and tag.isascii()
         ):
-            inbox.extend((self._tbshim_scalar, tag, scalar_value, global_step, time.time()))
-        else:
-            form = Form.DOUBLE_TENSOR if double_precision else Form.FLOAT_TENSOR
-            kind = self._tbshim_kinds.get(form if new_style else Form.SCALAR)
-            self._tbshim_add_scalar(tag, scalar_value, global_step, walltime, kind)
+            call_queue.extend(
+                (self._tbshim_scalar_info, tag, scalar_value, global_step, time.time())
+            )
+            return
+        kind = CallKind.SCALAR
+        if new_style and double_precision:
+            kind = CallKind.DOUBLE_TENSOR
+        elif new_style:
+            kind = CallKind.FLOAT_TENSOR
+        info = self._tbshim_scalar_infos.get(kind)
+        self._tbshim_add_scalar(tag, scalar_value, global_step, walltime, info)
 
     @try_catch_guard
     def add_scalars(
@@ -76,13 +81,13 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
         global_step: Any = None,
         walltime: float | None = None,
     ) -> None:
-        if not (session := self._tbshim_logs()):
+        if not (session := self._tbshim_active_session()):
             return
-        walltime = time.time() if walltime is None else walltime
+        walltime = walltime_or_now(walltime)
         for key, value in tag_scalar_dict.items():
             folder = checked(scalars_folder(main_tag, key))
-            kind = Kind(session.recorder, Form.SCALAR, folder, self._tbshim_to_wandb)
-            self._tbshim_add_scalar(main_tag, value, global_step, walltime, kind)
+            info = CallInfo(session.recorder, CallKind.SCALAR, folder, self._tbshim_to_wandb)
+            self._tbshim_add_scalar(main_tag, value, global_step, walltime, info)
 
     @try_catch_guard
     def add_hparams(

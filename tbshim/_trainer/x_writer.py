@@ -12,9 +12,9 @@ from tensorboardX.x2num import make_np
 
 from tbshim._base.config import WandBConfig
 from tbshim._base.guard import try_catch_guard
-from tbshim._base.records import INT64_LIMIT, Form
+from tbshim._base.records import INT64_LIMIT, CallKind
 from tbshim._trainer.base_writer import checked
-from tbshim._trainer.dispatch import inbox
+from tbshim._trainer.dispatch import call_queue
 from tbshim._trainer.file_writer import QueueingFileWriter
 from tbshim._trainer.media_writer import MediaWriter
 
@@ -27,7 +27,8 @@ class _FileWriter(QueueingFileWriter, _LibraryFileWriter):  # type: ignore[misc]
     """tensorboardX has protos of its own, with the same bytes."""
 
     _default_metadata: dict[str, Any] = {}  # noqa: RUF012  `use_metadata` replaces it
-    add_graph, add_onnx_graph = _LibraryFileWriter.add_graph, _LibraryFileWriter.add_onnx_graph
+    add_graph = _LibraryFileWriter.add_graph
+    add_onnx_graph = _LibraryFileWriter.add_onnx_graph
 
     @try_catch_guard
     def add_summary(self, summary: Any, global_step: Any = None, walltime: Any = None) -> None:
@@ -36,8 +37,10 @@ class _FileWriter(QueueingFileWriter, _LibraryFileWriter):  # type: ignore[misc]
         self._submit(event, global_step, walltime)
 
     def _submit(self, event: Any, step: Any, walltime: float | None) -> None:
-        step = self._default_metadata.get("global_step") if step is None else step
-        walltime = self._default_metadata.get("walltime") if walltime is None else walltime
+        if step is None:
+            step = self._default_metadata.get("global_step")
+        if walltime is None:
+            walltime = self._default_metadata.get("walltime")
         super()._submit(event, step, walltime)
 
 
@@ -47,7 +50,8 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
     `config` sets up the W&B side. With `write_to_disk=False`, nothing is logged anywhere.
     """
 
-    _tbshim_sink_class, _tbshim_as_array = _FileWriter, make_np
+    _tbshim_file_writer_class = _FileWriter
+    _tbshim_as_array = make_np
     _tbshim_pickled = ("log_dir", "logdir", "default_bins", "scalar_dict", "_comet_logger")
 
     def __init__(
@@ -65,11 +69,14 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         config: WandBConfig | None = None,
         **kwargs: Any,
     ) -> None:
-        settings = self._tbshim_configure(log_dir if logdir is None else logdir, config)
+        if logdir is None:
+            logdir = log_dir
+        settings = self._tbshim_configure(logdir, config)
         comet = comet_config or {"disabled": True}
         given = comment, purge_step, max_queue, flush_secs, filename_suffix, write_to_disk
         _LibraryWriter.__init__(self, self.log_dir, *given, None, comet, **kwargs)
-        self.log_dir, self._tbshim_uses_comet = self.logdir, not comet.get("disabled")
+        self.log_dir = self.logdir
+        self._tbshim_uses_comet = not comet.get("disabled")
         self._tbshim_start(settings, filename_suffix, flush_secs, logs=bool(write_to_disk))
 
     def add_scalar(
@@ -90,12 +97,12 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
             and type(global_step) is int
             and type(tag) is str
             and walltime is None
-            and len(inbox) < session.room
+            and len(call_queue) < self._tbshim_fast_path.limit
             and abs(global_step) < INT64_LIMIT
             and tag.isascii()
         ):
-            inbox.extend(
-                (self._tbshim_scalar, _clean_tag(tag), scalar_value, global_step, time.time())
+            call_queue.extend(
+                (self._tbshim_scalar_info, _clean_tag(tag), scalar_value, global_step, time.time())
             )
         else:
             self._tbshim_add_any(tag, scalar_value, global_step, walltime)
@@ -108,10 +115,10 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         global_step: Any = None,
         walltime: float | None = None,
     ) -> None:
-        if self._tbshim_logs():
+        if self._tbshim_active_session():
             for key in tag_scalar_dict:  # the library finds its file writers here, by path
                 folder = checked(f"{main_tag}/{key}".lstrip("/"))
-                path = os.path.join(self._tbshim_sink.get_logdir(), main_tag, key)
+                path = os.path.join(self._tbshim_file_writer.get_logdir(), main_tag, key)
                 self.all_writers[path] = _FileWriter(self, self._tbshim_to_wandb, folder)
             _LibraryWriter.add_scalars(self, main_tag, tag_scalar_dict, global_step, walltime)
 
@@ -148,13 +155,12 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
 
     @try_catch_guard
     def _tbshim_add_described(self, *arguments: Any) -> None:
-        if self._tbshim_logs():
+        if self._tbshim_active_session():
             _LibraryWriter.add_scalar(self, *arguments)
 
     @try_catch_guard
     def _tbshim_add_any(self, tag: Any, value: Any, step: Any, walltime: Any) -> None:
-        is_known = isinstance(value, int | float) or hasattr(value, "is_cuda")
-        value = value if is_known else make_np(value)  # it knows JAX's arrays and others
-        self._tbshim_add_scalar(
-            self._tbshim_tag(tag), value, step, walltime, self._tbshim_kinds[Form.SCALAR]
-        )
+        if not (isinstance(value, int | float) or hasattr(value, "is_cuda")):
+            value = make_np(value)  # it knows JAX's arrays and others
+        info = self._tbshim_scalar_infos[CallKind.SCALAR]
+        self._tbshim_add_scalar(self._tbshim_tag(tag), value, step, walltime, info)

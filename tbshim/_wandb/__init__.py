@@ -1,1 +1,1 @@
-"""Rows to a run. Only this package imports wandb, and only on a rank that logs to it."""
+"""Our side of W&B. Only this package imports wandb, and only on a rank that logs to it."""

@@ -5,42 +5,53 @@ from typing import Any
 
 import wandb
 
-from tbshim._base.guard import Reporter
-from tbshim._replica.routes import STEP_AXIS
+from tbshim._base.reporter import Reporter
+from tbshim._upload.tag_mapping import STEP_AXIS
 
-# In wandb's core, definitions cost time by the square of their number; a glob counts as one,
-# but in older versions as one for each name that it matches.
+# In wandb's core, definitions cost time by the square of their number: 500 take 0.14 s, and with
+# 20,000 no row arrives. Past the first figure, one glob stands for all series on the step axis.
 _MAX_ON_STEP_AXIS = 500
 _MAX_DEFINITIONS = 3000
+# Before 0.32, a glob costs as much as one definition for each name that it matches.
 _GLOBS_ARE_CHEAP = tuple(map(int, wandb.__version__.split(".")[:2])) >= (0, 32)
 
 
-class Axes:
+class AxisDefiner:
+    """Calls `define_metric` for our series and, after a restart, for the program's.
+
+    With `as_globs`, each name is defined as a glob, which an exact definition overrides.
+    """
+
     def __init__(self, run: wandb.Run, as_globs: bool, reporter: Reporter) -> None:
-        self._run, self._as_globs, self._reporter = run, as_globs, reporter
-        self._ours: dict[str, str | None] = {}
-        self._programs: dict[str, Any] = {}
+        self._run = run
+        self._as_globs = as_globs
+        self._reporter = reporter
+        self._ours: dict[str, str | None] = {}  # axes, by defined name
+        self._programs: dict[str, Any] = {}  # arguments, by defined name
         self._define(STEP_AXIS, None)
 
-    def repeat_programs(self, definitions: Mapping[str, Any]) -> None:
+    def repeat_programs_definitions(self, definitions: Mapping[str, Any]) -> None:
         for name, arguments in definitions.items():
             if self._programs.get(name) != arguments:
                 self._run.define_metric(name, **arguments)
                 self._programs[name] = arguments
 
     def define(self, axes: Mapping[str, str]) -> None:
+        """Give series their axes, by name, unless the program has given them one."""
         theirs = {name for name, given in self._programs.items() if given.get("step_metric")}
-        prefixes = tuple(name[:-1] for name in theirs if name.endswith("*"))
+        prefixes = tuple(name.removesuffix("*") for name in theirs if name.endswith("*"))
         axes = {n: a for n, a in axes.items() if n not in theirs and not n.startswith(prefixes)}
         is_crowded = "*" in self._ours or len(self._ours) + len(axes) > _MAX_ON_STEP_AXIS
         for name, axis in axes.items():
-            if axis != STEP_AXIS or name.startswith("_"):  # no glob matches such a name
-                self._define(_escaped(axis), None if axis == STEP_AXIS else STEP_AXIS)
+            if axis != STEP_AXIS:
+                self._define(_escaped(axis), STEP_AXIS)
+                self._define(_escaped(name), axis)
+            elif name.startswith("_"):  # no glob matches such a name
                 self._define(_escaped(name), axis)
             elif is_crowded and _GLOBS_ARE_CHEAP:
                 self._define("*", axis)
             elif self._as_globs or "*" in name or "\\" in name:
-                self._define(name.split("*")[0] + "*", axis)
+                self._define(name.partition("*")[0] + "*", axis)
             else:
                 self._define(_escaped(name), axis)
 
@@ -49,6 +60,7 @@ class Axes:
             limit = f"wandb takes {_MAX_DEFINITIONS:,} series with an x-axis of their own"
             self._reporter.once("axes", f"{limit}; for {name!r} and later ones, choose it in W&B")
         elif self._ours.get(name, "") != axis and "*" not in name[:-1]:
+            # `step_sync` would put a stale x in the rows that have none.
             self._run.define_metric(name, step_metric=axis and _escaped(axis), step_sync=False)
             self._ours[name] = axis
 

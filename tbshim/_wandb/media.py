@@ -1,6 +1,7 @@
 """Builds W&B's own types from the data in summaries."""
 
 import io
+import math
 import os
 import tempfile
 import weakref
@@ -14,34 +15,58 @@ from tensorboard.plugins.mesh.plugin_data_pb2 import MeshPluginData
 from tensorboard.util.tensor_util import make_ndarray
 
 from tbshim._base.records import Media
-from tbshim._events.convert import mesh_data
-from tbshim._replica.limits import check_table
+from tbshim._folder.convert import mesh_data
+from tbshim._upload.limits import check_table
 
 _MAX_BINS = 512  # W&B's limit
 
 _Built = TypeVar("_Built")
 
 
-def built(value: Any) -> Any:
-    """A value as `wandb.log` takes it."""
+def to_wandb(value: Any) -> Any:
+    """Return a value as `wandb.log` takes it. Raises if Media holds data that makes no sense."""
     if type(value) is not Media:
         return value
-    if value.kind in ("images", "audio"):
-        items = [(_image if value.kind == "images" else _audio)(part) for part in value.parts]
-        return items[0] if len(items) == 1 else items
-    builders: dict[str, Callable[..., Any]]
-    builders = {"histogram": _binned, "tensor": _tensor_media, "mesh": _mesh, "table": _table}
+    builders: dict[str, Callable[..., Any]] = {
+        "images": _images,
+        "audio": _audio,
+        "histogram": _histogram_of_proto,
+        "tensor": _tensor,
+        "mesh": _meshes,
+        "table": _table,
+    }
     return builders[value.kind](*value.parts)
 
 
-def _tensor_media(tag: str, plugin: str, tensor: Any) -> Any:
-    array = _torch_tensor(tensor) if plugin == "tensor" else make_ndarray(tensor)
-    if plugin == "histograms":  # TensorFlow 2: a left edge, a right edge and a count per bin
-        return _histogram(array[:, 2], np.append(array[:, 0], array[-1, 1]))
-    return _pr_curve(tag, array) if plugin == "pr_curves" else _table(array)
+def _images(*encoded: bytes) -> Any:
+    return _one_or_list([_image(image) for image in encoded])
 
 
-def _torch_tensor(tensor: Any) -> NDArray[Any]:
+def _image(encoded: bytes) -> wandb.Image | wandb.Video:
+    if encoded.startswith(b"GIF"):  # torch writes a video as an animated image
+        return wandb.Video(io.BytesIO(encoded), format="gif")
+    if encoded.startswith(b"\xff\xd8"):
+        return _from_file(wandb.Image, encoded, ".jpg")
+    return _from_file(wandb.Image, encoded, ".png")
+
+
+def _audio(*encoded: bytes) -> Any:
+    return _one_or_list([_from_file(wandb.Audio, clip, ".wav") for clip in encoded])
+
+
+def _tensor(tag: str, plugin: str, tensor: Any) -> Any:
+    if plugin == "tensor":
+        return _table(_array_of_add_tensor(tensor))
+    array = make_ndarray(tensor)
+    if plugin == "histograms":  # TensorFlow 2's
+        left_edges, right_edges, counts = array.T
+        return _histogram(counts, np.append(left_edges, right_edges[-1]))
+    if plugin == "pr_curves":
+        return _pr_curve(tag, array)
+    return _table(array)
+
+
+def _array_of_add_tensor(tensor: Any) -> NDArray[Any]:
     """Torch's `add_tensor` fills some fields in a way that TensorBoard's reader misreads."""
     shape = [dimension.size for dimension in tensor.tensor_shape.dim]
     if tensor.half_val:
@@ -49,80 +74,93 @@ def _torch_tensor(tensor: Any) -> NDArray[Any]:
     if tensor.uint32_val:
         return np.array(tensor.uint32_val).reshape(shape)
     array: NDArray[Any] = make_ndarray(tensor)
-    return array.astype(str) if np.iscomplexobj(array) else array
+    if np.iscomplexobj(array):
+        return array.astype(str)
+    return array
 
 
-def _binned(proto: Any) -> Any:
+def _histogram_of_proto(proto: Any) -> wandb.Histogram:
     edges = np.clip([proto.min, *proto.bucket_limit], proto.min, proto.max)
     return _histogram(np.array(proto.bucket), edges)
 
 
-def _mesh(parts: list[Any]) -> Any:
-    arrays = {mesh_data(part).content_type: make_ndarray(part.tensor) for part in parts}
-    colors, faces = arrays.get(MeshPluginData.COLOR), arrays.get(MeshPluginData.FACE)
-    return _meshes(arrays[MeshPluginData.VERTEX], colors, faces)
-
-
 def _histogram(counts: NDArray[Any], edges: NDArray[Any]) -> wandb.Histogram:
+    """Empty bins at both ends are cut off, and neighbours are merged until the rest fit."""
     filled = np.flatnonzero(counts)
     if filled.size:
-        counts, edges = counts[filled[0] : filled[-1] + 1], edges[filled[0] : filled[-1] + 2]
-    starts = np.arange(0, len(counts), -(-len(counts) // _MAX_BINS))
-    merged = np.add.reduceat(counts, starts), np.append(edges[starts], edges[-1])
-    return wandb.Histogram(np_histogram=merged)
-
-
-def _image(encoded: bytes) -> wandb.Image | wandb.Video:
-    if encoded.startswith(b"GIF"):  # torch writes a video as an animated image
-        return wandb.Video(io.BytesIO(encoded), format="gif")
-    return _from_file(wandb.Image, encoded, ".jpg" if encoded.startswith(b"\xff\xd8") else ".png")
-
-
-def _audio(encoded: bytes) -> wandb.Audio:
-    return _from_file(wandb.Audio, encoded, ".wav")
+        counts = counts[filled[0] : filled[-1] + 1]
+        edges = edges[filled[0] : filled[-1] + 2]
+    starts = np.arange(0, len(counts), math.ceil(len(counts) / _MAX_BINS))
+    merged_counts = np.add.reduceat(counts, starts)
+    merged_edges = np.append(edges[starts], edges[-1])
+    return wandb.Histogram(np_histogram=(merged_counts, merged_edges))
 
 
 def _pr_curve(title: str, data: NDArray[Any]) -> Any:
-    """`data` holds four kinds of counts, then precision and recall, by threshold."""
-    thresholds = np.linspace(0, 1, data.shape[1])
-    curve = np.stack([data[5], data[4], thresholds], axis=1)[data[0] + data[1] > 0]
+    true_positives, false_positives, _, _, precision, recall = data
+    thresholds = np.linspace(0, 1, len(recall))
+    curve = np.stack([recall, precision, thresholds], axis=1)[true_positives + false_positives > 0]
     points = wandb.Table(columns=["recall", "precision", "threshold"], data=curve.tolist())
     return wandb.plot.line(points, "recall", "precision", title=title)
 
 
-def _meshes(vertices: NDArray[Any], colors: NDArray[Any] | None, faces: NDArray[Any] | None) -> Any:
-    objects = []
-    for index, points in enumerate(vertices):
+def _meshes(parts: list[Any]) -> Any:
+    """Each array has one entry for each mesh of a batch."""
+    arrays = {mesh_data(part).content_type: make_ndarray(part.tensor) for part in parts}
+    meshes = []
+    for index in range(len(arrays[MeshPluginData.VERTEX])):
+        of_mesh = {content: array[index] for content, array in arrays.items()}
+        colors = of_mesh.get(MeshPluginData.COLOR)
+        faces = of_mesh.get(MeshPluginData.FACE)
+        meshes.append(_mesh(of_mesh[MeshPluginData.VERTEX], colors, faces))
+    return _one_or_list(meshes)
+
+
+def _mesh(
+    vertices: NDArray[Any], colors: NDArray[Any] | None, faces: NDArray[Any] | None
+) -> wandb.Object3D:
+    """Return a point cloud or, with faces, an OBJ file."""
+    if faces is None:
         if colors is not None:
-            points = np.hstack([points, colors[index] / (1 if faces is None else 255)])
-        if faces is None:
-            objects.append(wandb.Object3D(points))
-        else:
-            lines = [("v", *point) for point in points.tolist()]
-            lines += [("f", *face) for face in (faces[index].astype(int) + 1).tolist()]
-            text = "\n".join(" ".join(map(str, line)) for line in lines)
-            objects.append(wandb.Object3D(io.StringIO(text), file_type="obj"))
-    return objects[0] if len(objects) == 1 else objects
+            vertices = np.hstack([vertices, colors])
+        return wandb.Object3D(vertices)
+    if colors is not None:
+        vertices = np.hstack([vertices, colors / 255])
+    lines = [("v", *vertex) for vertex in vertices.tolist()]
+    lines += [("f", *face) for face in (faces.astype(int) + 1).tolist()]  # OBJ counts from 1
+    text = "\n".join(" ".join(map(str, line)) for line in lines)
+    return wandb.Object3D(io.StringIO(text), file_type="obj")
 
 
 def _table(
     array: Any, labels: Sequence[Any] | None = None, header: Sequence[str] = ()
 ) -> wandb.Table:
-    """One row for each index of the first dimension."""
+    """The table has one row for each index of the array's first dimension."""
     array = np.atleast_1d(array)
     check_table(array.shape)
     cells = array.reshape(len(array), -1)
-    columns, rows = [f"D{index}" for index in range(cells.shape[1])], cells.tolist()
+    columns = [f"D{index}" for index in range(cells.shape[1])]
+    rows = cells.tolist()
     if labels is not None:
         columns = [*header, *columns]
         rows = [[*label, *row] for label, row in zip(labels, rows, strict=True)]
     return wandb.Table(columns=list(columns), data=rows)
 
 
+def _one_or_list(items: list[Any]) -> Any:
+    if len(items) == 1:
+        return items[0]
+    return items
+
+
 def _from_file(build: Callable[[str], _Built], content: bytes, suffix: str) -> _Built:
     """Given a file, wandb uploads these very bytes and needs no codec."""
     with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:
         file.write(content)
-    media = build(file.name)
+    try:
+        media = build(file.name)
+    except BaseException:
+        os.unlink(file.name)
+        raise
     weakref.finalize(media, os.unlink, file.name)
     return media

@@ -1,22 +1,19 @@
 """Asks W&B's server what a run holds, without starting the run."""
 
-import functools
 import json
-import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import wandb
 
-from tbshim._base.config import WandBConfig
-from tbshim._base.guard import Reporter
-from tbshim._replica.identity import Identity
-from tbshim._replica.link import Unreadable
-from tbshim._wandb import sdk
+from tbshim._upload.client import RunUnreadable
+from tbshim._upload.run_record import RunRecord
+from tbshim._wandb import compat, sdk
+from tbshim._wandb.options import ClientOptions
 
-_PAGE_ROWS = 2000
-_PAGE_FILES = 500
+_PAGE_ROWS = 2000  # a few megabytes of typical rows
+_PAGE_FILES = 500  # their names are part of the request
 _LAST_ROW = """query RunResumeStatus($entity: String, $project: String, $name: String!) {
   model(name: $project, entityName: $entity) {
     bucket(name: $name, missingOk: true) { historyTail } } }"""
@@ -33,35 +30,50 @@ _FILES = """query RunFiles($entity: String, $project: String!, $name: String!,
 _Answer = TypeVar("_Answer")
 
 
+class RunPath(NamedTuple):
+    """Names a run to the server."""
+
+    entity: str | None
+    project: str | None
+    run_id: str
+
+    @classmethod
+    def of(cls, record: RunRecord) -> "RunPath":
+        return cls(record.address.entity, record.address.project, record.wandb_id)
+
+
 class Server:
-    """Every method raises Unreadable if it gets no answer that it understands."""
+    """Every method raises RunUnreadable if it gets no answer that it understands."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._api = functools.cache(lambda: sdk.api(options))
-        self._connecting = threading.Lock()
+    def __init__(self, options: ClientOptions) -> None:
+        self._options = options
+        self._api: wandb.Api | None = None
+        self._lock = threading.Lock()
 
-    def next_step(self, run: Identity) -> int | None:
-        """None if the server has no such run."""
+    def next_step(self, run: RunPath) -> int | None:
+        """Return one past the `_step` of the run's last row, or None if there is no such run."""
 
         def read(answer: Any) -> int | None:
-            if bucket := (answer["model"] or {}).get("bucket"):
-                tail = json.loads(bucket["historyTail"] or "[]")
-                return int(json.loads(tail[-1])["_step"]) + 1 if tail else 0
-            return None
+            bucket = (answer["model"] or {}).get("bucket")
+            if not bucket:
+                return None
+            if tail := json.loads(bucket["historyTail"] or "[]"):
+                return int(json.loads(tail[-1])["_step"]) + 1
+            return 0
 
-        return self._ask(_LAST_ROW, run, {"name": run.wandb_id}, read)
+        return self._ask(_LAST_ROW, run, {"name": run.run_id}, read)
 
-    def rows(self, run: Identity, start: int, stop: int) -> Iterator[dict[str, Any]]:
-        """The rows in a range of steps, whose last step is known to have one."""
+    def read_rows(self, run: RunPath, start: int, stop: int) -> Iterator[dict[str, Any]]:
+        """Yield the rows in a range of steps, whose last step is known to have one."""
         last = start - 1
-        for row in self._rows(run, start, stop):
+        for row in self._read_range(run, start, stop):
             last = max(last, row["_step"])
             yield row
         if last < stop - 1:
-            raise Unreadable("W&B does not show the run's last rows yet")
+            raise RunUnreadable("W&B does not show the run's last rows yet")
 
-    def lacking_files(self, run: Identity, names: Sequence[str]) -> list[str]:
-        """`names` are newest first. Files go up in order, so a page that is all there ends it."""
+    def lacking_files(self, run: RunPath, names: Sequence[str]) -> list[str]:
+        """Return those of these files, given newest first, that the run does not have."""
 
         def read(answer: Any) -> set[str]:
             files = [edge["node"] for edge in answer["project"]["run"]["files"]["edges"]]
@@ -70,46 +82,37 @@ class Server:
         lacking: list[str] = []
         for start in range(0, len(names), _PAGE_FILES):
             page = names[start : start + _PAGE_FILES]
-            asked = {"name": run.wandb_id, "fileNames": page, "fileLimit": len(page)}
-            held = self._ask(_FILES, run, asked, read)
-            if held.issuperset(page):
+            variables = {"name": run.run_id, "fileNames": page, "fileLimit": len(page)}
+            held = self._ask(_FILES, run, variables, read)
+            if held.issuperset(page):  # files go up in order, so the older ones are there too
                 break
             lacking += [name for name in page if name not in held]
         return lacking
 
-    def _rows(self, run: Identity, start: int, stop: int) -> Iterator[dict[str, Any]]:
-        """The server samples a range that has too many rows. Steps may be far apart."""
+    def _read_range(self, run: RunPath, start: int, stop: int) -> Iterator[dict[str, Any]]:
+        """The server samples a range that has too many rows, so such a range is halved."""
 
-        def read(answer: Any) -> list[tuple[int, dict[str, Any]]]:
+        def read(answer: Any) -> list[dict[str, Any]]:
             rows = map(json.loads, answer["project"]["run"]["history"])
-            return [(row["_step"], row) for row in rows]
+            return [row for row in rows if start <= row["_step"] < stop]
 
-        asked = {"run": run.wandb_id, "minStep": start, "maxStep": stop, "pageSize": _PAGE_ROWS}
-        page = [item for item in self._ask(_ROWS, run, asked, read) if start <= item[0] < stop]
+        variables = {"run": run.run_id, "minStep": start, "maxStep": stop, "pageSize": _PAGE_ROWS}
+        page = self._ask(_ROWS, run, variables, read)
         if stop - start <= _PAGE_ROWS or len(page) < _PAGE_ROWS // 2:
-            yield from (row for _, row in page)
-        else:
-            middle = max(sorted(step for step, _ in page)[len(page) // 2], start + _PAGE_ROWS)
-            yield from self._rows(run, start, middle)
-            yield from self._rows(run, middle, stop)
+            yield from page
+            return
+        median_step = sorted(row["_step"] for row in page)[len(page) // 2]  # steps may be far apart
+        middle = max(median_step, start + _PAGE_ROWS)
+        yield from self._read_range(run, start, middle)
+        yield from self._read_range(run, middle, stop)
 
     def _ask(
-        self,
-        query: str,
-        run: Identity,
-        variables: Mapping[str, Any],
-        read: Callable[[Any], _Answer],
+        self, query: str, run: RunPath, variables: dict[str, Any], read: Callable[[Any], _Answer]
     ) -> _Answer:
         place = {"entity": run.entity, "project": run.project or "uncategorized"}
         try:
-            with self._connecting:
-                api: wandb.Api = self._api()
-            return read(api._service_api.execute_graphql(query, {**place, **variables}))
+            with self._lock:
+                api = self._api = self._api or sdk.open_api(self._options)
+            return read(compat.graphql(api, query, place | variables))
         except Exception as error:
-            raise Unreadable(f"W&B did not say what the run holds: {error}") from error
-
-
-def server_for(cfg: WandBConfig, scratch: str) -> Server:
-    """For a process that only asks, and is to leave nothing behind."""
-    os.environ.update(WANDB_CACHE_DIR=scratch, WANDB_SILENT="true", WANDB_MODE="online")
-    return Server(sdk.options_for(cfg, Reporter()))
+            raise RunUnreadable(f"W&B did not say what the run holds: {error}") from error

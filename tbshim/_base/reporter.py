@@ -1,0 +1,111 @@
+"""Writes tbshim's log lines: warnings once for each cause, and the uploader's debug lines."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+
+from tbshim._base import variables
+from tbshim._base.daemons import on_our_thread
+from tbshim._base.redact import scrub
+from tbshim._base.worker import Flag, Worker
+
+# A program that makes up a bad tag at every step must not fill its log, or our memory.
+_MAX_CAUSES = 1000
+# Long enough to print a line. A logging handler that is stuck costs the caller no more.
+_LINE_SECONDS = 1
+
+_logger = logging.getLogger("tbshim")
+_logger_for_stderr = logging.Logger("tbshim", logging.DEBUG)  # outside the program's hierarchy
+_logger_for_stderr.addHandler(logging.StreamHandler())
+# The program may wait for one of our threads while it holds a logging handler's lock. So those
+# threads do not log themselves, but hand their lines to this one.
+_line_writer = Worker("log lines", lambda what, error: None)
+_last_line: Flag | None = None  # set once the last of those has been written
+
+
+class Reporter:
+    """The log lines of one writer or command. Known secrets are scrubbed from each.
+
+    If it is not `guarded`, it keeps each error of a background thread for the caller to raise.
+    With `names_flags`, hints name command-line flags in place of Python arguments.
+    """
+
+    def __init__(
+        self,
+        guarded: bool = True,
+        names_flags: bool | None = None,
+        debug_logger: logging.Logger | None = None,
+    ) -> None:
+        self.guarded = guarded
+        self.names_flags = names_flags
+        self._causes: set[object] = set()
+        self._unraised: list[Exception] = []
+        self._debug_logger = debug_logger or _default_debug_logger()
+
+    def say(self, message: str) -> None:
+        """Log a warning."""
+        self._write(functools.partial(_logger.warning, "tbshim: %s", scrub(message)))
+
+    def debug(self, message: str) -> None:
+        """Log a decision at debug level; with TBSHIM_DEBUG=1, on standard error."""
+        if self._debug_logger.isEnabledFor(logging.DEBUG):
+            line = scrub(message)
+            self._write(functools.partial(self._debug_logger.debug, "tbshim debug: %s", line))
+
+    def once(self, cause: object, message: str) -> None:
+        """Log a warning, unless there has been one for this cause."""
+        if cause in self._causes or len(self._causes) >= _MAX_CAUSES:
+            return
+        self._causes.add(cause)
+        self.say(message)
+        if len(self._causes) == _MAX_CAUSES:
+            self.say(f"that is {_MAX_CAUSES} distinct problems; stats() still counts losses")
+
+    def failure(self, what: str, error: Exception) -> None:
+        """Log `what` and its error, once for each type of error."""
+        cause = (what, type(error))
+        if not self.guarded and cause not in self._causes:
+            self._unraised.append(error)
+        self.once(cause, f"{what}: {describe(error)}")
+
+    def raise_background_error(self) -> None:
+        """If the reporter is not guarded, raise the oldest error that has not been raised."""
+        if self._unraised:
+            raise self._unraised.pop(0)
+
+    def wait_for_lines(self) -> None:
+        """Wait briefly until the lines of background threads have been written."""
+        global _last_line
+        line = _last_line
+        _last_line = None
+        if line:
+            line.wait(_LINE_SECONDS)
+
+    def _write(self, log: Callable[[], None]) -> None:
+        global _last_line
+        if on_our_thread():
+            _last_line = _line_writer.put(log)
+        else:
+            self.wait_for_lines()
+            log()
+
+
+class SilentReporter(Reporter):
+    """For code that only looks at a folder. Hints are for whoever logs or syncs."""
+
+    def say(self, message: str) -> None:
+        pass
+
+
+def _default_debug_logger() -> logging.Logger:
+    if os.environ.get("TBSHIM_DEBUG", "").strip().lower() in variables.ON:
+        return _logger_for_stderr
+    return _logger
+
+
+def describe(error: BaseException) -> str:
+    """Return an error's message; after the name of its type, unless that is one of tbshim's."""
+    if type(error).__module__.startswith("tbshim"):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,109 @@
+"""Fills in what a `WandBConfig` leaves unset: from `install()`, and from the environment."""
+
+import dataclasses
+import os
+import re
+from pathlib import PurePath
+from typing import Any
+
+from tbshim._base import redact, variables
+from tbshim._base.config import (
+    BRANCH_SETTINGS,
+    MODES,
+    RESUME_POLICIES,
+    WandBConfig,
+    choose,
+    chosen_settings,
+)
+
+_OLD_MODE_NAMES = {"dryrun": "offline", "run": "online"}
+_RUN_VARIABLES = {
+    "project": "WANDB_PROJECT",
+    "entity": "WANDB_ENTITY",
+    "run_id": "WANDB_RUN_ID",
+    "resume": "WANDB_RESUME",
+    "name": "WANDB_NAME",
+    "group": "WANDB_RUN_GROUP",
+    "tags": "WANDB_TAGS",
+    "notes": "WANDB_NOTES",
+    "job_type": "WANDB_JOB_TYPE",
+}
+_GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
+
+_installed_defaults: dict[str, Any] = {}
+
+
+def set_defaults(defaults: WandBConfig) -> None:
+    """Give every later writer these settings, where it leaves its own unset."""
+    _installed_defaults.update(chosen_settings(defaults))
+
+
+def with_defaults(config: WandBConfig) -> WandBConfig:
+    """Return a copy of `config`, filled in from `set_defaults` and then from the environment.
+
+    Raises ValueError, naming the variable, if one of them has a wrong value.
+    """
+    given = _installed_defaults | chosen_settings(config)
+    for name, read in variables.READERS.items():
+        variable = f"TBSHIM_{name.upper()}"
+        text = os.environ.get(variable, "").strip()
+        if not text or name in given:
+            continue
+        try:
+            given[name] = getattr(WandBConfig(**{name: read(text)}), name)
+        except ValueError as error:
+            raise ValueError(f"{variable} is {text!r}: {error}") from None
+    config = dataclasses.replace(config, **given)
+    _tidy_wandb_variables()
+    if config.mode is None and (mode := os.environ.get("WANDB_MODE")):
+        config.mode = _OLD_MODE_NAMES.get(mode, mode)
+    return config
+
+
+def run_settings(config: WandBConfig) -> dict[str, Any]:
+    """Return what the journal says of the run: `config`, or else wandb's variables."""
+    settings: dict[str, Any] = {
+        "axes": config.axes,
+        "exclude": config.exclude,
+        "rename": config.rename,
+    }
+    for name, variable in _RUN_VARIABLES.items():
+        settings[name] = getattr(config, name) or os.environ.get(variable)
+    if settings["tags"] and isinstance(settings["tags"], str):
+        settings["tags"] = settings["tags"].split(",")
+    for name in ("name", "notes"):
+        if settings[name]:
+            settings[name] = redact.scrub(str(settings[name]))
+    for name in BRANCH_SETTINGS:
+        settings[name] = os.environ.get(f"WANDB_{name.upper()}", "").strip()
+    if settings["resume_from"] and not settings["run_id"]:
+        settings["run_id"] = settings["resume_from"].partition("?")[0]
+    return {name: value for name, value in settings.items() if value}
+
+
+def short_name(folder: PurePath) -> str:
+    """Return a folder's path, less the last parts that say nothing, such as `tensorboard`."""
+    parts = [part for part in folder.parts if part != "/"]
+    while parts and _GENERIC_NAME.fullmatch(parts[-1]):
+        parts.pop()
+    return "/".join(parts)
+
+
+def default_run_name(folder: PurePath) -> str:
+    """Return the name of a run that has only its log folder to be named after."""
+    return os.path.basename(short_name(folder)) or "run"
+
+
+def _tidy_wandb_variables() -> None:
+    """wandb reads these variables itself, and refuses a stray capital or newline."""
+    choices = {"WANDB_MODE": (*MODES, *_OLD_MODE_NAMES), "WANDB_RESUME": RESUME_POLICIES}
+    for variable, allowed in choices.items():
+        _set_variable(variable, choose(variable, os.environ.get(variable), allowed))
+    _set_variable("WANDB_API_KEY", os.environ.get("WANDB_API_KEY", "").strip())
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if not value:
+        os.environ.pop(name, None)
+    elif value != os.environ[name]:
+        os.environ[name] = value

@@ -1,0 +1,260 @@
+"""Hosts an uploader in a process that only reads the folder: a sync, or a standby."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tbshim._base.config import WandBConfig
+from tbshim._base.records import Batch
+from tbshim._base.reporter import Reporter
+from tbshim._commands.survey import FOLDER_ERRORS, RunFolder
+from tbshim._folder.leases import LeaseState
+from tbshim._upload import ledger, run_lease
+from tbshim._upload.client import RunUnreadable, UploadStopped
+from tbshim._upload.registry import Registry
+from tbshim._upload.run_lease import RunLease
+from tbshim._upload.run_record import RunRecord
+from tbshim._upload.run_streams import RunStreams
+from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
+from tbshim._upload.value_match import count_unsent
+
+if TYPE_CHECKING:
+    from tbshim._wandb.server import Server
+
+LIVE_WRITER = (
+    "a live writer is feeding its run; wait for it to end, or start"
+    " the job with WANDB_MODE=disabled to let --follow feed W&B"
+)
+# Two looks at the folder. Other writers flush whole steps, so little is gained by waiting longer.
+_IDLE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class WandbAccess:
+    """How all the uploads of one command reach W&B."""
+
+    options: dict[str, Any]
+    server: "Server"
+
+    @classmethod
+    def open(
+        cls, config: WandBConfig, reporter: Reporter, overrides: dict[str, Any]
+    ) -> "WandbAccess":
+        """Import wandb and start its core process. Raises ValueError or UploadStopped."""
+        from tbshim._wandb import sdk
+        from tbshim._wandb.options import NOT_THE_TRAINER, options_for
+        from tbshim._wandb.server import Server
+
+        options = options_for(config, reporter) | overrides | NOT_THE_TRAINER
+        sdk.start_core()
+        return cls(options, Server(options))
+
+
+@dataclass(frozen=True)
+class UploadPlan:
+    """What a command wants of all its uploads."""
+
+    signals: StopSignals
+    wait_out_outages: bool
+    follows: bool = False  # the folder may still grow
+    verifies: bool = False
+    axes: dict[str, str] = field(default_factory=dict)  # to add to the run's
+    given: dict[str, Any] = field(default_factory=dict)  # settings that win over the journal's
+    on_batch: Callable[[Batch], None] = lambda batch: None
+
+
+@dataclass
+class Outcome:
+    """What became of one run, for the command's closing table."""
+
+    folder: RunFolder
+    reporter: Reporter
+    sent: int = 0
+    skipped: int = 0
+    where: str = "no summaries"
+    has_failed: bool = False
+    was_interrupted: bool = False
+
+    def fail(self, problem: str) -> None:
+        self.has_failed = True
+        self.reporter.once(problem, problem)
+
+    @contextlib.contextmanager
+    def catching_errors(self) -> Iterator[None]:
+        """Report an error that concerns only this folder, and do not raise it."""
+        try:
+            yield
+        except FOLDER_ERRORS as error:
+            self.fail(f"{self.folder.folder}: {error}")
+
+
+@dataclass(frozen=True)
+class _Open:
+    """What an upload has while it holds the run's lease."""
+
+    lease: RunLease
+    streams: RunStreams
+    uploader: Uploader
+    scratch: Path  # for wandb's own files
+
+
+class RunUpload:
+    """The upload of one run. After any error, it has been given up and cleared away."""
+
+    def __init__(
+        self, outcome: Outcome, registry: Registry, access: WandbAccess, plan: UploadPlan
+    ) -> None:
+        self._outcome = outcome
+        self._reporter = outcome.reporter
+        self._registry = registry
+        self._access = access
+        self._plan = plan
+        self._open: _Open | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    def is_needed(self, record: RunRecord) -> bool:
+        """Return False if neither the folder nor the run has changed since the run was finished."""
+        self._outcome.where = _where(record)
+        if self._plan.follows or self._plan.verifies or not record.upload.fingerprint:
+            return True
+        if run_lease.is_leased(self._registry, record.id):
+            return True
+        streams = self._streams_of(record)
+        streams.find(self._outcome.folder.event_files)
+        if streams.fingerprint() != record.upload.fingerprint:
+            return True
+        path = self._registry.ledger_path(record.id)
+        sent = ledger.read_ledger(path, streams.current_pass, record.upload.steps_in_run)
+        if count_unsent(streams, sent) or not self._server_still_has(record):
+            return True
+        self._reporter.debug(f"run {record.id} is as it was left, and is not started")
+        return False
+
+    def open(self, record: RunRecord) -> None:
+        """Take the run's lease. Call it while holding the registry lock. Raises UploadStopped."""
+        from tbshim._wandb.client import WandbClient
+
+        run_folder = self._outcome.folder
+        registries = (self._registry, Registry(run_folder.folder))
+        if any(run_lease.is_leased(registry, record.id) for registry in registries):
+            raise UploadStopped(LIVE_WRITER)
+        options = self._access.options
+        record.address.project = record.address.project or options.get("project")
+        record.address.entity = record.address.entity or options.get("entity")
+        scratch = self._registry.folder.path / f".tbshim-upload-{record.id}"
+        client = WandbClient(options, self._reporter, server=self._access.server, scratch=scratch)
+        if client.is_disabled():
+            raise UploadStopped("W&B is disabled in wandb's settings; pass --mode online")
+        plan = self._plan
+        policy = UploadPolicy(
+            idle_seconds=_IDLE_SECONDS,
+            wait_out_outages=plan.wait_out_outages,
+            verify_first=plan.verifies,
+            default_labels={"name": run_folder.name, "group": run_folder.group},
+        )
+        state = LeaseState.FINISHING
+        if plan.follows:
+            state = LeaseState.LIVE
+        self._reporter.debug(f"run {record.id} in {run_folder.folder} has {record.streams.active}")
+        streams = self._streams_of(record)
+        lease = RunLease(run_folder.folder, self._registry, record, self._reporter, state)
+        uploader = Uploader(
+            lease, streams, client, policy, plan.signals, self._reporter, plan.on_batch
+        )
+        self._open = _Open(lease, streams, uploader, scratch)
+
+    def note_new_streams(self, run_folder: RunFolder, record: RunRecord) -> None:
+        """Take in what a later look at the folder has found."""
+        self._outcome.folder = run_folder
+        if self._open:
+            self._open.lease.record.streams.active = record.streams.active
+
+    def sync_once(self) -> None:
+        if self._open:
+            with self._giving_up_on_error(self._open):
+                self._open.streams.find(self._outcome.folder.event_files)
+                self._open.uploader.sync_once()
+
+    def finish(self) -> None:
+        """Send the rest, and end the run."""
+        if self._open:
+            with self._giving_up_on_error(self._open):
+                self._open.streams.find(self._outcome.folder.event_files)
+                self._open.uploader.finish()
+            self._close(self._open)
+
+    def remove_scratch(self) -> None:
+        """Remove wandb's temporary files, but for media that a later sync may have to upload."""
+        if opened := self._open:
+            media = opened.lease.record.unconfirmed_media(self._registry.folder.path)
+            _remove_all_but(opened.scratch, set(media.values()))
+
+    @contextlib.contextmanager
+    def _giving_up_on_error(self, opened: _Open) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            opened.uploader.abandon()
+            self._close(opened)
+            raise
+
+    def _close(self, opened: _Open) -> None:
+        progress = opened.uploader.progress()
+        outcome = self._outcome
+        outcome.sent = progress.sent.total() - progress.refused
+        outcome.skipped = progress.skipped + progress.refused
+        outcome.where = _where(opened.lease.record)
+        outcome.was_interrupted = progress.was_interrupted
+        outcome.has_failed |= bool(progress.refused) or progress.was_interrupted
+        self.remove_scratch()
+        self._open = None
+        opened.lease.release()
+
+    def _streams_of(self, record: RunRecord) -> RunStreams:
+        record.sync_flags.add(self._plan.given, self._plan.axes)
+        return RunStreams(
+            self._outcome.folder.folder,
+            record,
+            self._reporter,
+            on_problem=self._outcome.fail,
+            current_pass=len(record.sync_flags.added_axes),
+            may_grow=self._plan.follows,
+        )
+
+    def _server_still_has(self, record: RunRecord) -> bool:
+        """Return whether the run still has the rows that it had when it was last finished."""
+        from tbshim._wandb.options import lacks_key, mode_of
+        from tbshim._wandb.server import RunPath
+
+        if mode_of(self._access.options) == "offline" or lacks_key(self._access.options):
+            return True
+        if record.has_unseen_part:
+            return False
+        try:
+            next_step = self._access.server.next_step(RunPath.of(record))
+        except RunUnreadable:
+            return False
+        return next_step is not None and next_step >= record.upload.steps_on_server
+
+
+def _where(record: RunRecord) -> str:
+    if record.upload.offline_file:
+        return f"offline run {record.id}"
+    return str(record.address.url)
+
+
+def _remove_all_but(folder: Path, kept: set[Path]) -> None:
+    if not any(folder in path.parents for path in kept):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    for path in folder.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            _remove_all_but(path, kept)
+        elif path not in kept:
+            path.unlink(missing_ok=True)

@@ -1,1 +1,0 @@
-"""The log folder's bytes: event files and journals."""

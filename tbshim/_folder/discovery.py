@@ -1,0 +1,75 @@
+"""Finds the run folders below a folder, and the event files that make up each."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from tbshim._base.records import scalars_folder
+from tbshim._folder.encoder import writer_of_file
+from tbshim._folder.framing import read_events
+
+_EVENTS_TO_JUDGE_BY = 2000  # more than Megatron has arguments
+_HPARAMS_PREFIX = "_hparams_/"
+
+
+def find_run_folders(root: Path) -> dict[Path, list[str]]:
+    """Return each run folder with its event files, as paths relative to it.
+
+    The sub-folders of `add_scalars` and `add_hparams` belong to the run folder above them.
+    """
+    runs: dict[Path, list[str]] = {}
+    seen: set[str] = set()
+    for path, subfolders, names in os.walk(root, followlinks=True):
+        folder = Path(path)
+        real_path = os.path.realpath(path)
+        if real_path in seen:  # a second link to it, or a loop
+            subfolders.clear()
+            continue
+        seen.add(real_path)
+        # wandb's own run folders may hold links to event files.
+        subfolders[:] = sorted(name for name in subfolders if not _is_wandb_run(folder / name))
+        files = [folder / name for name in sorted(names) if "tfevents" in name]
+        files = [file for file in files if file.is_file()]
+        if not files:
+            continue
+        run = next((parent for parent in folder.parents if parent in runs), None)
+        if run is None or not _is_part_of(run, runs[run], files[0]):
+            run = folder
+        runs.setdefault(run, []).extend(str(file.relative_to(run)) for file in files)
+    return runs
+
+
+def event_files_of(folder: Path) -> list[str]:
+    """Return the event files of one run folder, as paths relative to it."""
+    return find_run_folders(folder).get(folder, [])
+
+
+def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -> list[str]:
+    """Return the tags of the first events in a file; none if it cannot be read."""
+    tags: list[str] = []
+    with contextlib.suppress(OSError):  # reported when the file is read in earnest
+        events = read_events(file, 0, file.stat().st_size, on_corrupt)
+        for stored in itertools.islice(events, _EVENTS_TO_JUDGE_BY):
+            if stored.event:
+                tags += [value.tag for value in stored.event.summary.value]
+    return tags
+
+
+def _is_wandb_run(folder: Path) -> bool:
+    return folder.parent.name in ("wandb", ".wandb") and any(folder.glob("*.wandb"))
+
+
+def _is_part_of(run: Path, run_files: list[str], file: Path) -> bool:
+    """Return whether `add_scalars` or `add_hparams` of the run's writer made this file."""
+    if writer := writer_of_file(file.name):
+        return any(writer_of_file(name) == writer for name in run_files)
+    tags = first_tags(file)
+    if tags and tags[0].startswith(_HPARAMS_PREFIX):
+        return len(tags) == len(set(tags))  # a training run would repeat its tags
+    if len(set(tags)) != 1:
+        return False
+    torch_prefix = scalars_folder(tags[0], "")
+    tensorboardx_prefix = f"{tags[0]}/"
+    return str(file.parent.relative_to(run)).startswith((torch_prefix, tensorboardx_prefix))

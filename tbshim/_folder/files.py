@@ -1,0 +1,40 @@
+"""The two ways in which tbshim writes a file: by replacing it atomically, or by appending."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a new file that takes the place of `path` when the block ends without an error.
+
+    A reader, on any node and after any crash, sees the old content or the new one whole.
+    """
+    draft = path.with_name(f".tbshim-draft-{secrets.token_hex(4)}")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def open_to_append(path: Path) -> IO[bytes]:
+    """Open a file, unbuffered, to read and append. It is created if need be.
+
+    In a folder that a group shares, a teammate's file may be replaced but not written. Such a
+    file is replaced by a copy of our own.
+    """
+    try:
+        return path.open("a+b", buffering=0)
+    except PermissionError:
+        with path.open("rb") as theirs, replacing(path) as ours:
+            shutil.copyfileobj(theirs, ours)
+        return path.open("a+b", buffering=0)

@@ -1,0 +1,65 @@
+"""The names of tbshim's files, and the version of their format. See docs/formats.md."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+FORMAT = 2
+REGISTRY = "tbshim.json"
+REGISTRY_LOCK = ".tbshim.lock"
+STANDBY_LOG = "tbshim-standby.log"
+JOURNALS = "tbshim-*.journal"
+LEDGERS = "tbshim-*.ledger"
+LEASES = "tbshim-*.lease"
+
+
+class NewerFormat(Exception):
+    """A later release has written in this folder."""
+
+
+def journal_path(folder: Path | str, stream: str) -> Path:
+    """Return a stream's journal. A stream of another folder is named by a path: `../val/0123`."""
+    place, name = os.path.split(stream)
+    return Path(os.path.normpath(os.path.join(folder, place, f"tbshim-{name}.journal")))
+
+
+def stream_lease_path(journal: Path) -> Path:
+    return journal.with_suffix(".stream.lease")
+
+
+def ledger_path(folder: Path, run_id: str) -> Path:
+    return folder / f"tbshim-{run_id}.ledger"
+
+
+def run_lease_path(folder: Path, run_id: str) -> Path:
+    return folder / f"tbshim-{run_id}.run.lease"
+
+
+def streams_in(folder: Path) -> list[str]:
+    """Return the names of the streams that have their journal in a folder."""
+    return [path.stem.removeprefix("tbshim-") for path in folder.glob(JOURNALS)]
+
+
+def writer_of_stream(stream: str) -> str:
+    """Return the id of the writer whose stream this is: `0123abcd` for `../val/0123abcd-2`."""
+    return os.path.basename(stream).partition("-")[0]
+
+
+def check_format(folder: Path) -> None:
+    """Raise NewerFormat if a later release has written here. Unreadable files are passed over."""
+    for path in (folder / REGISTRY, *folder.glob(JOURNALS)):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            version = _version_of(path)
+            if version > FORMAT:
+                raise NewerFormat(
+                    f"{path} has format version {version},"
+                    f" and this tbshim knows up to {FORMAT}; upgrade tbshim"
+                )
+
+
+def _version_of(path: Path) -> int:
+    with path.open("rb") as file:
+        if path.name == REGISTRY:
+            return int(json.load(file)["version"])
+        return int(json.loads(file.readline())["version"])

@@ -1,0 +1,39 @@
+"""The run spec: what a stream's journal says of its run as a whole, such as its name and config."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tbshim._base.records import JournalRecord
+
+# Records of these topics take no position in their stream. Each is a field of RunSpec.
+SPEC_TOPICS = ("settings", "config", "arguments", "hparams", "define", "end")
+
+
+@dataclass
+class RunSpec:
+    """The records of each topic, merged so that later values win."""
+
+    settings: dict[str, Any] = field(default_factory=dict)  # project, name, axes and the like
+    config: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)  # config that was logged as text
+    hparams: dict[str, Any] = field(default_factory=dict)
+    define: dict[str, Any] = field(default_factory=dict)  # the program's `define_metric` calls
+    end: dict[str, Any] = field(default_factory=dict)  # `exit_code` and `time`, once it has ended
+    version: int = 0  # grows with every change
+
+    def apply(self, record: JournalRecord) -> None:
+        """Merge in a record of one of the SPEC_TOPICS."""
+        getattr(self, record.topic).update(record.data)
+        if record.topic == "config":  # hparams win over the config, but not over a later change
+            self.hparams.update({k: v for k, v in record.data.items() if k in self.hparams})
+        self.version += 1
+
+    def as_records(self) -> list[JournalRecord]:
+        """Return records that hold a copy of the whole spec."""
+        records = [JournalRecord(topic, dict(getattr(self, topic))) for topic in SPEC_TOPICS]
+        return [record for record in records if record.data]
+
+    def copy(self) -> "RunSpec":
+        """Return a copy. Another thread may be changing the original."""
+        version = self.version  # first, so that a change made meanwhile is seen as one
+        return RunSpec(**dict(self.as_records()), version=version)

@@ -1,0 +1,98 @@
+"""Tells the events that hold a program's settings from those that hold its measurements."""
+
+import re
+from typing import Any
+
+from tbshim._base import redact
+from tbshim._base.plain import parse_argument, plain_config
+from tbshim._base.records import JournalRecord, Media, Point
+from tbshim._base.reporter import Reporter
+from tbshim._folder.convert import EventConverter
+
+_TWO_COLUMN_RULE = re.compile(r" *:?-+:? *\| *:?-+:? *")
+
+
+class SettingsFilter:
+    """Passes on the points that belong in rows, and keeps the others as journal records.
+
+    Hyperparameters go to the run's config and their metrics to its summary. Texts that come before
+    the first scalar are taken for the program's arguments, and go to the config too.
+    """
+
+    def __init__(self, converter: EventConverter, reporter: Reporter) -> None:
+        self._converter = converter
+        self._reporter = reporter
+        self._argument_tags: set[str] | None = None  # None while texts are not arguments
+        self._arguments: dict[str, Any] = {}
+        self._records: list[JournalRecord] = []
+        self._hparams_subfolders: set[str] = set()
+
+    def begin_arguments(self) -> None:
+        """Take texts for arguments, until the next scalar."""
+        self._argument_tags = set()
+
+    def end_arguments(self) -> None:
+        self._argument_tags = None
+
+    def points_for_rows(self, event: Any, subfolder: str) -> list[Point]:
+        """Return the event's points that belong in rows, redacted."""
+        if subfolder in self._hparams_subfolders:
+            self._keep_metrics(event)
+        elif event.file_version and not subfolder:
+            self.begin_arguments()
+        points = []
+        for point in self._converter.points(event, subfolder):
+            if isinstance(point.value, dict):
+                self._keep_hparams(point.value, subfolder)
+            elif isinstance(point.value, str):
+                if not self._keep_if_argument(point.tag, point.value):
+                    points.append(Point(point.tag, redact.logged_text(point.tag, point.value)))
+            elif subfolder not in self._hparams_subfolders:
+                if type(point.value) is not Media:
+                    self.end_arguments()
+                points.append(point)
+        return points
+
+    def take_records(self) -> list[JournalRecord]:
+        """Return the settings that have been kept since the last call."""
+        records = self._records
+        self._records = []
+        if self._arguments:  # together, since one may quote a secret that a later one names
+            records.append(
+                JournalRecord("arguments", plain_config(self._arguments, self._reporter))
+            )
+            self._arguments = {}
+        return records
+
+    def _keep_hparams(self, hparams: dict[str, Any], subfolder: str) -> None:
+        self._records.append(JournalRecord("hparams", plain_config(hparams, self._reporter)))
+        if subfolder:
+            self._hparams_subfolders.add(subfolder)
+
+    def _keep_metrics(self, event: Any) -> None:
+        points = self._converter.points(event)
+        if metrics := {tag: value for tag, value in points if isinstance(value, float)}:
+            self._records.append(JournalRecord("summary", {"values": metrics}))
+
+    def _keep_if_argument(self, tag: str, text: str) -> bool:
+        """A tag that comes a second time is a series, not an argument."""
+        if self._argument_tags is None or tag in self._argument_tags:
+            return False
+        self._argument_tags.add(tag)
+        for name, value in (_table_of_settings(text) or {tag: text}).items():
+            self._arguments[name] = parse_argument(value)
+        return True
+
+
+def _table_of_settings(text: str) -> dict[str, str]:
+    """Return the rows of a Markdown table of names and values; nothing for any other text."""
+    lines = [line.strip().removeprefix("|").removesuffix("|") for line in text.strip().splitlines()]
+    if len(lines) < 3 or not _TWO_COLUMN_RULE.fullmatch(lines[1]):
+        return {}
+    settings = {}
+    for line in lines[2:]:
+        name, bar, value = line.partition("|")
+        if not (bar and name.strip()):
+            return {}
+        settings[name.strip()] = value.strip()
+    return settings

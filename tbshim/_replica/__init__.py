@@ -1,1 +1,0 @@
-"""Turns a log folder into the rows of a run. It reaches W&B through a `Link`."""

@@ -1,0 +1,80 @@
+"""One writer's way into the queue that all writers share."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tbshim._base import records
+from tbshim._base.records import CallKind, JournalRecord
+from tbshim._base.reporter import Reporter
+from tbshim._trainer.dispatch import INFO, SLOTS, CallInfo, call_queue, dispatcher
+from tbshim._trainer.recorder import Recorder
+
+_POINT_KINDS = (*records.SCALAR_KINDS, CallKind.EVENT)
+
+
+@dataclass(slots=True)
+class FastPath:
+    """`add_scalar` may append to the queue by itself while that is shorter than `limit` slots."""
+
+    limit: int = 0
+
+    def open(self) -> None:
+        self.limit = records.MAX_QUEUED_POINTS * SLOTS
+
+    def close(self) -> None:
+        self.limit = 0
+
+
+class WriterQueue:
+    """Queues a writer's calls, within the queue's limits. No method waits or takes a lock."""
+
+    def __init__(self, recorder: Recorder, reporter: Reporter) -> None:
+        self.fast_path = FastPath()
+        self._recorder = recorder
+        self._reporter = reporter
+        self._media_bytes_put = 0
+        self._overflowed = 0
+
+    def put(self, info: CallInfo, tag: str, value: Any, step: Any, walltime: float) -> None:
+        """Queue a call of the program's. If the queue is full, it is dropped and counted."""
+        has_slots = len(call_queue) < records.MAX_QUEUED_POINTS * SLOTS
+        has_bytes = not info.media_bytes or self._media_bytes() < records.MAX_QUEUED_BYTES
+        if has_slots and has_bytes:
+            self._media_bytes_put += info.media_bytes
+            call_queue.extend((info, tag, value, step, walltime))
+            return
+        if info.kind in _POINT_KINDS:
+            self._overflowed += 1
+        self._reporter.once("queue", "calls outpace the writer; points are dropped and counted")
+
+    def put_record(self, record: JournalRecord) -> None:
+        """Queue a record of our own, which always fits."""
+        info = CallInfo(self._recorder, CallKind.RECORD)
+        call_queue.extend((info, record.topic, record, 0, time.time()))
+
+    def put_new_file(self) -> None:
+        """Have the later calls go to a new event file."""
+        info = CallInfo(self._recorder, CallKind.NEW_FILE, to_wandb=False)
+        call_queue.extend((info, "", None, 0, 0.0))
+
+    def put_task(self, task: Callable[[], object]) -> None:
+        """Have the dispatcher run a function soon, once it has recorded the calls so far."""
+        call_queue.extend((CallInfo(self._recorder, CallKind.TASK), "", task, 0, 0.0))
+        dispatcher.wake()
+
+    def has_room_for_copy(self, size: int) -> bool:
+        """Half the room is kept for media that the caller then encodes, so that none is lost."""
+        return self._media_bytes() + size <= records.MAX_QUEUED_BYTES / 2
+
+    def queued_points(self) -> int:
+        infos = call_queue[INFO::SLOTS]
+        return sum(info.recorder is self._recorder and info.kind in _POINT_KINDS for info in infos)
+
+    def lost_points(self) -> int:
+        """Return the number of calls that found the queue full, or failed in it."""
+        return self._overflowed + self._recorder.failed_calls
+
+    def _media_bytes(self) -> int:
+        return self._media_bytes_put - self._recorder.media_bytes_taken

@@ -1,0 +1,143 @@
+"""Bare files: event files that no journal describes, read together as one stream.
+
+They come from another library's writer, from format 1, or from past the end of a torn journal.
+The ledger knows each by its path, and a position in it is a byte offset.
+"""
+
+import heapq
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from tbshim._base.records import Batch
+from tbshim._base.reporter import Reporter
+from tbshim._folder.convert import EventConverter
+from tbshim._folder.framing import StoredEvent, read_events
+from tbshim._folder.run_spec import RunSpec
+from tbshim._folder.settings_filter import SettingsFilter
+from tbshim._upload.sent_ranges import SentRanges
+
+# About 2,000 scalars: large enough to hide the cost of a batch, small enough to stop soon.
+_BATCH_BYTES = 100_000
+# A file starts with up to three events that hold no summary; with a graph, a few more.
+_MAX_HEADER_EVENTS = 10
+
+
+@dataclass(slots=True)
+class _TimedEvent:
+    """An event of one of the files, with the time by which it is merged with the others'."""
+
+    time: float
+    file: str
+    stored: StoredEvent
+
+
+class BareFiles:
+    """See `Stream`. Its spec is filled in as its events are read."""
+
+    cache = None
+
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], on_problem: Callable[[str], None]
+    ) -> None:
+        self.folder = folder
+        self.on_problem = on_problem
+        self.spec = RunSpec(settings)
+        self.starts: dict[str, int] = {}  # by file: the offset from which it has no journal
+        # Config from events that were sent before. The run may hold better values for it by now.
+        self.config_sent_before: dict[str, Any] = {}
+
+    def cursor(self, sent: SentRanges) -> "_BareCursor":
+        return _BareCursor(self, sent)
+
+
+class _BareCursor:
+    """See `Cursor`. It merges the files' events by their wall times."""
+
+    def __init__(self, files: BareFiles, sent: SentRanges) -> None:
+        self._files = files
+        self._sent = sent
+        self._offsets: dict[str, int] = {}  # by file: how far it has been read
+        converter = EventConverter(lambda problem: files.on_problem(f"{files.folder}: {problem}"))
+        self._filter = SettingsFilter(converter, Reporter())
+
+    def new_batches(self) -> Iterator[Batch]:
+        by_file = [self._timed_events(file) for file in list(self._files.starts)]
+        batch = None
+        subfolder = ""
+        for item in heapq.merge(*by_file, key=attrgetter("time")):
+            stored = item.stored
+            if batch and not _continues(batch, item):
+                yield from self._with_settings(batch)
+                batch = None
+            if batch is None:
+                batch = Batch(item.file, stored.start, stored.start, item.time)
+                subfolder = os.path.dirname(item.file)
+            points = self._filter.points_for_rows(stored.event, subfolder)
+            batch.add_event(points, stored.event, stored.end)
+        if batch:
+            yield from self._with_settings(batch)
+
+    def _with_settings(self, batch: Batch) -> Iterator[Batch]:
+        """Yield a batch, then apply the settings that were among its events."""
+        batch.file_bytes = batch.end - batch.start
+        yield batch
+        was_sent = self._sent.has(batch.stream, batch.start)
+        for record in self._filter.take_records():
+            if record.topic == "summary":
+                if not was_sent:
+                    yield Batch(batch.stream, batch.end, batch.end, batch.time, record)
+            elif was_sent:
+                self._files.config_sent_before.update(record.data)
+                self._files.spec.version += 1
+            else:
+                self._files.spec.apply(record)
+
+    def _timed_events(self, file: str) -> Iterator[_TimedEvent]:
+        """A file's header is written after its first point was timed, so it takes that time."""
+        events = self._new_events(file)
+        header = []
+        for stored in itertools.islice(events, _MAX_HEADER_EVENTS):
+            header.append(stored)
+            if stored.event.HasField("summary"):
+                break
+        for stored in header:
+            yield _TimedEvent(header[-1].event.wall_time, file, stored)
+        for stored in events:
+            yield _TimedEvent(stored.event.wall_time, file, stored)
+
+    def _new_events(self, file: str) -> Iterator[StoredEvent]:
+        path = self._files.folder / file
+        self._offsets.setdefault(file, self._files.starts[file])
+        try:
+            size = path.stat().st_size
+            if self._offsets[file] == 0:
+                yield from self._events_up_to_first_scalar(file, size)
+            for gap in self._sent.unsent(file, self._offsets[file], size):
+                for stored in read_events(path, gap.start, gap.stop, self._files.on_problem):
+                    self._offsets[file] = stored.end
+                    if stored.event is not None:
+                        yield stored
+        except OSError as error:
+            self._files.on_problem(str(error))
+
+    def _events_up_to_first_scalar(self, file: str, size: int) -> Iterator[StoredEvent]:
+        """These are read even if they were sent: they hold the config, which no ledger records."""
+        converter = EventConverter(lambda problem: None)
+        for stored in read_events(self._files.folder / file, 0, size, lambda problem: None):
+            if stored.event is None:
+                return
+            self._offsets[file] = stored.end
+            yield stored
+            if any(type(point.value) is float for point in converter.points(stored.event)):
+                return
+
+
+def _continues(batch: Batch, item: _TimedEvent) -> bool:
+    """Return whether an event comes right after a batch in the same file, and still fits in it."""
+    is_next = batch.end == item.stored.start and batch.stream == item.file
+    return is_next and batch.end - batch.start < _BATCH_BYTES

@@ -1,0 +1,134 @@
+"""What the uploader asks of W&B, and how that can fail.
+
+`_wandb/client.py` implements this with the wandb SDK, and the unit tests implement it in memory.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from tbshim._upload.rows import Row
+
+
+class ServerUnreachable(Exception):
+    """The server does not answer; it may later."""
+
+
+class UploadStopped(Exception):
+    """Nothing more will reach this run from this uploader, so it does not retry."""
+
+
+class RunDeleted(UploadStopped):
+    """The server no longer takes this run id."""
+
+
+class RunCancelled(UploadStopped):
+    """The program has started a run of its own in the place of this one."""
+
+
+class RunUnreadable(Exception):
+    """What the run holds cannot be read back."""
+
+
+class Refusal(NamedTuple):
+    """A value that was left out of its row, and why."""
+
+    row: Row
+    name: str
+    error: Exception
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """Which run to start or resume, and how."""
+
+    run_id: str
+    project: str | None
+    entity: str | None
+    labels: dict[str, Any]  # the name, group, tags, notes and job type to set
+    config: dict[str, Any]
+    resume: str  # allow, must or never, as in wandb
+    branch: dict[str, str]  # `resume_from` or `fork_from`, which take the place of `resume`
+    is_shared: bool  # wandb's mode for a run that several processes write to
+    files_folder: Path  # where wandb's own files go, unless the user has chosen a place
+    offline_file: Path | None  # wandb's file, if the run was last written offline
+    unconfirmed_media: dict[str, Path]  # files that may not have been uploaded, by name in the run
+    log_folder: str | None  # to name in a hint; None if no event files are written
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """A run, as it was when the client connected to it."""
+
+    project: str | None
+    entity: str | None
+    name: str | None
+    url: str | None
+    next_step: int  # every row that was sent with a lower `_step` is in the run
+    # False if the run may have further rows that the client cannot see. The ledger then decides.
+    sees_all_rows: bool = True
+    is_shared: bool = False
+    offline_file: Path | None = None  # wandb's file, if the run is offline
+    media_folder: Path | None = None  # where media wait for their upload, if it is online
+
+
+class Connection(Protocol):
+    """A started run. A method that raises anything not named here has lost the connection."""
+
+    @property
+    def info(self) -> RunInfo: ...
+
+    def read_rows(self, start: int, stop: int) -> Iterable[Mapping[str, Any]]:
+        """Yield the rows whose `_step` is from `start` up to `stop`. Raises RunUnreadable."""
+
+    def define_axes(self, axes: Mapping[str, str]) -> None:
+        """Give series their x-axes, by name, unless the program's definitions cover them."""
+
+    def define_metrics(self, definitions: Mapping[str, Any]) -> None:
+        """Repeat the program's `define_metric` calls: their arguments, by name."""
+
+    def log(self, rows: list[Row]) -> list[Refusal]:
+        """Send rows, and return the values that wandb would not take. It may return before they
+        have arrived, but they arrive in this order.
+        """
+
+    def update_config(self, values: Mapping[str, Any], overwrite: bool) -> None:
+        """Set config values; without `overwrite`, only those that the run does not have."""
+
+    def update_summary(self, values: Mapping[str, Any], overwrite: bool) -> None:
+        """Set summary values; without `overwrite`, only those that the run does not have."""
+
+    def alert(self, title: str, text: str, level: str) -> None: ...
+
+
+class Client(Protocol):
+    """Our side of W&B, for one run.
+
+    After any exception but UploadStopped, the uploader calls `disconnect` and connects again.
+    """
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether the run is the program's own, which we add to and never end."""
+
+    def is_disabled(self) -> bool:
+        """Return whether wandb's own settings have turned W&B off."""
+
+    def connect(self, request: RunRequest) -> Connection:
+        """Start or resume the run. Raises ServerUnreachable, RunDeleted or UploadStopped."""
+
+    def lowest_free_step(self) -> int:
+        """Return a `_step` above all that others have logged to the run; 0 if nobody else does."""
+
+    def check(self) -> None:
+        """Raise if uploads have stopped without any call having failed."""
+
+    def finish(self, exit_code: int, was_preempted: bool) -> None:
+        """Wait until all rows have arrived, and end the run. A joined run is left open."""
+
+    def has_ended_whole(self) -> bool:
+        """Return whether the run has been ended, by us or by the program, with every row in it."""
+
+    def disconnect(self, exit_code: int) -> None:
+        """Give up the connection after a fault. This never raises."""

@@ -1,0 +1,171 @@
+"""The stream of a tbshim writer: read from its cache while it is there, else from the folder."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tbshim._base.records import Batch, Point
+from tbshim._folder import formats, leases
+from tbshim._folder.convert import EventConverter
+from tbshim._folder.framing import read_events
+from tbshim._folder.journal import JournalLine, JournalReader
+from tbshim._folder.leases import LeaseState
+from tbshim._folder.log_folder import LogFolder
+from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
+from tbshim._upload.sent_ranges import SentRanges
+from tbshim._upload.stream_cache import StreamCache
+
+# A journal line is written just before its events. NFS may show the two up to a minute apart.
+_EVENTS_DELAY_SECONDS = 60
+
+
+class JournalStream:
+    """One stream. Its attributes describe the journal as far as `refresh` has read it.
+
+    `path_in_folder` is the stream's name or, if it is written in another folder, the path to it.
+    With `may_grow`, another process may still be writing it.
+    """
+
+    def __init__(
+        self,
+        folder: LogFolder,
+        path_in_folder: str,
+        on_problem: Callable[[str], None] = lambda problem: None,
+        cache: StreamCache | None = None,
+        may_grow: bool = False,
+    ) -> None:
+        self.name = os.path.basename(path_in_folder)
+        self.path = formats.journal_path(folder.path, path_in_folder)
+        self.cache = cache
+        self.may_grow = may_grow
+        self.on_problem = on_problem
+        self.spec = RunSpec()
+        if cache:
+            self.spec = cache.spec
+        self.has_points = False
+        self.indexed_bytes: dict[str, int] = {}  # by event file: how far the journal describes it
+        self._folder = folder
+        self._journal = JournalReader(self.path, on_problem)
+        self._journal_end = 0
+
+    @property
+    def end(self) -> int:
+        """The position after the last."""
+        if self.cache:
+            return self.cache.end
+        return self._journal_end
+
+    def refresh(self) -> None:
+        """Read what has been added to the journal. A cache is kept up to date by its writer."""
+        if self.cache:
+            return
+        for line in self._journal.new_lines():
+            topic, data = line.record
+            if topic in SPEC_TOPICS:
+                self.spec.apply(line.record)
+                continue
+            self._journal_end = line.end
+            if topic in ("file", "events"):
+                self.indexed_bytes[data["file"]] = data.get("end", 0)
+                self.has_points |= line.end > line.position
+
+    def is_live(self) -> bool:
+        """Return whether the stream's writer is alive and has not ended it."""
+        has_writer = self.cache is not None or is_leased(self._folder, self.path)
+        self.refresh()  # after the lease, or a stream that ends in between would look killed
+        return has_writer and not self.spec.end
+
+    def cursor(self, sent: SentRanges) -> "_JournalCursor":
+        return _JournalCursor(self, sent)
+
+
+def is_leased(folder: LogFolder, journal: Path) -> bool:
+    """Return whether some process holds the lease on a journal's stream."""
+    lease = formats.stream_lease_path(journal)
+    return leases.state_of(folder, lease) is not LeaseState.FREE
+
+
+class _JournalCursor:
+    """See `Cursor`."""
+
+    def __init__(self, stream: JournalStream, sent: SentRanges) -> None:
+        self._stream = stream
+        self._sent = sent
+        self._position = 0
+        self._journal = JournalReader(stream.path, stream.on_problem)
+        self._converter = EventConverter(self._report_bad_value)
+
+    def new_batches(self) -> Iterator[Batch]:
+        cache = self._stream.cache
+        if cache is None:
+            yield from self._from_disk()
+            return
+        end = cache.end
+        while self._position < end:
+            position = self._position
+            if batch := cache.read(position):
+                self._position = batch.end
+                yield batch
+                continue
+            yield from self._from_disk()
+            if self._position == position:  # both queues were full, and it was dropped
+                self._position = cache.next_start(position)
+
+    def _from_disk(self) -> Iterator[Batch]:
+        """Yield batches from the folder, until it has no more or the cache has the next one."""
+        cache = self._stream.cache
+        for line in self._journal.new_lines():
+            if cache and (self._position in cache or line.position >= cache.end):
+                return
+            if line.position < self._position or line.end == line.position:
+                continue
+            if line.record.topic == "events":
+                batch = self._batch_of_events(line)
+            else:
+                batch = Batch(self._stream.name, line.position, line.end, line.time, line.record)
+            if batch is None:
+                return
+            self._position = line.end
+            yield batch
+
+    def _batch_of_events(self, line: JournalLine) -> Batch | None:
+        """Return None if the events that the line names have yet to be written."""
+        place = line.record.data
+        batch = Batch(self._stream.name, line.position, line.position, line.time)
+        batch.file_bytes = place["end"] - place["start"]
+        if not self._sent.unsent(batch.stream, line.position, line.end):
+            return batch
+        try:
+            self._read_events(line, batch)
+        except FileNotFoundError:
+            pass  # its writer was killed between the journal and the file
+        except OSError as error:
+            self._stream.on_problem(str(error))
+        if batch.end < line.end and self._is_being_written():
+            return None
+        return batch
+
+    def _read_events(self, line: JournalLine, batch: Batch) -> None:
+        place = line.record.data
+        path = self._stream.path.parent / place["file"]
+        subfolder = os.path.dirname(place["file"])
+        # W&B gets some values from the journal: exact integers, redacted texts, or None for none.
+        instead = {(index, tag): value for index, tag, value in place.get("instead", ())}
+        events = read_events(path, place["start"], place["end"], self._stream.on_problem)
+        for index, stored in enumerate(events):
+            points = []
+            if stored.event:
+                points = self._converter.points(stored.event, subfolder)
+            if instead:
+                points = [Point(tag, instead.get((index, tag), value)) for tag, value in points]
+                points = [point for point in points if point.value is not None]
+            batch.add_event(points, stored.event, batch.end + 1)
+
+    def _is_being_written(self) -> bool:
+        if not self._stream.may_grow:
+            return False
+        return time.time() < self._stream.path.stat().st_mtime + _EVENTS_DELAY_SECONDS
+
+    def _report_bad_value(self, problem: str) -> None:
+        self._stream.on_problem(f"{self._stream.path.parent}: {problem}")

@@ -1,0 +1,103 @@
+"""The one reader of a run's streams. Uploading, verifying and counting all go through it."""
+
+import functools
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from tbshim._base.records import Batch
+from tbshim._upload.row_builder import PendingRows, RowBuilder
+from tbshim._upload.run_streams import RunStreams
+from tbshim._upload.sent_ranges import SentRanges, Span
+from tbshim._upload.stream import Cursor, Stream
+from tbshim._upload.tag_mapping import TagMapping
+
+
+class _OpenStream(NamedTuple):
+    cursor: Cursor
+    builder: RowBuilder
+
+
+class _NextBatch(NamedTuple):
+    batch: Batch
+    builder: RowBuilder
+
+
+class RunReader:
+    """Reads streams in the order of time, and adds what `sent` does not cover to `pending`.
+
+    `wanted` chooses among the run's streams.
+    """
+
+    def __init__(
+        self,
+        streams: RunStreams,
+        sent: SentRanges,
+        pending: PendingRows,
+        wanted: Callable[[Stream], bool] = lambda stream: True,
+    ) -> None:
+        self.pending = pending
+        self._streams = streams
+        self._sent = sent
+        self._wanted = wanted
+        self._open: dict[Stream, _OpenStream] = {}
+        self._merged: Iterator[_NextBatch] | None = None
+
+    def read(self) -> Iterator[Batch]:
+        """Yield each new batch, after building its rows.
+
+        The caller may stop between any two batches. The next call goes on from there.
+        """
+        if self._merged is None:
+            streams = filter(self._wanted, self._streams.all())
+            by_stream = [self._new_batches(stream) for stream in streams]
+            self._merged = iter(heapq.merge(*by_stream, key=lambda item: item.batch.time))
+        for batch, builder in self._merged:
+            builder.add(batch)
+            yield batch
+        self._merged = None
+
+    def tag_mappings(self) -> list[TagMapping]:
+        return [stream.builder.mapping for stream in self._open.values()]
+
+    def skipped(self) -> Counter[str]:
+        """Return how many of the points that were read are left out of W&B, by tag."""
+        return sum((stream.builder.skipped for stream in self._open.values()), Counter[str]())
+
+    def take_unassigned(self) -> list[Span]:
+        """Remove and return the positions that have been read and that no row answers for."""
+        return [span for stream in self._open.values() for span in stream.builder.take_unassigned()]
+
+    def _new_batches(self, stream: Stream) -> Iterator[_NextBatch]:
+        may_grow = self._streams.may_grow(stream)
+        if stream not in self._open:
+            mapping_in_pass = functools.partial(self._streams.tag_mapping, stream)
+            builder = RowBuilder(mapping_in_pass, self._sent, self.pending)
+            self._open[stream] = _OpenStream(stream.cursor(self._sent), builder)
+        elif not may_grow:
+            return
+        cursor, builder = self._open[stream]
+        for batch in cursor.new_batches():
+            yield _NextBatch(batch, builder)
+        if not may_grow:  # nothing more will come for its last rows
+            self.pending.rows.close_all()
+
+
+class PointCount(NamedTuple):
+    """The points that an empty run would get, by name; and those that it would not, by tag."""
+
+    sent: Counter[str]
+    skipped: Counter[str]
+
+
+def count_points(streams: RunStreams) -> PointCount:
+    """Build every row, without sending any."""
+    reader = RunReader(streams, SentRanges(streams.current_pass), PendingRows())
+    rows = reader.pending.rows
+    sent: Counter[str] = Counter()
+    for _ in reader.read():
+        sent.update(name for row in rows.take_complete() for name in row.values)
+    rows.close_all()
+    sent.update(name for row in rows.take_complete() for name in row.values)
+    return PointCount(sent, reader.skipped())

@@ -1,0 +1,178 @@
+"""Groups points into one row per step.
+
+W&B drops a row that is logged behind its own `_step`, and training code does go back. So each row
+carries its true step, and its `_step` is `max(its step, the next free number)`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tbshim._upload.sent_ranges import RecordId, Span
+
+# A row is complete when one of its tags moves on. If tags never repeat, the oldest rows leave once
+# there are this many; real programs have two or three steps open at a time.
+_MAX_OPEN_ROWS = 16
+# JSON numbers are exact up to 2**53. A `_step` from here on would leave too few for later rows.
+_FAR_STEP = 2**52
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """The values of one step, and the positions of the streams that they came from."""
+
+    step: int
+    walltime: float
+    values: dict[str, Any] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
+    overwritten: dict[str, RecordId] = field(default_factory=dict)  # see `SentRanges`
+    number: int = 0  # W&B's `_step`, given when the row is sent
+    # The names that the program logged without a step. Logging one again makes another point.
+    stepless_names: frozenset[str] = frozenset()
+
+
+def number_rows(rows: list[Row], next_free: int) -> int:
+    """Give each row its `_step`, and return the next free one."""
+    for row in rows:
+        row.number = next_free
+        if next_free < row.step < _FAR_STEP:
+            row.number = row.step
+        next_free = row.number + 1
+    return next_free
+
+
+class RowGrouper:
+    """Collects values in open rows, and decides when each row is complete.
+
+    A row stays open until `take_complete`, so a burst of points can fill it in any order. The
+    values of one name leave in the order in which they came.
+    """
+
+    def __init__(self) -> None:
+        self.step = 0  # of the latest point
+        self._open: dict[int, Row] = {}  # by step
+        self._complete: list[Row] = []
+        self._next_row: Row | None = None  # values without a step that wait for the next one
+        self._latest_step_of: dict[str, int] = {}  # by name
+        self._highest_left: int | None = None  # the highest open step that a name has moved on from
+        self._last_joined: int | None = None  # the step that values without one last went to
+        self._highest_closed = -1
+
+    def add(self, values: Mapping[str, Any], step: int, walltime: float) -> Row:
+        """Put values together in the row of their step, and return that row."""
+        latest_step_of = self._latest_step_of
+        for name in values:
+            previous = latest_step_of.get(name, step)
+            latest_step_of[name] = step
+            if previous != step and previous in self._open:
+                self._leave(previous, step)
+        row = self._open.get(step)
+        if row is not None and _clash(row.values, values):
+            self._close_through(step)
+            row = None
+        if row is None:
+            row = Row(step, walltime)
+            self._open[step] = row
+        self.step = step
+        row.values.update(values)
+        if self._next_row:
+            self._merge_if_possible(self._next_row, row)
+        return row
+
+    def join(self, values: Mapping[str, Any], walltime: float, is_stepless: bool = False) -> Row:
+        """Put values in the current row or, if they clash with it, in the next; return that row.
+
+        This is for values that bring an x-axis of their own, and for `is_stepless` ones, which the
+        program logged without any.
+        """
+        stepless_names: frozenset[str] = frozenset()
+        if is_stepless:
+            stepless_names = frozenset(values)
+        row = self._next_row or self._open.get(self.step)
+        if row is None or not self._may_join(row, values, stepless_names):
+            if self._next_row:
+                self.close_all()
+            row = Row(self.step, walltime)
+            self._next_row = row
+        elif row is not self._next_row:
+            self._last_joined = row.step
+        row.values.update(values)
+        row.stepless_names |= stepless_names
+        return row
+
+    def close_all(self) -> None:
+        """Take every row for complete."""
+        self._close_through(max(self._open, default=0))
+        if self._next_row:
+            self._complete.append(self._next_row)
+            self._next_row = None
+
+    def take_complete(self) -> list[Row]:
+        """Remove and return the rows that are complete, in the order in which to send them."""
+        if self._highest_left is not None:
+            self._close_through(self._highest_left)
+        if len(self._open) > _MAX_OPEN_ROWS:
+            self._close_through(sorted(self._open)[-_MAX_OPEN_ROWS - 1])
+        complete = self._complete
+        self._complete = []
+        return complete
+
+    def _leave(self, previous: int, step: int) -> None:
+        """A name has moved from an open row to another step."""
+        if previous > step:  # training has gone back, and the later values must leave first
+            self._close_through(previous)
+            return
+        if self._highest_left is None or previous > self._highest_left:
+            self._highest_left = previous
+        if previous <= self._highest_closed < step:
+            # The earlier row is late, but must not be sent after this name's next value.
+            self._highest_closed = -_FAR_STEP
+
+    def _merge_if_possible(self, waiting: Row, row: Row) -> None:
+        if self._may_join(row, waiting.values, waiting.stepless_names):
+            row.values.update(waiting.values)
+            row.spans += waiting.spans
+            row.overwritten.update(waiting.overwritten)
+            row.stepless_names |= waiting.stepless_names
+            self._next_row = None
+            self._last_joined = row.step
+
+    def _close_through(self, last_step: int) -> None:
+        steps = sorted((step for step in self._open if step <= last_step), key=self._send_order)
+        for step in steps:
+            self._complete.append(self._open.pop(step))
+            if self._highest_closed < step < _FAR_STEP:
+                self._highest_closed = step
+        if self._highest_left is not None and self._highest_left <= last_step:
+            self._highest_left = None
+
+    def _send_order(self, step: int) -> tuple[bool, int]:
+        """A late row goes last, so that it does not take the `_step` of a punctual one."""
+        is_late = not self._highest_closed < step < _FAR_STEP
+        return is_late, step
+
+    def _may_join(self, row: Row, values: Mapping[str, Any], stepless: frozenset[str]) -> bool:
+        if row is not self._next_row and self._is_sent_before_last_joined(row):
+            return False
+        return row.stepless_names.isdisjoint(stepless) and not _clash(row.values, values)
+
+    def _is_sent_before_last_joined(self, row: Row) -> bool:
+        last = self._last_joined
+        if last is None or last not in self._open:
+            return False
+        return row.step < last or self._send_order(row.step) < self._send_order(last)
+
+
+def _clash(held: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Return whether a name has another value in `new` than in `held`."""
+    for name, value in new.items():  # noqa: SIM110  a generator would double the cost of a point
+        if name in held and not _is_same(held[name], value):
+            return True
+    return False
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if not (isinstance(old, int | float | str) and isinstance(new, int | float | str)):
+        return False
+    are_both_nan = old != old and new != new
+    return old == new or are_both_nan

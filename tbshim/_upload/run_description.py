@@ -1,0 +1,103 @@
+"""What the specs of a run's streams say of the run together: its labels, config and so on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tbshim._base.config import BRANCH_SETTINGS, LABELS
+from tbshim._upload.bare_files import BareFiles
+from tbshim._upload.run_streams import RunStreams
+
+
+@dataclass
+class RunConfig:
+    """A run's config."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    overwriting: set[str] = field(default_factory=set)  # the names that replace what the run has
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A rewind or a fork that a writer has asked for."""
+
+    name: str  # under which the run's record remembers that it was made
+    settings: dict[str, str]  # `resume_from` or `fork_from`
+    kept_streams: list[str]  # that writer's stream and the later ones
+
+
+def latest_settings(streams: RunStreams) -> dict[str, Any]:
+    """Return the settings of the last stream."""
+    if all_streams := streams.all():
+        return all_streams[-1].spec.settings
+    return {}
+
+
+def labels(streams: RunStreams) -> dict[str, Any]:
+    """Return the run's name, group, tags, notes and job type: of each, the last that was set."""
+    sources = [stream.spec.settings for stream in streams.all()]
+    if not streams.caches():
+        sources.append(streams.record.sync_flags.given)
+    return {name: source[name] for source in sources for name in LABELS if name in source}
+
+
+def new_branch(streams: RunStreams) -> Branch | None:
+    """Return the last rewind or fork that has not been made yet."""
+    journals = streams.journals()
+    first_to_ask: dict[str, str] = {}  # by branch: a stream
+    for name, stream in journals.items():
+        settings = stream.spec.settings
+        if moment := settings.get("resume_from") or settings.get("fork_from"):
+            # All the writers of a process ask for the same one.
+            first_to_ask.setdefault(f"{settings['process']} {moment}", name)
+    for branch, name in reversed(first_to_ask.items()):
+        if branch not in streams.record.streams.branches_made:
+            settings = journals[name].spec.settings
+            asked = {key: settings[key] for key in BRANCH_SETTINGS if settings.get(key)}
+            names = list(journals)
+            return Branch(branch, asked, names[names.index(name) :])
+    return None
+
+
+def config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
+    """Return the config. In a run of the program's, only live hparams replace its own values."""
+    merged = RunConfig()
+    for stream in streams.all():
+        excludes = streams.tag_mapping(stream, in_pass=0).excludes
+        spec = stream.spec.copy()
+        if isinstance(stream, BareFiles):
+            earlier = {k: v for k, v in stream.config_sent_before.items() if not excludes(k)}
+            merged.values = earlier | merged.values
+        arguments = {k: v for k, v in spec.arguments.items() if not excludes(k)}
+        values = arguments | spec.config | spec.hparams
+        merged.values.update(values)
+        if not is_joined:
+            merged.overwriting.update(values)
+        elif stream.cache:
+            merged.overwriting.update(spec.hparams)
+    if starts := slurm_starts(streams):
+        merged.values["slurm_starts"] = starts
+        merged.overwriting.add("slurm_starts")
+    return merged
+
+
+def slurm_starts(streams: RunStreams) -> list[dict[str, Any]]:
+    """Return each Slurm attempt that has written to the run, oldest first."""
+    starts = []
+    for stream in streams.all():
+        start = stream.spec.settings.get("slurm")
+        if start and start not in starts:
+            starts.append(start)
+    return starts
+
+
+def metric_definitions(streams: RunStreams) -> dict[str, Any]:
+    """Return the arguments of the program's `define_metric` calls, by name."""
+    definitions: dict[str, Any] = {}
+    for stream in streams.all():
+        definitions.update(stream.spec.define.copy())
+    return definitions
+
+
+def version(streams: RunStreams) -> int:
+    """Return a number that changes whenever the description may have."""
+    return sum(stream.spec.version + 1 for stream in streams.all())

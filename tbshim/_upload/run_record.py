@@ -1,0 +1,232 @@
+"""A run's entry in `tbshim.json`. docs/formats.md describes each stored field."""
+
+import copy
+import hashlib
+import os
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+MAIN_KEY = "main"
+COPY_KEY = "copy"  # a run in another project, which takes every stream of the folder
+
+
+@dataclass
+class RunAddress:
+    """Where the run is in W&B, and what it is called there."""
+
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    url: str | None = None  # None until the run has been online
+    is_shared: bool = False  # wandb's `mode="shared"`
+    # The run's id in W&B, if another process uploads to it too and has a record under that id.
+    part_of: str | None = None
+
+    def is_in(self, project: str | None, entity: str | None) -> bool:
+        """Return whether the run may be in this project and entity. None stands for any."""
+        return _may_be_same(self.project, project) and _may_be_same(self.entity, entity)
+
+
+@dataclass
+class StreamList:
+    """The streams that belong to the run."""
+
+    active: list[str] = field(default_factory=list)  # oldest first
+    retired: list[str] = field(default_factory=list)  # cut off by a rewind or by a deleted run
+    branches_made: list[str] = field(default_factory=list)  # rewinds and forks
+
+    def __contains__(self, stream: str) -> bool:
+        return stream in self.active or stream in self.retired
+
+    def add(self, streams: list[str]) -> None:
+        self.active = list(dict.fromkeys([*self.active, *streams]))
+
+    def remove(self, stream: str) -> None:
+        self.active = [other for other in self.active if other != stream]
+
+    def retire_all_but(self, kept: list[str]) -> None:
+        self.retired += [stream for stream in self.active if stream not in kept]
+        self.active = list(kept)
+
+
+@dataclass
+class SyncFlags:
+    """The flags of earlier `tbshim sync` commands, which later ones keep to."""
+
+    given: dict[str, Any] = field(default_factory=dict)  # group, tags, exclude and rename
+    added_axes: list[dict[str, str]] = field(default_factory=list)  # for pass 1, 2 and so on
+
+    def add(self, given: dict[str, Any], axes: dict[str, str]) -> None:
+        """Remember a command's flags. Axes that are new start another pass."""
+        self.given.update(given)
+        so_far = {}
+        if self.added_axes:
+            so_far = self.added_axes[-1]
+        if not axes.items() <= so_far.items():
+            self.added_axes.append(so_far | axes)
+
+
+@dataclass
+class WithoutJournal:
+    """What a journal would say, for the streams that have none."""
+
+    axes: dict[str, str] = field(default_factory=dict)
+    exclude: list[str] = field(default_factory=list)
+    rename: dict[str, str] = field(default_factory=dict)
+    exit_code: int | None = 0  # None if the last writer was killed
+
+    def tag_settings(self) -> dict[str, Any]:
+        return {"axes": self.axes, "exclude": self.exclude, "rename": self.rename}
+
+
+@dataclass
+class UploadState:
+    """What is known to have been sent, besides what the ledger says."""
+
+    steps_in_run: int = 0  # every row below this `_step` is in the run, be it online or offline
+    steps_on_server: int = 0  # and every row below this one is on the server
+    offline_file: str | None = None  # wandb's file, if the run was last written offline
+    has_unchecked_offline_part: bool = False  # it has yet to be compared with the server
+    media_folder: str | None = None  # wandb's folder with files that may not have been uploaded
+    fingerprint: str | None = None  # of the streams, when the run was last finished whole
+    labels: dict[str, Any] = field(default_factory=dict)  # as last sent
+    alerted: dict[str, int] = field(default_factory=dict)  # by stream: up to which position
+
+
+@dataclass
+class RunRecord:
+    """One run of a log folder. Paths in it are relative to the folder of `tbshim.json`."""
+
+    id: str
+    key: str = MAIN_KEY  # a restart continues the last run that has its key
+    address: RunAddress = field(default_factory=RunAddress)
+    streams: StreamList = field(default_factory=StreamList)
+    sync_flags: SyncFlags = field(default_factory=SyncFlags)
+    without_journal: WithoutJournal = field(default_factory=WithoutJournal)
+    upload: UploadState = field(default_factory=UploadState)
+    copied_from: list[str] = field(default_factory=list)  # the runs of the original folders
+
+    @property
+    def is_main(self) -> bool:
+        return self.key == MAIN_KEY
+
+    @property
+    def wandb_id(self) -> str:
+        return self.address.part_of or self.id
+
+    @property
+    def has_unseen_part(self) -> bool:
+        """Whether an offline part has yet to be compared with the server. A shared run's can't."""
+        if self.upload.offline_file:
+            return True
+        return self.upload.has_unchecked_offline_part and not self.address.is_shared
+
+    def unconfirmed_media(self, folder: Path) -> dict[str, Path]:
+        """Return the files that may not have been uploaded, newest first, by name in the run."""
+        if self.upload.media_folder is None:
+            return {}
+        files = Path(os.path.normpath(folder / self.upload.media_folder))
+        paths = [path for path in files.glob("media/**/*") if path.is_file()]
+        paths.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+        return {str(path.relative_to(files)): path for path in paths}
+
+    def for_copy_at(self, location: str) -> "RunRecord":
+        """Return the run for a copy of the folder. The same place always gets the same id."""
+        run = copy.deepcopy(self)
+        run.id = hashlib.sha256(os.fsencode(f"{self.id} {location}")).hexdigest()[:12]
+        run.address = RunAddress(self.address.project, self.address.entity)
+        run.upload = UploadState(labels=run.upload.labels, alerted=run.upload.alerted)
+        run.copied_from.append(self.wandb_id)
+        return run
+
+    def to_stored(self) -> dict[str, Any]:
+        """Return the record as `tbshim.json` holds it. These names never change."""
+        return {
+            "id": self.id,
+            "seat": self.key,
+            "project": self.address.project,
+            "entity": self.address.entity,
+            "name": self.address.name,
+            "url": self.address.url,
+            "owners": self.streams.active,
+            "retired": self.streams.retired,
+            "labels": self.upload.labels,
+            "given": self.sync_flags.given,
+            "added_axes": self.sync_flags.added_axes,
+            "alerted": self.upload.alerted,
+            "axes": self.without_journal.axes,
+            "exclude": self.without_journal.exclude,
+            "rename": self.without_journal.rename,
+            "exit_code": self.without_journal.exit_code,
+            "safe_step": self.upload.steps_in_run,
+            "on_server": self.upload.steps_on_server,
+            "was_offline": self.upload.has_unchecked_offline_part,
+            "offline_file": self.upload.offline_file,
+            "unconfirmed_files": self.upload.media_folder,
+            "fingerprint": self.upload.fingerprint,
+            "branched": self.streams.branches_made,
+            "is_shared": self.address.is_shared,
+            "part_of": self.address.part_of,
+            "copied_from": self.copied_from,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "RunRecord":
+        """The reverse of `to_stored`. Raises KeyError or TypeError if it is no such record."""
+        defaults = cls(stored["id"]).to_stored()
+        # Format 1 has neither of these fields.
+        defaults["was_offline"] = bool(stored.get("offline_file"))
+        if not defaults["was_offline"]:
+            defaults["on_server"] = stored.get("safe_step", 0)
+        stored = defaults | stored
+        return cls(
+            id=stored["id"],
+            key=stored["seat"],
+            address=RunAddress(
+                project=stored["project"],
+                entity=stored["entity"],
+                name=stored["name"],
+                url=stored["url"],
+                is_shared=stored["is_shared"],
+                part_of=stored["part_of"],
+            ),
+            streams=StreamList(
+                active=stored["owners"],
+                retired=stored["retired"],
+                branches_made=stored["branched"],
+            ),
+            sync_flags=SyncFlags(given=stored["given"], added_axes=stored["added_axes"]),
+            without_journal=WithoutJournal(
+                axes=stored["axes"],
+                exclude=stored["exclude"],
+                rename=stored["rename"],
+                exit_code=stored["exit_code"],
+            ),
+            upload=UploadState(
+                steps_in_run=stored["safe_step"],
+                steps_on_server=stored["on_server"],
+                offline_file=stored["offline_file"],
+                has_unchecked_offline_part=stored["was_offline"],
+                media_folder=stored["unconfirmed_files"],
+                fingerprint=stored["fingerprint"],
+                labels=stored["labels"],
+                alerted=stored["alerted"],
+            ),
+            copied_from=stored["copied_from"],
+        )
+
+
+def assigned_streams(runs: list[RunRecord]) -> list[str]:
+    """Return the streams that have been given a run."""
+    own_runs = [run for run in runs if run.key != COPY_KEY]
+    return [stream for run in own_runs for stream in (*run.streams.active, *run.streams.retired)]
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(6)
+
+
+def _may_be_same(one: str | None, other: str | None) -> bool:
+    return not one or not other or one.lower() == other.lower()

@@ -1,0 +1,339 @@
+"""The uploader: it compares a log folder with its W&B run, and sends what the run lacks.
+
+Live logging, a restart, a full queue, a dead core process, the standby and `tbshim sync` are all
+this one loop. They differ in their policy, and in who calls it when.
+"""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tbshim._base import slurm
+from tbshim._base.counts import DropReason
+from tbshim._base.records import Batch
+from tbshim._base.reporter import Reporter, describe
+from tbshim._base.worker import Flag
+from tbshim._upload import run_description
+from tbshim._upload.client import Client, Refusal, ServerUnreachable, UploadStopped
+from tbshim._upload.connect import connect
+from tbshim._upload.resume import resume
+from tbshim._upload.run_lease import RunLease
+from tbshim._upload.run_streams import RunStreams
+from tbshim._upload.sender import Sender
+from tbshim._upload.stream_cache import StreamCache
+
+# Rows are sent whenever this much has been read. It bounds memory, and is still enough for tags
+# that are logged one after another, each for a thousand steps, to share their rows.
+_BURST_POINTS = 2**15
+_BURST_BYTES = 64 * 2**20
+# A check is a round trip to wandb's core, which uploads only every 15 s anyway.
+_CHECK_SECONDS = 5
+# The pause after a fault doubles from the first to the second. A restart of wandb takes longer
+# than the first, and an outage is over no later than the second after it has ended.
+_FIRST_RETRY_SECONDS = 0.25
+_MAX_RETRY_SECONDS = 10
+# Enough for a stray error or a dead core process. Then someone is waiting for an answer.
+_ATTEMPTS_AT_SHUTDOWN = 4
+# A line that names a longer tag cannot be read.
+_MAX_NAME_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class UploadPolicy:
+    """How an uploader behaves. Its host chooses this once."""
+
+    idle_seconds: float  # an open row is sent when nothing new has come for this long
+    wait_out_outages: bool = True  # at shutdown too, until the deadline
+    verify_first: bool = False  # read the whole run back, and do not trust the ledger
+    backlog_burst_points: int = _BURST_POINTS  # the size of a burst that is read from the disk
+    default_labels: dict[str, Any] = field(default_factory=dict)  # for a run without a name
+
+
+@dataclass(frozen=True)
+class StopSignals:
+    """How a host, on any thread, tells an uploader to stop. A flag is never cleared."""
+
+    # Someone is waiting for the end, so errors are no longer retried for ever.
+    shutdown: Flag = field(default_factory=Flag)
+    # The time for the shutdown has run out, so nothing is retried.
+    deadline_passed: Flag = field(default_factory=Flag)
+    # Stop reading after the current batch.
+    interrupted: Flag = field(default_factory=Flag)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What an uploader has done so far, in points."""
+
+    sent: Counter[str]  # by stream, the refused ones included
+    refused: int  # W&B would not take them
+    skipped: int  # excluded, or without an x-axis
+    was_interrupted: bool  # there may be batches that it has not read
+
+
+class Uploader:
+    """Sends a folder's points to one W&B run, each once. One thread calls it at a time.
+
+    The methods that reach W&B connect if need be, and retry after a fault. They raise
+    UploadStopped once W&B has refused the run or the signals allow no more retries. The host must
+    then call `abandon`; and it releases the lease in any case. `on_batch` is told of each batch
+    that has been read.
+    """
+
+    def __init__(
+        self,
+        lease: RunLease,
+        streams: RunStreams,
+        client: Client,
+        policy: UploadPolicy,
+        signals: StopSignals,
+        reporter: Reporter,
+        on_batch: Callable[[Batch], None] = lambda batch: None,
+    ) -> None:
+        self.record = lease.record
+        self._lease = lease
+        self._streams = streams
+        self._client = client
+        self._policy = policy
+        self._signals = signals
+        self._reporter = reporter
+        self._on_batch = on_batch
+        self._sender: Sender | None = None  # of the latest connection
+        self._is_connected = False
+        self._points_at_start: Counter[str] = Counter()
+        self._refused = 0
+        self._was_interrupted = False
+        self._last_batch_at = 0.0
+        self._next_check_at = 0.0
+
+    def add_stream(self, folder: Path, cache: StreamCache) -> None:
+        """Upload a stream that a live writer is writing in `folder`, too."""
+        name = self._name_in_record(folder, cache)
+        self._streams.add_live(name, cache)
+        self.record.streams.add([name])
+        self.record.without_journal.exit_code = None
+        self.record.upload.fingerprint = None
+        self._lease.save()
+
+    def remove_stream(self, folder: Path, cache: StreamCache) -> None:
+        """Give up a live stream, because it moves to another run with all its points."""
+        name = self._name_in_record(folder, cache)
+        self._streams.remove(name)
+        self.record.streams.remove(name)
+        self.record.without_journal.exit_code = 0
+        self._lease.save()
+
+    def connect(self) -> None:
+        """Start or resume the run, if that has not been done."""
+        self._with_retries(lambda sender: None)
+
+    def sync_once(self) -> Progress:
+        """Read all that is new, and send the rows that are complete."""
+        self._with_retries(self._sync)
+        return self.progress()
+
+    def drain(self) -> Progress:
+        """Read all that is new, and send every row, open ones too."""
+        self._with_retries(self._drain)
+        return self.progress()
+
+    def finish(self) -> Progress:
+        """Send everything, and end the run.
+
+        After an interruption nothing more is read. Open rows are then left for the next uploader,
+        which sends them whole.
+        """
+        self._with_retries(self._drain_and_end_run)
+        self._count_as_confirmed()
+        self.record_if_ended_whole()
+        progress = self.progress()
+        self._reporter.debug(f"run {self.record.id} is done: {progress}")
+        return progress
+
+    def abandon(self) -> None:
+        """Give up the run after an error."""
+        self._reporter.debug(f"run {self.record.id} is given up: {self.progress()}")
+        self._client.disconnect(self._exit_code())
+
+    def record_if_ended_whole(self) -> None:
+        """Note that nothing is missing, if the run has ended with every row.
+
+        `finish` does this. For a run of the program's, call it once the program has ended that.
+        """
+        if self._sender is None or not self._client.has_ended_whole():
+            return
+        upload = self.record.upload
+        self.record.without_journal.exit_code = self._streams.exit_code()
+        upload.steps_in_run = self._sender.next_step
+        if not self.record.has_unseen_part:
+            upload.steps_on_server = self._sender.next_step
+        if upload.offline_file is None:
+            upload.media_folder = None
+        if not self._was_interrupted:
+            upload.fingerprint = self._streams.fingerprint()
+        self._lease.save()
+
+    def progress(self) -> Progress:
+        sent: Counter[str] = Counter()
+        skipped = 0
+        if self._sender:
+            sent = self._sender.sent.points - self._points_at_start
+            skipped = self._sender.reader.skipped().total()
+        return Progress(sent, self._refused, skipped, self._was_interrupted)
+
+    def _with_retries(self, action: Callable[[Sender], None]) -> None:
+        attempts = 0
+        while True:
+            try:
+                action(self._connected_sender())
+                return
+            except UploadStopped:
+                raise
+            except Exception as error:
+                attempts += 1
+                self._is_connected = False
+                self._client.disconnect(self._exit_code())
+                if not self._should_retry(error, attempts):
+                    raise UploadStopped(str(error)) from error
+                self._wait_before_retry(error, attempts)
+
+    def _should_retry(self, error: Exception, attempts: int) -> bool:
+        """Retry for ever while training runs. During shutdown, retry an outage until the
+        deadline, and any other error a few times.
+        """
+        if self._signals.deadline_passed.is_set:
+            return False
+        if not self._signals.shutdown.is_set:
+            return True
+        if isinstance(error, ServerUnreachable):
+            return self._policy.wait_out_outages
+        return attempts < _ATTEMPTS_AT_SHUTDOWN
+
+    def _wait_before_retry(self, error: Exception, attempts: int) -> None:
+        doublings = min(attempts - 1, 32)
+        pause = min(_FIRST_RETRY_SECONDS * 2**doublings, _MAX_RETRY_SECONDS)
+        self._reporter.failure("W&B is interrupted; retrying in the background", error)
+        self._reporter.debug(f"attempt {attempts} failed, retrying in {pause} s: {describe(error)}")
+        if isinstance(error, ServerUnreachable):
+            self._signals.deadline_passed.wait(pause)
+        else:
+            self._signals.shutdown.wait(pause)
+
+    def _connected_sender(self) -> Sender:
+        """Connect if need be. Reading then starts again, after what the run turns out to have."""
+        if self._sender and self._is_connected:
+            return self._sender
+        is_first = self._sender is None
+        labels = self._policy.default_labels
+        connection = connect(
+            self._client, self._lease, self._streams, labels, is_first, self._reporter
+        )
+        verify = self._policy.verify_first
+        start = resume(self._lease, self._streams, connection, verify, is_first, self._reporter)
+        self._reporter.debug(
+            f"run {self.record.id} resumes at _step {start.next_step}"
+            f" and has these points, by stream: {dict(start.sent.points)}"
+        )
+        if is_first:
+            self._points_at_start = start.sent.points.copy()
+        self._sender = Sender(
+            self._lease,
+            self._streams,
+            self._client,
+            connection,
+            start,
+            self._count_refusal,
+            self._reporter,
+        )
+        self._sender.send_description()
+        self._is_connected = True
+        self._last_batch_at = time.monotonic()
+        self._next_check_at = 0.0
+        self._count_as_confirmed()
+        return self._sender
+
+    def _sync(self, sender: Sender) -> None:
+        self._read_and_send(sender)
+        if self._was_interrupted:
+            return
+        is_idle = time.monotonic() - self._last_batch_at >= self._policy.idle_seconds
+        if is_idle and not sender.pending.waits_for_next_step:
+            sender.pending.rows.close_all()
+        self._send(sender)
+        if time.monotonic() >= self._next_check_at:
+            self._next_check_at = time.monotonic() + _CHECK_SECONDS
+            self._client.check()
+
+    def _drain(self, sender: Sender) -> None:
+        self._read_and_send(sender)
+        if self._was_interrupted:
+            return
+        sender.pending.rows.close_all()
+        self._send(sender)
+        sender.record_positions_without_rows()
+        self._client.check()
+
+    def _drain_and_end_run(self, sender: Sender) -> None:
+        if not self._was_interrupted:
+            self._drain(sender)
+        exit_code = self._exit_code()
+        starts = run_description.slurm_starts(self._streams)
+        was_preempted = bool(exit_code and starts and slurm.was_preempted(starts[-1]))
+        self._reporter.debug(f"run {self.record.id} ends: {exit_code=}, {was_preempted=}")
+        self._client.finish(exit_code, was_preempted)
+
+    def _read_and_send(self, sender: Sender) -> None:
+        """Read every new batch, and send the complete rows after each burst of them."""
+        points = 0
+        media_bytes = 0
+        for batch in sender.reader.read():
+            self._on_batch(batch)
+            if self._signals.interrupted.is_set:
+                self._was_interrupted = True
+                return
+            if batch.end > batch.start:
+                self._last_batch_at = time.monotonic()
+            points += len(batch.tags) + 1
+            media_bytes += batch.media_bytes
+            if points >= self._burst_points(batch) or media_bytes >= _BURST_BYTES:
+                self._send(sender)
+                points = 0
+                media_bytes = 0
+
+    def _burst_points(self, batch: Batch) -> int:
+        if batch.file_bytes:
+            return self._policy.backlog_burst_points
+        return _BURST_POINTS
+
+    def _send(self, sender: Sender) -> None:
+        if self._lease.is_lost():
+            raise UploadStopped("another process took the run over while this one stood still")
+        sender.send_complete_rows()
+
+    def _exit_code(self) -> int:
+        exit_code = self._streams.exit_code()
+        if exit_code is None:  # the writer was killed
+            return 1
+        return exit_code
+
+    def _count_refusal(self, refusal: Refusal) -> None:
+        name = refusal.name[:_MAX_NAME_CHARACTERS]
+        self._reporter.failure(f"{name!r} is left out of W&B", refusal.error)
+        self._refused += 1
+        caches = self._streams.caches()
+        if refusal.row.spans and refusal.row.spans[0].stream in caches:
+            caches[refusal.row.spans[0].stream].counts.drop(DropReason.REFUSED)
+
+    def _count_as_confirmed(self) -> None:
+        """Tell `stats()` that all that the ledger holds has arrived."""
+        if self._sender:
+            for stream, cache in self._streams.caches().items():
+                cache.counts.sent[stream] = self._sender.sent.points[stream]
+                cache.counts.confirmed[stream] = self._sender.sent.points[stream]
+
+    def _name_in_record(self, folder: Path, cache: StreamCache) -> str:
+        return os.path.relpath(folder / cache.stream, self._lease.folder.path)

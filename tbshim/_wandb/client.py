@@ -1,0 +1,238 @@
+"""The client for one run, through the wandb SDK."""
+
+import contextlib
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from tbshim._base.reporter import Reporter
+from tbshim._upload.client import (
+    RunCancelled,
+    RunInfo,
+    RunRequest,
+    RunUnreadable,
+    ServerUnreachable,
+)
+from tbshim._wandb import compat, offline, sdk
+from tbshim._wandb.connection import WandbConnection
+from tbshim._wandb.options import ClientOptions, lacks_key, mode_of
+from tbshim._wandb.runs import JoinedRun, OwnedRun
+from tbshim._wandb.server import Server
+
+# A small part of the half second that it takes to start a run.
+_HAND_OVER_POLL_SECONDS = 0.02
+
+
+class WandbClient:
+    """See `Client`. The uploader's thread calls those methods; any thread may call the others.
+
+    It starts a run of its own, unless it is given the program's as `joined`. In a training
+    process, `on_start` is told of each run that it starts, in order to share it with the program.
+    Commands pass a `server` that several clients share, and a `scratch` folder to use for wandb's
+    files while online.
+    """
+
+    def __init__(
+        self,
+        options: ClientOptions,
+        reporter: Reporter,
+        *,
+        joined: wandb.Run | None = None,
+        on_start: Callable[[wandb.Run], None] | None = None,
+        server: Server | None = None,
+        scratch: Path | None = None,
+    ) -> None:
+        self.options = dict(options)
+        self._reporter = reporter
+        self._on_start = on_start
+        self._server = server
+        self._scratch = scratch
+        self._lock = threading.RLock()  # held while the run is started, dropped or handed over
+        self._latest: OwnedRun | JoinedRun | None = None
+        self._is_open = False  # whether the latest run can be written to
+        self._has_connected = False
+        self._is_cancelled = False
+        self._is_unreachable = False
+        self._define_as_globs = False
+        if joined:
+            self._latest = JoinedRun(joined, has_our_rows=False)
+            self._is_open = True
+            self._define_as_globs = not joined.disabled and compat.may_have_defined_metrics(joined)
+
+    @property
+    def run(self) -> wandb.Run | None:
+        """The latest Run object, which may have ended."""
+        if self._latest is None:
+            return None
+        return self._latest.run
+
+    @property
+    def url(self) -> str | None:
+        if self.run is None or self.run.offline:
+            return None
+        return self.run.url
+
+    @property
+    def is_joined(self) -> bool:
+        return isinstance(self._latest, JoinedRun)
+
+    def hand_over(self, seconds: float, is_uploader_active: Callable[[], bool]) -> wandb.Run | None:
+        """Wait for a run that works, and make it the program's. Return None if none comes."""
+        deadline = time.monotonic() + seconds
+        while True:
+            with self._lock:
+                latest = self._latest
+                is_usable = self._is_open and self._has_connected
+                if (
+                    is_usable
+                    and isinstance(latest, OwnedRun)
+                    and not latest.has_stopped_uploading()
+                ):
+                    self._latest = JoinedRun(latest.run, has_our_rows=True)
+                    return latest.run
+            time.sleep(_HAND_OVER_POLL_SECONDS)
+            if self._is_unreachable or not is_uploader_active() or time.monotonic() > deadline:
+                return None
+
+    def cancel_if_not_started(self) -> wandb.Run | None:
+        """Return the run if one has been started. If not, none will be."""
+        with self._lock:
+            self._is_cancelled = self._latest is None
+            return self.run
+
+    def is_disabled(self) -> bool:
+        return mode_of(self.options) == "disabled"
+
+    def connect(self, request: RunRequest) -> WandbConnection:
+        if not self._is_open:
+            self._start(request)
+        run = self._held().run
+        info = self._describe(request, run, self._held().first_free_step())
+        # A server object is bound to one core process, and this run's may be a new one.
+        server = self._server or Server(self.options)
+        connection = WandbConnection(run, info, server, self._define_as_globs, self._reporter)
+        if not run.offline:
+            connection.upload_lost_media(request.unconfirmed_media)
+        self._has_connected = True
+        return connection
+
+    def lowest_free_step(self) -> int:
+        return self._held().lowest_free_step()
+
+    def check(self) -> None:
+        self._held().check()
+
+    def finish(self, exit_code: int, was_preempted: bool) -> None:
+        with self._lock:
+            held = self._held()
+            if was_preempted:
+                held.run.mark_preempting()
+            self._is_open = isinstance(held, JoinedRun)
+        held.finish(exit_code)
+
+    def has_ended_whole(self) -> bool:
+        return self._held().has_ended_whole()
+
+    def disconnect(self, exit_code: int) -> None:
+        with self._lock:
+            if not self._is_open or self._held().survives_fault():
+                return
+            self._is_open = False
+        with contextlib.suppress(Exception):
+            sdk.finish(self._held().run, exit_code)
+
+    def _held(self) -> OwnedRun | JoinedRun:
+        if self._latest is None:
+            raise ConnectionError("the run has not been started")
+        return self._latest
+
+    def _describe(self, request: RunRequest, run: wandb.Run, next_step: int) -> RunInfo:
+        is_shared = run.settings.mode == "shared"
+        sees_all_rows = not is_shared
+        url = None
+        offline_file = None
+        media_folder = None
+        if run.offline:
+            offline_file = Path(run.settings.sync_file)
+            earlier = self._next_step_of_offline_part(request.offline_file)
+            sees_all_rows = earlier is not None
+            next_step = max(next_step, earlier or 0)
+        else:
+            url = run.url
+            media_folder = Path(run.dir)
+        return RunInfo(
+            project=run.project,
+            entity=run.entity or None,
+            name=run.name,
+            url=url,
+            next_step=next_step,
+            sees_all_rows=sees_all_rows,
+            is_shared=is_shared,
+            offline_file=offline_file,
+            media_folder=media_folder,
+        )
+
+    def _next_step_of_offline_part(self, file: Path | None) -> int | None:
+        """Return None if only the server can tell: the last part was online, or is unreadable."""
+        if file is None:
+            return None
+        try:
+            return offline.next_step(file)
+        except RunUnreadable as error:
+            self._reporter.debug(f"the last offline part is in doubt: {error}")
+            return None
+
+    def _start(self, request: RunRequest) -> None:
+        """With no API key, the run is offline."""
+        is_keyless = mode_of(self.options) != "offline" and lacks_key(self.options)
+        if is_keyless:
+            self.options["mode"] = "offline"
+        elif request.is_shared and self.options["mode"] != "offline":
+            self.options["mode"] = "shared"
+        try:
+            run = self._init(request)
+        except ServerUnreachable:
+            self._is_unreachable = True
+            raise
+        self._is_unreachable = False
+        if is_keyless:
+            command = shlex.join(_upload_command(request, run))
+            hint = f"Upload: wandb login && {command}"
+            self._reporter.once("key", f"no W&B API key, so the run is offline. {hint}")
+
+    def _init(self, request: RunRequest) -> wandb.Run:
+        if self.options["mode"] != "offline" and not self._is_cancelled:
+            sdk.probe(self.options)
+        with self._lock:
+            if self._is_cancelled:
+                raise RunCancelled
+            to_share = self._on_start is not None
+            run = sdk.start(self._settings_for(request), request.config, to_share)
+            self._latest = OwnedRun(run)
+            self._is_open = True
+            if self._on_start:
+                self._on_start(run)
+        return run
+
+    def _settings_for(self, request: RunRequest) -> dict[str, Any]:
+        root = request.files_folder
+        if self._scratch and self.options["mode"] != "offline":
+            root = self._scratch
+        root.mkdir(parents=True, exist_ok=True)
+        settings: dict[str, Any] = {"root_dir": str(root)} | self.options
+        settings |= {f"run_{name}": value for name, value in request.labels.items()}
+        settings |= {"run_id": request.run_id, "project": request.project, "entity": request.entity}
+        return settings | (request.branch or {"resume": request.resume})
+
+
+def _upload_command(request: RunRequest, run: wandb.Run) -> list[str]:
+    """Return the command that uploads an offline run."""
+    if request.log_folder:
+        return ["tbshim", "sync", request.log_folder]
+    parts = Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}*")
+    return ["wandb", "sync", *sorted(map(str, parts))]

@@ -1,0 +1,443 @@
+"""Every use of a part of wandb that is not public. No other module touches one.
+
+Each part is named in `Part`, and has a contract test in tests/test_compat.py. If a new release of
+wandb lacks one, a function here does the same in a public way or does without. Where it cannot, it
+raises MissingPart, and the writer goes on with event files.
+"""
+
+import contextlib
+import copy
+import enum
+import json
+import operator
+import os
+import pkgutil
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import wandb
+
+from tbshim._base.version import VERSION
+from tbshim._upload.client import UploadStopped
+
+
+class Part(enum.Enum):
+    """A private part. One with a colon is in a module; any other is an attribute of an object."""
+
+    INIT = "wandb.sdk:init"
+    SESSION = "wandb.sdk.wandb_setup:singleton"
+    SET_GLOBAL_RUN = "wandb.sdk.wandb_init:_set_global_run"
+    UNSET_GLOBAL_RUN = "wandb.sdk.lib.module:unset_globals"
+    PARSE_CONFIG = "wandb.sdk.wandb_helper:parse_config"
+    SESSION_CREDENTIALS = "wandb.sdk.lib.wbauth:session_credentials"
+    NETRC_CREDENTIALS = "wandb.sdk.lib.wbauth:read_netrc_auth"
+    SETTINGS_FROM_VARIABLES = "wandb:Settings.update_from_env_vars"
+    SETTINGS_FROM_DICT = "wandb:Settings.update_from_dict"
+    MEDIA = "wandb.sdk.data_types.base_types.media:Media"
+    RECORD = "wandb.proto.wandb_internal_pb2:Record"
+    REQUEST = "wandb.proto.wandb_server_pb2:ServerRequest"
+    # Of the session, which `wandb.setup` returns:
+    ADD_ACTIVE_RUN = "add_active_run"
+    REMOVE_ACTIVE_RUN = "remove_active_run"
+    LAST_ACTIVE_RUN = "most_recent_active_run"
+    ENVIRONMENT_CHANGED = "did_environment_change"
+    SERVICE = "assert_service"
+    # Of a Run:
+    LOG = "_log"
+    FINISH = "_finish"
+    DEFINE_METRIC = "_define_metric"
+    CONFIG_CALLBACK = "config._callback"
+    SUMMARY_CALLBACK = "summary._update_callback"
+    SUMMARY_READER = "summary._get_current_summary_callback"
+    INTERFACE = "_interface"
+    SETTINGS = "_settings"
+    IS_FINISHED = "_is_finished"
+    FINISH_TIMED_OUT = "_finish_timed_out"
+    IS_ATTACHED = "_is_attached"
+    HAS_DEFINED_METRICS = "_telemetry_obj.feature.metric"
+    PUBLISH_FILE = "_publish_file"
+    # Of a run's interface, its connection to the core process:
+    PUBLISH = "_publish"
+    ASSIGN = "_assign"
+    EVENT_LOOP = "_asyncer.run"
+    SOCKET = "_client._writer"
+    # Of an Api:
+    GRAPHQL = "_service_api.execute_graphql"
+
+
+# The parts that have no public substitute: to upload at all, and to share a run with the program.
+_MODULE_PARTS_TO_UPLOAD = (
+    Part.SESSION_CREDENTIALS,
+    Part.NETRC_CREDENTIALS,
+    Part.SETTINGS_FROM_VARIABLES,
+    Part.SETTINGS_FROM_DICT,
+)
+_MODULE_PARTS_TO_SHARE = (Part.SET_GLOBAL_RUN, Part.UNSET_GLOBAL_RUN)
+_RUN_PARTS_TO_UPLOAD = (Part.INTERFACE, Part.IS_FINISHED)
+_RUN_PARTS_TO_SHARE = (
+    Part.LOG,
+    Part.FINISH,
+    Part.DEFINE_METRIC,
+    Part.CONFIG_CALLBACK,
+    Part.SUMMARY_CALLBACK,
+    Part.SUMMARY_READER,
+)
+_CORE_PROCESS_NAME = "wandb-core"
+_FATAL_UPLOAD = re.compile(rb"filestream: fatal error: (?P<reason>[^\n]{0,200})")
+_HTTP_STATUS = re.compile(r'"status":(\d+)')
+
+
+class MissingPart(UploadStopped):
+    """This release of wandb lacks a part that tbshim cannot do without."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"wandb {wandb.__version__} has no {name}, which tbshim {VERSION} uses;"
+            " upgrade tbshim, or install an earlier wandb"
+        )
+
+
+class HookPoint(NamedTuple):
+    """An attribute through which wandb passes one kind of the program's calls."""
+
+    owner: object
+    name: str
+
+
+def path_of(part: Part) -> str:
+    """Return where a part is. The tests replace this function, to play a wandb that moved one."""
+    return part.value
+
+
+def find(part: Part, owner: object = None) -> Any:
+    """Return a part of a module, or of `owner`. Raises MissingPart."""
+    path = path_of(part)
+    try:
+        if ":" in path:
+            return pkgutil.resolve_name(path)
+        return operator.attrgetter(path)(owner)
+    except (ImportError, AttributeError):
+        raise MissingPart(path.replace(":", ".")) from None
+
+
+def _find_or(default: Any, part: Part, owner: object = None) -> Any:
+    try:
+        return find(part, owner)
+    except MissingPart:
+        return default
+
+
+def check_modules(to_share: bool) -> None:
+    """Raise MissingPart unless wandb has what it takes to upload, and perhaps to share a run."""
+    for part in _MODULE_PARTS_TO_UPLOAD:
+        find(part)
+    for part in _MODULE_PARTS_TO_SHARE:
+        if to_share:
+            find(part)
+
+
+def check_run(run: wandb.Run, to_share: bool) -> None:
+    """The same, for the parts that only a started run has."""
+    if run.disabled:  # nothing is uploaded to it, and only these of its parts are hooked
+        find(Part.CONFIG_CALLBACK, run)
+        find(Part.FINISH, run)
+        return
+    find(Part.REMOVE_ACTIVE_RUN, _session())
+    for part in _RUN_PARTS_TO_UPLOAD:
+        find(part, run)
+    if to_share:
+        find(Part.ADD_ACTIVE_RUN, _session())
+        for part in _RUN_PARTS_TO_SHARE:
+            find(part, run)
+
+
+# Settings and credentials
+
+
+def apply_variables(settings: wandb.Settings) -> None:
+    """Change settings as the WANDB_* variables say."""
+    find(Part.SETTINGS_FROM_VARIABLES)(settings, dict(os.environ))
+
+
+def apply_values(settings: wandb.Settings, values: dict[str, Any]) -> None:
+    """Change settings to these values, except where they are None."""
+    find(Part.SETTINGS_FROM_DICT)(settings, values)
+
+
+def reread_variables() -> None:
+    """Make the next `wandb.init` see variables that were set after our own run started wandb."""
+    session = wandb.setup()
+    has_changed = _find_or(lambda: True, Part.ENVIRONMENT_CHANGED, session)
+    if has_changed():
+        apply_variables(session.settings)
+
+
+def has_stored_key(host: str) -> bool:
+    """Return whether `wandb login` has left a key for a server, in this process or in .netrc."""
+    sources = (Part.SESSION_CREDENTIALS, Part.NETRC_CREDENTIALS)
+    return any(find(source)(host=host) for source in sources)
+
+
+def config_values(config: Any, include: Any, exclude: Any) -> dict[str, Any]:
+    """Return the values that `wandb.init` would take from its `config` argument."""
+    if parse_config := _find_or(None, Part.PARSE_CONFIG):
+        return dict(parse_config(config, include=include, exclude=exclude))
+    values = dict(getattr(config, "__dict__", config))
+    return {
+        k: v for k, v in values.items() if k in (include or values) and k not in (exclude or ())
+    }
+
+
+# The process's runs, and its core process
+
+
+def init(**arguments: Any) -> wandb.Run:
+    """Call `wandb.init`, around any patch that the program or a library has put on it."""
+    run: wandb.Run = _find_or(wandb.init, Part.INIT)(**arguments)
+    return run
+
+
+def hide_from_program(run: wandb.Run) -> None:
+    """Keep the program's own `wandb.init` from returning or finishing this run."""
+    find(Part.REMOVE_ACTIVE_RUN, _session())(run)
+
+
+def show_to_program(run: wandb.Run) -> None:
+    """Undo `hide_from_program`."""
+    find(Part.ADD_ACTIVE_RUN, _session())(run)
+
+
+def may_program_have_a_run() -> bool:
+    return _find_or(True, Part.LAST_ACTIVE_RUN, _session()) is not None
+
+
+def set_global_run(run: wandb.Run) -> None:
+    """Point `wandb.run`, `wandb.log` and the like to a run."""
+    find(Part.SET_GLOBAL_RUN)(run)
+
+
+def unset_global_run() -> None:
+    find(Part.UNSET_GLOBAL_RUN)()
+
+
+def release_run_id(run_id: str) -> None:
+    """Let the core process take a run id again. Raises if that process is dead."""
+    if service := _find_or(None, Part.SERVICE, _session()):
+        service().inform_finish(run_id)
+
+
+def core_processes() -> list[psutil.Process]:
+    """Return the core processes that this process has started."""
+    cores = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if child.name() == _CORE_PROCESS_NAME:
+                cores.append(child)
+    return cores
+
+
+def _session() -> Any:
+    """Unlike the public `wandb.setup`, the private way starts no core process."""
+    return _find_or(wandb.setup, Part.SESSION)()
+
+
+# One run
+
+
+def hook_point(run: wandb.Run, part: Part) -> HookPoint:
+    """Return where to patch one of a run's parts. Raises MissingPart."""
+    find(part, run)
+    owner_name, _, name = path_of(part).rpartition(".")
+    if owner_name:
+        return HookPoint(getattr(run, owner_name), name)
+    return HookPoint(run, name)
+
+
+def detach_for_finish(run: wandb.Run) -> wandb.Run:
+    """Return a copy of a run, without our hooks, to finish. The original ignores later calls.
+
+    The program may hold the original, and a finished Run would raise at each of its calls.
+    """
+    ending = object.__new__(type(run))
+    for name, value in vars(run).items():
+        is_hook = callable(vars(wandb.Run).get(name))
+        if not is_hook:
+            vars(ending)[name] = value
+    setattr(run, path_of(Part.INTERFACE), None)
+    return ending
+
+
+def is_detached(run: wandb.Run) -> bool:
+    return find(Part.INTERFACE, run) is None
+
+
+def redirect(stale: wandb.Run, run: wandb.Run) -> None:
+    """Make a Run object that the program still holds act as the one that has replaced it."""
+    stale.__dict__ = vars(run)
+
+
+def mark_finished(run: wandb.Run) -> None:
+    setattr(run, path_of(Part.IS_FINISHED), True)
+
+
+def has_finished_in_time(run: wandb.Run) -> bool:
+    """Return whether a run has been finished without a timeout; False if wandb does not say."""
+    return find(Part.IS_FINISHED, run) and not _find_or(True, Part.FINISH_TIMED_OUT, run)
+
+
+def is_attached(run: wandb.Run) -> bool:
+    """Return whether another process has started the run, and passed it to this one."""
+    return bool(_find_or(False, Part.IS_ATTACHED, run))
+
+
+def may_have_defined_metrics(run: wandb.Run) -> bool:
+    """Return whether `define_metric` may have been called. What it was given cannot be read."""
+    return bool(_find_or(True, Part.HAS_DEFINED_METRICS, run))
+
+
+def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
+    """Change a run's name, group, tags, notes or job type. Only three have a public setter."""
+    settings = _find_or(None, Part.SETTINGS, run)
+    for name, value in labels.items():
+        if settings:
+            setattr(settings, f"run_{name}", value)
+        elif name in ("name", "tags", "notes"):
+            setattr(run, name, value)
+    run.name = run.name or ""  # this setter sends all of them
+
+
+def upload_file(run: wandb.Run, name: str) -> None:
+    """Upload a file that lies in a run's folder, as wandb does its media."""
+    if publish_file := _find_or(None, Part.PUBLISH_FILE, run):
+        publish_file(name)
+    else:
+        run.save(os.path.join(run.dir, name), base_path=run.dir, policy="now")
+
+
+def copy_media_file(value: Any, run: wandb.Run, key: str) -> None:
+    """If a value is media that refers to a file, copy that file into the run's folder now."""
+    is_media = isinstance(value, _find_or((), Part.MEDIA))
+    if is_media and value.file_is_set() and not value.is_bound():
+        value.bind_to_run(run, key, 0)
+
+
+def starting_step(run: wandb.Run) -> int:
+    """Return the next free step at the moment that a run was resumed."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        state = Path(f"{run.settings.sync_file}.syncstate")
+        return int(json.loads(state.read_bytes())["starting_step"])
+    return int(getattr(run, "starting_step", 0))
+
+
+class _Collector(list[bytes]):
+    """Takes the place of the socket, since each write to the real one gives the GIL away."""
+
+    write = list.append
+
+    async def drain(self) -> None:
+        """There is always room."""
+
+
+@contextlib.contextmanager
+def rows_sent_together(run: wandb.Run) -> Iterator[None]:
+    """Hold this thread's rows back until the block ends, or until it sends anything else.
+
+    `run.log` waits for wandb's own thread after every row, which takes the GIL from training
+    several times. If a part is missing, the rows go one by one.
+    """
+    try:
+        interface = find(Part.INTERFACE, run)
+        make_request = find(Part.REQUEST)
+        publish = find(Part.PUBLISH, interface)
+        assign_to_run = find(Part.ASSIGN, interface)
+        run_in_event_loop = find(Part.EVENT_LOOP, interface)
+        socket = find(Part.SOCKET, interface)
+    except MissingPart:
+        yield
+        return
+    thread = threading.get_ident()
+    held: list[Any] = []
+
+    async def write_held() -> None:
+        collecting = copy.copy(interface._client)
+        collecting._writer = _Collector()
+        for request in held[:-1]:
+            await collecting.publish(request)
+        socket.write(b"".join(collecting._writer))
+        await interface._client.publish(held[-1])  # it waits for room, or raises if the core died
+
+    def send_held() -> None:
+        if held:
+            run_in_event_loop(write_held)
+            held.clear()
+
+    def hold_or_publish(record: Any, **options: Any) -> None:
+        if threading.get_ident() == thread:
+            if record.request.HasField("partial_history"):
+                assign_to_run(record)
+                held.append(make_request(record_publish=record))
+                return
+            send_held()
+        publish(record, **options)
+
+    interface._publish = hold_or_publish
+    try:
+        yield
+        send_held()
+    finally:
+        del interface._publish
+
+
+# What wandb writes only in its own files
+
+
+class DebugLog:
+    """The core's log of one run, which alone says that uploads have stopped, and why.
+
+    The public `stop_on_fatal_error` cannot replace it. That is polled every 15 s, and not at all
+    in a sweep agent or at the finish. It gives no reason, and looks just like the Stop button.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self._path = Path(path)
+        self._bytes_read = 0
+
+    def fatal_upload_error(self) -> str | None:
+        """Return why wandb has stopped uploading for good, as it does after one 401; else None."""
+        with contextlib.suppress(OSError), self._path.open("rb") as log:
+            log.seek(self._bytes_read)
+            for line in log:
+                if fatal := _FATAL_UPLOAD.search(line):
+                    return f"wandb stopped uploading: {fatal['reason'].decode(errors='ignore')}"
+                if line.endswith(b"\n"):
+                    self._bytes_read += len(line)
+        return None
+
+    def last_http_status(self) -> int | None:
+        """Return the status of the last request that failed. wandb's exceptions leave it out."""
+        with contextlib.suppress(OSError, IndexError):
+            return int(_HTTP_STATUS.findall(self._path.read_text(errors="replace"))[-1])
+        return None
+
+
+def latest_debug_log(root_dir: str, run_id: str) -> DebugLog | None:
+    """Return the log of the last attempt to start a run, for when there is no Run to ask."""
+    folders = [path for path in Path(root_dir).glob("*wandb/run-*") if f"-{run_id}" in path.name]
+    if not folders:
+        return None
+    return DebugLog(max(folders) / "logs" / "debug-internal.log")
+
+
+def record_parser() -> Callable[[bytes], Any]:
+    """Return the parser for a record of an offline run's file. Raises MissingPart."""
+    parse: Callable[[bytes], Any] = find(Part.RECORD).FromString
+    return parse
+
+
+def graphql(api: wandb.Api, query: str, variables: dict[str, Any]) -> Any:
+    """Return the server's answer to a query. Raises MissingPart, or what wandb raises."""
+    return find(Part.GRAPHQL, api)(query, variables)

@@ -1,0 +1,137 @@
+"""Writes rows, axes, config and summary to a started `wandb.Run`."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from tbshim._base.pace import paced
+from tbshim._base.records import Media
+from tbshim._base.reporter import Reporter
+from tbshim._upload.client import Refusal, RunInfo, RunUnreadable
+from tbshim._upload.rows import Row
+from tbshim._upload.tag_mapping import STEP_AXIS
+from tbshim._wandb import compat, offline, sdk
+from tbshim._wandb.axes import AxisDefiner
+from tbshim._wandb.media import to_wandb
+from tbshim._wandb.server import RunPath, Server
+
+# If the server cannot say which files it lacks, the newest are sent again. This is a few minutes
+# of a job that logs images fast.
+_MEDIA_IN_DOUBT = 500
+# Enough to hide the cost of a hand-over, and few enough that wandb's thread is done with them in
+# about a millisecond.
+_ROWS_AT_ONCE = 100
+
+
+class WandbConnection:
+    """See `Connection`. With `define_as_globs`, our axes yield to those that the program has."""
+
+    def __init__(
+        self,
+        run: wandb.Run,
+        info: RunInfo,
+        server: Server,
+        define_as_globs: bool,
+        reporter: Reporter,
+    ) -> None:
+        self.info = info
+        self._run = run
+        self._path = RunPath(run.entity, run.project, run.id)
+        self._server = server
+        self._reporter = reporter
+        self._axes = AxisDefiner(run, define_as_globs, reporter)
+
+    def read_rows(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
+        if self.info.is_shared:
+            raise RunUnreadable("a shared run has no steps to read it by")
+        if self.info.offline_file:
+            return offline.read_rows(self.info.offline_file, start, stop)
+        return self._server.read_rows(self._path, start, stop)
+
+    def define_axes(self, axes: Mapping[str, str]) -> None:
+        with self._reporting_errors("a definition"):
+            self._axes.define(axes)
+
+    def define_metrics(self, definitions: Mapping[str, Any]) -> None:
+        with self._reporting_errors("a definition"):
+            self._axes.repeat_programs_definitions(definitions)
+
+    def log(self, rows: list[Row]) -> list[Refusal]:
+        refusals = []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            # If the run itself is at fault, this block raises, and no value is blamed.
+            with compat.rows_sent_together(self._run):
+                for row in paced(rows[start : start + _ROWS_AT_ONCE]):
+                    refusals += self._log_row(row)
+        return refusals
+
+    def update_config(self, values: Mapping[str, Any], overwrite: bool) -> None:
+        with self._reporting_errors("a change of the config"):
+            held = dict(self._run.config)
+            changes = {
+                name: value
+                for name, value in values.items()
+                if name not in held or (overwrite and held[name] != value)
+            }
+            if changes:
+                self._run.config.update(changes, allow_val_change=True)
+
+    def update_summary(self, values: Mapping[str, Any], overwrite: bool) -> None:
+        if not values:
+            return
+        with self._reporting_errors("a change of the summary"):
+            if not overwrite:
+                held = self._run.summary.keys()
+                values = {name: value for name, value in values.items() if name not in held}
+            self._run.summary.update(dict(values))
+
+    def alert(self, title: str, text: str, level: str) -> None:
+        self._run.alert(title, text, level)
+
+    def upload_lost_media(self, media: Mapping[str, Path]) -> None:
+        """Upload those of these files that the server lacks. A row can arrive before its image."""
+        try:
+            lacking = self._server.lacking_files(self._path, list(media))
+        except RunUnreadable:
+            lacking = list(media)[:_MEDIA_IN_DOUBT]
+        for name in lacking:
+            path = Path(self._run.dir, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists():
+                shutil.copyfile(media[name], path)
+            compat.upload_file(self._run, name)
+
+    def _log_row(self, row: Row) -> list[Refusal]:
+        place = {STEP_AXIS: row.step, "_timestamp": row.walltime}
+        step: int | None = row.number
+        if self.info.is_shared:
+            step = None
+        with contextlib.suppress(Exception):
+            values = row.values
+            if Media in map(type, values.values()):
+                values = {name: to_wandb(value) for name, value in values.items()}
+            self._run.log(values | place, step=step, commit=True)
+            return []
+        # One bad value fails a whole row, so each is tried alone.
+        refusals = []
+        for name, value in row.values.items():
+            try:
+                self._run.log({name: to_wandb(value)}, step=step, commit=False)
+            except Exception as error:
+                refusals.append(Refusal(row, name, error))
+        self._run.log(place, step=step, commit=True)
+        return refusals
+
+    @contextlib.contextmanager
+    def _reporting_errors(self, what: str) -> Iterator[None]:
+        """An error in the block costs only `what`, unless the run itself is at fault."""
+        try:
+            yield
+        except Exception as error:
+            if not sdk.is_alive(self._run):
+                raise
+            self._reporter.failure(f"{what} is left out of W&B", error)
