@@ -12,15 +12,18 @@ export WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL := http://127.0.0.1:9
 # The tests start hundreds of interpreters, which need those compiled files.
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := $(BIN)/pytest --numprocesses 3
-CORE_TESTS := scalars log identity sharing equal_runs formats traces secrets
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
+CORE_TESTS := compat scalars log identity sharing equal_runs formats traces secrets
 
-.PHONY: demo test test-frameworks test-oldest test-slurm chaos lint bench
+.PHONY: demo test test-unit test-frameworks test-oldest test-slurm chaos lint bench
 
 demo: .venv/base.ok
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev.ok
+test-unit: .venv/dev.ok
+	$(BIN)/pytest tests/unit
+
+test: test-unit
 	$(PYTEST)
 
 test-frameworks: .venv/dev.ok .venv/frameworks.ok

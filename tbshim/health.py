@@ -55,7 +55,9 @@ class ParameterHealth:
 def _parameters(name: str, group: torch.nn.Module | Iterable[torch.Tensor]) -> list[torch.Tensor]:
     if isinstance(group, torch.nn.Module):
         group = group.parameters()
-    parameters = [group] if isinstance(group, torch.Tensor) else list(group)
+    elif isinstance(group, torch.Tensor):
+        group = [group]
+    parameters = list(group)
     if not parameters:
         raise ValueError(f"group {name!r} has no parameters")
     return parameters

@@ -7,6 +7,7 @@ import textwrap
 
 import psutil
 import pytest
+from launcher import Launcher
 from readback import KEY, wait_until
 from standin import StandIn
 
@@ -19,7 +20,8 @@ def end_all_writers():
     """As the end of a program would."""
     process._close_all()
     process.sessions.clear()
-    process._superseded.clear()
+    process._closing_unasked.clear()
+    process._has_had_trials = False
 
 
 def is_standby(process):
@@ -89,10 +91,8 @@ class Program:
     """A real training process. `pause()` in its source waits for `resume()` here."""
 
     PRELUDE = """
-import gc, os, sys, time
-gc.disable()  # collecting torch's heap would take a third of a short program's time
+import os, sys, time
 from tbshim import SummaryWriter, WandBConfig
-gc.freeze(), gc.enable()
 
 def pause():
     print("paused", flush=True)
@@ -103,11 +103,10 @@ def train(writer, steps):
         writer.add_scalar("loss", step / 4, step)
 """
 
-    def __init__(self, command, stderr_path):
+    def __init__(self, start, arguments, stderr_path):
         self._stderr_path = stderr_path
         with stderr_path.open("w") as stderr:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
-            self.process = subprocess.Popen(command, text=True, **pipes)
+            self.process = start(arguments, stderr)
         self.stdout = ""
         self._descendants = []
 
@@ -165,14 +164,30 @@ def train(writer, steps):
         return self
 
 
+def start_interpreter(arguments, stderr):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
+    return subprocess.Popen([sys.executable, *arguments], text=True, **pipes)
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    launcher = Launcher()
+    yield launcher
+    launcher.stop()
+
+
 @pytest.fixture
-def spawn(tmp_path):
-    """Start `python ARGUMENTS`; whatever still runs at the end of the test is killed."""
+def spawn(tmp_path, launcher):
+    """Start `python ARGUMENTS`; whatever still runs at the end of the test is killed.
+
+    Unless it is `fresh`, the program starts with torch and wandb imported.
+    """
     started = []
 
-    def start(*arguments):
-        command = [sys.executable, *map(str, arguments)]
-        started.append(Program(command, tmp_path / f"stderr{len(started)}.txt"))
+    def start(*arguments, fresh=False):
+        how = start_interpreter if fresh else launcher.start
+        stderr = tmp_path / f"stderr{len(started)}.txt"
+        started.append(Program(how, list(map(str, arguments)), stderr))
         return started[-1]
 
     yield start
@@ -182,10 +197,10 @@ def spawn(tmp_path):
 
 @pytest.fixture
 def program(spawn, tmp_path):
-    def start(source, *arguments):
+    def start(source, *arguments, fresh=False):
         script = tmp_path / f"program{len(list(tmp_path.glob('program*.py')))}.py"
         script.write_text(Program.PRELUDE + textwrap.dedent(source))
-        return spawn(script, *arguments)
+        return spawn(script, *arguments, fresh=fresh)
 
     return start
 

@@ -152,7 +152,7 @@ def test_another_rank_creates_no_file_or_thread_and_does_not_import_wandb(progra
             print(writer.run, writer.url, writer.tb_writer, writer.stats()["wandb"]["state"])
             print(threading.active_count(), "wandb" in sys.modules)
     """
-    done = program(source).ends()
+    done = program(source, fresh=True).ends()
     assert (done.stdout, done.stderr) == ("None None None disabled\n1 False\n", "")
     assert not logs.exists()
 

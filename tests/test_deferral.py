@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from readback import event_files, offline_run, points, scalars, wait_until
+from readback import event_files, losses, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, health
 from tbshim._trainer.tensors import DeviceTensor
@@ -138,3 +138,17 @@ def test_a_dtensor_is_read_only_if_that_needs_no_collective(program):
     """
     assert "full_tensor()" in program(source).ends().said("'partial'")[0]
     assert scalars("logs") == [("replicated", 1, 2.0)]
+
+
+def test_a_dropped_writer_leaves_no_deadline_for_the_tensors_of_later_ones(tmp_path, monkeypatch):
+    def is_pending(tensor):
+        looks[tensor] = looks.get(tensor, 0) + 1
+        return looks[tensor] == 1 and len(looks) % 20 == 0
+
+    looks = {}
+    monkeypatch.setattr(DeviceTensor, "is_pending", is_pending)
+    SummaryWriter(tmp_path / "dropped", config=WandBConfig(mode="disabled", close_timeout=0))
+    with SummaryWriter(tmp_path / "later", config=WandBConfig(mode="disabled")) as writer:
+        for step in range(200):
+            writer.add_scalar("loss", watched(step / 4), step)
+    assert scalars(tmp_path / "later") == losses(range(200))

@@ -1,13 +1,16 @@
 """However the process ends, and whatever it forks, the points arrive."""
 
+import gc
 import pickle
 import signal
 import threading
 
 import pytest
+import wandb
 from readback import KEY, losses, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
+from tbshim._upload.stream_cache import StreamCache
 
 
 @pytest.mark.parametrize(
@@ -215,3 +218,37 @@ def test_several_threads_log_while_another_closes(logs):
     run = offline_run(logs)
     assert sorted(scalars(logs)) == sorted(points(run.rows)) == expected
     assert len(run.ids) == 1
+
+
+@pytest.mark.parametrize(
+    "way", ["thread", "process", "disabled", "in the program's run", "with wandb.log"]
+)
+def test_closed_writers_are_freed(way, server):
+    def use_one(index):
+        run = wandb.init() if way == "in the program's run" else None
+        with SummaryWriter(f"logs/{index}", config=WandBConfig(**settings.get(way, {}))) as writer:
+            writer.add_scalar("loss", 0.0, 0)
+            wandb.log({"theirs": 1}) if way == "with wandb.log" else None
+        run and run.finish()
+
+    def alive():
+        gc.collect()
+        return sum(type(item) is StreamCache for item in gc.get_objects())
+
+    settings = {"process": {"uploader": "process"}, "disabled": {"mode": "disabled"}}
+    before = alive()
+    for index in range(4):
+        use_one(index)
+    wandb.init(mode="disabled")  # takes `wandb.log` back from the last writer
+    wait_until(lambda: alive() <= before, seconds=20)
+
+
+def test_a_writer_has_few_threads(logs, server):
+    def names():
+        return sorted(t.name for t in threading.enumerate() if t.name.startswith("tbshim"))
+
+    with SummaryWriter(logs) as writer:
+        writer.add_scalar("loss", 0.0, 0)
+        assert writer.run
+        expected = ["W&B", "disk", "disk", "dispatcher", "standby listener"]
+        wait_until(lambda: names() == [f"tbshim {name}" for name in expected])

@@ -61,9 +61,10 @@ def test_an_installed_copy_runs_the_smallest_example(source, tmp_path, spawn, mo
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, requirement)
 
     monkeypatch.setenv("PYTHONPATH", str(site))
-    assert spawn("-c", "import tbshim; print(tbshim.__file__)").ends().stdout.startswith(str(site))
+    where = spawn("-c", "import tbshim; print(tbshim.__file__)", fresh=True).ends().stdout
+    assert where.startswith(str(site))
     assert (site / "tbshim" / "py.typed").exists()
-    spawn(shutil.copy(REPOSITORY / "examples" / "minimal.py", tmp_path)).ends()
+    spawn(shutil.copy(REPOSITORY / "examples" / "minimal.py", tmp_path), fresh=True).ends()
     assert len(scalars("runs/minimal")) == 200
     rows = offline_run("runs/minimal").rows
     assert (len(rows), len(points(rows))) == (10, 100)

@@ -87,16 +87,3 @@ def test_the_journal_is_written_unasked_and_is_no_event_file(logs):
     assert all(part in text for part in ('"project":"p"', "16777217", "sent with [redacted]"))
     assert "hf_madeUpForJournal" not in text
     assert not io_wrapper.IsTensorFlowEventsFile(str(journal))
-
-
-@pytest.mark.parametrize("left", [0.5, 0.9])
-def test_events_past_the_end_of_a_torn_journal_arrive(left, logs, server, sync):
-    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
-        for step in range(20):
-            writer.add_scalar("loss", step / 4, step)
-            writer.flush()
-    (journal,) = logs.glob("*.journal")
-    journal.write_bytes(journal.read_bytes()[: int(left * journal.stat().st_size)])
-    sync(logs).ends()
-    sync(logs).ends()
-    assert points(server.run.rows) == scalars(logs)

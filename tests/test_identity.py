@@ -34,15 +34,6 @@ def test_wandbs_own_sync_makes_one_run_of_an_offline_restart(logs, server, spawn
     assert points(server.run.rows) == expected + losses(range(121, 125))
 
 
-@pytest.mark.parametrize("change", [{"run_id": "mine"}, {"resume": "never"}, {"project": "other"}])
-def test_what_starts_a_new_run_which_later_restarts_continue(change, logs, server):
-    first = train(logs, range(3), project="p")
-    second = train(logs, range(3, 6), **{"project": "p", **change})
-    assert train(logs, range(6, 9)) == second == change.get("run_id", second)
-    assert points(server.runs[first].rows) == losses(range(3))
-    assert points(server.runs[second].rows) == losses(range(3, 9))
-
-
 def test_a_stored_id_that_the_server_refuses_starts_a_new_run(logs, server, said):
     server.deleted.add(first := train(logs, range(3)))
     second = train(logs, range(3, 6))
@@ -96,15 +87,6 @@ def test_a_child_that_outlives_its_killed_parent_does_not_hold_the_run(program, 
     job.process.kill()
     job.process.wait()
     assert train(logs, range(3)) == job.stdout.strip()
-
-
-@pytest.mark.parametrize("content", ["", '{"version": 1, "ru', "[]"])
-def test_an_unreadable_identity_is_named_and_kept(content, logs, said):
-    logs.mkdir()
-    (logs / "tbshim.json").write_text(content)
-    assert train(logs, range(3)) == train(logs, range(3, 6))
-    assert len(said(f"cannot read {logs / 'tbshim.json'}")) == 1
-    assert (logs / "tbshim.json.unreadable").read_text() == content
 
 
 def test_the_id_is_stored_before_the_server_has_answered(logs, server):

@@ -34,13 +34,13 @@ def script(isolated):
 
 
 @pytest.mark.parametrize("target", [["tools/train.py"], ["-m", "tools.train"]])
-@pytest.mark.parametrize("launcher", [[TBSHIM], ["-m", "tbshim"]], ids=["command", "module"])
-def test_the_program_sees_what_it_would_under_python(launcher, target, spawn, monkeypatch):
+@pytest.mark.parametrize("command", [[TBSHIM], ["-m", "tbshim"]], ids=["command", "module"])
+def test_the_program_sees_what_it_would_under_python(command, target, spawn, monkeypatch):
     monkeypatch.setenv("STATUS", "3")
     options = ["--project", "p", "--name=ours", "--mode", "Offline", "--megatron-axes"]
-    ours = spawn(*launcher, "run", *options, *target, *ARGUMENTS).ends(3)
+    ours = spawn(*command, "run", *options, *target, *ARGUMENTS).ends(3)
     run = offline_run("logs")
-    assert ours.stdout == spawn(*target, *ARGUMENTS).ends(3).stdout
+    assert ours.stdout == spawn(*target, *ARGUMENTS, fresh=True).ends(3).stdout
     assert (run.info.project, run.info.display_name, run.exit_code) == ("p", "ours", 3)
     assert ("loss vs samples", 512, 0.5) in points(run.rows, "samples")
     assert (len(run.ids), run.config) == (1, {"lr": 0.1})

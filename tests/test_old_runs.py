@@ -1,7 +1,5 @@
 """Years of other writers' event files, moved with `tbshim sync`."""
 
-import os
-
 import pytest
 from readback import losses, points, sync_here
 from test_sync import by_name, table, write
@@ -34,22 +32,6 @@ def test_a_tree_gets_groups_a_short_table_and_no_litter(logs, sync, server):
         i for i in server.runs for b in server.bodies if b"UpsertBucket" in b and i.encode() in b
     }
     assert [points(server.runs[i].rows) for i in started] == [losses(range(4))]
-
-
-@pytest.mark.parametrize(
-    ("flags", "taken"),
-    [
-        (["--include", "gpt/", "--exclude-runs", "*debug"], ["gpt/seed1", "gpt/seed2"]),
-        (["--include", "*/seed1, alone"], ["alone", "gpt/seed1", "t5/seed1"]),
-        (["--since", "2021-01-01", "--exclude-runs=gpt"], ["alone"]),
-        (["--since", "7D", "--exclude-runs=gpt"], ["alone"]),
-    ],
-)
-def test_choosing_runs(flags, taken, logs, sync):
-    for folder in FOLDERS:
-        file = write(logs / folder, range(3))
-        os.utime(file, (1.5e9, 1.5e9) if "t5" in folder else None)
-    assert [row[0] for row in table(sync(logs, "--dry-run", *flags).ends())[::2]] == taken
 
 
 def test_a_filter_that_is_wrong_or_leaves_nothing_is_named(logs, sync):

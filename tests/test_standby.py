@@ -237,7 +237,7 @@ def test_the_uploader_process(with_tensorboard, program, server):
         train(writer, [50]), wandb.log({{"own": 1}})
         wandb.finish()
     """
-    done = program(source).ends()
+    done = program(source, fresh=True).ends()
     theirs, (run_id,) = server.runs.pop("theirs"), server.runs
     url = f"{server.url}/team/uncategorized/runs/{run_id}"
     assert done.stdout == f"None {url}\nclosed 51 0 0 False\n"
@@ -249,3 +249,37 @@ def test_the_uploader_process(with_tensorboard, program, server):
     assert (len(held), run.config, run.summary["best"], len(run.alerts)) == (53, {"a": 1}, 3, 1)
     assert points(theirs.rows) == [("own", None, 1)]
     assert len(done.said()) == len(done.said("a vs b")) == 1
+
+
+def test_its_log_says_what_it_decided_and_stays_bounded(
+    program, server, logs, tmp_path_factory, monkeypatch
+):
+    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("t")))
+    logs.mkdir()
+    for name in ("tbshim-standby.log", "tbshim-standby.log.1"):
+        (logs / name).write_text("x" * 256 * 1024)
+    job = dying(program, before="assert writer.run")
+    outlived(job, job.standby())
+    text = (logs / "tbshim-standby.log").read_text()
+    for decision in ("the trainer has died", "resumes at _step", "exit_code=1", "has finished"):
+        assert decision in text
+    assert (len(list(logs.glob("*.log*"))), "xx" in text) == (2, False)
+    assert not list(temporary.glob("tbshim-*"))
+
+
+@pytest.mark.parametrize("failure", ["refused", "crash"])
+def test_one_that_fails_leaves_a_trace(failure, program, server, logs):
+    if failure == "crash":
+        Path("broken").mkdir()
+        Path("broken/wandb.py").write_text(f"raise RuntimeError('no wandb for {KEY}')")
+    job = dying(program, before="sys.path.insert(0, 'broken')")
+    if failure == "crash":  # its successor has the changed search path
+        (first := job.standby()).kill()
+        wait_until(lambda: is_gone(first))
+    standby = job.standby()
+    wait_until(lambda: standby.status() == psutil.STATUS_SLEEPING)
+    server.set_fault(401)
+    outlived(job, standby)
+    text = (logs / "tbshim-standby.log").read_text()
+    expected = {"refused": "refused the API key", "crash": "RuntimeError: no wandb for [redacted]"}
+    assert expected[failure] in text

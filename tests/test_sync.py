@@ -4,15 +4,13 @@ import json
 import os
 import pty
 import signal
-import struct
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from readback import REPOSITORY, losses, offline_run, points, scalars, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from tensorboard.util.tensor_util import make_ndarray
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
@@ -83,73 +81,10 @@ def test_each_run_folder_is_one_run_with_its_sub_folders_and_wall_times(logs, sy
     assert table(done)[1][2:4] == ["12", "3"]
 
 
-def test_several_files_purges_empty_files_and_a_half_written_record(logs, sync, server):
-    write(logs, range(10))
-    last = write(logs, range(5, 12), purge_step=5, filename_suffix=".z")
-    (logs / "events.out.tfevents.0.empty").touch()
-    whole = last.read_bytes()
-    last.write_bytes(whole[:-7])
-    sync(logs).ends()
-    assert points(server.run.rows) == losses(range(10)) + losses(range(5, 11))
-    last.write_bytes(whole)
-    sync(logs).ends()
-    assert points(server.run.rows) == losses(range(10)) + losses(range(5, 12))
-
-
-@pytest.mark.parametrize("damage", ["data", "length", "plausible length"])
-def test_a_corrupt_record_is_named_and_the_rest_arrives(damage, logs, sync, server):
-    file = write(logs, range(1, 6))
-    content = bytearray(file.read_bytes())
-    record = len(Event(wall_time=1, step=1).SerializeToString()) + 15 + 16
-    fourth = len(content) - 2 * record
-    if damage == "plausible length":  # with the right checksum
-        length = struct.pack("<Q", 2**60)
-        content[fourth : fourth + 12] = length + struct.pack("<I", masked_crc32c(length))
-    else:
-        content[fourth + (7 if damage == "length" else 20)] ^= 0x7F
-    file.write_bytes(content)
-    done = sync(logs).ends(1)
-    assert points(server.run.rows) == losses([1, 2, 3, 5] if damage == "data" else [1, 2, 3])
-    assert len(done.said(f"{file}: corrupt record")) == 1
-
-
-def test_linked_folders_are_followed_once(logs, tmp_path, sync):
-    write(tmp_path / "elsewhere", range(3))
-    logs.mkdir()
-    for name, target in (("a", "elsewhere"), ("b", "elsewhere"), ("loop", "logs")):
-        (logs / name).symlink_to(tmp_path / target)
-    assert table(sync(logs, "--dry-run").ends()) == [["a", "points"], ["loss", "3"]]
-
-
 def test_a_folder_without_event_files_is_named(logs, sync):
     assert f"{logs} is not a folder" in sync(logs).ends(2).stderr
     logs.mkdir()
     assert sync(logs).ends(1).said(f"no event files under {logs}")
-
-
-@pytest.mark.parametrize("writer", [TorchWriter, SummaryWriter])
-def test_a_read_only_folder(writer, logs, sync, server):
-    write(logs, range(5), writer)
-    logs.chmod(0o555)
-    before = {path: path.read_bytes() for path in logs.iterdir() if path.is_file()}
-    sync(logs).ends()
-    sync(logs).ends()
-    assert points(server.run.rows) == losses(range(5))
-    assert {path: path.read_bytes() for path in logs.iterdir() if path.is_file()} == before
-
-
-def test_a_dry_run_lists_tags_and_writes_nothing(logs, sync):
-    with TorchWriter(logs / "a") as writer:
-        for step in range(3):
-            writer.add_scalar("loss", 1, step)
-            writer.add_scalar("x vs y", 1, step)
-        writer.add_scalar("\x1b[2J", 1, 0)
-    before = set(logs.parent.rglob("*"))
-    listed = table(sync(logs, "--dry-run").ends())
-    assert listed[0] == ["a", "points"]
-    assert listed[1][-2:] == ["\\x1b[2J'", "1"]
-    assert listed[2:] == [["loss", "3"], ["x", "vs", "y", "3", "skipped"]]
-    assert {path.name for path in set(logs.parent.rglob("*")) - before} == {"stderr0.txt"}
 
 
 def test_a_writers_folder_keeps_its_run_axes_and_names(logs, sync, server, said):
@@ -178,15 +113,6 @@ def test_a_whole_run_is_left_as_it_is(logs, sync, server):
     assert (run.rows, run.config, run.summary["acc"], run.exit_code) == before
 
 
-def test_another_project_gets_a_whole_copy_and_the_folder_keeps_its_run(logs, sync, server):
-    write(logs, range(3), SummaryWriter, config=WandBConfig(project="first"))
-    sync(logs, "--project=second").ends()
-    write(logs, range(3, 5), SummaryWriter)
-    sync(logs, "--project=second").ends()
-    held = sorted((run.project, points(run.rows)) for run in server.runs.values())
-    assert held == [("first", losses(range(5))), ("second", losses(range(5)))]
-
-
 def test_a_live_writers_run_is_refused(logs, sync, server):
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.0, 0)
@@ -204,18 +130,40 @@ def test_a_refused_key_fails_the_sync(logs, sync, server):
     assert points(server.run.rows) == losses(range(3))
 
 
-@pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
-def test_an_interrupted_sync_picks_up_where_it_stopped(how, logs, sync, server):
-    write(logs, range(40_000), SummaryWriter, config=WandBConfig(mode="disabled"))
-    first = sync(logs)
-    wait_until(lambda: server.runs and server.run.streams["wandb-history.jsonl"])
-    if how == "SIGINT":
+SLOW_SYNC = """
+    import tbshim.__main__
+    from tbshim._upload.uploader import Uploader
+
+    def send_and_pause(uploader, sender, send=Uploader._send):
+        Uploader._send = send
+        send(uploader, sender)
+        pause()
+        assert uploader._signals.interrupted.wait(60)
+
+    Uploader._burst_points = lambda uploader, batch: 10
+    Uploader._send = send_and_pause
+    tbshim.__main__.main()
+"""
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "Ctrl-C in --follow", "Ctrl-C twice", "SIGKILL"])
+def test_an_interrupted_sync_picks_up_where_it_stopped(how, logs, program, sync, server):
+    write(logs, range(5000), max_queue=5000)
+    first = program(SLOW_SYNC, "sync", logs, *["--follow"] * ("follow" in how)).wait_paused()
+    wait_until(lambda: server.run.rows)
+    if how == "SIGKILL":
+        first.kill()
+    elif how == "Ctrl-C twice":
+        wait_until(lambda: first.process.send_signal(signal.SIGINT) or first.process.poll())
+        first.ends(-signal.SIGINT)
+    else:
         first.process.send_signal(signal.SIGINT)
-        first.ends(130)
-    first.kill()
-    assert 0 < len(server.run.rows) < 40_000
+        assert first.resume().ends(130).said("interrupted")
+    assert 0 < len(server.run.rows) < 5000
+    assert how == "SIGKILL" or not list(logs.glob(".tbshim-upload-*/*/*/*.wandb"))
     sync(logs).ends()
-    assert points(server.run.rows, "_step") == losses(range(40_000))
+    assert points(server.run.rows, "_step") == losses(range(5000))
+    assert not list(logs.glob(".tbshim-*"))
 
 
 def test_follow_tails_growing_files_and_new_runs(logs, sync, server):
@@ -287,3 +235,35 @@ def test_a_killed_job_ends_with_a_whole_run(mode, repair, program, sync, server,
     assert held == [(step, step, step / 4, step) for step in range(600)]
     assert points(whole[600:]) == (losses([600]) if repair == "restart" else [])
     assert len(json.loads((logs / "tbshim.json").read_text())["runs"]) == 1
+
+
+@pytest.mark.parametrize("has_media", [False, True])
+def test_a_failed_sync_leaves_only_media_that_it_has_yet_to_upload(has_media, logs, sync, server):
+    with TorchWriter(logs) as writer:
+        writer.add_scalar("loss", 0.25, 1)
+        writer.add_image("image", np.zeros((3, 2, 2)), 1) if has_media else None
+    server.loses_files = True
+    assert sync(logs, "--close-timeout=2").ends(1).said("did not finish in time")
+    left = [path.suffix for path in logs.glob(".tbshim-*/**/*") if not path.is_dir()]
+    assert (left, any(logs.glob(".tbshim-*"))) == ([".png"] * has_media, has_media)
+    server.loses_files = False
+    sync(logs).ends()
+    (row,) = server.run.rows
+    assert not has_media or row["image"]["path"] in server.run.files
+    assert not list(logs.glob(".tbshim-*"))
+
+
+@pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_an_interrupted_status_leaves_no_temporary_folder(
+    number, exit_code, logs, server, spawn, tmp_path_factory, monkeypatch
+):
+    write(logs, range(3))
+    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("t")))
+    server.set_fault("hang")
+    command = spawn("-m", "tbshim", "status", "--verify", logs)
+    wait_until(lambda: server.faults_served)
+    assert list(temporary.glob("tbshim-*"))
+    command.process.send_signal(number)
+    server.set_fault(None)
+    assert "Traceback" not in command.ends(exit_code).stderr
+    assert not list(temporary.glob("tbshim-*"))

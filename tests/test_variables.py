@@ -1,10 +1,12 @@
 """Settings that a job script can reach: TBSHIM_* variables, and the commands' flags."""
 
+import shutil
 from argparse import Namespace
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from readback import offline_run, points, sync_here
+from readback import REPOSITORY, offline_run, points, sync_here
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import MEGATRON_AXES, SummaryWriter, WandBConfig
@@ -113,8 +115,15 @@ def test_a_run_is_named_after_its_folder(folder, variable, name, monkeypatch):
 def test_the_commands_import_only_what_they_need(arguments, spawn, server, logs):
     with TorchWriter(logs) as writer:
         writer.add_scalar("a", 1.0, 1)
-    done = spawn("-X", "importtime", "-m", "tbshim", *arguments).ends(int("status" in arguments))
+    done = spawn("-X", "importtime", "-m", "tbshim", *arguments, fresh=True)
+    done.ends(int("status" in arguments))
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     needed = {"sync": {"wandb", "numpy"}, "status": {"numpy"}}.get(arguments[0], set())
     assert imported & {"torch", "wandb", "numpy"} == needed
     assert arguments != ["--version"] or done.stdout.startswith("tbshim 0.")
+
+
+def test_the_version_of_a_checkout_that_is_not_installed(spawn):
+    shutil.copytree(REPOSITORY / "tbshim", "tbshim")
+    done = spawn("-S", "-m", "tbshim", "--version", fresh=True).ends()
+    assert done.stdout == f"tbshim {version('tbshim')}\n"

@@ -14,6 +14,8 @@ class DropReason(enum.Enum):
 
 
 class _Cause(NamedTuple):
+    """Who dropped points, and why."""
+
     counter: str
     reason: DropReason
 

@@ -16,8 +16,6 @@ _MAX_CAUSES = 1000
 _LINE_SECONDS = 1
 
 _logger = logging.getLogger("tbshim")
-_logger_for_stderr = logging.Logger("tbshim", logging.DEBUG)  # outside the program's hierarchy
-_logger_for_stderr.addHandler(logging.StreamHandler())
 # The program may wait for one of our threads while it holds a logging handler's lock. So those
 # threads do not log themselves, but hand their lines to this one.
 _line_writer = Worker("log lines", lambda what, error: None)
@@ -99,9 +97,11 @@ class SilentReporter(Reporter):
 
 
 def _default_debug_logger() -> logging.Logger:
-    if os.environ.get("TBSHIM_DEBUG", "").strip().lower() in variables.ON:
-        return _logger_for_stderr
-    return _logger
+    if os.environ.get("TBSHIM_DEBUG", "").strip().lower() not in variables.ON:
+        return _logger
+    logger = logging.Logger("tbshim", logging.DEBUG)  # apart from the program's own handlers
+    logger.addHandler(logging.StreamHandler())
+    return logger
 
 
 def describe(error: BaseException) -> str:

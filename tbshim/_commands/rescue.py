@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tbshim._commands.run_upload import Outcome, RunUpload, UploadPlan, WandbAccess
+from tbshim._commands.run_upload import Outcome, RunUpload, UploadPlan
 from tbshim._commands.standby_log import StandbyReporter
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder, run_folder_at, survey
 from tbshim._folder import formats
@@ -14,9 +14,12 @@ from tbshim._upload import acquire
 from tbshim._upload.registry import registry_for
 from tbshim._upload.standby_messages import WriterInfo
 from tbshim._upload.uploader import StopSignals
+from tbshim._wandb.access import WandbAccess
 
 
 class _Rescue(NamedTuple):
+    """An upload that has been opened, and its outcome."""
+
     upload: RunUpload
     outcome: Outcome
 
@@ -32,7 +35,7 @@ def rescue(writers: dict[str, WriterInfo]) -> None:
         reporter = StandbyReporter(info)
         reporter.debug(f"the trainer has died, and writer {writer_id} was not closed")
         os.environ.update(info.environment)
-        access = WandbAccess.open(info.config, reporter, info.client_options)
+        access = WandbAccess(info.config, reporter, info.client_options)
         for run_folder in folders[writer_id]:
             with Outcome(run_folder, reporter).catching_errors():
                 rescues += _open_runs(writer_id, run_folder, access, plan, reporter)

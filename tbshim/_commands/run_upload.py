@@ -5,15 +5,14 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tbshim._base.config import WandBConfig
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder
 from tbshim._folder.leases import LeaseState
 from tbshim._upload import ledger, run_lease
-from tbshim._upload.client import RunUnreadable, UploadStopped
+from tbshim._upload.client import Access, RunUnreadable, UploadStopped
 from tbshim._upload.registry import Registry
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import RunRecord
@@ -21,36 +20,12 @@ from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
 from tbshim._upload.value_match import count_unsent
 
-if TYPE_CHECKING:
-    from tbshim._wandb.server import Server
-
 LIVE_WRITER = (
     "a live writer is feeding its run; wait for it to end, or start"
     " the job with WANDB_MODE=disabled to let --follow feed W&B"
 )
 # Two looks at the folder. Other writers flush whole steps, so little is gained by waiting longer.
 _IDLE_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class WandbAccess:
-    """How all the uploads of one command reach W&B."""
-
-    options: dict[str, Any]
-    server: "Server"
-
-    @classmethod
-    def open(
-        cls, config: WandBConfig, reporter: Reporter, overrides: dict[str, Any]
-    ) -> "WandbAccess":
-        """Import wandb and start its core process. Raises ValueError or UploadStopped."""
-        from tbshim._wandb import sdk
-        from tbshim._wandb.options import NOT_THE_TRAINER, options_for
-        from tbshim._wandb.server import Server
-
-        options = options_for(config, reporter) | overrides | NOT_THE_TRAINER
-        sdk.start_core()
-        return cls(options, Server(options))
 
 
 @dataclass(frozen=True)
@@ -105,7 +80,7 @@ class RunUpload:
     """The upload of one run. After any error, it has been given up and cleared away."""
 
     def __init__(
-        self, outcome: Outcome, registry: Registry, access: WandbAccess, plan: UploadPlan
+        self, outcome: Outcome, registry: Registry, access: Access, plan: UploadPlan
     ) -> None:
         self._outcome = outcome
         self._reporter = outcome.reporter
@@ -138,17 +113,14 @@ class RunUpload:
 
     def open(self, record: RunRecord) -> None:
         """Take the run's lease. Call it while holding the registry lock. Raises UploadStopped."""
-        from tbshim._wandb.client import WandbClient
-
         run_folder = self._outcome.folder
         registries = (self._registry, Registry(run_folder.folder))
         if any(run_lease.is_leased(registry, record.id) for registry in registries):
             raise UploadStopped(LIVE_WRITER)
-        options = self._access.options
-        record.address.project = record.address.project or options.get("project")
-        record.address.entity = record.address.entity or options.get("entity")
+        record.address.project = record.address.project or self._access.project
+        record.address.entity = record.address.entity or self._access.entity
         scratch = self._registry.folder.path / f".tbshim-upload-{record.id}"
-        client = WandbClient(options, self._reporter, server=self._access.server, scratch=scratch)
+        client = self._access.client(self._reporter, scratch)
         if client.is_disabled():
             raise UploadStopped("W&B is disabled in wandb's settings; pass --mode online")
         plan = self._plan
@@ -229,15 +201,12 @@ class RunUpload:
 
     def _server_still_has(self, record: RunRecord) -> bool:
         """Return whether the run still has the rows that it had when it was last finished."""
-        from tbshim._wandb.options import lacks_key, mode_of
-        from tbshim._wandb.server import RunPath
-
-        if mode_of(self._access.options) == "offline" or lacks_key(self._access.options):
+        if self._access.is_offline():
             return True
         if record.has_unseen_part:
             return False
         try:
-            next_step = self._access.server.next_step(RunPath.of(record))
+            next_step = self._access.server.next_step(record.path)
         except RunUnreadable:
             return False
         return next_step is not None and next_step >= record.upload.steps_on_server

@@ -5,8 +5,10 @@ Until then it imports next to nothing, unless it is asked to upload a run from t
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from multiprocessing.connection import Connection
@@ -33,6 +35,7 @@ class _Standby:
         self._pipe = pipe
         self._trainer_pid = trainer_pid
         self._uploads: StandbyUploads | None = None
+        self._temporary_folder: str | None = None
 
     def serve(self) -> None:
         """Return once the trainer has died, or has closed its last writer."""
@@ -55,16 +58,28 @@ class _Standby:
         _exit_after(max(info.config.close_timeout for info in writers.values()))
         if self._uploads:
             self._uploads.end_as_failed()
+        self._use_own_temporary_folder()
         from tbshim._commands.rescue import rescue
 
         while self._is_trainer_alive():  # a large process takes a while to die
             time.sleep(_STATUS_SECONDS)
         rescue(writers)
 
+    def remove_temporary_folder(self) -> None:
+        if self._temporary_folder:
+            shutil.rmtree(self._temporary_folder, ignore_errors=True)
+
+    def _use_own_temporary_folder(self) -> None:
+        """Importing wandb makes folders that only an exit handler removes, and we run none."""
+        if self._temporary_folder is None:
+            self._temporary_folder = tempfile.mkdtemp(prefix="tbshim-")
+            tempfile.tempdir = self._temporary_folder
+
     def _take(self, message: TrainerMessage) -> None:
         if message.writers is not None:
             self.writers = message.writers
         if message.commands and self.writers:
+            self._use_own_temporary_folder()
             from tbshim._commands.standby_uploads import StandbyUploads
 
             self._uploads = self._uploads or StandbyUploads(self._trainer_pid)
@@ -92,6 +107,7 @@ def main() -> None:
         last_line = f"the standby has failed:\n{traceback.format_exc()}"
     finally:
         _log_last_line(standby.writers, last_line)
+        standby.remove_temporary_folder()
         os._exit(0)  # wandb's exit handler has no time limit, and its core follows us anyway
 
 

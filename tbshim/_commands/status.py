@@ -10,7 +10,6 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import SilentReporter
@@ -19,15 +18,11 @@ from tbshim._commands.survey import FOLDER_ERRORS, RunFolder, Selection, open_ro
 from tbshim._folder import leases
 from tbshim._folder.leases import LeaseState
 from tbshim._upload import ledger, run_lease
-from tbshim._upload.client import RunUnreadable, UploadStopped
+from tbshim._upload.client import RunUnreadable, Server, UploadStopped
 from tbshim._upload.registry import Registry, registry_for
-from tbshim._upload.run_record import RunRecord
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.value_match import count_unsent, match_points
-
-if TYPE_CHECKING:
-    from tbshim._wandb.server import Server
 
 _JSON_FIELDS = ("folder", "id", "url", "state", "points", "missing")
 
@@ -63,7 +58,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         statuses: list[RunStatus] = []
         for folder in folders:
             try:
-                statuses += _statuses_in(folder, server, problems.append)
+                statuses += statuses_in(folder, server, problems.append)
             except (*FOLDER_ERRORS, RunUnreadable) as error:
                 problems.append(f"{folder.folder}: {error}")
     if options.json:
@@ -78,20 +73,21 @@ def main(options: Namespace, config: WandBConfig) -> int:
     return int(bool(problems) or any(status.missing for status in statuses))
 
 
-def _open_server(config: WandBConfig, scratch: str) -> "Server":
+def _open_server(config: WandBConfig, scratch: str) -> Server:
     from tbshim._wandb.options import options_for
-    from tbshim._wandb.server import Server
+    from tbshim._wandb.server import WandbServer
 
     os.environ.update(WANDB_CACHE_DIR=scratch, WANDB_SILENT="true", WANDB_MODE="online")
     try:
-        return Server(options_for(config, SilentReporter()))
+        return WandbServer(options_for(config, SilentReporter()))
     except UploadStopped as error:
         raise output.CommandFailed(error) from error
 
 
-def _statuses_in(
-    run_folder: RunFolder, server: "Server | None", on_problem: Callable[[str], None]
+def statuses_in(
+    run_folder: RunFolder, server: Server | None, on_problem: Callable[[str], None]
 ) -> Iterator[RunStatus]:
+    """Yield the status of each run in a folder. With a server, each is checked against it."""
     folder = run_folder.folder
     while LeaseState.UNDECIDED in leases.states_in(folder):
         time.sleep(folder.poll_seconds)
@@ -129,13 +125,11 @@ def _status_by_ledger(streams: RunStreams, registry: Registry) -> RunStatus:
 
 
 def _correct_by_server(
-    status: RunStatus, streams: RunStreams, registry: Registry, server: "Server"
+    status: RunStatus, streams: RunStreams, registry: Registry, server: Server
 ) -> None:
     """Read the whole run back, and look for each point."""
-    from tbshim._wandb.server import RunPath
-
-    record: RunRecord = streams.record
-    run = RunPath.of(record)
+    record = streams.record
+    run = record.path
     next_step = server.next_step(run)
     status.is_on_server = next_step is not None
     if next_step is None:

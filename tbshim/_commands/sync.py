@@ -7,22 +7,22 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
 from tbshim._base.config import WandBConfig, chosen_settings
-from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._commands import dry_run, output
-from tbshim._commands.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan, WandbAccess
+from tbshim._commands.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
 from tbshim._commands.survey import RunFolder, Selection, open_root, survey
 from tbshim._folder.discovery import first_tags
 from tbshim._folder.log_folder import LogFolder, StoreError
 from tbshim._upload import acquire
-from tbshim._upload.client import UploadStopped
+from tbshim._upload.client import Access, UploadStopped
 from tbshim._upload.registry import Registry, registry_for
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.uploader import StopSignals
@@ -57,8 +57,10 @@ def main(options: Namespace, config: WandBConfig) -> int:
         root.download()
         outcomes = dry_run.list_points(survey(root, selection), given, config, reporter)
     else:
-        sync = Sync(root, selection, config, given, options, reporter)
-        outcomes = sync.run()
+        request = SyncRequest(root, selection, config, given, options.follow, options.verify)
+        sync = Sync(request, _open_access(config, reporter), reporter)
+        _stop_on_signals(sync)
+        outcomes = _run_with_progress_bar(sync, is_shown=sys.stderr.isatty() and not options.follow)
         reporter.wait_for_lines()
         _print_outcomes(outcomes)
         if sync.was_cut_short():
@@ -69,63 +71,76 @@ def main(options: Namespace, config: WandBConfig) -> int:
     return int(not outcomes or any(outcome.has_failed for outcome in outcomes))
 
 
+@dataclass(frozen=True)
+class SyncRequest:
+    """What the user has asked for."""
+
+    root: LogFolder
+    selection: Selection
+    config: WandBConfig
+    given: dict[str, Any]  # the settings that the runs are to remember
+    follows: bool = False
+    verifies: bool = False
+
+
 class _Key(NamedTuple):
+    """Names one run of one folder."""
+
     folder: Path
     run_id: str  # "" for what concerns the folder as a whole
 
 
 class Sync:
-    """One pass over the folders; with `--follow`, one after another until Ctrl-C."""
+    """One pass over the folders; with `--follow`, one after another until `stop`."""
 
-    def __init__(
-        self,
-        root: LogFolder,
-        selection: Selection,
-        config: WandBConfig,
-        given: dict[str, Any],
-        options: Namespace,
-        reporter: Reporter,
-    ) -> None:
-        self._root = root
-        self._selection = selection
-        self._config = config
+    def __init__(self, request: SyncRequest, access: Access, reporter: Reporter) -> None:
+        self._request = request
+        self._access = access
         self._reporter = reporter
         self._stop = Flag()
         self._is_between_passes = False
         self._has_skipped_work = False
         self._outcomes: dict[_Key, Outcome] = {}
         self._uploads: dict[_Key, RunUpload] = {}
-        self._advance_bar: Callable[[int], None] = lambda file_bytes: None
+        self._on_progress: Callable[[int], None] = lambda file_bytes: None
         self._plan = UploadPlan(
             StopSignals(deadline_passed=self._stop),
-            wait_out_outages=options.follow,  # a single pass fails at once, and can be run again
-            follows=options.follow,
-            verifies=options.verify,
-            axes=dict(config.axes or {}),
-            given=given,
-            on_batch=self._on_batch,
+            wait_out_outages=request.follows,  # a single pass fails at once, and can be run again
+            follows=request.follows,
+            verifies=request.verifies,
+            axes=dict(request.config.axes or {}),
+            given=request.given,
+            on_batch=lambda batch: self._on_progress(batch.file_bytes),
         )
         self._plan.signals.shutdown.set()  # someone is waiting from the start
 
-    def run(self) -> list[Outcome]:
-        """Upload, and return what became of each run. Raises StoreError or CommandFailed."""
-        self._stop_on_signals()
-        folders = self._find_folders()
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop.is_set
+
+    def find_folders(self) -> list[RunFolder]:
+        """Raises StoreError."""
+        self._request.root.download()
+        return survey(self._request.root, self._request.selection)
+
+    def run(self, folders: list[RunFolder], on_progress: Callable[[int], None]) -> list[Outcome]:
+        """Upload, and return what became of each run. `on_progress` hears of the bytes read."""
+        self._on_progress = on_progress
         try:
-            access = WandbAccess.open(self._config, self._reporter, {})
-        except UploadStopped as error:
-            raise output.CommandFailed(error) from error
-        size = sum((f.folder.path / name).stat().st_size for f in folders for name in f.event_files)
-        hidden = self._plan.follows or not sys.stderr.isatty()
-        with click.progressbar(length=size, label="syncing", file=sys.stderr, hidden=hidden) as bar:
-            self._advance_bar = bar.update
-            try:
-                self._make_passes(folders, access)
-            finally:
-                _at_once(self._finish, list(self._uploads))
-            if not self._stop.is_set:
-                bar.update(size - bar.pos)
+            self._make_passes(folders)
+        finally:
+            _at_once(self._finish, list(self._uploads))
         return [self._outcomes[key] for key in sorted(self._outcomes)]
+
+    def stop(self) -> None:
+        """Make `run` return after the current batches. A signal handler may call this."""
+        if not self._is_between_passes:  # else the little that has come since is still sent
+            self._plan.signals.interrupted.set()
+        self._stop.set()
+
+    def remove_scratch_folders(self) -> None:
+        for upload in list(self._uploads.values()):
+            upload.remove_scratch()
 
     def was_cut_short(self) -> bool:
         """Return whether a signal has kept points from being sent that were in the folder."""
@@ -133,22 +148,18 @@ class Sync:
             return True
         return self._has_skipped_work or (self._stop.is_set and not self._plan.follows)
 
-    def _make_passes(self, folders: list[RunFolder], access: WandbAccess) -> None:
+    def _make_passes(self, folders: list[RunFolder]) -> None:
         while True:
             self._is_between_passes = False
-            _at_once(lambda folder: self._sync_folder(folder, access), folders)
+            _at_once(self._sync_folder, folders)
             self._is_between_passes = True
             have_all_ended = self._outcomes and not any(u.is_open for u in self._uploads.values())
             if not self._plan.follows or have_all_ended or self._stop.wait(_FOLLOW_SECONDS):
                 return
             with contextlib.suppress(StoreError):
-                folders = self._find_folders()
+                folders = self.find_folders()
 
-    def _find_folders(self) -> list[RunFolder]:
-        self._root.download()
-        return survey(self._root, self._selection)
-
-    def _sync_folder(self, run_folder: RunFolder, access: WandbAccess) -> None:
+    def _sync_folder(self, run_folder: RunFolder) -> None:
         if self._stop.is_set:
             self._has_skipped_work = True
             return
@@ -162,16 +173,17 @@ class Sync:
         if not (outcome.has_failed or has_nothing):
             del self._outcomes[key]
         for record in records:
-            self._sync_run(run_folder, registry, record, access)
+            self._sync_run(run_folder, registry, record)
 
     def _runs_of(
         self, run_folder: RunFolder, registry: Registry, outcome: Outcome
     ) -> list[RunRecord]:
         folder = run_folder.folder
+        config = self._request.config
 
         def choose() -> list[RunRecord]:
             with acquire.editing_unless_busy(folder, registry) as runs:
-                return run_folder.runs_to_sync(runs, self._config.project, self._config.entity)
+                return run_folder.runs_to_sync(runs, config.project, config.entity)
 
         records = acquire.retry_while_busy(choose, folder, self._stop, self._reporter)
         acquire.upload_leftovers(folder)
@@ -182,9 +194,7 @@ class Sync:
             outcome.fail(f"{folder}: {LIVE_WRITER}")
         return records
 
-    def _sync_run(
-        self, run_folder: RunFolder, registry: Registry, record: RunRecord, access: WandbAccess
-    ) -> None:
+    def _sync_run(self, run_folder: RunFolder, registry: Registry, record: RunRecord) -> None:
         key = _Key(run_folder.folder.path, record.id)
         outcome = self._outcomes.setdefault(key, Outcome(run_folder, self._reporter))
         with outcome.catching_errors():
@@ -194,7 +204,7 @@ class Sync:
                 self._has_skipped_work = True
                 return
             else:
-                self._uploads[key] = RunUpload(outcome, registry, access, self._plan)
+                self._uploads[key] = RunUpload(outcome, registry, self._access, self._plan)
                 if self._uploads[key].is_needed(record):
                     self._open(self._uploads[key], run_folder.folder, registry, record.id)
             if self._plan.follows:
@@ -213,24 +223,40 @@ class Sync:
         with self._outcomes[key].catching_errors():
             self._uploads[key].finish()
 
-    def _on_batch(self, batch: Batch) -> None:
-        self._advance_bar(batch.file_bytes)
 
-    def _stop_on_signals(self) -> None:
-        """The first signal stops between batches. A second ends the process, which is safe too."""
+def _open_access(config: WandBConfig, reporter: Reporter) -> Access:
+    from tbshim._wandb.access import WandbAccess
 
-        def on_signal(number: int, frame: object) -> None:
-            if self._stop.is_set:
-                signal.signal(number, signal.SIG_DFL)
-                for upload in list(self._uploads.values()):
-                    upload.remove_scratch()
-                signal.raise_signal(number)
-            if not self._is_between_passes:  # else the little that has come since is still sent
-                self._plan.signals.interrupted.set()
-            self._stop.set()
+    try:
+        return WandbAccess(config, reporter, {})
+    except UploadStopped as error:
+        raise output.CommandFailed(error) from error
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, on_signal)
+
+def _stop_on_signals(sync: Sync) -> None:
+    """The first signal stops between batches. A second ends the process, which is safe too."""
+
+    def on_signal(number: int, frame: object) -> None:
+        if sync.is_stopping:
+            signal.signal(number, signal.SIG_DFL)
+            sync.remove_scratch_folders()
+            signal.raise_signal(number)
+        sync.stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+
+
+def _run_with_progress_bar(sync: Sync, is_shown: bool) -> list[Outcome]:
+    folders = sync.find_folders()
+    size = sum((f.folder.path / name).stat().st_size for f in folders for name in f.event_files)
+    with click.progressbar(
+        length=size, label="syncing", file=sys.stderr, hidden=not is_shown
+    ) as bar:
+        outcomes = sync.run(folders, bar.update)
+        if not sync.is_stopping:
+            bar.update(size - bar.pos)
+    return outcomes
 
 
 def _at_once(function: Callable[[Any], None], items: Iterable[Any]) -> None:

@@ -23,6 +23,8 @@ _WAKE_SECONDS = 0.01
 
 
 class _Scheduled(NamedTuple):
+    """A function to run. Those due at the same time keep their order."""
+
     due: float
     order: int
     run: Callable[[], object]

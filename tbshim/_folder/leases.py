@@ -101,10 +101,14 @@ class Lease:
         self._folder = folder
         self._path = path
         self._real_path = os.path.realpath(path)
-        self._write()
+        _ours.add(self._real_path)  # first, or another thread could take the file for abandoned
+        try:
+            self._write()
+        except OSError:
+            _ours.discard(self._real_path)
+            raise
         self._last_beat = time.monotonic()
         self._is_lost = False
-        _ours.add(self._real_path)
         self._queue = DiskQueue("a lease", ignore_error)
         self._queue.put(self._beat)
 

@@ -42,6 +42,8 @@ class StoreObject(NamedTuple):
 
 
 class _Part(NamedTuple):
+    """A stored part of a journal or a ledger."""
+
     offset: int
     digest: Digest
 

@@ -140,6 +140,8 @@ class StoreFolder(LogFolder):
 
 
 class _Upload(NamedTuple):
+    """Files to upload together, and the points that they hold."""
+
     paths: list[Path]
     points: int
 

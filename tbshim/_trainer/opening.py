@@ -4,7 +4,7 @@ import os
 import secrets
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed
 
@@ -13,16 +13,10 @@ from tbshim._base.config import WandBConfig
 from tbshim._base.plain import plain_config
 from tbshim._base.reporter import Reporter
 from tbshim._base.settings import default_run_name, run_settings
+from tbshim._trainer.recorder import Opening
 
 # With the pid, this tells one process from every other that has written in a folder.
 _INTERPRETER = secrets.token_hex(4)
-
-
-class Opening(NamedTuple):
-    """The first records of each of a writer's streams."""
-
-    settings: dict[str, Any]
-    config: dict[str, Any]
 
 
 class Rank(NamedTuple):

@@ -22,6 +22,7 @@ class Session(Protocol):
 
     def is_held(self) -> bool: ...
     def begin_close(self, exit_code: int, leaves_programs_run: bool = False) -> None: ...
+    def is_closing(self) -> bool: ...
     def wait_closed(self) -> None: ...
     def kill_core_if_stuck(self) -> None: ...
     def disown(self) -> None: ...
@@ -30,7 +31,8 @@ class Session(Protocol):
 lock = threading.RLock()  # a signal handler may log while its thread holds it
 sessions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # oldest first
 has_built_a_writer = Flag()
-_superseded: set[Session] = set()  # dropped by the program, and closed when another was built
+_closing_unasked: set[Session] = set()  # this keeps them alive until they have closed
+_has_had_trials = False  # some writer was dropped before another was built
 _fatal_exit: SystemExit | None = None
 
 
@@ -59,12 +61,18 @@ def register(session: Session) -> None:
     Any writer on another folder that the program has dropped by now was a trial that is over, and
     begins to close at once.
     """
+    global _has_had_trials
     _install_hooks()
     for other in list(sessions):
         is_elsewhere = other.folder.path != session.folder.path
-        if is_elsewhere and not other.is_held() and other not in _superseded:
-            _superseded.add(other)
+        if is_elsewhere and not other.is_held() and other not in _closing_unasked:
+            _has_had_trials = True
+            _closing_unasked.add(other)
             other.begin_close(0)
+    for other in list(_closing_unasked):
+        if not other.is_closing():
+            other.wait_closed()
+            _closing_unasked.discard(other)
     sessions[session] = None
 
 
@@ -130,7 +138,7 @@ def _close_all() -> None:
         gc.collect()
     closing = list(sessions)
     failed = [session for session in closing if session.is_held()]
-    if not failed and not _superseded:
+    if not failed and not _has_had_trials:
         failed = closing
     exit_codes = dict.fromkeys(failed, exit_code)
     for session in reversed(closing):
@@ -140,12 +148,13 @@ def _close_all() -> None:
 
 
 def _disown_in_child() -> None:
-    global lock
+    global lock, _has_had_trials
     lock = threading.RLock()
     for session in list(sessions):
         session.disown()
     sessions.clear()
-    _superseded.clear()
+    _closing_unasked.clear()
+    _has_had_trials = False
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

@@ -11,13 +11,19 @@ from tbshim._folder.appender import Appender, Write
 from tbshim._folder.convert import EventConverter
 from tbshim._folder.run_spec import SPEC_TOPICS
 from tbshim._folder.settings_filter import SettingsFilter
-from tbshim._trainer.opening import Opening
 from tbshim._upload.stream_cache import StreamCache
 from tbshim._upload.tag_mapping import STEP_AXIS, TagMapping
 
 _FLOAT32_EXACT = 2**24  # every integer up to this is a float32
 _FLOAT32_MAX = 3.4e38
 _FIRST_STREAM_ONLY = ("resume", "resume_from", "fork_from")
+
+
+class Opening(NamedTuple):
+    """The first records of each of a writer's streams."""
+
+    settings: dict[str, Any]
+    config: dict[str, Any]
 
 
 class _Replacement(NamedTuple):

@@ -18,8 +18,8 @@ from tbshim._trainer import process
 from tbshim._trainer.dispatch import CallInfo, dispatcher
 from tbshim._trainer.event_files import EventFiles
 from tbshim._trainer.hosting import Hosting, LiveRun
-from tbshim._trainer.opening import Opening, opening_for
-from tbshim._trainer.recorder import Recorder
+from tbshim._trainer.opening import opening_for
+from tbshim._trainer.recorder import Opening, Recorder
 from tbshim._trainer.run_binding import RunBinding
 from tbshim._trainer.shutdown import Shutdown
 from tbshim._trainer.stats import DISABLED, describe_losses
@@ -168,6 +168,10 @@ class Session:
             self.queue.put_task(lambda: self._tracker.flush(fed_tracker))
             flushed = self._files.begin_flush()
             self._shutdown.begin([flushed, uploaded, fed_tracker, *binding.endings])
+
+    def is_closing(self) -> bool:
+        """Return whether `wait_closed` would have to wait."""
+        return self._shutdown.has_work_left()
 
     def wait_closed(self) -> None:
         """Wait for the close that has begun, clear up, and say what was lost."""

@@ -14,6 +14,8 @@ _SHARE_FOR_OUTPUTS = 0.95
 
 
 class _Wait(NamedTuple):
+    """What one close waits for, and until when."""
+
     flags: list[Flag]
     deadline: float
 
@@ -30,6 +32,10 @@ class Shutdown:
     @property
     def is_under_way(self) -> bool:
         return self._wait is not None
+
+    def has_work_left(self) -> bool:
+        wait = self._wait
+        return wait is not None and not all(flag.is_set for flag in wait.flags)
 
     def begin(self, flags: list[Flag]) -> None:
         """Start the clock. The close is complete once these flags are set."""

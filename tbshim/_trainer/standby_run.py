@@ -139,6 +139,8 @@ class StandbyUpload:
         if status.has_started:
             self.has_started.set()
         if status.has_ended:
+            for stream in self._streams:
+                stream.cache.clear()
             self._stop_relaying()
 
     def fail(self) -> None:

@@ -3,11 +3,12 @@
 `_wandb/client.py` implements this with the wandb SDK, and the unit tests implement it in memory.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from tbshim._base.reporter import Reporter
 from tbshim._upload.rows import Row
 
 
@@ -37,6 +38,14 @@ class Refusal(NamedTuple):
     row: Row
     name: str
     error: Exception
+
+
+class RunPath(NamedTuple):
+    """Names a run to the server."""
+
+    entity: str | None
+    project: str | None
+    run_id: str
 
 
 @dataclass(frozen=True)
@@ -132,3 +141,32 @@ class Client(Protocol):
 
     def disconnect(self, exit_code: int) -> None:
         """Give up the connection after a fault. This never raises."""
+
+
+class Server(Protocol):
+    """Says what a run holds, without starting it. Every method may raise RunUnreadable."""
+
+    def next_step(self, run: RunPath) -> int | None:
+        """Return one past the `_step` of the run's last row, or None if there is no such run."""
+
+    def read_rows(self, run: RunPath, start: int, stop: int) -> Iterable[Mapping[str, Any]]:
+        """Yield the rows in a range of steps, whose last step is known to have one."""
+
+    def lacking_files(self, run: RunPath, names: Sequence[str]) -> list[str]:
+        """Return those of these files, given newest first, that the run does not have."""
+
+
+class Access(Protocol):
+    """How a process that works on many runs reaches W&B."""
+
+    project: str | None  # for a run that has none yet
+    entity: str | None
+
+    @property
+    def server(self) -> Server: ...
+
+    def is_offline(self) -> bool:
+        """Return whether runs are written to wandb's files, and not to the server."""
+
+    def client(self, reporter: Reporter, scratch: Path) -> Client:
+        """Return a client for one run. While online, it keeps its own files in `scratch`."""

@@ -15,11 +15,15 @@ from tbshim._upload.tag_mapping import TagMapping
 
 
 class _OpenStream(NamedTuple):
+    """A stream that is being read."""
+
     cursor: Cursor
     builder: RowBuilder
 
 
 class _NextBatch(NamedTuple):
+    """A batch, and the builder of its stream."""
+
     batch: Batch
     builder: RowBuilder
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tbshim._upload.client import RunPath
+
 MAIN_KEY = "main"
 COPY_KEY = "copy"  # a run in another project, which takes every stream of the folder
 
@@ -115,6 +117,10 @@ class RunRecord:
     @property
     def wandb_id(self) -> str:
         return self.address.part_of or self.id
+
+    @property
+    def path(self) -> RunPath:
+        return RunPath(self.address.entity, self.address.project, self.wandb_id)
 
     @property
     def has_unseen_part(self) -> bool:

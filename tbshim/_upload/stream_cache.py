@@ -64,6 +64,13 @@ class StreamCache:
         """Return the start of the first batch here that lies after a position; else the end."""
         return min([self.end, *(start for start in list(self._by_start) if start > position)])
 
+    def clear(self) -> None:
+        """Free the memory of a stream that has ended and been uploaded."""
+        self._by_start = {}
+        self._in_order = deque()
+        self._points = 0
+        self._bytes = 0
+
     def _may_forget(self, oldest: Batch, new: Batch) -> bool:
         if oldest.end > self._read_up_to:
             return oldest.is_on_disk and self._has_no_room_for(new)

@@ -177,6 +177,8 @@ class UploadThread:
         except RunCancelled:
             self._uploader.abandon()
         self._stop(UploadState.CLOSED)
+        for cache in self._caches:
+            cache.clear()
 
     def _record_if_ended_whole(self) -> None:
         if self._uploader and self.state is UploadState.CLOSED:

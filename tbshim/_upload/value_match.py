@@ -70,6 +70,8 @@ def count_unsent(streams: RunStreams, sent: SentRanges) -> int:
 
 
 class _Point(NamedTuple):
+    """A point of the folder, to be looked for in the run."""
+
     name: str
     key: int  # equal for the point in the folder and its copy in the run
     row: Row  # it has only this point's spans

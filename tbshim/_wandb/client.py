@@ -22,7 +22,7 @@ from tbshim._wandb import compat, offline, sdk
 from tbshim._wandb.connection import WandbConnection
 from tbshim._wandb.options import ClientOptions, lacks_key, mode_of
 from tbshim._wandb.runs import JoinedRun, OwnedRun
-from tbshim._wandb.server import Server
+from tbshim._wandb.server import WandbServer
 
 # A small part of the half second that it takes to start a run.
 _HAND_OVER_POLL_SECONDS = 0.02
@@ -44,7 +44,7 @@ class WandbClient:
         *,
         joined: wandb.Run | None = None,
         on_start: Callable[[wandb.Run], None] | None = None,
-        server: Server | None = None,
+        server: WandbServer | None = None,
         scratch: Path | None = None,
     ) -> None:
         self.options = dict(options)
@@ -114,7 +114,7 @@ class WandbClient:
         run = self._held().run
         info = self._describe(request, run, self._held().first_free_step())
         # A server object is bound to one core process, and this run's may be a new one.
-        server = self._server or Server(self.options)
+        server = self._server or WandbServer(self.options)
         connection = WandbConnection(run, info, server, self._define_as_globs, self._reporter)
         if not run.offline:
             connection.upload_lost_media(request.unconfirmed_media)

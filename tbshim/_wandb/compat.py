@@ -120,7 +120,7 @@ def find(part: Part, owner: object = None) -> Any:
         if ":" in path:
             return pkgutil.resolve_name(path)
         return operator.attrgetter(path)(owner)
-    except (ImportError, AttributeError):
+    except (ImportError, AttributeError, KeyError):  # a summary takes any name for a key
         raise MissingPart(path.replace(":", ".")) from None
 
 

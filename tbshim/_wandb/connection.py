@@ -11,13 +11,13 @@ import wandb
 from tbshim._base.pace import paced
 from tbshim._base.records import Media
 from tbshim._base.reporter import Reporter
-from tbshim._upload.client import Refusal, RunInfo, RunUnreadable
+from tbshim._upload.client import Refusal, RunInfo, RunPath, RunUnreadable
 from tbshim._upload.rows import Row
 from tbshim._upload.tag_mapping import STEP_AXIS
 from tbshim._wandb import compat, offline, sdk
 from tbshim._wandb.axes import AxisDefiner
 from tbshim._wandb.media import to_wandb
-from tbshim._wandb.server import RunPath, Server
+from tbshim._wandb.server import WandbServer
 
 # If the server cannot say which files it lacks, the newest are sent again. This is a few minutes
 # of a job that logs images fast.
@@ -34,7 +34,7 @@ class WandbConnection:
         self,
         run: wandb.Run,
         info: RunInfo,
-        server: Server,
+        server: WandbServer,
         define_as_globs: bool,
         reporter: Reporter,
     ) -> None:

@@ -3,12 +3,11 @@
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import wandb
 
-from tbshim._upload.client import RunUnreadable
-from tbshim._upload.run_record import RunRecord
+from tbshim._upload.client import RunPath, RunUnreadable
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.options import ClientOptions
 
@@ -30,20 +29,8 @@ _FILES = """query RunFiles($entity: String, $project: String!, $name: String!,
 _Answer = TypeVar("_Answer")
 
 
-class RunPath(NamedTuple):
-    """Names a run to the server."""
-
-    entity: str | None
-    project: str | None
-    run_id: str
-
-    @classmethod
-    def of(cls, record: RunRecord) -> "RunPath":
-        return cls(record.address.entity, record.address.project, record.wandb_id)
-
-
-class Server:
-    """Every method raises RunUnreadable if it gets no answer that it understands."""
+class WandbServer:
+    """See `Server`. It connects at its first question."""
 
     def __init__(self, options: ClientOptions) -> None:
         self._options = options
@@ -51,8 +38,6 @@ class Server:
         self._lock = threading.Lock()
 
     def next_step(self, run: RunPath) -> int | None:
-        """Return one past the `_step` of the run's last row, or None if there is no such run."""
-
         def read(answer: Any) -> int | None:
             bucket = (answer["model"] or {}).get("bucket")
             if not bucket:
@@ -64,7 +49,6 @@ class Server:
         return self._ask(_LAST_ROW, run, {"name": run.run_id}, read)
 
     def read_rows(self, run: RunPath, start: int, stop: int) -> Iterator[dict[str, Any]]:
-        """Yield the rows in a range of steps, whose last step is known to have one."""
         last = start - 1
         for row in self._read_range(run, start, stop):
             last = max(last, row["_step"])
@@ -73,8 +57,6 @@ class Server:
             raise RunUnreadable("W&B does not show the run's last rows yet")
 
     def lacking_files(self, run: RunPath, names: Sequence[str]) -> list[str]:
-        """Return those of these files, given newest first, that the run does not have."""
-
         def read(answer: Any) -> set[str]:
             files = [edge["node"] for edge in answer["project"]["run"]["files"]["edges"]]
             return {file["name"] for file in files if file["sizeBytes"]}

@@ -73,6 +73,7 @@ class ProcessRuns:
     open: list["ThreadRun"] = field(default_factory=list)
     last_ended: dict[str, Flag] = field(default_factory=dict)  # by folder; set once it is free
     started_by_us: weakref.WeakSet[wandb.Run] = field(default_factory=weakref.WeakSet)
+    wandbs_own_log: Any = None  # to put back when no run is ours
     inherited: object = None  # in a forked child, the parent's `wandb.run`
 
     def programs_run(self) -> wandb.Run | None:
@@ -103,7 +104,6 @@ class ThreadRun:
         self._last_writer = writer
         self._prefixes: dict[str, str] = {}  # of the tags, by folder
         self._run_objects: list[wandb.Run] = []  # there is a new one after each fault
-        self._original_log = wandb.log
         self._hooks = RunHooks(self._queue_programs_call)
         if joined:
             self.owner = Owner.PROGRAM
@@ -123,6 +123,8 @@ class ThreadRun:
             self._hooks.attach(joined, self._on_programs_finish)
             self.upload.hurry()
         elif self.is_global:
+            if not isinstance(getattr(wandb.log, "__self__", None), RunHooks):
+                process.wandbs_own_log = wandb.log
             wandb.log = self._hooks.log  # it would raise until the run has started
         process.on_change()
 
@@ -186,7 +188,7 @@ class ThreadRun:
             compat.unset_global_run()
         has_successor = wandb.run is not None or any(run.is_global for run in self._process.open)
         if self.is_global and not has_successor:
-            wandb.log = self._original_log
+            wandb.log = self._process.wandbs_own_log
             if self._hooks.has_logged:  # like any call after close(), the next reopens the writer
                 wandb.log = self._hooks.log
         self._process.on_change()

@@ -1,0 +1,30 @@
+"""How a command or a standby reaches W&B, for all the runs that it works on."""
+
+from pathlib import Path
+
+from tbshim._base.config import WandBConfig
+from tbshim._base.reporter import Reporter
+from tbshim._wandb import sdk
+from tbshim._wandb.client import WandbClient
+from tbshim._wandb.options import NOT_THE_TRAINER, ClientOptions, lacks_key, mode_of, options_for
+from tbshim._wandb.server import WandbServer
+
+
+class WandbAccess:
+    """See `Access`. The constructor starts wandb's core process.
+
+    It raises ValueError if wandb refuses a setting, and MissingPart.
+    """
+
+    def __init__(self, config: WandBConfig, reporter: Reporter, overrides: ClientOptions) -> None:
+        self._options = options_for(config, reporter) | overrides | NOT_THE_TRAINER
+        sdk.start_core()
+        self.project: str | None = self._options.get("project")
+        self.entity: str | None = self._options.get("entity")
+        self.server = WandbServer(self._options)
+
+    def is_offline(self) -> bool:
+        return mode_of(self._options) == "offline" or lacks_key(self._options)
+
+    def client(self, reporter: Reporter, scratch: Path) -> WandbClient:
+        return WandbClient(self._options, reporter, server=self.server, scratch=scratch)

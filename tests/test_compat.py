@@ -1,0 +1,204 @@
+"""The contract with wandb's private parts: each is there and works, and its absence is survived."""
+
+import json
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import wandb
+from readback import KEY, losses, points, scalars, sync_here, wait_until
+
+from tbshim import SummaryWriter, WandBConfig
+from tbshim._base.version import VERSION
+from tbshim._wandb import compat, offline, sdk
+from tbshim._wandb.compat import Part
+
+OF_SESSION = ["ADD_ACTIVE_RUN", "REMOVE_ACTIVE_RUN", "LAST_ACTIVE_RUN", "ENVIRONMENT_CHANGED"]
+OF_INTERFACE = ["PUBLISH", "ASSIGN", "EVENT_LOOP", "SOCKET"]
+WITHOUT_SUBSTITUTE = [
+    *("SET_GLOBAL_RUN", "UNSET_GLOBAL_RUN", "SESSION_CREDENTIALS", "NETRC_CREDENTIALS"),
+    *("SETTINGS_FROM_VARIABLES", "SETTINGS_FROM_DICT", "ADD_ACTIVE_RUN", "REMOVE_ACTIVE_RUN"),
+    *("LOG", "FINISH", "DEFINE_METRIC", "CONFIG_CALLBACK", "SUMMARY_CALLBACK", "SUMMARY_READER"),
+    *("INTERFACE", "IS_FINISHED"),
+]
+
+
+def train(writer, steps):
+    for step in steps:
+        writer.add_scalar("loss", step / 4, step)
+
+
+def hide(monkeypatch, names):
+    """Play a wandb that has renamed these parts."""
+    monkeypatch.setattr(compat, "path_of", lambda p: p.value + "_gone" * (p.name in names))
+
+
+def test_every_part_is_where_it_is_said_to_be(server):
+    run = wandb.init()
+    owners = dict.fromkeys([*OF_SESSION, "SERVICE"], wandb.setup())
+    owners |= dict.fromkeys(OF_INTERFACE, compat.find(Part.INTERFACE, run))
+    owners["GRAPHQL"] = wandb.Api()
+    missing = []
+    for part in Part:
+        try:
+            compat.find(part, owners.get(part.name, run))
+        except compat.MissingPart:
+            missing.append(part.name)
+    assert missing == []
+
+
+def test_hiding_and_showing_a_run(server):
+    run = sdk.start({"run_id": "ours", "root_dir": "."}, {}, to_share=True)
+    assert (wandb.run, compat.may_program_have_a_run()) == (None, False)
+    compat.show_to_program(run), compat.set_global_run(run)
+    assert wandb.init() is wandb.run is run
+    assert (wandb.log, compat.may_program_have_a_run()) == (run.log, True)
+    assert len(compat.core_processes()) == 1
+    compat.unset_global_run()
+    assert wandb.run is None
+    run.finish()
+
+
+def test_a_runs_private_state(server):
+    run = wandb.init(id="a")
+    assert not (compat.may_have_defined_metrics(run) or compat.is_attached(run))
+    run.define_metric("loss"), run.log({"loss": 1}, step=4)
+    assert compat.may_have_defined_metrics(run)
+    assert not compat.has_finished_in_time(run)
+    run.finish()
+    assert compat.has_finished_in_time(run)
+    run = wandb.init(id="a", resume="must")
+    run.log({"loss": 1})
+    assert (compat.starting_step(run), sdk.next_step(run)) == (5, 6)
+
+
+def test_a_detached_run_takes_calls_after_its_copy_has_finished(server):
+    run = sdk.start({"run_id": "ours", "root_dir": "."}, {}, to_share=True)
+    run.log({"a": 1})
+    compat.detach_for_finish(run).finish(3)
+    run.config["late"] = run.summary["late"] = 1
+    assert (len(server.run.rows), server.run.exit_code, compat.is_detached(run)) == (1, 3, True)
+
+
+def test_rows_are_held_back_until_the_block_ends(server):
+    run = wandb.init()
+    with compat.rows_sent_together(run):
+        assert "_publish" in vars(compat.find(Part.INTERFACE, run))
+        for step in range(5):
+            run.log({"loss": step / 4}, step=step, commit=True)
+    run.finish()
+    assert points(server.run.rows, "_step") == losses(range(5))
+
+
+def test_the_debug_log_names_a_fatal_upload_error_and_its_status(server):
+    run = wandb.init()
+    log = compat.latest_debug_log(".", run.id)
+    assert log.fatal_upload_error() is None
+    server.uploads_to_refuse = 1
+    run.log({"a": 1})
+    wait_until(log.fatal_upload_error)
+    assert "401" in log.fatal_upload_error()
+
+
+def test_stored_keys_are_found_by_host():
+    (Path.home() / ".netrc").write_text(f"machine 127.0.0.1:7 login user password {KEY}\n")
+    assert compat.has_stored_key("http://127.0.0.1:7")
+    assert not compat.has_stored_key("http://127.0.0.1:8")
+
+
+@pytest.mark.parametrize("is_hidden", [False, True], ids=["private", "public"])
+def test_what_has_a_public_substitute_works_either_way(is_hidden, logs, server, monkeypatch, said):
+    if is_hidden:
+        hide(monkeypatch, {part.name for part in Part} - {*WITHOUT_SUBSTITUTE, "GRAPHQL"})
+    with SummaryWriter(logs) as writer:
+        train(writer, range(3))
+        assert writer.run
+        run = wandb.init(name="n", tags=["t"], config={"a": 1, "b": 2}, config_exclude_keys=["b"])
+        (file := Path(run.dir, "media", "lost.png")).parent.mkdir()
+        file.write_bytes(b"png")
+        compat.upload_file(run, "media/lost.png")
+        wandb.log({"image": wandb.Image(np.zeros((2, 2, 3), np.uint8))}, step=2)
+    wandb.finish()
+    held = server.run
+    assert [point for point in points(held.rows) if point[0] == "loss"] == losses(range(3))
+    assert (held.fields["displayName"], held.fields["tags"], held.config) == ("n", ["t"], {"a": 1})
+    assert {"media/lost.png", held.rows[2]["image"]["path"]} <= held.files.keys()
+    assert said() == []
+
+
+@pytest.mark.parametrize("name", WITHOUT_SUBSTITUTE)
+def test_without_any_other_part_the_event_files_are_whole(name, logs, server, monkeypatch, said):
+    hide(monkeypatch, [name])
+    wandb.init()
+    with SummaryWriter(logs) as writer:
+        train(writer, range(3))
+        wandb.log({"theirs": 1})
+    wandb.finish()
+    (line,) = said()
+    assert f"wandb {wandb.__version__} has no " in line
+    assert f"_gone, which tbshim {VERSION} uses" in line
+    assert scalars(logs) == losses(range(3))
+    assert points(server.run.rows) == [("theirs", None, 1)]
+
+
+def test_a_part_that_a_run_of_our_own_lacks(logs, server, monkeypatch, said):
+    with monkeypatch.context() as patch:
+        hide(patch, ["SUMMARY_CALLBACK"])
+        with SummaryWriter(logs) as writer:
+            train(writer, range(3))
+        assert len(said("summary._update_callback_gone, which tbshim")) == 1
+        assert said()[-1].endswith(f"tbshim sync {logs}")
+        assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(3)))
+
+
+def test_a_name_that_is_really_gone(program, server, sync):
+    source = """
+        import wandb.sdk.wandb_init
+        del wandb.sdk.wandb_init._set_global_run
+        train(SummaryWriter("logs"), range(3))
+    """
+    done = program(source).ends()
+    assert len(done.said()) == len(done.said("has no wandb.sdk.wandb_init._set_global_run")) == 1
+    sync("logs").ends()
+    assert scalars("logs") == points(server.run.rows) == losses(range(3))
+
+
+def test_a_wandb_that_cannot_be_imported(program):
+    source = "sys.modules['wandb'] = None; train(SummaryWriter('logs'), range(3))"
+    assert len(program(source).ends().said("only event files are written")) == 1
+    assert scalars("logs") == losses(range(3))
+
+
+def with_fragment(content, kind, data):
+    return content + struct.pack("<IHB", zlib.crc32(bytes([kind]) + data), len(data), kind) + data
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda content: content[:6] + b"\x01" + content[7:],
+        lambda content: with_fragment(content, 9, b"x"),
+        lambda content: with_fragment(content, 1, b"\xfa\x7f\x00"),
+        lambda content: with_fragment(content, 1, b"\xff"),
+    ],
+    ids=["header", "fragment", "record", "encoding"],
+)
+def test_an_offline_file_of_a_newer_wandb_is_left_to_the_server(change, logs, server, said):
+    def train_offline(steps):
+        with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:
+            train(writer, steps)
+        (run,) = json.loads((logs / "tbshim.json").read_text())["runs"]
+        return logs / run["offline_file"]
+
+    first = train_offline(range(5))
+    assert offline.next_step(first) == 5
+    first.write_bytes(change(first.read_bytes()))
+    registry = json.loads((logs / "tbshim.json").read_text())
+    registry["runs"][0]["safe_step"] = 0  # as after a kill
+    (logs / "tbshim.json").write_text(json.dumps(registry))
+    second = train_offline(range(5, 8))
+    written = [record for record in offline.read_records(second) if record.HasField("history")]
+    assert [record.history.step.num for record in written] == [5, 6, 7]
+    assert (sync_here(logs), points(server.run.rows), said()) == (0, losses(range(8)), [])

@@ -1,0 +1,29 @@
+import os
+import sys
+
+import pytest
+from in_memory import MemoryWandb
+
+from tbshim._upload import uploader
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("WANDB_", "TBSHIM_", "SLURM_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(uploader, "_FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # most of a short test's time
+    yield
+    assert not {"torch", "wandb"} & sys.modules.keys()
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return tmp_path / "logs"
+
+
+@pytest.fixture
+def wandb():
+    return MemoryWandb()

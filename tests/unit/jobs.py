@@ -1,0 +1,175 @@
+"""Writers, uploaders and commands, built from tbshim's own parts without torch or wandb."""
+
+import secrets
+import time
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
+
+from tbshim._base.config import WandBConfig
+from tbshim._base.records import CallKind, Calls, JournalRecord
+from tbshim._base.reporter import Reporter
+from tbshim._base.worker import Flag
+from tbshim._commands.status import statuses_in
+from tbshim._commands.survey import Selection, open_root, survey
+from tbshim._commands.sync import Sync, SyncRequest
+from tbshim._folder.appender import Appender
+from tbshim._folder.discovery import event_files_of
+from tbshim._folder.encoder import file_header
+from tbshim._folder.framing import frame
+from tbshim._folder.locations import open_folder
+from tbshim._trainer.recorder import Opening, Recorder
+from tbshim._upload.acquire import lease_for_writer
+from tbshim._upload.run_streams import RunStreams
+from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
+
+
+class Lines(Reporter):
+    """Keeps the warnings."""
+
+    def __init__(self):
+        super().__init__()
+        self.lines = []
+
+    def say(self, message):
+        self.lines.append(message)
+
+    def said(self, text=""):
+        return [line for line in self.lines if text in line]
+
+
+class Job:
+    """A training process with one writer. Given `wandb`, it also has a live uploader."""
+
+    def __init__(self, logs, wandb=None, policy=None, config=None, **settings):
+        self.folder, self.reporter, writer_id = open_folder(logs), Lines(), secrets.token_hex(4)
+        mode = "online" if wandb else "disabled"
+        settings |= {"mode": mode, "process": writer_id, "default_name": logs.name}
+        self._appender = Appender(self.folder, writer_id, "", 120, self.reporter)
+        opening = Opening(settings, config or {})
+        self._recorder = Recorder(writer_id, opening, self._appender, lambda _: None, self.reporter)
+        self._record(CallKind.NEW_FILE, "", None, 0)
+        self.cache = self._recorder.open_stream()
+        self.signals, self.uploader = StopSignals(), None
+        if wandb:
+            self._start_uploader(wandb, policy or UploadPolicy(idle_seconds=3600))
+
+    def _start_uploader(self, wandb, policy):
+        settings, reporter = self.cache.spec.settings, self.reporter
+        self._lease = lease_for_writer(self.folder, self.cache.stream, settings, Flag(), reporter)
+        streams = RunStreams(self.folder, self._lease.record, reporter, reporter.say)
+        self.client = wandb.client()
+        self.uploader = Uploader(self._lease, streams, self.client, policy, self.signals, reporter)
+        self.uploader.add_stream(self.folder.path, self.cache)
+        streams.find(event_files_of(self.folder.path))
+
+    @property
+    def run_id(self):
+        return self.uploader.record.id
+
+    def scalar(self, tag, value, step, subfolder=""):
+        self._record(CallKind.SCALAR, tag, value, step, subfolder)
+
+    def train(self, steps):
+        for step in steps:
+            self.scalar("loss", step / 4, step)
+        return self
+
+    def text(self, tag, text, step):
+        event = Event(summary=text_pb(tag, text), wall_time=time.time())
+        self._record(CallKind.EVENT, tag, event, step)
+
+    def journal(self, topic, **data):
+        self._record(CallKind.RECORD, topic, JournalRecord(topic, data), 0)
+
+    def wandb_log(self, values, step=None, commit=None):
+        self.journal("log", values=values, step=step, commit=commit)
+
+    def flush(self):
+        self._recorder.publish()
+        self._appender.flush(done := Flag())
+        assert done.wait(30)
+        return self
+
+    def sync_once(self):
+        self.flush().uploader.sync_once()
+        return self
+
+    def drain(self):
+        self.flush().uploader.drain()
+        return self
+
+    def close(self, exit_code=0):
+        self.journal("end", exit_code=exit_code, time=time.time())
+        self.flush()
+        if self.uploader:
+            self.signals.shutdown.set()
+            try:
+                self.uploader.finish()
+            finally:
+                self._lease.release()
+        return self
+
+    def kill(self):
+        """What is in the folder and on the server stays. The leases go, as if they had expired."""
+        self.flush()._appender._journal.lease.release()
+        if self.uploader:
+            self._lease.release()
+        return self
+
+    def _record(self, kind, tag, value, step, subfolder=""):
+        calls = Calls(kind, subfolder, [tag], [value], [step], [time.time()])
+        self._recorder.record(calls, to_wandb=True, media_bytes=0)
+
+
+def losses(steps):
+    """What `Job.train` logs."""
+    return [("loss", step, step / 4) for step in steps]
+
+
+def scalar_event(tag, value, step, walltime=None):
+    summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+    return Event(summary=summary, step=step, wall_time=walltime or time.time())
+
+
+def write_bare_file(folder, events, name="a"):
+    """As another library's writer would. `events` may be steps, for a loss at each."""
+    folder.mkdir(parents=True, exist_ok=True)
+    events = [e if isinstance(e, Event) else scalar_event("loss", e / 4, e) for e in events]
+    path = folder / f"events.out.tfevents.{name}"
+    with path.open("ab") as file:
+        file.write(b"" if file.tell() else file_header())
+        file.writelines(frame(event.SerializeToString()) for event in events)
+    return path
+
+
+class SyncCommand(Sync):
+    """`tbshim sync`, less its printing. `settings` are its flags."""
+
+    def __init__(self, logs, wandb, follows=False, verifies=False, **settings):
+        self.reporter = Lines()
+        given = {k: settings[k] for k in settings.keys() & {"group", "tags", "exclude", "rename"}}
+        root, config = open_root(str(logs)), WandBConfig(**settings)
+        request = SyncRequest(root, Selection(), config, given, follows, verifies)
+        super().__init__(request, wandb, self.reporter)
+
+    def __call__(self, on_progress=lambda file_bytes: None):
+        self.outcomes = self.run(self.find_folders(), on_progress)
+        self.has_failed = any(outcome.has_failed for outcome in self.outcomes)
+        return self
+
+
+def sync(logs, wandb, fails=False, **settings):
+    command = SyncCommand(logs, wandb, **settings)()
+    assert command.has_failed == fails, command.reporter.lines
+    return command
+
+
+def status(logs, server=None):
+    """Each run's state, points and missing points. With a server, it is `--verify`."""
+    problems = []
+    folders = survey(open_root(str(logs)), with_live_streams=True)
+    found = [run for folder in folders for run in statuses_in(folder, server, problems.append)]
+    assert not problems
+    return [(run.state, run.points, run.missing) for run in found]

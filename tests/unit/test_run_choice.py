@@ -1,0 +1,76 @@
+"""Which run a stream gets, and how the folder remembers it."""
+
+import json
+import shutil
+
+import pytest
+from jobs import Job, losses, status, sync
+
+from tbshim._upload.client import RunDeleted
+from tbshim._upload.run_record import RunRecord
+
+
+def train(logs, wandb, steps, **settings):
+    return Job(logs, wandb, **settings).train(steps).close().run_id
+
+
+@pytest.mark.parametrize("change", [{"run_id": "mine"}, {"resume": "never"}, {"project": "other"}])
+def test_what_starts_a_new_run_which_later_restarts_continue(change, logs, wandb):
+    first = train(logs, wandb, range(3), project="p")
+    second = train(logs, wandb, range(3, 6), **{"project": "p", **change})
+    assert train(logs, wandb, range(6, 9)) == second == change.get("run_id", second)
+    assert wandb.runs[first].points() == losses(range(3))
+    assert wandb.runs[second].points() == losses(range(3, 9))
+
+
+def test_a_project_in_other_letters_is_the_same(logs, wandb):
+    assert train(logs, wandb, [1], project="gpt") == train(logs, wandb, [2], project="GPT")
+
+
+def test_a_deleted_run_is_replaced_unless_the_user_named_it(logs, wandb):
+    wandb.deleted.add(first := train(logs, wandb, range(3)))
+    with pytest.raises(RunDeleted):
+        train(logs, wandb, [], run_id=first)
+    second = train(logs, wandb, range(3, 6))
+    assert train(logs, wandb, range(6, 9)) == second != first
+    assert wandb.runs[second].points() == losses(range(3, 9))
+
+
+@pytest.mark.parametrize("run_id", [None, "named"])
+def test_a_copy_gets_its_own_run_and_a_moved_folder_keeps_its(run_id, logs, tmp_path, wandb):
+    named = {"run_id": run_id} if run_id else {}
+    first = train(logs, wandb, range(5), **named)
+    copy = shutil.copytree(logs, tmp_path / "copy")
+    assert status(copy) == [("never sent", 5, 5)]
+    job = Job(copy, wandb, **named).train(range(100, 105)).close()
+    assert len(job.reporter.said("is a copy")) == 1
+    moved = logs.rename(tmp_path / "moved")
+    assert train(moved, wandb, range(5, 10), **named) == first
+    assert train(copy, wandb, [105], **named) == job.run_id != first
+    sync(tmp_path, wandb)
+    assert wandb.runs.pop(first).points() == losses(range(10))
+    assert wandb.run.points() == losses([*range(5), *range(100, 106)])
+
+
+@pytest.mark.parametrize("content", ["", '{"version": 1, "ru', "[]", '{"runs": [{}]}'])
+def test_an_unreadable_registry_is_named_and_kept(content, logs, wandb):
+    logs.mkdir()
+    (logs / "tbshim.json").write_text(content)
+    job = Job(logs, wandb).train(range(3)).close()
+    assert train(logs, wandb, range(3, 6)) == job.run_id
+    assert len(job.reporter.said(f"cannot read {logs / 'tbshim.json'}")) == 1
+    assert (logs / "tbshim.json.unreadable").read_text() == content
+
+
+def test_every_stored_field_is_read_and_written_under_its_name():
+    stored = json.loads("""{
+        "id": "i", "seat": "rank3", "project": "p", "entity": "e", "name": "n", "url": "u",
+        "owners": ["a"], "retired": ["b"], "labels": {"name": "l"}, "given": {"group": "g"},
+        "added_axes": [{"x": "y"}], "alerted": {"a": 3}, "axes": {"m": "s"}, "exclude": ["q"],
+        "rename": {"o": "w"}, "exit_code": 7, "safe_step": 11, "on_server": 5, "was_offline": true,
+        "offline_file": "f", "unconfirmed_files": "d", "fingerprint": "h", "branched": ["r"],
+        "is_shared": true, "part_of": "z", "copied_from": ["c"]}""")
+    record = RunRecord.from_stored(stored)
+    assert record.to_stored().items() >= stored.items()
+    assert (record.key, record.wandb_id, record.streams.active) == ("rank3", "z", ["a"])
+    assert (record.upload.steps_in_run, record.upload.steps_on_server) == (11, 5)

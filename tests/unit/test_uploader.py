@@ -1,0 +1,145 @@
+"""The uploader of a live writer: what it sends when, and what it does after a fault."""
+
+import logging
+
+import pytest
+from jobs import Job, losses, status, sync
+
+from tbshim._upload.client import ServerUnreachable, UploadStopped
+from tbshim._upload.uploader import UploadPolicy
+
+
+def test_a_row_is_sent_once_its_tag_has_moved_on(logs, wandb):
+    job = Job(logs, wandb).train(range(3)).sync_once()
+    assert [row["_step"] for row in job.client.in_flight] == [0, 1]
+    job.close()
+    assert (wandb.run.points(), wandb.run.exit_code) == (losses(range(3)), 0)
+
+
+@pytest.mark.parametrize(("step", "rows"), [(None, 1), (7, 0)])
+def test_an_idle_row_is_sent_unless_the_program_holds_it(step, rows, logs, wandb):
+    job = Job(logs, wandb, UploadPolicy(idle_seconds=0)).train([7])
+    job.wandb_log({"theirs": 1}, step)
+    assert len(job.sync_once().client.in_flight) == rows
+    job.kill()
+
+
+@pytest.mark.parametrize("arrived", [0, 4, 9])
+@pytest.mark.parametrize("repair", ["restart", "sync"])
+def test_a_killed_job_gets_only_the_rows_that_never_arrived(repair, arrived, logs, wandb):
+    job = Job(logs, wandb).train(range(10)).sync_once()
+    job.client.upload(arrived)
+    job.kill()
+    assert status(logs) == [("killed", 10, 10)]
+    assert status(logs, wandb) == [("killed", 10, 10 - arrived)]
+    if repair == "sync":
+        assert sync(logs, wandb).outcomes[0].sent == 10 - arrived
+    else:
+        assert Job(logs, wandb).close().uploader.progress().sent.total() == 10 - arrived
+    assert wandb.run.points() == losses(range(10))
+    assert [row["_step"] for row in wandb.run.rows] == list(range(10))
+    assert wandb.run.exit_code == int(repair == "sync")
+
+
+@pytest.mark.parametrize("method", ["connect", "log", "check", "finish"])
+def test_a_fault_costs_a_line_and_no_point(method, logs, wandb):
+    job = Job(logs, wandb).train(range(5))
+    wandb.faults = [(method, ConnectionError("gone"))] * 2
+    job.sync_once().train(range(5, 10)).close()
+    assert (wandb.run.points(), wandb.faults) == (losses(range(10)), [])
+    assert job.reporter.said() == [
+        "W&B is interrupted; retrying in the background: ConnectionError: gone"
+    ]
+
+
+def test_while_training_runs_every_error_is_retried(logs, wandb):
+    wandb.faults = [("connect", RuntimeError())] * 50
+    Job(logs, wandb).train(range(3)).sync_once().close()
+    assert wandb.run.points() == losses(range(3))
+
+
+@pytest.mark.parametrize(
+    ("error", "waits", "attempts"),
+    [(RuntimeError(), True, 4), (ServerUnreachable(), False, 1), (UploadStopped(), True, 1)],
+)
+def test_at_shutdown_an_error_is_retried_a_few_times_at_most(error, waits, attempts, logs, wandb):
+    wandb.faults = [("connect", error)] * 50
+    with pytest.raises(UploadStopped):
+        Job(logs, wandb, UploadPolicy(1, wait_out_outages=waits)).train(range(3)).close()
+    assert 50 - len(wandb.faults) == attempts
+
+
+@pytest.mark.parametrize("has_deadline_passed", [False, True])
+def test_at_shutdown_an_outage_is_waited_out_until_the_deadline(has_deadline_passed, logs, wandb):
+    wandb.faults = [("connect", ServerUnreachable())] * 50
+    job = Job(logs, wandb).train(range(3))
+    if has_deadline_passed:
+        job.signals.deadline_passed.set()
+        with pytest.raises(UploadStopped):
+            job.close()
+    else:
+        job.close()
+    assert len(wandb.faults) == 49 * has_deadline_passed
+
+
+def test_what_has_left_the_cache_is_read_from_the_folder(logs, wandb, monkeypatch):
+    monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_POINTS", 200)
+    job = Job(logs, wandb)
+    for start in range(0, 300, 10):
+        job.train(range(start, start + 10)).flush()
+    assert 0 not in job.cache
+    job.close()
+    assert (wandb.run.points(), job.reporter.said()) == (losses(range(300)), [])
+
+
+def test_a_summary_value_stands_until_its_name_gets_a_later_point(logs, wandb):
+    job = Job(logs, wandb)
+    job.scalar("earlier", 1.0, 1)
+    job.journal("summary", values={"earlier": 5, "later": 5}, by_program=True)
+    job.scalar("later", 2.0, 1)
+    job.close()
+    for _ in range(2):
+        assert wandb.run.summary == {"earlier": 5, "later": 2}
+        Job(logs, wandb).close()
+
+
+def test_an_alert_is_sent_once(logs, wandb):
+    job = Job(logs, wandb)
+    job.journal("alert", title="t", text="x", level="WARN")
+    job.sync_once().kill()
+    Job(logs, wandb).close()
+    assert wandb.run.alerts == [("t", "x", "WARN")]
+
+
+def test_every_axis_is_defined_again_at_a_restart(logs, wandb):
+    job = Job(logs, wandb, axes={"m": "micro"})
+    job.scalar("a", 1.0, 1), job.scalar("m", 1.0, 5)
+    job.close()
+    Job(logs, wandb).train([2]).close()
+    assert wandb.run.axes == {"a": "global_step", "m": "micro", "loss": "global_step"}
+
+
+def test_texts_before_the_first_scalar_are_the_config(logs, wandb):
+    job = Job(logs, config={"given": 1.5})
+    job.text("lr", "0.1", 0), job.text("given", "1", 0)
+    job.train([1]).text("sample", "é", 1)
+    job.close(), sync(logs, wandb)
+    assert wandb.run.config == {"lr": 0.1, "given": 1.5}
+    assert wandb.run.points() == [*losses([1]), ("sample", 1, "é")]
+
+
+@pytest.mark.parametrize("where", ["logger", "variable"])
+def test_decisions_are_logged_at_debug_level(where, logs, wandb, caplog, capfd, monkeypatch):
+    Job(logs, wandb).train(range(3)).close()
+    assert (caplog.text, capfd.readouterr().err) == ("", "")
+    if where == "logger":
+        caplog.set_level(logging.DEBUG, "tbshim")
+    else:
+        monkeypatch.setenv("TBSHIM_DEBUG", " On")
+    wandb.faults = [("connect", ConnectionError("gone"))]
+    job = Job(logs, wandb).train([3]).close()
+    job.reporter.wait_for_lines()
+    text = caplog.text if where == "logger" else capfd.readouterr().err
+    assert f"goes to run {job.run_id}: a stream continues the folder's last run" in text
+    for decision in ("attempt 1 failed", "resumes at _step 3", "ends: exit_code=0"):
+        assert decision in text
