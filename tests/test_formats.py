@@ -17,12 +17,15 @@ WRITTEN = sorted(
 )
 
 
-def restore(case, logs, server):
-    source = REPOSITORY / "tests" / "format1" / case
+NAMES = {1: "format one", 2: "format two"}
+
+
+def restore(version, case, logs, server):
+    source = REPOSITORY / "tests" / f"format{version}" / case
     shutil.copytree(source / "logs", logs)
     if case.startswith("online"):
         held = json.loads((source / "server.json").read_text())
-        run = server.runs["v1"] = StoredRun("old", {"displayName": "format one"})
+        run = server.runs[f"v{version}"] = StoredRun("old", {"displayName": NAMES[version]})
         run.streams["wandb-history.jsonl"] = held["history"]
         run.streams["wandb-summary.json"] = held["summary"]
         run.raw_config = {name: {"value": value} for name, value in held["config"].items()}
@@ -31,8 +34,9 @@ def restore(case, logs, server):
 @pytest.mark.parametrize("way", ["restart", "sync"])
 @pytest.mark.parametrize("ending", ["finished", "killed"])
 @pytest.mark.parametrize("mode", ["online", "offline"])
-def test_a_format_1_folder_continues_its_run(mode, ending, way, logs, server, sync):
-    restore(f"{mode}-{ending}", logs, server)
+@pytest.mark.parametrize("version", NAMES)
+def test_an_old_folder_continues_its_run(version, mode, ending, way, logs, server, sync):
+    restore(version, f"{mode}-{ending}", logs, server)
     expected = WRITTEN
     if way == "restart":
         with SummaryWriter(logs, config=WandBConfig(mode=mode)) as writer:
@@ -42,19 +46,19 @@ def test_a_format_1_folder_continues_its_run(mode, ending, way, logs, server, sy
         sync(logs, "--mode", mode).ends()
     if mode == "offline":
         assert sorted(points(offline_run(logs).rows)) == expected
-        assert offline_run(logs).ids == {"v1"}
+        assert offline_run(logs).ids == {f"v{version}"}
     sync(logs).ends()
 
-    run = server.runs["v1"]
+    run = server.runs[f"v{version}"]
     assert sorted(points(run.rows)) == sorted(points(run.rows, "_step")) == expected
-    assert (len(server.runs), run.project, run.fields["displayName"]) == (1, "old", "format one")
+    assert (len(server.runs), run.project, run.fields["displayName"]) == (1, "old", NAMES[version])
     assert (run.config, run.exit_code) == ({"lr": 0.1}, int((ending, way) == ("killed", "sync")))
     assert run.axes == {name.replace(".", "\\."): "global_step" for name, _, _ in expected}
     assert json.loads((logs / "tbshim.json").read_text())["version"] == 2
 
 
 def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server, sync):
-    restore("online-killed", logs, server)
+    restore(1, "online-killed", logs, server)
     sync(logs, "--megatron-axes").ends()
     held = [p for p in points(server.run.rows, "samples") if p[0] == "loss vs samples"]
     assert held == [("loss vs samples", 8 * step, step / 4) for step in range(20)]
