@@ -24,7 +24,7 @@ LIVE_WRITER = (
     "a live writer is feeding its run; wait for it to end, or start"
     " the job with WANDB_MODE=disabled to let --follow feed W&B"
 )
-# Two looks at the folder. Other writers flush whole steps, so little is gained by waiting longer.
+# More than two of `--follow`'s polls. Other writers flush whole steps, so longer would gain little.
 _IDLE_SECONDS = 5
 
 
@@ -203,7 +203,7 @@ class RunUpload:
         """Return whether the run still has the rows that it had when it was last finished."""
         if self._access.is_offline():
             return True
-        if record.has_unseen_part:
+        if record.needs_offline_check:
             return False
         try:
             next_step = self._access.server.next_step(record.path)

@@ -24,8 +24,6 @@ from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.value_match import count_unsent, match_points
 
-_JSON_FIELDS = ("folder", "id", "url", "state", "points", "missing")
-
 
 @dataclass
 class RunStatus:
@@ -38,7 +36,7 @@ class RunStatus:
     points: int
     missing: int
     is_on_server: bool
-    needs_verify: bool = False  # the ledger takes missing points for sent
+    needs_verify: bool = False  # the ledger says that points were sent which the server lacks
 
 
 def main(options: Namespace, config: WandBConfig) -> int:
@@ -62,8 +60,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
             except (*FOLDER_ERRORS, RunUnreadable) as error:
                 problems.append(f"{folder.folder}: {error}")
     if options.json:
-        runs = [{name: getattr(status, name) for name in _JSON_FIELDS} for status in statuses]
-        print(json.dumps({"runs": runs}))
+        _print_json(statuses)
     elif statuses:
         _print_table(statuses, options.logdir)
     if not folders:
@@ -158,6 +155,12 @@ def _state(streams: RunStreams, registry: Registry, is_on_server: bool) -> str:
     if exit_code:
         return "failed"
     return "finished"
+
+
+def _print_json(statuses: list[RunStatus]) -> None:
+    fields = ("folder", "id", "url", "state", "points", "missing")
+    runs = [{name: getattr(status, name) for name in fields} for status in statuses]
+    print(json.dumps({"runs": runs}))
 
 
 def _print_table(statuses: list[RunStatus], logdir: str) -> None:

@@ -19,7 +19,7 @@ from tbshim._upload.client import UploadStopped
 from tbshim._upload.registry import Registry, UnreadableRegistry
 from tbshim._upload.run_choice import assign_new_streams, assign_stream
 from tbshim._upload.run_record import (
-    COPY_KEY,
+    OTHER_PROJECT_KEY,
     RunAddress,
     RunRecord,
     assigned_streams,
@@ -101,16 +101,16 @@ class RunFolder:
         assigned = assigned_streams(runs)
         without_journal = self._streams_without_journal(assigned)
         matching = [run for run in reversed(runs) if run.address.is_in(project, entity)]
-        chosen = [run for run in matching if run.key != COPY_KEY] or matching[:1]
+        chosen = [run for run in matching if run.key != OTHER_PROJECT_KEY] or matching[:1]
         if not chosen and (runs or without_journal):
             run = RunRecord(new_run_id(), address=RunAddress(project, entity))
             if runs:
-                run.key = COPY_KEY
+                run.key = OTHER_PROJECT_KEY
             runs.append(run)
             chosen = [run]
         chosen.sort(key=lambda run: not run.is_main)
         if chosen:
-            if chosen[0].key == COPY_KEY:
+            if chosen[0].key == OTHER_PROJECT_KEY:
                 chosen[0].streams.add(assigned)
             chosen[0].streams.add(without_journal)
         return [run for run in chosen if run.streams.active]

@@ -114,6 +114,7 @@ def _replace_deleted_run(lease: RunLease, streams: RunStreams, new_id: str) -> N
     record = lease.record
     if live := [name for name, stream in streams.journals().items() if stream.cache]:
         record.streams.retire_all_but(live)
+    record.address.part_of = None
     record.upload.steps_in_run = 0
     record.upload.alerted = {}
     lease.change_id(new_id)
@@ -129,7 +130,7 @@ def _note_started(lease: RunLease, info: RunInfo, labels: dict[str, Any]) -> Non
     upload.fingerprint = None
     if info.offline_file:
         upload.offline_file = os.path.relpath(info.offline_file, lease.registry.folder.path)
-        upload.has_unchecked_offline_part = True
+        upload.was_offline = True
     else:
         address.url = info.url
         upload.offline_file = None

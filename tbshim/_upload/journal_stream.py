@@ -109,7 +109,7 @@ class _JournalCursor:
                 yield batch
                 continue
             yield from self._from_disk()
-            if self._position == position:  # both queues were full, and it was dropped
+            if self._position == position:  # it was dropped: the cache and the disk were full
                 self._position = cache.next_start(position)
 
     def _from_disk(self) -> Iterator[Batch]:
@@ -150,7 +150,7 @@ class _JournalCursor:
         place = line.record.data
         path = self._stream.path.parent / place["file"]
         subfolder = os.path.dirname(place["file"])
-        # W&B gets some values from the journal: exact integers, redacted texts, or None for none.
+        # The journal has exact integers and redacted texts. None means that a point is left out.
         instead = {(index, tag): value for index, tag, value in place.get("instead", ())}
         events = read_events(path, place["start"], place["end"], self._stream.on_problem)
         for index, stored in enumerate(events):

@@ -43,11 +43,11 @@ def resume(
         prefix = lease.ledger.read(streams.current_pass, next_step)
         lease.ledger.truncate(prefix)
         sent = prefix.sent
-        if record.has_unseen_part:  # the next uploader is to look again
+        if record.needs_offline_check:  # the next uploader is to look again
             return ResumePoint(sent, next_step)
     if record.upload.offline_file is None and not record.address.is_shared:
         record.upload.steps_on_server = next_step
-        record.upload.has_unchecked_offline_part = False
+        record.upload.was_offline = False
         lease.save()
     return ResumePoint(sent, next_step)
 
@@ -65,7 +65,7 @@ def _first_step_in_doubt(lease: RunLease, next_step: int, verify: bool) -> int:
     upload = lease.record.upload
     if verify:
         return 0
-    if upload.has_unchecked_offline_part and upload.offline_file is None:
+    if upload.was_offline and upload.offline_file is None:
         # `wandb sync` may have uploaded the offline part, and left a hole before it.
         return min(upload.steps_on_server, next_step)
     return next_step
@@ -80,7 +80,7 @@ def _mend_ledger(
 ) -> SentRanges:
     """Truncate the ledger at the first row in doubt, and add what the run's later rows hold.
 
-    The run has such rows if the ledger or a journal has lost its end, too. Raises RunUnreadable,
+    The run is also ahead of the ledger if a crash has cut that or a journal short. Raises RunUnreadable,
     and then leaves the ledger as it was.
     """
     next_step = lease.record.upload.steps_in_run

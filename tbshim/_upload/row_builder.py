@@ -95,7 +95,9 @@ class RowBuilder:
             if series is None:
                 continue
             name, axis = series
-            was_sent = passes and any(end - 1 in ranges and then[tag] for then, ranges in passes)
+            was_sent = passes and any(
+                end - 1 in ranges and mapping_of_pass[tag] for mapping_of_pass, ranges in passes
+            )
             if was_sent:
                 if axis == STEP_AXIS:  # a later point on another axis still belongs to this step
                     rows.step = step
@@ -134,12 +136,17 @@ class RowBuilder:
             row.overwritten[name] = self._pending.summary.pop(name).record
 
     def _add_record(self, batch: Batch, record: JournalRecord, unassigned: Span) -> None:
+        """Handle one journal record.
+
+        After each reconnection, records come again that have been sent. A topic that makes points
+        belongs below the test for that. One above it must be harmless to repeat.
+        """
         record_id = RecordId(batch.stream, batch.start)
         if record.topic == "summary":
             self._add_summary(record_id, record.data)
         elif record.topic == "alert":
             self._pending.alerts.append(Alert(record_id, **record.data))
-        elif record.topic == "send":
+        elif record.topic == "send":  # `flush_all()`, or the end of the stream
             self._pending.rows.close_all()
         elif self._sent.has(batch.stream, batch.start):
             return
@@ -165,8 +172,8 @@ class RowBuilder:
                 self._pending.new_summary_names.add(name)
 
     def _add_table(self, data: dict[str, Any], unassigned: Span) -> None:
+        self._note_tags([data["tag"]])
         if series := self.mapping[data["tag"]]:
-            self._note_tags([data["tag"]])
             table = Media("table", (data["cells"], data["labels"], data["header"]), 0)
             row = self._pending.rows.add({series.name: table}, data["step"], data["walltime"])
             self._assign(row, series.name, unassigned, unassigned.end)
@@ -177,8 +184,8 @@ class RowBuilder:
         if not values:
             return
         rows = self._pending.rows
-        self._pending.waits_for_next_step |= data["holds"]
-        if data["joins"]:
+        self._pending.waits_for_next_step |= data["holds"]  # it had a step, and did not commit
+        if data["joins"]:  # it had no step
             rows.step = data["step"]
             row = rows.join(values, data["walltime"], is_stepless=True)
         else:

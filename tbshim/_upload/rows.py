@@ -54,7 +54,8 @@ class RowGrouper:
         self._complete: list[Row] = []
         self._next_row: Row | None = None  # values without a step that wait for the next one
         self._latest_step_of: dict[str, int] = {}  # by name
-        self._highest_left: int | None = None  # the highest open step that a name has moved on from
+        # The highest open step that some name has moved on from. The rows up to it are complete.
+        self._complete_through: int | None = None
         self._last_joined: int | None = None  # the step that values without one last went to
         self._highest_closed = -1
 
@@ -109,8 +110,8 @@ class RowGrouper:
 
     def take_complete(self) -> list[Row]:
         """Remove and return the rows that are complete, in the order in which to send them."""
-        if self._highest_left is not None:
-            self._close_through(self._highest_left)
+        if self._complete_through is not None:
+            self._close_through(self._complete_through)
         if len(self._open) > _MAX_OPEN_ROWS:
             self._close_through(sorted(self._open)[-_MAX_OPEN_ROWS - 1])
         complete = self._complete
@@ -122,10 +123,11 @@ class RowGrouper:
         if previous > step:  # training has gone back, and the later values must leave first
             self._close_through(previous)
             return
-        if self._highest_left is None or previous > self._highest_left:
-            self._highest_left = previous
+        if self._complete_through is None or previous > self._complete_through:
+            self._complete_through = previous
         if previous <= self._highest_closed < step:
-            # The earlier row is late, but must not be sent after this name's next value.
+            # Sending the late row last would swap this name's two values. So no row is to count
+            # as late, and they leave in the order of their steps.
             self._highest_closed = -_FAR_STEP
 
     def _merge_if_possible(self, waiting: Row, row: Row) -> None:
@@ -143,11 +145,15 @@ class RowGrouper:
             self._complete.append(self._open.pop(step))
             if self._highest_closed < step < _FAR_STEP:
                 self._highest_closed = step
-        if self._highest_left is not None and self._highest_left <= last_step:
-            self._highest_left = None
+        if self._complete_through is not None and self._complete_through <= last_step:
+            self._complete_through = None
 
     def _send_order(self, step: int) -> tuple[bool, int]:
-        """A late row goes last, so that it does not take the `_step` of a punctual one."""
+        """Return the key by which rows are sorted for sending.
+
+        A row is late if a row of its step or a higher one has been closed, or if its step is too
+        large for a `_step`. It goes last, or it would take the `_step` that another row should get.
+        """
         is_late = not self._highest_closed < step < _FAR_STEP
         return is_late, step
 
@@ -157,6 +163,7 @@ class RowGrouper:
         return row.stepless_names.isdisjoint(stepless) and not _clash(row.values, values)
 
     def _is_sent_before_last_joined(self, row: Row) -> bool:
+        """If it is, values that joined it would overtake those that joined a row earlier."""
         last = self._last_joined
         if last is None or last not in self._open:
             return False

@@ -11,7 +11,7 @@ from typing import Any
 from tbshim._upload.client import RunPath
 
 MAIN_KEY = "main"
-COPY_KEY = "copy"  # a run in another project, which takes every stream of the folder
+OTHER_PROJECT_KEY = "copy"  # of a run that a sync made there from all of the folder's streams
 
 
 @dataclass
@@ -23,7 +23,8 @@ class RunAddress:
     name: str | None = None
     url: str | None = None  # None until the run has been online
     is_shared: bool = False  # wandb's `mode="shared"`
-    # The run's id in W&B, if another process uploads to it too and has a record under that id.
+    # The id in W&B, if this record has a local one such as `abc-2` because another uploader holds
+    # `abc` and both write to the same run.
     part_of: str | None = None
 
     def is_in(self, project: str | None, entity: str | None) -> bool:
@@ -84,13 +85,13 @@ class WithoutJournal:
 
 
 @dataclass
-class UploadState:
+class UploadHistory:
     """What is known to have been sent, besides what the ledger says."""
 
     steps_in_run: int = 0  # every row below this `_step` is in the run, be it online or offline
     steps_on_server: int = 0  # and every row below this one is on the server
     offline_file: str | None = None  # wandb's file, if the run was last written offline
-    has_unchecked_offline_part: bool = False  # it has yet to be compared with the server
+    was_offline: bool = False  # at some time since it was last compared with the server
     media_folder: str | None = None  # wandb's folder with files that may not have been uploaded
     fingerprint: str | None = None  # of the streams, when the run was last finished whole
     labels: dict[str, Any] = field(default_factory=dict)  # as last sent
@@ -102,12 +103,13 @@ class RunRecord:
     """One run of a log folder. Paths in it are relative to the folder of `tbshim.json`."""
 
     id: str
-    key: str = MAIN_KEY  # a restart continues the last run that has its key
+    # A restart continues the last run with its key. Stored as `seat`, and in journals as `slot`.
+    key: str = MAIN_KEY
     address: RunAddress = field(default_factory=RunAddress)
     streams: StreamList = field(default_factory=StreamList)
     sync_flags: SyncFlags = field(default_factory=SyncFlags)
     without_journal: WithoutJournal = field(default_factory=WithoutJournal)
-    upload: UploadState = field(default_factory=UploadState)
+    upload: UploadHistory = field(default_factory=UploadHistory)
     copied_from: list[str] = field(default_factory=list)  # the runs of the original folders
 
     @property
@@ -123,11 +125,14 @@ class RunRecord:
         return RunPath(self.address.entity, self.address.project, self.wandb_id)
 
     @property
-    def has_unseen_part(self) -> bool:
-        """Whether an offline part has yet to be compared with the server. A shared run's can't."""
+    def needs_offline_check(self) -> bool:
+        """Whether an offline part has yet to be compared with the server.
+
+        A shared run cannot be read back, so for it this is true only while it is offline.
+        """
         if self.upload.offline_file:
             return True
-        return self.upload.has_unchecked_offline_part and not self.address.is_shared
+        return self.upload.was_offline and not self.address.is_shared
 
     def unconfirmed_media(self, folder: Path) -> dict[str, Path]:
         """Return the files that may not have been uploaded, newest first, by name in the run."""
@@ -143,7 +148,7 @@ class RunRecord:
         run = copy.deepcopy(self)
         run.id = hashlib.sha256(os.fsencode(f"{self.id} {location}")).hexdigest()[:12]
         run.address = RunAddress(self.address.project, self.address.entity)
-        run.upload = UploadState(labels=run.upload.labels, alerted=run.upload.alerted)
+        run.upload = UploadHistory(labels=run.upload.labels, alerted=run.upload.alerted)
         run.copied_from.append(self.wandb_id)
         return run
 
@@ -168,7 +173,7 @@ class RunRecord:
             "exit_code": self.without_journal.exit_code,
             "safe_step": self.upload.steps_in_run,
             "on_server": self.upload.steps_on_server,
-            "was_offline": self.upload.has_unchecked_offline_part,
+            "was_offline": self.upload.was_offline,
             "offline_file": self.upload.offline_file,
             "unconfirmed_files": self.upload.media_folder,
             "fingerprint": self.upload.fingerprint,
@@ -210,11 +215,11 @@ class RunRecord:
                 rename=stored["rename"],
                 exit_code=stored["exit_code"],
             ),
-            upload=UploadState(
+            upload=UploadHistory(
                 steps_in_run=stored["safe_step"],
                 steps_on_server=stored["on_server"],
                 offline_file=stored["offline_file"],
-                has_unchecked_offline_part=stored["was_offline"],
+                was_offline=stored["was_offline"],
                 media_folder=stored["unconfirmed_files"],
                 fingerprint=stored["fingerprint"],
                 labels=stored["labels"],
@@ -226,7 +231,7 @@ class RunRecord:
 
 def assigned_streams(runs: list[RunRecord]) -> list[str]:
     """Return the streams that have been given a run."""
-    own_runs = [run for run in runs if run.key != COPY_KEY]
+    own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
     return [stream for run in own_runs for stream in (*run.streams.active, *run.streams.retired)]
 
 

@@ -94,7 +94,7 @@ class RunStreams:
         return self._may_grow or stream.cache is not None
 
     def torn_journal_ends(self) -> dict[str, int]:
-        """Return the last position of each journal whose event files go on without it."""
+        """Return the end position of each journal whose event files go on without it."""
         return {name: self._journals[name].end for name in self._past_journal}
 
     def tag_mapping(self, stream: Stream, in_pass: int) -> TagMapping:

@@ -1,4 +1,4 @@
-"""What a trainer and its standby tell each other. Each message replaces the one before it."""
+"""What a trainer and its standby tell each other over their socket."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -86,7 +86,8 @@ class UploadThread:
 
     def remove(self, folder: LogFolder, cache: StreamCache) -> None:
         """Give up a stream, because it moves to another run with all its points."""
-        self._forget(cache)  # at once, or stopping would take its new reader away too
+        # At once, or `_stop` could clear `has_reader` after the stream's next run has set it.
+        self._forget(cache)
         self._worker.put(lambda: self._remove(folder, cache))
 
     def hurry(self) -> None:
@@ -159,7 +160,7 @@ class UploadThread:
         return _POLL_SECONDS
 
     def _sync_unless_jobs_wait(self, uploader: Uploader) -> Progress:
-        """A stream that was added while connecting is to share its rows with the others."""
+        """Let a queued `add` run first, so that all streams go into the same rows."""
         if self._worker.has_jobs_waiting():
             return uploader.progress()
         return uploader.sync_once()

@@ -32,11 +32,11 @@ _BURST_POINTS = 2**15
 _BURST_BYTES = 64 * 2**20
 # A check is a round trip to wandb's core, which uploads only every 15 s anyway.
 _CHECK_SECONDS = 5
-# The pause after a fault doubles from the first to the second. A restart of wandb takes longer
-# than the first, and an outage is over no later than the second after it has ended.
+# The pause between attempts starts below the time that a restart of wandb takes. It doubles up to
+# 10 s, so we reconnect within that time once an outage is over.
 _FIRST_RETRY_SECONDS = 0.25
 _MAX_RETRY_SECONDS = 10
-# Enough for a stray error or a dead core process. Then someone is waiting for an answer.
+# Few, because the caller is waiting; but enough for a stray error or a dead core process.
 _ATTEMPTS_AT_SHUTDOWN = 4
 # A line that names a longer tag cannot be read.
 _MAX_NAME_CHARACTERS = 200
@@ -169,7 +169,7 @@ class Uploader:
         upload = self.record.upload
         self.record.without_journal.exit_code = self._streams.exit_code()
         upload.steps_in_run = self._sender.next_step
-        if not self.record.has_unseen_part:
+        if not self.record.needs_offline_check:
             upload.steps_on_server = self._sender.next_step
         if upload.offline_file is None:
             upload.media_folder = None

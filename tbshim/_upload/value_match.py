@@ -156,7 +156,7 @@ def _axes_of(streams: RunStreams) -> set[str]:
 
 
 def _key(name: str, axis: str, x: Any, value: Any) -> int:
-    """Numbers are compared as float32, as event files hold them. Of media, only the place is."""
+    """Numbers are compared as float32, as event files hold them; media only by name and x."""
     compared: str | bytes | None = None
     if isinstance(value, int | float) or (type(value) is str and value in _NUMBERS_AS_TEXT):
         with contextlib.suppress(OverflowError):

@@ -74,3 +74,14 @@ def test_every_stored_field_is_read_and_written_under_its_name():
     assert record.to_stored().items() >= stored.items()
     assert (record.key, record.wandb_id, record.streams.active) == ("rank3", "z", ["a"])
     assert (record.upload.steps_in_run, record.upload.steps_on_server) == (11, 5)
+
+
+def test_the_run_that_replaces_a_deleted_one_is_no_longer_part_of_it(logs, wandb):
+    Job(logs, run_id="abc").train(range(3)).close(), sync(logs, wandb)
+    registry = json.loads((logs / "tbshim.json").read_text())
+    registry["runs"][0] |= {"id": "abc-2", "part_of": "abc"}
+    (logs / "tbshim.json").write_text(json.dumps(registry))
+    del wandb.runs["abc"]
+    wandb.deleted.add("abc")
+    sync(logs, wandb), sync(logs, wandb)
+    assert wandb.run.points() == losses(range(3))
