@@ -21,6 +21,7 @@ import psutil
 import torch
 import trials
 from contenders import CONTENDERS
+from run_age import by_age
 from small_runs import RUNS, STEPS, small_runs
 from trials import Figures
 
@@ -121,6 +122,18 @@ def tree(options: argparse.Namespace) -> None:
         print_table(title, columns, {name: [figures] for name, figures in small_runs(delay)})
 
 
+def age(options: argparse.Namespace) -> None:
+    ages = [10_000, options.old_steps]
+    columns = {str(steps): f"{steps:,} steps" for steps in ages}
+    print_table("four scalars a step", columns, by_age(ages, options.rounds))
+
+
+def store(options: argparse.Namespace) -> None:
+    samples = interleaved(["memory://bucket/run"], options.rounds, trials.flushes)
+    columns = {"first": "the first hundred, ms", "last": "after 1,000, ms"}
+    print_table("flush() to an object store", columns, samples)
+
+
 def cuda(options: argparse.Namespace) -> None:
     if not torch.cuda.is_available():
         print("\nCUDA: skipped, since there is no GPU")
@@ -153,13 +166,15 @@ def sync(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {p.__name__: p for p in (cost, loop, media, tags, sync, tree, heal, cuda, long)}
+    in_order = (cost, loop, media, tags, sync, tree, heal, age, store, cuda, long)
+    parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts)
     parser.add_argument("--long", action="store_true", help="add the trials that take long")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--scalars", type=int, default=1_000_000)
+    parser.add_argument("--old-steps", type=int, default=1_000_000)
     options = parser.parse_args()
 
     nowhere = "http://127.0.0.1:9"

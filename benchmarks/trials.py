@@ -136,6 +136,21 @@ def healing(folder: Path, name: str, scalars: int, work: str) -> Figures:
     return figures
 
 
+def flushes(folder: Path, url: str) -> Figures:
+    """The store is in memory, so all the time is tbshim's own."""
+    os.environ["XDG_STATE_HOME"] = str(folder)
+    seconds = []
+    with tbshim.SummaryWriter(url, config=tbshim.WandBConfig(mode="disabled")) as writer:
+        for step in range(1100):
+            writer.add_scalar(TAGS[0], 0.5, step)
+            start = time.perf_counter()
+            writer.flush()
+            seconds.append(time.perf_counter() - start)
+    _require(writer.stats()["tensorboard"]["delivered"], len(seconds), "the store")
+    first, last = statistics.median(seconds[:100]), statistics.median(seconds[-100:])
+    return {"first": first * 1e3, "last": last * 1e3}
+
+
 def launch_bound(folder: Path, name: str, steps: int) -> Figures:
     """Each step launches 200 small kernels, then logs CUDA scalars."""
     contender = CONTENDERS[name](str(folder)) if name in CONTENDERS else Contender()

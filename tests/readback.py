@@ -62,6 +62,12 @@ def scalars(log_dir, folder="."):
     return found
 
 
+def counts(writer):
+    """A writer's state for W&B, and its points delivered, pending and dropped."""
+    stats = writer.stats()["wandb"]
+    return [stats[name] for name in ("state", "delivered", "pending", "dropped")]
+
+
 def losses(steps):
     """What `train` in a test program logs."""
     return [("loss", step, step / 4) for step in steps]

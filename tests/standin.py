@@ -1,15 +1,32 @@
-"""A stand-in for W&B's server, on loopback: enough for the real SDK in online mode."""
+"""A stand-in for W&B's server, on loopback: enough for the real SDK in online mode.
+
+It is as awkward as wandb's source says the real one is. Only the row count is fresh: the history's
+tail and the summary's `_step` lag. History comes back sampled, with nested values flattened.
+"""
 
 import gzip
 import json
 import re
 import socket
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 ENTITY = "team"
+HISTORY = "wandb-history.jsonl"
+SUMMARY = "wandb-summary.json"
+FEATURES = ["FILESTREAM_GZIP", "FILESTREAM_SUMMARY_DELTA", "LARGE_FILENAMES", "CLIENT_IDS"]
+
+
+def flattened(values, prefix=""):
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            flat |= flattened(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
 
 
 @dataclass
@@ -25,11 +42,11 @@ class StoredRun:
 
     @property
     def rows(self):
-        return [json.loads(line) for line in self.streams["wandb-history.jsonl"]]
+        return [json.loads(line) for line in self.streams[HISTORY]]
 
     @property
     def summary(self):
-        return json.loads((self.streams["wandb-summary.json"] or ["{}"])[-1])
+        return json.loads((self.streams[SUMMARY] or ["{}"])[-1])
 
     @property
     def axes(self):
@@ -51,7 +68,14 @@ class StandIn:
         self.bodies = []
         self.fault = None
         self.faults_served = 0
-        self.uploads_to_refuse = 0
+        self.uploads_to_refuse = 0  # with a 401
+        self.upload_fault = None  # a status for every upload, while queries still work
+        self.refused_text = None  # an upload of rows that hold it gets a 400, every time
+        self.stores_rows = True  # if not, uploads still succeed
+        self.conflicts = 0  # how many starts of a run get a 409 that is not about a deletion
+        self.tail_share = 0.7  # how much of a run the cache has, from which a resume reads
+        self.history_share = 1  # the same, for the rows that can be read back
+        self.operations = Counter()
         self.graphql_errors = {}  # by operation: how many times to answer it with an error
         self.loses_files = False
         self.deleted = set()
@@ -105,11 +129,11 @@ class StandIn:
                 return self.fault, {"errors": [{"message": "the stand-in was told to fail"}]}
             if path == "/graphql":
                 return self._graphql(json.loads(body))
-            if path.endswith("/file_stream") and self.uploads_to_refuse:
-                self.uploads_to_refuse -= 1
-                return 401, {}
             if path.endswith("/file_stream"):
-                return 200, self._file_stream(self.runs[path.split("/")[-2]], json.loads(body))
+                request = json.loads(body)
+                if refusal := self._refusal_of(request):
+                    return refusal, {"error": "the stand-in refuses this upload"}
+                return 200, self._file_stream(self.runs[path.split("/")[-2]], request)
             if path.startswith("/upload/"):
                 run_id, name = path.removeprefix("/upload/").split("/", 1)
                 if self.loses_files:
@@ -118,8 +142,29 @@ class StandIn:
                 return 200, {}
             return 404, {}
 
+    def _refusal_of(self, request):
+        if self.uploads_to_refuse:
+            self.uploads_to_refuse -= 1
+            return 401
+        lines = request.get("files", {}).get(HISTORY, {}).get("content", [])
+        if self.refused_text and any(self.refused_text in line for line in lines):
+            return 400
+        return self.upload_fault
+
     def _file_stream(self, run, request):
-        for name, chunk in request.get("files", {}).items():
+        files = request.get("files", {})
+        if not self.stores_rows:
+            files = {}
+        # The server puts each row's values in the summary, so a delta holds only what differs.
+        summary = run.summary
+        for line in files.get(HISTORY, {}).get("content", []):
+            summary |= json.loads(line)
+        for line in files.pop(SUMMARY, {}).get("content", []):
+            if not request.get("summary_delta"):
+                summary = {}
+            summary |= json.loads(line)
+        run.streams[SUMMARY] = [json.dumps(summary)]
+        for name, chunk in files.items():
             run.streams[name][chunk["offset"] :] = chunk["content"]
         run.was_preempted |= bool(request.get("preempting"))
         if request.get("complete"):
@@ -130,8 +175,15 @@ class StandIn:
         named = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])
         operation = named[1] if named else "Viewer"  # older SDKs check a key with no name
         variables = request.get("variables") or {}
+        self.operations[operation] += 1
         if operation == "UpsertBucket" and variables.get("name") in self.deleted:
-            return 410, {"errors": [{"message": "this run was deleted"}]}
+            message = f"run {variables['name']} was previously created and deleted; try a new id"
+            return 409, {"errors": [{"message": message}]}
+        if operation == "UpsertBucket" and self.conflicts:
+            self.conflicts -= 1
+            return 409, {"errors": [{"message": "Duplicate entry for key 'PRIMARY'"}]}
+        if "$entity: String!" in request["query"] and variables.get("entity") is None:
+            return 400, {"errors": [{"message": 'Variable "entity" has invalid value null'}]}
         if self.graphql_errors.get(operation):
             self.graphql_errors[operation] -= 1
             return 200, {"errors": [{"message": "an internal error occurred"}]}
@@ -143,8 +195,14 @@ class StandIn:
         server = {"cliVersionInfo": {"max_cli_version": "1.0.0"}}
         return {"viewer": {**viewer, "teams": {"edges": []}}, "serverInfo": server}
 
+    def _on_GetDefaultEntity(self, _):
+        return {"viewer": {"id": "1", "entity": ENTITY}}
+
     def _on_ServerFeaturesQuery(self, _):
-        return {"serverInfo": {"features": []}}
+        return {"serverInfo": {"features": [{"name": n, "isEnabled": True} for n in FEATURES]}}
+
+    def _on_ProjectAcceptsSummaryDelta(self, _):
+        return {"project": {"acceptsSummaryDelta": True}}
 
     def _on_RunStoppedStatus(self, _):
         return {"project": {"run": {"stopped": self.stop_requested}}}
@@ -162,7 +220,7 @@ class StandIn:
             "displayName": run.fields.get("displayName", run_id),
             "config": json.dumps(run.raw_config),
             "project": {"name": run.project, "entity": {"name": run.fields.get("entity", ENTITY)}},
-            "historyLineCount": len(run.streams["wandb-history.jsonl"]),
+            "historyLineCount": len(run.streams[HISTORY]),
         }
         return {"upsertBucket": {"bucket": bucket, "inserted": inserted}}
 
@@ -170,27 +228,41 @@ class StandIn:
         run = self.runs.get(variables["name"])
         if run is None:
             return {"model": {"bucket": None}}
-        history = run.streams["wandb-history.jsonl"]
+        history = run.streams[HISTORY]
+        cached = int(len(history) * self.tail_share)
+        tail = history[cached - 1 : cached]
+        summary = {name: value for name, value in run.summary.items() if name != "_step"}
+        if tail and "_step" in json.loads(tail[0]):  # a shared run has none
+            summary["_step"] = json.loads(tail[0])["_step"]
         bucket = {
             "id": variables["name"],
             "name": variables["name"],
             "historyLineCount": len(history),
             "eventsLineCount": len(run.streams["wandb-events.jsonl"]),
             "logLineCount": len(run.streams["output.log"]),
-            "historyTail": json.dumps(history[-1:]),
+            "historyTail": json.dumps(tail),
             "eventsTail": "[]",
             "config": json.dumps(run.raw_config),
-            "summaryMetrics": json.dumps(run.summary),
+            "summaryMetrics": json.dumps(summary),
             "wandbConfig": '{"t": {}}',
         }
         return {"model": {"bucket": bucket}}
 
+    def _on_RunRowCount(self, variables):
+        if run := self.runs.get(variables["name"]):
+            return {"model": {"bucket": {"historyLineCount": len(run.streams[HISTORY])}}}
+        return {"model": {"bucket": None}}
+
     def _on_HistoryPage(self, variables):
-        history = self.runs[variables["run"]].streams["wandb-history.jsonl"]
-        steps = range(variables["minStep"], variables["maxStep"])
-        rows = [line for line in history if json.loads(line)["_step"] in steps]
-        every = -(-len(rows) // variables["pageSize"]) or 1  # W&B samples a long range
-        return {"project": {"run": {"history": rows[::every]}}}
+        history = self.runs[variables["run"]].streams[HISTORY]
+        lines = self.lines_in(history, range(variables["minStep"], variables["maxStep"]))
+        every = -(-len(lines) // variables["pageSize"]) or 1
+        rows = [json.dumps(flattened(json.loads(line))) for line in lines[::every]]
+        return {"project": {"run": {"history": rows}}}
+
+    def lines_in(self, history, steps):
+        readable = history[: int(len(history) * self.history_share)]
+        return [line for line in readable if json.loads(line)["_step"] in steps]
 
     def _on_RunFiles(self, variables):
         files = self.runs[variables["name"]].files
@@ -199,7 +271,7 @@ class StandIn:
 
     def _on_RewindRun(self, variables):
         run = self.runs[variables["runName"]]
-        history = run.streams["wandb-history.jsonl"]
+        history = run.streams[HISTORY]
         history[:] = [
             line for line in history if json.loads(line)["_step"] <= variables["metricValue"]
         ]

@@ -62,6 +62,7 @@ def test_hiding_and_showing_a_run(server):
 
 
 def test_a_runs_private_state(server):
+    server.tail_share = 1
     run = wandb.init(id="a")
     assert not (compat.may_have_defined_metrics(run) or compat.is_attached(run))
     run.define_metric("loss"), run.log({"loss": 1}, step=4)

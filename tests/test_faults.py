@@ -233,7 +233,7 @@ def test_a_stuck_wandb_holds_a_bounded_part_of_the_backlog_in_memory(program, se
             if start in (1_400_000, 2_900_000):
                 print(psutil.Process().memory_info().rss)
         for output in writer.stats().values():
-            print(*output.values())
+            print(*list(output.values())[:4])
     """
     server.set_fault("hang")
     half, whole, files, wandb = program(source).ends().stdout.splitlines()

@@ -125,7 +125,7 @@ def test_the_hole_before_an_offline_part_that_wandb_synced(
     assert points(server.run.rows) == losses([*range(25), *range(50, 100)])
     assert status_here(logs, "--verify") == [("finished", 100, 25)]
     for _ in range(failed_readings):
-        server.graphql_errors["HistoryPage"] = 1
+        server.graphql_errors["HistoryPage"] = 3  # as many as are tried
         sync_here(logs)
         assert len(server.run.rows) == 75
         assert status_here(logs) != [("finished", 100, 0)]
@@ -294,7 +294,8 @@ def test_status_names_each_state_and_writes_nothing(program, server, logs, spawn
     ]
     assert run == {
         "folder": str(root.resolve() / "failed"), "id": run["id"], "state": "failed", "points": 4,
-        "url": f"{server.url}/team/uncategorized/runs/{run['id']}", "missing": 0,
+        "url": f"{server.url}/team/uncategorized/runs/{run['id']}", "missing": 0, "refused": 0,
+        "lag": 0, "confirmed_step": 3, "confirmed_age": run["confirmed_age"], "last_error": None,
     }  # fmt: skip
     assert len(server.bodies) == requests
     assert [run[2] for run in status_here(root, "--verify")] == [0, 0, 25, 0, 6, 5, 1]

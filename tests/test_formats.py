@@ -28,6 +28,8 @@ def restore(version, case, logs, server):
         run = server.runs[f"v{version}"] = StoredRun("old", {"displayName": NAMES[version]})
         run.streams["wandb-history.jsonl"] = held["history"]
         run.streams["wandb-summary.json"] = held["summary"]
+        if case.endswith("finished"):
+            run.exit_code = 0
         run.raw_config = {name: {"value": value} for name, value in held["config"].items()}
 
 
@@ -53,8 +55,12 @@ def test_an_old_folder_continues_its_run(version, mode, ending, way, logs, serve
     assert sorted(points(run.rows)) == sorted(points(run.rows, "_step")) == expected
     assert (len(server.runs), run.project, run.fields["displayName"]) == (1, "old", NAMES[version])
     assert (run.config, run.exit_code) == ({"lr": 0.1}, int((ending, way) == ("killed", "sync")))
-    assert run.axes == {name.replace(".", "\\."): "global_step" for name, _, _ in expected}
-    assert json.loads((logs / "tbshim.json").read_text())["version"] == 2
+    is_untouched = (version, mode, ending, way) == (2, "online", "finished", "sync")
+    assert (server.operations["UpsertBucket"] == 0) == is_untouched
+    assert is_untouched or run.axes == {
+        name.replace(".", "\\."): "global_step" for name, _, _ in expected
+    }
+    assert json.loads((logs / "tbshim.json").read_text())["version"] == 3
 
 
 def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server, sync):
@@ -69,10 +75,10 @@ def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server, sync):
 @pytest.mark.parametrize("file", ["tbshim.json", "tbshim-0123abcd.journal"])
 def test_a_newer_format_is_refused_and_left_untouched(file, mode, logs, server, sync, said):
     logs.mkdir()
-    (logs / file).write_text(content := '{"version": 3, "runs": "of another shape"}\n')
+    (logs / file).write_text(content := '{"version": 4, "runs": "of another shape"}\n')
     with SummaryWriter(logs, config=WandBConfig(mode=mode)) as writer:
         writer.add_scalar("loss", 0.5, 1)
-    refusal = f"{logs / file} has format version 3, and this tbshim knows up to 2; upgrade tbshim"
+    refusal = f"{logs / file} has format version 4, and this tbshim knows up to 3; upgrade tbshim"
     assert said(refusal)
     assert sync(logs).ends(1).said(refusal)
     assert scalars(logs) == [("loss", 1, 0.5)]

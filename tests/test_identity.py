@@ -34,12 +34,22 @@ def test_wandbs_own_sync_makes_one_run_of_an_offline_restart(logs, server, spawn
     assert points(server.run.rows) == expected + losses(range(121, 125))
 
 
-def test_a_stored_id_that_the_server_refuses_starts_a_new_run(logs, server, said):
+@pytest.mark.parametrize("limit", ["WANDB_X_GRAPHQL_RETRY_MAX", "WANDB_INIT_TIMEOUT"])
+def test_a_deleted_run_is_replaced(limit, logs, server, said, monkeypatch):
+    monkeypatch.setenv(limit, "3")  # wandb retries the 409 until either is reached
     server.deleted.add(first := train(logs, range(3)))
     second = train(logs, range(3, 6))
     assert train(logs, range(6, 9)) == second != first
     assert points(server.runs[second].rows) == losses(range(3, 9))
     assert len(said(f"takes the place of {first}")) == 1
+
+
+def test_any_other_conflict_is_retried_on_the_same_run(logs, server, monkeypatch):
+    monkeypatch.setenv("WANDB_X_GRAPHQL_RETRY_MAX", "1")
+    first = train(logs, range(3))
+    server.conflicts = 3
+    assert train(logs, range(3, 6)) == first
+    assert (points(server.run.rows), server.conflicts) == (losses(range(6)), 0)
 
 
 @pytest.mark.parametrize("run_id", [None, "same"])

@@ -34,7 +34,7 @@ def test_a_tree_gets_groups_a_short_table_and_no_litter(logs, sync, server):
     assert [points(server.runs[i].rows) for i in started] == [losses(range(4))]
 
 
-def test_a_filter_that_is_wrong_or_leaves_nothing_is_named(logs, sync):
+def test_a_filter_that_is_wrong_or_leaves_nothing_is_named(logs, sync, server):
     write(logs, range(3))
     assert sync(logs, "--include=absent").ends(1).said("--include")
     assert "use a date such as" in sync(logs, "--since=3/4/21").ends(2).stderr

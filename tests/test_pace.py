@@ -1,4 +1,4 @@
-"""A follower in a trainer leaves the GIL to training, unless the program is waiting for it."""
+"""An uploader in a trainer leaves the GIL to training, unless the program is waiting for it."""
 
 import threading
 

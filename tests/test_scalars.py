@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from readback import IS_OLD_WANDB, offline_run, points, scalars, wait_until
+from readback import IS_OLD_WANDB, counts, offline_run, points, scalars, wait_until
 from torch.utils.tensorboard.summary import scalar
 
 from tbshim import SummaryWriter, WandBConfig
@@ -23,12 +23,7 @@ def test_any_sequence_of_points_arrives_on_its_steps(logs):
     rows = offline_run(logs).rows
     assert set(points(rows)) == set(calls)
     assert [row["_step"] for row in rows] == sorted({row["_step"] for row in rows})
-    assert writer.stats()["wandb"] == {
-        "state": "closed",
-        "delivered": 1000,
-        "pending": 0,
-        "dropped": 0,
-    }
+    assert counts(writer) == ["closed", 1000, 0, 0]
 
 
 def test_integers_stay_exact_and_odd_floats_arrive(logs):

@@ -9,7 +9,17 @@ import psutil
 import pytest
 import wandb
 from conftest import is_standby
-from readback import KEY, losses, offline_run, points, scalars, status_here, sync_here, wait_until
+from readback import (
+    KEY,
+    counts,
+    losses,
+    offline_run,
+    points,
+    scalars,
+    status_here,
+    sync_here,
+    wait_until,
+)
 
 from tbshim import SummaryWriter, WandBConfig
 
@@ -85,7 +95,7 @@ os.abort() if torch.distributed.get_rank() == 0 else time.sleep(600)
 """)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     spawn(*torchrun, "--nproc-per-node=2", "train.py").ends(1)
-    wait_until(lambda: server.runs and server.run.exit_code == 1)
+    wait_until(lambda: server.runs and server.run.exit_code == 1 and not any(logs.glob("*.lease")))
     assert points(server.run.rows) == scalars(logs) == losses(range(202))
 
 
@@ -188,7 +198,7 @@ def test_one_that_dies_is_replaced_and_after_a_clean_end_it_is_gone(uploader, lo
                 wait_until(lambda gone=first: standbys() not in ([], [gone]))
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(30)), 0)
     assert (standbys(), said()) == ([], [])
-    assert list(writer.stats()["wandb"].values()) == ["closed", 30, 0, 0]
+    assert counts(writer) == ["closed", 30, 0, 0]
 
 
 @pytest.mark.parametrize("uploader", ["thread", "process"])
@@ -231,7 +241,7 @@ def test_the_uploader_process(with_tensorboard, program, server):
         writer.update_summary({{"best": 3}}), writer.alert("title", "text")
         print(writer.run, writer.url)
         second.close(), writer.finish(4)
-        print(*writer.stats()["wandb"].values(), "wandb" in sys.modules)
+        print(*list(writer.stats()["wandb"].values())[:4], "wandb" in sys.modules)
         import wandb
         wandb.init(id="theirs")
         train(writer, [50]), wandb.log({{"own": 1}})

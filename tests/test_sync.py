@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from readback import REPOSITORY, losses, offline_run, points, scalars, wait_until
+from readback import REPOSITORY, counts, losses, offline_run, points, scalars, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
@@ -81,7 +81,7 @@ def test_each_run_folder_is_one_run_with_its_sub_folders_and_wall_times(logs, sy
     assert table(done)[1][2:4] == ["12", "3"]
 
 
-def test_a_folder_without_event_files_is_named(logs, sync):
+def test_a_folder_without_event_files_is_named(logs, sync, server):
     assert f"{logs} is not a folder" in sync(logs).ends(2).stderr
     logs.mkdir()
     assert sync(logs).ends(1).said(f"no event files under {logs}")
@@ -227,7 +227,7 @@ def test_a_killed_job_ends_with_a_whole_run(mode, repair, program, sync, server,
         lacking = 2 * (600 - len(rows()))
         with SummaryWriter(logs) as writer:
             writer.add_scalar("loss", 150.0, 600)
-        assert list(writer.stats()["wandb"].values()) == ["closed", lacking + 1, 0, 0]
+        assert counts(writer) == ["closed", lacking + 1, 0, 0]
     whole = rows()
     sync(logs).ends()
     assert rows() == whole

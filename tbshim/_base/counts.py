@@ -1,6 +1,7 @@
 """Counts a writer's points for `stats()`: those offered to an output, delivered and dropped."""
 
 import enum
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,25 @@ class _Cause(NamedTuple):
     reason: DropReason
 
 
+class Health(NamedTuple):
+    """What W&B's server has last confirmed, and what has last gone wrong with it."""
+
+    confirmed_step: int | None = None
+    confirmed_at: float | None = None
+    last_error: str | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """Return it as `stats()` and `tbshim status --json` show it."""
+        age = None
+        if self.confirmed_at is not None:
+            age = round(max(0, time.time() - self.confirmed_at), 1)
+        return {
+            "confirmed_step": self.confirmed_step,
+            "confirmed_age": age,
+            "last_error": self.last_error,
+        }
+
+
 @dataclass
 class PointCounts:
     """The points of one writer in one output.
@@ -33,6 +53,7 @@ class PointCounts:
     sent: dict[str, int] = field(default_factory=dict)  # by stream
     confirmed: dict[str, int] = field(default_factory=dict)  # by stream: known to have arrived
     sent_for_others: int = 0  # points of earlier writers that the run lacked
+    health: Health = field(default_factory=Health)
     _dropped: dict[_Cause, int] = field(default_factory=dict)
 
     def add_sent(self, points: int, stream: str = "") -> None:
@@ -43,11 +64,17 @@ class PointCounts:
         cause = _Cause(self.counter, reason)
         self._dropped[cause] = self._dropped.get(cause, 0) + points
 
+    def refused(self) -> int:
+        """Return how many of the dropped points W&B would not take."""
+        drops = self._dropped.copy()
+        return sum(n for cause, n in drops.items() if cause.reason is DropReason.REFUSED)
+
     def update(self, other: "PointCounts") -> None:
         """Take over the latest figures of another counter, such as the standby's."""
         self.sent.update(other.sent)
         self.confirmed.update(other.confirmed)
         self._dropped.update(other._dropped)
+        self.health = other.health
         self.sent_for_others = other.sent_for_others or self.sent_for_others
 
     def stats(
@@ -63,10 +90,8 @@ class PointCounts:
             sent = sum(self.confirmed.copy().values())
         else:
             sent = sum(self.sent.copy().values())
-        drops = self._dropped.copy()
-        dropped = sum(drops.values())
-        refused = sum(n for cause, n in drops.items() if cause.reason is DropReason.REFUSED)
-        delivered = max(0, sent - refused)
+        dropped = sum(self._dropped.copy().values())
+        delivered = max(0, sent - self.refused())
         pending = max(0, self.offered - delivered - dropped) + queued
         if state == "failed":
             dropped += pending

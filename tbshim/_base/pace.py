@@ -11,8 +11,9 @@ from typing import TypeVar
 
 # Less than Python's switch interval of 5 ms, and long beside the cost of a sleep.
 _WORK_SECONDS = 0.002
-# As long as the work, so that training has the GIL for at least half of the time.
-_REST_SECONDS = 0.002
+# Training has the GIL for four fifths of the time, and a backlog still shrinks by thousands of
+# points a second.
+_REST_SECONDS = 0.008
 
 _Item = TypeVar("_Item")
 
@@ -22,6 +23,7 @@ class _ThreadState(threading.local):
 
     may_rest: Callable[[], bool] | None = None
     rest_at = 0.0
+    wait_for_gil = 0.0  # how much longer than asked for the last rest took
 
 
 _state = _ThreadState()
@@ -49,6 +51,14 @@ def _with_rests(items: Iterable[_Item]) -> Iterator[_Item]:
     for item in items:
         if perf_counter() > _state.rest_at:
             if _state.may_rest and _state.may_rest():
-                sleep(_REST_SECONDS)
+                _rest()
             _state.rest_at = perf_counter() + _WORK_SECONDS
         yield item
+
+
+def _rest() -> None:
+    """A step that holds the GIL makes the thread wait for it afterwards, which is rest too."""
+    seconds = max(_WORK_SECONDS, _REST_SECONDS - _state.wait_for_gil)
+    start = perf_counter()
+    sleep(seconds)
+    _state.wait_for_gil = perf_counter() - start - seconds

@@ -1,6 +1,7 @@
 """The command line's grammar. It imports nothing heavy, so that help is quick."""
 
 import argparse
+import contextlib
 import re
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from tbshim._base import variables
 from tbshim._base.config import MODES, WandBConfig
 from tbshim._base.version import VERSION
 
-_SECONDS_IN = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _SETTINGS = (
     "project",
     "entity",
@@ -52,7 +53,15 @@ def parser() -> argparse.ArgumentParser:
 
     status = commands.add_parser("status", help="say whether everything has reached W&B")
     _add_folder(status)
-    status.add_argument("--verify", action="store_true", help="look for each point on the server")
+    status.add_argument(
+        "--verify", action="store_true", help="read the runs back, and look for each row"
+    )
+    status.add_argument(
+        "--max-lag",
+        type=_duration,
+        metavar="AGE",
+        help="succeed for a live job whose oldest missing point is no older than this, such as 5m",
+    )
     status.add_argument("--json", action="store_true", help="print JSON")
     return top
 
@@ -115,9 +124,16 @@ def _list(read: Callable[[str], Any], item: str = "TAG") -> dict[str, Any]:
     return {"type": checked, "action": "extend", "default": [], "metavar": f"{item},..."}
 
 
+def _duration(text: str) -> float:
+    age = re.fullmatch(r"(?P<count>\d+(\.\d+)?) *(?P<unit>[smhdw])", text.strip().lower())
+    if age is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is no age; use one such as 90s, 5m or 2h")
+    return float(age["count"]) * _SECONDS_IN[age["unit"]]
+
+
 def _moment(text: str) -> float:
-    if age := re.fullmatch(r"(?P<count>\d+(\.\d+)?) *(?P<unit>[mhdw])", text.strip().lower()):
-        return time.time() - float(age["count"]) * _SECONDS_IN[age["unit"]]
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        return time.time() - _duration(text)
     try:
         return datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00")).timestamp()
     except ValueError:

@@ -11,14 +11,16 @@ from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder
 from tbshim._folder.leases import LeaseState
-from tbshim._upload import ledger, run_lease
+from tbshim._upload import run_lease
+from tbshim._upload.checkpoint import Checkpoints
 from tbshim._upload.client import Access, RunUnreadable, UploadStopped
+from tbshim._upload.ledger import reading_ledger
 from tbshim._upload.registry import Registry
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
-from tbshim._upload.value_match import count_unsent
+from tbshim._upload.value_match import find_unsent
 
 LIVE_WRITER = (
     "a live writer is feeding its run; wait for it to end, or start"
@@ -104,9 +106,12 @@ class RunUpload:
         streams.find(self._outcome.folder.event_files)
         if streams.fingerprint() != record.upload.fingerprint:
             return True
-        path = self._registry.ledger_path(record.id)
-        sent = ledger.read_ledger(path, streams.current_pass, record.upload.steps_in_run)
-        if count_unsent(streams, sent) or not self._server_still_has(record):
+        with reading_ledger(self._registry.ledger_path(record.id)) as ledger:
+            checkpoints = Checkpoints(self._registry.folder.path, record.id, ledger)
+            sent = checkpoints.below(record.upload.steps_in_run).sent.copy(streams.current_pass)
+        if find_unsent(streams, sent, only_oldest=True).points:
+            return True
+        if not self._server_still_has(record, sent.rows):
             return True
         self._reporter.debug(f"run {record.id} is as it was left, and is not started")
         return False
@@ -197,19 +202,20 @@ class RunUpload:
             on_problem=self._outcome.fail,
             current_pass=len(record.sync_flags.added_axes),
             may_grow=self._plan.follows,
+            state_folder=self._registry.folder.path,
         )
 
-    def _server_still_has(self, record: RunRecord) -> bool:
+    def _server_still_has(self, record: RunRecord, ledger_rows: int) -> bool:
         """Return whether the run still has the rows that it had when it was last finished."""
         if self._access.is_offline():
             return True
         if record.needs_offline_check:
             return False
         try:
-            next_step = self._access.server.next_step(record.path)
+            rows = self._access.server.count_rows(record.path)
         except RunUnreadable:
             return False
-        return next_step is not None and next_step >= record.upload.steps_on_server
+        return rows is not None and rows >= (record.upload.confirmed.server_rows or ledger_rows)
 
 
 def _where(record: RunRecord) -> str:

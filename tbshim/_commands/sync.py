@@ -58,11 +58,17 @@ def main(options: Namespace, config: WandBConfig) -> int:
         outcomes = dry_run.list_points(survey(root, selection), given, config, reporter)
     else:
         request = SyncRequest(root, selection, config, given, options.follow, options.verify)
-        sync = Sync(request, _open_access(config, reporter), reporter)
+        access = _open_access(config, reporter)
+        sync = Sync(request, access, reporter)
         _stop_on_signals(sync)
         outcomes = _run_with_progress_bar(sync, is_shown=sys.stderr.isatty() and not options.follow)
         reporter.wait_for_lines()
         _print_outcomes(outcomes)
+        if access.is_offline() and not options.mode:
+            output.complain(
+                "nothing reached the server, because wandb is set to offline mode (see WANDB_MODE)."
+                " To upload, pass --mode online"
+            )
         if sync.was_cut_short():
             output.complain("interrupted; the same command carries on from here")
             return output.INTERRUPTED
@@ -228,9 +234,15 @@ def _open_access(config: WandBConfig, reporter: Reporter) -> Access:
     from tbshim._wandb.access import WandbAccess
 
     try:
-        return WandbAccess(config, reporter, {})
+        access = WandbAccess(config, reporter, {})
     except UploadStopped as error:
         raise output.CommandFailed(error) from error
+    if access.lacks_key():
+        raise output.CommandFailed(
+            "nothing was uploaded, because there is no W&B API key."
+            " Run wandb login, or set WANDB_API_KEY, and then run this command again"
+        )
+    return access
 
 
 def _stop_on_signals(sync: Sync) -> None:

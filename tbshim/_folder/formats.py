@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-FORMAT = 2
+FORMAT = 3
 REGISTRY = "tbshim.json"
 REGISTRY_LOCK = ".tbshim.lock"
 STANDBY_LOG = "tbshim-standby.log"
@@ -30,6 +30,16 @@ def stream_lease_path(journal: Path) -> Path:
 
 def ledger_path(folder: Path, run_id: str) -> Path:
     return folder / f"tbshim-{run_id}.ledger"
+
+
+def checkpoint_path(folder: Path, run_id: str, is_offline: bool) -> Path:
+    if is_offline:
+        return folder / f"tbshim-{run_id}.offline.checkpoint"
+    return folder / f"tbshim-{run_id}.checkpoint"
+
+
+def index_path(folder: Path, stream: str) -> Path:
+    return folder / f"tbshim-{os.path.basename(stream)}.index"
 
 
 def run_lease_path(folder: Path, run_id: str) -> Path:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,13 +45,22 @@ class JournalLine(NamedTuple):
 
 
 class JournalReader:
-    """Reads a journal, which may still be growing. A corrupt line is reported and skipped."""
+    """Reads a journal, which may still be growing. A corrupt line is reported and skipped.
 
-    def __init__(self, path: Path, on_corrupt: Callable[[str], None]) -> None:
+    To go on where another reader stopped, pass its `offset` and `event_files`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        on_corrupt: Callable[[str], None],
+        offset: int = len(HEADER),
+        event_files: Mapping[int, str] | None = None,
+    ) -> None:
+        self.offset = offset
+        self.event_files = dict(event_files or {})  # names by number
         self._path = path
         self._on_corrupt = on_corrupt
-        self._offset = len(HEADER)
-        self._event_files: dict[int, str] = {}  # names by number
 
     def new_lines(self) -> Iterator[JournalLine]:
         """Yield the whole lines that have not been read yet.
@@ -64,23 +73,23 @@ class JournalReader:
                 try:
                     line = self._parse(text)
                 except (ValueError, TypeError, KeyError):
-                    self._on_corrupt(f"{self._path}: corrupt line at byte {self._offset}")
+                    self._on_corrupt(f"{self._path}: corrupt line at byte {self.offset}")
                 else:
                     yield line
-                self._offset += len(text)
+                self.offset += len(text)
 
     def _parse(self, text: bytes) -> JournalLine:
         topic, position, time, data = json.loads(text)
         if topic == "file":
-            self._event_files[data["file"]] = data["name"]
+            self.event_files[data["file"]] = data["name"]
         if topic in ("file", "events"):
-            data["file"] = self._event_files[data["file"]]
+            data["file"] = self.event_files[data["file"]]
         return JournalLine(JournalRecord(topic, data), position, time)
 
     def _read_ahead(self) -> list[bytes]:
         try:
             with self._path.open("rb") as file:
-                file.seek(self._offset)
+                file.seek(self.offset)
                 return [text for text in file.readlines(_READ_BYTES) if text.endswith(b"\n")]
         except (FileNotFoundError, NotADirectoryError):
             return []

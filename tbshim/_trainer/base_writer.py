@@ -12,6 +12,7 @@ from torch.utils.tensorboard import summary as summaries
 
 from tbshim._base import redact
 from tbshim._base.config import WandBConfig, choose
+from tbshim._base.counts import Health
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.plain import plain_config
 from tbshim._base.records import SCALAR_KINDS, CallKind, JournalRecord
@@ -121,7 +122,7 @@ class BaseWriter:
         """For "tensorboard" and "wandb": the state, and the points delivered, pending, dropped."""
         if self._tbshim_session:
             return self._tbshim_session.stats()
-        return {"tensorboard": dict(DISABLED), "wandb": dict(DISABLED)}
+        return {"tensorboard": dict(DISABLED), "wandb": DISABLED | Health().fields()}
 
     @_Shadowable
     def run(self) -> Any:

@@ -206,7 +206,7 @@ class Session:
         if state != "disabled":
             only_confirmed = self._shutdown.has_timed_out or state == "failed"
             wandb = self.recorder.counts.stats(state, queued, lost, only_confirmed)
-        return {"tensorboard": tensorboard, "wandb": wandb}
+        return {"tensorboard": tensorboard, "wandb": wandb | self.recorder.counts.health.fields()}
 
     def is_held(self) -> bool:
         """Return whether the program can still call the writer."""
@@ -273,7 +273,9 @@ class Session:
         folder = None
         if self._files.are_written:
             folder = str(self.folder)
-        phrases += describe_losses(self.stats(), is_pending_lost, folder)
+        phrases += describe_losses(
+            self.stats(), self.recorder.counts.refused(), is_pending_lost, folder
+        )
         self.reporter.wait_for_lines()
         if line := "; ".join(phrases):
             self.reporter.once(line, line)

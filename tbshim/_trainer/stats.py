@@ -9,7 +9,7 @@ DISABLED = PointCounts().stats("disabled")
 
 
 def describe_losses(
-    stats: dict[str, dict[str, Any]], is_pending_lost: bool, folder: str | None
+    stats: dict[str, dict[str, Any]], refused: int, is_pending_lost: bool, folder: str | None
 ) -> list[str]:
     """Return a phrase for each output that lacks points. `folder` is None without event files."""
     lost = {output: counts["dropped"] for output, counts in stats.items()}
@@ -20,6 +20,9 @@ def describe_losses(
         phrases.append(
             f"{lost['tensorboard']:,} points are not in the event files: see the lines above"
         )
+    if refused:
+        phrases.append(f"W&B refused {refused:,} points: see the lines above")
+        lost["wandb"] -= refused
     if lost["wandb"]:
         remedy = "with no event files, they cannot be sent later"
         if folder:

@@ -28,6 +28,14 @@ class RunCancelled(UploadStopped):
     """The program has started a run of its own in the place of this one."""
 
 
+class UploadRefused(Exception):
+    """The server has refused an upload with a status that wandb does not retry."""
+
+
+class ContentRefused(UploadRefused):
+    """The same, with a status that blames what the upload held, such as one of its rows."""
+
+
 class RunUnreadable(Exception):
     """What the run holds cannot be read back."""
 
@@ -74,8 +82,13 @@ class RunInfo:
     entity: str | None
     name: str | None
     url: str | None
-    next_step: int  # every row that was sent with a lower `_step` is in the run
-    # False if the run may have further rows that the client cannot see. The ledger then decides.
+    # Every row that was sent with a lower `_step` is in the run. Online, the run may have more:
+    # wandb goes by a cache of the server's.
+    next_step: int
+    # The client never lost this run, so our rows below `next_step` are in it, or on their way.
+    is_continued: bool = False
+    is_joined: bool = False
+    # Offline or shared: False if there may be rows that the client cannot see. The ledger decides.
     sees_all_rows: bool = True
     is_shared: bool = False
     offline_file: Path | None = None  # wandb's file, if the run is offline
@@ -88,8 +101,20 @@ class Connection(Protocol):
     @property
     def info(self) -> RunInfo: ...
 
-    def read_rows(self, start: int, stop: int) -> Iterable[Mapping[str, Any]]:
-        """Yield the rows whose `_step` is from `start` up to `stop`. Raises RunUnreadable."""
+    def count_rows(self) -> int:
+        """Return how many rows the server has now. Any thread may call it. Raises RunUnreadable."""
+
+    def read_rows(self, start: int) -> Iterable[Mapping[str, Any]]:
+        """Yield the rows from a `_step` on, in order. The last may be missing for a while yet.
+
+        Any thread may call it. Raises RunUnreadable.
+        """
+
+    def stored_next_step(self) -> int:
+        """Return one past the last `_step` in an offline run's file. Raises RunUnreadable."""
+
+    def take_error(self) -> str | None:
+        """Return the latest error that wandb has had with the server since the last call."""
 
     def define_axes(self, axes: Mapping[str, str]) -> None:
         """Give series their x-axes, by name, unless the program's definitions cover them."""
@@ -121,6 +146,10 @@ class Client(Protocol):
     def is_joined(self) -> bool:
         """Whether the run is the program's own, which we add to and never end."""
 
+    @property
+    def address(self) -> str:
+        """The server's URL."""
+
     def is_disabled(self) -> bool:
         """Return whether wandb's own settings have turned W&B off."""
 
@@ -131,7 +160,7 @@ class Client(Protocol):
         """Return a `_step` above all that others have logged to the run; 0 if nobody else does."""
 
     def check(self) -> None:
-        """Raise if uploads have stopped without any call having failed."""
+        """Raise if uploads have stopped without any call having failed: UploadRefused, if so."""
 
     def finish(self, exit_code: int, was_preempted: bool) -> None:
         """Wait until all rows have arrived, and end the run. A joined run is left open."""
@@ -146,11 +175,11 @@ class Client(Protocol):
 class Server(Protocol):
     """Says what a run holds, without starting it. Every method may raise RunUnreadable."""
 
-    def next_step(self, run: RunPath) -> int | None:
-        """Return one past the `_step` of the run's last row, or None if there is no such run."""
+    def count_rows(self, run: RunPath) -> int | None:
+        """Return how many rows the run has now, or None if there is no such run."""
 
-    def read_rows(self, run: RunPath, start: int, stop: int) -> Iterable[Mapping[str, Any]]:
-        """Yield the rows in a range of steps, whose last step is known to have one."""
+    def read_rows(self, run: RunPath, start: int) -> Iterable[Mapping[str, Any]]:
+        """Yield the rows from a `_step` on, in order. The last may be missing for a while yet."""
 
     def lacking_files(self, run: RunPath, names: Sequence[str]) -> list[str]:
         """Return those of these files, given newest first, that the run does not have."""

@@ -10,7 +10,7 @@ from tbshim._upload import run_description
 from tbshim._upload.client import Client, Connection, RunDeleted, RunInfo, RunRequest
 from tbshim._upload.run_description import Branch
 from tbshim._upload.run_lease import RunLease
-from tbshim._upload.run_record import new_run_id
+from tbshim._upload.run_record import Confirmed, new_run_id
 from tbshim._upload.run_streams import RunStreams
 
 
@@ -116,6 +116,7 @@ def _replace_deleted_run(lease: RunLease, streams: RunStreams, new_id: str) -> N
         record.streams.retire_all_but(live)
     record.address.part_of = None
     record.upload.steps_in_run = 0
+    record.upload.confirmed = Confirmed()
     record.upload.alerted = {}
     lease.change_id(new_id)
 

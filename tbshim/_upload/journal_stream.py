@@ -9,10 +9,10 @@ from tbshim._base.records import Batch, Point
 from tbshim._folder import formats, leases
 from tbshim._folder.convert import EventConverter
 from tbshim._folder.framing import read_events
-from tbshim._folder.journal import JournalLine, JournalReader
+from tbshim._folder.journal import JournalLine
+from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.log_folder import LogFolder
-from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
 from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.stream_cache import StreamCache
 
@@ -21,10 +21,10 @@ _EVENTS_DELAY_SECONDS = 60
 
 
 class JournalStream:
-    """One stream. Its attributes describe the journal as far as `refresh` has read it.
+    """One stream. `index` describes its journal as far as `refresh` has read it.
 
     `path_in_folder` is the stream's name or, if it is written in another folder, the path to it.
-    With `may_grow`, another process may still be writing it.
+    `state_folder` may hold a stored index. With `may_grow`, another process may still be writing.
     """
 
     def __init__(
@@ -34,41 +34,35 @@ class JournalStream:
         on_problem: Callable[[str], None] = lambda problem: None,
         cache: StreamCache | None = None,
         may_grow: bool = False,
+        state_folder: Path | None = None,
     ) -> None:
         self.name = os.path.basename(path_in_folder)
         self.path = formats.journal_path(folder.path, path_in_folder)
         self.cache = cache
         self.may_grow = may_grow
         self.on_problem = on_problem
-        self.spec = RunSpec()
-        if cache:
-            self.spec = cache.spec
-        self.has_points = False
-        self.indexed_bytes: dict[str, int] = {}  # by event file: how far the journal describes it
         self._folder = folder
-        self._journal = JournalReader(self.path, on_problem)
-        self._journal_end = 0
+        self._index_path = formats.index_path(state_folder or folder.path, self.name)
+        if cache:
+            self.index = JournalIndex(spec=cache.spec)
+        else:
+            self.index = self.stored_index()
+        self.spec = self.index.spec
 
     @property
     def end(self) -> int:
         """The position after the last."""
         if self.cache:
             return self.cache.end
-        return self._journal_end
+        return self.index.end
+
+    def stored_index(self) -> JournalIndex:
+        return JournalIndex.load(self._index_path, self.path)
 
     def refresh(self) -> None:
         """Read what has been added to the journal. A cache is kept up to date by its writer."""
-        if self.cache:
-            return
-        for line in self._journal.new_lines():
-            topic, data = line.record
-            if topic in SPEC_TOPICS:
-                self.spec.apply(line.record)
-                continue
-            self._journal_end = line.end
-            if topic in ("file", "events"):
-                self.indexed_bytes[data["file"]] = data.get("end", 0)
-                self.has_points |= line.end > line.position
+        if self.cache is None:
+            self.index.read_on(self.path, self.on_problem)
 
     def is_live(self) -> bool:
         """Return whether the stream's writer is alive and has not ended it."""
@@ -87,16 +81,25 @@ def is_leased(folder: LogFolder, journal: Path) -> bool:
 
 
 class _JournalCursor:
-    """See `Cursor`."""
+    """See `Cursor`. It starts where the stored index ends, if all before that has been sent."""
 
     def __init__(self, stream: JournalStream, sent: SentRanges) -> None:
         self._stream = stream
         self._sent = sent
-        self._position = 0
-        self._journal = JournalReader(stream.path, stream.on_problem)
+        start = JournalIndex()
+        if stream.cache is None or (stream.cache.end and 0 not in stream.cache):
+            stored = stream.stored_index()
+            if not sent.unsent(stream.name, 0, stored.end):
+                start = stored
+        self._position = start.end
+        self._journal = start.reader(stream.path, stream.on_problem)
+        self._earlier_summary = start.summary_lines()
         self._converter = EventConverter(self._report_bad_value)
 
     def new_batches(self) -> Iterator[Batch]:
+        while self._earlier_summary:  # the summary is written again at each connection
+            line = self._earlier_summary.pop(0)
+            yield Batch(self._stream.name, line.position, line.end, line.time, line.record)
         cache = self._stream.cache
         if cache is None:
             yield from self._from_disk()

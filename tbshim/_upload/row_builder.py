@@ -101,6 +101,7 @@ class RowBuilder:
             if was_sent:
                 if axis == STEP_AXIS:  # a later point on another axis still belongs to this step
                     rows.step = step
+                self._pass_over(unassigned, end)
                 continue
             if axis == STEP_AXIS:
                 row = rows.add({name: value}, step, walltime)
@@ -135,6 +136,11 @@ class RowBuilder:
         if name in self._pending.summary:
             row.overwritten[name] = self._pending.summary.pop(name).record
 
+    def _pass_over(self, unassigned: Span, end: int) -> None:
+        """Keep the next row from answering for sent positions, whose own row may yet be lost."""
+        if not self._sent.unsent(unassigned.stream, unassigned.start, end):
+            unassigned.start = end
+
     def _add_record(self, batch: Batch, record: JournalRecord, unassigned: Span) -> None:
         """Handle one journal record.
 
@@ -149,7 +155,7 @@ class RowBuilder:
         elif record.topic == "send":  # `flush_all()`, or the end of the stream
             self._pending.rows.close_all()
         elif self._sent.has(batch.stream, batch.start):
-            return
+            self._pass_over(unassigned, batch.end)
         elif record.topic == "table":
             self._add_table(record.data, unassigned)
         elif record.topic == "log":

@@ -4,6 +4,8 @@ W&B drops a row that is logged behind its own `_step`, and training code does go
 carries its true step, and its `_step` is `max(its step, the next free number)`.
 """
 
+import contextlib
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +17,7 @@ from tbshim._upload.sent_ranges import RecordId, Span
 _MAX_OPEN_ROWS = 16
 # JSON numbers are exact up to 2**53. A `_step` from here on would leave too few for later rows.
 _FAR_STEP = 2**52
+_FLOAT32 = struct.Struct("f")
 
 
 @dataclass(slots=True, eq=False)
@@ -57,10 +60,13 @@ class RowGrouper:
         # The highest open step that some name has moved on from. The rows up to it are complete.
         self._complete_through: int | None = None
         self._last_joined: int | None = None  # the step that values without one last went to
+        self._last_stepless: Row | None = None  # the open row that the program last logged to
         self._highest_closed = -1
 
     def add(self, values: Mapping[str, Any], step: int, walltime: float) -> Row:
         """Put values together in the row of their step, and return that row."""
+        if self._last_stepless and self._last_stepless.step != step:
+            self._take_back_early_copies(self._last_stepless, values)
         latest_step_of = self._latest_step_of
         for name in values:
             previous = latest_step_of.get(name, step)
@@ -97,6 +103,8 @@ class RowGrouper:
             self._next_row = row
         elif row is not self._next_row:
             self._last_joined = row.step
+            if is_stepless:
+                self._last_stepless = row
         row.values.update(values)
         row.stepless_names |= stepless_names
         return row
@@ -117,6 +125,19 @@ class RowGrouper:
         complete = self._complete
         self._complete = []
         return complete
+
+    def _take_back_early_copies(self, earlier: Row, values: Mapping[str, Any]) -> None:
+        """The program may log a value without a step, and only then give it to the writer with one.
+
+        Its copy has joined the row of the step before, and is removed from there.
+        """
+        if self._open.get(earlier.step) is not earlier:
+            self._last_stepless = None
+            return
+        for name in earlier.stepless_names & values.keys() & earlier.values.keys():
+            is_writers_too = self._latest_step_of.get(name) == earlier.step
+            if not is_writers_too and _is_same(earlier.values[name], values[name]):
+                del earlier.values[name]
 
     def _leave(self, previous: int, step: int) -> None:
         """A name has moved from an open row to another step."""
@@ -160,7 +181,10 @@ class RowGrouper:
     def _may_join(self, row: Row, values: Mapping[str, Any], stepless: frozenset[str]) -> bool:
         if row is not self._next_row and self._is_sent_before_last_joined(row):
             return False
-        return row.stepless_names.isdisjoint(stepless) and not _clash(row.values, values)
+        # A call that brings no new name is another point. One that does may repeat some others,
+        # such as the counter that Lightning adds to every call.
+        is_repeated_call = bool(stepless) and stepless <= row.stepless_names
+        return not is_repeated_call and not _clash(row.values, values)
 
     def _is_sent_before_last_joined(self, row: Row) -> bool:
         """If it is, values that joined it would overtake those that joined a row earlier."""
@@ -182,4 +206,12 @@ def _is_same(old: Any, new: Any) -> bool:
     if not (isinstance(old, int | float | str) and isinstance(new, int | float | str)):
         return False
     are_both_nan = old != old and new != new
-    return old == new or are_both_nan
+    return old == new or are_both_nan or _is_rounded(old, new) or _is_rounded(new, old)
+
+
+def _is_rounded(rounded: Any, exact: Any) -> bool:
+    """A value that is logged both ways is exact in the journal, and float32 in the event file."""
+    if type(rounded) is float and type(exact) is float:
+        with contextlib.suppress(OverflowError):
+            return (rounded,) == _FLOAT32.unpack(_FLOAT32.pack(exact))
+    return False

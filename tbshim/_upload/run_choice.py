@@ -103,7 +103,9 @@ def assign_new_streams(
             rest.live.append(stream.name)
         elif spec.settings.get("run_id") in rest.folder_of_run:
             rest.of_other_folders.append(stream)
-        elif stream.has_points or spec.arguments or spec.hparams or "has_run" in spec.settings:
+        elif (
+            stream.index.has_points or spec.arguments or spec.hparams or "has_run" in spec.settings
+        ):
             assign_stream(runs, stream.name, spec.settings)
     return rest
 

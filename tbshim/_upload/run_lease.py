@@ -1,12 +1,14 @@
 """The sole right to upload to a run, and with it the right to change its record and ledger."""
 
 import os
+from pathlib import Path
 
 from tbshim._base.reporter import Reporter
 from tbshim._folder import leases, locks
 from tbshim._folder.disk import DiskQueue
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.log_folder import LogFolder
+from tbshim._upload.checkpoint import Checkpoint, Checkpoints
 from tbshim._upload.ledger import Ledger
 from tbshim._upload.registry import Registry, UnreadableRegistry
 from tbshim._upload.run_record import RunRecord
@@ -38,11 +40,22 @@ class RunLease:
         self._reporter = reporter
         self._streams_seen = set(record.streams.active)
         self._saves = DiskQueue(registry.path.name, reporter.failure)
+        self._checkpoint_saves = DiskQueue("a checkpoint", reporter.failure)
+        self._last_checkpoint = self._checkpoint_saves.put()
         self._take(state)
 
     def save(self) -> None:
         """Store the record as it is now. If the disk fails, the next call makes up for it."""
         self._save_in_place_of(self.record.id)
+
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, journals: dict[str, Path], is_offline: bool
+    ) -> None:
+        """See `Checkpoints.save`. It is done in the background, and `release` waits for it."""
+        checkpoints = self.checkpoints
+        self._last_checkpoint = self._checkpoint_saves.put(
+            lambda: checkpoints.save(checkpoint, journals, is_offline)
+        )
 
     def change_id(self, run_id: str) -> None:
         """Give the record to another run, with a ledger and a lease of its own, and store it."""
@@ -57,6 +70,8 @@ class RunLease:
         return self._lease.is_lost()
 
     def release(self) -> None:
+        self._last_checkpoint.wait(_SAVE_SECONDS)
+        self._is_released = True
         self.ledger.close()
         self._lease.release()
         _ids_in_use.pop(self.record.id, None)
@@ -66,6 +81,8 @@ class RunLease:
         state_folder = self.registry.folder
         self.ledger = Ledger(state_folder, self.registry.ledger_path(run_id), self._reporter)
         self._lease = Lease(state_folder, self.registry.lease_path(run_id), state)
+        self.checkpoints = Checkpoints(state_folder.path, run_id, self.ledger)
+        self._is_released = False
         _ids_in_use[run_id] = self
 
     def _save_in_place_of(self, stored_id: str) -> None:
@@ -74,6 +91,8 @@ class RunLease:
     def _store(self, stored_id: str) -> None:
         try:
             with self.registry.editing() as runs:
+                if self._is_released and is_leased(self.registry, stored_id):
+                    return  # the record is another uploader's now
                 stored = next((run for run in runs if run.id == stored_id), None)
                 if stored is None:
                     runs.append(self.record)

@@ -84,12 +84,25 @@ class WithoutJournal:
         return {"axes": self.axes, "exclude": self.exclude, "rename": self.rename}
 
 
+@dataclass(frozen=True)
+class Confirmed:
+    """How much of the ledger the server is known to have."""
+
+    next_step: int = 0  # it has every row of the ledger below this `_step`
+    ledger_rows: int = 0  # that is this many
+    # How many rows it has below that `_step`, with those that others logged. None if not known.
+    server_rows: int | None = 0
+    last_step: int | None = None  # the training step of the last of our rows
+    time: float | None = None  # when the server confirmed that row
+
+
 @dataclass
 class UploadHistory:
     """What is known to have been sent, besides what the ledger says."""
 
     steps_in_run: int = 0  # every row below this `_step` is in the run, be it online or offline
-    steps_on_server: int = 0  # and every row below this one is on the server
+    confirmed: Confirmed = Confirmed()
+    last_error: str | None = None  # with the server's address; None once a later row is confirmed
     offline_file: str | None = None  # wandb's file, if the run was last written offline
     was_offline: bool = False  # at some time since it was last compared with the server
     media_folder: str | None = None  # wandb's folder with files that may not have been uploaded
@@ -172,7 +185,12 @@ class RunRecord:
             "rename": self.without_journal.rename,
             "exit_code": self.without_journal.exit_code,
             "safe_step": self.upload.steps_in_run,
-            "on_server": self.upload.steps_on_server,
+            "on_server": self.upload.confirmed.next_step,
+            "confirmed_rows": self.upload.confirmed.ledger_rows,
+            "server_rows": self.upload.confirmed.server_rows,
+            "confirmed_step": self.upload.confirmed.last_step,
+            "confirmed_at": self.upload.confirmed.time,
+            "last_error": self.upload.last_error,
             "was_offline": self.upload.was_offline,
             "offline_file": self.upload.offline_file,
             "unconfirmed_files": self.upload.media_folder,
@@ -187,6 +205,7 @@ class RunRecord:
     def from_stored(cls, stored: dict[str, Any]) -> "RunRecord":
         """The reverse of `to_stored`. Raises KeyError or TypeError if it is no such record."""
         defaults = cls(stored["id"]).to_stored()
+        defaults["server_rows"] = None  # formats 1 and 2 did not count them
         # Format 1 has neither of these fields.
         defaults["was_offline"] = bool(stored.get("offline_file"))
         if not defaults["was_offline"]:
@@ -217,7 +236,14 @@ class RunRecord:
             ),
             upload=UploadHistory(
                 steps_in_run=stored["safe_step"],
-                steps_on_server=stored["on_server"],
+                confirmed=Confirmed(
+                    next_step=stored["on_server"],
+                    ledger_rows=stored["confirmed_rows"],
+                    server_rows=stored["server_rows"],
+                    last_step=stored["confirmed_step"],
+                    time=stored["confirmed_at"],
+                ),
+                last_error=stored["last_error"],
                 offline_file=stored["offline_file"],
                 was_offline=stored["was_offline"],
                 media_folder=stored["unconfirmed_files"],

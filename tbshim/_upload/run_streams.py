@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tbshim._base.reporter import Reporter
@@ -21,7 +22,8 @@ class RunStreams:
     """The streams that a run's record lists, as far as `find` and `add_live` have found them.
 
     Damage in a file is named to `on_problem`. `current_pass` is explained in `SentRanges`. With
-    `may_grow`, other processes may still be writing the streams.
+    `may_grow`, other processes may still be writing the streams. `state_folder` is the
+    registry's, if that is not the log folder.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class RunStreams:
         on_problem: Callable[[str], None],
         current_pass: int = 0,
         may_grow: bool = False,
+        state_folder: Path | None = None,
     ) -> None:
         self.folder = folder
         self.record = record
@@ -39,13 +42,16 @@ class RunStreams:
         self._reporter = reporter
         self._on_problem = on_problem
         self._may_grow = may_grow
+        self._state_folder = state_folder
         self._journals: dict[str, JournalStream] = {}  # by the name that the record lists
         self._bare_files: BareFiles | None = None  # those of writers that keep no journal
         self._past_journal: dict[str, BareFiles] = {}  # by the torn journal that they continue
 
     def add_live(self, name: str, cache: StreamCache) -> None:
         """Add a stream that is being written now, and is handed over in memory."""
-        self._journals[name] = JournalStream(self.folder, name, self._on_problem, cache)
+        self._journals[name] = JournalStream(
+            self.folder, name, self._on_problem, cache, state_folder=self._state_folder
+        )
 
     def remove(self, name: str) -> None:
         self._journals.pop(name, None)
@@ -56,7 +62,11 @@ class RunStreams:
         for name in listed:
             if name not in self._journals and formats.journal_path(self.folder.path, name).exists():
                 self._journals[name] = JournalStream(
-                    self.folder, name, self._on_problem, may_grow=self._may_grow
+                    self.folder,
+                    name,
+                    self._on_problem,
+                    may_grow=self._may_grow,
+                    state_folder=self._state_folder,
                 )
         files_by_stream: dict[str, list[str]] = {}
         for file in event_files:
@@ -88,7 +98,7 @@ class RunStreams:
 
     def caches(self) -> dict[str, StreamCache]:
         """Return the caches of the streams that are handed over in memory, by stream."""
-        return {s.name: s.cache for s in self._journals.values() if s.cache}
+        return {s.name: s.cache for s in list(self._journals.values()) if s.cache}
 
     def may_grow(self, stream: Stream) -> bool:
         return self._may_grow or stream.cache is not None
@@ -147,11 +157,11 @@ class RunStreams:
 
     def _find_events_past_journal(self, stream: JournalStream, files: list[str]) -> None:
         """A crash of the machine can leave a journal shorter than its event files."""
-        paths = {file: self.folder.path / file for file in (*files, *stream.indexed_bytes)}
+        paths = {file: self.folder.path / file for file in (*files, *stream.index.described_bytes)}
         sizes = {file: path.stat().st_size for file, path in paths.items() if path.exists()}
         stream.refresh()  # after the sizes, in case the writer lives where its lease is not seen
         for file, size in sizes.items():
-            start = stream.indexed_bytes.get(file, 0)
+            start = stream.index.described_bytes.get(file, 0)
             if start >= size:
                 continue
             if stream.name not in self._past_journal:

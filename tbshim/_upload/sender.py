@@ -1,47 +1,70 @@
 """Sends what is pending over one connection: config, axes, rows, summary and alerts."""
 
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tbshim._base.pace import paced
 from tbshim._base.reporter import Reporter
+from tbshim._base.worker import Flag
 from tbshim._upload import limits, run_description
 from tbshim._upload.client import Client, Connection, Refusal
 from tbshim._upload.ledger import LedgerEntry
+from tbshim._upload.monitor import Monitor
 from tbshim._upload.reader import RunReader
+from tbshim._upload.refusals import RefusalSearch
 from tbshim._upload.resume import ResumePoint
 from tbshim._upload.row_builder import Alert, PendingRows
 from tbshim._upload.rows import Row, number_rows
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
+from tbshim._upload.sent_ranges import Span
+
+# While a refused row is searched for, each group of rows is waited for: four of wandb's uploads at
+# most, with a question often enough that the search takes seconds where they come fast.
+_ARRIVAL_SECONDS = 60
+_ARRIVAL_POLL_SECONDS = 1
+# A line that names more cannot be read.
+_MAX_NAME_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class SenderParts:
+    """What the senders of one uploader have in common."""
+
+    lease: RunLease
+    streams: RunStreams
+    client: Client
+    monitor: Monitor
+    search: RefusalSearch
+    give_up: Flag  # set when there is no more time to wait for the server
+    on_refused: Callable[[str, int], None]  # is told the stream and the number of such points
+    reporter: Reporter
 
 
 class Sender:
     """The uploader's state for as long as one connection lasts. Any fault discards it.
 
-    Its methods raise what the connection raises. `on_refusal` hears of each value that is left out.
+    Its methods raise what the connection raises.
     """
 
-    def __init__(
-        self,
-        lease: RunLease,
-        streams: RunStreams,
-        client: Client,
-        connection: Connection,
-        start: ResumePoint,
-        on_refusal: Callable[[Refusal], None],
-        reporter: Reporter,
-    ) -> None:
-        self.sent = start.sent  # its counts of points grow as rows are sent; its ranges do not
+    def __init__(self, parts: SenderParts, connection: Connection, start: ResumePoint) -> None:
+        # Its counts of points grow as rows are sent. Its ranges need not: the reader has passed.
+        self.sent = start.checkpoint.sent.copy(parts.streams.current_pass)
+        for row in parts.search.rows_to_skip():
+            for span in row.spans:
+                self.sent.add_span(Span(span.stream, span.start, span.end), self.sent.current_pass)
         self.next_step = start.next_step
         self.pending = PendingRows()
-        self.reader = RunReader(streams, self.sent, self.pending)
-        self._lease = lease
-        self._streams = streams
-        self._client = client
+        self.reader = RunReader(parts.streams, self.sent, self.pending)
+        self._parts = parts
+        self._lease = parts.lease
+        self._streams = parts.streams
+        self._client = parts.client
+        self._reporter = parts.reporter
         self._connection = connection
-        self._on_refusal = on_refusal
-        self._reporter = reporter
         self._description_version: int | None = None
+        self._has_sent_rows = False
 
     def send_description(self) -> None:
         """Send the config and every x-axis. W&B forgets the axes that a process does not repeat."""
@@ -54,9 +77,10 @@ class Sender:
         for mapping in self.reader.tag_mappings():
             mapping.report_tags_without_axis()
         self._send_new_axes()
-        rows = self._fit(self.pending.rows.take_complete())
-        if rows:
-            self._send_rows(rows)
+        rows, too_large = self._fit(self.pending.rows.take_complete())
+        if rest := self._parts.search.send(rows, self._send_and_wait):
+            self._send_rows(rest)
+        self._record_refused_values(too_large)
         self._send_summary(rows)
         while self.pending.alerts:
             self._send_alert(self.pending.alerts.pop(0))
@@ -64,7 +88,24 @@ class Sender:
     def record_positions_without_rows(self) -> None:
         """Record the positions that produced no row, so that they need not be read again."""
         if spans := self.reader.take_unassigned():
-            self._record([LedgerEntry(self.next_step - 1, spans, points=0)])
+            self._record([self._entry_without_row(spans)])
+
+    def retry_refused_rows(self) -> None:
+        """Give each row that was refused once its second try, since no other row is to come."""
+        self._parts.search.retry_held_back(self._send_and_wait)
+
+    def record_refused_rows(self) -> None:
+        """Count the rows that were refused twice. Call it once the server has taken an upload."""
+        for row in self._parts.search.take_given_up():
+            entry = self._entry_without_row(row.spans)
+            entry.refused = entry.points
+            self._record([entry])
+            names = ", ".join(map(repr, row.values))[:_MAX_NAME_CHARACTERS]
+            self._reporter.say(
+                f"W&B refuses the row of step {row.step} ({names}); the rest goes on"
+            )
+            for span in row.spans:
+                self._parts.on_refused(span.stream, span.points)
 
     def _send_changed_description(self) -> None:
         version = run_description.version(self._streams)
@@ -84,27 +125,56 @@ class Sender:
         self.pending.new_axes = {}
         self._connection.define_axes(axes)
         self.sent.axes.update(axes)
-        self._record([LedgerEntry(self.next_step - 1, spans=[], points=0, axes=axes)])
+        entry = self._entry_without_row([])
+        entry.axes = axes
+        self._record([entry])
 
-    def _fit(self, rows: list[Row]) -> list[Row]:
+    def _fit(self, rows: list[Row]) -> limits.FittedRow:
         axes = {axis for mapping in self.reader.tag_mappings() for axis in mapping.axes.values()}
-        fitted = []
+        fitted = limits.FittedRow([], [])
         for row in paced(rows):
             parts, refusals = limits.fit(row, axes)
-            fitted += parts
-            for refusal in refusals:
-                self._on_refusal(refusal)
+            fitted.parts.extend(parts)
+            fitted.refusals.extend(refusal._replace(row=parts[-1]) for refusal in refusals)
             if len(parts) > 1:
                 message = f"step {row.step} is past W&B's 10 MB limit; its row is split"
                 self._reporter.once("row", message)
         return fitted
 
     def _send_rows(self, rows: list[Row]) -> None:
-        first_free = max(self.next_step, self._client.lowest_free_step())
-        self.next_step = number_rows(rows, first_free)
+        lowest_free = self._client.lowest_free_step()
+        may_follow_others = lowest_free > self.next_step or not self._has_sent_rows
+        self.next_step = number_rows(rows, max(self.next_step, lowest_free))
+        if self._client.is_joined and may_follow_others:
+            self._parts.monitor.note_others_below(rows[0].number + 1)
+        self._has_sent_rows = True
         self._record([_entry_for(row) for row in rows])
-        for refusal in self._connection.log(rows):
-            self._on_refusal(refusal)
+        self._parts.monitor.note_sent(self.next_step)
+        self._record_refused_values(self._connection.log(rows))
+
+    def _send_and_wait(self, rows: list[Row]) -> bool:
+        """Return whether the rows have arrived. Raises UploadRefused if they will not."""
+        self._send_rows(rows)
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
+        while not self._parts.monitor.confirm_now():
+            self._client.check()
+            if self._parts.give_up.wait(_ARRIVAL_POLL_SECONDS) or time.monotonic() > deadline:
+                return False
+        self.record_refused_rows()
+        return True
+
+    def _record_refused_values(self, refusals: list[Refusal]) -> None:
+        for row, name, error in refusals:
+            self._reporter.failure(f"{name[:_MAX_NAME_CHARACTERS]!r} is left out of W&B", error)
+            entry = self._entry_without_row([])
+            entry.refused = 1
+            entry.refused_in = row.number
+            self._record([entry])
+            self._parts.on_refused(next((span.stream for span in row.spans), ""), 1)
+
+    def _entry_without_row(self, spans: list[Span]) -> LedgerEntry:
+        points = sum(span.points for span in spans)
+        return LedgerEntry(self.next_step - 1, spans, points, is_row=False)
 
     def _record(self, entries: list[LedgerEntry]) -> None:
         for entry in entries:
@@ -146,4 +216,6 @@ class Sender:
 
 def _entry_for(row: Row) -> LedgerEntry:
     points = sum(span.points for span in row.spans)
-    return LedgerEntry(row.number, row.spans, points, overwritten=row.overwritten)
+    return LedgerEntry(
+        row.number, row.spans, points, training_step=row.step, overwritten=row.overwritten
+    )

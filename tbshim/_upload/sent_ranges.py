@@ -1,9 +1,14 @@
 """Which positions of which streams have gone into a run's rows."""
 
 import bisect
+import sys
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+# As the current pass, it keeps the ranges of all passes apart.
+EVERY_PASS = sys.maxsize
 
 
 @dataclass(slots=True)
@@ -28,6 +33,12 @@ class Ranges:
 
     def __init__(self) -> None:
         self._edges: list[int] = []  # start, end, start, end...
+
+    def __iter__(self) -> Iterator[range]:
+        return map(range, self._edges[::2], self._edges[1::2])
+
+    def __bool__(self) -> bool:
+        return bool(self._edges)
 
     def __contains__(self, position: int) -> bool:
         return bisect.bisect(self._edges, position) % 2 == 1
@@ -67,10 +78,13 @@ class SentRanges:
     `tbshim sync --axes` starts a further pass over the folder, for the series that it adds.
     """
 
-    def __init__(self, current_pass: int = 0) -> None:
+    def __init__(self, current_pass: int = EVERY_PASS) -> None:
         self.current_pass = current_pass
         self.next_step = 0  # one past the `_step` of the last row
+        self.rows = 0
+        self.last_step: int | None = None  # the training step of the last row
         self.total_points = 0
+        self.refused_points = 0  # they are part of the total, but W&B would not take them
         self.points: Counter[str] = Counter()  # by stream
         self.axes: dict[str, str] = {}  # the x-axis of each series
         # By name: the summary record whose value a later point has replaced.
@@ -92,3 +106,49 @@ class SentRanges:
     def has(self, stream: str, position: int) -> bool:
         """Return whether any pass has sent a position."""
         return any(position in ranges for ranges in self._ranges[stream].values())
+
+    def end_of(self, stream: str) -> int:
+        """Return the position after the last that any pass has sent of a stream."""
+        ends = [part.stop for ranges in self._ranges[stream].values() for part in ranges]
+        return max(ends, default=0)
+
+    def copy(self, current_pass: int = EVERY_PASS) -> "SentRanges":
+        """Return a copy, as it looks to a pass."""
+        return SentRanges.from_stored(self.to_stored(), current_pass)
+
+    def to_stored(self) -> dict[str, Any]:
+        """Return what a checkpoint holds of it."""
+        ranges = [
+            [stream, in_pass, part.start, part.stop]
+            for stream, by_pass in self._ranges.items()
+            for in_pass, of_pass in by_pass.items()
+            for part in of_pass
+        ]
+        return {
+            "next_step": self.next_step,
+            "rows": self.rows,
+            "last_step": self.last_step,
+            "total_points": self.total_points,
+            "refused_points": self.refused_points,
+            "points": self.points,
+            "axes": self.axes,
+            "overwritten": self.overwritten,
+            "ranges": ranges,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any], current_pass: int = EVERY_PASS) -> "SentRanges":
+        sent = cls(current_pass)
+        for stream, in_pass, start, end in stored["ranges"]:
+            sent.add_span(Span(stream, start, end), in_pass)
+        sent.next_step = stored["next_step"]
+        sent.rows = stored["rows"]
+        sent.last_step = stored["last_step"]
+        sent.total_points = stored["total_points"]
+        sent.refused_points = stored["refused_points"]
+        sent.points = Counter(stored["points"])
+        sent.axes = dict(stored["axes"])
+        sent.overwritten = {
+            name: RecordId(*record) for name, record in stored["overwritten"].items()
+        }
+        return sent

@@ -29,4 +29,4 @@ class Stream(Protocol):
         """Its recent batches, if they are handed to this process in memory."""
 
     def cursor(self, sent: SentRanges) -> Cursor:
-        """Return a cursor at the start of the stream."""
+        """Return a cursor that will yield at least all that `sent` does not cover."""

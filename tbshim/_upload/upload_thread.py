@@ -1,6 +1,7 @@
 """Hosts an uploader on a thread, for streams that are being written now."""
 
 import contextlib
+import dataclasses
 import enum
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from tbshim._base.worker import Flag, Worker
 from tbshim._folder.discovery import event_files_of
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload.acquire import lease_for_writer
-from tbshim._upload.client import Client, RunCancelled
+from tbshim._upload.client import Client, RunCancelled, UploadStopped
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.stream_cache import StreamCache
@@ -135,8 +136,15 @@ class UploadThread:
         stop = self._signals.deadline_passed
         lease = lease_for_writer(folder, cache.stream, cache.spec.settings, stop, reporter)
         self._lease = lease
-        streams = RunStreams(lease.folder, lease.record, reporter, on_problem=reporter.say)
-        self._uploader = Uploader(lease, streams, self._client, _POLICY, self._signals, reporter)
+        streams = RunStreams(
+            lease.folder,
+            lease.record,
+            reporter,
+            reporter.say,
+            state_folder=lease.registry.folder.path,
+        )
+        policy = dataclasses.replace(_POLICY, shares_gil=self._shares_gil)
+        self._uploader = Uploader(lease, streams, self._client, policy, self._signals, reporter)
         self.has_chosen_run.set()
         self._uploader.add_stream(folder.path, cache)
         if len(lease.record.streams.active) > 1:  # earlier writers may have left points unsent
@@ -183,7 +191,10 @@ class UploadThread:
 
     def _record_if_ended_whole(self) -> None:
         if self._uploader and self.state is UploadState.CLOSED:
-            self._uploader.record_if_ended_whole()
+            try:
+                self._uploader.record_if_ended_whole()
+            except UploadStopped as error:
+                self._reporter.failure("to complete the run, use tbshim sync", error)
 
     def _send(self, method: Callable[[Uploader], Progress]) -> None:
         if self.is_active and self._uploader:

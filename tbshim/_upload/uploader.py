@@ -18,12 +18,21 @@ from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter, describe
 from tbshim._base.worker import Flag
 from tbshim._upload import run_description
-from tbshim._upload.client import Client, Refusal, ServerUnreachable, UploadStopped
+from tbshim._upload.client import (
+    Client,
+    ContentRefused,
+    RunCancelled,
+    ServerUnreachable,
+    UploadRefused,
+    UploadStopped,
+)
 from tbshim._upload.connect import connect
-from tbshim._upload.resume import resume
+from tbshim._upload.monitor import Monitor
+from tbshim._upload.refusals import RefusalSearch
+from tbshim._upload.resume import Resumption
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.sender import Sender
+from tbshim._upload.sender import Sender, SenderParts
 from tbshim._upload.stream_cache import StreamCache
 
 # Rows are sent whenever this much has been read. It bounds memory, and is still enough for tags
@@ -38,8 +47,8 @@ _FIRST_RETRY_SECONDS = 0.25
 _MAX_RETRY_SECONDS = 10
 # Few, because the caller is waiting; but enough for a stray error or a dead core process.
 _ATTEMPTS_AT_SHUTDOWN = 4
-# A line that names a longer tag cannot be read.
-_MAX_NAME_CHARACTERS = 200
+# A refusal may last, so the pause after each one in a row is longer. The first may be a stray one.
+_PAUSES_AFTER_REFUSALS = (0.25, 5, 60, 300, 600)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class UploadPolicy:
     wait_out_outages: bool = True  # at shutdown too, until the deadline
     verify_first: bool = False  # read the whole run back, and do not trust the ledger
     backlog_burst_points: int = _BURST_POINTS  # the size of a burst that is read from the disk
+    shares_gil: bool = False  # with training, so that work in the background is to rest
     default_labels: dict[str, Any] = field(default_factory=dict)  # for a run without a name
 
 
@@ -102,10 +112,24 @@ class Uploader:
         self._signals = signals
         self._reporter = reporter
         self._on_batch = on_batch
+        self._monitor = Monitor(lease, streams, lambda: client.address, self._may_rest, reporter)
+        self._search = RefusalSearch()
+        self._sender_parts = SenderParts(
+            lease=lease,
+            streams=streams,
+            client=client,
+            monitor=self._monitor,
+            search=self._search,
+            give_up=signals.deadline_passed,
+            on_refused=self._count_refused,
+            reporter=reporter,
+        )
         self._sender: Sender | None = None  # of the latest connection
         self._is_connected = False
         self._points_at_start: Counter[str] = Counter()
         self._refused = 0
+        self._refusals_in_a_row = 0
+        self._confirmed_at_refusal = 0
         self._was_interrupted = False
         self._last_batch_at = 0.0
         self._next_check_at = 0.0
@@ -148,7 +172,7 @@ class Uploader:
         which sends them whole.
         """
         self._with_retries(self._drain_and_end_run)
-        self._count_as_confirmed()
+        self._monitor.stop()
         self.record_if_ended_whole()
         progress = self.progress()
         self._reporter.debug(f"run {self.record.id} is done: {progress}")
@@ -157,22 +181,24 @@ class Uploader:
     def abandon(self) -> None:
         """Give up the run after an error."""
         self._reporter.debug(f"run {self.record.id} is given up: {self.progress()}")
+        self._monitor.disconnect()
+        self._monitor.stop()
         self._client.disconnect(self._exit_code())
 
     def record_if_ended_whole(self) -> None:
         """Note that nothing is missing, if the run has ended with every row.
 
         `finish` does this. For a run of the program's, call it once the program has ended that.
+        Raises UploadStopped if wandb says so, but the server has fewer rows.
         """
         if self._sender is None or not self._client.has_ended_whole():
             return
         upload = self.record.upload
         self.record.without_journal.exit_code = self._streams.exit_code()
         upload.steps_in_run = self._sender.next_step
-        if not self.record.needs_offline_check:
-            upload.steps_on_server = self._sender.next_step
         if upload.offline_file is None:
             upload.media_folder = None
+        self._monitor.confirm_end(self._sender.next_step)
         if not self._was_interrupted:
             upload.fingerprint = self._streams.fingerprint()
         self._lease.save()
@@ -191,15 +217,29 @@ class Uploader:
             try:
                 action(self._connected_sender())
                 return
-            except UploadStopped:
+            except UploadStopped as error:
+                if not isinstance(error, RunCancelled):
+                    self._monitor.note_error(str(error))
                 raise
             except Exception as error:
-                attempts += 1
                 self._is_connected = False
+                self._monitor.disconnect()
+                self._monitor.note_error(describe(error))
                 self._client.disconnect(self._exit_code())
+                if self._narrows_down_refused_row(error):
+                    self._reporter.debug(f"searching for a refused row: {error}")
+                    continue
+                attempts += 1
                 if not self._should_retry(error, attempts):
                     raise UploadStopped(str(error)) from error
                 self._wait_before_retry(error, attempts)
+
+    def _narrows_down_refused_row(self, error: Exception) -> bool:
+        """Return whether the error is a step of the search, and so is worth no pause."""
+        if not isinstance(error, ContentRefused):
+            return False
+        self._search.note_refusal()
+        return self._search.is_making_progress and not self._signals.deadline_passed.is_set
 
     def _should_retry(self, error: Exception, attempts: int) -> bool:
         """Retry for ever while training runs. During shutdown, retry an outage until the
@@ -214,46 +254,60 @@ class Uploader:
         return attempts < _ATTEMPTS_AT_SHUTDOWN
 
     def _wait_before_retry(self, error: Exception, attempts: int) -> None:
-        doublings = min(attempts - 1, 32)
-        pause = min(_FIRST_RETRY_SECONDS * 2**doublings, _MAX_RETRY_SECONDS)
-        self._reporter.failure("W&B is interrupted; retrying in the background", error)
+        if isinstance(error, UploadRefused):
+            pause = self._pause_after_refusal()
+            self._reporter.failure("W&B has refused an upload; retrying in the background", error)
+        else:
+            doublings = min(attempts - 1, 32)
+            pause = min(_FIRST_RETRY_SECONDS * 2**doublings, _MAX_RETRY_SECONDS)
+            self._reporter.failure("W&B is interrupted; retrying in the background", error)
         self._reporter.debug(f"attempt {attempts} failed, retrying in {pause} s: {describe(error)}")
         if isinstance(error, ServerUnreachable):
             self._signals.deadline_passed.wait(pause)
         else:
             self._signals.shutdown.wait(pause)
 
+    def _pause_after_refusal(self) -> float:
+        """Starting the run works each time, so only a row that arrives ends a series of these."""
+        confirmed_rows = self.record.upload.confirmed.ledger_rows
+        if confirmed_rows != self._confirmed_at_refusal:
+            self._confirmed_at_refusal = confirmed_rows
+            self._refusals_in_a_row = 0
+        pause = _PAUSES_AFTER_REFUSALS[
+            min(self._refusals_in_a_row, len(_PAUSES_AFTER_REFUSALS) - 1)
+        ]
+        self._refusals_in_a_row += 1
+        return pause
+
     def _connected_sender(self) -> Sender:
         """Connect if need be. Reading then starts again, after what the run turns out to have."""
         if self._sender and self._is_connected:
             return self._sender
         is_first = self._sender is None
+        lease = self._lease
         labels = self._policy.default_labels
-        connection = connect(
-            self._client, self._lease, self._streams, labels, is_first, self._reporter
-        )
-        verify = self._policy.verify_first
-        start = resume(self._lease, self._streams, connection, verify, is_first, self._reporter)
+        connection = connect(self._client, lease, self._streams, labels, is_first, self._reporter)
+        lease.save()
+        verify = self._policy.verify_first and is_first
+        start = Resumption(
+            lease, self._streams, connection, verify, not is_first, self._reporter
+        ).run()
+        points = start.checkpoint.sent.points
         self._reporter.debug(
-            f"run {self.record.id} resumes at _step {start.next_step}"
-            f" and has these points, by stream: {dict(start.sent.points)}"
+            f"run {self.record.id} resumes at _step {start.next_step}; {start.lost_rows} rows had"
+            f" not arrived, and it has these points, by stream: {dict(points)}"
         )
         if is_first:
-            self._points_at_start = start.sent.points.copy()
-        self._sender = Sender(
-            self._lease,
-            self._streams,
-            self._client,
-            connection,
-            start,
-            self._count_refusal,
-            self._reporter,
-        )
+            self._points_at_start = points.copy()
+        for stream, cache in self._streams.caches().items():
+            cache.counts.sent[stream] = points[stream]
+        self._search.note_resumed(start.lost_rows)
+        self._monitor.watch(connection, start)
+        self._sender = Sender(self._sender_parts, connection, start)
         self._sender.send_description()
         self._is_connected = True
         self._last_batch_at = time.monotonic()
         self._next_check_at = 0.0
-        self._count_as_confirmed()
         return self._sender
 
     def _sync(self, sender: Sender) -> None:
@@ -280,11 +334,13 @@ class Uploader:
     def _drain_and_end_run(self, sender: Sender) -> None:
         if not self._was_interrupted:
             self._drain(sender)
+            sender.retry_refused_rows()
         exit_code = self._exit_code()
         starts = run_description.slurm_starts(self._streams)
         was_preempted = bool(exit_code and starts and slurm.was_preempted(starts[-1]))
         self._reporter.debug(f"run {self.record.id} ends: {exit_code=}, {was_preempted=}")
         self._client.finish(exit_code, was_preempted)
+        sender.record_refused_rows()
 
     def _read_and_send(self, sender: Sender) -> None:
         """Read every new batch, and send the complete rows after each burst of them."""
@@ -320,20 +376,13 @@ class Uploader:
             return 1
         return exit_code
 
-    def _count_refusal(self, refusal: Refusal) -> None:
-        name = refusal.name[:_MAX_NAME_CHARACTERS]
-        self._reporter.failure(f"{name!r} is left out of W&B", refusal.error)
-        self._refused += 1
-        caches = self._streams.caches()
-        if refusal.row.spans and refusal.row.spans[0].stream in caches:
-            caches[refusal.row.spans[0].stream].counts.drop(DropReason.REFUSED)
+    def _count_refused(self, stream: str, points: int) -> None:
+        self._refused += points
+        if cache := self._streams.caches().get(stream):
+            cache.counts.drop(DropReason.REFUSED, points)
 
-    def _count_as_confirmed(self) -> None:
-        """Tell `stats()` that all that the ledger holds has arrived."""
-        if self._sender:
-            for stream, cache in self._streams.caches().items():
-                cache.counts.sent[stream] = self._sender.sent.points[stream]
-                cache.counts.confirmed[stream] = self._sender.sent.points[stream]
+    def _may_rest(self) -> bool:
+        return self._policy.shares_gil and not self._signals.shutdown.is_set
 
     def _name_in_record(self, folder: Path, cache: StreamCache) -> str:
         return os.path.relpath(folder / cache.stream, self._lease.folder.path)

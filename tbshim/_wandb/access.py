@@ -26,5 +26,9 @@ class WandbAccess:
     def is_offline(self) -> bool:
         return mode_of(self._options) == "offline" or lacks_key(self._options)
 
+    def lacks_key(self) -> bool:
+        """Return whether the runs are to be online, but there is no API key."""
+        return mode_of(self._options) != "offline" and lacks_key(self._options)
+
     def client(self, reporter: Reporter, scratch: Path) -> WandbClient:
         return WandbClient(self._options, reporter, server=self.server, scratch=scratch)

@@ -2,8 +2,10 @@
 
 import contextlib
 import shlex
+import shutil
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,9 @@ from tbshim._wandb.server import WandbServer
 
 # A small part of the half second that it takes to start a run.
 _HAND_OVER_POLL_SECONDS = 0.02
+
+# The folders whose rows each Run object has been given, by any client of this process.
+_folders_uploaded: weakref.WeakKeyDictionary[wandb.Run, set[Path]] = weakref.WeakKeyDictionary()
 
 
 class WandbClient:
@@ -60,7 +65,7 @@ class WandbClient:
         self._is_unreachable = False
         self._define_as_globs = False
         if joined:
-            self._latest = JoinedRun(joined, has_our_rows=False)
+            self._latest = JoinedRun(joined)
             self._is_open = True
             self._define_as_globs = not joined.disabled and compat.may_have_defined_metrics(joined)
 
@@ -81,6 +86,10 @@ class WandbClient:
     def is_joined(self) -> bool:
         return isinstance(self._latest, JoinedRun)
 
+    @property
+    def address(self) -> str:
+        return str(self.options.get("base_url") or compat.default_base_url())
+
     def hand_over(self, seconds: float, is_uploader_active: Callable[[], bool]) -> wandb.Run | None:
         """Wait for a run that works, and make it the program's. Return None if none comes."""
         deadline = time.monotonic() + seconds
@@ -93,7 +102,7 @@ class WandbClient:
                     and isinstance(latest, OwnedRun)
                     and not latest.has_stopped_uploading()
                 ):
-                    self._latest = JoinedRun(latest.run, has_our_rows=True)
+                    self._latest = JoinedRun(latest.run)
                     return latest.run
             time.sleep(_HAND_OVER_POLL_SECONDS)
             if self._is_unreachable or not is_uploader_active() or time.monotonic() > deadline:
@@ -109,15 +118,20 @@ class WandbClient:
         return mode_of(self.options) == "disabled"
 
     def connect(self, request: RunRequest) -> WandbConnection:
+        failed_folder = None
         if not self._is_open:
+            failed_folder = self._folder_of_failed_run()
             self._start(request)
         run = self._held().run
-        info = self._describe(request, run, self._held().first_free_step())
+        info = self._describe(request, run)
         # A server object is bound to one core process, and this run's may be a new one.
         server = self._server or WandbServer(self.options)
         connection = WandbConnection(run, info, server, self._define_as_globs, self._reporter)
         if not run.offline:
             connection.upload_lost_media(request.unconfirmed_media)
+            if failed_folder and request.log_folder:  # else it holds points that nothing else does
+                self._remove_folder_of_restart(failed_folder)
+        _folders_uploaded.setdefault(run, set()).add(request.files_folder)
         self._has_connected = True
         return connection
 
@@ -151,7 +165,22 @@ class WandbClient:
             raise ConnectionError("the run has not been started")
         return self._latest
 
-    def _describe(self, request: RunRequest, run: wandb.Run, next_step: int) -> RunInfo:
+    def _folder_of_failed_run(self) -> Path | None:
+        if isinstance(self._latest, OwnedRun):
+            return Path(self._latest.run.dir).parent
+        return None
+
+    def _remove_folder_of_restart(self, folder: Path) -> None:
+        """wandb makes a folder at each start. Only the latest is kept."""
+        if folder != Path(self._held().run.dir).parent:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _describe(self, request: RunRequest, run: wandb.Run) -> RunInfo:
+        is_continued = request.files_folder in _folders_uploaded.get(run, ())
+        if self.is_joined and not is_continued:
+            next_step = compat.starting_step(run)  # any later rows are the program's
+        else:
+            next_step = sdk.next_step(run)
         is_shared = run.settings.mode == "shared"
         sees_all_rows = not is_shared
         url = None
@@ -171,6 +200,8 @@ class WandbClient:
             name=run.name,
             url=url,
             next_step=next_step,
+            is_continued=is_continued,
+            is_joined=self.is_joined,
             sees_all_rows=sees_all_rows,
             is_shared=is_shared,
             offline_file=offline_file,

@@ -8,6 +8,7 @@ raises MissingPart, and the writer goes on with event files.
 import contextlib
 import copy
 import enum
+import functools
 import json
 import operator
 import os
@@ -86,8 +87,10 @@ _RUN_PARTS_TO_SHARE = (
     Part.SUMMARY_CALLBACK,
     Part.SUMMARY_READER,
 )
+# A file name may have 255 bytes, and wandb adds a step, a hash and an extension.
+_MAX_KEY_BYTES = 128
 _CORE_PROCESS_NAME = "wandb-core"
-_FATAL_UPLOAD = re.compile(rb"filestream: fatal error: (?P<reason>[^\n]{0,200})")
+_FATAL_UPLOAD = re.compile(rb"filestream: fatal error: (?P<reason>[^\n]{0,400})")
 _HTTP_STATUS = re.compile(r'"status":(\d+)')
 
 
@@ -174,6 +177,11 @@ def reread_variables() -> None:
     has_changed = _find_or(lambda: True, Part.ENVIRONMENT_CHANGED, session)
     if has_changed():
         apply_variables(session.settings)
+
+
+def default_base_url() -> str:
+    """Return the server that wandb's own settings name."""
+    return str(_session().settings.base_url)
 
 
 def has_stored_key(host: str) -> bool:
@@ -322,7 +330,34 @@ def copy_media_file(value: Any, run: wandb.Run, key: str) -> None:
     """If a value is media that refers to a file, copy that file into the run's folder now."""
     is_media = isinstance(value, _find_or((), Part.MEDIA))
     if is_media and value.file_is_set() and not value.is_bound():
-        value.bind_to_run(run, key, 0)
+        value.bind_to_run(run, _short_key(key), 0)
+
+
+def with_short_file_names(value: Any, key: str) -> Any:
+    """Return the value. If it is media under a long key, its files will get shorter names.
+
+    wandb names a file after its key, and fails if the file system refuses that name.
+    """
+    if _short_key(key) == key:
+        return value
+    items = value
+    if not isinstance(value, list):
+        items = [getattr(value, "table", value)]  # a chart has its file in its table
+    for item in items:
+        if isinstance(item, _find_or((), Part.MEDIA)):
+            item.bind_to_run = functools.partial(_bind_with_short_key, item.bind_to_run)
+    return value
+
+
+def _bind_with_short_key(
+    bind: Callable[..., None], run: Any, key: str, *args: Any, **kwargs: Any
+) -> None:
+    bind(run, _short_key(key), *args, **kwargs)
+
+
+def _short_key(key: str) -> str:
+    """The file's name also has a hash of its content, so cutting the key does no harm."""
+    return key.encode(errors="replace")[:_MAX_KEY_BYTES].decode(errors="ignore")
 
 
 def starting_step(run: wandb.Run) -> int:
@@ -417,11 +452,33 @@ class DebugLog:
                     self._bytes_read += len(line)
         return None
 
+    def take_error(self) -> str | None:
+        """Return the latest error with the server since the last call, retried or not."""
+        error = None
+        with contextlib.suppress(OSError), self._path.open("rb") as log:
+            log.seek(self._bytes_read)
+            for line in log:
+                if line.endswith(b"\n"):
+                    self._bytes_read += len(line)
+                    error = _error_in(line) or error
+        return error
+
     def last_http_status(self) -> int | None:
         """Return the status of the last request that failed. wandb's exceptions leave it out."""
         with contextlib.suppress(OSError, IndexError):
             return int(_HTTP_STATUS.findall(self._path.read_text(errors="replace"))[-1])
         return None
+
+
+def _error_in(line: bytes) -> str | None:
+    if b"api: retrying" not in line and b"filestream: fatal error" not in line:
+        return None
+    with contextlib.suppress(ValueError, KeyError):
+        entry = json.loads(line)
+        if "status" in entry:
+            return f"HTTP {entry['status']}: {entry.get('body', '')}"
+        return str(entry.get("error") or entry["msg"])
+    return None
 
 
 def latest_debug_log(root_dir: str, run_id: str) -> DebugLog | None:

@@ -42,15 +42,28 @@ class WandbConnection:
         self._run = run
         self._path = RunPath(run.entity, run.project, run.id)
         self._server = server
+        self._log = compat.DebugLog(run.settings.log_internal)
         self._reporter = reporter
         self._axes = AxisDefiner(run, define_as_globs, reporter)
 
-    def read_rows(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
+    def count_rows(self) -> int:
+        count = self._server.count_rows(self._path)
+        if count is None:
+            raise RunUnreadable("W&B no longer has the run")
+        return count
+
+    def read_rows(self, start: int) -> Iterator[dict[str, Any]]:
         if self.info.is_shared:
             raise RunUnreadable("a shared run has no steps to read it by")
         if self.info.offline_file:
-            return offline.read_rows(self.info.offline_file, start, stop)
-        return self._server.read_rows(self._path, start, stop)
+            return offline.read_rows(self.info.offline_file, start)
+        return self._server.read_rows(self._path, start)
+
+    def stored_next_step(self) -> int:
+        return offline.next_step(Path(self._run.settings.sync_file))
+
+    def take_error(self) -> str | None:
+        return self._log.take_error()
 
     def define_axes(self, axes: Mapping[str, str]) -> None:
         with self._reporting_errors("a definition"):
@@ -113,14 +126,14 @@ class WandbConnection:
         with contextlib.suppress(Exception):
             values = row.values
             if Media in map(type, values.values()):
-                values = {name: to_wandb(value) for name, value in values.items()}
+                values = {name: _built(name, value) for name, value in values.items()}
             self._run.log(values | place, step=step, commit=True)
             return []
         # One bad value fails a whole row, so each is tried alone.
         refusals = []
         for name, value in row.values.items():
             try:
-                self._run.log({name: to_wandb(value)}, step=step, commit=False)
+                self._run.log({name: _built(name, value)}, step=step, commit=False)
             except Exception as error:
                 refusals.append(Refusal(row, name, error))
         self._run.log(place, step=step, commit=True)
@@ -135,3 +148,7 @@ class WandbConnection:
             if not sdk.is_alive(self._run):
                 raise
             self._reporter.failure(f"{what} is left out of W&B", error)
+
+
+def _built(name: str, value: Any) -> Any:
+    return compat.with_short_file_names(to_wandb(value), name)

@@ -5,10 +5,12 @@ The format is not public. Each function raises RunUnreadable for anything that i
 """
 
 import glob
+import heapq
 import json
 import struct
 import zlib
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +44,17 @@ def next_step(path: Path) -> int:
         look_back *= _LOOK_BACK_FACTOR
 
 
-def read_rows(path: Path, start: int, stop: int) -> Iterator[dict[str, Any]]:
-    """Yield the rows in a range of steps, from every part of the run that this file belongs to."""
-    for part in path.parent.parent.glob(f"offline-run-*/{glob.escape(path.name)}"):
-        for record in read_records(part):
-            if record.HasField("history") and start <= record.history.step.num < stop:
-                yield _row_of(record.history)
+def read_rows(path: Path, start: int) -> Iterator[dict[str, Any]]:
+    """Yield the rows from a `_step` on, from every part of the run that this file belongs to."""
+    parts = path.parent.parent.glob(f"offline-run-*/{glob.escape(path.name)}")
+    by_part = [_rows_of_part(part, start) for part in parts]
+    return iter(heapq.merge(*by_part, key=itemgetter("_step")))
+
+
+def _rows_of_part(path: Path, start: int) -> Iterator[dict[str, Any]]:
+    for record in read_records(path):
+        if record.HasField("history") and record.history.step.num >= start:
+            yield _row_of(record.history) | {"_step": record.history.step.num}
 
 
 def read_records(path: Path, first_block: int = 0) -> Iterator[Any]:

@@ -1,9 +1,14 @@
 """The two kinds of run that a client uploads to: one that it owns, and one that it has joined."""
 
+import re
+
 import wandb
 
-from tbshim._upload.client import UploadStopped
+from tbshim._upload.client import ContentRefused, UploadRefused, UploadStopped
 from tbshim._wandb import compat, sdk
+
+_STATUS = re.compile(r"failed to upload: (4\d\d)")
+_STATUSES_FOR_CONTENT = ("400", "413", "415", "422")
 
 
 class OwnedRun:
@@ -14,10 +19,6 @@ class OwnedRun:
         self._log = compat.DebugLog(run.settings.log_internal)
         self._has_ended_whole = False
 
-    def first_free_step(self) -> int:
-        """Return the step from which on the run has none of our rows."""
-        return sdk.next_step(self.run)
-
     def lowest_free_step(self) -> int:
         """Nobody else moves this run's step, so there is no need to ask."""
         return 0
@@ -26,12 +27,12 @@ class OwnedRun:
         return self._log.fatal_upload_error() is not None
 
     def check(self) -> None:
-        """Raise ConnectionError if the run needs to be started again."""
+        """Raise ConnectionError or UploadRefused if the run needs to be started again."""
         _check_core(self.run)
         self._check_uploads()
 
     def finish(self, exit_code: int) -> None:
-        """Raises ConnectionError if rows were lost, and UploadStopped if time runs out."""
+        """Raises as `check` does if rows were lost, and UploadStopped if time runs out."""
         sdk.finish(self.run, exit_code)
         self._check_uploads()
         compat.mark_finished(self.run)
@@ -45,23 +46,15 @@ class OwnedRun:
 
     def _check_uploads(self) -> None:
         if failure := self._log.fatal_upload_error():
-            raise ConnectionError(failure)
+            raise _upload_error(failure)
 
 
 class JoinedRun:
     """A run of the program's. Ending it, or starting it again, would break the program's calls."""
 
-    def __init__(self, run: wandb.Run, has_our_rows: bool) -> None:
+    def __init__(self, run: wandb.Run) -> None:
         self.run = run
-        self._has_our_rows = has_our_rows
         self._log = compat.DebugLog(run.settings.log_internal)
-
-    def first_free_step(self) -> int:
-        """Return the step from which on the run has none of our rows."""
-        if self._has_our_rows:
-            return sdk.next_step(self.run)
-        self._has_our_rows = True
-        return compat.starting_step(self.run)  # any later rows are the program's
 
     def lowest_free_step(self) -> int:
         """A child process of the program may be logging to the run, too."""
@@ -86,3 +79,12 @@ class JoinedRun:
 def _check_core(run: wandb.Run) -> None:
     if not sdk.is_alive(run):
         raise ConnectionError("wandb's core process is gone")
+
+
+def _upload_error(failure: str) -> Exception:
+    status = _STATUS.search(failure)
+    if status is None or status[1] == "401":  # starting the run again tells if the key is at fault
+        return ConnectionError(failure)
+    if status[1] in _STATUSES_FOR_CONTENT:
+        return ContentRefused(failure)
+    return UploadRefused(failure)

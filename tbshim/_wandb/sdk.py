@@ -19,6 +19,7 @@ _PROBE_SECONDS = 10
 # SIGKILL takes effect at once, unless the process is stuck on a disk.
 _KILL_SECONDS = 1
 _NO_ANSWER = re.compile(r"deadline exceeded|giving up|timed out|did not respond")
+_DELETED = "previously created and deleted"
 _STATUS_IN_MESSAGE = re.compile(r"(?:error|HTTP|:) ?(40\d|410)\b")
 
 
@@ -27,20 +28,25 @@ def start_core() -> None:
     wandb.setup(wandb.Settings(silent=True))
 
 
-def open_api(options: ClientOptions) -> wandb.Api:
+def open_api(options: ClientOptions, timeout: int | None = None) -> wandb.Api:
     """Return wandb's API, once the server has accepted the key. It never prompts for one."""
     if lacks_key(options):
         raise UploadStopped("there is no W&B API key; run wandb login")
     server = {name: options[name] for name in options.keys() & {"base_url"}}
-    return wandb.Api(server, timeout=_PROBE_SECONDS, api_key=options.get("api_key"))
+    return wandb.Api(server, timeout=timeout, api_key=options.get("api_key"))
+
+
+def is_timeout(error: Exception) -> bool:
+    """Return whether wandb has given up on a server that does not answer."""
+    return bool(_NO_ANSWER.search(str(error)))
 
 
 def probe(options: ClientOptions) -> None:
     """Raise ServerUnreachable if the server is silent, sooner and more quietly than `start`."""
     try:
-        open_api(options)
+        open_api(options, _PROBE_SECONDS)
     except wandb.Error as error:
-        if _NO_ANSWER.search(str(error)):  # any other answer is for `start` to judge
+        if is_timeout(error):  # any other answer is for `start` to judge
             raise ServerUnreachable("the server does not answer") from error
 
 
@@ -135,13 +141,14 @@ def _diagnose(error: Exception, settings: Mapping[str, Any]) -> Exception:
     statuses = {int(status) for status in _STATUS_IN_MESSAGE.findall(text)}
     if isinstance(error, wandb.errors.AuthenticationError) or 401 in statuses:
         return UploadStopped("W&B refused the API key")
+    last_error = ""  # wandb retries a 409 until its time is up, and may then only say that
+    if log := compat.latest_debug_log(settings["root_dir"], settings["run_id"]):
+        last_error = log.take_error() or ""
+        statuses.add(log.last_http_status() or 0)
+    if 410 in statuses or _DELETED in text + last_error:  # any other 409 is a conflict that passes
+        return RunDeleted(f"W&B says that run {settings['run_id']} was deleted")
     if not isinstance(error, wandb.errors.CommError | wandb.errors.UsageError):
         return RuntimeError(f"wandb.init failed: {type(error).__name__}: {text}")
-    log = compat.latest_debug_log(settings["root_dir"], settings["run_id"])
-    if log and (status := log.last_http_status()):
-        statuses.add(status)
-    if statuses & {409, 410}:
-        return RunDeleted(f"W&B refused the run: {error}")
     if _NO_ANSWER.search(text):
         return ServerUnreachable(str(error))
     if isinstance(error, wandb.errors.UsageError) or 403 in statuses:

@@ -2,25 +2,35 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import wandb
 
-from tbshim._upload.client import RunPath, RunUnreadable
+from tbshim._upload.client import RunPath, RunUnreadable, UploadStopped
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.options import ClientOptions
 
-_PAGE_ROWS = 2000  # a few megabytes of typical rows
+_PAGE_ROWS = 1000  # as wandb's own reader
+# A range with one row too many may come back with every second row.
+_MAY_BE_SAMPLED = _PAGE_ROWS // 2
+_ROWS_AIMED_AT = 400  # where steps are sparse: safely below that
+_NARROWING = 32  # of a sampled range; twice that brings a million rows down to one page
 _PAGE_FILES = 500  # their names are part of the request
-_LAST_ROW = """query RunResumeStatus($entity: String, $project: String, $name: String!) {
+_STEP_LIMIT = 2**53  # every `_step` is below this
+# wandb retries what it takes for a passing fault. These are for an error inside an answer.
+_ATTEMPTS = 3
+_RETRY_SECONDS = 0.5
+_ROW_COUNT = """query RunRowCount($entity: String!, $project: String!, $name: String!) {
   model(name: $project, entityName: $entity) {
-    bucket(name: $name, missingOk: true) { historyTail } } }"""
-_ROWS = """query HistoryPage($entity: String, $project: String!, $run: String!,
+    bucket(name: $name, missingOk: true) { historyLineCount } } }"""
+_ROWS = """query HistoryPage($entity: String!, $project: String!, $run: String!,
                   $minStep: Int64!, $maxStep: Int64!, $pageSize: Int!) {
   project(name: $project, entityName: $entity) {
     run(name: $run) { history(minStep: $minStep, maxStep: $maxStep, samples: $pageSize) } } }"""
-_FILES = """query RunFiles($entity: String, $project: String!, $name: String!,
+_FILES = """query RunFiles($entity: String!, $project: String!, $name: String!,
                $fileNames: [String], $fileLimit: Int) {
   project(name: $project, entityName: $entity) {
     run(name: $name) {
@@ -37,24 +47,32 @@ class WandbServer:
         self._api: wandb.Api | None = None
         self._lock = threading.Lock()
 
-    def next_step(self, run: RunPath) -> int | None:
+    def count_rows(self, run: RunPath) -> int | None:
         def read(answer: Any) -> int | None:
-            bucket = (answer["model"] or {}).get("bucket")
-            if not bucket:
-                return None
-            if tail := json.loads(bucket["historyTail"] or "[]"):
-                return int(json.loads(tail[-1])["_step"]) + 1
-            return 0
+            if bucket := (answer["model"] or {}).get("bucket"):
+                return int(bucket["historyLineCount"] or 0)
+            return None
 
-        return self._ask(_LAST_ROW, run, {"name": run.run_id}, read)
+        return self._ask(_ROW_COUNT, run, {"name": run.run_id}, read)
 
-    def read_rows(self, run: RunPath, start: int, stop: int) -> Iterator[dict[str, Any]]:
-        last = start - 1
-        for row in self._read_range(run, start, stop):
-            last = max(last, row["_step"])
-            yield row
-        if last < stop - 1:
-            raise RunUnreadable("W&B does not show the run's last rows yet")
+    def read_rows(self, run: RunPath, start: int) -> Iterator[dict[str, Any]]:
+        """The server samples a range that has too many rows, and steps may be far apart.
+
+        So the width of each range follows from how many rows the one before it had.
+        """
+        width = _STEP_LIMIT
+        while start < _STEP_LIMIT:
+            stop = min(start + width, _STEP_LIMIT)
+            page = self._read_page(run, start, stop)
+            if stop - start > _PAGE_ROWS and len(page) >= _MAY_BE_SAMPLED:
+                early_row = page[len(page) // _NARROWING]
+                width = max(_PAGE_ROWS, int(early_row["_step"]) - start)
+                continue
+            yield from page
+            start = stop
+            width = max(_PAGE_ROWS, width * _ROWS_AIMED_AT // max(1, len(page)))
+            if not page:
+                width = _STEP_LIMIT
 
     def lacking_files(self, run: RunPath, names: Sequence[str]) -> list[str]:
         def read(answer: Any) -> set[str]:
@@ -71,30 +89,35 @@ class WandbServer:
             lacking += [name for name in page if name not in held]
         return lacking
 
-    def _read_range(self, run: RunPath, start: int, stop: int) -> Iterator[dict[str, Any]]:
-        """The server samples a range that has too many rows, so such a range is halved."""
-
+    def _read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         def read(answer: Any) -> list[dict[str, Any]]:
             rows = map(json.loads, answer["project"]["run"]["history"])
-            return [row for row in rows if start <= row["_step"] < stop]
+            return sorted((r for r in rows if start <= r["_step"] < stop), key=itemgetter("_step"))
 
         variables = {"run": run.run_id, "minStep": start, "maxStep": stop, "pageSize": _PAGE_ROWS}
-        page = self._ask(_ROWS, run, variables, read)
-        if stop - start <= _PAGE_ROWS or len(page) < _PAGE_ROWS // 2:
-            yield from page
-            return
-        median_step = sorted(row["_step"] for row in page)[len(page) // 2]  # steps may be far apart
-        middle = max(median_step, start + _PAGE_ROWS)
-        yield from self._read_range(run, start, middle)
-        yield from self._read_range(run, middle, stop)
+        return self._ask(_ROWS, run, variables, read)
 
     def _ask(
-        self, query: str, run: RunPath, variables: dict[str, Any], read: Callable[[Any], _Answer]
+        self,
+        query: str,
+        run: RunPath,
+        variables: dict[str, Any],
+        read: Callable[[Any], _Answer],
     ) -> _Answer:
-        place = {"entity": run.entity, "project": run.project or "uncategorized"}
-        try:
-            with self._lock:
-                api = self._api = self._api or sdk.open_api(self._options)
-            return read(compat.graphql(api, query, place | variables))
-        except Exception as error:
-            raise RunUnreadable(f"W&B did not say what the run holds: {error}") from error
+        attempts = _ATTEMPTS
+        while True:
+            attempts -= 1
+            try:
+                api = self._open_api()
+                entity = run.entity or api.default_entity
+                place = {"entity": entity, "project": run.project or "uncategorized"}
+                return read(compat.graphql(api, query, place | variables))
+            except Exception as error:
+                if not attempts or isinstance(error, UploadStopped) or sdk.is_timeout(error):
+                    raise RunUnreadable(f"W&B did not say what the run holds: {error}") from error
+            time.sleep(_RETRY_SECONDS)
+
+    def _open_api(self) -> wandb.Api:
+        with self._lock:
+            self._api = self._api or sdk.open_api(self._options)
+            return self._api

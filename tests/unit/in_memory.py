@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tbshim._upload.client import RunDeleted, RunInfo, RunUnreadable
+from tbshim._upload.client import ContentRefused, RunDeleted, RunInfo, RunUnreadable
 
 
 @dataclass
@@ -18,8 +18,10 @@ class MemoryRun:
     starts: int = 0
 
     @property
-    def next_step(self):
-        return self.rows[-1]["_step"] + 1 if self.rows else 0
+    def resume_step(self):
+        """As wandb works it out: from the row count, and from a tail that lags."""
+        cached = self.rows[: int(0.7 * len(self.rows))]
+        return max([len(self.rows), *(row["_step"] + 1 for row in cached[-1:])])
 
     def points(self):
         """(name, x, value) for each value, with the x of the axis that its series has."""
@@ -42,6 +44,11 @@ class MemoryWandb:
         self.deleted = set()
         self.faults = []
         self.is_readable = True
+        self.rows_hidden = 0  # the last so many are counted, but cannot be read yet
+        self.refuses = lambda row: False  # an upload that holds such a row fails whole
+        self.counts_asked = 0
+        self.rows_read = 0
+        self.uploads_at_each_count = False
         self.server = self
 
     @property
@@ -59,16 +66,25 @@ class MemoryWandb:
     def client(self, reporter=None, scratch=None):
         return MemoryClient(self)
 
-    def next_step(self, run):
-        return self.runs[run.run_id].next_step if run.run_id in self.runs else None
+    def count_rows(self, run):
+        return self.count_of(self.runs[run.run_id]) if run.run_id in self.runs else None
 
-    def read_rows(self, run, start, stop):
-        return self.rows_of(self.runs[run.run_id], start, stop)
+    def read_rows(self, run, start):
+        return self.rows_of(self.runs[run.run_id], start)
 
-    def rows_of(self, run, start, stop):
+    def count_of(self, run):
+        self.counts_asked += 1
         if not self.is_readable:
             raise RunUnreadable("the server does not say")
-        return [row for row in run.rows if start <= row["_step"] < stop]
+        return len(run.rows)
+
+    def rows_of(self, run, start):
+        if not self.is_readable:
+            raise RunUnreadable("the server does not say")
+        shown = run.rows[: max(0, len(run.rows) - self.rows_hidden)]
+        rows = [row for row in shown if row["_step"] >= start]
+        self.rows_read += len(rows)
+        return rows
 
     def lacking_files(self, run, names):
         return []
@@ -78,16 +94,21 @@ class MemoryClient:
     """As with wandb, rows wait here until `upload` or the finish, and a fault loses them."""
 
     is_joined = False
+    address = "memory"
 
     def __init__(self, wandb):
         self.in_flight = []
         self._wandb = wandb
         self._has_ended = False
+        self._was_refused = False
+        self.error = None
 
     def upload(self, rows=None):
         """Let the oldest rows arrive; by default, all."""
-        self._run.rows += self.in_flight[:rows]
-        del self.in_flight[:rows]
+        self._was_refused |= any(map(self._wandb.refuses, self.in_flight[:rows]))
+        if not self._was_refused:
+            self._run.rows += self.in_flight[:rows]
+            del self.in_flight[:rows]
 
     def is_disabled(self):
         return False
@@ -101,13 +122,14 @@ class MemoryClient:
         run.config |= request.config
         run.axes = {}  # a resume forgets them
         run.starts += 1
-        self._next_step = run.next_step
+        self._was_refused = False
+        self._next_step = max((row["_step"] + 1 for row in run.rows), default=0)
         self.info = RunInfo(
             project=run.project,
             entity=request.entity,
             name=run.labels.get("name"),
             url=f"memory/runs/{request.run_id}",
-            next_step=run.next_step,
+            next_step=run.resume_step,
         )
         return self
 
@@ -116,10 +138,14 @@ class MemoryClient:
 
     def check(self):
         self._wandb.fail_if_due("check")
+        if self._was_refused:
+            raise ContentRefused("wandb stopped uploading: 400 Bad Request")
 
     def finish(self, exit_code, was_preempted):
         self._wandb.fail_if_due("finish")
         self.upload()
+        if self._was_refused:
+            self.check()
         self._run.exit_code = exit_code
         self._has_ended = True
 
@@ -129,8 +155,17 @@ class MemoryClient:
     def disconnect(self, exit_code):
         self.in_flight = []
 
-    def read_rows(self, start, stop):
-        return self._wandb.rows_of(self._run, start, stop)
+    def count_rows(self):
+        if self._wandb.uploads_at_each_count:
+            self.upload()
+        return self._wandb.count_of(self._run)
+
+    def read_rows(self, start):
+        return self._wandb.rows_of(self._run, start)
+
+    def take_error(self):
+        error, self.error = self.error, None
+        return error
 
     def define_axes(self, axes):
         self._run.axes |= axes
@@ -141,7 +176,7 @@ class MemoryClient:
     def log(self, rows):
         for row in rows:
             self._wandb.fail_if_due("log")
-            assert row.number >= self._next_step, "wandb would drop this row"
+            assert row.number >= self._next_step, "the run has a row of this `_step` already"
             self._next_step = row.number + 1
             place = {"_step": row.number, "global_step": row.step, "_timestamp": row.walltime}
             self.in_flight.append(row.values | place)

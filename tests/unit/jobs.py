@@ -1,17 +1,22 @@
 """Writers, uploaders and commands, built from tbshim's own parts without torch or wandb."""
 
+import os
 import secrets
+import signal
 import time
+from unittest import mock
 
+import pytest
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 
+from tbshim.__main__ import main
 from tbshim._base.config import WandBConfig
 from tbshim._base.records import CallKind, Calls, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._commands.status import statuses_in
+from tbshim._commands.run_status import statuses_in
 from tbshim._commands.survey import Selection, open_root, survey
 from tbshim._commands.sync import Sync, SyncRequest
 from tbshim._folder.appender import Appender
@@ -100,6 +105,16 @@ class Job:
         self.flush().uploader.drain()
         return self
 
+    def confirm(self):
+        """Ask the server, as the monitor does twice a minute."""
+        self.uploader._monitor.confirm_now()
+        return self
+
+    def deliver(self):
+        """Send every row, let all arrive, and have that confirmed."""
+        self.drain().client.upload()
+        return self.confirm()
+
     def close(self, exit_code=0):
         self.journal("end", exit_code=exit_code, time=time.time())
         self.flush()
@@ -166,10 +181,31 @@ def sync(logs, wandb, fails=False, **settings):
     return command
 
 
-def status(logs, server=None):
-    """Each run's state, points and missing points. With a server, it is `--verify`."""
+def statuses(logs, server=None):
+    """With a server, it is `--verify`."""
     problems = []
     folders = survey(open_root(str(logs)), with_live_streams=True)
     found = [run for folder in folders for run in statuses_in(folder, server, problems.append)]
     assert not problems
-    return [(run.state, run.points, run.missing) for run in found]
+    return found
+
+
+def status(logs, server=None):
+    """Each run's state, points and missing points."""
+    return [(run.state, run.points, run.missing) for run in statuses(logs, server)]
+
+
+def command(capsys, *arguments):
+    """Run `tbshim ARGUMENTS`, and return its exit code and all that it printed."""
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit) as ending, mock.patch.dict(os.environ):
+        main(list(map(str, arguments)))
+    signal.signal(signal.SIGTERM, handler)
+    return ending.value.code, "".join(capsys.readouterr())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)

@@ -1,5 +1,6 @@
 """Any calls, cut and restarted anywhere, give each point once."""
 
+import os
 import random
 from collections import Counter
 
@@ -57,8 +58,13 @@ def run_one_job(training, logs, wandb):
             wandb.faults = rng.sample(FAULTS, rng.choice([0, 0, 1, 2]))
             rng.choice([job.sync_once, job.drain])()
             job.client.upload(rng.randrange(len(job.client.in_flight) + 1))
+            if rng.random() < 0.5:
+                job.confirm()
     wandb.faults = []
     rng.choice([job.kill, job.kill, job.close])()
+    for cache in sorted([*logs.glob("*.checkpoint"), *logs.glob("*.index")]):
+        if rng.random() < 0.2:
+            os.truncate(cache, cache.stat().st_size // 2)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -73,7 +73,7 @@ def test_every_stored_field_is_read_and_written_under_its_name():
     record = RunRecord.from_stored(stored)
     assert record.to_stored().items() >= stored.items()
     assert (record.key, record.wandb_id, record.streams.active) == ("rank3", "z", ["a"])
-    assert (record.upload.steps_in_run, record.upload.steps_on_server) == (11, 5)
+    assert (record.upload.steps_in_run, record.upload.confirmed.next_step) == (11, 5)
 
 
 def test_the_run_that_replaces_a_deleted_one_is_no_longer_part_of_it(logs, wandb):

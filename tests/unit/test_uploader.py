@@ -1,5 +1,6 @@
 """The uploader of a live writer: what it sends when, and what it does after a fault."""
 
+import functools
 import logging
 
 import pytest
@@ -143,3 +144,39 @@ def test_decisions_are_logged_at_debug_level(where, logs, wandb, caplog, capfd, 
     assert f"goes to run {job.run_id}: a stream continues the folder's last run" in text
     for decision in ("attempt 1 failed", "resumes at _step 3", "ends: exit_code=0"):
         assert decision in text
+
+
+def log_as_lightning_does(job, is_writer_first):
+    """Its two loggers get each value in turn, and that of W&B passes no `step=`."""
+    expected = []
+    for step in range(7):
+        for name in ["loss", "val"] if step % 3 == 2 else ["loss"]:
+            value = 0.1 + step
+            calls = [
+                functools.partial(job.scalar, name, value, step),
+                functools.partial(job.wandb_log, {name: value, "trainer/global_step": step}),
+            ]
+            for call in calls if is_writer_first else reversed(calls):
+                call()
+            expected.append((name, step, pytest.approx(value)))
+    return expected
+
+
+@pytest.mark.parametrize("is_writer_first", [True, False])
+@pytest.mark.parametrize("is_live", [True, False])
+def test_a_value_that_is_logged_both_ways_is_one_point(is_live, is_writer_first, logs, wandb):
+    job = Job(logs, wandb if is_live else None)
+    expected = log_as_lightning_does(job, is_writer_first)
+    job.close(), sync(logs, wandb)
+    points = wandb.run.points()
+    assert [point for point in points if point[0] != "trainer/global_step"] == expected
+    assert [row["trainer/global_step"] for row in wandb.run.rows] == list(range(7))
+
+
+def test_the_two_copies_of_a_recovered_value_share_a_row(logs, wandb):
+    job = Job(logs, wandb)
+    for step in range(7):
+        job.scalar("lr", 0.1, step), job.wandb_log({"lr": 0.1}, step)
+    job.sync_once().client.upload(3)
+    job.kill(), sync(logs, wandb)
+    assert wandb.run.points() == [("lr", step, pytest.approx(0.1)) for step in range(7)]

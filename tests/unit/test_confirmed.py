@@ -1,0 +1,215 @@
+"""What the server has confirmed, and going on from there without reading it again."""
+
+import json
+import os
+import shutil
+
+import pytest
+from jobs import Job, command, losses, status, statuses, sync, wait_until, write_bare_file
+
+from tbshim._folder import journal
+from tbshim._upload import ledger, monitor
+from tbshim._upload.client import UploadStopped
+
+SPARSE = range(0, 1000, 10)
+
+
+def repair(how, logs, wandb):
+    if how == "sync":
+        sync(logs, wandb)
+    else:
+        Job(logs, wandb).close()
+
+
+@pytest.fixture
+def quick_monitor(monkeypatch):
+    for name in ("_ASK_SECONDS", "_ARRIVAL_SECONDS", "_TICK_SECONDS"):
+        monkeypatch.setattr(monitor, name, 0.005)
+
+
+@pytest.mark.parametrize("how", ["sync", "restart"])
+@pytest.mark.parametrize("hidden", [0, 30, 100])
+@pytest.mark.parametrize("arrived", [100, 60])
+def test_sparse_steps_and_a_server_that_lags(arrived, hidden, how, logs, wandb):
+    job = Job(logs, wandb).train(SPARSE).drain()
+    job.client.upload(arrived)
+    job.kill()
+    wandb.rows_hidden = hidden
+    repair(how, logs, wandb)
+    assert wandb.run.points() == losses(SPARSE)
+    assert [row["_step"] for row in wandb.run.rows] == list(SPARSE)
+
+
+@pytest.mark.parametrize("how", ["sync", "restart"])
+def test_rows_of_others_do_not_pass_for_ours(how, logs, wandb):
+    job = Job(logs, wandb).train(range(5)).deliver().train(range(5, 10)).drain()
+    job.client.upload(2)
+    wandb.run.rows += [{"_step": step, "theirs": 1} for step in (7, 8, 9)]
+    job.kill()
+    repair(how, logs, wandb)
+    wandb.run.rows[7:10] = []
+    assert wandb.run.points() == losses(range(10))
+
+
+def test_a_live_job_lacks_only_what_is_not_confirmed(logs, wandb):
+    job = Job(logs, wandb).train(range(10)).drain()
+    job.client.upload(7)
+    assert status(logs) == [("live", 10, 10)]
+    job.confirm()
+    (run,) = statuses(logs)
+    assert (run.missing, run.health.confirmed_step) == (3, 6)
+    assert job.cache.counts.health == run.health
+    job.kill()
+
+
+def test_the_server_is_asked_only_while_rows_are_waiting(logs, wandb, quick_monitor):
+    job = Job(logs, wandb).train(range(10)).drain()
+    job.client.upload()
+    wait_until(lambda: job.cache.counts.health.confirmed_step == 9)
+    asked = wandb.counts_asked
+    for error in ("first", "second"):  # each takes a tick
+        job.client.error = error
+        wait_until(lambda: job.client.error is None)
+    assert (wandb.counts_asked, wandb.rows_read) == (asked, 0)
+    job.close()
+
+
+def test_a_stall_is_said_once_and_so_is_its_end(logs, wandb, quick_monitor, monkeypatch):
+    monkeypatch.setattr(monitor, "_STALL_SECONDS", 0.02)
+    job = Job(logs, wandb).train(range(3)).drain()
+    job.client.error = "HTTP 429: slow down"
+    wait_until(lambda: job.reporter.lines and wandb.counts_asked > 20)
+    assert statuses(logs)[0].health.last_error == "memory: HTTP 429: slow down"
+    job.client.upload()
+    wait_until(lambda: len(job.reporter.lines) > 1)
+    stall, recovery = job.close().reporter.lines
+    assert stall.startswith("W&B has confirmed no row for")
+    assert recovery == "W&B confirms rows again, up to step 2"
+    assert statuses(logs)[0].health.last_error is None
+
+
+def test_an_end_that_wandb_calls_whole_is_checked(logs, wandb):
+    job = Job(logs, wandb).train(range(5)).drain()
+    job.client.upload(3)
+    job.client.in_flight.clear()
+    with pytest.raises(UploadStopped, match="2 rows fewer"):
+        job.close()
+    assert status(logs) == [("finished", 5, 5)]
+    sync(logs, wandb)
+    assert wandb.run.points() == losses(range(5))
+
+
+@pytest.fixture
+def lines_read(monkeypatch):
+    """Grows by one for each line of a ledger or a journal that is parsed."""
+    lines = []
+
+    def counting(parse):
+        return lambda *arguments: lines.append(1) or parse(*arguments)
+
+    monkeypatch.setattr(ledger.LedgerEntry, "from_line", counting(ledger.LedgerEntry.from_line))
+    monkeypatch.setattr(journal, "JournalLine", counting(journal.JournalLine))
+    return lines
+
+
+@pytest.mark.parametrize("ending", ["kill", "close"])
+def test_no_work_grows_with_the_run(ending, tmp_path, wandb, lines_read):
+    def work_after(steps):
+        logs = tmp_path / str(steps)
+        job = Job(logs, wandb)
+        for start in range(0, steps, 10):
+            job.train(range(start, start + 10)).flush()
+        job.deliver().train(range(steps, steps + 10)).drain().client.upload(4)
+        getattr(job, ending)()
+        lines_read.clear()
+        wandb.rows_read = 0
+        status(logs), sync(logs, wandb), status(logs), sync(logs, wandb)
+        Job(logs, wandb).train([steps + 10]).close()
+        assert wandb.runs[job.run_id].points() == losses(range(steps + 11))
+        return len(lines_read), wandb.rows_read
+
+    assert work_after(20) == work_after(400) > (0, 0)
+
+
+@pytest.mark.parametrize("damage", ["lost", "torn", "old", "another run's"])
+@pytest.mark.parametrize("pattern", ["*.checkpoint", "*.index"])
+def test_a_bad_checkpoint_costs_only_time(pattern, damage, logs, tmp_path, wandb):
+    other = Job(tmp_path / "other", wandb).train(range(50, 53)).close()
+    del wandb.runs[other.run_id]
+    job = Job(logs, wandb, config={"lr": 1}, axes={"m": "micro"})
+    job.scalar("m", 1.0, 7), job.journal("summary", values={"best": 2})
+    job.train(range(5)).deliver()
+    wait_until(lambda: list(logs.glob(pattern)))
+    (path,) = logs.glob(pattern)
+    old = path.read_bytes()
+    job.train(range(5, 10)).deliver().train(range(10, 15)).kill()
+    if damage == "lost":
+        path.unlink()
+    elif damage == "another run's":
+        shutil.copyfile(next(other.folder.path.glob(pattern)), path)
+    else:
+        path.write_bytes(old if damage == "old" else old[:40] + bytes(50))
+    wandb.run.config.clear(), wandb.run.summary.clear()
+    assert status(logs) == [("killed", 16, 5)]
+    sync(logs, wandb)
+    assert sorted(wandb.run.points()) == [*losses(range(15)), ("m", 7, 1)]
+    assert (wandb.run.config, wandb.run.summary["best"]) == ({"lr": 1}, 2)
+
+
+def test_a_run_that_has_lost_confirmed_rows_gets_them_again(logs, wandb):
+    Job(logs, wandb).train(range(10)).close()
+    del wandb.run.rows[2:5]
+    assert status(logs, wandb) == [("finished", 10, 3)]
+    sync(logs, wandb), sync(logs, wandb, verifies=True)
+    assert sorted(wandb.run.points()) == losses(range(10))
+
+
+def test_verifying_after_a_step_back_finds_nothing_missing(logs, wandb):
+    for steps in (range(1, 8), range(4, 10)):
+        job = Job(logs, wandb)
+        for step in steps:
+            job.scalar("lr", 0.5, step), job.wandb_log({"lr": 0.5}, step)
+        job.close()
+    assert status(logs, wandb) == [("finished", 26, 0)]
+    sync(logs, wandb, verifies=True)
+    assert [x for _, x, _ in wandb.run.points()] == [*range(1, 8), *range(4, 10)]
+
+
+def test_max_lag_passes_a_live_job_that_is_no_further_behind(logs, wandb, capsys):
+    job = Job(logs, wandb).train(range(5)).deliver().train(range(5, 8)).flush()
+    assert command(capsys, "status", logs)[0] == 1
+    assert command(capsys, "status", logs, "--max-lag", "0.000001s")[0] == 1
+    exit_code, text = command(capsys, "status", logs, "--max-lag", " 5M")
+    assert (exit_code, "step 4, 0 s ago" in text) == (0, True)
+    job.kill()
+    exit_code, text = command(capsys, "status", logs, "--max-lag", "5m", "--json")
+    (run,) = json.loads(text)["runs"]
+    assert (exit_code, run["missing"], run["confirmed_step"], run["last_error"]) == (1, 3, 4, None)
+
+
+def test_status_names_an_event_file_that_is_shorter_than_its_journal_says(logs, wandb, capsys):
+    Job(logs, wandb).train(range(100)).close()
+    (path,) = logs.glob("*tfevents*")
+    os.truncate(path, int(0.45 * path.stat().st_size))
+    exit_code, text = command(capsys, "status", logs)
+    assert (exit_code, f"{path} is damaged" in text) == (1, True)
+
+
+def test_files_of_another_writer_are_confirmed_too(logs, wandb):
+    write_bare_file(logs, SPARSE), sync(logs, wandb)
+    write_bare_file(logs, [1000]), sync(logs, wandb)
+    assert (wandb.run.points(), wandb.rows_read) == (losses([*SPARSE, 1000]), 0)
+
+
+@pytest.mark.parametrize(("steps", "sent_at_once"), [(range(10), True), (range(0, 100, 10), False)])
+def test_a_server_that_cannot_be_asked_gets_no_row_twice(steps, sent_at_once, logs, wandb):
+    job = Job(logs, wandb).train(steps).drain()
+    job.client.upload(7)
+    job.kill()
+    wandb.is_readable = False
+    restart = Job(logs, wandb).train([100]).close()
+    assert wandb.run.points() == losses([*steps[: 10 if sent_at_once else 7], 100])
+    assert bool(restart.reporter.said("in doubt")) == bool(status(logs)[0][2]) != sent_at_once
+    wandb.is_readable = True
+    sync(logs, wandb)
+    assert sorted(wandb.run.points()) == losses([*steps, 100])
