@@ -16,6 +16,8 @@ from tbshim._trainer.dispatch import CallInfo, call_queue
 from tbshim._trainer.media_writer import MediaWriter
 from tbshim._trainer.tensors import walltime_or_now
 
+_enqueue = call_queue.extend  # each lookup is a twentieth of a call's cost
+
 
 class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter):
     """Torch's SummaryWriter, which also logs to W&B. No call waits for an output.
@@ -61,9 +63,7 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
             and abs(global_step) < INT64_LIMIT
             and tag.isascii()
         ):
-            call_queue.extend(
-                (self._tbshim_scalar_info, tag, scalar_value, global_step, time.time())
-            )
+            _enqueue((self._tbshim_scalar_info, tag, scalar_value, global_step, time.time()))
             return
         kind = CallKind.SCALAR
         if new_style and double_precision:

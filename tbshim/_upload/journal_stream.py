@@ -156,7 +156,10 @@ class _JournalCursor:
         # The journal has exact integers and redacted texts. None means that a point is left out.
         instead = {(index, tag): value for index, tag, value in place.get("instead", ())}
         events = read_events(path, place["start"], place["end"], self._stream.on_problem)
+        are_as_written = not (instead or subfolder)
         for index, stored in enumerate(events):
+            if are_as_written and stored.event and batch.add_if_plain_scalar(stored.event):
+                continue
             points = []
             if stored.event:
                 points = self._converter.points(stored.event, subfolder)

@@ -74,7 +74,8 @@ class RowGrouper:
             if previous != step and previous in self._open:
                 self._leave(previous, step)
         row = self._open.get(step)
-        if row is not None and _clash(row.values, values):
+        # The first test is a short cut for the usual case.
+        if row and not row.values.keys().isdisjoint(values) and _clash(row.values, values):
             self._close_through(step)
             row = None
         if row is None:
@@ -196,10 +197,7 @@ class RowGrouper:
 
 def _clash(held: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     """Return whether a name has another value in `new` than in `held`."""
-    for name, value in new.items():  # noqa: SIM110  a generator would double the cost of a point
-        if name in held and not _is_same(held[name], value):
-            return True
-    return False
+    return any(name in held and not _is_same(held[name], value) for name, value in new.items())
 
 
 def _is_same(old: Any, new: Any) -> bool:
