@@ -22,6 +22,9 @@ def end_all_writers():
     process.sessions.clear()
     process._closing_unasked.clear()
     process._has_had_trials = False
+    if ownership := sys.modules.get("tbshim._wandb.ownership"):
+        ownership._runs.has_seen_init = False
+        ownership._runs.last_ended.clear()
 
 
 def is_standby(process):

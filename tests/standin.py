@@ -249,7 +249,7 @@ class StandIn:
         return {"model": {"bucket": bucket}}
 
     def _on_RunRowCount(self, variables):
-        if run := self.runs.get(variables["name"]):
+        if (run := self.runs.get(variables["name"])) and variables["name"] not in self.deleted:
             return {"model": {"bucket": {"historyLineCount": len(run.streams[HISTORY])}}}
         return {"model": {"bucket": None}}
 

@@ -1,75 +1,100 @@
-"""Kills, outages, restarts and syncs in a seeded order. `make chaos` runs it."""
+"""Kills, outages, restarts, evaluators, moves and syncs in a seeded order. `make chaos` runs it."""
 
 import contextlib
 import random
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
 from conftest import is_standby
-from readback import points, scalars, status_here, sync_here, wait_until
+from readback import event_files, points, scalars, status_here, sync_here, wait_until
 from test_standby import is_gone
 
 pytestmark = pytest.mark.chaos
 
-TRAINER = """
-    writer = SummaryWriter("logs", config=WandBConfig(uploader=sys.argv[1], mode=sys.argv[2]))
-    value = int(sys.argv[3])
-    for step in range(int(sys.argv[4]), 10**6):
-        for tag in ("a", "b"):
+WRITER = """
+    folder, tags, uploader, mode, value, first_step = sys.argv[1:]
+    writer = SummaryWriter(folder, config=WandBConfig(uploader=uploader, mode=mode))
+    value = int(value)
+    for step in range(int(first_step), 10**6):
+        for tag in tags:
             writer.add_scalar(tag, float(value := value + 1), step)
         if step % 20 == 19:
             writer.flush()
             print("paused", flush=True)
-            if sys.stdin.readline() != "\\n":
+            if (command := sys.stdin.readline()) == "run\\n":
+                writer.run
+            elif command != "\\n":
                 break
 """
-ACTIONS = ["train"] * 4 + ["outage", "stray 401", "check", "sync", "killed sync", "end"]
-ACTIONS += ["kill trainer", "kill trainer", "kill standby", "kill core", "kill all"]
+TAGS = {"trainer": "ab", "evaluator": "e", "second evaluator": "f"}
+OF_A_JOB = ["log"] * 5 + [
+    "need run",
+    "end",
+    "kill",
+    "kill",
+    "kill standby",
+    "kill core",
+    "kill all",
+]
+OF_THE_CLUSTER = ["outage", "stray 401", "check", "sync", "killed sync", "move files", "rename"]
 
 
 class Cluster:
     def __init__(self, seed, program, sync, server):
-        self.rng, self._program, self._sync, self.server = (
-            random.Random(seed),
-            program,
-            sync,
-            server,
-        )
-        self.job, self.starts, self.standbys = None, 0, []
+        self.rng, self.server = random.Random(seed), server
+        self._program, self._sync = program, sync
+        self.folder, self.jobs, self.starts, self.standbys = Path("logs"), {}, 0, []
+        self._has_run_object = None
 
-    def act(self, action):
+    def act(self, action, who):
+        job = self.jobs.get(who)
         if action == "outage":
             self.server.set_fault(None if self.server.fault else self.rng.choice([429, 500]))
         elif action == "stray 401":
             self.server.uploads_to_refuse = 1
         elif action in ("sync", "killed sync"):
             self.sync(is_killed=action == "killed sync")
+        elif action in ("move files", "rename"):
+            self.move(action)
         elif action == "check":
             self.check()
-        elif self.job is None:
-            self.start()
-        elif action == "train":
-            self.job.resume().wait_paused()
+        elif job is None:
+            self.start(who)
+        elif action == "log":
+            job.resume().wait_paused()
+        elif action == "need run":
+            self.need_run(job)
         elif action in ("kill standby", "kill core"):
-            self.kill_helper(action)
+            self.kill_helper(action, job)
         else:
-            self.end(action)
+            self.end(action, who)
 
-    def start(self):
+    def start(self, who):
         self.starts += 1
         how = self.rng.choice(["thread", "process"]), self.rng.choice(["online"] * 3 + ["offline"])
-        checkpoint = 20 * self.rng.randrange(self.starts)
-        self.job = self._program(TRAINER, *how, 10_000 * self.starts, checkpoint).wait_paused()
+        numbers = 10_000 * self.starts, 20 * self.rng.randrange(self.starts)
+        self.jobs[who] = self._program(WRITER, self.folder, TAGS[who], *how, *numbers).wait_paused()
+        if len(self.jobs) == 1:
+            wait_until((self.folder / "tbshim.json").exists)
 
-    def kill_helper(self, action):
-        for child in psutil.Process(self.job.process.pid).children(recursive=True):
+    def need_run(self, job):
+        """One at a time, and not in an outage: either would give it a run of its own."""
+        self.server.set_fault(None)
+        if self._has_run_object not in self.jobs.values():
+            self._has_run_object = job
+            job.process.stdin.write("run")
+            job.resume().wait_paused()
+
+    def kill_helper(self, action, job):
+        for child in psutil.Process(job.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if is_standby(child) if action == "kill standby" else child.name() == "wandb-core":
                     child.kill()
 
-    def end(self, action):
-        job, self.job = self.job, None
+    def end(self, action, who):
+        job = self.jobs.pop(who)
         self.standbys += filter(is_standby, psutil.Process(job.process.pid).children())
         if action == "end":
             self.server.set_fault(None)
@@ -78,10 +103,31 @@ class Cluster:
             job.kill() if action == "kill all" else job.process.kill()
             job.process.wait()
 
+    def stop_all(self):
+        for who in list(self.jobs):
+            self.end(self.rng.choice(["end", "kill", "kill all"]), who)
+        self.server.set_fault(None)
+        wait_until(lambda: all(map(is_gone, self.standbys)))
+
+    def move(self, action):
+        """Between two attempts, as NeMo or a user would."""
+        if not self.starts:
+            return
+        self.stop_all()
+        if action == "rename":
+            self.folder = self.folder.rename(f"{self.folder}+")
+            return
+        aside = self.folder / f"run_{len(list(self.folder.glob('run_*')))}"
+        aside.mkdir()
+        moves_all = self.rng.random() < 0.5
+        for path in list(self.folder.glob("*" if moves_all else "*tfevents*")):
+            path.rename(aside / path.name) if path.is_file() else None
+        self.start("trainer")
+
     def sync(self, is_killed):
-        if self.starts and not self.job:
-            self.server.set_fault(None)
-            requests, command = len(self.server.bodies), self._sync("logs")
+        if self.starts:
+            self.stop_all()
+            requests, command = len(self.server.bodies), self._sync(self.folder)
             if is_killed:
                 target = requests + self.rng.randrange(1, 8)
                 wait_until(
@@ -95,26 +141,29 @@ class Cluster:
         """Rows may arrive meanwhile, so the answer lies between two looks at the server."""
         if self.starts:
             self.server.set_fault(None)
-            written, before = len(scalars("logs")), len(self.held())
-            ((_, total, missing),) = status_here("logs", "--verify")
+            written, before = len(self.written()), len(self.held())
+            ((_, total, missing),) = status_here(self.folder, "--verify")
             assert total == written
             assert before <= total - missing <= len(self.held())
             assert set(Counter(self.held()).values()) <= {1}
+
+    def written(self):
+        return [point for part in event_files(self.folder) for point in scalars(self.folder, part)]
 
     def held(self):
         return [point for run in list(self.server.runs.values()) for point in points(run.rows)]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(12))
 def test_every_point_arrives_once(seed, program, sync, server):
     cluster = Cluster(seed, program, sync, server)
-    for action in cluster.rng.choices(ACTIONS, k=30):
-        print(action)
-        cluster.act(action)
-    cluster.act("kill trainer") if cluster.job else None
-    server.set_fault(None)
-    wait_until(lambda: all(map(is_gone, cluster.standbys)))
+    roles = list(TAGS)[: 1 + seed % 3]
+    for action in cluster.rng.choices(2 * OF_A_JOB + OF_THE_CLUSTER, k=36):
+        print(action, who := cluster.rng.choice(roles))
+        cluster.act(action, who)
+    cluster.stop_all()
     cluster.check()
-    assert sync_here("logs") == 0
-    assert sorted(points(server.run.rows)) == sorted(scalars("logs"))
-    assert [run[2] for run in status_here("logs") + status_here("logs", "--verify")] == [0, 0]
+    folder = cluster.folder
+    assert sync_here(folder) == 0
+    assert sorted(points(server.run.rows)) == sorted(cluster.written())
+    assert [run[2] for run in status_here(folder) + status_here(folder, "--verify")] == [0, 0]

@@ -52,22 +52,6 @@ def test_any_other_conflict_is_retried_on_the_same_run(logs, server, monkeypatch
     assert (points(server.run.rows), server.conflicts) == (losses(range(6)), 0)
 
 
-@pytest.mark.parametrize("run_id", [None, "same"])
-def test_two_live_writers_on_one_folder_have_a_run_each(run_id, program, server, logs):
-    source = f"""
-        writer = SummaryWriter("logs", config=WandBConfig(run_id={run_id!r}))
-        train(writer, range(5))
-        print(writer.run.id)
-        pause()
-    """
-    job = program(source).wait_paused()
-    second = train(logs, range(10, 15), run_id=run_id)
-    first = job.resume().ends().stdout.strip()
-    assert train(logs, range(5, 7), run_id=run_id) == first != second
-    assert points(server.runs[first].rows) == losses(range(7))
-    assert points(server.runs[second].rows) == losses(range(10, 15))
-
-
 @pytest.mark.parametrize("variable", [False, True])
 def test_writers_in_one_process_have_a_run_for_each_folder(variable, logs, server, monkeypatch):
     if variable:

@@ -10,9 +10,9 @@ from tbshim._commands import output
 from tbshim._commands.run_upload import Outcome
 from tbshim._commands.survey import RunFolder
 from tbshim._folder import formats
-from tbshim._folder.encoder import stream_of_file
 from tbshim._upload.reader import PointCount, count_points
 from tbshim._upload.registry import Registry, UnreadableRegistry
+from tbshim._upload.run_choice import new_bare_streams
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.run_streams import RunStreams
 
@@ -41,7 +41,8 @@ def _record_with_all_streams(run_folder: RunFolder) -> RunRecord:
         record = Registry(run_folder.folder).read()[-1]
     record.streams.active = []
     record.streams.add(formats.streams_in(run_folder.folder.path))
-    record.streams.add([stream_of_file(file) for file in run_folder.event_files])
+    record.streams.retired = []
+    record.streams.add(new_bare_streams(run_folder.folder.path, [record], run_folder.event_files))
     return record
 
 

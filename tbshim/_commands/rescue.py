@@ -1,20 +1,25 @@
 """What the standby does once its trainer has died: it uploads the rest, and ends the runs."""
 
 import contextlib
+import functools
 import os
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tbshim._commands.run_upload import Outcome, RunUpload, UploadPlan
 from tbshim._commands.standby_log import StandbyReporter
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder, run_folder_at, survey
-from tbshim._folder import formats
+from tbshim._folder import formats, leases
 from tbshim._folder.locations import open_folder
-from tbshim._upload import acquire
+from tbshim._upload import acquire, run_lease
+from tbshim._upload.client import Access
 from tbshim._upload.registry import registry_for
+from tbshim._upload.run_record import RunRecord
+from tbshim._upload.run_streams import has_ended_whole
 from tbshim._upload.standby_messages import WriterInfo
 from tbshim._upload.uploader import StopSignals
-from tbshim._wandb.access import WandbAccess
 
 
 class _Rescue(NamedTuple):
@@ -35,10 +40,10 @@ def rescue(writers: dict[str, WriterInfo]) -> None:
         reporter = StandbyReporter(info)
         reporter.debug(f"the trainer has died, and writer {writer_id} was not closed")
         os.environ.update(info.environment)
-        access = WandbAccess(info.config, reporter, info.client_options)
+        open_access = functools.cache(functools.partial(_open_access, info, reporter))
         for run_folder in folders[writer_id]:
             with Outcome(run_folder, reporter).catching_errors():
-                rescues += _open_runs(writer_id, run_folder, access, plan, reporter)
+                rescues += _open_runs(writer_id, run_folder, open_access, plan, reporter)
     with ThreadPoolExecutor(len(rescues) or 1) as pool:
         list(pool.map(_finish, rescues))
     for info in writers.values():
@@ -55,28 +60,45 @@ def _folders_of(info: WriterInfo) -> list[RunFolder]:
             found[run_folder.folder.path] = run_folder
     for run_folder in found.values():
         # An error is reported when the folder is opened again.
-        with contextlib.suppress(*FOLDER_ERRORS), registry_for(run_folder.folder).editing() as runs:
-            run_folder.assign_streams(runs)
+        with contextlib.suppress(*FOLDER_ERRORS):
+            registry = registry_for(run_folder.folder)
+            with registry.editing() as runs:
+                run_folder.assign_streams(registry, runs)
     return list(found.values())
+
+
+def _open_access(info: WriterInfo, reporter: StandbyReporter) -> Access:
+    """Only if there is work: the standbys of many ranks would each start a core process."""
+    from tbshim._wandb.access import WandbAccess
+
+    return WandbAccess(info.config, reporter, info.client_options)
 
 
 def _open_runs(
     writer_id: str,
     run_folder: RunFolder,
-    access: WandbAccess,
+    open_access: Callable[[], Access],
     plan: UploadPlan,
     reporter: StandbyReporter,
 ) -> list[_Rescue]:
+    def is_writers(record: RunRecord) -> bool:
+        return writer_id in map(formats.writer_of_stream, record.streams.active)
+
     rescues = []
     registry = registry_for(run_folder.folder)
+    for run_id in [record.id for record in registry.read() if is_writers(record)]:
+        # Another rank's standby may have looked at the folder before this trainer died.
+        while run_lease.is_finishing_elsewhere(registry, run_id):
+            time.sleep(run_folder.folder.poll_seconds)
     with registry.editing() as runs:
-        for record in runs:
-            if writer_id not in map(formats.writer_of_stream, record.streams.active):
-                continue
-            outcome = Outcome(run_folder, reporter)
-            upload = RunUpload(outcome, registry, access, plan)
-            with outcome.catching_errors():
-                if upload.is_needed(record):
+        leases.remove_abandoned(registry.folder, list(leases.states_in(registry.folder)))
+        for record in filter(is_writers, runs):
+            if run_lease.is_busy(registry, record.id):
+                reporter.debug(f"run {record.id} is left to the process that has it")
+            elif not has_ended_whole(run_folder.folder, registry, record):
+                outcome = Outcome(run_folder, reporter)
+                upload = RunUpload(outcome, registry, open_access(), plan)
+                with outcome.catching_errors():
                     upload.open(record)
                     rescues.append(_Rescue(upload, outcome))
     return rescues

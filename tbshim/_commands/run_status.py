@@ -49,13 +49,13 @@ def statuses_in(
 ) -> Iterator[RunStatus]:
     """Yield the status of each run in a folder. With a server, each is checked against it."""
     folder = run_folder.folder
-    while LeaseState.UNDECIDED in leases.states_in(folder):
+    while LeaseState.UNDECIDED in leases.states_in(folder).values():
         time.sleep(folder.poll_seconds)
         folder.download()
     registry = registry_for(folder, read_only=True)
     runs = registry.read()
     stored_ids = {run.id for run in runs}
-    for record in run_folder.runs_to_sync(runs):
+    for record in run_folder.runs_to_sync(registry, runs):
         streams = RunStreams(
             folder,
             record,
@@ -153,7 +153,7 @@ def _report_short_event_files(stream: JournalStream, on_problem: Callable[[str],
     if stream.is_live():
         return
     for name, described in stream.index.described_bytes.items():
-        path = stream.path.parent / name
+        path = stream.event_path(name)
         size = 0
         if path.exists():
             size = path.stat().st_size

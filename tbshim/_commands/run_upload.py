@@ -11,7 +11,7 @@ from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder
 from tbshim._folder.leases import LeaseState
-from tbshim._upload import run_lease
+from tbshim._upload import live_runs, run_lease
 from tbshim._upload.checkpoint import Checkpoints
 from tbshim._upload.client import Access, RunUnreadable, UploadStopped
 from tbshim._upload.ledger import reading_ledger
@@ -19,6 +19,8 @@ from tbshim._upload.registry import Registry
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.run_streams import RunStreams
+from tbshim._upload.sent_ranges import SentRanges
+from tbshim._upload.tag_mapping import STEP_AXIS
 from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
 from tbshim._upload.value_match import find_unsent
 
@@ -90,6 +92,7 @@ class RunUpload:
         self._access = access
         self._plan = plan
         self._open: _Open | None = None
+        self._has_lost_rows = False
 
     @property
     def is_open(self) -> bool:
@@ -98,9 +101,9 @@ class RunUpload:
     def is_needed(self, record: RunRecord) -> bool:
         """Return False if neither the folder nor the run has changed since the run was finished."""
         self._outcome.where = _where(record)
-        if self._plan.follows or self._plan.verifies or not record.upload.fingerprint:
+        if self._plan.verifies or not record.upload.fingerprint:
             return True
-        if run_lease.is_leased(self._registry, record.id):
+        if run_lease.is_busy(self._registry, record.id):
             return True
         streams = self._streams_of(record)
         streams.find(self._outcome.folder.event_files)
@@ -111,7 +114,7 @@ class RunUpload:
             sent = checkpoints.below(record.upload.steps_in_run).sent.copy(streams.current_pass)
         if find_unsent(streams, sent, only_oldest=True).points:
             return True
-        if not self._server_still_has(record, sent.rows):
+        if not self._server_still_has(record, sent):
             return True
         self._reporter.debug(f"run {record.id} is as it was left, and is not started")
         return False
@@ -120,8 +123,10 @@ class RunUpload:
         """Take the run's lease. Call it while holding the registry lock. Raises UploadStopped."""
         run_folder = self._outcome.folder
         registries = (self._registry, Registry(run_folder.folder))
-        if any(run_lease.is_leased(registry, record.id) for registry in registries):
+        if any(run_lease.is_busy(registry, record.id) for registry in registries):
             raise UploadStopped(LIVE_WRITER)
+        if home := live_runs.other_folder_with(record.id, run_folder.folder):
+            raise UploadStopped(f"its run is live in {home}; sync this folder when that has ended")
         record.address.project = record.address.project or self._access.project
         record.address.entity = record.address.entity or self._access.entity
         scratch = self._registry.folder.path / f".tbshim-upload-{record.id}"
@@ -132,7 +137,7 @@ class RunUpload:
         policy = UploadPolicy(
             idle_seconds=_IDLE_SECONDS,
             wait_out_outages=plan.wait_out_outages,
-            verify_first=plan.verifies,
+            verify_first=plan.verifies or self._has_lost_rows,
             default_labels={"name": run_folder.name, "group": run_folder.group},
         )
         state = LeaseState.FINISHING
@@ -146,11 +151,11 @@ class RunUpload:
         )
         self._open = _Open(lease, streams, uploader, scratch)
 
-    def note_new_streams(self, run_folder: RunFolder, record: RunRecord) -> None:
+    def note_new_streams(self, run_folder: RunFolder) -> None:
         """Take in what a later look at the folder has found."""
         self._outcome.folder = run_folder
         if self._open:
-            self._open.lease.record.streams.active = record.streams.active
+            self._open.lease.take_in_stored_streams()
 
     def sync_once(self) -> None:
         if self._open:
@@ -162,6 +167,9 @@ class RunUpload:
         """Send the rest, and end the run."""
         if self._open:
             with self._giving_up_on_error(self._open):
+                if self._plan.follows:  # writers may have been counting on it
+                    self._open.lease.begin_finishing()
+                    self._open.lease.take_in_stored_streams()
                 self._open.streams.find(self._outcome.folder.event_files)
                 self._open.uploader.finish()
             self._close(self._open)
@@ -184,8 +192,8 @@ class RunUpload:
     def _close(self, opened: _Open) -> None:
         progress = opened.uploader.progress()
         outcome = self._outcome
-        outcome.sent = progress.sent.total() - progress.refused
-        outcome.skipped = progress.skipped + progress.refused
+        outcome.sent += progress.sent.total() - progress.refused
+        outcome.skipped += progress.skipped + progress.refused
         outcome.where = _where(opened.lease.record)
         outcome.was_interrupted = progress.was_interrupted
         outcome.has_failed |= bool(progress.refused) or progress.was_interrupted
@@ -201,11 +209,11 @@ class RunUpload:
             self._reporter,
             on_problem=self._outcome.fail,
             current_pass=len(record.sync_flags.added_axes),
-            may_grow=self._plan.follows,
+            follows=self._plan.follows,
             state_folder=self._registry.folder.path,
         )
 
-    def _server_still_has(self, record: RunRecord, ledger_rows: int) -> bool:
+    def _server_still_has(self, record: RunRecord, sent: SentRanges) -> bool:
         """Return whether the run still has the rows that it had when it was last finished."""
         if self._access.is_offline():
             return True
@@ -213,9 +221,16 @@ class RunUpload:
             return False
         try:
             rows = self._access.server.count_rows(record.path)
+            if rows is None or rows < (record.upload.confirmed.server_rows or sent.rows):
+                return False
+            if rows > sent.rows > 0 and sent.last_step is not None and not record.address.is_shared:
+                # Another folder's job, unknown to this one, may have written over our rows.
+                last_rows = self._access.server.read_rows(record.path, sent.next_step - 1)
+                last_row = next(iter(last_rows), {})
+                self._has_lost_rows = last_row.get(STEP_AXIS) != sent.last_step
         except RunUnreadable:
             return False
-        return rows is not None and rows >= (record.upload.confirmed.server_rows or ledger_rows)
+        return not self._has_lost_rows
 
 
 def _where(record: RunRecord) -> str:

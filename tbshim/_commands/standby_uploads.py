@@ -45,6 +45,7 @@ class _Upload:
         self.thread = UploadThread(
             self._client, self._reporter, after, start_delay=0, shares_gil=False
         )
+        self.thread.hurry()
         self._caches: dict[str, StreamCache] = {}
         self._drains: list[Flag] = []
         self._last_status: UploadStatus | None = None
@@ -74,7 +75,7 @@ class _Upload:
             counts[stream].update(cache.counts)
         status = UploadStatus(
             state=state.value,
-            url=self._client.url,
+            url=self._client.url or self.thread.stored_url,
             run_names=self.thread.run_names(),
             counts=counts,
             drains=drains,
@@ -107,6 +108,7 @@ class _Upload:
             if cache.has_reader and not cache.add(batch):
                 cache.counts.drop(DropReason.QUEUE_FULL, len(batch.tags))
         cache.end = update.end
+        cache.offered = update.offered
         if is_new:
             self.thread.add(open_folder(update.folder), cache)
 

@@ -11,18 +11,17 @@ from typing import Any
 from tbshim._base.config import MODES
 from tbshim._base.settings import default_run_name, short_name
 from tbshim._folder import formats
-from tbshim._folder.discovery import event_files_of, find_run_folders, first_tags
-from tbshim._folder.encoder import stream_of_file
+from tbshim._folder.discovery import event_files_of, find_run_folders
 from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload.client import UploadStopped
 from tbshim._upload.registry import Registry, UnreadableRegistry
-from tbshim._upload.run_choice import assign_new_streams, assign_stream
+from tbshim._upload.run_choice import assign_new_streams, assign_stream, new_bare_streams
 from tbshim._upload.run_record import (
     OTHER_PROJECT_KEY,
     RunAddress,
     RunRecord,
-    assigned_streams,
+    StreamList,
     new_run_id,
 )
 from tbshim._upload.tag_mapping import matches
@@ -79,27 +78,31 @@ class RunFolder:
     # The settings of streams that are written elsewhere and belong to a run of this folder.
     streams_elsewhere: dict[str, dict[str, Any]] = field(default_factory=dict)
     feeds_another_folder: bool = False  # the reverse: it has streams whose run is kept elsewhere
+    homes_to_note: dict[str, Path] = field(default_factory=dict)  # of those, by stream
     has_live_writer_without_run: bool = False
 
-    def assign_streams(self, runs: list[RunRecord]) -> None:
+    def assign_streams(self, registry: Registry, runs: list[RunRecord]) -> None:
         """Give each stream that has a journal and no run the one that its writer would have had."""
-        rest = assign_new_streams(self.folder, runs, self.live_modes)
+        rest = assign_new_streams(self.folder, registry, runs, self.live_modes)
         self.has_live_writer_without_run = bool(rest.live)
         for stream, settings in self.streams_elsewhere.items():
             if not any(stream in run.streams for run in runs):
-                assign_stream(runs, stream, settings)
+                assign_stream(self.folder, registry, runs, stream, settings)
 
     def runs_to_sync(
-        self, runs: list[RunRecord], project: str | None = None, entity: str | None = None
+        self,
+        registry: Registry,
+        runs: list[RunRecord],
+        project: str | None = None,
+        entity: str | None = None,
     ) -> list[RunRecord]:
         """Return the runs that the folder has in a project, after adding what `runs` lacks.
 
         The first takes the event files that have no journal. If the folder has runs only in other
         projects, it gets one that is a copy of them all.
         """
-        self.assign_streams(runs)
-        assigned = assigned_streams(runs)
-        without_journal = self._streams_without_journal(assigned)
+        self.assign_streams(registry, runs)
+        without_journal = new_bare_streams(self.folder.path, runs, self.event_files)
         matching = [run for run in reversed(runs) if run.address.is_in(project, entity)]
         chosen = [run for run in matching if run.key != OTHER_PROJECT_KEY] or matching[:1]
         if not chosen and (runs or without_journal):
@@ -111,15 +114,22 @@ class RunFolder:
         chosen.sort(key=lambda run: not run.is_main)
         if chosen:
             if chosen[0].key == OTHER_PROJECT_KEY:
-                chosen[0].streams.add(assigned)
+                _copy_streams(runs, chosen[0].streams)
             chosen[0].streams.add(without_journal)
         return [run for run in chosen if run.streams.active]
 
-    def _streams_without_journal(self, assigned: list[str]) -> list[str]:
-        """Return those that have no run yet, unless they hold no summary at all."""
-        known = {*formats.streams_in(self.folder.path), *assigned}
-        files = [file for file in self.event_files if stream_of_file(file) not in known]
-        return [stream_of_file(file) for file in files if first_tags(self.folder.path / file)]
+
+def _copy_streams(runs: list[RunRecord], copy: StreamList) -> None:
+    for run in runs:
+        if run.key != OTHER_PROJECT_KEY:
+            # What a deleted run had is not lost for that, unlike what a rewind has cut off.
+            if not run.streams.branches_made:
+                copy.add(run.streams.retired)
+            copy.add(run.streams.as_a_copy_needs_them())
+            copy.cut_at |= run.streams.cut_at
+            copy.marks |= run.streams.marks
+            copy.seen_live |= run.streams.seen_live
+            copy.branches_made = sorted({*copy.branches_made, *run.streams.branches_made})
 
 
 def open_root(logdir: str) -> LogFolder:
@@ -154,10 +164,13 @@ def run_folder_at(path: Path, root: Path, event_files: list[str]) -> RunFolder:
 
 
 def _link_to_other_folders(source: RunFolder, root: Path, found: dict[Path, RunFolder]) -> None:
-    rest = assign_new_streams(source.folder, Registry(source.folder).read(), source.live_modes)
+    registry = Registry(source.folder)
+    rest = assign_new_streams(source.folder, registry, registry.read(), source.live_modes)
     for stream in rest.of_other_folders:
-        source.feeds_another_folder = True
         home = rest.folder_of_run[stream.spec.settings["run_id"]]
+        if "home" not in stream.spec.settings:
+            source.homes_to_note[stream.name] = home
+        source.feeds_another_folder = True
         if home not in found:
             found[home] = run_folder_at(home, root, event_files_of(home))
         path_from_home = os.path.relpath(source.folder.path / stream.name, home)

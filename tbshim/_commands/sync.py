@@ -1,15 +1,17 @@
 """`tbshim sync`: uploads the runs below a folder, several at once."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
@@ -21,8 +23,9 @@ from tbshim._commands.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadP
 from tbshim._commands.survey import RunFolder, Selection, open_root, survey
 from tbshim._folder.discovery import first_tags
 from tbshim._folder.log_folder import LogFolder, StoreError
-from tbshim._upload import acquire
+from tbshim._upload import acquire, run_choice
 from tbshim._upload.client import Access, UploadStopped
+from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.registry import Registry, registry_for
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.uploader import StopSignals
@@ -39,6 +42,8 @@ _MAX_PROJECTS_LISTED = 3
 # Each folder has its own run, so these cannot apply.
 _IGNORED_VARIABLES = ("WANDB_RUN_ID", "WANDB_NAME", "WANDB_RESUME_FROM", "WANDB_FORK_FROM")
 _REMEMBERED_SETTINGS = ("group", "tags", "exclude", "rename")
+
+_Result = TypeVar("_Result")
 
 
 def main(options: Namespace, config: WandBConfig) -> int:
@@ -94,6 +99,14 @@ class _Key(NamedTuple):
 
     folder: Path
     run_id: str  # "" for what concerns the folder as a whole
+
+
+class _FolderRun(NamedTuple):
+    """A run, as one folder has it."""
+
+    folder: RunFolder
+    registry: Registry
+    record: RunRecord
 
 
 class Sync:
@@ -157,18 +170,23 @@ class Sync:
     def _make_passes(self, folders: list[RunFolder]) -> None:
         while True:
             self._is_between_passes = False
-            _at_once(self._sync_folder, folders)
+            by_id: dict[str, list[_FolderRun]] = defaultdict(list)
+            for folder_run in itertools.chain(*_at_once(self._runs_in, folders)):
+                by_id[folder_run.record.wandb_id].append(folder_run)
+            _at_once(self._sync_parts_of_a_run, by_id.values())
             self._is_between_passes = True
-            have_all_ended = self._outcomes and not any(u.is_open for u in self._uploads.values())
+            is_any_open = any(upload.is_open for upload in self._uploads.values())
+            take_turns = any(len(parts) > 1 for parts in by_id.values())
+            have_all_ended = self._outcomes and not (is_any_open or take_turns)
             if not self._plan.follows or have_all_ended or self._stop.wait(_FOLLOW_SECONDS):
                 return
             with contextlib.suppress(StoreError):
                 folders = self.find_folders()
 
-    def _sync_folder(self, run_folder: RunFolder) -> None:
+    def _runs_in(self, run_folder: RunFolder) -> list[_FolderRun]:
         if self._stop.is_set:
             self._has_skipped_work = True
-            return
+            return []
         key = _Key(run_folder.folder.path, "")
         outcome = self._outcomes.setdefault(key, Outcome(run_folder, self._reporter))
         records = []
@@ -178,8 +196,18 @@ class Sync:
         has_nothing = not (records or self._plan.follows or run_folder.feeds_another_folder)
         if not (outcome.has_failed or has_nothing):
             del self._outcomes[key]
-        for record in records:
-            self._sync_run(run_folder, registry, record)
+        return [_FolderRun(run_folder, registry, record) for record in records]
+
+    def _sync_parts_of_a_run(self, parts: list[_FolderRun]) -> None:
+        """Several folders may name one run. They take turns, the oldest first."""
+        if len(parts) > 1:
+            parts.sort(key=_start_time)
+        for part in parts:
+            self._sync_run(*part, takes_turns=len(parts) > 1)
+            key = _Key(part.folder.folder.path, part.record.id)
+            if len(parts) > 1 and key in self._uploads:
+                self._finish(key)
+                del self._uploads[key]
 
     def _runs_of(
         self, run_folder: RunFolder, registry: Registry, outcome: Outcome
@@ -189,10 +217,13 @@ class Sync:
 
         def choose() -> list[RunRecord]:
             with acquire.editing_unless_busy(folder, registry) as runs:
-                return run_folder.runs_to_sync(runs, config.project, config.entity)
+                return run_folder.runs_to_sync(registry, runs, config.project, config.entity)
 
         records = acquire.retry_while_busy(choose, folder, self._stop, self._reporter)
         acquire.upload_leftovers(folder)
+        for stream, home in run_folder.homes_to_note.items():
+            with contextlib.suppress(OSError):  # its points are then looked for in the run
+                run_choice.note_home(folder.path, stream, home)
         if not records and not registry.path.exists():  # perhaps because its files are corrupt
             for file in run_folder.event_files:
                 first_tags(folder.path / file, outcome.fail)
@@ -200,18 +231,21 @@ class Sync:
             outcome.fail(f"{folder}: {LIVE_WRITER}")
         return records
 
-    def _sync_run(self, run_folder: RunFolder, registry: Registry, record: RunRecord) -> None:
+    def _sync_run(
+        self, run_folder: RunFolder, registry: Registry, record: RunRecord, takes_turns: bool
+    ) -> None:
         key = _Key(run_folder.folder.path, record.id)
         outcome = self._outcomes.setdefault(key, Outcome(run_folder, self._reporter))
         with outcome.catching_errors():
             if key in self._uploads:
-                self._uploads[key].note_new_streams(run_folder, record)
+                self._uploads[key].note_new_streams(run_folder)
             elif self._stop.is_set:
                 self._has_skipped_work = True
                 return
             else:
                 self._uploads[key] = RunUpload(outcome, registry, self._access, self._plan)
-                if self._uploads[key].is_needed(record):
+                stays_open = self._plan.follows and not takes_turns
+                if stays_open or self._uploads[key].is_needed(record):
                     self._open(self._uploads[key], run_folder.folder, registry, record.id)
             if self._plan.follows:
                 self._uploads[key].sync_once()
@@ -271,9 +305,15 @@ def _run_with_progress_bar(sync: Sync, is_shown: bool) -> list[Outcome]:
     return outcomes
 
 
-def _at_once(function: Callable[[Any], None], items: Iterable[Any]) -> None:
+def _at_once(function: Callable[[Any], _Result], items: Iterable[Any]) -> list[_Result]:
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        list(pool.map(function, items))
+        return list(pool.map(function, items))
+
+
+def _start_time(part: _FolderRun) -> float:
+    stream = JournalStream(part.folder.folder, part.record.streams.active[0])
+    stream.refresh()
+    return stream.started
 
 
 def _print_outcomes(outcomes: list[Outcome]) -> None:

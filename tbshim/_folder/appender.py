@@ -1,17 +1,18 @@
 """Appends a writer's batches to its journal and event files, and keeps trying if the disk fails."""
 
+import contextlib
 import errno
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from tbshim._base import records
 from tbshim._base.counts import DropReason, PointCounts
 from tbshim._base.records import Batch, CallKind, Calls, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._folder import encoder, formats, journal
+from tbshim._folder import encoder, formats, journal, moved_files
 from tbshim._folder.disk import DiskQueue
 from tbshim._folder.journal import JournalLine
 from tbshim._folder.leases import Lease
@@ -60,6 +61,8 @@ class _Journal(_File):
     file_numbers: dict[str, int] = field(default_factory=dict)  # of the event files that it names
     spec: RunSpec = field(default_factory=RunSpec)  # to start again from, if it is deleted
     lease: Lease | None = None  # says that the stream is still being written
+    # It and its earlier parts, which have been moved with their folder. Each is to get the end.
+    parts: list[IO[bytes]] = field(default_factory=list)
 
 
 @dataclass
@@ -95,6 +98,8 @@ class Appender:
         self._written = _Volume()
         self._has_failed_write = False
         self._is_timer_set = False
+        self._ended_journals: list[_Journal] = []  # that still have their leases
+        self._queue.put(lambda: moved_files.bring_back(folder))
 
     @property
     def is_failing(self) -> bool:
@@ -164,6 +169,8 @@ class Appender:
         self._dirty[file] = None
         if record.topic in SPEC_TOPICS:
             file.spec.apply(record)
+        if record.topic == "end":
+            self._ended_journals.append(file)
 
     def _journal_of(self, stream: str) -> _Journal:
         if self._journal is None or self._journal.stream != stream:
@@ -186,7 +193,9 @@ class Appender:
         path = self._path_of(file)
         if not file.written_bytes or file in self._dirty or os.path.exists(path):
             return False
-        self._reporter.once("deleted", f"{path} was deleted; later points go to a new file")
+        self._reporter.once(
+            "deleted", f"{path} was deleted or moved; later points go to a new file"
+        )
         return True
 
     def _flush(self, done: Flag) -> None:
@@ -232,6 +241,8 @@ class Appender:
             batch = self._unwritten_batches.pop()
             batch.is_on_disk = True
             self._written.add(batch)
+        while self._ended_journals and not self._dirty:
+            _let_go(self._ended_journals.pop())
 
     def _write_or_give_up(self, file: _File) -> bool:
         """Return False if the write has failed and is worth trying again."""
@@ -258,13 +269,24 @@ class Appender:
             os.makedirs(path.parent, exist_ok=True)
         if isinstance(file, _Journal) and file.lease is None:
             formats.check_format(path.parent)
-            file.lease = Lease(self._folder, formats.stream_lease_path(path))
+            file.lease = Lease(self._folder, formats.stream_lease_path(path), can_take=False)
         with open(path, "ab") as opened:
             # A failed write may have left part of a record: carry on from its last byte.
             already_there = max(0, opened.tell() - file.written_bytes)
             opened.write(file.unwritten[already_there:])
-        if isinstance(file, _Journal) and file.lease and file.spec.end:
-            file.lease.release()
+        if isinstance(file, _Journal) and not file.written_bytes:
+            file.parts.append(path.open("ab", buffering=0))
 
     def _path_of(self, file: _File) -> Path:
         return self._folder.path / file.name
+
+
+def _let_go(ended: _Journal) -> None:
+    """Call it once the events are written too, since readers then take the stream for whole."""
+    line = JournalLine(JournalRecord("end", ended.spec.end), 0, 0).to_bytes()
+    for part in ended.parts:
+        with part, contextlib.suppress(OSError):
+            if part is not ended.parts[-1]:
+                part.write(line)
+    if ended.lease:
+        ended.lease.release()

@@ -1,25 +1,31 @@
 """Finds the run folders below a folder, and the event files that make up each."""
 
 import contextlib
+import fnmatch
 import itertools
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from tbshim._base.records import scalars_folder
-from tbshim._folder.encoder import writer_of_file
+from tbshim._folder import formats
+from tbshim._folder.encoder import stream_of_file, writer_of_file
 from tbshim._folder.framing import read_events
 
 _EVENTS_TO_JUDGE_BY = 2000  # more than Megatron has arguments
 _HPARAMS_PREFIX = "_hparams_/"
 
 
-def find_run_folders(root: Path) -> dict[Path, list[str]]:
+def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Path, list[str]]:
     """Return each run folder with its event files, as paths relative to it.
 
-    The sub-folders of `add_scalars` and `add_hparams` belong to the run folder above them.
+    The sub-folders of `add_scalars` and `add_hparams` belong to the run folder above them. So do
+    that folder's own event files, if they have been moved to a sub-folder. `only` names the
+    sub-folders of the root to look in.
     """
     runs: dict[Path, list[str]] = {}
+    known: dict[Path, set[str]] = {}  # by folder: the names by which its own files know streams
     seen: set[str] = set()
     for path, subfolders, names in os.walk(root, followlinks=True):
         folder = Path(path)
@@ -28,10 +34,19 @@ def find_run_folders(root: Path) -> dict[Path, list[str]]:
             subfolders.clear()
             continue
         seen.add(real_path)
+        if only is not None and folder == root:
+            subfolders[:] = [name for name in subfolders if name in only]
         # wandb's own run folders may hold links to event files.
         subfolders[:] = sorted(name for name in subfolders if not _is_wandb_run(folder / name))
         files = [folder / name for name in sorted(names) if "tfevents" in name]
         files = [file for file in files if file.is_file()]
+        if formats.REGISTRY in names or fnmatch.filter(names, formats.JOURNALS):
+            known[folder] = _known_streams(folder)
+        elif home := next((parent for parent in folder.parents if parent in known), None):
+            moved = [file for file in files if stream_of_file(file.name) in known[home]]
+            files = [file for file in files if file not in moved]
+            for file in moved:
+                runs.setdefault(home, []).append(str(file.relative_to(home)))
         if not files:
             continue
         run = next((parent for parent in folder.parents if parent in runs), None)
@@ -41,9 +56,9 @@ def find_run_folders(root: Path) -> dict[Path, list[str]]:
     return runs
 
 
-def event_files_of(folder: Path) -> list[str]:
+def event_files_of(folder: Path, only: Collection[str] | None = None) -> list[str]:
     """Return the event files of one run folder, as paths relative to it."""
-    return find_run_folders(folder).get(folder, [])
+    return find_run_folders(folder, only).get(folder, [])
 
 
 def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -> list[str]:
@@ -55,6 +70,14 @@ def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -
             if stored.event:
                 tags += [value.tag for value in stored.event.summary.value]
     return tags
+
+
+def _known_streams(folder: Path) -> set[str]:
+    names = set(formats.streams_in(folder))
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        for run in json.loads((folder / formats.REGISTRY).read_bytes())["runs"]:
+            names.update(os.path.basename(name) for name in run["owners"] if ".." not in name)
+    return names
 
 
 def _is_wandb_run(folder: Path) -> bool:

@@ -42,8 +42,22 @@ def index_path(folder: Path, stream: str) -> Path:
     return folder / f"tbshim-{os.path.basename(stream)}.index"
 
 
+def home_path(folder: Path, stream: str) -> Path:
+    return folder / f"tbshim-{stream}.home"
+
+
 def run_lease_path(folder: Path, run_id: str) -> Path:
     return folder / f"tbshim-{run_id}.run.lease"
+
+
+def pin_path(folder: Path, run_id: str) -> Path:
+    return folder / f"tbshim-{run_id}.pin.lease"
+
+
+def streams_with_leases(folder: Path) -> list[str]:
+    """Return the streams whose writers may be alive."""
+    names = [path.name for path in folder.glob("tbshim-*.stream.lease")]
+    return [name.removeprefix("tbshim-").removesuffix(".stream.lease") for name in names]
 
 
 def streams_in(folder: Path) -> list[str]:

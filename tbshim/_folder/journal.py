@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,6 +90,8 @@ class JournalReader:
     def _read_ahead(self) -> list[bytes]:
         try:
             with self._path.open("rb") as file:
+                if len(HEADER) <= file.seek(0, os.SEEK_END) < self.offset:
+                    self.offset = len(HEADER)  # the folder was moved, and its writer began anew
                 file.seek(self.offset)
                 return [text for text in file.readlines(_READ_BYTES) if text.endswith(b"\n")]
         except (FileNotFoundError, NotADirectoryError):

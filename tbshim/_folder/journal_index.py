@@ -23,6 +23,7 @@ class JournalIndex:
     offset: int = len(journal.HEADER)
     end: int = 0  # the position after those lines
     has_points: bool = False
+    last_time: float = 0  # of the last of those lines
     spec: RunSpec = field(default_factory=RunSpec)
     event_files: dict[int, str] = field(default_factory=dict)  # names by number
     described_bytes: dict[str, int] = field(default_factory=dict)  # by event file
@@ -64,6 +65,7 @@ class JournalIndex:
             "checksum": checksum,
             "end": self.end,
             "has_points": self.has_points,
+            "last_time": self.last_time,
             "spec": {f.name: getattr(self.spec, f.name) for f in dataclasses.fields(self.spec)},
             "event_files": self.event_files,
             "described_bytes": self.described_bytes,
@@ -95,6 +97,7 @@ class JournalIndex:
             offset=stored["offset"],
             end=stored["end"],
             has_points=stored["has_points"],
+            last_time=stored["last_time"],
             spec=RunSpec(**stored["spec"]),
             event_files={int(number): name for number, name in stored["event_files"].items()},
             described_bytes=stored["described_bytes"],
@@ -103,6 +106,7 @@ class JournalIndex:
 
     def _take(self, line: JournalLine) -> None:
         topic, data = line.record
+        self.last_time = max(self.last_time, line.time)
         if topic in SPEC_TOPICS:
             self.spec.apply(line.record)
             return

@@ -2,7 +2,7 @@
 
 File locks alone cannot say so. GPFS keeps `flock` within a node, and Lustre releases a dead node's
 locks late. So a lease names its process, which decides on the same host. From another host, its
-heartbeat does.
+heartbeat does. Inodes are not trusted, since on a FUSE mount they may change at each look.
 """
 
 import contextlib
@@ -10,10 +10,11 @@ import enum
 import fcntl
 import json
 import os
+import secrets
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from tbshim._folder import formats
 from tbshim._folder.disk import DiskQueue, ignore_error
@@ -36,8 +37,12 @@ class LeaseState(enum.Enum):
 
     FREE = enum.auto()
     UNDECIDED = enum.auto()  # on another host, and neither heard from nor silent for long yet
-    FINISHING = enum.auto()  # a standby or a sync, which is worth waiting for
+    FINISHING = enum.auto()  # a standby, a sync, or a writer that is ending the run
     LIVE = enum.auto()  # a process that may go on for weeks
+
+    @property
+    def is_worth_waiting_for(self) -> bool:
+        return self in (LeaseState.UNDECIDED, LeaseState.FINISHING)
 
 
 @dataclass
@@ -49,7 +54,8 @@ class _Content:
     trainer: ProcessId | None  # if the holder is a standby that works for one
     state: LeaseState
     heartbeat_seconds: float
-    inode: int  # of the file itself, so that a copy is not taken for a lease
+    token: str  # tells this lease from any other of the same name
+    locked_at: str | None  # the file's real path, if its file system has locks
 
     def to_bytes(self) -> bytes:
         stored = {
@@ -58,7 +64,8 @@ class _Content:
             "trainer": self.trainer or [],
             "holder": self.state.name,
             "beat": self.heartbeat_seconds,
-            "inode": self.inode,
+            "token": self.token,
+            "locked_at": self.locked_at,
         }
         return json.dumps(stored).encode()
 
@@ -74,7 +81,8 @@ class _Content:
             trainer=trainer,
             state=LeaseState[stored["holder"]],
             heartbeat_seconds=stored["beat"],
-            inode=stored["inode"],
+            token=stored.get("token", ""),
+            locked_at=stored.get("locked_at"),
         )
 
 
@@ -86,21 +94,34 @@ class _Heartbeat(NamedTuple):
     is_change: bool  # we had seen an earlier one
 
 
-# By real path. Closing any descriptor of a file drops a process's POSIX lock on it, so a process
-# never opens its own leases to read them.
+# By real path. Closing any descriptor of a file drops a process's POSIX lock on it, so only the
+# Lease object itself reads its file.
 _ours: set[str] = set()
 _heartbeats: dict[Path, _Heartbeat] = {}
 _trainer: ProcessId | None = None
 
 
 class Lease:
-    """A lease that this process holds until `release`. The constructor may raise OSError."""
+    """A lease that this process holds until `release`. The constructor may raise OSError.
 
-    def __init__(self, folder: LogFolder, path: Path, state: LeaseState = LeaseState.LIVE) -> None:
+    One that nobody else `can_take` is written again if another process removes it as abandoned.
+    """
+
+    def __init__(
+        self,
+        folder: LogFolder,
+        path: Path,
+        state: LeaseState = LeaseState.LIVE,
+        can_take: bool = True,
+    ) -> None:
         self.state = state
+        self._can_be_taken = can_take
         self._folder = folder
         self._path = path
         self._real_path = os.path.realpath(path)
+        self._token = secrets.token_hex(8)
+        # The one at `path` is last. Earlier ones have been moved with their folder, or deleted.
+        self._files: list[IO[bytes]] = []
         _ours.add(self._real_path)  # first, or another thread could take the file for abandoned
         try:
             self._write()
@@ -113,11 +134,15 @@ class Lease:
         self._queue.put(self._beat)
 
     def is_lost(self) -> bool:
-        """Return whether this process stood still for so long that another took it for dead."""
-        silence = time.monotonic() - self._last_beat
-        if silence > self._folder.heartbeat_seconds * _MISSED_BEATS and not self._is_in_place():
-            self._is_lost = True
+        """Return whether another process has taken this one for dead, and the lease from it."""
+        if self._has_stood_still():  # else the last beat has just looked
+            self._look()
         return self._is_lost
+
+    def change_state(self, state: LeaseState) -> None:
+        """Tell other processes that the holder is now in another state."""
+        self.state = state
+        self._queue.put(self._rewrite).wait(_RELEASE_SECONDS)
 
     def release(self) -> None:
         self._queue.put(self._remove).wait(_RELEASE_SECONDS)
@@ -131,40 +156,67 @@ class Lease:
                 trainer=_trainer,
                 state=self.state,
                 heartbeat_seconds=self._folder.heartbeat_seconds,
-                inode=os.fstat(draft.fileno()).st_ino,
+                token=self._token,
+                locked_at=None,
             )
+            if _lock(draft):
+                content.locked_at = self._real_path
             draft.write(content.to_bytes())
-        self._file = self._path.open("r+b", buffering=0)
-        with contextlib.suppress(OSError):  # a file system without locks
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._files.append(self._path.open("r+b", buffering=0))
+        _lock(self._files[-1])
+
+    def _rewrite(self) -> None:
+        if self._look():
+            self._write()
+            self._folder.upload_lease(self._path)
 
     def _beat(self) -> None:
-        if self._file.closed or self.is_lost():
+        if not self._files or self._is_lost:
             return
-        self._last_beat = time.monotonic()
-        with contextlib.suppress(OSError):
-            if self.state is LeaseState.LIVE and _trainer and not _trainer.is_running():
-                self.state = LeaseState.FINISHING
-                self._write()
-            elif not self._path.exists():  # someone has emptied the folder
-                self._write()
-            os.utime(self._path)
-            self._folder.upload_lease(self._path)
         self._queue.put_later(self._folder.heartbeat_seconds, self._beat)
+        is_in_place = self._look()
+        self._last_beat = time.monotonic()
+        if self._is_lost:
+            return
+        for file in self._files[:-1]:
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno())
+        if self.state is LeaseState.LIVE and _trainer and not _trainer.is_running():
+            self.state = LeaseState.FINISHING
+            self._write()
+        elif not is_in_place:  # someone has emptied the folder, or moved it
+            self._write()
+        os.utime(self._path)
+        self._folder.upload_lease(self._path)
+
+    def _look(self) -> bool:
+        """Return whether the file at our path is this lease, and note if it has been taken."""
+        try:
+            is_ours = _Content.from_bytes(self._path.read_bytes()).token == self._token
+            self._is_lost |= not is_ours
+        except FileNotFoundError:
+            is_ours = False
+            # Whoever took it may have finished already.
+            self._is_lost |= self._can_be_taken and self._has_stood_still()
+        except (OSError, ValueError, LookupError, TypeError):
+            is_ours = False
+        for file in self._files[-1:]:
+            _lock(file)  # reading the file has dropped the lock
+        return is_ours
+
+    def _has_stood_still(self) -> bool:
+        silence = time.monotonic() - self._last_beat
+        return silence > self._folder.heartbeat_seconds * _MISSED_BEATS
 
     def _remove(self) -> None:
-        with self._file:
-            if self._is_in_place():
-                self._folder.delete(self._path)
-
-    def _is_in_place(self) -> bool:
-        try:
-            return os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
-        except OSError:
-            return False
+        if self._look():
+            self._folder.delete(self._path)
+        while self._files:
+            with self._files.pop() as file, contextlib.suppress(OSError):
+                file.truncate(0)  # so that one that was moved is free, too
 
 
-def state_of(folder: LogFolder, path: Path) -> LeaseState:
+def state_of(path: Path) -> LeaseState:
     """Return who holds a lease. This never waits: ask again while it is undecided."""
     if os.path.realpath(path) in _ours:
         return LeaseState.LIVE
@@ -175,10 +227,10 @@ def state_of(folder: LogFolder, path: Path) -> LeaseState:
             is_locked = _is_locked(file.fileno())
     except (OSError, ValueError, LookupError, TypeError):
         return LeaseState.FREE
-    if folder.has_stable_inodes and content.inode != status.st_ino:  # it came with a copy
-        return LeaseState.FREE
     if content.host != this_host():
         return _state_by_heartbeat(path, content, status.st_mtime, is_locked)
+    if content.locked_at not in (None, os.path.realpath(path)) and not is_locked:
+        return LeaseState.FREE  # it came with a copy; one that was moved would still be locked
     # With our own pid, it is the program that `exec` replaced by this one.
     if content.process.pid == os.getpid() or not content.process.is_running():
         return LeaseState.FREE
@@ -187,15 +239,15 @@ def state_of(folder: LogFolder, path: Path) -> LeaseState:
     return content.state
 
 
-def states_in(folder: LogFolder) -> set[LeaseState]:
+def states_in(folder: LogFolder) -> dict[Path, LeaseState]:
     """Return the states of all the leases in a folder."""
-    return {state_of(folder, path) for path in folder.path.glob(formats.LEASES)}
+    return {path: state_of(path) for path in folder.path.glob(formats.LEASES)}
 
 
-def remove_abandoned(folder: LogFolder) -> None:
-    """Remove the leases whose holders have died."""
-    for path in folder.path.glob(formats.LEASES):
-        if state_of(folder, path) is LeaseState.FREE:
+def remove_abandoned(folder: LogFolder, paths: list[Path]) -> None:
+    """Remove those of a folder's leases whose holders have died. Hold the registry lock."""
+    for path in paths:
+        if path.parent == folder.path and state_of(path) is LeaseState.FREE:
             with contextlib.suppress(OSError):
                 folder.delete(path)
 
@@ -224,6 +276,15 @@ def _state_by_heartbeat(
     if is_dead:
         return LeaseState.FREE
     return LeaseState.UNDECIDED
+
+
+def _lock(file: IO[bytes]) -> bool:
+    """Return False on a file system without locks."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (OSError, ValueError):  # the latter if another thread has just closed it
+        return False
+    return True
 
 
 def _is_locked(descriptor: int) -> bool:

@@ -7,6 +7,7 @@ ever on a dead node's lock.
 
 import contextlib
 import fcntl
+import math
 import os
 import threading
 import time
@@ -15,25 +16,38 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from tbshim._folder.disk import DiskQueue, ignore_error
 from tbshim._folder.files import open_to_append
+from tbshim._folder.processes import this_host
 
-# The lock is held for milliseconds. One that is held for this long is taken for a dead node's.
+# A holder touches the file every second. One on another host that misses this many has died.
+_BEAT_SECONDS = 1
 _STALE_SECONDS = 5
-# About as long as the lock is held.
-_RETRY_SECONDS = 0.005
+# From about as long as the lock is held, up to a pause that leaves the CPU to hundreds of ranks.
+_FIRST_RETRY_SECONDS = 0.005
+_MAX_RETRY_SECONDS = 0.25
+# Written to a file once it has been removed, for those who had opened it before.
+_REMOVED = b"removed"
 
 # A POSIX lock belongs to a process, so it does not keep that process's threads apart.
 _thread_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+_last_retry = -math.inf
 
 
 @contextlib.contextmanager
 def exclusively(path: Path) -> Iterator[None]:
     """Hold a POSIX lock on a file, which exists only meanwhile."""
-    with _thread_locks[os.path.realpath(path)], _acquire(path):
+    with _thread_locks[os.path.realpath(path)], _acquire(path) as file:
+        _touch_while_open(file, DiskQueue("a lock", ignore_error))
         try:
             yield
         finally:
-            path.unlink(missing_ok=True)
+            _remove(path, file)
+
+
+def seconds_since_last_retry() -> float:
+    """A thread that keeps finding a lock taken is waiting its turn, and not for a hung disk."""
+    return time.monotonic() - _last_retry
 
 
 def is_flocked(path: Path) -> bool:
@@ -48,23 +62,59 @@ def is_flocked(path: Path) -> bool:
 
 def _acquire(path: Path) -> IO[bytes]:
     """Return the file, locked. Closing it releases the lock."""
-    deadline = time.monotonic() + _STALE_SECONDS
+    global _last_retry
+    last_beat = None
+    deadline = 0.0
+    pause = _FIRST_RETRY_SECONDS
     while True:
         file = open_to_append(path)
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(path.stat(), os.fstat(file.fileno())):
-                return file
-            # Its holder has removed this file and another has made a new one, so they are alive.
-            deadline = time.monotonic() + _STALE_SECONDS
-        except (BlockingIOError, PermissionError, FileNotFoundError):
-            if time.monotonic() > deadline:
-                path.unlink(missing_ok=True)
-                deadline += _STALE_SECONDS
+        except (BlockingIOError, PermissionError):
+            beat = os.fstat(file.fileno()).st_mtime_ns
+            if beat != last_beat or _content(file) == this_host().encode():
+                last_beat = beat
+                deadline = time.monotonic() + _STALE_SECONDS
+            elif time.monotonic() > deadline:
+                _remove(path, file)
         except OSError:  # a file system without locks
             return file
+        else:
+            # An earlier release, or a full disk, removes the file without saying so in it.
+            if _content(file) != _REMOVED and os.fstat(file.fileno()).st_nlink:
+                _replace_content(file, this_host().encode())
+                return file
         file.close()
-        time.sleep(_RETRY_SECONDS)
+        _last_retry = time.monotonic()
+        time.sleep(pause)
+        pause = min(2 * pause, _MAX_RETRY_SECONDS)
+
+
+def _touch_while_open(file: IO[bytes], queue: DiskQueue) -> None:
+    def touch() -> None:
+        os.utime(file.fileno())  # raises once the file is closed, which ends the series
+        _touch_while_open(file, queue)
+
+    queue.put_later(_BEAT_SECONDS, touch)
+
+
+def _remove(path: Path, file: IO[bytes]) -> None:
+    if _content(file) != _REMOVED:  # else the file at that path is another holder's
+        path.unlink(missing_ok=True)
+        _replace_content(file, _REMOVED)
+
+
+def _content(file: IO[bytes]) -> bytes:
+    try:
+        return os.pread(file.fileno(), 4096, 0)
+    except OSError:  # as on NFS, for a file that another host has removed
+        return _REMOVED
+
+
+def _replace_content(file: IO[bytes], content: bytes) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not keep a lock from being taken
+        file.truncate(0)
+        file.write(content)
 
 
 os.register_at_fork(after_in_child=_thread_locks.clear)

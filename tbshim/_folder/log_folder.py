@@ -49,8 +49,8 @@ class LogFolder:
     heartbeat_seconds: float = 2
     # How often to look whether another process has finished with the folder.
     poll_seconds: float = 0.25
-    # Whether a file that was copied from elsewhere can be told by its inode.
-    has_stable_inodes = True
+    # Whether one process can upload what others write here, as they write it.
+    can_be_shared = True
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -31,7 +31,7 @@ class StoreFolder(LogFolder):
     # Each beat and each look is a request, which costs money.
     heartbeat_seconds = 5
     poll_seconds = 2
-    has_stable_inodes = False
+    can_be_shared = False  # each node sees only its own mirror
 
     def __init__(self, path: Path, url: str) -> None:
         super().__init__(path)

@@ -47,13 +47,13 @@ class Hosting:
 
             self.client_options = options_for(self._config, reporter)
 
-    def watch_for_early_row(self, writer: "Writer") -> None:
+    def watch_program(self, writer: "Writer") -> None:
         if self._ownership:
-            self._ownership.watch_for_early_row(writer)
+            self._ownership.watch_program(writer)
 
-    def stop_watching_for_early_row(self, writer: "Writer") -> None:
+    def stop_watching_program(self, writer: "Writer") -> None:
         if self._ownership:
-            self._ownership.stop_watching_for_early_row(writer)
+            self._ownership.forget(writer)
 
     def run_for(self, writer: "Writer") -> "LiveRun | None":
         """Return the run that a writer is to feed from now on, or None if there is none."""

@@ -33,6 +33,7 @@ def opening_for(config: WandBConfig, folder: Path, reporter: Reporter) -> Openin
     run_config = plain_config(config.config, reporter)
     settings = run_settings(config)
     settings["default_name"] = default_run_name(folder)
+    settings["folder_name"] = folder.name
     settings["mode"] = config.mode
     settings["process"] = f"{_INTERPRETER}.{os.getpid()}"
     if start := slurm.this_start():

@@ -132,6 +132,8 @@ class Recorder:
             self._add_events(self._new_batch(positions=0), calls, [])
             return
         self._filter.end_arguments()
+        if "first_tag" not in self.open_stream().spec.settings:  # it tells one job from another
+            self._add_record(JournalRecord("settings", {"first_tag": calls.tags[0]}))
         batch = self._new_batch(positions=len(calls.tags))
         batch.tags = calls.tags
         if calls.subfolder:
@@ -253,6 +255,7 @@ class Recorder:
     def _offer_to_uploader(self, batch: Batch, points: int) -> None:
         self.counts.offered += points
         cache = self.open_stream()
+        cache.offered += points
         if cache.has_reader and batch.end > batch.start and not cache.add(batch):
             self.counts.drop(DropReason.QUEUE_FULL, points)
             self._reporter.once("W&B", "the queue for W&B is full; points are dropped and counted")

@@ -76,7 +76,7 @@ class Session:
         self._times_opened = 0
         process.register(self)
         self._open()
-        self._hosting.watch_for_early_row(self._binding)
+        self._hosting.watch_program(self._binding)
 
     @property
     def uses_wandb(self) -> bool:
@@ -151,7 +151,7 @@ class Session:
             return
         binding = self._binding
         with process.lock:
-            self._hosting.stop_watching_for_early_row(binding)
+            self._hosting.stop_watching_program(binding)
             if binding.wants_run or self._has_late_calls():
                 binding.bind()
             if self._state is State.CLOSED and not binding.is_bound:
@@ -194,7 +194,11 @@ class Session:
                 self._binding.bind()
             if run := self._binding.run:
                 run.upload.hurry()
-                run.upload.has_started.wait(min(_RUN_START_SECONDS, self._shutdown.timeout))
+                is_ready = run.upload.has_started
+                if needs_run_object:
+                    run.upload.need_run()
+                    is_ready = run.upload.has_run_object
+                is_ready.wait(min(_RUN_START_SECONDS, self._shutdown.timeout))
         return self._binding.run
 
     def stats(self) -> dict[str, dict[str, Any]]:

@@ -51,7 +51,8 @@ class _RelayedStream:
         if spec_version != self.spec_version:
             spec = cache.spec.copy()
             self.spec_version = spec_version
-        return StreamUpdate(str(self.folder.path), cache.has_files, spec, batches, self.position)
+        folder = str(self.folder.path)
+        return StreamUpdate(folder, cache.has_files, spec, batches, self.position, cache.offered)
 
 
 class StandbyUpload:
@@ -61,6 +62,7 @@ class StandbyUpload:
         self.state = UploadState.CONNECTING
         self.url: str | None = None
         self.has_started = Flag()
+        self.has_run_object = self.has_started
         self.has_ended = Flag()
         self._writer = writer
         self._reporter = reporter
@@ -83,6 +85,9 @@ class StandbyUpload:
 
     def hurry(self) -> None:
         """The standby starts its run at once anyway."""
+
+    def need_run(self) -> None:
+        """The trainer never has its Run object."""
 
     def drain(self, done: Flag) -> None:
         self._drains.append(done)

@@ -1,29 +1,24 @@
-"""Gets a run's lease, after waiting for any standby or sync that is finishing with the folder."""
+"""Waits for a folder: for a standby or a sync that is finishing with it, a store, or the disk."""
 
 import contextlib
 import itertools
-import os
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._folder import formats, leases
+from tbshim._folder import formats, leases, locks
 from tbshim._folder.disk import DiskQueue
 from tbshim._folder.encoder import writer_of_file
 from tbshim._folder.leases import LeaseState
-from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder, NoAccess, StoreError
 from tbshim._upload import journal_stream, run_lease
 from tbshim._upload.client import UploadStopped
-from tbshim._upload.registry import Registry, UnreadableRegistry, registry_for
-from tbshim._upload.run_choice import LiveWriter, assign_new_streams, assign_stream
-from tbshim._upload.run_lease import RunLease
-from tbshim._upload.run_record import MAIN_KEY, RunRecord
+from tbshim._upload.registry import Registry
+from tbshim._upload.run_record import RunRecord
 
-# Twice as long as a dead node's registry lock can hold us up. After that, the disk is hanging.
+# A busy parallel file system can take seconds. After this long, the disk is hanging.
 _DISK_SECONDS = 10
 # A standby usually finishes sooner: on a file system, this is 15 s.
 _POLLS_BEFORE_A_LINE = 60
@@ -38,12 +33,15 @@ class FolderBusy(Exception):
 @contextlib.contextmanager
 def editing_unless_busy(folder: LogFolder, registry: Registry) -> Iterator[list[RunRecord]]:
     """As `registry.editing`, but raise FolderBusy while some holder is worth waiting for."""
+    # Most of the reading is done without the lock, which many ranks may be waiting for.
+    states = leases.states_in(folder)
+    if registry.folder is not folder:
+        states |= leases.states_in(registry.folder)
+    _raise_if_busy(states.values())
     with registry.editing() as runs:
-        states = leases.states_in(folder)
-        if registry.folder is not folder:
-            states |= leases.states_in(registry.folder)
-        if states & {LeaseState.UNDECIDED, LeaseState.FINISHING}:
-            raise FolderBusy
+        _raise_if_busy(run_lease.state_of_run(registry, run.id) for run in runs)
+        abandoned = [path for path, state in states.items() if state is LeaseState.FREE]
+        leases.remove_abandoned(registry.folder, abandoned)
         yield runs
 
 
@@ -70,39 +68,14 @@ def upload_leftovers(folder: LogFolder) -> None:
     """Upload the files that dead writers have left in the mirror of an object store."""
     paths = folder.not_uploaded()
     journals = [path for path in paths if path.match(formats.JOURNALS)]
-    live = [path for path in journals if journal_stream.is_leased(folder, path)]
+    live = [path for path in journals if journal_stream.is_leased(path)]
     dead_writers = set(map(_writer_of_journal, journals)) - set(map(_writer_of_journal, live))
     event_files = [path for path in paths if writer_of_file(path.name) in dead_writers]
     folder.upload([*(path for path in journals if path not in live), *event_files])
 
 
-def lease_for_writer(
-    folder: LogFolder, stream: str, settings: Mapping[str, Any], stop: Flag, reporter: Reporter
-) -> RunLease:
-    """Choose the run for a live writer's stream, and return its lease.
-
-    If the disk fails or hangs, the lease is taken in a temporary folder, so that W&B still gets
-    the points. Raises NewerFormat, or UploadStopped if `stop` is set while it waits.
-    """
-    retry_while_busy(lambda: _bring_up_to_date(folder, reporter), folder, stop, reporter)
-
-    def attempt() -> RunLease:
-        try:
-            return _within_deadline(lambda: _choose_and_lease(folder, stream, settings, reporter))
-        except OSError as error:
-            reporter.failure("a restart will not find this W&B run", error)
-            temporary = LogFolder(Path(tempfile.mkdtemp(prefix="tbshim-")))
-            return _choose_and_lease(temporary, stream, settings, reporter)
-
-    return retry_while_busy(attempt, folder, stop, reporter)
-
-
-def _writer_of_journal(path: Path) -> str:
-    return formats.writer_of_stream(path.stem.removeprefix("tbshim-"))
-
-
-def _bring_up_to_date(folder: LogFolder, reporter: Reporter) -> None:
-    """Raises FolderBusy while an object store does not answer."""
+def bring_up_to_date(folder: LogFolder, reporter: Reporter) -> None:
+    """Download an object store's folder. Raises FolderBusy while the store does not answer."""
     try:
         folder.download()
         upload_leftovers(folder)
@@ -113,58 +86,37 @@ def _bring_up_to_date(folder: LogFolder, reporter: Reporter) -> None:
         raise FolderBusy from error
 
 
-def _within_deadline(take_lease: Callable[[], RunLease]) -> RunLease:
-    """Run a function on the disk's executor. Raises what it raises, or TimeoutError."""
-    outcomes: list[RunLease | Exception] = []  # the first to be added counts
+def within_deadline(
+    work: Callable[[], _Result], undo: Callable[[_Result], object], seconds: float | None = None
+) -> _Result:
+    """Run a function on the disk's executor. Raises what it raises, or TimeoutError.
 
-    def work() -> None:
-        lease = take_lease()
-        outcomes.append(lease)
-        if outcomes[0] is not lease:
-            lease.release()
+    If it returns after all, its result is passed to `undo`. Without `seconds`, it has as long as a
+    disk may take, not counting the wait for a lock.
+    """
+    outcomes: list[_Result | Exception] = []  # the first to be added counts
 
-    DiskQueue("the lease", lambda what, error: outcomes.append(error)).put(work).wait(_DISK_SECONDS)
-    outcomes.append(TimeoutError(f"the disk did not answer within {_DISK_SECONDS} s"))
+    def run() -> None:
+        result = work()
+        outcomes.append(result)
+        if outcomes[0] is not result:
+            undo(result)
+
+    done = DiskQueue("the lease", lambda what, error: outcomes.append(error)).put(run)
+    done.wait(seconds or _DISK_SECONDS)
+    while not (seconds or done.is_set) and locks.seconds_since_last_retry() < _DISK_SECONDS:
+        done.wait(1)
+    outcomes.append(TimeoutError(f"the disk did not answer within {seconds or _DISK_SECONDS} s"))
     outcome = outcomes[0]
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
-def _choose_and_lease(
-    folder: LogFolder, stream: str, settings: Mapping[str, Any], reporter: Reporter
-) -> RunLease:
-    registry = registry_for(folder)
-    _set_aside_if_unreadable(registry, reporter)
-    with editing_unless_busy(folder, registry) as runs:
-        home = assign_new_streams(folder, runs).folder_of_run.get(settings.get("run_id", ""))
-        is_from_another_folder = bool(os.path.dirname(stream))
-        if home is None or is_from_another_folder:
-            writer = LiveWriter(
-                is_leased=lambda run_id: run_lease.is_leased(registry, run_id),
-                reserve=lambda run_id: run_lease.reserve_id(run_id, stream),
-            )
-            run, reason = assign_stream(runs, stream, settings, writer)
-            reporter.debug(f"stream {stream} in {folder} goes to run {run.id}: {reason}")
-            _say_if_run_is_unexpected(run, settings, reporter)
-            return RunLease(folder, registry, run, reporter)
-    path_from_home = os.path.relpath(folder.path / stream, home)
-    return _choose_and_lease(open_folder(home), path_from_home, settings, reporter)
+def _raise_if_busy(states: Iterable[LeaseState]) -> None:
+    if any(state.is_worth_waiting_for for state in states):
+        raise FolderBusy
 
 
-def _set_aside_if_unreadable(registry: Registry, reporter: Reporter) -> None:
-    try:
-        registry.read()
-    except UnreadableRegistry as error:
-        aside = registry.path.replace(f"{registry.path}.unreadable")
-        reporter.say(f"{error}; it is now {aside.name}, and a new W&B run starts")
-
-
-def _say_if_run_is_unexpected(
-    run: RunRecord, settings: Mapping[str, Any], reporter: Reporter
-) -> None:
-    has_other_id = settings.get("run_id") not in (None, run.wandb_id, *run.copied_from)
-    if run.copied_from and not run.address.name:
-        reporter.say(f"this folder is a copy, so it has its own W&B run, {run.id}")
-    elif has_other_id or settings.get("slot", MAIN_KEY) != run.key:
-        reporter.say(f"another writer is live, so this one has its own W&B run, {run.id}")
+def _writer_of_journal(path: Path) -> str:
+    return formats.writer_of_stream(path.stem.removeprefix("tbshim-"))

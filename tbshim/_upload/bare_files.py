@@ -1,7 +1,7 @@
 """Bare files: event files that no journal describes, read together as one stream.
 
 They come from another library's writer, from format 1, or from past the end of a torn journal.
-The ledger knows each by its path, and a position in it is a byte offset.
+The ledger knows each by the path at which it was first seen, and a position in it is a byte offset.
 """
 
 import heapq
@@ -16,6 +16,7 @@ from typing import Any
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._folder.convert import EventConverter
+from tbshim._folder.file_identity import MAX_HEADER_EVENTS
 from tbshim._folder.framing import StoredEvent, read_events
 from tbshim._folder.run_spec import RunSpec
 from tbshim._folder.settings_filter import SettingsFilter
@@ -23,8 +24,6 @@ from tbshim._upload.sent_ranges import SentRanges
 
 # About 2,000 scalars: large enough to hide the cost of a batch, small enough to stop soon.
 _BATCH_BYTES = 100_000
-# A file starts with up to three events that hold no summary; with a graph, a few more.
-_MAX_HEADER_EVENTS = 10
 
 
 @dataclass(slots=True)
@@ -48,8 +47,13 @@ class BareFiles:
         self.on_problem = on_problem
         self.spec = RunSpec(settings)
         self.starts: dict[str, int] = {}  # by file: the offset from which it has no journal
+        self.paths: dict[str, Path] = {}  # by file: where it is now
         # Config from events that were sent before. The run may hold better values for it by now.
         self.config_sent_before: dict[str, Any] = {}
+
+    def add(self, file: str, path: Path, start: int = 0) -> None:
+        self.starts[file] = start
+        self.paths[file] = path
 
     def cursor(self, sent: SentRanges) -> "_BareCursor":
         return _BareCursor(self, sent)
@@ -101,7 +105,7 @@ class _BareCursor:
         """A file's header is written after its first point was timed, so it takes that time."""
         events = self._new_events(file)
         header = []
-        for stored in itertools.islice(events, _MAX_HEADER_EVENTS):
+        for stored in itertools.islice(events, MAX_HEADER_EVENTS):
             header.append(stored)
             if stored.event.HasField("summary"):
                 break
@@ -111,7 +115,7 @@ class _BareCursor:
             yield _TimedEvent(stored.event.wall_time, file, stored)
 
     def _new_events(self, file: str) -> Iterator[StoredEvent]:
-        path = self._files.folder / file
+        path = self._files.paths[file]
         self._offsets.setdefault(file, self._files.starts[file])
         try:
             size = path.stat().st_size
@@ -122,13 +126,15 @@ class _BareCursor:
                     self._offsets[file] = stored.end
                     if stored.event is not None:
                         yield stored
+        except FileNotFoundError:
+            pass  # it has been moved, and the next look at the folder finds it
         except OSError as error:
             self._files.on_problem(str(error))
 
     def _events_up_to_first_scalar(self, file: str, size: int) -> Iterator[StoredEvent]:
         """These are read even if they were sent: they hold the config, which no ledger records."""
         converter = EventConverter(lambda problem: None)
-        for stored in read_events(self._files.folder / file, 0, size, lambda problem: None):
+        for stored in read_events(self._files.paths[file], 0, size, lambda problem: None):
             if stored.event is None:
                 return
             self._offsets[file] = stored.end

@@ -50,7 +50,7 @@ class Checkpoints:
         self._folder = folder
         self._run_id = run_id
         self._ledger = ledger
-        self._indexes: dict[Path, JournalIndex] = {}  # by journal
+        self._indexed_bytes: dict[Path, int] = {}  # by journal
 
     def below(self, step: float) -> Checkpoint:
         """Return the sum of the entries below a `_step`, from the nearest stored checkpoint."""
@@ -102,11 +102,12 @@ class Checkpoints:
         def is_sent(line: JournalLine) -> bool:
             return not sent.unsent(stream, line.position, line.end)
 
+        if not journal.exists() or journal.stat().st_size == self._indexed_bytes.get(journal):
+            return
         path = formats.index_path(self._folder, stream)
-        if journal not in self._indexes:
-            self._indexes[journal] = JournalIndex.load(path, journal)
-        index = self._indexes[journal]
+        index = JournalIndex.load(path, journal)
         offset_before = index.offset
         index.read_on(journal, lambda problem: None, may_take=is_sent)
+        self._indexed_bytes[journal] = index.offset
         if index.offset > offset_before and index.offset >= _MIN_BYTES_TO_STORE:
             index.save(path, journal)

@@ -64,6 +64,7 @@ class RunRequest:
     project: str | None
     entity: str | None
     labels: dict[str, Any]  # the name, group, tags, notes and job type to set
+    name_if_new: str | None  # for a run without a name, unless W&B turns out to have it already
     config: dict[str, Any]
     resume: str  # allow, must or never, as in wandb
     branch: dict[str, str]  # `resume_from` or `fork_from`, which take the place of `resume`

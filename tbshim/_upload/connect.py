@@ -28,11 +28,16 @@ def connect(
     """
     branch = run_description.new_branch(streams)
     labels = run_description.labels(streams)
+    labels_to_send = _labels_to_send(streams, labels, default_labels)
+    name_if_new = None
+    if "name" not in labels and "run_id" in run_description.latest_settings(streams):
+        name_if_new = labels_to_send.pop("name", None)  # another folder may have begun the run
     request = RunRequest(
         run_id=lease.record.wandb_id,
         project=lease.record.address.project,
         entity=lease.record.address.entity,
-        labels=_labels_to_send(streams, labels, default_labels),
+        labels=labels_to_send,
+        name_if_new=name_if_new,
         config=run_description.config(streams).values,
         resume=_resume_policy(streams, is_first_connection),
         branch=_settings_of(branch),
@@ -70,9 +75,9 @@ def _labels_to_send(
         if record.address.name:
             default_labels = default_labels | {"name": record.address.name}
         return default_labels | labels
-    if streams.caches():
-        return labels
-    # A sync leaves alone what someone may have changed in W&B since.
+    if streams.caches() and not run_description.is_only_a_guest(streams):
+        return dict(labels)
+    # A sync or a guest leaves alone what someone may have changed in W&B since.
     return {k: v for k, v in labels.items() if record.upload.labels.get(k) != v}
 
 

@@ -24,7 +24,7 @@ class JournalStream:
     """One stream. `index` describes its journal as far as `refresh` has read it.
 
     `path_in_folder` is the stream's name or, if it is written in another folder, the path to it.
-    `state_folder` may hold a stored index. With `may_grow`, another process may still be writing.
+    `state_folder` may hold a stored index.
     """
 
     def __init__(
@@ -33,15 +33,17 @@ class JournalStream:
         path_in_folder: str,
         on_problem: Callable[[str], None] = lambda problem: None,
         cache: StreamCache | None = None,
-        may_grow: bool = False,
         state_folder: Path | None = None,
     ) -> None:
         self.name = os.path.basename(path_in_folder)
         self.path = formats.journal_path(folder.path, path_in_folder)
         self.cache = cache
-        self.may_grow = may_grow
+        self.may_grow = False  # another process is writing it, or just was
+        self.has_writer = cache is not None  # at the last `is_live`
+        self.event_paths: dict[str, Path] = {}  # of the event files that have been moved
+        # For a file that was uploaded before its journal came: whether a tag of it was sent.
+        self.was_sent_bare: Callable[[str], bool] = lambda tag: True
         self.on_problem = on_problem
-        self._folder = folder
         self._index_path = formats.index_path(state_folder or folder.path, self.name)
         if cache:
             self.index = JournalIndex(spec=cache.spec)
@@ -56,6 +58,21 @@ class JournalStream:
             return self.cache.end
         return self.index.end
 
+    @property
+    def started(self) -> float:
+        return float(self.spec.settings.get("time", 0))
+
+    def event_path(self, name: str) -> Path:
+        """Return where an event file that the journal names is now."""
+        return self.event_paths.get(name) or self.path.parent / name
+
+    def has_just_changed(self) -> bool:
+        """Return whether events that the journal names may have yet to be seen here."""
+        try:
+            return time.time() < self.path.stat().st_mtime + _EVENTS_DELAY_SECONDS
+        except OSError:
+            return False
+
     def stored_index(self) -> JournalIndex:
         return JournalIndex.load(self._index_path, self.path)
 
@@ -66,18 +83,18 @@ class JournalStream:
 
     def is_live(self) -> bool:
         """Return whether the stream's writer is alive and has not ended it."""
-        has_writer = self.cache is not None or is_leased(self._folder, self.path)
+        self.has_writer = self.cache is not None or is_leased(self.path)
         self.refresh()  # after the lease, or a stream that ends in between would look killed
-        return has_writer and not self.spec.end
+        return self.has_writer and not self.spec.end
 
     def cursor(self, sent: SentRanges) -> "_JournalCursor":
         return _JournalCursor(self, sent)
 
 
-def is_leased(folder: LogFolder, journal: Path) -> bool:
+def is_leased(journal: Path) -> bool:
     """Return whether some process holds the lease on a journal's stream."""
     lease = formats.stream_lease_path(journal)
-    return leases.state_of(folder, lease) is not LeaseState.FREE
+    return leases.state_of(lease) is not LeaseState.FREE
 
 
 class _JournalCursor:
@@ -145,18 +162,20 @@ class _JournalCursor:
             pass  # its writer was killed between the journal and the file
         except OSError as error:
             self._stream.on_problem(str(error))
-        if batch.end < line.end and self._is_being_written():
+        if batch.end < line.end and self._stream.may_grow and self._stream.has_just_changed():
             return None
         return batch
 
     def _read_events(self, line: JournalLine, batch: Batch) -> None:
         place = line.record.data
-        path = self._stream.path.parent / place["file"]
+        path = self._stream.event_path(place["file"])
         subfolder = os.path.dirname(place["file"])
         # The journal has exact integers and redacted texts. None means that a point is left out.
         instead = {(index, tag): value for index, tag, value in place.get("instead", ())}
         events = read_events(path, place["start"], place["end"], self._stream.on_problem)
-        are_as_written = not (instead or subfolder)
+        # A copy of the folder may have been synced before its journal had arrived.
+        is_partly_sent = self._sent.overlaps(place["file"], place["start"], place["end"])
+        are_as_written = not (instead or subfolder or is_partly_sent)
         for index, stored in enumerate(events):
             if are_as_written and stored.event and batch.add_if_plain_scalar(stored.event):
                 continue
@@ -166,12 +185,14 @@ class _JournalCursor:
             if instead:
                 points = [Point(tag, instead.get((index, tag), value)) for tag, value in points]
                 points = [point for point in points if point.value is not None]
+            if is_partly_sent and self._sent.has(place["file"], stored.start):
+                points = self._not_sent_bare(points, place["file"])
             batch.add_event(points, stored.event, batch.end + 1)
 
-    def _is_being_written(self) -> bool:
-        if not self._stream.may_grow:
-            return False
-        return time.time() < self._stream.path.stat().st_mtime + _EVENTS_DELAY_SECONDS
+    def _not_sent_bare(self, points: list[Point], file: str) -> list[Point]:
+        if not self._sent.has(file, 0):  # past a short journal, whose settings were known
+            return []
+        return [point for point in points if not self._stream.was_sent_bare(point.tag)]
 
     def _report_bad_value(self, problem: str) -> None:
         self._stream.on_problem(f"{self._stream.path.parent}: {problem}")

@@ -7,6 +7,7 @@ does not have are removed. The positions that the ledger then no longer covers a
 import contextlib
 import json
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from typing import IO, Any
 from tbshim._base.pace import paced
 from tbshim._base.reporter import Reporter
 from tbshim._folder.disk import DiskQueue, ignore_error
-from tbshim._folder.files import checksum_before, open_to_append
+from tbshim._folder.files import checksum_before, open_to_append, replacing
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload.sent_ranges import RecordId, SentRanges, Span
 
@@ -197,6 +198,8 @@ class Ledger(LedgerReader):
 
     def _write(self) -> None:
         try:
+            if self._unwritten and not self._path.exists() and self._path.parent.exists():
+                self._write_anew()
             while self._unwritten:
                 written = self._file.write(self._unwritten[0])
                 self._unwritten[0] = self._unwritten[0][written:]
@@ -207,6 +210,14 @@ class Ledger(LedgerReader):
         if time.monotonic() > self._next_upload:
             self._next_upload = time.monotonic() + _UPLOAD_INTERVAL_SECONDS
             self._uploads.put(self._upload)
+
+    def _write_anew(self) -> None:
+        """The folder has been emptied or moved, and the writer goes on at the old path."""
+        self._file.seek(0)
+        with replacing(self._path) as copy:
+            shutil.copyfileobj(self._file, copy)
+        with open_to_append(self._path) as new:  # other threads may be reading the descriptor
+            os.dup2(new.fileno(), self._file.fileno(), inheritable=False)
 
     def _upload(self) -> None:
         self._folder.upload([self._path])

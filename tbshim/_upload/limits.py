@@ -61,6 +61,7 @@ def fit(row: Row, axes: Collection[str]) -> FittedRow:
         room -= size
     parts[-1].spans = row.spans
     parts[-1].overwritten = row.overwritten
+    parts[-1].names_with_step = row.names_with_step
     return FittedRow(parts, refusals)
 
 

@@ -2,8 +2,10 @@
 
 import functools
 import heapq
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tbshim._base.records import Batch
@@ -14,11 +16,14 @@ from tbshim._upload.stream import Cursor, Stream
 from tbshim._upload.tag_mapping import TagMapping
 
 
-class _OpenStream(NamedTuple):
+@dataclass
+class _OpenStream:
     """A stream that is being read."""
 
     cursor: Cursor
     builder: RowBuilder
+    read_at_look: int | None = None  # see `RunStreams.looks`
+    is_read_whole: bool = False
 
 
 class _NextBatch(NamedTuple):
@@ -47,6 +52,9 @@ class RunReader:
         self._wanted = wanted
         self._open: dict[Stream, _OpenStream] = {}
         self._merged: Iterator[_NextBatch] | None = None
+        self._cut_at = streams.record.streams.cut_at
+        for name, position in self._cut_at.items():  # what a rewind has cut off stays out
+            sent.add_span(Span(name, position, sys.maxsize), sent.current_pass)
 
     def read(self) -> Iterator[Batch]:
         """Yield each new batch, after building its rows.
@@ -79,12 +87,17 @@ class RunReader:
             mapping_in_pass = functools.partial(self._streams.tag_mapping, stream)
             builder = RowBuilder(mapping_in_pass, self._sent, self.pending)
             self._open[stream] = _OpenStream(stream.cursor(self._sent), builder)
-        elif not may_grow:
+        opened = self._open[stream]
+        # The disk is read only as often as the host looks at the folder.
+        is_due = stream.cache is not None or opened.read_at_look != self._streams.looks
+        if opened.is_read_whole or not is_due:
             return
-        cursor, builder = self._open[stream]
-        for batch in cursor.new_batches():
-            yield _NextBatch(batch, builder)
+        opened.read_at_look = self._streams.looks
+        for batch in opened.cursor.new_batches():
+            if batch.start < self._cut_at.get(batch.stream, sys.maxsize):
+                yield _NextBatch(batch, opened.builder)
         if not may_grow:  # nothing more will come for its last rows
+            opened.is_read_whole = True
             self.pending.rows.close_all()
 
 

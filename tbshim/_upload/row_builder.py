@@ -1,6 +1,7 @@
 """Builds rows, summary values and alerts from the batches that have not been sent yet."""
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,8 +40,14 @@ class PendingRows:
     summary: dict[str, SummaryValue] = field(default_factory=dict)  # all that stand, sent or not
     new_summary_names: set[str] = field(default_factory=set)
     alerts: list[Alert] = field(default_factory=list)
-    # The program logs with `step=`. wandb would hold such a row until the next step, so we do too.
-    waits_for_next_step: bool = False
+    # Their programs log with `step=`. wandb would hold such a row until the next step, as we do.
+    waiting_streams: set[str] = field(default_factory=set)
+
+    def close_idle_rows(self, seconds: float) -> None:
+        def is_held(row: Row) -> bool:
+            return any(span.stream in self.waiting_streams for span in row.spans)
+
+        self.rows.close_idle(seconds, time.monotonic(), is_held)
 
 
 class RowBuilder:
@@ -190,11 +197,13 @@ class RowBuilder:
         if not values:
             return
         rows = self._pending.rows
-        self._pending.waits_for_next_step |= data["holds"]  # it had a step, and did not commit
+        if data["holds"]:  # it had a step, and did not commit
+            self._pending.waiting_streams.add(unassigned.stream)
         if data["joins"]:  # it had no step
             rows.step = data["step"]
             row = rows.join(values, data["walltime"], is_stepless=True)
         else:
             row = rows.add(values, data["step"], data["walltime"])
+            row.names_with_step = row.names_with_step.union(values)
         for name in values:
             self._assign(row, name, unassigned, unassigned.end)

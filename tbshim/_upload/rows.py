@@ -6,9 +6,9 @@ carries its true step, and its `_step` is `max(its step, the next free number)`.
 
 import contextlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tbshim._upload.sent_ranges import RecordId, Span
 
@@ -32,6 +32,15 @@ class Row:
     number: int = 0  # W&B's `_step`, given when the row is sent
     # The names that the program logged without a step. Logging one again makes another point.
     stepless_names: frozenset[str] = frozenset()
+    # Those that it logged with `step=`, which W&B charts at `_step` unless it is told otherwise.
+    names_with_step: frozenset[str] = frozenset()
+
+
+class _Size(NamedTuple):
+    """How many values a row has had, and since when."""
+
+    values: int
+    since: float
 
 
 def number_rows(rows: list[Row], next_free: int) -> int:
@@ -62,6 +71,7 @@ class RowGrouper:
         self._last_joined: int | None = None  # the step that values without one last went to
         self._last_stepless: Row | None = None  # the open row that the program last logged to
         self._highest_closed = -1
+        self._sizes: dict[Row, _Size] = {}  # at the last `close_idle`
 
     def add(self, values: Mapping[str, Any], step: int, walltime: float) -> Row:
         """Put values together in the row of their step, and return that row."""
@@ -117,6 +127,28 @@ class RowGrouper:
             self._complete.append(self._next_row)
             self._next_row = None
 
+    def close_idle(self, seconds: float, now: float, is_held: Callable[[Row], bool]) -> None:
+        """Take for complete each row that has had no new value for so long, unless it is held.
+
+        Call it regularly, since a row counts as idle only from the first call that sees it.
+        """
+        if self._complete_through is not None:
+            self._close_through(self._complete_through)
+        rows = [self._open[step] for step in sorted(self._open, key=self._send_order)]
+        sizes = {}
+        for row in filter(None, (*rows, self._next_row)):
+            size = self._sizes.get(row)
+            if size is None or size.values != len(row.values):
+                size = _Size(len(row.values), since=now)
+            if now - size.since < seconds or is_held(row):
+                sizes[row] = size
+            elif row is self._next_row:
+                self._complete.append(row)
+                self._next_row = None
+            else:
+                self._close(row.step)
+        self._sizes = sizes
+
     def take_complete(self) -> list[Row]:
         """Remove and return the rows that are complete, in the order in which to send them."""
         if self._complete_through is not None:
@@ -164,11 +196,14 @@ class RowGrouper:
     def _close_through(self, last_step: int) -> None:
         steps = sorted((step for step in self._open if step <= last_step), key=self._send_order)
         for step in steps:
-            self._complete.append(self._open.pop(step))
-            if self._highest_closed < step < _FAR_STEP:
-                self._highest_closed = step
+            self._close(step)
         if self._complete_through is not None and self._complete_through <= last_step:
             self._complete_through = None
+
+    def _close(self, step: int) -> None:
+        self._complete.append(self._open.pop(step))
+        if self._highest_closed < step < _FAR_STEP:
+            self._highest_closed = step
 
     def _send_order(self, step: int) -> tuple[bool, int]:
         """Return the key by which rows are sorted for sending.

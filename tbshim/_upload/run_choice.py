@@ -1,5 +1,10 @@
-"""Decides which of a folder's runs a stream belongs to. docs/wandb.md has the rules."""
+"""The one place that decides which run a stream belongs to. A folder is a run.
 
+A stream goes to the run that its settings name, and else to the folder's last run, whether or not
+another process is writing to that. docs/wandb.md has the same in the user's words.
+"""
+
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -8,9 +13,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._folder import formats
+from tbshim._folder.discovery import first_tags
+from tbshim._folder.encoder import stream_of_file
+from tbshim._folder.file_identity import identify
 from tbshim._folder.log_folder import LogFolder
+from tbshim._upload import journal_stream, live_runs, run_lease
 from tbshim._upload.journal_stream import JournalStream
-from tbshim._upload.run_record import MAIN_KEY, RunRecord, assigned_streams, new_run_id
+from tbshim._upload.registry import Registry
+from tbshim._upload.run_record import (
+    MAIN_KEY,
+    OTHER_PROJECT_KEY,
+    RunRecord,
+    assigned_streams,
+    new_run_id,
+)
 
 
 class RunChoice(NamedTuple):
@@ -21,10 +37,10 @@ class RunChoice(NamedTuple):
 
 
 class LiveWriter(NamedTuple):
-    """How a writer that is to upload its own stream keeps out of other uploaders' way."""
+    """What only a writer that chooses its own run has to say."""
 
-    is_leased: Callable[[str], bool]  # by run id
-    reserve: Callable[[str], bool]  # by run id; False if another writer of this process has it
+    keeps_apart: bool  # it cannot share a run that another process is using
+    reserve: Callable[[str], bool]  # by run id; False if a writer on another folder has it here
 
 
 @dataclass
@@ -38,52 +54,56 @@ class UnassignedStreams:
 
 
 def assign_stream(
+    folder: LogFolder,
+    registry: Registry,
     runs: list[RunRecord],
     stream: str,
     settings: Mapping[str, Any],
     writer: LiveWriter | None = None,
 ) -> RunChoice:
-    """Give a stream the run that it names, else the last one with its key, else a new one.
-
-    `runs` is changed to say so. A live `writer` passes over the runs that others are uploading to.
-    """
-    key = _free_key(runs, settings, writer)
+    """Give a stream its run, which may be a new one, and change `runs` to say so."""
+    busy = [run for run in runs if run_lease.is_busy(registry, run.id)]
+    avoided = []
+    if writer and writer.keeps_apart:
+        avoided = busy
     named_id = _named_id(runs, settings, writer)
-    if named_id:
-        run_id = _free_id(named_id, writer)
-        candidates = [run for run in runs if run.id == run_id]
-        reason = f"its settings name the id {named_id}"
-    elif settings.get("resume") == "never" or "fork_from" in settings:
-        run_id = new_run_id()
-        candidates = []
-        reason = "its settings ask for a new run"
-    else:
-        run_id = new_run_id()
-        candidates = [run for run in runs if run.key == key]
-        reason = f"a stream continues the folder's last run with the key {key!r}"
-
-    project = settings.get("project")
-    entity = settings.get("entity")
-    if candidates and candidates[-1].address.is_in(project, entity):
-        run = candidates[-1]
-    else:
-        run = RunRecord(run_id)
-        reason += ", and the folder has no such run in this project yet"
-    run.key = key
-    run.address.project = project or run.address.project
-    run.address.entity = entity or run.address.entity
+    run, reason = _choose(runs, settings, named_id, avoided, writer)
+    if run not in busy:  # a restart is still to find the run that is live now, and not this one
+        run.key = _free_key(settings, busy)
+    run.address.project = run.address.project or settings.get("project")
+    run.address.entity = run.address.entity or settings.get("entity")
+    if _is_programs_run(settings):
+        run.address.name = run.address.name or settings.get("name")
     if named_id != run.id and (_is_programs_run(settings) or settings.get("mode") == "shared"):
         run.address.part_of = named_id
-
     for other in runs:
         other.streams.remove(stream)
+    if writer:
+        _note_live_streams(folder, run, settings["time"])
     run.streams.add([stream])
     runs[:] = [*(other for other in runs if other.id != run.id), run]
     return RunChoice(run, reason)
 
 
+def run_to_continue(
+    runs: list[RunRecord], project: str | None, entity: str | None, name: str | None
+) -> RunRecord | None:
+    """Return the run for a `wandb.init` without an id: the last that it does not contradict."""
+    fitting = [
+        run
+        for run in runs
+        if run.key.startswith(MAIN_KEY)
+        and name in (None, run.address.name, run.upload.labels.get("name"))
+        and run.address.is_in(project, entity)
+    ]
+    return max(reversed(fitting), key=lambda run: run.is_main, default=None)
+
+
 def assign_new_streams(
-    folder: LogFolder, runs: list[RunRecord], live_modes: Collection[str | None] = ()
+    folder: LogFolder,
+    registry: Registry,
+    runs: list[RunRecord],
+    live_modes: Collection[str | None] = ("disabled",),
 ) -> UnassignedStreams:
     """Give each stream that has no run the one that its writer would have had. Return the rest.
 
@@ -95,9 +115,9 @@ def assign_new_streams(
     rest = UnassignedStreams()
     for stream in streams:
         stream.refresh()
-        if home := _other_folder_with_run(folder.path, runs, stream.spec.settings):
+        if home := _other_folder_with_run(folder, runs, stream):
             rest.folder_of_run[stream.spec.settings["run_id"]] = home
-    for stream in sorted(streams, key=lambda stream: stream.spec.settings.get("time", 0)):
+    for stream in sorted(streams, key=lambda stream: stream.started):
         spec = stream.spec
         if stream.is_live() and spec.settings.get("mode") not in live_modes:
             rest.live.append(stream.name)
@@ -106,8 +126,66 @@ def assign_new_streams(
         elif (
             stream.index.has_points or spec.arguments or spec.hparams or "has_run" in spec.settings
         ):
-            assign_stream(runs, stream.name, spec.settings)
+            assign_stream(folder, registry, runs, stream.name, spec.settings)
     return rest
+
+
+def new_bare_streams(folder: Path, runs: list[RunRecord], event_files: list[str]) -> list[str]:
+    """Return the streams without a journal that have no run yet, unless they hold no summary."""
+    assigned = assigned_streams(runs)
+    known: dict[str, str | None] = dict.fromkeys(assigned)
+    for run in runs:
+        known |= run.streams.marks
+    with_journal = set(formats.streams_in(folder))
+    files = [file for file in event_files if stream_of_file(file) not in with_journal]
+    streams = []
+    for name, found in identify(folder, files, known).items():
+        stream = stream_of_file(name)
+        # In this order: a live writer's journal comes before its first summary.
+        is_new = stream not in assigned and first_tags(folder / found.path)
+        if is_new and not formats.journal_path(folder, stream).exists():
+            streams.append(stream)
+    return streams
+
+
+def note_home(folder: Path, stream: str, home: Path) -> None:
+    """Record that a stream belongs to a run which another folder keeps. Raises OSError."""
+    formats.home_path(folder, stream).write_bytes(os.fsencode(os.path.relpath(home, folder)))
+
+
+def _choose(
+    runs: list[RunRecord],
+    settings: Mapping[str, Any],
+    named_id: str | None,
+    avoided: list[RunRecord],
+    writer: LiveWriter | None,
+) -> RunChoice:
+    if named_id:
+        run_id = _free_id(named_id, avoided, writer)
+        candidates = [run for run in runs if run.id == run_id]
+        reason = f"its settings name the id {named_id}"
+    elif settings.get("resume") == "never" or "fork_from" in settings:
+        run_id = new_run_id()
+        candidates = []
+        reason = "its settings ask for a new run"
+    else:
+        run_id = new_run_id()
+        key = _free_key(settings, avoided)
+        candidates = [run for run in runs if run.key == key]
+        reason = f"a stream continues the folder's last run with the key {key!r}"
+    project = settings.get("project")
+    if candidates and candidates[-1].address.is_in(project, settings.get("entity")):
+        return RunChoice(candidates[-1], reason)
+    return RunChoice(RunRecord(run_id), f"{reason}, and the folder has no such run yet")
+
+
+def _note_live_streams(folder: LogFolder, run: RunRecord, start: float) -> None:
+    """A writer that is killed leaves no word of how long it lived."""
+    elsewhere = [stream for stream in run.streams.active if "/" in stream]
+    for stream in (*formats.streams_with_leases(folder.path), *elsewhere):
+        journal = formats.journal_path(folder.path, stream)
+        if stream in run.streams.active and journal_stream.is_leased(journal):
+            run.streams.seen_live[stream] = max(start, run.streams.seen_live.get(stream, 0))
 
 
 def _is_programs_run(settings: Mapping[str, Any]) -> bool:
@@ -116,34 +194,65 @@ def _is_programs_run(settings: Mapping[str, Any]) -> bool:
 
 
 def _other_folder_with_run(
-    folder: Path, runs: list[RunRecord], settings: Mapping[str, Any]
+    folder: LogFolder, runs: list[RunRecord], stream: JournalStream
 ) -> Path | None:
-    home = Path(os.path.normpath(folder / settings.get("home", ".")))
-    is_kept_here = any(run.id == settings.get("run_id") and run.streams.active for run in runs)
-    if home == folder or is_kept_here or not formats.streams_in(home):
+    settings = stream.spec.settings
+    if "run_id" not in settings:
         return None
-    return home
+    is_kept_here = any(run.id == settings["run_id"] and run.streams.active for run in runs)
+    path_to_home = "."
+    if not is_kept_here:
+        path_to_home = settings.get("home", ".")
+    with contextlib.suppress(OSError):
+        path_to_home = os.fsdecode(formats.home_path(folder.path, stream.name).read_bytes())
+    home = Path(os.path.normpath(folder.path / path_to_home))
+    if home != folder.path and formats.streams_in(home):
+        return home
+    is_own_copy = any(settings["run_id"] in run.copied_from for run in runs)
+    if is_own_copy or stream.is_live():
+        return None
+    return home_of_live_run(folder, settings)
 
 
-def _free_key(runs: list[RunRecord], settings: Mapping[str, Any], writer: LiveWriter | None) -> str:
-    taken = {run.key for run in runs if writer and writer.is_leased(run.id)}
-    return next(key for key in _numbered(settings.get("slot", MAIN_KEY)) if key not in taken)
+def home_of_live_run(folder: LogFolder, settings: Mapping[str, Any]) -> Path | None:
+    """Return another folder from which the run that the settings name is being uploaded now."""
+    home = live_runs.other_folder_with(settings.get("run_id", ""), folder)
+    if home is None or settings.get("mode") == "shared":
+        return None
+    with contextlib.suppress(Exception):  # another folder's trouble is not this one's
+        for run in Registry(LogFolder(home)).read():
+            is_in_project = run.address.is_in(settings.get("project"), settings.get("entity"))
+            if run.id == settings["run_id"] and is_in_project:
+                return home
+    return None
+
+
+def _free_key(settings: Mapping[str, Any], taken: list[RunRecord]) -> str:
+    keys = {run.key for run in taken} | {OTHER_PROJECT_KEY}
+    return next(key for key in _numbered(settings.get("slot", MAIN_KEY)) if key not in keys)
 
 
 def _named_id(
     runs: list[RunRecord], settings: Mapping[str, Any], writer: LiveWriter | None
 ) -> str | None:
-    """In a copy of a folder, the id of the original's run stands for the copy's own run."""
     named_id: str | None = settings.get("run_id")
+    is_disabled = settings.get("mode") == "disabled"
     if writer and _is_programs_run(settings):  # the program has that very run open
         return named_id
+    # With W&B disabled, tbshim is not there to continue the run when the program calls `init`.
+    if is_disabled and settings.get("may_continue") and named_id not in [run.id for run in runs]:
+        names = [settings.get(name) for name in ("project", "entity", "name")]
+        if earlier := run_to_continue(runs, *names):
+            return earlier.id
+    # In a copy of a folder, the id of the original's run stands for the copy's own run.
     return next((run.id for run in reversed(runs) if named_id in run.copied_from), named_id)
 
 
-def _free_id(named_id: str, writer: LiveWriter | None) -> str:
+def _free_id(named_id: str, avoided: list[RunRecord], writer: LiveWriter | None) -> str:
     if writer is None:
         return named_id
-    return next(i for i in _numbered(named_id) if not writer.is_leased(i) and writer.reserve(i))
+    taken = {run.id for run in avoided}
+    return next(i for i in _numbered(named_id) if i not in taken and writer.reserve(i))
 
 
 def _numbered(name: str) -> Iterator[str]:

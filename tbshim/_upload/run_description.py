@@ -6,6 +6,7 @@ from typing import Any
 from tbshim._base.config import BRANCH_SETTINGS, LABELS
 from tbshim._upload.bare_files import BareFiles
 from tbshim._upload.run_streams import RunStreams
+from tbshim._upload.stream import Stream
 
 
 @dataclass
@@ -26,18 +27,29 @@ class Branch:
 
 
 def latest_settings(streams: RunStreams) -> dict[str, Any]:
-    """Return the settings of the last stream."""
-    if all_streams := streams.all():
-        return all_streams[-1].spec.settings
+    """Return the settings of the last stream; of this process's, if it has any."""
+    all_streams = streams.all()
+    own_streams = [stream for stream in all_streams if stream.cache]
+    if candidates := own_streams or all_streams:
+        return candidates[-1].spec.settings
     return {}
 
 
 def labels(streams: RunStreams) -> dict[str, Any]:
-    """Return the run's name, group, tags, notes and job type: of each, the last that was set."""
-    sources = [stream.spec.settings for stream in streams.all()]
+    """Return the run's name, group, tags, notes and job type: of each, the last that was set.
+
+    A process that has joined a live run has no say in them.
+    """
+    guests = _guests(streams)
+    sources = [stream.spec.settings for stream in streams.all() if stream not in guests]
     if not streams.caches():
         sources.append(streams.record.sync_flags.given)
     return {name: source[name] for source in sources for name in LABELS if name in source}
+
+
+def is_only_a_guest(streams: RunStreams) -> bool:
+    """Return whether this process has joined the run while another was writing to it."""
+    return any(stream.cache for stream in _guests(streams))
 
 
 def new_branch(streams: RunStreams) -> Branch | None:
@@ -59,8 +71,12 @@ def new_branch(streams: RunStreams) -> Branch | None:
 
 
 def config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
-    """Return the config. In a run of the program's, only live hparams replace its own values."""
+    """Return the config. In a run of the program's, only live hparams replace its own values.
+
+    A process that has joined a live run only adds names that the config does not have.
+    """
     merged = RunConfig()
+    guests = _guests(streams)
     for stream in streams.all():
         excludes = streams.tag_mapping(stream, in_pass=0).excludes
         spec = stream.spec.copy()
@@ -69,6 +85,9 @@ def config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
             merged.values = earlier | merged.values
         arguments = {k: v for k, v in spec.arguments.items() if not excludes(k)}
         values = arguments | spec.config | spec.hparams
+        if stream in guests:
+            merged.values = values | merged.values
+            continue
         merged.values.update(values)
         if not is_joined:
             merged.overwriting.update(values)
@@ -101,3 +120,8 @@ def metric_definitions(streams: RunStreams) -> dict[str, Any]:
 def version(streams: RunStreams) -> int:
     """Return a number that changes whenever the description may have."""
     return sum(stream.spec.version + 1 for stream in streams.all())
+
+
+def _guests(streams: RunStreams) -> set[Stream]:
+    guests = [process for process in streams.processes() if process.is_guest]
+    return {stream for process in guests for stream in process.streams}

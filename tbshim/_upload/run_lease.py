@@ -1,23 +1,28 @@
 """The sole right to upload to a run, and with it the right to change its record and ledger."""
 
+import copy
 import os
+import shutil
+import threading
 from pathlib import Path
 
 from tbshim._base.reporter import Reporter
 from tbshim._folder import leases, locks
-from tbshim._folder.disk import DiskQueue
+from tbshim._folder.disk import DiskQueue, ignore_error
+from tbshim._folder.files import replacing
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.log_folder import LogFolder
+from tbshim._upload import live_runs
 from tbshim._upload.checkpoint import Checkpoint, Checkpoints
 from tbshim._upload.ledger import Ledger
 from tbshim._upload.registry import Registry, UnreadableRegistry
-from tbshim._upload.run_record import RunRecord
+from tbshim._upload.run_record import OTHER_PROJECT_KEY, RunRecord
 
 # A write takes milliseconds. A disk that needs this long is hanging, and W&B goes on without it.
 _SAVE_SECONDS = 2
 
-# wandb takes a run id once in a process, whatever the folder. The values tell who has it.
-_ids_in_use: dict[str, object] = {}
+# wandb takes a run id once in a process, whatever the folder.
+_ids_in_use: set[str] = set()
 
 
 class RunLease:
@@ -39,10 +44,18 @@ class RunLease:
         self.record = record
         self._reporter = reporter
         self._streams_seen = set(record.streams.active)
+        self._merging = threading.Lock()
         self._saves = DiskQueue(registry.path.name, reporter.failure)
         self._checkpoint_saves = DiskQueue("a checkpoint", reporter.failure)
         self._last_checkpoint = self._checkpoint_saves.put()
+        self._notes = DiskQueue("the note of a live run", ignore_error)
+        self._real_registry: Registry | None = None
+        self._real_saves = DiskQueue("the folder's own registry", ignore_error)
         self._take(state)
+
+    def also_store_in(self, real_registry: Registry) -> None:
+        """Say that `registry` is a temporary one, because the folder's own could not be written."""
+        self._real_registry = real_registry
 
     def save(self) -> None:
         """Store the record as it is now. If the disk fails, the next call makes up for it."""
@@ -65,6 +78,26 @@ class RunLease:
         self._take(self._lease.state)
         self._save_in_place_of(old_id)
 
+    def add_streams(self, streams: list[str]) -> None:
+        """Add to the record's streams. Any thread may call it."""
+        with self._merging:
+            self.record.streams.add(streams)
+
+    def remove_stream(self, stream: str) -> None:
+        with self._merging:
+            self.record.streams.remove(stream)
+
+    def take_in_stored_streams(self) -> None:
+        """Learn of the streams that others have given the run, or taken from it.
+
+        Raises OSError or UnreadableRegistry.
+        """
+        self._merge_streams(self.registry.read(), self.record.id)
+
+    def begin_finishing(self) -> None:
+        """From now on, other writers wait for the lease, and do not count on this holder."""
+        self._lease.change_state(LeaseState.FINISHING)
+
     def is_lost(self) -> bool:
         """Return whether another process has taken this one for dead, and the run over."""
         return self._lease.is_lost()
@@ -73,8 +106,12 @@ class RunLease:
         self._last_checkpoint.wait(_SAVE_SECONDS)
         self._is_released = True
         self.ledger.close()
+        if real := self._real_registry:
+            self._real_saves.put(lambda: self._store_in(real, with_ledger=True)).wait(_SAVE_SECONDS)
+        if note := self._note:
+            self._notes.put(note.unlink).wait(_SAVE_SECONDS)
         self._lease.release()
-        _ids_in_use.pop(self.record.id, None)
+        _ids_in_use.discard(self.record.id)
 
     def _take(self, state: LeaseState) -> None:
         run_id = self.record.id
@@ -83,46 +120,89 @@ class RunLease:
         self._lease = Lease(state_folder, self.registry.lease_path(run_id), state)
         self.checkpoints = Checkpoints(state_folder.path, run_id, self.ledger)
         self._is_released = False
-        _ids_in_use[run_id] = self
+        _ids_in_use.add(run_id)
+        self._note: Path | None = None
+        if state is LeaseState.LIVE and state_folder is self.folder and self.folder.can_be_shared:
+            note = live_runs.note_path(run_id)
+            self._note = note
+            self._notes.put(lambda: live_runs.announce(note, self.folder))
 
     def _save_in_place_of(self, stored_id: str) -> None:
         self._saves.put(lambda: self._store(stored_id)).wait(_SAVE_SECONDS)
+        if real := self._real_registry:
+            self._real_saves.put(lambda: self._store_in(real, with_ledger=False))
 
     def _store(self, stored_id: str) -> None:
         try:
             with self.registry.editing() as runs:
                 if self._is_released and is_leased(self.registry, stored_id):
                     return  # the record is another uploader's now
-                stored = next((run for run in runs if run.id == stored_id), None)
-                if stored is None:
-                    runs.append(self.record)
-                else:
-                    self._keep_streams_added_to(stored)
-                    runs[runs.index(stored)] = self.record
+                self._merge_streams(runs, stored_id)
+                _put(self.record, runs, stored_id)
         except (OSError, UnreadableRegistry) as error:
             self._reporter.failure(f"cannot update {self.registry.path}", error)
 
-    def _keep_streams_added_to(self, stored: RunRecord) -> None:
-        """Another process may have given the run the stream of a writer that has W&B disabled."""
-        added = [stream for stream in stored.streams.active if stream not in self._streams_seen]
-        self.record.streams.add(added)
-        self._streams_seen.update(self.record.streams.active)
+    def _store_in(self, real: Registry, with_ledger: bool) -> None:
+        record = copy.deepcopy(self.record)
+        upload = record.upload
+        temporary = self.registry.folder.path
+        upload.offline_file = upload.offline_file and str(temporary / upload.offline_file)
+        upload.media_folder = upload.media_folder and str(temporary / upload.media_folder)
+        with real.editing() as runs:
+            for run in runs:
+                if run.id == record.id:
+                    record.streams.add([s for s in run.streams.active if s not in record.streams])
+            _put(record, runs, record.id)
+            if with_ledger:
+                ledger = self.registry.ledger_path(record.id)
+                with ledger.open("rb") as ours, replacing(real.ledger_path(record.id)) as theirs:
+                    shutil.copyfileobj(ours, theirs)
+
+    def _merge_streams(self, runs: list[RunRecord], stored_id: str) -> None:
+        """Other writers add their streams to the stored record, and may move them on later."""
+        streams = self.record.streams
+        with self._merging:
+            for run in runs:
+                if run.id == stored_id:
+                    streams.add([s for s in run.streams.active if s not in self._streams_seen])
+                    streams.seen_live = streams.seen_live | run.streams.seen_live
+                    streams.marks = run.streams.marks | streams.marks
+                elif OTHER_PROJECT_KEY not in (run.key, self.record.key):
+                    for stream in set(run.streams.active).intersection(streams.active):
+                        streams.remove(stream)
+            self._streams_seen.update(streams.active)
+
+
+def _put(record: RunRecord, runs: list[RunRecord], stored_id: str) -> None:
+    ids = [run.id for run in runs]
+    if stored_id in ids:
+        runs[ids.index(stored_id)] = record
+    else:
+        runs.append(record)
 
 
 def state_of_run(registry: Registry, run_id: str) -> LeaseState:
     """Return who is uploading to a run."""
     if run_id in _ids_in_use or locks.is_flocked(registry.ledger_path(run_id)):
         return LeaseState.LIVE
-    return leases.state_of(registry.folder, registry.lease_path(run_id))
+    return leases.state_of(registry.lease_path(run_id))
 
 
 def is_leased(registry: Registry, run_id: str) -> bool:
     return state_of_run(registry, run_id) is not LeaseState.FREE
 
 
-def reserve_id(run_id: str, stream: str) -> bool:
-    """Keep a run id for a stream until its lease is taken. Return False if another has it."""
-    return _ids_in_use.setdefault(run_id, stream) == stream
+def is_finishing_elsewhere(registry: Registry, run_id: str) -> bool:
+    return state_of_run(registry, run_id).is_worth_waiting_for
+
+
+def is_pinned(registry: Registry, run_id: str) -> bool:
+    """Return whether some process needs the run for itself. See `WriterClaim`."""
+    return leases.state_of(registry.pin_path(run_id)) is not LeaseState.FREE
+
+
+def is_busy(registry: Registry, run_id: str) -> bool:
+    return is_leased(registry, run_id) or is_pinned(registry, run_id)
 
 
 os.register_at_fork(after_in_child=_ids_in_use.clear)

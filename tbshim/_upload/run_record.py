@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tbshim._folder.encoder import stream_of_file
 from tbshim._upload.client import RunPath
 
 MAIN_KEY = "main"
@@ -39,6 +40,11 @@ class StreamList:
     active: list[str] = field(default_factory=list)  # oldest first
     retired: list[str] = field(default_factory=list)  # cut off by a rewind or by a deleted run
     branches_made: list[str] = field(default_factory=list)  # rewinds and forks
+    # By stream or bare file that a rewind has retired: the position up to which the run has it.
+    cut_at: dict[str, int] = field(default_factory=dict)
+    marks: dict[str, str] = field(default_factory=dict)  # by bare file; see `file_identity`
+    # By stream: the latest start of another stream at which it was still being written.
+    seen_live: dict[str, float] = field(default_factory=dict)
 
     def __contains__(self, stream: str) -> bool:
         return stream in self.active or stream in self.retired
@@ -52,6 +58,11 @@ class StreamList:
     def retire_all_but(self, kept: list[str]) -> None:
         self.retired += [stream for stream in self.active if stream not in kept]
         self.active = list(kept)
+
+    def as_a_copy_needs_them(self) -> list[str]:
+        """A new run must also be sent what this one had before a rewind."""
+        cut = {stream_of_file(name) for name in self.cut_at} | self.cut_at.keys()
+        return [*(s for s in self.retired if s in cut or os.path.basename(s) in cut), *self.active]
 
 
 @dataclass
@@ -124,6 +135,7 @@ class RunRecord:
     without_journal: WithoutJournal = field(default_factory=WithoutJournal)
     upload: UploadHistory = field(default_factory=UploadHistory)
     copied_from: list[str] = field(default_factory=list)  # the runs of the original folders
+    unknown: dict[str, Any] = field(default_factory=dict)  # stored fields of a later release
 
     @property
     def is_main(self) -> bool:
@@ -162,12 +174,13 @@ class RunRecord:
         run.id = hashlib.sha256(os.fsencode(f"{self.id} {location}")).hexdigest()[:12]
         run.address = RunAddress(self.address.project, self.address.entity)
         run.upload = UploadHistory(labels=run.upload.labels, alerted=run.upload.alerted)
+        run.streams.active = run.streams.as_a_copy_needs_them()
         run.copied_from.append(self.wandb_id)
         return run
 
     def to_stored(self) -> dict[str, Any]:
         """Return the record as `tbshim.json` holds it. These names never change."""
-        return {
+        return self.unknown | {
             "id": self.id,
             "seat": self.key,
             "project": self.address.project,
@@ -176,6 +189,9 @@ class RunRecord:
             "url": self.address.url,
             "owners": self.streams.active,
             "retired": self.streams.retired,
+            "cut_at": self.streams.cut_at,
+            "marks": self.streams.marks,
+            "seen_live": self.streams.seen_live,
             "labels": self.upload.labels,
             "given": self.sync_flags.given,
             "added_axes": self.sync_flags.added_axes,
@@ -226,6 +242,9 @@ class RunRecord:
                 active=stored["owners"],
                 retired=stored["retired"],
                 branches_made=stored["branched"],
+                cut_at=stored["cut_at"],
+                marks=stored["marks"],
+                seen_live=stored["seen_live"],
             ),
             sync_flags=SyncFlags(given=stored["given"], added_axes=stored["added_axes"]),
             without_journal=WithoutJournal(
@@ -252,6 +271,7 @@ class RunRecord:
                 alerted=stored["alerted"],
             ),
             copied_from=stored["copied_from"],
+            unknown={name: value for name, value in stored.items() if name not in defaults},
         )
 
 

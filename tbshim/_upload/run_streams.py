@@ -2,16 +2,21 @@
 
 import hashlib
 import json
+import os
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from tbshim._base.reporter import Reporter
+from tbshim._base.reporter import Reporter, SilentReporter
 from tbshim._folder import formats
-from tbshim._folder.encoder import stream_of_file
+from tbshim._folder.discovery import event_files_of, first_tags
+from tbshim._folder.encoder import stream_of_file, writer_of_file
+from tbshim._folder.file_identity import identify, mark_of
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload.bare_files import BareFiles
 from tbshim._upload.journal_stream import JournalStream
+from tbshim._upload.processes import Process, failed_process, processes_of
+from tbshim._upload.registry import Registry
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.stream import Stream
 from tbshim._upload.stream_cache import StreamCache
@@ -21,9 +26,9 @@ from tbshim._upload.tag_mapping import TagMapping
 class RunStreams:
     """The streams that a run's record lists, as far as `find` and `add_live` have found them.
 
-    Damage in a file is named to `on_problem`. `current_pass` is explained in `SentRanges`. With
-    `may_grow`, other processes may still be writing the streams. `state_folder` is the
-    registry's, if that is not the log folder.
+    Damage in a file is named to `on_problem`. `current_pass` is explained in `SentRanges`. If the
+    host `follows` the folder, it calls `find` again and again, and bare files may still grow.
+    `state_folder` is the registry's, if that is not the log folder.
     """
 
     def __init__(
@@ -33,24 +38,28 @@ class RunStreams:
         reporter: Reporter,
         on_problem: Callable[[str], None],
         current_pass: int = 0,
-        may_grow: bool = False,
+        follows: bool = False,
         state_folder: Path | None = None,
     ) -> None:
         self.folder = folder
         self.record = record
         self.current_pass = current_pass
+        self.looks = 0  # how often `find` has been called
         self._reporter = reporter
         self._on_problem = on_problem
-        self._may_grow = may_grow
+        self._follows = follows
         self._state_folder = state_folder
         self._journals: dict[str, JournalStream] = {}  # by the name that the record lists
         self._bare_files: BareFiles | None = None  # those of writers that keep no journal
+        self._bare_streams: set[str] = set()  # their names in the record
         self._past_journal: dict[str, BareFiles] = {}  # by the torn journal that they continue
+        self._event_files: list[str] = []
+        self._listed: list[str] = []
 
     def add_live(self, name: str, cache: StreamCache) -> None:
         """Add a stream that is being written now, and is handed over in memory."""
         self._journals[name] = JournalStream(
-            self.folder, name, self._on_problem, cache, state_folder=self._state_folder
+            self.folder, name, self._on_problem, cache, self._state_folder
         )
 
     def remove(self, name: str) -> None:
@@ -59,26 +68,27 @@ class RunStreams:
     def find(self, event_files: list[str]) -> None:
         """Look in the folder for the record's streams, and for what they have gained."""
         listed = self.record.streams.active
-        for name in listed:
-            if name not in self._journals and formats.journal_path(self.folder.path, name).exists():
-                self._journals[name] = JournalStream(
-                    self.folder,
-                    name,
-                    self._on_problem,
-                    may_grow=self._may_grow,
-                    state_folder=self._state_folder,
-                )
-        files_by_stream: dict[str, list[str]] = {}
-        for file in event_files:
-            files_by_stream.setdefault(stream_of_file(file), []).append(file)
-        for name, files in files_by_stream.items():
-            if name in listed and name not in self._journals:
-                self._add_bare_files(files)
-        for name, stream in self._journals.items():
-            stream.refresh()
-            is_elsewhere = "/" in name
-            if not (self._may_grow or is_elsewhere or stream.is_live() or stream.spec.end):
-                self._find_events_past_journal(stream, files_by_stream.get(name, []))
+        growing = [s for s in self._journals.values() if s.may_grow] + self._open_journals(listed)
+        for stream in growing:
+            stream.is_live()
+            # Without `follows`, a stream that has ended by now is read just once.
+            may_lag = self._follows and (self.looks > 0 or not stream.spec.end)
+            stream.may_grow = stream.has_writer or (may_lag and stream.has_just_changed())
+        self.looks += 1
+        has_settled = any(not stream.may_grow for stream in growing)
+        if has_settled or event_files != self._event_files or listed != self._listed:
+            self._event_files = event_files
+            self._listed = list(listed)
+            self._find_files(event_files)
+
+    def has_streams_of_others(self) -> bool:
+        """Return whether anything may grow that is not handed over in memory."""
+        may_grow = any(stream.may_grow for stream in self._journals.values())
+        return may_grow or self._bare_files is not None
+
+    def others_live(self) -> list[JournalStream]:
+        """Return the streams that other processes were writing at the last look."""
+        return [s for s in self.journals().values() if s.has_writer and not (s.cache or s.spec.end)]
 
     def all(self) -> list[Stream]:
         """Return the streams, oldest first."""
@@ -101,7 +111,9 @@ class RunStreams:
         return {s.name: s.cache for s in list(self._journals.values()) if s.cache}
 
     def may_grow(self, stream: Stream) -> bool:
-        return self._may_grow or stream.cache is not None
+        if isinstance(stream, JournalStream):
+            return stream.may_grow or stream.cache is not None
+        return self._follows and stream is self._bare_files
 
     def torn_journal_ends(self) -> dict[str, int]:
         """Return the end position of each journal whose event files go on without it."""
@@ -119,52 +131,111 @@ class RunStreams:
         return TagMapping(settings, self._reporter)
 
     def is_live(self) -> bool:
-        """Return whether any of the streams is still being written."""
-        return any(stream.is_live() for stream in self._journals.values())
+        """Return whether any of the streams was still being written at the last look."""
+        return any(s.has_writer and not s.spec.end for s in self._journals.values())
+
+    def processes(self) -> list[Process]:
+        """Return the processes that have written journals, in the order of their starts."""
+        return processes_of(self.journals(), self.record.streams.seen_live)
 
     def exit_code(self) -> int | None:
-        """Return the status of the last writing process: 0 while it lives, None if killed."""
-        journals = list(self.journals().values())
-        if not journals:
+        """Return the run's status: 0 unless a process has failed it; None if that was killed."""
+        if not self.journals():
             return self.record.without_journal.exit_code
-        last_process = journals[-1].spec.settings.get("process")
-        ends: list[dict[str, Any]] = []
-        for stream in journals:
-            if stream.spec.settings.get("process") != last_process or stream.is_live():
-                continue
-            if not stream.spec.end:
-                return None
-            ends.append(stream.spec.end)
-        if not ends:
-            return 0
-        return int(max(ends, key=lambda end: end["time"])["exit_code"])
+        if failed := failed_process(self.processes()):
+            return failed.exit_code
+        return 0
 
     def fingerprint(self) -> str:
         """Return a hash that changes whenever the streams have something new for the run."""
-        journals = [(s.name, s.end, s.spec.version) for s in self._journals.values()]
+        journals = [(s.name, s.end, s.spec.version) for s in self.journals().values()]
         bare = [stream for stream in self.all() if isinstance(stream, BareFiles)]
-        paths = [self.folder.path / file for files in bare for file in files.starts]
+        paths = [path for files in bare for path in files.paths.values()]
         sizes = [path.stat().st_size for path in paths if path.exists()]
         flags = self.record.sync_flags.given
         state = [sorted(journals), sorted(sizes), self.exit_code(), flags, self.current_pass]
         return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()[:16]
 
-    def _add_bare_files(self, files: list[str]) -> None:
+    def _open_journals(self, listed: list[str]) -> list[JournalStream]:
+        """Return the streams that are new. A second copy of a journal, elsewhere, is not one."""
+        opened = []
+        names = {stream.name for stream in self._journals.values()} | self._bare_streams
+        for name in listed:
+            is_new = os.path.basename(name) not in names
+            if is_new and formats.journal_path(self.folder.path, name).exists():
+                stream = JournalStream(
+                    self.folder, name, self._on_problem, None, self._state_folder
+                )
+                stream.was_sent_bare = self._is_sent_without_journal
+                self._journals[name] = stream
+                names.add(stream.name)
+                opened.append(stream)
+        return opened
+
+    def _is_sent_without_journal(self, tag: str) -> bool:
+        settings = self.record.without_journal.tag_settings()
+        return TagMapping(settings, SilentReporter())[tag] is not None
+
+    def _find_files(self, event_files: list[str]) -> None:
+        streams = self.record.streams
+        read_here = {n: s for n, s in self.journals().items() if not (s.cache or "/" in n)}
+        known: dict[str, str | None] = dict.fromkeys(streams.active)
+        for stream in read_here.values():
+            known |= dict.fromkeys(stream.index.described_bytes)
+        without_journal = set(streams.active) - self._journals.keys()
+        writers = {None, *map(formats.writer_of_stream, (*read_here, *without_journal))}
+        files = [file for file in event_files if writer_of_file(file) in writers]
+        found = identify(self.folder.path, files, known | streams.marks)
+        by_stream: dict[str, dict[str, Path]] = defaultdict(dict)
+        for name, file in found.items():
+            by_stream[stream_of_file(name)][name] = self.folder.path / file.path
+        for name in without_journal:
+            self._add_bare_files(name, by_stream[name])
+        for name, stream in read_here.items():
+            stream.event_paths = by_stream[formats.writer_of_stream(name)]
+            if not (stream.may_grow or stream.spec.end):
+                self._find_events_past_journal(stream, by_stream[name])
+
+    def _add_bare_files(self, stream: str, paths: dict[str, Path]) -> None:
+        marks = self.record.streams.marks
+        marks = marks | {n: m for n in paths.keys() - marks.keys() if (m := mark_of(paths[n]))}
+        is_guest = stream not in self._bare_streams and self._is_guests(stream, paths)
+        if is_guest or not paths:
+            return
         if self._bare_files is None:
             settings = self.record.without_journal.tag_settings()
             self._bare_files = BareFiles(self.folder.path, settings, self._on_problem)
-        self._bare_files.starts.update(dict.fromkeys(files, 0))
+        self.record.streams.marks = marks
+        self._bare_streams.add(stream)
+        for name, path in paths.items():
+            self._bare_files.add(name, path)
 
-    def _find_events_past_journal(self, stream: JournalStream, files: list[str]) -> None:
-        """A crash of the machine can leave a journal shorter than its event files."""
-        paths = {file: self.folder.path / file for file in (*files, *stream.index.described_bytes)}
-        sizes = {file: path.stat().st_size for file, path in paths.items() if path.exists()}
+    def _is_guests(self, stream: str, paths: dict[str, Path]) -> bool:
+        """Return whether these files are of a writer whose journal is just about to be seen."""
+        has_summaries = any(map(first_tags, paths.values()))
+        return not has_summaries or formats.journal_path(self.folder.path, stream).exists()
+
+    def _find_events_past_journal(self, stream: JournalStream, paths: dict[str, Path]) -> None:
+        """A crash of the machine, or a copy, can leave a journal shorter than its event files."""
+        paths = {name: stream.event_path(name) for name in stream.index.described_bytes} | paths
+        sizes = {name: path.stat().st_size for name, path in paths.items() if path.exists()}
         stream.refresh()  # after the sizes, in case the writer lives where its lease is not seen
-        for file, size in sizes.items():
-            start = stream.index.described_bytes.get(file, 0)
+        for name, size in sizes.items():
+            start = stream.index.described_bytes.get(name, 0)
             if start >= size:
                 continue
             if stream.name not in self._past_journal:
                 past = BareFiles(self.folder.path, stream.spec.settings, self._on_problem)
                 self._past_journal[stream.name] = past
-            self._past_journal[stream.name].starts[file] = start
+            self._past_journal[stream.name].add(name, paths[name], start)
+
+
+def has_ended_whole(folder: LogFolder, registry: Registry, record: RunRecord) -> bool:
+    """Return whether an uploader has ended the run with all that the folder has for it now."""
+    if record.upload.fingerprint is None:
+        return False
+    streams = RunStreams(
+        folder, record, SilentReporter(), lambda problem: None, state_folder=registry.folder.path
+    )
+    streams.find(event_files_of(folder.path))
+    return streams.fingerprint() == record.upload.fingerprint

@@ -19,6 +19,7 @@ from tbshim._upload.rows import Row, number_rows
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sent_ranges import Span
+from tbshim._upload.tag_mapping import STEP_AXIS
 
 # While a refused row is searched for, each group of rows is waited for: four of wandb's uploads at
 # most, with a question often enough that the search takes seconds where they come fast.
@@ -76,7 +77,7 @@ class Sender:
         self._send_changed_description()
         for mapping in self.reader.tag_mappings():
             mapping.report_tags_without_axis()
-        self._send_new_axes()
+        self._send_new_axes(after_step=self.next_step - 1)
         rows, too_large = self._fit(self.pending.rows.take_complete())
         if rest := self._parts.search.send(rows, self._send_and_wait):
             self._send_rows(rest)
@@ -118,16 +119,14 @@ class Sender:
         self._connection.define_metrics(run_description.metric_definitions(self._streams))
         self._description_version = version
 
-    def _send_new_axes(self) -> None:
+    def _send_new_axes(self, after_step: int) -> None:
         axes = self.pending.new_axes
         if not axes:
             return
         self.pending.new_axes = {}
         self._connection.define_axes(axes)
         self.sent.axes.update(axes)
-        entry = self._entry_without_row([])
-        entry.axes = axes
-        self._record([entry])
+        self._record([LedgerEntry(after_step, [], points=0, is_row=False, axes=axes)])
 
     def _fit(self, rows: list[Row]) -> limits.FittedRow:
         axes = {axis for mapping in self.reader.tag_mappings() for axis in mapping.axes.values()}
@@ -143,14 +142,27 @@ class Sender:
 
     def _send_rows(self, rows: list[Row]) -> None:
         lowest_free = self._client.lowest_free_step()
+        last_step = self.next_step - 1
         may_follow_others = lowest_free > self.next_step or not self._has_sent_rows
         self.next_step = number_rows(rows, max(self.next_step, lowest_free))
         if self._client.is_joined and may_follow_others:
             self._parts.monitor.note_others_below(rows[0].number + 1)
         self._has_sent_rows = True
+        self._chart_programs_values_at_their_steps(rows, last_step)
         self._record([_entry_for(row) for row in rows])
         self._parts.monitor.note_sent(self.next_step)
         self._record_refused_values(self._connection.log(rows))
+
+    def _chart_programs_values_at_their_steps(self, rows: list[Row], last_step: int) -> None:
+        """Once `_step` is no longer the step that the program gave, its series need our axis."""
+        for row in rows:
+            if row.names_with_step and row.number != row.step:
+                for name in row.names_with_step & row.values.keys():
+                    if type(row.values[name]) is dict:  # W&B makes `name.key` of each of its items
+                        name += "*"
+                    if name not in self.sent.axes:
+                        self.pending.new_axes[name] = STEP_AXIS
+        self._send_new_axes(after_step=last_step)
 
     def _send_and_wait(self, rows: list[Row]) -> bool:
         """Return whether the rows have arrived. Raises UploadRefused if they will not."""

@@ -107,6 +107,14 @@ class SentRanges:
         """Return whether any pass has sent a position."""
         return any(position in ranges for ranges in self._ranges[stream].values())
 
+    def overlaps(self, stream: str, start: int, end: int) -> bool:
+        """Return whether any pass has sent any of the positions from `start` up to `end`."""
+        return any(ranges.overlaps(start, end) for ranges in self._ranges.get(stream, {}).values())
+
+    def ends(self) -> dict[str, int]:
+        """Return `end_of` for each stream of which anything has been sent."""
+        return {stream: end for stream in list(self._ranges) if (end := self.end_of(stream))}
+
     def end_of(self, stream: str) -> int:
         """Return the position after the last that any pass has sent of a stream."""
         ends = [part.stop for ranges in self._ranges[stream].values() for part in ranges]

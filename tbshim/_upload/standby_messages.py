@@ -26,6 +26,7 @@ class StreamUpdate(NamedTuple):
     spec: Any  # a RunSpec, or None if it has not changed
     batches: list[Batch]
     end: int
+    offered: int  # its points for W&B so far
 
 
 @dataclass

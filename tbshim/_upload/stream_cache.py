@@ -1,10 +1,12 @@
 """The recent batches of a stream that is being written, kept in memory for its uploader."""
 
 from collections import deque
+from typing import NamedTuple
 
 from tbshim._base import records
 from tbshim._base.counts import PointCounts
 from tbshim._base.records import Batch
+from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.run_spec import RunSpec
 
 # Batches are kept after they are read: wandb uploads every 15 s, so a core process that dies takes
@@ -27,6 +29,7 @@ class StreamCache:
         self.has_files = has_files
         self.spec = RunSpec()
         self.end = 0  # the reader may read up to this position
+        self.offered = 0  # the stream's points for W&B
         self.has_reader = True  # else there is no point in adding batches
         self._read_up_to = 0
         self._by_start: dict[int, Batch] = {}
@@ -60,6 +63,13 @@ class StreamCache:
             self._read_up_to = batch.end
         return batch
 
+    def leave_to_the_disk(self) -> None:
+        """Let batches be forgotten once they are on the disk, since another process reads that."""
+        position = self._read_up_to
+        while (batch := self._by_start.get(position)) and batch.is_on_disk:
+            position = batch.end
+        self._read_up_to = position
+
     def next_start(self, position: int) -> int:
         """Return the start of the first batch here that lies after a position; else the end."""
         return min([self.end, *(start for start in list(self._by_start) if start > position)])
@@ -81,6 +91,13 @@ class StreamCache:
         if self._points >= records.MAX_QUEUED_POINTS:
             return True
         return batch.media_bytes > 0 and self._bytes >= records.MAX_QUEUED_BYTES
+
+
+class LiveStream(NamedTuple):
+    """A stream of this process, and the folder that it is written in."""
+
+    folder: LogFolder
+    cache: StreamCache
 
 
 def _weight(batch: Batch) -> int:

@@ -17,7 +17,7 @@ from tbshim._base.counts import DropReason
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter, describe
 from tbshim._base.worker import Flag
-from tbshim._upload import run_description
+from tbshim._folder.encoder import stream_of_file
 from tbshim._upload.client import (
     Client,
     ContentRefused,
@@ -28,11 +28,13 @@ from tbshim._upload.client import (
 )
 from tbshim._upload.connect import connect
 from tbshim._upload.monitor import Monitor
+from tbshim._upload.processes import failed_process
 from tbshim._upload.refusals import RefusalSearch
 from tbshim._upload.resume import Resumption
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sender import Sender, SenderParts
+from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.stream_cache import StreamCache
 
 # Rows are sent whenever this much has been read. It bounds memory, and is still enough for tags
@@ -55,11 +57,12 @@ _PAUSES_AFTER_REFUSALS = (0.25, 5, 60, 300, 600)
 class UploadPolicy:
     """How an uploader behaves. Its host chooses this once."""
 
-    idle_seconds: float  # an open row is sent when nothing new has come for this long
+    idle_seconds: float  # an open row is sent when it has had no new value for this long
     wait_out_outages: bool = True  # at shutdown too, until the deadline
     verify_first: bool = False  # read the whole run back, and do not trust the ledger
     backlog_burst_points: int = _BURST_POINTS  # the size of a burst that is read from the disk
     shares_gil: bool = False  # with training, so that work in the background is to rest
+    takes_over: bool = False  # another uploader may have sent points of the live streams
     default_labels: dict[str, Any] = field(default_factory=dict)  # for a run without a name
 
 
@@ -131,14 +134,17 @@ class Uploader:
         self._refusals_in_a_row = 0
         self._confirmed_at_refusal = 0
         self._was_interrupted = False
-        self._last_batch_at = 0.0
         self._next_check_at = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return self._is_connected
 
     def add_stream(self, folder: Path, cache: StreamCache) -> None:
         """Upload a stream that a live writer is writing in `folder`, too."""
         name = self._name_in_record(folder, cache)
         self._streams.add_live(name, cache)
-        self.record.streams.add([name])
+        self._lease.add_streams([name])
         self.record.without_journal.exit_code = None
         self.record.upload.fingerprint = None
         self._lease.save()
@@ -147,7 +153,7 @@ class Uploader:
         """Give up a live stream, because it moves to another run with all its points."""
         name = self._name_in_record(folder, cache)
         self._streams.remove(name)
-        self.record.streams.remove(name)
+        self._lease.remove_stream(name)
         self.record.without_journal.exit_code = 0
         self._lease.save()
 
@@ -172,6 +178,7 @@ class Uploader:
         which sends them whole.
         """
         self._with_retries(self._drain_and_end_run)
+        self._is_connected = False
         self._monitor.stop()
         self.record_if_ended_whole()
         progress = self.progress()
@@ -183,7 +190,7 @@ class Uploader:
         self._reporter.debug(f"run {self.record.id} is given up: {self.progress()}")
         self._monitor.disconnect()
         self._monitor.stop()
-        self._client.disconnect(self._exit_code())
+        self._client.disconnect(self.exit_code())
 
     def record_if_ended_whole(self) -> None:
         """Note that nothing is missing, if the run has ended with every row.
@@ -211,6 +218,13 @@ class Uploader:
             skipped = self._sender.reader.skipped().total()
         return Progress(sent, self._refused, skipped, self._was_interrupted)
 
+    def exit_code(self) -> int:
+        """Return the status with which the run would end now."""
+        exit_code = self._streams.exit_code()
+        if exit_code is None:  # the writer was killed
+            return 1
+        return exit_code
+
     def _with_retries(self, action: Callable[[Sender], None]) -> None:
         attempts = 0
         while True:
@@ -225,7 +239,7 @@ class Uploader:
                 self._is_connected = False
                 self._monitor.disconnect()
                 self._monitor.note_error(describe(error))
-                self._client.disconnect(self._exit_code())
+                self._client.disconnect(self.exit_code())
                 if self._narrows_down_refused_row(error):
                     self._reporter.debug(f"searching for a refused row: {error}")
                     continue
@@ -286,13 +300,15 @@ class Uploader:
         is_first = self._sender is None
         lease = self._lease
         labels = self._policy.default_labels
-        connection = connect(self._client, lease, self._streams, labels, is_first, self._reporter)
+        is_start = is_first and not self._policy.takes_over
+        connection = connect(self._client, lease, self._streams, labels, is_start, self._reporter)
         lease.save()
         verify = self._policy.verify_first and is_first
         start = Resumption(
-            lease, self._streams, connection, verify, not is_first, self._reporter
+            lease, self._streams, connection, verify, not is_start, self._reporter
         ).run()
         points = start.checkpoint.sent.points
+        self._note_what_rewinds_have_left(start.checkpoint.sent)
         self._reporter.debug(
             f"run {self.record.id} resumes at _step {start.next_step}; {start.lost_rows} rows had"
             f" not arrived, and it has these points, by stream: {dict(points)}"
@@ -306,17 +322,22 @@ class Uploader:
         self._sender = Sender(self._sender_parts, connection, start)
         self._sender.send_description()
         self._is_connected = True
-        self._last_batch_at = time.monotonic()
         self._next_check_at = 0.0
         return self._sender
+
+    def _note_what_rewinds_have_left(self, sent: SentRanges) -> None:
+        """A copy of the folder has no ledger, and is still to get just that much."""
+        streams = self.record.streams
+        retired = set(streams.retired) - set(streams.active)
+        retired |= set(map(os.path.basename, retired))  # as the ledger names another folder's
+        ends = {name: end for name, end in sent.ends().items() if stream_of_file(name) in retired}
+        streams.cut_at = streams.cut_at | ends
 
     def _sync(self, sender: Sender) -> None:
         self._read_and_send(sender)
         if self._was_interrupted:
             return
-        is_idle = time.monotonic() - self._last_batch_at >= self._policy.idle_seconds
-        if is_idle and not sender.pending.waits_for_next_step:
-            sender.pending.rows.close_all()
+        sender.pending.close_idle_rows(self._policy.idle_seconds)
         self._send(sender)
         if time.monotonic() >= self._next_check_at:
             self._next_check_at = time.monotonic() + _CHECK_SECONDS
@@ -335,9 +356,8 @@ class Uploader:
         if not self._was_interrupted:
             self._drain(sender)
             sender.retry_refused_rows()
-        exit_code = self._exit_code()
-        starts = run_description.slurm_starts(self._streams)
-        was_preempted = bool(exit_code and starts and slurm.was_preempted(starts[-1]))
+        exit_code = self.exit_code()
+        was_preempted = self._was_preempted()
         self._reporter.debug(f"run {self.record.id} ends: {exit_code=}, {was_preempted=}")
         self._client.finish(exit_code, was_preempted)
         sender.record_refused_rows()
@@ -351,8 +371,6 @@ class Uploader:
             if self._signals.interrupted.is_set:
                 self._was_interrupted = True
                 return
-            if batch.end > batch.start:
-                self._last_batch_at = time.monotonic()
             points += len(batch.tags) + 1
             media_bytes += batch.media_bytes
             if points >= self._burst_points(batch) or media_bytes >= _BURST_BYTES:
@@ -370,11 +388,10 @@ class Uploader:
             raise UploadStopped("another process took the run over while this one stood still")
         sender.send_complete_rows()
 
-    def _exit_code(self) -> int:
-        exit_code = self._streams.exit_code()
-        if exit_code is None:  # the writer was killed
-            return 1
-        return exit_code
+    def _was_preempted(self) -> bool:
+        failed = failed_process(self._streams.processes())
+        start = failed and failed.streams[-1].spec.settings.get("slurm")
+        return bool(start and slurm.was_preempted(start))
 
     def _count_refused(self, stream: str, points: int) -> None:
         self._refused += points

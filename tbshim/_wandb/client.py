@@ -13,6 +13,7 @@ from typing import Any
 import wandb
 
 from tbshim._base.reporter import Reporter
+from tbshim._base.worker import Flag
 from tbshim._upload.client import (
     RunCancelled,
     RunInfo,
@@ -90,13 +91,15 @@ class WandbClient:
     def address(self) -> str:
         return str(self.options.get("base_url") or compat.default_base_url())
 
-    def hand_over(self, seconds: float, is_uploader_active: Callable[[], bool]) -> wandb.Run | None:
+    def hand_over(
+        self, seconds: float, is_uploader_active: Callable[[], bool], is_ours_to_keep: Flag
+    ) -> wandb.Run | None:
         """Wait for a run that works, and make it the program's. Return None if none comes."""
         deadline = time.monotonic() + seconds
         while True:
             with self._lock:
                 latest = self._latest
-                is_usable = self._is_open and self._has_connected
+                is_usable = self._is_open and self._has_connected and is_ours_to_keep.is_set
                 if (
                     is_usable
                     and isinstance(latest, OwnedRun)
@@ -244,6 +247,8 @@ class WandbClient:
                 raise RunCancelled
             to_share = self._on_start is not None
             run = sdk.start(self._settings_for(request), request.config, to_share)
+            if request.name_if_new and not (run.resumed or run.offline):
+                run.name = request.name_if_new
             self._latest = OwnedRun(run)
             self._is_open = True
             if self._on_start:
@@ -256,6 +261,8 @@ class WandbClient:
             root = self._scratch
         root.mkdir(parents=True, exist_ok=True)
         settings: dict[str, Any] = {"root_dir": str(root)} | self.options
+        if self.options["mode"] == "offline":
+            settings["run_name"] = request.name_if_new
         settings |= {f"run_{name}": value for name, value in request.labels.items()}
         settings |= {"run_id": request.run_id, "project": request.project, "entity": request.entity}
         return settings | (request.branch or {"resume": request.resume})

@@ -52,6 +52,8 @@ class Part(enum.Enum):
     FINISH = "_finish"
     DEFINE_METRIC = "_define_metric"
     CONFIG_CALLBACK = "config._callback"
+    CONFIG_CHECK = "config._sanitize"
+    CONFIG_ITEMS = "config._items"
     SUMMARY_CALLBACK = "summary._update_callback"
     SUMMARY_READER = "summary._get_current_summary_callback"
     INTERFACE = "_interface"
@@ -182,6 +184,11 @@ def reread_variables() -> None:
 def default_base_url() -> str:
     """Return the server that wandb's own settings name."""
     return str(_session().settings.base_url)
+
+
+def default_mode() -> str:
+    """Return the mode that wandb's own settings name."""
+    return str(_session().settings.mode)
 
 
 def has_stored_key(host: str) -> bool:
@@ -316,6 +323,22 @@ def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
         elif name in ("name", "tags", "notes"):
             setattr(run, name, value)
     run.name = run.name or ""  # this setter sends all of them
+
+
+def allow_config_changes(run: wandb.Run) -> None:
+    """A resumed run has its old config, and wandb raises if the program then sets other values."""
+    if check := _find_or(None, Part.CONFIG_CHECK, run):
+        _, name = hook_point(run, Part.CONFIG_CHECK)
+        vars(run.config)[name] = lambda key, value, allow_val_change=None: check(key, value, True)
+
+
+def set_config_locally(run: wandb.Run, values: Mapping[str, Any]) -> None:
+    """Let the program read these values in `run.config`, without sending them to W&B."""
+    items = _find_or(None, Part.CONFIG_ITEMS, run)
+    if items is None:  # what the program reads matters more
+        run.config.update(dict(values), allow_val_change=True)
+    else:
+        items.update(values)
 
 
 def upload_file(run: wandb.Run, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Reads a `wandb.init` call that comes after the writer's first point."""
+"""Reads a `wandb.init` call that comes after a writer has been built."""
 
 import inspect
 import os
@@ -18,7 +18,8 @@ class InitCall:
     """One call of `wandb.init` by the program, which has not been made yet."""
 
     def __init__(self, init: Callable[..., wandb.Run], args: Any, kwargs: Any) -> None:
-        self._make: Callable[[], wandb.Run] = lambda: init(*args, **kwargs)
+        self._make: Callable[..., wandb.Run] = lambda **changes: init(*args, **kwargs | changes)
+        self.can_be_changed = not args
         arguments = inspect.signature(init).bind_partial(*args, **kwargs).arguments
         arguments = arguments.pop("kwargs", {}) | arguments  # another patch may be in between
         self._given = _settings_in(arguments.get("settings") or {})
@@ -27,10 +28,14 @@ class InitCall:
                 self._given[{"id": "run_id"}.get(name, name)] = value
         self.wants_separate_run = self._given.get("reinit") == "create_new"
 
-    def make(self) -> wandb.Run:
-        """Let wandb have the call, and return its run."""
+    def make(self, **changes: Any) -> wandb.Run:
+        """Let wandb have the call, with these arguments changed, and return its run."""
         compat.reread_variables()
-        return self._make()
+        return self._make(**changes)
+
+    def setting(self, name: str) -> Any:
+        """Return a setting as the call gives it, or else as its WANDB_* variable does."""
+        return self._given.get(name, os.environ.get(f"WANDB_{name.upper()}") or None)
 
     def names_run(self, run_id: str | None) -> bool:
         named = self._given.get("run_id") or os.environ.get("WANDB_RUN_ID")
@@ -38,6 +43,8 @@ class InitCall:
 
     def means_other_run(self, ours: Mapping[str, Any], old_environment: Mapping[str, str]) -> bool:
         """Return whether the call, or a variable set since our run was chosen, contradicts it."""
+        if self._given.get("resume") == "never" and ours.get("is_continued"):
+            return True
         for name in _TARGET_SETTINGS:
             variable = f"WANDB_{name.upper()}"
             theirs = self._given.get(name)
@@ -53,12 +60,21 @@ class InitCall:
         if "tags" in labels:
             labels["tags"] = tuple(labels["tags"])
         compat.set_labels(run, labels)
-        config = compat.config_values(
+        run.config.update(self._config(), allow_val_change=True)
+
+    def add_config_to(self, run: wandb.Run) -> None:
+        """For another process's run: the program reads its config, but W&B gets only new names."""
+        config = self._config()
+        held = dict(run.config)
+        run.config.update({name: config[name] for name in config.keys() - held.keys()})
+        compat.set_config_locally(run, config)
+
+    def _config(self) -> dict[str, Any]:
+        return compat.config_values(
             self._given.get("config") or {},
             include=self._given.get("config_include_keys"),
             exclude=self._given.get("config_exclude_keys"),
         )
-        run.config.update(config, allow_val_change=True)
 
 
 def _settings_in(settings: wandb.Settings | Mapping[str, Any]) -> dict[str, Any]:

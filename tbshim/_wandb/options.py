@@ -82,7 +82,7 @@ def options_of(run: wandb.Run) -> ClientOptions:
 def mode_of(options: ClientOptions) -> str:
     """Return the mode. If it is unset, that is what `wandb offline` or `wandb disabled` stored."""
     if "mode" not in options:
-        options["mode"] = wandb.setup().settings.mode
+        options["mode"] = compat.default_mode()
     return str(options["mode"])
 
 

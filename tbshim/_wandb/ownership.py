@@ -1,4 +1,4 @@
-"""Decides which of the process's runs a writer feeds, and what a late `wandb.init` gets.
+"""Decides which of the process's runs a writer feeds, and what a `wandb.init` gets.
 
 docs/sharing.md has the rules as a table.
 """
@@ -11,13 +11,14 @@ from typing import Any
 import wandb
 
 from tbshim._base.records import JournalRecord
-from tbshim._wandb import compat
+from tbshim._wandb import compat, first_init
 from tbshim._wandb.compat import Part
 from tbshim._wandb.hooks import patched
 from tbshim._wandb.late_init import InitCall
 from tbshim._wandb.thread_run import RUN_START_SECONDS, Owner, ProcessRuns, ThreadRun, Writer
 
 _init_patch = contextlib.ExitStack()
+_writers_without_run: dict[Writer, None] = {}  # an ordered set
 _early_row_patches: dict[Writer, contextlib.ExitStack] = {}
 
 
@@ -26,16 +27,34 @@ def run_for(writer: Writer) -> ThreadRun:
 
     Raises MissingPart if that is a run of the program's, and cannot be shared.
     """
-    stop_watching_for_early_row()
+    _stop_watching_for_early_row()
+    forget(writer)
     run = _open_run_for(writer)
     run.add_writer(writer)
     return run
 
 
-def watch_for_early_row(writer: Writer) -> None:
+def watch_program(writer: Writer) -> None:
+    """Until a new writer's first point, look out for what the program does with wandb."""
+    _writers_without_run[writer] = None
+    _patch_init_while_needed()
+    _watch_for_early_row(writer)
+
+
+def forget(writer: Writer) -> None:
+    """Undo `watch_program`."""
+    _stop_watching_for_early_row(writer)
+    if writer in _writers_without_run:
+        del _writers_without_run[writer]
+        _patch_init_while_needed()
+
+
+def _watch_for_early_row(writer: Writer, is_writers_run: bool = False) -> None:
     """Have a writer join the program's run before its first point, if the program begins a row.
 
-    `wandb.watch` does that. Once wandb has those values, our first row would go over them.
+    `wandb.watch` does that. Once wandb has those values, our first row would go over them. The
+    same goes for any row of a resumed run, which wandb drops if the job has gone back; and of one
+    that is known to be the writer's, whose folder is to have it.
     """
     run = _runs.programs_run()
     if run is None or run.disabled or _runs.open or _early_row_patches:
@@ -44,8 +63,9 @@ def watch_for_early_row(writer: Writer) -> None:
         owner, name = compat.hook_point(run, Part.LOG)
 
         def log(original: Any, data: Any, step: Any = None, commit: Any = None) -> None:
-            if commit is False and step is None:
-                stop_watching_for_early_row(writer)
+            takes_any_row = run.resumed or is_writers_run
+            if (commit is False and step is None) or (takes_any_row and step is not None):
+                _stop_watching_for_early_row(writer)
                 writer.log_for_program(JournalRecord("send", {}))  # makes it join, and hook the run
                 original = getattr(owner, name)
             original(data, step, commit)
@@ -54,8 +74,8 @@ def watch_for_early_row(writer: Writer) -> None:
         _early_row_patches[writer].enter_context(patched(owner, name, log))
 
 
-def stop_watching_for_early_row(writer: Writer | None = None) -> None:
-    """Undo `watch_for_early_row`, for one writer or for any."""
+def _stop_watching_for_early_row(writer: Writer | None = None) -> None:
+    """Undo `_watch_for_early_row`, for one writer or for any."""
     for watcher in list(_early_row_patches):
         if writer in (None, watcher):
             _early_row_patches.pop(watcher).close()
@@ -76,7 +96,7 @@ def _open_run_for(writer: Writer) -> ThreadRun:
 
 
 def _on_programs_init(init: Callable[..., wandb.Run], *args: Any, **kwargs: Any) -> wandb.Run:
-    """Takes the place of `wandb.init` while a run is ours.
+    """Takes the place of `wandb.init` while a run is ours, or a writer has none yet.
 
     The program gets that run if the call fits it. If not, its writers move to the program's run.
     """
@@ -85,8 +105,10 @@ def _on_programs_init(init: Callable[..., wandb.Run], *args: Any, **kwargs: Any)
     if call.wants_separate_run or _runs.programs_run():
         ours = [run for run in ours if _is_named(run, call)]
     main = next((run for run in ours if run.is_global or _is_named(run, call)), None)
+    is_first = _awaits_first_init() and not call.wants_separate_run
+    _runs.has_seen_init |= not call.wants_separate_run
     if main is None:
-        return call.make()
+        return _make_for_new_writers(call, is_first)
 
     main.upload.has_chosen_run.wait(RUN_START_SECONDS)
     means_other_run = call.means_other_run(main.target(), main.environment)
@@ -112,6 +134,22 @@ def _on_programs_init(init: Callable[..., wandb.Run], *args: Any, **kwargs: Any)
         return call.make()
 
 
+def _make_for_new_writers(call: InitCall, is_first: bool) -> wandb.Run:
+    _patch_init_while_needed()
+    if not is_first:
+        return call.make()
+    writer = next(iter(_writers_without_run))
+    run = first_init.make_or_continue(call, writer)
+    if writer in _writers_without_run:
+        _watch_for_early_row(writer, is_writers_run=not writer.names)
+    return run
+
+
+def _awaits_first_init() -> bool:
+    has_run = _runs.has_seen_init or _runs.programs_run() is not None
+    return bool(_writers_without_run) and not has_run
+
+
 def _leave_main_run(main: ThreadRun, means_other_run: bool) -> dict[Writer, bool]:
     """Return the run's writers, each with whether it takes its points along."""
     started = main.client.cancel_if_not_started()
@@ -130,7 +168,7 @@ def _is_named(run: ThreadRun, call: InitCall) -> bool:
 
 
 def _patch_init_while_needed() -> None:
-    is_needed = any(run.owner is Owner.TBSHIM for run in _runs.open)
+    is_needed = _awaits_first_init() or any(run.owner is Owner.TBSHIM for run in _runs.open)
     _init_patch.close()
     if is_needed:
         _init_patch.enter_context(patched(wandb, "init", _on_programs_init))
@@ -140,6 +178,8 @@ def _forget_parent() -> None:
     _runs.inherited = wandb.run
     _runs.open.clear()
     _runs.last_ended.clear()
+    _runs.has_seen_init = False
+    _writers_without_run.clear()
     _early_row_patches.clear()
 
 

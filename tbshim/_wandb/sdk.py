@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import wandb
 
-from tbshim._base.config import BRANCH_SETTINGS
+from tbshim._base.config import BRANCH_SETTINGS, LABELS
 from tbshim._upload.client import RunDeleted, ServerUnreachable, UploadStopped
 from tbshim._wandb import compat
 from tbshim._wandb.options import ClientOptions, lacks_key
@@ -41,6 +41,10 @@ def is_timeout(error: Exception) -> bool:
     return bool(_NO_ANSWER.search(str(error)))
 
 
+def says_run_is_deleted(error: Exception) -> bool:
+    return _DELETED in str(error) or "410" in _STATUS_IN_MESSAGE.findall(str(error))
+
+
 def probe(options: ClientOptions) -> None:
     """Raise ServerUnreachable if the server is silent, sooner and more quietly than `start`."""
     try:
@@ -58,8 +62,10 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     session = wandb.setup().settings
-    # WANDB_RESUME_FROM and its like are for one start alone, and `settings` has them if it is this.
-    from_variables = {name: getattr(session, name) for name in (*BRANCH_SETTINGS, "resume")}
+    # WANDB_RESUME_FROM and its like are for one start alone, and WANDB_NAME and its like are not
+    # for a run that this process has only joined. `settings` has them where they apply.
+    names = (*BRANCH_SETTINGS, "resume", *(f"run_{label}" for label in LABELS))
+    from_variables = {name: getattr(session, name) for name in names}
     try:
         vars(session).update(dict.fromkeys(from_variables))
         run = compat.init(settings=settings, config=dict(config), reinit="create_new")

@@ -40,9 +40,10 @@ _Answer = TypeVar("_Answer")
 
 
 class WandbServer:
-    """See `Server`. It connects at its first question."""
+    """See `Server`. It connects at its first question. The `timeout` is wandb's by default."""
 
-    def __init__(self, options: ClientOptions) -> None:
+    def __init__(self, options: ClientOptions, timeout: int | None = None) -> None:
+        self._timeout = timeout
         self._options = options
         self._api: wandb.Api | None = None
         self._lock = threading.Lock()
@@ -119,5 +120,5 @@ class WandbServer:
 
     def _open_api(self) -> wandb.Api:
         with self._lock:
-            self._api = self._api or sdk.open_api(self._options)
+            self._api = self._api or sdk.open_api(self._options, self._timeout)
             return self._api

@@ -75,6 +75,7 @@ class ProcessRuns:
     started_by_us: weakref.WeakSet[wandb.Run] = field(default_factory=weakref.WeakSet)
     wandbs_own_log: Any = None  # to put back when no run is ours
     inherited: object = None  # in a forked child, the parent's `wandb.run`
+    has_seen_init: bool = False  # or a run that the program has started
 
     def programs_run(self) -> wandb.Run | None:
         """Return `wandb.run`, if the program has started it in this process."""
@@ -101,6 +102,8 @@ class ThreadRun:
         self.owner = Owner.TBSHIM
         self.programs_options: ClientOptions = {}
         self._process = process
+        # The program's call would have continued the folder's run, had tbshim been there to see it.
+        self._may_continue = False
         self._last_writer = writer
         self._prefixes: dict[str, str] = {}  # of the tags, by folder
         self._run_objects: list[wandb.Run] = []  # there is a new one after each fault
@@ -108,6 +111,9 @@ class ThreadRun:
         if joined:
             self.owner = Owner.PROGRAM
             self.programs_options = options_of(joined)
+            is_first = not process.has_seen_init or (joined.disabled and not process.last_ended)
+            self._may_continue = is_first and _has_made_up_id(joined)
+            process.has_seen_init = True
         options = writer.client_options | self.programs_options
         self.client = WandbClient(options, writer.reporter, joined=joined, on_start=self._on_start)
         self.upload = UploadThread(
@@ -138,7 +144,7 @@ class ThreadRun:
 
     @property
     def url(self) -> str | None:
-        return self.client.url
+        return self.client.url or self.upload.stored_url
 
     @property
     def needs_standby(self) -> bool:
@@ -151,7 +157,8 @@ class ThreadRun:
     def target(self) -> dict[str, Any]:
         """Return the settings that say which run this is, as far as that is known yet."""
         server = {"base_url": wandb.setup().settings.base_url}
-        return server | self.client.options | self.upload.run_names()
+        state = {"is_continued": self.upload.has_earlier_streams()}
+        return server | self.client.options | self.upload.run_names() | state
 
     def suits(self, writer: Writer) -> bool:
         """Return False if the writer names another run."""
@@ -199,7 +206,10 @@ class ThreadRun:
     def hand_over(self, call: InitCall) -> wandb.Run | None:
         """Make our run the program's, as the result of its call. None if it cannot be started."""
         self.upload.hurry()
-        run = self.client.hand_over(RUN_START_SECONDS, lambda: self.upload.is_active)
+        self.upload.need_run()
+        run = self.client.hand_over(
+            RUN_START_SECONDS, lambda: self.upload.is_active, self.upload.has_run_object
+        )
         if run is None:
             return None
         self.owner = Owner.PROGRAM
@@ -207,7 +217,12 @@ class ThreadRun:
         compat.show_to_program(run)
         if not call.wants_separate_run:
             compat.set_global_run(run)
-        call.apply_to(run)
+        if self.upload.has_joined_live_run:
+            call.add_config_to(run)
+        else:
+            call.apply_to(run)
+        if self.upload.has_earlier_streams():
+            compat.allow_config_changes(run)
         for writer in self.writers:
             self._describe_to(writer)
         self._process.on_change()
@@ -219,6 +234,7 @@ class ThreadRun:
         return _START_DELAY_SECONDS
 
     def _queue_programs_call(self, record: JournalRecord) -> None:
+        self.upload.need_run()  # what the program logs may be more than a journal can hold
         next(iter(self.writers), self._last_writer).log_for_program(record)
 
     def _on_start(self, run: wandb.Run) -> None:
@@ -243,6 +259,8 @@ class ThreadRun:
         settings = settings_of(run)
         settings["prefix"] = self._prefix_for(writer)
         settings["home"] = os.path.relpath(self.folder.path, writer.folder.path)
+        if self._may_continue:
+            settings["may_continue"] = True
         writer.describe_run(JournalRecord("settings", settings))
         writer.describe_run(JournalRecord("config", plain_config(dict(run.config), None)))
 
@@ -256,6 +274,12 @@ class ThreadRun:
             prefix = ""
         return self._prefixes.setdefault(str(writer.folder), prefix)
 
+    def _failure_of_others(self) -> int:
+        """An evaluator that ends last must not mark the run of a failed trainer as finished."""
+        if self.upload.has_ended.is_set:
+            return self.upload.exit_code()
+        return 0
+
     def _on_programs_finish(
         self, finish: Callable[..., None], exit_code: int | None = None
     ) -> None:
@@ -266,6 +290,12 @@ class ThreadRun:
         for writer in self.writers[::-1]:
             writer.end_with_programs_run(exit_code or 0)
         if is_programs:
-            finish(exit_code)
+            finish(exit_code or self._failure_of_others() or exit_code)
             if self.upload.has_ended.is_set:
                 self.upload.note_finished_by_program().wait(_RECORD_SECONDS)
+
+
+def _has_made_up_id(run: wandb.Run) -> bool:
+    """Return whether the program seems to have left the run's id to wandb."""
+    is_asked_for = os.environ.get("WANDB_RUN_ID") or run.settings.resume or run.settings.sweep_id
+    return not is_asked_for and len(run.id) == 8 and run.id.isalnum() and run.id == run.id.lower()

@@ -49,6 +49,7 @@ class MemoryWandb:
         self.counts_asked = 0
         self.rows_read = 0
         self.uploads_at_each_count = False
+        self.uploads_at_once = False
         self.server = self
 
     @property
@@ -119,6 +120,9 @@ class MemoryClient:
             raise RunDeleted("W&B refused the run")
         run = self._run = self._wandb.runs.setdefault(request.run_id, MemoryRun(request.project))
         run.labels |= request.labels
+        if request.name_if_new and not run.starts:
+            run.labels["name"] = request.name_if_new
+        run.exit_code = None
         run.config |= request.config
         run.axes = {}  # a resume forgets them
         run.starts += 1
@@ -181,6 +185,8 @@ class MemoryClient:
             place = {"_step": row.number, "global_step": row.step, "_timestamp": row.walltime}
             self.in_flight.append(row.values | place)
             self._run.summary |= row.values
+        if self._wandb.uploads_at_once:
+            self.upload()
         return []
 
     def update_config(self, values, overwrite):

@@ -20,14 +20,15 @@ from tbshim._commands.run_status import statuses_in
 from tbshim._commands.survey import Selection, open_root, survey
 from tbshim._commands.sync import Sync, SyncRequest
 from tbshim._folder.appender import Appender
-from tbshim._folder.discovery import event_files_of
 from tbshim._folder.encoder import file_header
 from tbshim._folder.framing import frame
 from tbshim._folder.locations import open_folder
 from tbshim._trainer.recorder import Opening, Recorder
-from tbshim._upload.acquire import lease_for_writer
-from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
+from tbshim._upload.claim import WriterClaim
+from tbshim._upload.holder import Holder
+from tbshim._upload.stream_cache import LiveStream
+from tbshim._upload.upload_thread import UploadState, UploadThread
+from tbshim._upload.uploader import StopSignals, UploadPolicy
 
 
 class Lines(Reporter):
@@ -50,11 +51,13 @@ class Job:
     def __init__(self, logs, wandb=None, policy=None, config=None, **settings):
         self.folder, self.reporter, writer_id = open_folder(logs), Lines(), secrets.token_hex(4)
         mode = "online" if wandb else "disabled"
-        settings |= {"mode": mode, "process": writer_id, "default_name": logs.name}
+        settings = {"mode": mode, "process": writer_id, "default_name": logs.name} | settings
+        settings["folder_name"] = logs.name
         self._appender = Appender(self.folder, writer_id, "", 120, self.reporter)
         opening = Opening(settings, config or {})
         self._recorder = Recorder(writer_id, opening, self._appender, lambda _: None, self.reporter)
         self._record(CallKind.NEW_FILE, "", None, 0)
+        self.flush()  # as the constructor does
         self.cache = self._recorder.open_stream()
         self.signals, self.uploader = StopSignals(), None
         if wandb:
@@ -62,12 +65,15 @@ class Job:
 
     def _start_uploader(self, wandb, policy):
         settings, reporter = self.cache.spec.settings, self.reporter
-        self._lease = lease_for_writer(self.folder, self.cache.stream, settings, Flag(), reporter)
-        streams = RunStreams(self.folder, self._lease.record, reporter, reporter.say)
-        self.client = wandb.client()
-        self.uploader = Uploader(self._lease, streams, self.client, policy, self.signals, reporter)
-        self.uploader.add_stream(self.folder.path, self.cache)
-        streams.find(event_files_of(self.folder.path))
+        self._claim = WriterClaim(self.folder, self.cache.stream, settings, Flag(), reporter)
+        self.client, streams = wandb.client(), [LiveStream(self.folder, self.cache)]
+        lease = self._claim.try_to_hold()
+        self._holder = Holder(lease, streams, self.client, policy, self.signals, bool, reporter)
+        self._holder.begin()
+        self.uploader = self._holder.uploader
+
+    def _release(self):
+        self._holder.release(), self._claim.release()
 
     @property
     def run_id(self):
@@ -121,16 +127,16 @@ class Job:
         if self.uploader:
             self.signals.shutdown.set()
             try:
-                self.uploader.finish()
+                self._holder.finish()
             finally:
-                self._lease.release()
+                self._release()
         return self
 
     def kill(self):
         """What is in the folder and on the server stays. The leases go, as if they had expired."""
         self.flush()._appender._journal.lease.release()
         if self.uploader:
-            self._lease.release()
+            self._release()
         return self
 
     def _record(self, kind, tag, value, step, subfolder=""):
@@ -138,9 +144,49 @@ class Job:
         self._recorder.record(calls, to_wandb=True, media_bytes=0)
 
 
-def losses(steps):
+class LiveJob(Job):
+    """As `Job`, but with an upload thread, which may also be a guest of another's."""
+
+    def __init__(self, logs, wandb, **settings):
+        super().__init__(logs, mode="online", **settings)
+        self.client = wandb.client()
+        self.upload = UploadThread(self.client, self.reporter, None, 0, shares_gil=False)
+        self.upload.add(self.folder, self.flush().cache)
+        assert self.upload.has_chosen_run.wait(30)
+
+    @property
+    def run_id(self):
+        return self.upload.run_names()["run_id"]
+
+    @property
+    def is_holder(self):
+        return self.upload._has_connected
+
+    def log(self, tag, steps):
+        for step in steps:
+            self.scalar(tag, step / 4, step)
+        self.journal("send")
+        return self.flush()
+
+    def need_run(self):
+        self.upload.need_run()
+        assert self.upload.has_run_object.wait(30)
+        return self
+
+    def close(self, exit_code=0):
+        super().close(exit_code).upload.end()
+        assert self.upload.has_ended.wait(30)
+        return self
+
+    def kill(self):
+        super().kill()
+        assert self.upload._worker.put(lambda: self.upload._stop(UploadState.FAILED)).wait(30)
+        return self
+
+
+def losses(steps, tag="loss"):
     """What `Job.train` logs."""
-    return [("loss", step, step / 4) for step in steps]
+    return [(tag, step, step / 4) for step in steps]
 
 
 def scalar_event(tag, value, step, walltime=None):
@@ -186,7 +232,7 @@ def statuses(logs, server=None):
     problems = []
     folders = survey(open_root(str(logs)), with_live_streams=True)
     found = [run for folder in folders for run in statuses_in(folder, server, problems.append)]
-    assert not problems
+    assert not problems, problems
     return found
 
 

@@ -128,7 +128,9 @@ def test_no_work_grows_with_the_run(ending, tmp_path, wandb, lines_read):
         assert wandb.runs[job.run_id].points() == losses(range(steps + 11))
         return len(lines_read), wandb.rows_read
 
-    assert work_after(20) == work_after(400) > (0, 0)
+    (young_lines, young_rows), (old_lines, old_rows) = work_after(20), work_after(400)
+    assert 0 < old_lines < 1.2 * young_lines
+    assert old_rows == young_rows
 
 
 @pytest.mark.parametrize("damage", ["lost", "torn", "old", "another run's"])

@@ -1,0 +1,149 @@
+"""What a process has while it holds a run's lease, and uploads for all of the folder's writers."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+from tbshim._base.reporter import Reporter
+from tbshim._base.worker import Flag
+from tbshim._folder.discovery import event_files_of
+from tbshim._folder.encoder import stream_of_file
+from tbshim._upload import folder_watch
+from tbshim._upload.client import Client
+from tbshim._upload.folder_watch import FolderWatch
+from tbshim._upload.run_lease import RunLease
+from tbshim._upload.run_streams import RunStreams
+from tbshim._upload.stream_cache import LiveStream
+from tbshim._upload.uploader import Progress, StopSignals, Uploader, UploadPolicy
+
+# A listing takes milliseconds. A disk that needs this long is hanging, and W&B goes on without it.
+_LOOK_SECONDS = 2
+# The ranks of a job end together. Each that ends later than this has to start the run again.
+_LINGER_SECONDS = 3
+_LINGER_POLL_SECONDS = 0.1
+_TAG_SETTINGS = ("axes", "exclude", "rename")
+
+
+class Holder:
+    """An uploader that also follows the folder. Its methods raise what the uploader's raise.
+
+    `is_pin_ours` says whether it is this process that has pinned the run, if one has.
+    """
+
+    def __init__(
+        self,
+        lease: RunLease,
+        own_streams: list[LiveStream],
+        client: Client,
+        policy: UploadPolicy,
+        signals: StopSignals,
+        is_pin_ours: Callable[[], bool],
+        reporter: Reporter,
+    ) -> None:
+        self.lease = lease
+        self.is_asked_to_hand_over = Flag()  # which stops the uploader after its current batch
+        self._signals = dataclasses.replace(signals, interrupted=self.is_asked_to_hand_over)
+        self._is_pin_ours = is_pin_ours
+        self._reporter = reporter
+        self._first_cache = own_streams[0].cache
+        self.streams = RunStreams(
+            lease.folder,
+            lease.record,
+            reporter,
+            reporter.say,
+            follows=True,
+            state_folder=lease.registry.folder.path,
+        )
+        self.uploader = Uploader(lease, self.streams, client, policy, self._signals, reporter)
+        self._own_streams = own_streams
+        settings = self._first_cache.spec.settings
+        tag_settings = {name: settings[name] for name in _TAG_SETTINGS if name in settings}
+        self._watch = FolderWatch(lease, tag_settings, self._on_pin)
+        self._changes_seen = 0
+        self._next_look_at = 0.0
+        self._earlier_streams: set[str] = set()  # that nobody was writing at the start
+        self._may_advise = not policy.takes_over
+
+    def begin(self) -> None:
+        """Take in this process's streams, and those that earlier ones have left."""
+        for folder, cache in self._own_streams:
+            self.uploader.add_stream(folder.path, cache)
+        self._watch.look_now().wait(_LOOK_SECONDS)
+        has_other_streams = len(self.lease.record.streams.active) > len(self._own_streams)
+        if self._watch.event_files is None and has_other_streams:
+            self.streams.find(event_files_of(self.lease.folder.path))
+        self._find()
+        if self._may_advise:
+            live = {stream.name for stream in self.streams.journals().values() if stream.has_writer}
+            self._earlier_streams = set(self.lease.record.streams.active) - live
+
+    def sync_once(self) -> None:
+        is_due = time.monotonic() >= self._next_look_at and self.streams.has_streams_of_others()
+        if is_due or self._watch.changes != self._changes_seen:
+            self._find()
+        self._report_earlier_points(self.uploader.sync_once())
+
+    def drain(self) -> None:
+        self._report_earlier_points(self.uploader.drain())
+
+    def finish(self) -> None:
+        """Send all that any writer has written by now, and end the run."""
+        if self.lease.folder.can_be_shared:
+            self._linger_for_other_ranks()
+            # First, so that a guest which ends after the last look knows to wait for the lease.
+            self.lease.begin_finishing()
+            self._watch.look_now().wait(_LOOK_SECONDS)
+            self._find()
+        self._watch.stop()
+        self._report_earlier_points(self.uploader.finish())
+
+    def release(self) -> None:
+        self._watch.stop()
+        self.lease.release()
+
+    def _on_pin(self) -> None:
+        if not self._is_pin_ours():
+            self.is_asked_to_hand_over.set()
+
+    def _find(self) -> None:
+        self._changes_seen = self._watch.changes
+        self._next_look_at = time.monotonic() + folder_watch.LOOK_SECONDS
+        has_other_streams = len(self.lease.record.streams.active) > len(self.streams.caches())
+        if self._watch.event_files is not None and has_other_streams:
+            self.streams.find(self._watch.event_files)
+        if self._may_advise and self._has_other_ranks():
+            self._reporter.once(
+                "ranks",
+                "several ranks write to this folder, and W&B gets the points of them all."
+                ' To log from one, set WandBConfig(rank="last") or TBSHIM_RANK=last',
+            )
+
+    def _has_other_ranks(self) -> bool:
+        """They log what we log, or are more than any evaluator."""
+        others = [stream.spec.settings for stream in self.streams.others_live()]
+        ours = self._first_cache.spec.settings
+        others = [settings for settings in others if settings["process"] != ours["process"]]
+        is_alike = any(s.get("first_tag", "") == ours.get("first_tag") for s in others)
+        return is_alike or len({settings["process"] for settings in others}) > 2
+
+    def _linger_for_other_ranks(self) -> None:
+        if self.is_asked_to_hand_over.is_set:
+            return
+        self._watch.look_now().wait(_LOOK_SECONDS)
+        self._find()
+        deadline = time.monotonic() + _LINGER_SECONDS
+        has_other_ranks = self._has_other_ranks()
+        while has_other_ranks and self.streams.others_live() and time.monotonic() < deadline:
+            if self._signals.deadline_passed.wait(_LINGER_POLL_SECONDS):
+                return
+            self._find()
+
+    def _report_earlier_points(self, progress: Progress) -> None:
+        earlier = sum(
+            points
+            for name, points in progress.sent.items()
+            if not self._earlier_streams.isdisjoint((name, stream_of_file(name)))
+        )
+        if earlier:
+            self._first_cache.counts.sent_for_others = earlier
+            self._reporter.once("earlier", f"sent {earlier:,} earlier points that the run lacked")

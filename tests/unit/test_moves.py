@@ -1,0 +1,211 @@
+"""Files and folders that are moved, copied in part, or on a disk that misbehaves."""
+
+import errno
+import json
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+from jobs import Job, losses, status, sync, wait_until, write_bare_file
+
+from tbshim._folder import files, leases, locks
+from tbshim._folder.leases import Lease, LeaseState
+from tbshim._folder.log_folder import LogFolder
+from tbshim._upload import registry
+
+EVENT_FILES, OUR_FILES = ["*tfevents*"], ["tbshim*"]
+
+
+def move_aside(logs, patterns, to):
+    (logs / to).mkdir()
+    for path in [path for pattern in patterns for path in logs.glob(pattern)]:
+        path.rename(logs / to / path.name)
+
+
+@pytest.mark.parametrize("moved", [EVENT_FILES, OUR_FILES, EVENT_FILES + OUR_FILES])
+@pytest.mark.parametrize("is_online", [True, False])
+def test_files_that_are_moved_aside_at_each_restart(is_online, moved, logs, wandb):
+    for attempt in range(3):
+        if attempt:
+            move_aside(logs, moved, f"run_{attempt - 1}")
+        steps = range(10 * attempt, 10 * attempt + 10)
+        Job(logs, wandb if is_online else None).train(steps).kill()
+    sync(logs, wandb), sync(logs, wandb)
+    assert (wandb.run.points(), status(logs)) == (losses(range(30)), [("killed", 30, 0)])
+
+
+def test_a_run_0_that_is_a_run_of_its_own_stays_one(logs, wandb):
+    Job(logs / "run_0", wandb).train([1]).close(), Job(logs / "run_1").train([2]).close()
+    Job(logs, wandb).train([3]).close(), sync(logs, wandb)
+    assert sorted(run.points() for run in wandb.runs.values()) == [losses([n]) for n in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("new_name", ["run_0/{}", "{}.bak", "renamed.tfevents.1", ".{}.a1B2c3"])
+@pytest.mark.parametrize("how", [shutil.move, shutil.copy])
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_an_event_file_is_known_under_another_name(is_ours, how, new_name, logs, wandb):
+    Job(logs).train(range(10)).kill() if is_ours else write_bare_file(logs, range(10))
+    sync(logs, wandb)
+    (path,) = logs.glob("*tfevents*")
+    (logs / "run_0").mkdir()
+    if is_ours and "{}" not in new_name:
+        new_name += path.name
+    how(path, logs / new_name.format(path.name))
+    write_bare_file(logs, [10], "z"), sync(logs, wandb)
+    assert wandb.run.points() == losses(range(11))
+    assert [run[1:] for run in status(logs)] == [(11, 0)]
+
+
+def test_half_a_file_under_rsyncs_temporary_name(logs, tmp_path, wandb):
+    whole = write_bare_file(tmp_path / "source", range(20))
+    logs.mkdir()
+    temporary = logs / f".{whole.name}.Xy12Ab"
+    temporary.write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
+    sync(logs, wandb)
+    assert 0 < len(wandb.run.rows) < 20
+    temporary.unlink(), shutil.copy(whole, logs), sync(logs, wandb)
+    assert wandb.run.points() == losses(range(20))
+
+
+@pytest.mark.parametrize("state", ["no journal", "short journal", "short events", "no events"])
+def test_a_folder_that_is_synced_while_half_copied(state, logs, tmp_path, wandb):
+    job = Job(source := tmp_path / "source", axes={"* vs samples": "samples"})
+    for step in range(100):
+        job.train([step]).scalar("rate vs samples", 0.5, 8 * step)
+        job.flush() if step % 20 == 0 else None
+    job.close()
+    shutil.copytree(source, logs)
+    (path,) = logs.glob("*.journal" if "journal" in state else "*tfevents*")
+    path.unlink() if "no" in state else os.truncate(path, path.stat().st_size - 1400)
+    sync(logs, wandb, fails=False) if state != "no events" else None
+    shutil.copytree(source, logs, dirs_exist_ok=True)
+    sync(logs, wandb), sync(logs, wandb)
+    rates = [("rate vs samples", 8 * step, 0.5) for step in range(100)]
+    assert sorted(wandb.run.points()) == losses(range(100)) + rates
+    assert (status(logs), wandb.run.exit_code) == ([("finished", 200, 0)], 0)
+
+
+@pytest.mark.parametrize("exit_code", [0, 3])
+def test_a_folder_that_is_renamed_under_a_live_writer(exit_code, logs, tmp_path, wandb):
+    job = Job(logs, wandb).train(range(10)).sync_once()
+    old = logs.rename(tmp_path / "old")
+    assert status(old)[0][0] == "live"
+    job.train(range(10, 20)).sync_once().close(exit_code)
+    for folder in (old, logs, old):
+        sync(folder, wandb)
+    Job(logs, wandb).train([20]).close(exit_code)
+    assert (wandb.run.points(), wandb.run.exit_code) == (losses(range(21)), exit_code)
+    assert [run[2] for run in status(old) + status(logs)] == [0, 0]
+
+
+def test_a_read_only_folder_keeps_its_run_when_it_is_moved(logs, tmp_path, wandb):
+    write_bare_file(logs, range(5))
+    logs.chmod(0o555), sync(logs, wandb)
+    copy = shutil.copytree(logs, tmp_path / "copy")
+    assert status(copy) == [("never sent", 5, 5)]
+    moved = logs.rename(tmp_path / "moved")
+    assert status(moved) == [("finished", 5, 0)]
+    sync(moved, wandb)
+    assert wandb.run.points() == losses(range(5))
+
+
+@pytest.mark.parametrize("how", ["copy", "another project"])
+def test_what_a_rewind_cut_off_stays_out_of_a_copy(how, logs, tmp_path, wandb):
+    Job(logs, wandb, run_id="a", project="p").train(range(10)).close()
+    del wandb.run.rows[5:]
+    Job(logs, wandb, run_id="a", resume_from="a?_step=4").train([5, 6]).close()
+    if how == "copy":
+        sync(shutil.copytree(logs, tmp_path / "copy"), wandb)
+    else:
+        sync(logs, wandb, project="another")
+    assert [run.points() for run in wandb.runs.values()] == [losses(range(7))] * 2
+
+
+@pytest.mark.parametrize("module", [leases, registry])
+@pytest.mark.parametrize("start", ["fresh", "named", "restart"])
+def test_a_full_disk_at_the_start_makes_no_second_run(start, module, logs, wandb, monkeypatch):
+    def replacing(path):
+        if is_full and path.parent == logs and "stream" not in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return files.replacing(path)
+
+    earlier = losses([0]) if start == "restart" and Job(logs, wandb).train([0]).close() else []
+    is_full = True
+    monkeypatch.setattr(module, "replacing", replacing)
+    job = Job(logs, wandb, **{"run_id": "abc"} if start == "named" else {}).train([1]).deliver()
+    is_full = False
+    job.train([2]).close()
+    Job(logs, wandb).train([3]).close(), sync(logs, wandb)
+    assert wandb.run.points() == earlier + losses([1, 2, 3])
+    assert (list(wandb.runs) == ["abc"], len(job.reporter.said())) == (start == "named", 1)
+
+
+def test_fields_of_a_later_release_are_kept(logs, wandb):
+    Job(logs, wandb).train([1]).close()
+    stored = json.loads((path := logs / "tbshim.json").read_text())
+    stored["news"] = stored["runs"][0]["news"] = {"a": 1}
+    path.write_text(json.dumps(stored))
+    Job(logs, wandb).train([2]).close()
+    stored = json.loads(path.read_text())
+    assert stored["news"] == stored["runs"][0]["news"] == {"a": 1}
+    assert wandb.run.points() == losses([1, 2])
+
+
+def test_inodes_that_change_at_each_look(logs, wandb, monkeypatch):
+    def with_new_inode(stat):
+        def changed(*arguments, **options):
+            real = stat(*arguments, **options)
+            times = {name: getattr(real, name) for name in ("st_mtime", "st_mtime_ns")}
+            return os.stat_result((real.st_mode, next(inodes), *real[2:]), times)
+
+        return changed
+
+    inodes = iter(range(10**6))
+    for name in ("stat", "fstat"):
+        monkeypatch.setattr(os, name, with_new_inode(getattr(os, name)))
+    job = Job(logs, wandb).train(range(3)).flush()
+    monkeypatch.setattr(leases, "_ours", set())  # look at it as another process would
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    assert (status(logs)[0][0], sync(logs, wandb, fails=True).outcomes[0].sent) == ("live", 0)
+    monkeypatch.undo()
+    job.close()
+    assert not list(logs.glob("*.lease"))
+
+
+def test_a_holder_notices_that_its_lease_was_taken(tmp_path, monkeypatch):
+    monkeypatch.setattr(LogFolder, "heartbeat_seconds", 0.01)
+    monkeypatch.setattr(leases, "_MISSED_BEATS", 10**6)
+    first = Lease(LogFolder(tmp_path), path := tmp_path / "tbshim-a.run.lease")
+    second = Lease(LogFolder(tmp_path), path, LeaseState.FINISHING)
+    wait_until(first.is_lost)
+    first.release()
+    assert (path.exists(), second.is_lost()) == (True, False)
+    second.release()
+    assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("host", "is_beating"), [("this", False), ("other", True), ("other", False)]
+)
+def test_the_registry_lock_is_broken_only_for_the_dead(host, is_beating, tmp_path, monkeypatch):
+    def lockf(file, how):
+        if not taken.is_set() and os.pread(file.fileno(), 99, 0) == holder:
+            attempts.append(os.utime(path) if is_beating else None)
+            raise BlockingIOError
+
+    def lock():
+        with locks.exclusively(path):
+            taken.set()
+
+    holder = locks.this_host().encode()[:99] if host == "this" else b"another host"
+    path, taken, attempts = Path(tmp_path, "lock"), threading.Event(), []
+    path.write_bytes(locks.this_host().encode() if host == "this" else holder)
+    monkeypatch.setattr(locks.fcntl, "lockf", lockf)
+    monkeypatch.setattr(locks, "_STALE_SECONDS", 0.05)
+    monkeypatch.setattr(locks, "_MAX_RETRY_SECONDS", 0.005)
+    (waiter := threading.Thread(target=lock)).start()
+    wait_until(lambda: taken.is_set() or len(attempts) > 30)
+    assert taken.is_set() == (host == "other" and not is_beating)
+    taken.set(), waiter.join()
