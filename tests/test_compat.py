@@ -75,6 +75,15 @@ def test_a_runs_private_state(server):
     assert (compat.starting_step(run), sdk.next_step(run)) == (5, 6)
 
 
+def test_a_config_can_be_changed_freely_or_only_for_the_program(server):
+    run = wandb.init(config={"a": 1, "b": 1})
+    compat.allow_config_changes(run), compat.set_config_locally(run, {"b": 2})
+    run.config.a = 2
+    assert dict(run.config) == {"a": 2, "b": 2}
+    run.finish()
+    assert server.run.config == {"a": 2, "b": 1}
+
+
 def test_a_detached_run_takes_calls_after_its_copy_has_finished(server):
     run = sdk.start({"run_id": "ours", "root_dir": "."}, {}, to_share=True)
     run.log({"a": 1})

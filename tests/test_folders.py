@@ -66,7 +66,7 @@ def lease_of_another_node(logs, run_id):
     return lease
 
 
-def test_a_live_writer_on_a_node_whose_locks_are_not_seen(logs, server, said):
+def test_a_live_writer_on_a_node_whose_locks_are_not_seen(logs, server):
     lease, stop = lease_of_another_node(logs, first := train(logs, range(3))), threading.Event()
 
     def beat():
@@ -75,10 +75,11 @@ def test_a_live_writer_on_a_node_whose_locks_are_not_seen(logs, server, said):
 
     threading.Thread(target=beat, daemon=True).start()
     assert sync_here(logs) == 1
-    assert train(logs, range(3, 6)) != first
-    stop.set()
+    assert train(logs, range(3, 6)) is None  # it leaves its points to that writer
     assert points(server.runs[first].rows) == losses(range(3))
-    assert len(said("another writer is live")) == 1
+    stop.set()
+    wait_until(lambda: status_here(logs) == [("finished", 6, 3)])
+    assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(6)))
 
 
 def test_a_dead_nodes_lock_that_is_released_late(logs, server, spawn):

@@ -19,22 +19,28 @@ def bring_back(folder: LogFolder) -> None:
         if (folder.path / formats.REGISTRY).exists():
             return
         for aside in sorted(folder.path.glob("run_[0-9]*"), reverse=True):
-            if _was_written_in(folder, aside):
+            if _was_moved_to(aside):
                 # The registry goes last: another rank that finds it in place looks no further.
                 for path in (*aside.glob("tbshim-*"), aside / formats.REGISTRY):
                     _move_if_free(path, folder.path / path.name)
 
 
-def _was_written_in(folder: LogFolder, aside: Path) -> bool:
-    """A `run_0` may just as well be a run of its own."""
+def _was_moved_to(aside: Path) -> bool:
+    """A `run_0` may just as well be a run of its own, or a whole folder that got that name."""
+    written_in = _name_when_written(aside)
+    if written_in in (None, aside.name):
+        return False
+    return written_in == aside.parent.name or not (aside / "wandb").exists()
+
+
+def _name_when_written(folder: Path) -> str | None:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        stored = json.loads((aside / formats.REGISTRY).read_bytes())
-        return bool(stored["folder"] == folder.location())
-    for journal in aside.glob(formats.JOURNALS):
+        return Path(json.loads((folder / formats.REGISTRY).read_bytes())["folder"]).name
+    for journal in folder.glob(formats.JOURNALS):
         index = JournalIndex()
         index.read_on(journal, lambda problem: None, lambda line: line.record.topic == "settings")
-        return index.spec.settings.get("folder_name") == folder.path.name != aside.name
-    return False
+        return index.spec.settings.get("folder_name")
+    return None
 
 
 def _move_if_free(source: Path, target: Path) -> None:

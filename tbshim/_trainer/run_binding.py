@@ -42,6 +42,7 @@ class RunBinding:
         self.client_options = hosting.client_options
         self.names = names
         self.has_program_finished_its_run = False
+        self.last_run_id: str | None = None
         self.is_bound = False
         self.wants_run = False  # a call for W&B has come since the writer was last unbound
         self.run: LiveRun | None = None  # the latest, which may have ended
@@ -73,8 +74,10 @@ class RunBinding:
         self.is_bound = True
         dispatcher.add_user(self)
         settings: dict[str, Any] = {"has_run": True}
+        self.last_run_id = None
         if self.run:
             settings.update(self.run.upload.run_names())
+            self.last_run_id = settings.get("run_id")
         self.describe_run(JournalRecord("settings", settings))
         recorder = self._session.recorder
         if run := self._hosting.run_for(self):

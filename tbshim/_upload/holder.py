@@ -139,6 +139,7 @@ class Holder:
             self._find()
 
     def _report_earlier_points(self, progress: Progress) -> None:
+        self._earlier_streams -= self.streams.caches().keys()
         earlier = sum(
             points
             for name, points in progress.sent.items()

@@ -62,6 +62,12 @@ class JournalStream:
     def started(self) -> float:
         return float(self.spec.settings.get("time", 0))
 
+    def use_cache(self, cache: StreamCache) -> None:
+        """Read from memory from now on. A cursor goes on from where it is."""
+        self.cache = cache
+        self.spec = cache.spec
+        self.has_writer = True
+
     def event_path(self, name: str) -> Path:
         """Return where an event file that the journal names is now."""
         return self.event_paths.get(name) or self.path.parent / name

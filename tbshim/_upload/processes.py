@@ -34,7 +34,7 @@ def processes_of(
         process = by_name.setdefault(settings.get("process"), Process(stream.started))
         process.streams.append(stream)
         process.job = process.job or settings.get("first_tag")
-        alive_until = max(_last_sign_of_life(stream), seen_live.get(name, 0))
+        alive_until = max(stream.started, _last_sign_of_life(stream), seen_live.get(name, 0))
         process.alive_until = max(process.alive_until, alive_until)
     processes = sorted(by_name.values(), key=lambda process: process.started)
     others_alive_until = -math.inf
@@ -78,7 +78,7 @@ def _last_sign_of_life(stream: JournalStream) -> float:
         return float(end["time"])
     if stream.has_writer:
         return math.inf
-    return max(stream.started, stream.index.last_time)
+    return stream.index.last_time
 
 
 def _exit_code(streams: list[JournalStream]) -> int | None:

@@ -1,6 +1,7 @@
 """The sole right to upload to a run, and with it the right to change its record and ledger."""
 
 import copy
+import dataclasses
 import os
 import shutil
 import threading
@@ -16,7 +17,7 @@ from tbshim._upload import live_runs
 from tbshim._upload.checkpoint import Checkpoint, Checkpoints
 from tbshim._upload.ledger import Ledger
 from tbshim._upload.registry import Registry, UnreadableRegistry
-from tbshim._upload.run_record import OTHER_PROJECT_KEY, RunRecord
+from tbshim._upload.run_record import RunRecord
 
 # A write takes milliseconds. A disk that needs this long is hanging, and W&B goes on without it.
 _SAVE_SECONDS = 2
@@ -43,8 +44,9 @@ class RunLease:
         self.registry = registry
         self.record = record
         self._reporter = reporter
-        self._streams_seen = set(record.streams.active)
+        self._stored_streams = set(record.streams.active)  # as they were last read or written
         self._merging = threading.Lock()
+        self._storing = threading.Lock()  # keeps a reading from being older than the last writing
         self._saves = DiskQueue(registry.path.name, reporter.failure)
         self._checkpoint_saves = DiskQueue("a checkpoint", reporter.failure)
         self._last_checkpoint = self._checkpoint_saves.put()
@@ -92,7 +94,8 @@ class RunLease:
 
         Raises OSError or UnreadableRegistry.
         """
-        self._merge_streams(self.registry.read(), self.record.id)
+        with self._storing:
+            self._merge_streams(self.registry.read(), self.record.id)
 
     def begin_finishing(self) -> None:
         """From now on, other writers wait for the lease, and do not count on this holder."""
@@ -134,11 +137,14 @@ class RunLease:
 
     def _store(self, stored_id: str) -> None:
         try:
-            with self.registry.editing() as runs:
-                if self._is_released and is_leased(self.registry, stored_id):
-                    return  # the record is another uploader's now
-                self._merge_streams(runs, stored_id)
-                _put(self.record, runs, stored_id)
+            with self._storing:
+                with self.registry.editing() as runs:
+                    if self._is_released and is_leased(self.registry, stored_id):
+                        return  # the record is another uploader's now
+                    self._merge_streams(runs, stored_id)
+                    streams = copy.copy(self.record.streams)  # its lists are replaced, not changed
+                    _put(dataclasses.replace(self.record, streams=streams), runs, stored_id)
+                self._stored_streams = set(streams.active)
         except (OSError, UnreadableRegistry) as error:
             self._reporter.failure(f"cannot update {self.registry.path}", error)
 
@@ -161,16 +167,16 @@ class RunLease:
     def _merge_streams(self, runs: list[RunRecord], stored_id: str) -> None:
         """Other writers add their streams to the stored record, and may move them on later."""
         streams = self.record.streams
+        stored = next((run.streams for run in runs if run.id == stored_id), None)
+        if stored is None:
+            return
         with self._merging:
-            for run in runs:
-                if run.id == stored_id:
-                    streams.add([s for s in run.streams.active if s not in self._streams_seen])
-                    streams.seen_live = streams.seen_live | run.streams.seen_live
-                    streams.marks = run.streams.marks | streams.marks
-                elif OTHER_PROJECT_KEY not in (run.key, self.record.key):
-                    for stream in set(run.streams.active).intersection(streams.active):
-                        streams.remove(stream)
-            self._streams_seen.update(streams.active)
+            streams.add([name for name in stored.active if name not in self._stored_streams])
+            for name in self._stored_streams.difference(stored.active):
+                streams.remove(name)
+            streams.seen_live = streams.seen_live | stored.seen_live
+            streams.marks = stored.marks | streams.marks
+            self._stored_streams = set(stored.active)
 
 
 def _put(record: RunRecord, runs: list[RunRecord], stored_id: str) -> None:

@@ -58,9 +58,12 @@ class RunStreams:
 
     def add_live(self, name: str, cache: StreamCache) -> None:
         """Add a stream that is being written now, and is handed over in memory."""
-        self._journals[name] = JournalStream(
-            self.folder, name, self._on_problem, cache, self._state_folder
-        )
+        if name in self._journals:  # it was found in the folder first, and is being read already
+            self._journals[name].use_cache(cache)
+        else:
+            self._journals[name] = JournalStream(
+                self.folder, name, self._on_problem, cache, self._state_folder
+            )
 
     def remove(self, name: str) -> None:
         self._journals.pop(name, None)

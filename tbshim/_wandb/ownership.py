@@ -90,7 +90,9 @@ def _open_run_for(writer: Writer) -> ThreadRun:
         if joined.suits(writer):
             return joined
     for run in _runs.open:
-        if not run.is_programs and run.folder.path == writer.folder.path and run.suits(writer):
+        is_same_run = writer.last_run_id is not None and writer.last_run_id == run.continued_id
+        is_same_folder = run.folder.path == writer.folder.path
+        if not run.is_programs and (is_same_run or is_same_folder) and run.suits(writer):
             return run
     return ThreadRun(_runs, writer, joined=None)
 
@@ -116,13 +118,17 @@ def _on_programs_init(init: Callable[..., wandb.Run], *args: Any, **kwargs: Any)
     if not (means_other_run or main.is_continuation):
         handed_over = main.hand_over(call)
 
-    moving: dict[Writer, bool] = {}  # whether each takes its points along
+    leaving = [run for run in ours if run is not main and run.names.items() <= main.names.items()]
     if handed_over is None:
-        moving |= _leave_main_run(main, means_other_run)
-    for run in ours:
-        if run is not main and run.names.items() <= main.names.items():
-            has_started = run.client.cancel_if_not_started() is not None
-            moving |= dict.fromkeys(run.writers, not has_started)
+        leaving.insert(0, main)
+    moving: dict[Writer, bool] = {}  # whether each takes its points along
+    for run in leaving:
+        has_started = run.client.cancel_if_not_started() is not None
+        # What has been added to a run that the program had stays in that run alone.
+        keeps_points = not has_started or (run is main and not main.is_continuation)
+        moving |= dict.fromkeys(run.writers, keeps_points)
+        if run is main and means_other_run and keeps_points:
+            _say_that_writer_moves(main)
 
     with contextlib.ExitStack() as changes:
         for writer, keeps_points in reversed(moving.items()):  # they come back in their order
@@ -150,17 +156,11 @@ def _awaits_first_init() -> bool:
     return bool(_writers_without_run) and not has_run
 
 
-def _leave_main_run(main: ThreadRun, means_other_run: bool) -> dict[Writer, bool]:
-    """Return the run's writers, each with whether it takes its points along."""
-    started = main.client.cancel_if_not_started()
-    # What has been added to a run that the program had stays in that run alone.
-    keeps_points = started is None or not main.is_continuation
-    if means_other_run and keeps_points:
-        message = "the writer moves to the program's run"
-        if started:
-            message += f", and leaves run {started.id} behind"
-        main.writers[0].reporter.say(message)
-    return dict.fromkeys(main.writers, keeps_points)
+def _say_that_writer_moves(main: ThreadRun) -> None:
+    message = "the writer moves to the program's run"
+    if main.run:
+        message += f", and leaves run {main.run.id} behind"
+    main.writers[0].reporter.say(message)
 
 
 def _is_named(run: ThreadRun, call: InitCall) -> bool:

@@ -48,6 +48,7 @@ class Writer(Protocol):
     names: dict[str, Any]  # the project, entity, run id and run key that its code asks for
     reporter: Reporter
     has_program_finished_its_run: bool
+    last_run_id: str | None  # of the run that it has fed before, and is to continue
 
     def log_for_program(self, record: JournalRecord) -> None:
         """Queue a record of something that the program did, like a call of the writer."""
@@ -93,6 +94,7 @@ class ThreadRun:
     def __init__(self, process: ProcessRuns, writer: Writer, joined: wandb.Run | None) -> None:
         self.folder = writer.folder
         self.names = writer.names
+        self.continued_id = writer.last_run_id
         self.writers: list[Writer] = []
         self.environment = dict(os.environ)  # as it was when the run was chosen
         # Whether this is the run that `wandb.run` and `wandb.log` stand for.

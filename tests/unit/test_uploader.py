@@ -180,3 +180,12 @@ def test_the_two_copies_of_a_recovered_value_share_a_row(logs, wandb):
     job.sync_once().client.upload(3)
     job.kill(), sync(logs, wandb)
     assert wandb.run.points() == [("lr", step, pytest.approx(0.1)) for step in range(7)]
+
+
+def test_a_stream_that_was_found_in_the_folder_before_it_was_handed_over(logs, wandb):
+    second = Job(logs).train(range(3)).flush()
+    first = Job(logs, wandb).drain()
+    second.cache.has_reader = True
+    first.uploader.add_stream(logs, second.cache)
+    second.train(range(3, 6)).close(), first.close()
+    assert wandb.run.points() == losses(range(6))
