@@ -12,10 +12,11 @@ export WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL := http://127.0.0.1:9
 # The tests start hundreds of interpreters, which need those compiled files.
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
+PARALLEL := --numprocesses 4 --dist worksteal
+PYTEST := $(BIN)/pytest $(PARALLEL)
 CORE_TESTS := compat scalars log identity sharing equal_runs formats traces secrets
 
-.PHONY: demo test test-unit test-frameworks test-oldest test-slurm chaos lint bench
+.PHONY: demo test test-unit test-frameworks test-oldest test-newest test-slurm chaos lint bench
 
 demo: .venv/base.ok
 	$(BIN)/python examples/demo.py
@@ -31,6 +32,17 @@ test-frameworks: .venv/dev.ok .venv/frameworks.ok
 
 test-oldest: .venv/dev.ok .venv/oldest.ok
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) $(CORE_TESTS:%=tests/test_%.py)
+
+# Each gets an environment of its own, with whichever torch installs there.
+NEWEST ?= python3.12 python3.13
+test-newest:
+	set -e; for python in $(NEWEST); do \
+		venv=.venv/$$($$python -c 'import platform; print(platform.python_version())'); \
+		$$python -m venv $$venv; \
+		$$venv/bin/python -m pip install --quiet --no-compile --editable '.[dev]'; \
+		$$venv/bin/pytest tests/unit; \
+		$$venv/bin/pytest $(PARALLEL); \
+	done
 
 test-slurm: .venv/dev.ok
 	$(BIN)/pytest -m slurm

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tbshim._base import exit_status as _exit_status
 from tbshim._base.config import WandBConfig
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.variables import MEGATRON_AXES
@@ -28,6 +29,8 @@ _LAZY_NAMES = {
     "WandbTBShim": "tbshim._trainer.writer",
     "install": "tbshim._trainer.launch",
 }
+
+_exit_status.watch_sys_exit()
 
 
 def __getattr__(name: str) -> Any:

@@ -9,8 +9,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
+from tbshim._base import redact
 from tbshim._base.config import WandBConfig
-from tbshim._base.settings import with_defaults
+from tbshim._base.settings import report_unknown_variables, with_defaults
 from tbshim._commands import arguments, output
 
 
@@ -50,6 +51,8 @@ def _run_on_folder(parser: ArgumentParser, options: Namespace, config: WandBConf
         options.logdir = os.path.expanduser(options.logdir)
         if not os.path.isdir(options.logdir):
             parser.error(f"{options.logdir} is not a folder")
+    redact.learn_from_process()
+    report_unknown_variables()
     try:
         command = importlib.import_module(f"tbshim._commands.{options.command}")
         return int(command.main(options, config))

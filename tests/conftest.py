@@ -11,6 +11,7 @@ from launcher import Launcher
 from readback import KEY, wait_until
 from standin import StandIn
 
+from tbshim._base import redact
 from tbshim._trainer import process
 
 NOWHERE = "http://127.0.0.1:9"
@@ -21,7 +22,7 @@ def end_all_writers():
     process._close_all()
     process.sessions.clear()
     process._closing_unasked.clear()
-    process._has_had_trials = False
+    redact._known.clear()
     if ownership := sys.modules.get("tbshim._wandb.ownership"):
         ownership._runs.has_seen_init = False
         ownership._runs.last_ended.clear()

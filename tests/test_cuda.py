@@ -44,6 +44,18 @@ def test_values_are_exact_and_nothing_synchronises(logs):
     assert 0 < rows[0]["gpu/allocated_gb"] <= rows[0]["gpu/peak_gb"] <= rows[0]["gpu/reserved_gb"]
 
 
+def test_a_scalar_runs_no_kernel(logs):
+    value = torch.ones((), device="cuda")
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    profile = torch.profiler.profile(activities=activities)
+    with SummaryWriter(logs, config=STRICT) as writer, profile:
+        writer.add_scalar("a", value, 1), writer.flush()
+    on_device = [
+        e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    assert on_device == ["Memcpy DtoH (Device -> Pinned)"]
+
+
 def test_media_is_copied_without_synchronising(logs):
     values = torch.ones(3, 8, 8, device="cuda")
     with no_synchronisation(), SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:

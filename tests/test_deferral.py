@@ -11,51 +11,64 @@ import torch
 from readback import event_files, losses, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, health
-from tbshim._trainer.tensors import DeviceTensor
+from tbshim._trainer import device
+from tbshim._trainer.device import DeviceTensor
 
 READS = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", "__bool__")
 
 
 class Watched(torch.Tensor):
-    """Stands for a CUDA tensor: it notes which thread reads its value."""
+    """Stands for a CUDA tensor: it notes what is done with it, and on which thread."""
 
-    readers = []  # noqa: RUF012
+    calls = []  # noqa: RUF012
     is_cuda = True
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
-        if func.__name__ in READS:
-            if args[0].dtype == torch.float16:
-                raise RuntimeError("device-side assert triggered")
-            cls.readers.append(threading.current_thread())
-        return super().__torch_function__(func, types, args, kwargs or {})
+        cls.calls.append((func.__name__, threading.current_thread()))
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        is_on_host = func.__name__ == "to" and "non_blocking" in (kwargs or {})
+        return result.as_subclass(torch.Tensor) if is_on_host else result
 
 
 def watched(value, dtype=torch.float32):
     return torch.tensor(value, dtype=dtype).as_subclass(Watched)
 
 
+def readers():
+    """The threads that have waited for the device."""
+    return {thread for name, thread in Watched.calls if name in READS}
+
+
 @pytest.fixture(autouse=True)
 def only_flush_dispatches(monkeypatch):
     monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 3600)
-    Watched.readers.clear()
+    Watched.calls.clear()
 
 
 @pytest.fixture(autouse=True)
-def streams_that_are_always_done(monkeypatch):
-    stream = types.SimpleNamespace(record_event=lambda: types.SimpleNamespace(query=lambda: True))
+def stream(monkeypatch):
+    """Its events are done at once. `blocks` has each piece of memory that was pinned."""
+    stream = types.SimpleNamespace(query=lambda: True, blocks=[])
+    stream.record_event = lambda: types.SimpleNamespace(query=stream.query)
+
+    def pinned(size):
+        stream.blocks.append(torch.empty(size, dtype=torch.uint8))
+        return stream.blocks[-1]
+
     monkeypatch.setattr("torch.cuda.current_stream", lambda: stream)
     monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
     monkeypatch.setattr("torch.cuda.device", contextlib.nullcontext)
-    for name in ("_own_stream", "_beside_graph_capture"):
-        monkeypatch.setattr(f"tbshim._trainer.tensors.{name}", contextlib.nullcontext)
+    monkeypatch.setattr(device, "_beside_graph_capture", contextlib.nullcontext)
+    monkeypatch.setattr(device, "_pinned", pinned)
+    return stream
 
 
 def test_a_tensor_of_any_other_device_is_read_in_the_caller(logs, monkeypatch):
     monkeypatch.setattr(Watched, "is_cuda", False)
     with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
         writer.add_scalar("loss", watched(2.0), 1), writer.add_histogram("h", watched([2.0]), 1)
-    assert set(Watched.readers) == {threading.current_thread()}
+    assert readers() == {threading.current_thread()}
     assert scalars(logs) == [("loss", 1, 2.0)]
 
 
@@ -65,10 +78,10 @@ def test_media_is_read_off_the_training_thread(logs):
         values.zero_()
     (_, event) = event_files(logs)["."][0]
     assert (event.step, event.summary.value[0].histo.sum) == (7, 3)
-    assert threading.current_thread() not in Watched.readers
+    assert not readers()
 
 
-def test_one_transfer_for_each_dtype_and_none_in_the_training_thread(logs):
+def test_values_are_exact_and_none_is_read_in_the_training_thread(logs):
     loss, count = watched(0.0), watched([2**60], torch.int64)
     small = watched(1e-9, torch.bfloat16)
     with SummaryWriter(logs) as writer:
@@ -77,19 +90,35 @@ def test_one_transfer_for_each_dtype_and_none_in_the_training_thread(logs):
             writer.add_scalar("loss", loss.add_(1), watched(step, torch.int64))
             writer.add_scalar("count", count.add_(1), step)
             writer.log({"small": small, "mean": watched([1.0, 2.0])}, step)
-    assert len(Watched.readers) == 3
-    assert threading.current_thread() not in Watched.readers
+    assert not readers()
     rows = offline_run(logs).rows
     sent = [(row["_step"], row["loss"], row["count"], row["small"], row["mean"]) for row in rows]
     assert sent == [(n, n + 1, 2**60 + n + 1, float(small), 1.5) for n in range(50)]
     assert [tag for tag, _, _ in scalars(logs)] == ["loss", "count", "small", "mean"] * 50
 
 
+def test_a_scalar_costs_the_device_one_copy_into_memory_that_is_reused(logs, stream, monkeypatch):
+    monkeypatch.setattr(device, "_SLOTS_IN_BLOCK", 16)
+    monkeypatch.setattr(device, "_current_block", None)
+    monkeypatch.setattr(device, "_free_blocks", [])
+    values = [watched(step / 4) for step in range(200)]
+    Watched.calls.clear()
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        for step, value in enumerate(values):
+            writer.add_scalar("loss", value, step)
+            writer.flush() if step % 20 == 0 else None
+    assert scalars(logs) == losses(range(200))
+    without_work = {"__get__", "numel", "is_complex", "detach", "element_size"}
+    work = [call for call in Watched.calls if call[0] not in without_work]
+    assert work == [("copy_", threading.current_thread())] * 200
+    assert len(stream.blocks) <= 4  # of the 13 that were filled
+
+
 def test_parameter_health_is_read_off_the_training_thread(logs):
     with SummaryWriter(logs) as writer:
         writer.log(health.ParameterHealth({"a": [watched([3.0, 4.0])]}).stats(), 1)
     assert scalars(logs) == [("health/a/norm", 1, 5), ("health/a/drift", 1, 0)]
-    assert threading.current_thread() not in Watched.readers
+    assert not readers()
 
 
 def test_a_queued_tensor_does_not_keep_its_graph_alive(logs):
@@ -105,18 +134,23 @@ def test_a_queued_tensor_does_not_keep_its_graph_alive(logs):
         assert alive() is None
 
 
-def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said):
+def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said, stream):
+    def fail():
+        raise RuntimeError("device-side assert triggered")
+
     with SummaryWriter(logs) as writer:
-        writer.add_scalar("broken", watched(1.0, torch.float16), 1)
+        stream.query = fail
+        writer.add_scalar("broken", watched(1.0), 1)
+        stream.query = lambda: True
         writer.add_scalar("fine", watched(2.0), 1)
     assert scalars(logs) == points(offline_run(logs).rows) == [("fine", 1, 2.0)]
     assert "device-side assert" in said("'broken'")[0]
     assert writer.stats()["wandb"]["dropped"] == 1
 
 
-def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, monkeypatch):
+def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, stream, monkeypatch):
     monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 0.01)
-    monkeypatch.setattr(DeviceTensor, "is_pending", lambda _: True)
+    stream.query = lambda: False
     with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=4)) as writer:
         writer.add_scalar("before", 1.0, 1)
         writer.add_scalar("stuck", watched(2.0), 1)

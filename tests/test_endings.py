@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import wandb
-from readback import KEY, losses, offline_run, points, scalars, wait_until
+from readback import KEY, losses, offline_run, points, scalars, status_here, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
 from tbshim._upload.stream_cache import StreamCache
@@ -252,3 +252,118 @@ def test_a_writer_has_few_threads(logs, server):
         assert writer.run
         expected = ["W&B", "disk", "disk", "dispatcher", "standby listener"]
         wait_until(lambda: names() == [f"tbshim {name}" for name in expected])
+
+
+CRASHES = {
+    "close in finally": ("try:\n    1 / 0\nfinally:\n    writer.close()", 1, 1),
+    "close, then exit": (
+        "try:\n    1 / 0\nexcept Exception:\n    writer.close()\n    sys.exit(4)",
+        4,
+        4,
+    ),
+    "survived": ("try:\n    1 / 0\nexcept Exception:\n    writer.close()", 0, 0),
+    "survived, and another": (
+        "try:\n    1 / 0\nexcept Exception as e:\n    kept = e\n    writer.close()\n[][0]",
+        1,
+        0,
+    ),
+    "a writer was dropped": (
+        "del writer\nwriter = SummaryWriter('logs')\ntrain(writer, [1])\n1 / 0",
+        1,
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("uploader", ["thread", "process"])
+@pytest.mark.parametrize("case", CRASHES)
+def test_a_crash_fails_the_run_and_a_caught_error_does_not(
+    case, uploader, program, server, monkeypatch
+):
+    monkeypatch.setenv("TBSHIM_UPLOADER", uploader)
+    code, exit_code, status = CRASHES[case]
+    done = program(f"writer = SummaryWriter('logs')\ntrain(writer, [0])\n{code}").ends(exit_code)
+    assert (server.run.exit_code, points(server.run.rows)[0], done.said()) == (
+        status,
+        *losses([0]),
+        [],
+    )
+    assert [run[0] for run in status_here("logs")] == ["failed" if status else "finished"]
+
+
+def test_a_crash_after_a_first_writer_was_dropped(program, server):
+    source = """
+        def main():
+            train(SummaryWriter("first"), [0])
+            train(SummaryWriter("second"), [0])
+            1 / 0
+        main()
+    """
+    program(source).ends(1)
+    ends = {run.fields["displayName"]: run.exit_code for run in server.runs.values()}
+    assert ends == {"first": 0, "second": 1}
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_child_of_multiprocessing_whose_target_raises(method, closes, program, server):
+    source = f"""
+        import multiprocessing
+        def work():
+            writer = SummaryWriter("logs")
+            try:
+                train(writer, [0])
+                1 / 0
+            finally:
+                writer.close() if {closes} else None
+        if __name__ == "__main__":
+            child = multiprocessing.get_context({method!r}).Process(target=work)
+            child.start(), child.join()
+    """
+    program(source).ends()
+    assert (server.run.exit_code, points(server.run.rows)) == (1, losses([0]))
+
+
+def test_sys_exit_of_a_main_that_builds_the_writer(spawn, server):
+    source = "import sys, tbshim\ndef main():\n"
+    source += (
+        "    tbshim.SummaryWriter('logs').add_scalar('a', 1.0, 1)\n    return 3\nsys.exit(main())"
+    )
+    spawn("-c", source, fresh=True).ends(3)
+    assert server.run.exit_code == 3
+
+
+def test_under_tbshim_run_any_system_exit_is_seen(spawn, server, tmp_path):
+    source = "from tbshim import SummaryWriter as W\nW('logs').add_scalar('a', 1.0, 1)\n"
+    (tmp_path / "train.py").write_text(source + "raise SystemExit(5)")
+    spawn("-m", "tbshim", "run", "train.py").ends(5)
+    assert server.run.exit_code == 5
+
+
+@pytest.mark.parametrize("preempt_time", ["None", "2026-01-31T12:00:00"])
+def test_a_job_in_its_grace_time_is_preempted(preempt_time, logs, server, tmp_path, monkeypatch):
+    answer = (
+        f"JobState=RUNNING Restarts=0 PreemptEligibleTime=2026-01-30 PreemptTime={preempt_time}"
+    )
+    (scontrol := tmp_path / "scontrol").write_text(f"#!/bin/sh\necho {answer}")
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":"), monkeypatch.setenv("SLURM_JOB_ID", "7")
+    writer = SummaryWriter(logs)
+    writer.add_scalar("a", 1.0, 1), writer.finish(143)
+    assert server.run.was_preempted == (preempt_time != "None")
+
+
+@pytest.mark.parametrize("wait", ["os.wait()", "os.waitpid(-1, os.WNOHANG)"])
+def test_a_program_that_waits_for_all_its_children_ends(wait, program, server):
+    source = f"""
+        writer = SummaryWriter("logs")
+        train(writer, [0]), writer.run
+        own = {{os.posix_spawnp("sleep", ["sleep", "0.2"], {{}}) for _ in range(2)}}
+        try:
+            while True:
+                own.discard({wait}[0])
+        except ChildProcessError:
+            assert not own
+    """
+    assert not program(source).ends().said()
+    assert (points(server.run.rows), server.run.exit_code) == (losses([0]), 0)

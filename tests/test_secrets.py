@@ -90,3 +90,46 @@ def test_which_settings_are_secrets(logs):
     redacted = dict.fromkeys(secret, "[redacted]")
     dump = '{"hub_token": "[redacted]", "lr": 1}'
     assert offline_run(logs).config == {**redacted, **plain, "nested": [redacted], "dump": dump}
+
+
+@pytest.mark.parametrize("source", ["variable", "config", "config, in a process", "netrc", "login"])
+def test_a_known_key_under_an_innocent_flag(source, program, server, tmp_path, monkeypatch):
+    code = """
+        key, source = sys.argv[2], sys.argv[3]
+        if source == "login":
+            import wandb
+            wandb.login(key=key), os.remove(os.path.expanduser("~/.netrc"))
+        config = WandBConfig(
+            api_key=key if "config" in source else None,
+            uploader="process" if "process" in source else "thread",
+            config={"command": " ".join(sys.argv)}, notes=key, tags=[key], name=key, group=key,
+        )
+        with SummaryWriter("logs", config=config) as writer:
+            writer.add_scalar(f"loss of {key}", 1.0, 1), writer.add_text("text", f"with {key}", 1)
+            writer.update_summary({"best": key}), writer.alert(key, key)
+            if writer.run:
+                writer.run.log({"theirs": [key], key: 1})
+    """
+    if source != "variable":
+        monkeypatch.delenv("WANDB_API_KEY")
+    netrc = Path.home() / ".netrc"
+    if source == "netrc":
+        netrc.write_text(f"machine {server.url.removeprefix('http://')} login user password {KEY}")
+        netrc.chmod(0o600)
+    program(code, "--key", KEY, source).ends()
+    netrc.unlink(missing_ok=True)
+    assert server.run.rows[0]["text"] == "with [redacted]"
+    assert not any(KEY.encode() in data for data in (*wandbs_files(tmp_path), *server.bodies))
+
+
+def test_secrets_that_their_shape_gives_away(logs, server):
+    text = "https://me:p4ss@host/x?X-Amz-Signature=abc1&n=1 Authorization: Bearer t0k.en"
+    clean = "https://me:[redacted]@host/x?X-Amz-Signature=[redacted]&n=1 Authorization: Bearer"
+    config = WandBConfig(config={"url": text}, notes=text, tags=["s3://me:p4ss@host"])
+    with SummaryWriter(logs, config=config) as writer:
+        writer.add_scalar("a", 1.0, 1), writer.alert("title", text)
+    run = server.run
+    assert {run.config["url"], run.fields["notes"], run.alerts[0]["text"]} == {
+        clean + " [redacted]"
+    }
+    assert run.fields["tags"] == ["s3://me:[redacted]@host"]

@@ -10,6 +10,7 @@ from test_event_files import every_call
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import SummaryWriter, WandBConfig
+from tbshim._trainer import backlog
 from tbshim._trainer.media_writer import _MEDIA
 
 NO_WANDB = WandBConfig(mode="disabled")
@@ -26,6 +27,7 @@ def encoders(monkeypatch):
         return encode(*args, **kwargs)
 
     monkeypatch.setattr(SummaryWriter, "_tbshim_media_summary", watched)
+    monkeypatch.setattr(backlog, "_seconds_per_byte", dict(backlog._FIRST_GUESSES))
     yield threads, gate
     gate.set()
 
@@ -65,6 +67,38 @@ def test_snapshots_that_outrun_the_encoder_are_encoded_in_the_caller(
         gate.set()
     held = [(e.step, e.summary.value[0].histo.max) for e in event_files(logs)["."][0][1:]]
     assert (held, said()) == ([(step, step) for step in range(10)], [])
+
+
+def test_a_scalar_waits_behind_less_than_a_second_of_media(logs, encoders):
+    threads, gate = encoders
+    image = np.zeros((3, 8, 8), np.uint8)
+    backlog._seconds_per_byte["add_image"] = 0.1 / (image.nbytes + backlog._OVERHEAD_BYTES)
+    with SummaryWriter(logs, config=NO_WANDB) as writer:
+        for step in range(160):
+            writer.add_image("image", image, step), writer.add_scalar("loss", 1.0, step)
+        assert 160 - threads.count(threading.main_thread()) == 7  # each takes a tenth
+        gate.set()
+    order = [(event.step, event.summary.value[0].tag) for event in event_files(logs)["."][0][1:]]
+    assert order == [(step, tag) for step in range(160) for tag in ("image", "loss")]
+    assert backlog._waiting == {}
+
+
+def test_the_estimate_follows_what_encoding_really_takes(monkeypatch):
+    monkeypatch.setattr(backlog, "_seconds_per_byte", {})
+    monkeypatch.setattr(backlog, "_waiting", {0: ("add_video", 1000)})
+    for seconds, fits in [(0.001, True), (0.5, False), (0.001, True)]:
+        for _ in range(5):
+            backlog.note_encoded("add_video", 1000, seconds)
+        assert backlog.has_time_for("add_video", 1000) == fits
+
+
+@pytest.mark.parametrize("size", [10, 100_000])
+def test_a_masked_array_gives_torchs_histogram(size, tmp_path):
+    values = np.ma.masked_greater(np.linspace(0, 10, size), 5)
+    for name, writer in [("torch", TorchWriter), ("ours", SummaryWriter)]:
+        with writer(tmp_path / name) as writer:
+            writer.add_histogram("h", values, 1)
+    assert timeless(tmp_path / "ours") == timeless(tmp_path / "torch")
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int64])

@@ -2,6 +2,8 @@
 
 import json
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from readback import REPOSITORY, losses, points, wait_until
@@ -149,3 +151,28 @@ def test_a_missing_extra_is_named(server, spawn, program):
     ).ends()
     assert len(done.said("s3:// needs tbshim's s3 extra")) == 1
     assert points(server.run.rows) == losses([0])
+
+
+class Forbidding(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b'{"error": {"code": 403, "message": "no permission"}}'
+        self.send_response(403)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_POST = do_PUT = do_DELETE = do_GET
+
+
+@pytest.mark.frameworks
+def test_a_store_that_refuses_us_does_not_stop_wandb(store, program, server, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Forbidding) as forbidding:
+        threading.Thread(target=forbidding.serve_forever, daemon=True).start()
+        with monkeypatch.context() as job:
+            job.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{forbidding.server_port}")
+            job.delenv("AWS_ACCESS_KEY_ID"), job.delenv("AWS_SECRET_ACCESS_KEY")
+            done = program("train(SummaryWriter(sys.argv[1]), [0])", store.url).ends()
+        forbidding.shutdown()
+    assert len(done.said("Forbidden" if store.scheme == "gs" else "NoCredentialsError")) == 1
+    assert (points(server.run.rows), server.run.exit_code) == (losses([0]), 0)

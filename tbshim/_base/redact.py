@@ -1,62 +1,120 @@
-"""Recognises secrets by their names, and scrubs their values from any text."""
+"""Recognises secrets, and scrubs them from any text. All of it takes linear time."""
 
+import contextlib
 import itertools
+import netrc
+import os
 import re
+import sys
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 REDACTED = "[redacted]"
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(passw(or)?d|secret|credentials?|token|apikey|(api|access|private|secret|wandb)_key)$"
+    r"(^|_)(passw(or)?ds?|secrets?|credentials?|authorization|token"
+    r"|apikey|(api|access|private|secret|wandb)_keys?)$"
 )
 _VOCABULARY_TOKEN = re.compile(
     r"(^|_)(bos|cls|end|eod|eos|image|mask|pad|per|sep|special|start|stop|unk)_token$"
 )
-_NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]{1,64})["']?\s*[:=]\s*["']?(?=([^\s"',;&)}]+))""")
+_NAME_BEFORE_A_VALUE = re.compile(r"""(?<![\w-])([\w-]{1,64})["']?\s{0,8}[:=]\s{0,8}["']?""")
+_VALUE = re.compile(r"""[^\s"',;&)}]+""")
+# Secrets that their surroundings give away. Each pattern's first group is kept.
+_SHAPES = [
+    re.compile(r"(://[^\s/:@]{0,256}:)[^\s/]{1,1024}(?=@)"),
+    re.compile(r"(://)[\w-]{20,1024}(?=@)"),
+    re.compile(
+        r"([?&](?:x-(?:amz|goog)-(?:signature|credential|security-token)|signature|sig"
+        r"""|(?:access_)?token|api_?key|password)=)[^\s&"'#]+""",
+        re.IGNORECASE,
+    ),
+    re.compile(r"""(authorization["']?[:=] ?["']?(?:bearer|basic|token) )[^\s"',]+""", re.I),
+    re.compile(r"(Bearer )[\w.~+/=-]{20,}"),
+]
 # Scrubbing a shorter value would mangle innocent text.
 _MIN_SCRUBBED_LENGTH = 8
-# A tag like "next token" may well hold a word. Real keys are longer than words.
+# A tag like "next token", or a variable, may well hold a word. Real keys are longer than words.
 _MIN_KEY_LENGTH = 20
+# For up to this many secrets, a search for each is quicker than a look at each place in the text.
+_FEW_SECRETS = 50
+
+_Name = TypeVar("_Name")
 
 _known: set[str] = set()
+_lengths_by_start: dict[str, set[int]] = defaultdict(set)
 
 
 def remember(secret: str | None) -> None:
     """Scrub this value from every text from now on."""
     secret = (secret or "").strip()
-    if len(secret) >= _MIN_SCRUBBED_LENGTH:
+    if len(secret) >= _MIN_SCRUBBED_LENGTH and secret != REDACTED:
+        start = secret[:_MIN_SCRUBBED_LENGTH]
+        _lengths_by_start[start] = _lengths_by_start[start] | {len(secret)}
         _known.add(secret)
 
 
+def learn_from_process() -> None:
+    """Remember the keys in the environment, on the command line, and those of `wandb login`."""
+    remember(os.environ.get("WANDB_API_KEY"))
+    for name, value in os.environ.copy().items():
+        if len(value) >= _MIN_KEY_LENGTH and not value.startswith("/"):
+            is_secret(name, value)
+    in_command_line(sys.argv)
+    with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
+        path = os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")
+        for _, _, password in netrc.netrc(path).hosts.values():
+            if len(password or "") >= _MIN_KEY_LENGTH:
+                remember(password)
+
+
 def is_secret(name: str, value: object) -> bool:
-    """Return whether a setting is plainly a secret; if so, its value is scrubbed from now on."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name.strip()).lower()
-    if not _SECRET_NAME.search(name) or value in (None, "", "None") or isinstance(value, bool):
+    """Return whether a setting is plainly a secret; if so, its texts are scrubbed from now on.
+
+    The value may be a list or a dict, as `plain_config` makes them.
+    """
+    name = _as_snake_case(name)
+    if not _SECRET_NAME.search(name):
         return False
-    if name.endswith("token") and (
-        _VOCABULARY_TOKEN.search(name) or not isinstance(value, str) or value[0] in "<["
-    ):
+    parts = [part for part in _leaves(value) if part not in (None, "", "None", True, False)]
+    if name.endswith("token"):
+        parts = [part for part in parts if isinstance(part, str) and part[0] not in "<["]
+    if not parts or _VOCABULARY_TOKEN.search(name):
         return False
-    remember(str(value))
+    for part in parts:
+        if part is value or len(str(part)) >= _MIN_KEY_LENGTH:  # not a user's name, or a region
+            remember(str(part))
     return True
 
 
-def in_command_line(argv: Sequence[str]) -> bool:
-    """Return whether a command line has a secret: `--flag value`, `name=value`, a known one."""
-    flagged = [
+def learn_from_flags(argv: Sequence[str]) -> bool:
+    """Remember each secret that follows its flag in a command line. Return whether there is one."""
+    found = [
         is_secret(flag, value)
         for flag, value in itertools.pairwise(argv)
         if flag.startswith("-") and not value.startswith("--")
     ]
+    return any(found)
+
+
+def in_command_line(argv: Sequence[str]) -> bool:
+    """Return whether a command line has a secret: `--flag value`, `name=value`, a known one."""
+    is_flagged = learn_from_flags(argv)
     for argument in argv:
         learn_from(argument)
-    return any(flagged) or any(scrub(argument) != argument for argument in argv)
+    return is_flagged or any(scrub(argument) != argument for argument in argv)
 
 
 def learn_from(text: str) -> None:
     """Remember the secrets in a dump of settings, such as JSON or a Namespace's repr."""
-    for name, value in _NAMED_VALUE.findall(text):
-        is_secret(name, value)
+    position = 0
+    while name := _NAME_BEFORE_A_VALUE.search(text, position):
+        position = name.end()
+        is_named_so = _SECRET_NAME.search(_as_snake_case(name[1]))
+        if is_named_so and (value := _VALUE.match(text, position)):
+            is_secret(name[1], value[0])
+            position = value.end()
 
 
 def logged_text(tag: str, text: str) -> str:
@@ -67,7 +125,61 @@ def logged_text(tag: str, text: str) -> str:
 
 
 def scrub(text: str) -> str:
-    """Return the text with every known secret replaced."""
-    for secret in tuple(_known):
-        text = text.replace(secret, REDACTED)
+    """Return the text with every known secret replaced, and every one that has a known shape."""
+    if len(text) < _MIN_SCRUBBED_LENGTH:
+        return text
+    if len(_known) <= _FEW_SECRETS:
+        for secret in sorted(_known.copy(), key=len, reverse=True):
+            text = text.replace(secret, REDACTED)
+    else:
+        text = _without_known_secrets(text)
+    if " " in text or "=" in text or "@" in text:
+        for shape in _SHAPES:
+            text = shape.sub(rf"\1{REDACTED}", text)
     return text
+
+
+def scrub_name(name: _Name) -> _Name | str:
+    """As `scrub`, for a tag or a key. It is changed for a real key, but not for a short word."""
+    if not isinstance(name, str) or len(name) < _MIN_KEY_LENGTH:
+        return name
+    clean = scrub(name)
+    if len(name) - len(clean) < _MIN_KEY_LENGTH - len(REDACTED):
+        return name
+    return clean
+
+
+def scrubbed(value: Any) -> Any:
+    """Return nested dicts, lists and tuples with each text scrubbed. Other objects are kept."""
+    if isinstance(value, str):
+        return scrub(value)
+    if type(value) is dict:
+        return {scrub_name(name): scrubbed(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(scrubbed, value))
+    return value
+
+
+def _without_known_secrets(text: str) -> str:
+    parts = []
+    copied_up_to = 0
+    for start in range(len(text)):
+        lengths = _lengths_by_start.get(text[start : start + _MIN_SCRUBBED_LENGTH])
+        if lengths and start >= copied_up_to:
+            fitting = [length for length in lengths if text[start : start + length] in _known]
+            if fitting:
+                parts += [text[copied_up_to:start], REDACTED]
+                copied_up_to = start + max(fitting)
+    return "".join([*parts, text[copied_up_to:]])
+
+
+def _as_snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name.strip()[-64:]).lower()
+
+
+def _leaves(value: object) -> list[object]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value]

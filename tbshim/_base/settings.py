@@ -1,12 +1,13 @@
 """Fills in what a `WandBConfig` leaves unset: from `install()`, and from the environment."""
 
 import dataclasses
+import difflib
 import os
 import re
 from pathlib import PurePath
 from typing import Any
 
-from tbshim._base import redact, variables
+from tbshim._base import variables
 from tbshim._base.config import (
     BRANCH_SETTINGS,
     MODES,
@@ -15,6 +16,7 @@ from tbshim._base.config import (
     choose,
     chosen_settings,
 )
+from tbshim._base.reporter import Reporter
 
 _OLD_MODE_NAMES = {"dryrun": "offline", "run": "online"}
 _RUN_VARIABLES = {
@@ -31,6 +33,7 @@ _RUN_VARIABLES = {
 _GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
 
 _installed_defaults: dict[str, Any] = {}
+_process_reporter = Reporter()
 
 
 def set_defaults(defaults: WandBConfig) -> None:
@@ -72,8 +75,7 @@ def run_settings(config: WandBConfig) -> dict[str, Any]:
     if settings["tags"] and isinstance(settings["tags"], str):
         settings["tags"] = settings["tags"].split(",")
     for name in ("name", "notes"):
-        if settings[name]:
-            settings[name] = redact.scrub(str(settings[name]))
+        settings[name] = settings[name] and str(settings[name])
     for name in BRANCH_SETTINGS:
         settings[name] = os.environ.get(f"WANDB_{name.upper()}", "").strip()
     if settings["resume_from"] and not settings["run_id"]:
@@ -81,9 +83,26 @@ def run_settings(config: WandBConfig) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value}
 
 
+def report_unknown_variables() -> None:
+    """Say once in a process which TBSHIM_* variables mean nothing, and what was probably meant."""
+    known = [f"TBSHIM_{name.upper()}" for name in (*variables.READERS, "debug")]
+    for name in list(os.environ):
+        if name.upper().startswith("TBSHIM_") and name not in known:
+            names = [*known, *_RUN_VARIABLES.values(), "WANDB_MODE"]
+            endings = {other.partition("_")[2]: other for other in names}
+            ending = name.upper().partition("_")[2]
+            (nearest,) = difflib.get_close_matches(ending, endings, n=1, cutoff=0)
+            line = f"{name} is not a variable of tbshim's; did you mean {endings[nearest]}?"
+            _process_reporter.once(name, line)
+
+
 def short_name(folder: PurePath) -> str:
     """Return a folder's path, less the last parts that say nothing, such as `tensorboard`."""
     parts = [part for part in folder.parts if part != "/"]
+    if parts[-2:-1] == [".summary"] and parts[-1].isdecimal():  # Sample Factory's, for each policy
+        *parts, _, policy = parts
+        if parts and policy != "0":
+            parts[-1] += f"-{policy}"
     while parts and _GENERIC_NAME.fullmatch(parts[-1]):
         parts.pop()
     return "/".join(parts)

@@ -31,6 +31,8 @@ def was_preempted(start: Mapping[str, Any]) -> bool:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return False
-    job = dict(re.findall(r"\b(JobState|Restarts)=(\w+)", answer.stdout))
+    job = dict(re.findall(r"\b(JobState|Restarts|PreemptTime)=(\w+)", answer.stdout))
     has_restarted = int(job.get("Restarts", 0)) >= start["attempt"]
-    return has_restarted or job.get("JobState") in _PREEMPTED_STATES
+    # During its grace time a job still runs, and with PreemptMode=CANCEL it is then cancelled.
+    has_preempt_time = job.get("PreemptTime", "None")[0].isdecimal()
+    return has_restarted or has_preempt_time or job.get("JobState") in _PREEMPTED_STATES

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
+from tbshim._base import redact
 from tbshim._base.config import WandBConfig, chosen_settings
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
@@ -56,6 +57,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     selection = Selection.from_options(options)
     reporter = Reporter(names_flags=True)
     given = {name: value for name in _REMEMBERED_SETTINGS if (value := getattr(config, name))}
+    given = redact.scrubbed(given)
     if options.dry_run or config.mode == "disabled":
         if not options.dry_run:
             output.complain("W&B is disabled, so this only lists; pass --mode online to send")

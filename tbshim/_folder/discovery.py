@@ -74,7 +74,7 @@ def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -
 
 def _known_streams(folder: Path) -> set[str]:
     names = set(formats.streams_in(folder))
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         for run in json.loads((folder / formats.REGISTRY).read_bytes())["runs"]:
             names.update(os.path.basename(name) for name in run["owners"] if ".." not in name)
     return names

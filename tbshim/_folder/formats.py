@@ -73,7 +73,7 @@ def writer_of_stream(stream: str) -> str:
 def check_format(folder: Path) -> None:
     """Raise NewerFormat if a later release has written here. Unreadable files are passed over."""
     for path in (folder / REGISTRY, *folder.glob(JOURNALS)):
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
             version = _version_of(path)
             if version > FORMAT:
                 raise NewerFormat(

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tbshim._base import redact
 from tbshim._base.pace import paced
 from tbshim._base.records import JournalRecord
 from tbshim._folder.formats import FORMAT
@@ -107,13 +106,11 @@ def _storable(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Return a redacted copy. Raises TypeError for anything that JSON cannot hold."""
+    """Return a copy. Raises TypeError for anything that JSON cannot hold."""
     if isinstance(value, dict):
         return {str(name): _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, str):
-        return redact.scrub(value)
-    if isinstance(value, int | float | None):
+    if isinstance(value, str | int | float | None):
         return value
     raise TypeError

@@ -6,7 +6,7 @@ from typing import Any
 from tbshim._base.records import JournalRecord
 
 # Records of these topics take no position in their stream. Each is a field of RunSpec.
-SPEC_TOPICS = ("settings", "config", "arguments", "hparams", "define", "end")
+SPEC_TOPICS = ("settings", "config", "arguments", "hparams", "trials", "define", "end")
 
 
 @dataclass
@@ -17,6 +17,7 @@ class RunSpec:
     config: dict[str, Any] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)  # config that was logged as text
     hparams: dict[str, Any] = field(default_factory=dict)
+    trials: dict[str, Any] = field(default_factory=dict)  # by name: the hparams and the metrics
     define: dict[str, Any] = field(default_factory=dict)  # the program's `define_metric` calls
     end: dict[str, Any] = field(default_factory=dict)  # `exit_code` and `time`, once it has ended
     version: int = 0  # grows with every change

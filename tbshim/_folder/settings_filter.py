@@ -1,5 +1,7 @@
 """Tells the events that hold a program's settings from those that hold its measurements."""
 
+import contextlib
+import json
 import re
 from typing import Any
 
@@ -10,6 +12,8 @@ from tbshim._base.reporter import Reporter
 from tbshim._folder.convert import EventConverter
 
 _TWO_COLUMN_RULE = re.compile(r" *:?-+:? *\| *:?-+:? *")
+# The first two are Hugging Face Trainer's. Under any other tag, JSON is one argument's value.
+_TAGS_OF_DUMPS = ("args", "model_config", "config", "hparams", "hyperparameters")
 
 
 class SettingsFilter:
@@ -25,7 +29,7 @@ class SettingsFilter:
         self._argument_tags: set[str] | None = None  # None while texts are not arguments
         self._arguments: dict[str, Any] = {}
         self._records: list[JournalRecord] = []
-        self._hparams_subfolders: set[str] = set()
+        self._trials: dict[str, dict[str, Any]] = {}  # the values of `add_hparams`, by sub-folder
 
     def begin_arguments(self) -> None:
         """Take texts for arguments, until the next scalar."""
@@ -36,8 +40,8 @@ class SettingsFilter:
 
     def points_for_rows(self, event: Any, subfolder: str) -> list[Point]:
         """Return the event's points that belong in rows, redacted."""
-        if subfolder in self._hparams_subfolders:
-            self._keep_metrics(event)
+        if subfolder in self._trials:
+            self._keep_metrics(event, subfolder)
         elif event.file_version and not subfolder:
             self.begin_arguments()
         points = []
@@ -47,7 +51,7 @@ class SettingsFilter:
             elif isinstance(point.value, str):
                 if not self._keep_if_argument(point.tag, point.value):
                     points.append(Point(point.tag, redact.logged_text(point.tag, point.value)))
-            elif subfolder not in self._hparams_subfolders:
+            elif subfolder not in self._trials:
                 if type(point.value) is not Media:
                     self.end_arguments()
                 points.append(point)
@@ -65,23 +69,40 @@ class SettingsFilter:
         return records
 
     def _keep_hparams(self, hparams: dict[str, Any], subfolder: str) -> None:
-        self._records.append(JournalRecord("hparams", plain_config(hparams, self._reporter)))
+        hparams = plain_config(hparams, self._reporter)
+        self._records.append(JournalRecord("hparams", hparams))
         if subfolder:
-            self._hparams_subfolders.add(subfolder)
+            self._add_to_trial(subfolder, hparams)
 
-    def _keep_metrics(self, event: Any) -> None:
+    def _add_to_trial(self, subfolder: str, values: dict[str, Any]) -> None:
+        self._trials[subfolder] = self._trials.get(subfolder, {}) | values
+        self._records.append(JournalRecord("trials", {subfolder: self._trials[subfolder]}))
+
+    def _keep_metrics(self, event: Any, subfolder: str) -> None:
         points = self._converter.points(event)
         if metrics := {tag: value for tag, value in points if isinstance(value, float)}:
             self._records.append(JournalRecord("summary", {"values": metrics}))
+            self._add_to_trial(subfolder, metrics)
 
     def _keep_if_argument(self, tag: str, text: str) -> bool:
         """A tag that comes a second time is a series, not an argument."""
         if self._argument_tags is None or tag in self._argument_tags:
             return False
         self._argument_tags.add(tag)
+        if tag in _TAGS_OF_DUMPS and (dumped := _json_object(text)):
+            self._arguments = dumped | self._arguments
+            return True
         for name, value in (_table_of_settings(text) or {tag: text}).items():
             self._arguments[name] = parse_argument(value)
         return True
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    """Return nothing for any other text."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    return {}
 
 
 def _table_of_settings(text: str) -> dict[str, str]:

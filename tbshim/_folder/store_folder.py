@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,7 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _DOWNLOADS_AT_ONCE = 16
 # The store's own client has retried already, so there is no hurry.
 _RETRY_SECONDS = 2
+_LOGIN_ERROR = re.compile("Credential|Token|Profile|Refresh")
 
 
 class StoreFolder(LogFolder):
@@ -133,10 +135,18 @@ class StoreFolder(LogFolder):
             if extra := _EXTRAS.get(scheme):
                 needed = f"tbshim's {extra} extra: pip install '.[{extra}]'"
             raise NoAccess(f"{scheme}:// needs {needed}") from error
-        except (PermissionError, FileNotFoundError, ValueError) as error:
-            raise NoAccess(f"{url}: {error!r}") from error
         except Exception as error:
+            if _is_about_access(error):
+                raise NoAccess(f"{url}: {error!r}") from error
             raise StoreError(f"{url}: {error!r}") from error
+
+
+def _is_about_access(error: Exception) -> bool:
+    """Each store's library has errors of its own, and gcsfs gives a 403 as a plain OSError."""
+    if isinstance(error, PermissionError | FileNotFoundError | ValueError):
+        return True
+    is_of_login = _LOGIN_ERROR.search(type(error).__name__) is not None
+    return is_of_login or getattr(error, "code", 0) in (401, 403) or "Forbidden" in str(error)
 
 
 class _Upload(NamedTuple):

@@ -10,9 +10,9 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary as summaries
 
-from tbshim._base import redact
 from tbshim._base.config import WandBConfig, choose
 from tbshim._base.counts import Health
+from tbshim._base.exit_status import exit_code_of
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.plain import plain_config
 from tbshim._base.records import SCALAR_KINDS, CallKind, JournalRecord
@@ -86,8 +86,8 @@ class BaseWriter:
         """Send a W&B alert. `level` is info, warn or error."""
         if self._tbshim_active_session():
             chosen = choose("level", level, ("info", "warn", "warning", "error")) or "warn"
-            title = redact.scrub(checked(str(title)))
-            text = redact.scrub(checked(str(text)))
+            title = checked(str(title))
+            text = checked(str(text))
             level = chosen.removesuffix("ing").upper()
             self._tbshim_record("alert", {"title": title, "text": text, "level": level})
 
@@ -155,7 +155,7 @@ class BaseWriter:
         if exc_val is None:
             self.close()
         else:
-            self.finish(process.exit_code_of(exc_val))
+            self.finish(exit_code_of(exc_val))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled copy does nothing, and carries no settings: they may hold secrets."""

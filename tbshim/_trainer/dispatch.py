@@ -9,9 +9,10 @@ from typing import Any
 from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Worker
+from tbshim._trainer.device import DeviceTensor
 from tbshim._trainer.recorder import Recorder
 from tbshim._trainer.snapshots import UnencodedMedia
-from tbshim._trainer.tensors import DeviceTensor, as_step, read_all
+from tbshim._trainer.tensors import as_step
 
 # One flat list with five slots a call: its CallInfo, tag, value, step and wall time. A tuple for
 # each call would set off garbage collection, which is slow over a heap the size of torch's.
@@ -144,15 +145,14 @@ def _is_pending(slot: Any) -> bool:
 
 def _finish_calls(slots: list[Any]) -> list[Any]:
     """Return the calls with their tensors read and their media encoded, less those that fail."""
-    numbers = read_all([slot for slot in slots if type(slot) is DeviceTensor])
     finished: list[Any] = []
     for start in range(0, len(slots), SLOTS):
         info, tag, value, step, walltime = slots[start : start + SLOTS]
         try:
             if type(step) is DeviceTensor:
-                step = as_step(numbers[step])
+                step = as_step(step.number())
             if type(value) is DeviceTensor:
-                value = numbers[value]
+                value = value.number()
             elif type(value) is UnencodedMedia:
                 value = value.to_event(walltime)
             finished += (info, tag, value, step, walltime)

@@ -13,6 +13,20 @@ from tbshim._trainer.tensors import as_step, walltime_or_now
 _SETTINGS_PLUGINS = ("text", "hparams", "custom_scalars")
 
 
+class _EventWriter:
+    """What programs find as `file_writer.event_writer`, and mostly use to flush."""
+
+    def __init__(self, file_writer: "QueueingFileWriter") -> None:
+        self._file_writer = file_writer
+        self.get_logdir = file_writer.get_logdir
+        self.flush = file_writer.flush
+        self.close = file_writer.close
+        self.reopen = file_writer.reopen
+
+    def add_event(self, event: Any) -> None:
+        self._file_writer.add_event(event, event.step, event.wall_time)
+
+
 class QueueingFileWriter(FileWriter):
     """A FileWriter that queues its events for a writer's session.
 
@@ -27,6 +41,10 @@ class QueueingFileWriter(FileWriter):
         self._log_dir = writer.log_dir
         self._to_wandb = to_wandb
         self._subfolder = subfolder
+
+    @property
+    def event_writer(self) -> "_EventWriter":
+        return _EventWriter(self)
 
     def get_logdir(self) -> str:
         return str(self._log_dir)

@@ -14,8 +14,9 @@ _TRAILING_BITS = np.uint64(48)
 
 
 def default_histogram(values: NDArray[Any], bins: Sequence[float]) -> Any:
-    """Return the HistogramProto, or None unless the values are floats within the bins."""
-    if values.dtype not in (np.float16, np.float32, np.float64) or not values.size:
+    """Return the HistogramProto, or None unless the values are plain floats within the bins."""
+    is_plain = type(values) is np.ndarray and values.dtype in (np.float16, np.float32, np.float64)
+    if not (is_plain and values.size):
         return None
     edges, lowest_bins = _tables(tuple(bins))
     wide = np.ascontiguousarray(values, float).reshape(-1)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,7 +11,7 @@ from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import Reporter, describe
 from tbshim._base.worker import Flag, exiting
 from tbshim._folder.locations import open_folder
-from tbshim._trainer import standby_run
+from tbshim._trainer import children, standby_run
 from tbshim._trainer.standby import environment_for_standby, standby
 from tbshim._upload.client import UploadStopped
 from tbshim._upload.standby_messages import WriterInfo
@@ -31,7 +32,9 @@ class Hosting:
     one line says so, and the writer goes on as with `mode="disabled"`.
     """
 
-    def __init__(self, config: WandBConfig, writer_id: str, reporter: Reporter) -> None:
+    def __init__(
+        self, config: WandBConfig, folder: Path, writer_id: str, reporter: Reporter
+    ) -> None:
         self.uses_wandb = config.mode != "disabled"
         self.is_in_standby = self.uses_wandb and config.uploader == "process"
         self.client_options: dict[str, Any] = {"mode": "disabled"}
@@ -42,6 +45,9 @@ class Hosting:
         self._ownership: ModuleType | None = None  # once it has been imported
         if self.uses_wandb and not self.is_in_standby:
             self.uses_wandb = self._load_wandb()
+        if self.uses_wandb and self._ownership and self._is_synced_by_wandb(folder):
+            self.uses_wandb = False
+            self._ownership = None
         if self.uses_wandb and self._ownership:
             from tbshim._wandb.options import options_for
 
@@ -57,6 +63,8 @@ class Hosting:
 
     def run_for(self, writer: "Writer") -> "LiveRun | None":
         """Return the run that a writer is to feed from now on, or None if there is none."""
+        if self.uses_wandb:
+            children.hide_helpers_from_wait()
         if self.is_in_standby:
             info = self._info(writer, {})
             self._tell_standby(info)
@@ -102,6 +110,17 @@ class Hosting:
             self._say_wandb_is_unusable(error)
             return False
         self._ownership = ownership
+        return True
+
+    def _is_synced_by_wandb(self, folder: Path) -> bool:
+        from tbshim._wandb import tensorboard_sync
+
+        if not tensorboard_sync.is_reading(folder):
+            return False
+        self._reporter.say(
+            f"wandb.init(sync_tensorboard=True) is already uploading {folder}, so this writer only"
+            " writes event files. Remove that argument to let tbshim upload"
+        )
         return True
 
     def _say_wandb_is_unusable(self, error: Exception) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.utils.tensorboard.writer
 
+from tbshim._base import exit_status
 from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import Reporter
 from tbshim._base.settings import set_defaults
@@ -48,16 +49,12 @@ def _replace(package: Any, ours: type) -> None:
 
 
 def _say_if_no_writer(pid: int) -> None:
-    rank, world_size = process_rank(WandBConfig())
-    if not process.has_built_a_writer.is_set and rank == 0 and pid == os.getpid():
-        who = "it"
-        unless = ""
-        if world_size > 1:
-            who = "rank 0"
-            unless = "unless another rank did, "
+    """Of several ranks, none can know: Megatron builds its writer on the last alone."""
+    is_alone = process_rank(WandBConfig()).world_size == 1
+    if is_alone and pid == os.getpid() and not process.has_built_a_writer.is_set:
         Reporter().say(
-            f"the program has ended, and {who} built no SummaryWriter of torch's or"
-            f" tensorboardX's; {unless}W&B has nothing. For other writers, use tbshim sync"
+            "the program has ended, and it built no SummaryWriter of torch's or tensorboardX's,"
+            " so W&B has nothing. For other writers, use tbshim sync"
         )
 
 
@@ -69,6 +66,14 @@ def run_program(target: str, arguments: list[str], is_module: bool) -> None:
         sys.path[0] = os.path.dirname(os.path.realpath(target))
         if is_module:
             sys.path[0] = os.getcwd()
+    try:
+        _run_as_main(target, is_module)
+    except SystemExit as ending:
+        exit_status.note_fatal(ending)
+        raise
+
+
+def _run_as_main(target: str, is_module: bool) -> None:
     if is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     elif target.endswith(".py"):

@@ -15,11 +15,13 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.plain import plain_config
 from tbshim._base.records import CallKind
+from tbshim._trainer import backlog
 from tbshim._trainer.base_writer import BaseWriter, checked
 from tbshim._trainer.dispatch import CallInfo, dispatcher
 from tbshim._trainer.histograms import default_histogram
 from tbshim._trainer.snapshots import MediaCall, UnencodedMedia, size_of
 from tbshim._trainer.tensors import as_step, widened
+from tbshim._trainer.writer_queue import WriterQueue
 from tbshim._upload.limits import PastLimit, check_table
 
 _MEDIA = (
@@ -87,10 +89,10 @@ class MediaWriter(BaseWriter):
             # The library writes the same empty summary, and prints a line at every call.
             self._tbshim_reporter.once("moviepy", "videos are left out: pip install 'moviepy<2'")
             summary = Summary(value=[Summary.Value(tag=tag)])
-        elif session and size and may_defer and session.queue.has_room_for_copy(size):
+        elif session and size and may_defer and _can_wait(name, size, session.queue):
             info = CallInfo(session.recorder, CallKind.EVENT, "", self._tbshim_to_wandb, size)
             step = as_step(call.step)
-            media = UnencodedMedia(name, encode, call.arguments)
+            media = UnencodedMedia(name, size, encode, call.arguments)
             session.submit(info, tag, media, step, call.walltime)
             dispatcher.wake()  # so that the next call can use the same memory
             return
@@ -156,19 +158,20 @@ class MediaWriter(BaseWriter):
             return
         hparams = {key: _item(value) for key, value in hparam_dict.items()}
         metrics = {key: _item(value) for key, value in metric_dict.items()}
+        folder = name or str(time.time())
         try:
             summaries = summarise(hparams, metrics)
-            folder = name or str(time.time())
             new_file = CallInfo(session.recorder, CallKind.NEW_FILE, folder, to_wandb=False)
             session.submit(new_file, "", None, 0, 0.0)
             for summary, step in summaries:
                 self._tbshim_file_writer_class(self, False, folder).add_summary(summary, step)
         finally:  # W&B takes values that event files refuse, and takes them exactly
             reporter = self._tbshim_reporter
-            self._tbshim_record("hparams", plain_config(hparams, reporter), is_setting=True)
-            self._tbshim_record(
-                "summary", {"values": plain_config(metrics, reporter)}, is_setting=True
-            )
+            hparams = plain_config(hparams, reporter)
+            metrics = plain_config(metrics, reporter)
+            self._tbshim_record("hparams", hparams, is_setting=True)
+            self._tbshim_record("summary", {"values": metrics, "of_trial": True}, is_setting=True)
+            self._tbshim_record("trials", {str(folder): hparams | metrics}, is_setting=True)
 
     def _tbshim_call(self, name: str, args: Any, kwargs: Any) -> None:
         if name in _MEDIA:
@@ -186,6 +189,10 @@ def _guarded(name: str, inherited: Callable[..., None]) -> Callable[..., None]:
             self._tbshim_call(name, args, kwargs)
 
     return try_catch_guard(method)
+
+
+def _can_wait(method: str, size: int, queue: WriterQueue) -> bool:
+    return queue.has_room_for_copy(size) and backlog.has_time_for(method, size)
 
 
 def _label_rows(metadata: Any, has_header: bool) -> list[list[str]] | None:

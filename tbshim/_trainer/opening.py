@@ -2,13 +2,12 @@
 
 import os
 import secrets
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed
 
-from tbshim._base import redact, slurm
+from tbshim._base import slurm
 from tbshim._base.config import WandBConfig
 from tbshim._base.plain import plain_config
 from tbshim._base.reporter import Reporter
@@ -28,8 +27,6 @@ class Rank(NamedTuple):
 
 def opening_for(config: WandBConfig, folder: Path, reporter: Reporter) -> Opening:
     """Return a writer's settings and config, redacted. Raises ValueError for a wrong config."""
-    redact.remember(os.environ.get("WANDB_API_KEY"))
-    redact.in_command_line(sys.argv)
     run_config = plain_config(config.config, reporter)
     settings = run_settings(config)
     settings["default_name"] = default_run_name(folder)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tbshim._base import redact
+from tbshim._base.config import LABELS
 from tbshim._base.counts import DropReason, PointCounts
 from tbshim._base.records import SCALAR_KINDS, Batch, CallKind, Calls, JournalRecord, series_name
 from tbshim._base.reporter import Reporter
@@ -16,6 +18,7 @@ from tbshim._upload.tag_mapping import STEP_AXIS, TagMapping
 
 _FLOAT32_EXACT = 2**24  # every integer up to this is a float32
 _FLOAT32_MAX = 3.4e38
+_FREE_SETTINGS = (*LABELS, "default_name", "first_tag")
 _FIRST_STREAM_ONLY = ("resume", "resume_from", "fork_from")
 
 
@@ -186,7 +189,7 @@ class Recorder:
         if record.data.get("by_program"):
             for name in record.data["values"]:
                 self._own_summary.pop(name, None)
-        else:
+        elif not record.data.get("of_trial"):  # a later point of a trial's metric is to win
             self._own_summary.update(record.data["values"])
         self._add_record(record)
 
@@ -233,9 +236,12 @@ class Recorder:
             "values": values,
             "walltime": walltime,
         }
-        self._add_record(JournalRecord("log", data), points=len(values))
+        points = sum(self._mapping.key_of(name) is not None for name in values)
+        self._add_record(JournalRecord("log", data), points)
 
     def _add_record(self, record: JournalRecord, points: int = 0, media_bytes: int = 0) -> None:
+        """Every record passes here, on its way to the journal and to W&B."""
+        record = _without_secrets(record)
         if record.topic in SPEC_TOPICS:
             batch = self._new_batch(positions=0)
             self.open_stream().spec.apply(record)
@@ -282,6 +288,14 @@ class Recorder:
             self._commit_programs_row(time.time())  # as in wandb, a new step commits
             self._latest_step = step
             self._stepless_tags = set()
+
+
+def _without_secrets(record: JournalRecord) -> JournalRecord:
+    if record.topic != "settings":
+        return JournalRecord(record.topic, redact.scrubbed(record.data))
+    # The others say which run this is, and a password may happen to be the project's name.
+    free_texts = {name: record.data[name] for name in record.data.keys() & _FREE_SETTINGS}
+    return JournalRecord(record.topic, record.data | redact.scrubbed(free_texts))
 
 
 def _inexact_in_float32(batch: Batch) -> list[_Replacement]:

@@ -44,6 +44,7 @@ class RunBinding:
         self.has_program_finished_its_run = False
         self.last_run_id: str | None = None
         self.is_bound = False
+        self.has_been_bound = False
         self.wants_run = False  # a call for W&B has come since the writer was last unbound
         self.run: LiveRun | None = None  # the latest, which may have ended
         self.endings: list[Flag] = []  # of the runs that this writer was the last to leave
@@ -72,6 +73,7 @@ class RunBinding:
         if self.is_bound:
             return
         self.is_bound = True
+        self.has_been_bound = True
         dispatcher.add_user(self)
         settings: dict[str, Any] = {"has_run": True}
         self.last_run_id = None

@@ -8,9 +8,11 @@ import time
 import weakref
 from typing import Any
 
+from tbshim._base import redact
 from tbshim._base.config import WandBConfig
 from tbshim._base.records import CallKind, JournalRecord
 from tbshim._base.reporter import Reporter
+from tbshim._base.settings import report_unknown_variables
 from tbshim._base.worker import Flag
 from tbshim._folder.appender import Appender
 from tbshim._folder.locations import open_folder
@@ -55,10 +57,12 @@ class Session:
         reporter: Reporter,
         handle: object,
     ) -> None:
+        redact.learn_from_process()
+        report_unknown_variables()
         writer_id = secrets.token_hex(4)
         self.folder = open_folder(log_dir)
         self.reporter = reporter
-        self._hosting = Hosting(config, writer_id, reporter)
+        self._hosting = Hosting(config, self.folder.path, writer_id, reporter)
         if not self._hosting.uses_wandb:
             config = dataclasses.replace(config, mode="disabled")
         opening = opening_for(config, self.folder.path, reporter)
@@ -127,6 +131,7 @@ class Session:
 
     def close(self) -> None:
         """A writer that has reopened is taken to call this as a flush, so its run stays open."""
+        process.note_closed(self)
         if self._times_opened < 2:
             self.finish(0)
         elif self._state is State.OPEN:
@@ -168,6 +173,12 @@ class Session:
             self.queue.put_task(lambda: self._tracker.flush(fed_tracker))
             flushed = self._files.begin_flush()
             self._shutdown.begin([flushed, uploaded, fed_tracker, *binding.endings])
+
+    def reopen_to_fail(self) -> None:
+        """The exception in whose handler the writer was closed has turned out to be fatal."""
+        if self._state is State.CLOSED and self._binding.has_been_bound:
+            with process.lock:
+                self._binding.bind()
 
     def is_closing(self) -> bool:
         """Return whether `wait_closed` would have to wait."""

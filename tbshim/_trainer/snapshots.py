@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,9 @@ import torch
 from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event
 
-from tbshim._trainer.tensors import DeviceTensor, walltime_or_now
+from tbshim._trainer import backlog
+from tbshim._trainer.device import DeviceTensor
+from tbshim._trainer.tensors import walltime_or_now
 
 # A module that our thread was importing at a fork would stay locked in the child.
 _IMPORTS = {
@@ -50,13 +53,20 @@ class MediaCall:
 class UnencodedMedia:
     """A media call whose arguments have been copied, so that the program cannot change them."""
 
-    def __init__(self, method: str, encode: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, method: str, size: int, encode: Callable[..., Any], arguments: dict[str, Any]
+    ) -> None:
         _import_for(method)
         self.method = method
         self._encode = encode
         self._on_device: list[DeviceTensor] = []
         self._buffers: list[NDArray[Any]] = []
         self._arguments = _mapped(arguments, self._copy)
+        self._size = size
+        backlog.add(self, method, size)
+
+    def __del__(self) -> None:
+        backlog.remove(self)  # it may have been dropped, or have failed
 
     def is_pending(self) -> bool:
         return any(tensor.is_pending() for tensor in self._on_device)
@@ -64,7 +74,10 @@ class UnencodedMedia:
     def to_event(self, walltime: float) -> Any:
         """Encode the call. It raises what the library raises."""
         arguments = _mapped(self._arguments, _on_host)
+        start = time.monotonic()
         event = Event(summary=self._encode(**arguments), wall_time=walltime)
+        backlog.note_encoded(self.method, self._size, time.monotonic() - start)
+        backlog.remove(self)
         _spare.extend(self._buffers)
         while sum(buffer.nbytes for buffer in _spare.copy()) > _MAX_SPARE_BYTES:
             del _spare[:1]
@@ -72,7 +85,8 @@ class UnencodedMedia:
 
     def _copy_array(self, array: NDArray[Any]) -> NDArray[Any]:
         """Into memory that has been used before: touching new pages costs more than the copy."""
-        if array.nbytes < _MIN_SPARE_BYTES or not array.flags.c_contiguous or array.dtype.hasobject:
+        is_plain = type(array) is np.ndarray and not array.dtype.hasobject  # not masked, say
+        if array.nbytes < _MIN_SPARE_BYTES or not (is_plain and array.flags.c_contiguous):
             return array.copy(order="K")
         buffer = None
         with contextlib.suppress(IndexError):

@@ -95,7 +95,7 @@ class _BareCursor:
             if record.topic == "summary":
                 if not was_sent:
                     yield Batch(batch.stream, batch.end, batch.end, batch.time, record)
-            elif was_sent:
+            elif was_sent and record.topic != "trials":
                 self._files.config_sent_before.update(record.data)
                 self._files.spec.version += 1
             else:
@@ -134,12 +134,15 @@ class _BareCursor:
     def _events_up_to_first_scalar(self, file: str, size: int) -> Iterator[StoredEvent]:
         """These are read even if they were sent: they hold the config, which no ledger records."""
         converter = EventConverter(lambda problem: None)
+        is_trial = False  # then its metrics are needed too, for the table of trials
         for stored in read_events(self._files.paths[file], 0, size, lambda problem: None):
             if stored.event is None:
                 return
             self._offsets[file] = stored.end
             yield stored
-            if any(type(point.value) is float for point in converter.points(stored.event)):
+            kinds = {type(point.value) for point in converter.points(stored.event)}
+            is_trial |= dict in kinds and "/" in file
+            if float in kinds and not is_trial:
                 return
 
 

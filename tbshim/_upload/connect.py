@@ -1,6 +1,7 @@
 """Starts or resumes the W&B run of a record, and notes in the record what was started."""
 
 import dataclasses
+import hashlib
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from tbshim._upload.run_description import Branch
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import Confirmed, new_run_id
 from tbshim._upload.run_streams import RunStreams
+
+_MAX_LABEL_CHARACTERS = {"name": 128, "group": 128, "job_type": 64}  # W&B's limits
 
 
 def connect(
@@ -28,7 +31,7 @@ def connect(
     """
     branch = run_description.new_branch(streams)
     labels = run_description.labels(streams)
-    labels_to_send = _labels_to_send(streams, labels, default_labels)
+    labels_to_send = _within_limits(_labels_to_send(streams, labels, default_labels))
     name_if_new = None
     if "name" not in labels and "run_id" in run_description.latest_settings(streams):
         name_if_new = labels_to_send.pop("name", None)  # another folder may have begun the run
@@ -79,6 +82,17 @@ def _labels_to_send(
         return dict(labels)
     # A sync or a guest leaves alone what someone may have changed in W&B since.
     return {k: v for k, v in labels.items() if record.upload.labels.get(k) != v}
+
+
+def _within_limits(labels: dict[str, Any]) -> dict[str, Any]:
+    """Of a path that is too long, the end says most. A hash keeps it apart from others."""
+    shortened = dict(labels)
+    for name, limit in _MAX_LABEL_CHARACTERS.items():
+        text = labels.get(name) or ""
+        if len(text) > limit:
+            start = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8] + "..."
+            shortened[name] = start + text[len(start) - limit :]
+    return shortened
 
 
 def _is_named_by_user(streams: RunStreams) -> bool:

@@ -68,6 +68,7 @@ class Holder:
         """Take in this process's streams, and those that earlier ones have left."""
         for folder, cache in self._own_streams:
             self.uploader.add_stream(folder.path, cache)
+        known_before = set(self.lease.record.streams.active)
         self._watch.look_now().wait(_LOOK_SECONDS)
         has_other_streams = len(self.lease.record.streams.active) > len(self._own_streams)
         if self._watch.event_files is None and has_other_streams:
@@ -75,7 +76,7 @@ class Holder:
         self._find()
         if self._may_advise:
             live = {stream.name for stream in self.streams.journals().values() if stream.has_writer}
-            self._earlier_streams = set(self.lease.record.streams.active) - live
+            self._earlier_streams = known_before - live
 
     def sync_once(self) -> None:
         is_due = time.monotonic() >= self._next_look_at and self.streams.has_streams_of_others()

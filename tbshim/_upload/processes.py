@@ -84,7 +84,10 @@ def _last_sign_of_life(stream: JournalStream) -> float:
 def _exit_code(streams: list[JournalStream]) -> int | None:
     if any(not (stream.spec.end or stream.has_writer) for stream in streams):
         return None
-    ends = [stream.spec.end for stream in streams if stream.spec.end]
-    if not ends:
-        return 0
-    return int(max(ends, key=lambda end: end["time"])["exit_code"])
+    # As among processes, a failure stands unless another stream has begun since.
+    last = max(streams, key=lambda stream: stream.started)
+    for stream in reversed(streams):
+        end = stream.spec.end
+        if end and end["exit_code"] and (stream is last or end["time"] >= last.started):
+            return int(end["exit_code"])
+    return 0

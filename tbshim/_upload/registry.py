@@ -42,15 +42,16 @@ class Registry:
         try:
             stored = json.loads(self.path.read_bytes())
             runs = [RunRecord.from_stored(run) for run in stored["runs"]]
+            origin = os.fspath(stored.get("folder", ""))
         except FileNotFoundError:
             self._other_fields = {}
             return []
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise UnreadableRegistry(
                 f"cannot read {self.folder}/{self.path.name}: {error}"
             ) from error
         self._other_fields = stored | {"runs": None}
-        if self._is_copy_of(stored.get("folder"), runs):
+        if self._is_copy_of(origin, runs):
             return [run.for_copy_at(self.folder.location()) for run in runs]
         return runs
 
@@ -94,12 +95,12 @@ class Registry:
         with contextlib.suppress(StoreError):  # the next edit tries again
             self.folder.upload([self.path])
 
-    def _is_copy_of(self, origin: str | None, runs: list[RunRecord]) -> bool:
+    def _is_copy_of(self, origin: str, runs: list[RunRecord]) -> bool:
         """Return whether the folder in which the file was written still has it, with these runs.
 
         If a folder is moved under a live writer, that writes a new file, with another token.
         """
-        if origin is None or origin == self.folder.location():
+        if origin in ("", self.folder.location()):
             return False
         original = open_folder(origin)
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):

@@ -193,7 +193,12 @@ class RowBuilder:
 
     def _add_programs_log(self, data: dict[str, Any], unassigned: Span) -> None:
         """Add the values of one `wandb.log` call."""
-        values = data["values"]
+        values = {}
+        for key, value in data["values"].items():
+            if (name := self.mapping.key_of(key)) is None:
+                self.skipped[key] += 1
+            else:
+                values[name] = value
         if not values:
             return
         rows = self._pending.rows

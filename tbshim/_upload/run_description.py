@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tbshim._base.config import BRANCH_SETTINGS, LABELS
+from tbshim._base.records import Media
 from tbshim._upload.bare_files import BareFiles
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.stream import Stream
@@ -113,8 +114,21 @@ def metric_definitions(streams: RunStreams) -> dict[str, Any]:
     """Return the arguments of the program's `define_metric` calls, by name."""
     definitions: dict[str, Any] = {}
     for stream in streams.all():
-        definitions.update(stream.spec.define.copy())
+        renamed = streams.tag_mapping(stream, in_pass=0).key_of
+        for name, arguments in stream.spec.define.copy().items():
+            axis = arguments.get("step_metric")
+            definitions[renamed(name) or name] = arguments | {"step_metric": axis and renamed(axis)}
     return definitions
+
+
+def trials_table(streams: RunStreams) -> Media | None:
+    """Return a table of the calls of `add_hparams`, if there are several."""
+    trials: dict[str, dict[str, Any]] = {}
+    for stream in streams.all():
+        trials |= stream.spec.trials.copy()
+    if len(trials) < 2:
+        return None
+    return Media("trials", (trials,), size=0)
 
 
 def version(streams: RunStreams) -> int:

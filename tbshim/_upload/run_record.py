@@ -3,7 +3,9 @@
 import copy
 import hashlib
 import os
+import re
 import secrets
+import typing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,19 @@ from tbshim._upload.client import RunPath
 
 MAIN_KEY = "main"
 OTHER_PROJECT_KEY = "copy"  # of a run that a sync made there from all of the folder's streams
+
+_STORED_TYPES: list[tuple[Any, str]] = [
+    (str, "id seat"),
+    (str | None, "project entity name url last_error offline_file unconfirmed_files part_of"),
+    (int, "safe_step on_server confirmed_rows was_offline is_shared"),
+    (int | None, "exit_code server_rows confirmed_step"),
+    (int | float | None, "confirmed_at"),
+    (list[str], "owners retired exclude branched copied_from"),
+    (list[dict[str, str]], "added_axes"),
+    (dict[str, str], "axes rename marks"),
+    (dict[str, int | float], "alerted cut_at seen_live"),
+    (dict, "labels given"),
+]
 
 
 @dataclass
@@ -227,6 +242,7 @@ class RunRecord:
         if not defaults["was_offline"]:
             defaults["on_server"] = stored.get("safe_step", 0)
         stored = defaults | stored
+        _check_types(stored)
         return cls(
             id=stored["id"],
             key=stored["seat"],
@@ -283,6 +299,26 @@ def assigned_streams(runs: list[RunRecord]) -> list[str]:
 
 def new_run_id() -> str:
     return secrets.token_hex(6)
+
+
+def _check_types(stored: dict[str, Any]) -> None:
+    """A file that was damaged or edited is refused here, and not wherever a field is first used."""
+    for kind, names in _STORED_TYPES:
+        for name in names.split():
+            if not _has_type(stored[name], kind):
+                raise TypeError(f"a run's {name!r} is {stored[name]!r:.80}")
+    if re.search("[/\0]", stored["id"]):
+        raise TypeError(f"{stored['id']!r:.80} is no run id")
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    if typing.get_origin(kind) is list:
+        (item_kind,) = typing.get_args(kind)
+        return isinstance(value, list) and all(_has_type(item, item_kind) for item in value)
+    if typing.get_origin(kind) is dict:
+        _, item_kind = typing.get_args(kind)
+        return isinstance(value, dict) and all(_has_type(v, item_kind) for v in value.values())
+    return isinstance(value, kind)
 
 
 def _may_be_same(one: str | None, other: str | None) -> bool:

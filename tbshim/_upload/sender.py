@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tbshim._base.pace import paced
+from tbshim._base.records import Media
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._upload import limits, run_description
@@ -66,6 +67,7 @@ class Sender:
         self._connection = connection
         self._description_version: int | None = None
         self._has_sent_rows = False
+        self._trials_sent: Media | None = None
 
     def send_description(self) -> None:
         """Send the config and every x-axis. W&B forgets the axes that a process does not repeat."""
@@ -90,6 +92,13 @@ class Sender:
         """Record the positions that produced no row, so that they need not be read again."""
         if spans := self.reader.take_unassigned():
             self._record([self._entry_without_row(spans)])
+
+    def send_trials(self) -> None:
+        """Put the table of trials in the summary. Each version of it is an artifact in W&B."""
+        table = run_description.trials_table(self._streams)
+        if table and table != self._trials_sent:
+            self._connection.update_summary({"hparams": table}, overwrite=True)
+            self._trials_sent = table
 
     def retry_refused_rows(self) -> None:
         """Give each row that was refused once its second try, since no other row is to come."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from tbshim._base import redact
 from tbshim._base.reporter import Reporter
 from tbshim._base.variables import MEGATRON_AXES
 
@@ -46,7 +47,13 @@ class TagMapping(dict[str, Series | None]):
         return self[tag]
 
     def name_of(self, tag: str) -> str:
-        return self._prefix + self._rename.get(tag, tag)
+        return redact.scrub_name(self._prefix + self._rename.get(tag, tag))
+
+    def key_of(self, key: str) -> str | None:
+        """Return the name for a key of the program's `wandb.log`, or None if it is left out."""
+        if self._exclude and self.excludes(key):
+            return None
+        return self._rename.get(key, key)
 
     def excludes(self, tag: str) -> bool:
         return any(matches(tag, pattern) for pattern in self._exclude)

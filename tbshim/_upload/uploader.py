@@ -349,6 +349,7 @@ class Uploader:
             return
         sender.pending.rows.close_all()
         self._send(sender)
+        sender.send_trials()
         sender.record_positions_without_rows()
         self._client.check()
 

@@ -41,6 +41,7 @@ class Part(enum.Enum):
     MEDIA = "wandb.sdk.data_types.base_types.media:Media"
     RECORD = "wandb.proto.wandb_internal_pb2:Record"
     REQUEST = "wandb.proto.wandb_server_pb2:ServerRequest"
+    TENSORBOARD_CALLBACK = "wandb:Run._tensorboard_callback"
     # Of the session, which `wandb.setup` returns:
     ADD_ACTIVE_RUN = "add_active_run"
     REMOVE_ACTIVE_RUN = "remove_active_run"
@@ -195,6 +196,13 @@ def has_stored_key(host: str) -> bool:
     """Return whether `wandb login` has left a key for a server, in this process or in .netrc."""
     sources = (Part.SESSION_CREDENTIALS, Part.NETRC_CREDENTIALS)
     return any(find(source)(host=host) for source in sources)
+
+
+def keys_in_use() -> list[str | None]:
+    """Return the API keys that the program may have given to `wandb.login` or `wandb.setup`."""
+    settings = _session().settings
+    credentials = find(Part.SESSION_CREDENTIALS)(host=settings.base_url)
+    return [settings.api_key, getattr(credentials, "api_key", None)]
 
 
 def config_values(config: Any, include: Any, exclude: Any) -> dict[str, Any]:

@@ -100,7 +100,7 @@ class WandbConnection:
             if not overwrite:
                 held = self._run.summary.keys()
                 values = {name: value for name, value in values.items() if name not in held}
-            self._run.summary.update(dict(values))
+            self._run.summary.update({name: to_wandb(value) for name, value in values.items()})
 
     def alert(self, title: str, text: str, level: str) -> None:
         self._run.alert(title, text, level)

@@ -34,6 +34,7 @@ def to_wandb(value: Any) -> Any:
         "tensor": _tensor,
         "mesh": _meshes,
         "table": _table,
+        "trials": _trials,
     }
     return builders[value.kind](*value.parts)
 
@@ -145,6 +146,12 @@ def _table(
         columns = [*header, *columns]
         rows = [[*label, *row] for label, row in zip(labels, rows, strict=True)]
     return wandb.Table(columns=list(columns), data=rows)
+
+
+def _trials(trials: dict[str, dict[str, Any]]) -> wandb.Table:
+    names = list(dict.fromkeys(name for values in trials.values() for name in values))
+    rows = [[trial, *map(values.get, names)] for trial, values in trials.items()]
+    return wandb.Table(columns=["trial name", *names], data=rows, allow_mixed_types=True)
 
 
 def _one_or_list(items: list[Any]) -> Any:

@@ -63,6 +63,9 @@ def options_for(config: WandBConfig, reporter: Reporter) -> ClientOptions:
         compat.apply_values(settings, given | of_run)
     except (ValueError, wandb.Error) as error:
         raise ValueError(redact.scrub(f"a W&B setting is wrong: {error}")) from None
+    redact.learn_from_process()  # in a command or a standby, no writer has done so
+    for key in (config.api_key, *compat.keys_in_use()):
+        redact.remember(key)
     if redact.in_command_line(sys.argv):
         settings.x_disable_meta = True  # the metadata holds the command line
     names = settings.model_fields_set - {*of_run, *BRANCH_SETTINGS}
@@ -76,6 +79,7 @@ def options_of(run: wandb.Run) -> ClientOptions:
         options["mode"] = "offline"
     if run.settings.api_key:
         options["api_key"] = run.settings.api_key
+        redact.remember(run.settings.api_key)
     return options
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import wandb
 
 from tbshim._base.records import JournalRecord
-from tbshim._wandb import compat, first_init
+from tbshim._wandb import compat, first_init, tensorboard_sync
 from tbshim._wandb.compat import Part
 from tbshim._wandb.hooks import patched
 from tbshim._wandb.late_init import InitCall
@@ -29,6 +29,7 @@ def run_for(writer: Writer) -> ThreadRun:
     """
     _stop_watching_for_early_row()
     forget(writer)
+    tensorboard_sync.keep_wandb_out(writer)
     run = _open_run_for(writer)
     run.add_writer(writer)
     return run
@@ -36,6 +37,7 @@ def run_for(writer: Writer) -> ThreadRun:
 
 def watch_program(writer: Writer) -> None:
     """Until a new writer's first point, look out for what the program does with wandb."""
+    tensorboard_sync.keep_wandb_out(writer)
     _writers_without_run[writer] = None
     _patch_init_while_needed()
     _watch_for_early_row(writer)
@@ -43,6 +45,7 @@ def watch_program(writer: Writer) -> None:
 
 def forget(writer: Writer) -> None:
     """Undo `watch_program`."""
+    tensorboard_sync.let_wandb_in(writer)
     _stop_watching_for_early_row(writer)
     if writer in _writers_without_run:
         del _writers_without_run[writer]

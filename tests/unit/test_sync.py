@@ -1,11 +1,12 @@
 """`tbshim sync` and `tbshim status`, on folders as writers and crashes leave them."""
 
+import json
 import os
 import struct
 
 import numpy as np
 import pytest
-from jobs import Job, SyncCommand, losses, scalar_event, status, sync, write_bare_file
+from jobs import Job, SyncCommand, command, losses, scalar_event, status, sync, write_bare_file
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
@@ -211,3 +212,43 @@ def test_choosing_runs(flags, taken, logs, capsys):
     for folder in ("gpt/seed1/tensorboard", "gpt/seed2", "gpt/debug", "t5/seed1", "alone"):
         os.utime(write_bare_file(logs / folder, [1]), (1.5e9, 1.5e9) if "t5" in folder else None)
     assert [row[0] for row in dry_run(capsys, logs, *flags)[::2]] == taken
+
+
+@pytest.mark.parametrize("value", [5, "x", None, [5], {"a": []}, [[]]])
+def test_a_damaged_registry_is_named_and_hides_no_other_folder(value, logs, wandb, capsys):
+    Job(logs / "damaged", wandb).train([1]).close(), Job(logs / "sound", wandb).train([1]).close()
+    whole = json.loads((path := logs / "damaged" / "tbshim.json").read_text())
+    damaged = [whole | {name: value} for name in whole]
+    damaged += [whole | {"runs": [whole["runs"][0] | {name: value}]} for name in whole["runs"][0]]
+    for content in [*map(json.dumps, [*damaged, value]), "[" * 10**5]:
+        path.write_text(content)
+        _, text = command(capsys, "status", logs)
+        assert f"{logs / 'sound'} " in text
+    assert f"cannot read {path}" in text
+
+
+def test_names_from_paths(logs, wandb):
+    deep = logs / ("d" * 100)
+    for folder in (deep / ("a" * 100), deep.with_name("e" * 100) / ("a" * 100)):
+        write_bare_file(folder / "seed", [1])
+    write_bare_file(logs / "doom/.summary/0", [1]), write_bare_file(logs / "doom/.summary/1", [1])
+    sync(logs, wandb)
+    labels = sorted((run.labels for run in wandb.runs.values()), key=lambda run: len(run["name"]))
+    assert [run["name"] for run in labels[:2]] == ["doom", "doom-1"]
+    for kind in ("name", "group"):
+        first, second = (run[kind] for run in labels[2:])
+        assert (len(first), len(second), first != second) == (128, 128, True)
+    assert labels[2]["name"].endswith("a/seed")
+
+
+def test_a_mistyped_variable_is_named_with_the_nearest(logs, capsys, caplog, monkeypatch):
+    write_bare_file(logs, [1])
+    nearest = {"TBSHIM_EXLUDE": "TBSHIM_EXCLUDE", "tbshim_rank": "TBSHIM_RANK"}
+    nearest["TBSHIM_PROJECT"] = "WANDB_PROJECT"
+    for name in (*nearest, "TBSHIM_AXES"):
+        monkeypatch.setenv(name, "megatron")
+    command(capsys, "status", logs), command(capsys, "status", logs)
+    assert caplog.messages == [
+        f"tbshim: {wrong} is not a variable of tbshim's; did you mean {right}?"
+        for wrong, right in nearest.items()
+    ]

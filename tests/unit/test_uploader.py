@@ -189,3 +189,21 @@ def test_a_stream_that_was_found_in_the_folder_before_it_was_handed_over(logs, w
     first.uploader.add_stream(logs, second.cache)
     second.train(range(3, 6)).close(), first.close()
     assert wandb.run.points() == losses(range(6))
+
+
+def test_exclude_and_rename_apply_to_the_programs_keys_too(logs, wandb):
+    job = Job(logs, wandb, exclude=["*-time"], rename={"lm loss": "loss"})
+    job.journal("define", **{"lm loss": {"step_metric": "global_step"}})
+    job.scalar("lm loss", 0.5, 1), job.wandb_log({"lm loss": 0.5, "step-time": 3, "own": 1}, 1)
+    job.wandb_log({"step-time": 3}, 2), job.close()
+    assert wandb.run.points() == [("loss", 1, 0.5), ("own", 1, 1)]
+    assert (job.cache.counts.stats("closed")["pending"], "lm loss" in wandb.run.axes) == (0, False)
+
+
+def test_a_dump_of_arguments_as_json_becomes_config_keys(logs, wandb):
+    job = Job(logs, wandb)
+    job.text("args", '{\n "learning_rate": 5e-05,\n "hub_token": "abc", "seed": 1\n}', 0)
+    job.text("model_config", '{"layers": 2, "seed": 7}', 0), job.text("ds", '{"a": 1}', 0)
+    job.train([1]).close()
+    expected = {"learning_rate": 5e-05, "hub_token": "[redacted]", "seed": 1, "layers": 2}
+    assert wandb.run.config == expected | {"ds": '{"a": 1}'}

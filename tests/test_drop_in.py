@@ -1,0 +1,71 @@
+"""Less common things that work with torch's writer or with wandb."""
+
+import json
+
+import pytest
+import wandb
+from readback import losses, points, scalars, sync_here
+from tensorboard.compat.proto.event_pb2 import Event
+from torch.utils.tensorboard import SummaryWriter as TorchWriter
+
+from tbshim import SummaryWriter, WandBConfig, tensorboardX
+
+
+@pytest.mark.parametrize("writer_class", [SummaryWriter, tensorboardX.SummaryWriter])
+def test_the_event_writer_flushes_and_takes_events(writer_class, logs):
+    with writer_class(str(logs), config=WandBConfig(mode="disabled")) as writer:
+        event = Event(step=2, wall_time=5)
+        event.summary.value.add(tag="loss", simple_value=0.5)
+        writer.add_scalar("loss", 0.25, 1), writer.file_writer.event_writer.add_event(event)
+        writer.file_writer.event_writer.flush()
+        assert scalars(logs) == losses([1, 2])
+
+
+@pytest.mark.parametrize(
+    "order", ["ours, init, theirs", "init, ours, theirs", "init, theirs, ours"]
+)
+def test_sync_tensorboard_left_on_sends_each_point_once(order, program, server):
+    source = """
+        import torch.utils.tensorboard, wandb
+        steps = {
+            "init": lambda: wandb.init(sync_tensorboard=True),
+            "ours": lambda: SummaryWriter("logs"),
+            "theirs": lambda: torch.utils.tensorboard.SummaryWriter("logs"),
+        }
+        made = {name: steps[name]() for name in sys.argv[1].split(", ")}
+        train(made["ours"], range(3)), made["theirs"].add_scalar("theirs", 1.0, 2)
+        made["theirs"].close(), made["ours"].close(), wandb.finish()
+    """
+    done = program(source, order).ends()
+    held = sorted(points(server.run.rows))
+    assert (len(done.said()), len(done.said("sync_tensorboard=True"))) == (1, 1)
+    assert len(held) == len(set(held))
+    if order.endswith("theirs"):
+        assert held == [*losses(range(3)), ("theirs", 2, 1.0)]
+
+
+def test_a_placeholder_metric_yields_to_real_values(logs, server):
+    with SummaryWriter(logs) as writer:
+        writer.add_hparams({"lr": 0.1}, {"acc": 0.0}, run_name=".")
+        writer.add_scalar("acc", 0.5, 1), writer.add_scalar("acc", 0.75, 2)
+    assert (server.run.summary["acc"], server.run.config) == (0.75, {"lr": 0.1})
+
+
+@pytest.mark.parametrize("writer_class", [SummaryWriter, TorchWriter])
+def test_several_trials_make_a_table(writer_class, logs, server):
+    for trials in ([0, 1], [2]):
+        with writer_class(logs) as writer:
+            writer.add_scalar("loss", 1.0, trials[0])
+            for n in trials:
+                writer.add_hparams({"lr": n + 0.5}, {"acc": n / 4, "f1": 1.0}, run_name=f"t{n}")
+        assert sync_here(logs) == 0
+    table = json.loads(server.run.files[server.run.summary["hparams"]["path"]])
+    assert table["columns"] == ["trial name", "lr", "acc", "f1"]
+    assert table["data"] == [[f"t{n}", n + 0.5, n / 4, 1] for n in range(3)]
+    assert wandb.run is None
+
+
+def test_no_rank_of_several_says_that_it_built_no_writer(spawn, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "8")
+    (tmp_path / "train.py").write_text("")
+    assert not spawn("-m", "tbshim", "run", "train.py").ends().said()

@@ -1,0 +1,84 @@
+"""What counts as a secret, and configs past the limits."""
+
+import functools
+
+import pytest
+from jobs import Job, Lines
+
+from tbshim._base import redact
+from tbshim._base.plain import plain_config
+
+
+@pytest.fixture(autouse=True)
+def nothing_known(monkeypatch):
+    monkeypatch.setattr(redact, "_known", set())
+
+
+def test_all_that_is_under_a_secrets_name_is_redacted():
+    long = "a_made_up_key_of_some_length"
+    config = {
+        "quote": f"{long} in us-east-1",
+        "tokens": {"hf_token": ["a", "b"], "special": ["<s>"]},
+        "credentials": {"user": "u", "pass": "p", "region": "us-east-1", "id": long},
+        "api_keys": ("k",),
+        "stop_token": ["end"],
+        "secrets": {},
+    }
+    assert plain_config(config, None) == {
+        "quote": "[redacted] in us-east-1",
+        "tokens": {"hf_token": "[redacted]", "special": ["<s>"]},
+        "credentials": "[redacted]",
+        "api_keys": "[redacted]",
+        "stop_token": ["end"],
+        "secrets": {},
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "clean"),
+    [
+        ("postgres://user:p@ss@db:5432/x", "postgres://user:[redacted]@db:5432/x"),
+        ("redis://:pw@host", "redis://:[redacted]@host"),
+        ("https://ghp_madeUpMadeUpMadeUp00@host/r", "https://[redacted]@host/r"),
+        ("https://h/x?sv=1&sig=a%2Fb#top", "https://h/x?sv=1&sig=[redacted]#top"),
+        ("h/x?x-goog-signature=ab", "h/x?x-goog-signature=[redacted]"),
+        ('{"authorization": "basic dTpw"}', '{"authorization": "basic [redacted]"}'),
+        ("-H 'Bearer eyJhbGciOiJIUzI1NiJ9.e30'", "-H 'Bearer [redacted]'"),
+        ("https://host:8080/a@b?n=1, a Bearer bond, ssh://git@host", None),
+    ],
+)
+def test_shapes(text, clean):
+    assert redact.scrub(text) == (clean or text)
+
+
+@pytest.mark.parametrize("count", [3, 300])
+def test_any_number_of_secrets_is_scrubbed_the_longest_first(count):
+    secrets = [f"made-up-{number}" for number in range(count)] + ["made-up-1-and-more"]
+    for secret in secrets:
+        redact.remember(secret)
+    assert redact.scrub("x".join(secrets)) == "x".join(["[redacted]"] * len(secrets))
+
+
+def test_a_password_that_is_an_ordinary_word_changes_no_name(logs, wandb):
+    redact.remember("training")
+    job = Job(logs, wandb, project="training", notes="training")
+    job.scalar("the loss in training, per token", 1.0, 1), job.close()
+    assert (wandb.run.project, wandb.run.labels["notes"]) == ("training", "[redacted]")
+    assert wandb.run.points() == [("the loss in training, per token", 1, 1.0)]
+
+
+@pytest.mark.parametrize("unit", ["a=", "token=", "://a:", "?sig=", "Bearer ", "a", " "])
+def test_a_megabyte_of_any_pattern_is_got_through(unit):
+    """In quadratic time, this would take hours."""
+    assert "text" in plain_config({"text": unit * (300_000 // len(unit))}, None)
+
+
+def test_a_config_past_the_limits_is_cut_with_a_line():
+    wide = functools.reduce(lambda inner, _: [inner] * 100, range(9), 1)  # 10**18 items
+    deep = functools.reduce(lambda inner, _: {"a": inner}, range(5000), 1)
+    reporter = Lines()
+    config = plain_config({"wide": wide, "deep": deep, "long": "x" * 10**7, "lr": 1}, reporter)
+    assert (list(config), str(config["deep"]).count("{")) == (["deep", "lr"], 10)
+    left_out, cut = reporter.lines
+    assert left_out.startswith("'wide', 'long' is left out of W&B: a value may have 1 MB")
+    assert cut == "'deep' is cut off in W&B below 10 levels"
