@@ -24,7 +24,8 @@ TORCHRUN = [TOOLS / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--npr
 def run(command: list[Any], mode: str, folder: Path) -> None:
     print(f"\n$ WANDB_MODE={mode} {shlex.join(map(str, command))}", flush=True)
     folder.mkdir(parents=True, exist_ok=True)
-    subprocess.run(command, cwd=folder, env=os.environ | {"WANDB_MODE": mode}, check=True)
+    environment = {"OMP_NUM_THREADS": "1"} | os.environ | {"WANDB_MODE": mode}
+    subprocess.run(command, cwd=folder, env=environment, check=True)
 
 
 def contents(folder: Path) -> dict[str, Any]:
@@ -49,14 +50,13 @@ def main() -> None:
     train = [*TORCHRUN, Path(__file__).resolve().with_name("tiny_gpt.py"), *sys.argv[1:]]
     run(train, "offline", root / "live")
     run(train, "disabled", root / "synced")
-    run([TOOLS / "tbshim", "sync", "runs"], "offline", root / "synced")
+    run([TOOLS / "tbshim", "sync", "runs", "--mode=offline"], "offline", root / "synced")
 
     live, synced = contents(root / "live"), contents(root / "synced")
     if different := [part for part in live if live[part] != synced.get(part)]:
         sys.exit(f"The two runs differ in: {', '.join(different)}")
-    print(
-        f"\nThe two runs are equal: {len(live['points']):,} values, config, axes, name and status."
-    )
+    points = sum(name not in ("global_step", "samples") for _, name, _ in live["points"])
+    print(f"\nThe two runs are equal: {points:,} points, config, axes, name and status.")
     tools = os.path.relpath(TOOLS)
     print(f"TensorBoard:  {tools}/tensorboard --logdir {root}")
     print(f"W&B:          {tools}/wandb leet {root}/live/runs/tiny-gpt/wandb")

@@ -1,4 +1,4 @@
-"""The command line: `tbshim run`, `tbshim sync` and `tbshim status`.
+"""The command line: `tbshim run`, `sync`, `status`, `rebuild` and `check`.
 
 Each command is imported only when it is chosen, so that help is quick.
 """
@@ -16,7 +16,7 @@ from tbshim._commands import arguments, output
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run a command. Those on a folder end in SystemExit; `run` ends as its program does."""
+    """Run a command. `run` ends as its program does, and the others in SystemExit."""
     parser = arguments.parser()
     options = parser.parse_args(argv)
     try:
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.command == "run":
         _run_program(parser, options, flags)
     else:
-        sys.exit(_run_on_folder(parser, options, config))
+        sys.exit(_run_command(parser, options, config))
 
 
 def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig) -> None:
@@ -45,9 +45,9 @@ def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig)
     run_program(target, program_arguments, options.is_module)
 
 
-def _run_on_folder(parser: ArgumentParser, options: Namespace, config: WandBConfig) -> int:
+def _run_command(parser: ArgumentParser, options: Namespace, config: WandBConfig) -> int:
     """Return the exit code."""
-    if "://" not in options.logdir:
+    if "logdir" in options and "://" not in options.logdir:
         options.logdir = os.path.expanduser(options.logdir)
         if not os.path.isdir(options.logdir):
             parser.error(f"{options.logdir} is not a folder")

@@ -253,6 +253,11 @@ class StandIn:
             return {"model": {"bucket": {"historyLineCount": len(run.streams[HISTORY])}}}
         return {"model": {"bucket": None}}
 
+    def _on_RunState(self, variables):
+        run = self.runs[variables["name"]]
+        state = {None: "running", 0: "finished"}.get(run.exit_code, "failed")
+        return {"project": {"run": {"state": state, "config": json.dumps(run.raw_config)}}}
+
     def _on_HistoryPage(self, variables):
         history = self.runs[variables["run"]].streams[HISTORY]
         lines = self.lines_in(history, range(variables["minStep"], variables["maxStep"]))

@@ -16,7 +16,7 @@ def test_the_demos_runs_are_equal_and_tensorboards_server_shows_them(spawn, monk
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     demo = spawn(REPOSITORY / "examples" / "demo.py", "--train-iters=50").ends()
     (logs,) = Path().glob("runs/demo-*/live/runs/tiny-gpt")
-    assert "The two runs are equal: 408 values" in demo.stdout
+    assert "The two runs are equal: 308 points" in demo.stdout
     assert f"tensorboard --logdir {logs.parents[2]}" in demo.stdout
     assert f"wandb leet {logs}/wandb" in demo.stdout
 

@@ -315,7 +315,9 @@ def test_verify_finds_and_fills_a_hole_that_the_ledger_cannot_see(logs, server, 
     whole = server.run.rows
     assert status_here(logs) == status_here(logs, "--verify") == [("finished", 10_003, 0)]
     del server.run.streams["wandb-history.jsonl"][10:20]
-    last = spawn("-m", "tbshim", "status", "--verify", logs).ends(1).stdout.splitlines()[-1]
+    done = spawn("-m", "tbshim", "status", "--verify", logs).ends(1)
+    assert done.stderr.splitlines()[-1].startswith("verifying: 100%, 2,491 rows")
+    last = done.stdout.splitlines()[-1]
     assert last == f"To send them, run: tbshim sync --verify {logs}"
     assert sync_here(logs, "--verify") == sync_here(logs) == 0
     places = [

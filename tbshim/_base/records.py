@@ -1,7 +1,9 @@
 """The data that travels from a call to the log folder, and from there to a row."""
 
+import dataclasses
 import enum
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 INT64_LIMIT = 2**63
@@ -88,6 +90,40 @@ class Batch:
             if type(value) is Media:
                 self.media_bytes += value.size
         self.end = end
+
+    def with_only(self, is_kept: list[bool]) -> "Batch":
+        """Return a batch of the same positions, with some of the points."""
+        return dataclasses.replace(
+            self,
+            tags=list(compress(self.tags, is_kept)),
+            values=list(compress(self.values, is_kept)),
+            steps=list(compress(self.steps, is_kept)),
+            walltimes=list(compress(self.walltimes, is_kept)),
+            ends=list(compress(self.ends, is_kept)),
+        )
+
+    def split_before(self, index: int) -> "tuple[Batch, Batch | None]":
+        """Return the points before an index and the rest, or None if they are of one event."""
+        position = self.ends[index - 1]
+        if self.ends[index] == position:
+            return self, None
+        first = self._part(slice(index), self.start, position)
+        first.media_bytes = self.media_bytes
+        first.file_bytes = self.file_bytes
+        return first, self._part(slice(index, None), position, self.end)
+
+    def _part(self, points: slice, start: int, end: int) -> "Batch":
+        return Batch(
+            self.stream,
+            start,
+            end,
+            self.time,
+            tags=self.tags[points],
+            values=self.values[points],
+            steps=self.steps[points],
+            walltimes=self.walltimes[points],
+            ends=self.ends[points],
+        )
 
     def add_if_plain_scalar(self, event: Any) -> bool:
         """As `add_event`, at half the cost, for the commonest kind. Return False for any other."""

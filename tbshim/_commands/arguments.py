@@ -31,38 +31,24 @@ _SETTINGS = (
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(prog="tbshim", description="TensorBoard logs, in W&B too.")
+    top = argparse.ArgumentParser(
+        prog="tbshim", description="Upload TensorBoard logs to Weights & Biases (W&B)."
+    )
     top.add_argument("--version", action="version", version=f"tbshim {VERSION}")
     commands = top.add_subparsers(dest="command", required=True)
 
-    run = commands.add_parser("run", allow_abbrev=False, help="run a program with tbshim's writer")
-    _add_settings(run)
-    run.add_argument("--name", help="the W&B run's name")
-    run.add_argument("--rank", metavar="first|last|all|N", help="which rank logs")
-    run.add_argument("--uploader", metavar="thread|process", help="where W&B is fed from")
-    run.add_argument("--standby", action=argparse.BooleanOptionalAction, help="on by default")
-    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
-    run.add_argument("program", nargs=argparse.REMAINDER, help="a script and its arguments")
+    def command(name: str, what: str) -> argparse.ArgumentParser:
+        description = f"{what[0].upper()}{what[1:]}."
+        # A training script's own flags must not be taken for short forms of ours.
+        return commands.add_parser(
+            name, help=what, description=description, allow_abbrev=name != "run"
+        )
 
-    sync = commands.add_parser("sync", help="send a log folder's runs to W&B")
-    _add_folder(sync)
-    _add_settings(sync)
-    sync.add_argument("--follow", action="store_true", help="keep sending until Ctrl-C")
-    sync.add_argument("--dry-run", action="store_true", help="list runs, tags and counts")
-    sync.add_argument("--verify", action="store_true", help="read the runs back, and fill holes")
-
-    status = commands.add_parser("status", help="say whether everything has reached W&B")
-    _add_folder(status)
-    status.add_argument(
-        "--verify", action="store_true", help="read the runs back, and look for each row"
-    )
-    status.add_argument(
-        "--max-lag",
-        type=_duration,
-        metavar="AGE",
-        help="succeed for a live job whose oldest missing point is no older than this, such as 5m",
-    )
-    status.add_argument("--json", action="store_true", help="print JSON")
+    _add_run(command("run", "run a training script, and log its TensorBoard calls to W&B too"))
+    _add_sync(command("sync", "upload the points that W&B does not have yet"))
+    _add_status(command("status", "show whether all points have reached W&B"))
+    _add_rebuild(command("rebuild", "make a new W&B run that shows what TensorBoard shows"))
+    _add_check(command("check", "test that tbshim works with your W&B server"))
     return top
 
 
@@ -82,30 +68,96 @@ def config_from(options: argparse.Namespace) -> WandBConfig:
     return WandBConfig(**given, _from_command_line=True)
 
 
+def _add_run(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    _add_settings(command)
+    _add_group_and_tags(command)
+    add("--name", help="the name of the W&B run")
+    add("--rank", metavar="first|last|all|N", help="which rank logs; all gives each its own run")
+    add("--uploader", metavar="thread|process", help="upload from a thread or from another process")
+    add(
+        "--standby",
+        action=argparse.BooleanOptionalAction,
+        help="keep a small process that finishes the upload if the job crashes (on by default)",
+    )
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("program", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+
+def _add_sync(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    _add_folders(command)
+    _add_settings(command)
+    _add_group_and_tags(command)
+    add("--follow", action="store_true", help="keep uploading new points until Ctrl-C")
+    add("--dry-run", action="store_true", help="only list the runs, their tags and their points")
+    add("--verify", action="store_true", help="download each run, and upload any row that it lacks")
+
+
+def _add_status(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    _add_folders(command)
+    add("--verify", action="store_true", help="download each run, and check every row")
+    add(
+        "--max-lag",
+        type=_duration,
+        metavar="AGE",
+        help="exit with 0 for a live job that is no further behind than this, such as 5m",
+    )
+    add("--json", action="store_true", help="print JSON")
+
+
+def _add_rebuild(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("logdir", help="the log folder of one run")
+    _add_settings(command)
+    command.set_defaults(exclude=None)  # an empty list is to mean that nothing is left out
+    add("--name", help="the name of the new run; by default, that of the old one")
+    add("--all-branches", action="store_true", help="also keep the points that later ones replaced")
+    add("--dry-run", action="store_true", help="only count the points to keep and to drop")
+
+
+def _add_check(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--project", default="tbshim-check", help="where to make the test run (tbshim-check)")
+    add("--entity", help="the W&B team or user")
+    add("--folder", help="also test the file system of this folder, such as that of your logs")
+    add("--json", action="store_true", help="print JSON, for a bug report")
+
+
 def _add_settings(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--project", help="the W&B project")
     add("--entity", help="the W&B team or user")
-    add("--mode", metavar="|".join(MODES))
-    add("--group", help="the W&B group")
-    add("--tags", **_list(variables.items), help="W&B tags")
+    add("--mode", metavar="|".join(MODES), help="wandb's mode; by default, that of WANDB_MODE")
+    add(
+        "--axes",
+        **_list(variables.axes, "megatron|GLOB=AXIS"),
+        help='upload series such as "loss vs samples", each on its own x-axis',
+    )
     add("--megatron-axes", action="store_true", help="the same as --axes megatron")
-    add("--axes", **_list(variables.axes, "megatron|GLOB=AXIS"), help="series with their own x")
     add("--exclude", **_list(variables.items, "GLOB"), help="tags to leave out of W&B")
-    add("--rename", **_list(variables.pairs, "OLD=NEW"), help="other names for tags in W&B")
-    add("--close-timeout", type=float, metavar="SECONDS", help="how long the end may take")
+    add("--rename", **_list(variables.pairs, "OLD=NEW"), help="give tags other names in W&B")
+    add(
+        "--close-timeout", type=float, metavar="SECONDS", help="how long to wait for W&B at the end"
+    )
 
 
-def _add_folder(command: argparse.ArgumentParser) -> None:
+def _add_group_and_tags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--group", help="the W&B group")
+    command.add_argument("--tags", **_list(variables.items), help="W&B tags for the run")
+
+
+def _add_folders(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("logdir", help="a folder, or a URL such as s3://bucket/runs")
+    add("logdir", help="a folder with one or more runs, or a URL such as s3://bucket/runs")
     add("--include", **_list(variables.items, "GLOB"), help="take only these run folders")
     add("--exclude-runs", **_list(variables.items, "GLOB"), help="leave out these run folders")
     add(
         "--since",
         type=_moment,
         metavar="DATE|AGE",
-        help="only runs written since 2026-01-31, or 7d",
+        help="take only the runs written to since a date (2026-01-31) or within a time (7d)",
     )
 
 

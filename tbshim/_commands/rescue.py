@@ -16,7 +16,7 @@ from tbshim._folder.locations import open_folder
 from tbshim._upload import acquire, run_lease
 from tbshim._upload.client import Access
 from tbshim._upload.registry import registry_for
-from tbshim._upload.run_record import RunRecord
+from tbshim._upload.run_record import REPLACED_KEY, RunRecord
 from tbshim._upload.run_streams import has_ended_whole
 from tbshim._upload.standby_messages import WriterInfo
 from tbshim._upload.uploader import StopSignals
@@ -82,7 +82,8 @@ def _open_runs(
     reporter: StandbyReporter,
 ) -> list[_Rescue]:
     def is_writers(record: RunRecord) -> bool:
-        return writer_id in map(formats.writer_of_stream, record.streams.active)
+        writers = map(formats.writer_of_stream, record.streams.active)
+        return writer_id in writers and record.key != REPLACED_KEY
 
     rescues = []
     registry = registry_for(run_folder.folder)

@@ -1,6 +1,7 @@
 """Hosts an uploader in a process that only reads the folder: a sync, or a standby."""
 
 import contextlib
+import functools
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder
 from tbshim._folder.leases import LeaseState
 from tbshim._upload import live_runs, run_lease
+from tbshim._upload.branches import Branches
 from tbshim._upload.checkpoint import Checkpoints
 from tbshim._upload.client import Access, RunUnreadable, UploadStopped
 from tbshim._upload.ledger import reading_ledger
@@ -25,8 +27,8 @@ from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
 from tbshim._upload.value_match import find_unsent
 
 LIVE_WRITER = (
-    "a live writer is feeding its run; wait for it to end, or start"
-    " the job with WANDB_MODE=disabled to let --follow feed W&B"
+    "a live writer is already uploading this run. Wait for the job to end, or start it with"
+    " WANDB_MODE=disabled and let --follow upload"
 )
 # More than two of `--follow`'s polls. Other writers flush whole steps, so longer would gain little.
 _IDLE_SECONDS = 5
@@ -42,7 +44,7 @@ class UploadPlan:
     verifies: bool = False
     axes: dict[str, str] = field(default_factory=dict)  # to add to the run's
     given: dict[str, Any] = field(default_factory=dict)  # settings that win over the journal's
-    on_batch: Callable[[Batch], None] = lambda batch: None
+    on_batch: Callable[[Path, Batch], None] = lambda folder, batch: None
 
 
 @dataclass
@@ -119,8 +121,11 @@ class RunUpload:
         self._reporter.debug(f"run {record.id} is as it was left, and is not started")
         return False
 
-    def open(self, record: RunRecord) -> None:
-        """Take the run's lease. Call it while holding the registry lock. Raises UploadStopped."""
+    def open(self, record: RunRecord, branches: Branches | None = None) -> None:
+        """Take the run's lease. Call it while holding the registry lock. Raises UploadStopped.
+
+        `branches` saves a rebuilt run the search for them.
+        """
         run_folder = self._outcome.folder
         registries = (self._registry, Registry(run_folder.folder))
         if any(run_lease.is_busy(registry, record.id) for registry in registries):
@@ -145,10 +150,10 @@ class RunUpload:
             state = LeaseState.LIVE
         self._reporter.debug(f"run {record.id} in {run_folder.folder} has {record.streams.active}")
         streams = self._streams_of(record)
+        streams.branches = branches
         lease = RunLease(run_folder.folder, self._registry, record, self._reporter, state)
-        uploader = Uploader(
-            lease, streams, client, policy, plan.signals, self._reporter, plan.on_batch
-        )
+        on_batch = functools.partial(plan.on_batch, run_folder.folder.path)
+        uploader = Uploader(lease, streams, client, policy, plan.signals, self._reporter, on_batch)
         self._open = _Open(lease, streams, uploader, scratch)
 
     def note_new_streams(self, run_folder: RunFolder) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import SilentReporter
 from tbshim._commands import output
+from tbshim._commands.counted_server import CountedServer
 from tbshim._commands.run_status import RunStatus, statuses_in
 from tbshim._commands.survey import FOLDER_ERRORS, Selection, open_root, survey
 from tbshim._upload.client import RunUnreadable, Server, UploadStopped
@@ -25,7 +26,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     with tempfile.TemporaryDirectory(prefix="tbshim-status-") as scratch:
         server = None
         if options.verify:
-            server = _open_server(config, scratch)
+            server = CountedServer(_open_server(config, scratch))
         if not open_root(options.logdir).url.startswith("file://"):
             os.environ["XDG_STATE_HOME"] = scratch  # a new mirror shows only what the store holds
         root = open_root(options.logdir)
@@ -37,6 +38,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
                 statuses += statuses_in(folder, server, problems.append)
             except (*FOLDER_ERRORS, RunUnreadable) as error:
                 problems.append(f"{folder.folder}: {error}")
+    if server:
+        server.progress.close()
     if options.json:
         print(json.dumps({"runs": [_as_json(status) for status in statuses]}))
     elif statuses:

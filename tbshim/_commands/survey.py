@@ -19,6 +19,7 @@ from tbshim._upload.registry import Registry, UnreadableRegistry
 from tbshim._upload.run_choice import assign_new_streams, assign_stream, new_bare_streams
 from tbshim._upload.run_record import (
     OTHER_PROJECT_KEY,
+    REPLACED_KEY,
     RunAddress,
     RunRecord,
     StreamList,
@@ -104,6 +105,7 @@ class RunFolder:
         self.assign_streams(registry, runs)
         without_journal = new_bare_streams(self.folder.path, runs, self.event_files)
         matching = [run for run in reversed(runs) if run.address.is_in(project, entity)]
+        matching = [run for run in matching if run.key != REPLACED_KEY]
         chosen = [run for run in matching if run.key != OTHER_PROJECT_KEY] or matching[:1]
         if not chosen and (runs or without_journal):
             run = RunRecord(new_run_id(), address=RunAddress(project, entity))
@@ -115,6 +117,7 @@ class RunFolder:
         if chosen:
             if chosen[0].key == OTHER_PROJECT_KEY:
                 _copy_streams(runs, chosen[0].streams)
+                chosen[0].rebuild = next((r.rebuild for r in runs if r.is_main), chosen[0].rebuild)
             chosen[0].streams.add(without_journal)
         return [run for run in chosen if run.streams.active]
 

@@ -2,9 +2,6 @@
 
 import contextlib
 import itertools
-import os
-import signal
-import sys
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -13,26 +10,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import click
-
 from tbshim._base import redact
-from tbshim._base.config import WandBConfig, chosen_settings
+from tbshim._base.config import WandBConfig
+from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._commands import dry_run, output
+from tbshim._commands import dry_run, output, uploading
+from tbshim._commands.counted_server import CountedServer
+from tbshim._commands.progress import Progress
 from tbshim._commands.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
 from tbshim._commands.survey import RunFolder, Selection, open_root, survey
 from tbshim._folder.discovery import first_tags
 from tbshim._folder.log_folder import LogFolder, StoreError
 from tbshim._upload import acquire, run_choice
-from tbshim._upload.client import Access, UploadStopped
+from tbshim._upload.client import Access
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.registry import Registry, registry_for
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.uploader import StopSignals
 
-# A sync may end with a long queue in wandb, and no job is waiting for it.
-_DEFAULT_CLOSE_TIMEOUT = 300
 # Each look lists the whole tree, and wandb uploads only every 15 s.
 _FOLLOW_SECONDS = 2
 # Enough to hide a server's delays. More only wait for the GIL.
@@ -40,8 +36,6 @@ _AT_ONCE = 8
 # The closing table is to fit on a screen.
 _MAX_RUNS_LISTED = 10
 _MAX_PROJECTS_LISTED = 3
-# Each folder has its own run, so these cannot apply.
-_IGNORED_VARIABLES = ("WANDB_RUN_ID", "WANDB_NAME", "WANDB_RESUME_FROM", "WANDB_FORK_FROM")
 _REMEMBERED_SETTINGS = ("group", "tags", "exclude", "rename")
 
 _Result = TypeVar("_Result")
@@ -49,10 +43,6 @@ _Result = TypeVar("_Result")
 
 def main(options: Namespace, config: WandBConfig) -> int:
     """Run the command, and return its exit code."""
-    for variable in _IGNORED_VARIABLES:
-        os.environ.pop(variable, None)
-    if "close_timeout" not in chosen_settings(config):
-        config.close_timeout = _DEFAULT_CLOSE_TIMEOUT
     root = open_root(options.logdir)
     selection = Selection.from_options(options)
     reporter = Reporter(names_flags=True)
@@ -65,17 +55,18 @@ def main(options: Namespace, config: WandBConfig) -> int:
         outcomes = dry_run.list_points(survey(root, selection), given, config, reporter)
     else:
         request = SyncRequest(root, selection, config, given, options.follow, options.verify)
-        access = _open_access(config, reporter)
+        access = uploading.open_access(config, reporter)
+        server = CountedServer(access.server)
+        if options.verify:
+            access.server = server
         sync = Sync(request, access, reporter)
-        _stop_on_signals(sync)
-        outcomes = _run_with_progress_bar(sync, is_shown=sys.stderr.isatty() and not options.follow)
+        uploading.stop_on_signals(sync.stop, sync.remove_scratch_folders)
+        outcomes = sync.run(sync.find_folders())
+        server.progress.close()
+        sync.progress.close()
         reporter.wait_for_lines()
         _print_outcomes(outcomes)
-        if access.is_offline() and not options.mode:
-            output.complain(
-                "nothing reached the server, because wandb is set to offline mode (see WANDB_MODE)."
-                " To upload, pass --mode online"
-            )
+        uploading.say_if_offline_unasked(access, options.mode)
         if sync.was_cut_short():
             output.complain("interrupted; the same command carries on from here")
             return output.INTERRUPTED
@@ -123,7 +114,7 @@ class Sync:
         self._has_skipped_work = False
         self._outcomes: dict[_Key, Outcome] = {}
         self._uploads: dict[_Key, RunUpload] = {}
-        self._on_progress: Callable[[int], None] = lambda file_bytes: None
+        self.progress = Progress("uploading", "points")
         self._plan = UploadPlan(
             StopSignals(deadline_passed=self._stop),
             wait_out_outages=request.follows,  # a single pass fails at once, and can be run again
@@ -131,22 +122,22 @@ class Sync:
             verifies=request.verifies,
             axes=dict(request.config.axes or {}),
             given=request.given,
-            on_batch=lambda batch: self._on_progress(batch.file_bytes),
+            on_batch=self._on_batch,
         )
         self._plan.signals.shutdown.set()  # someone is waiting from the start
-
-    @property
-    def is_stopping(self) -> bool:
-        return self._stop.is_set
 
     def find_folders(self) -> list[RunFolder]:
         """Raises StoreError."""
         self._request.root.download()
         return survey(self._request.root, self._request.selection)
 
-    def run(self, folders: list[RunFolder], on_progress: Callable[[int], None]) -> list[Outcome]:
-        """Upload, and return what became of each run. `on_progress` hears of the bytes read."""
-        self._on_progress = on_progress
+    def run(
+        self,
+        folders: list[RunFolder],
+    ) -> list[Outcome]:
+        """Upload, and return what became of each run."""
+        for run_folder in folders:
+            self.progress.expect(run_folder.folder.path, uploading.bytes_in(run_folder))
         try:
             self._make_passes(folders)
         finally:
@@ -168,6 +159,9 @@ class Sync:
         if self._plan.follows and any(o.was_interrupted for o in self._outcomes.values()):
             return True
         return self._has_skipped_work or (self._stop.is_set and not self._plan.follows)
+
+    def _on_batch(self, folder: Path, batch: Batch) -> None:
+        self.progress.advance(folder, batch.file_bytes, count=len(batch.tags))
 
     def _make_passes(self, folders: list[RunFolder]) -> None:
         while True:
@@ -206,6 +200,8 @@ class Sync:
             parts.sort(key=_start_time)
         for part in parts:
             self._sync_run(*part, takes_turns=len(parts) > 1)
+            if not self._stop.is_set:
+                self.progress.expect(part.folder.folder.path, 0)
             key = _Key(part.folder.folder.path, part.record.id)
             if len(parts) > 1 and key in self._uploads:
                 self._finish(key)
@@ -264,47 +260,6 @@ class Sync:
     def _finish(self, key: _Key) -> None:
         with self._outcomes[key].catching_errors():
             self._uploads[key].finish()
-
-
-def _open_access(config: WandBConfig, reporter: Reporter) -> Access:
-    from tbshim._wandb.access import WandbAccess
-
-    try:
-        access = WandbAccess(config, reporter, {})
-    except UploadStopped as error:
-        raise output.CommandFailed(error) from error
-    if access.lacks_key():
-        raise output.CommandFailed(
-            "nothing was uploaded, because there is no W&B API key."
-            " Run wandb login, or set WANDB_API_KEY, and then run this command again"
-        )
-    return access
-
-
-def _stop_on_signals(sync: Sync) -> None:
-    """The first signal stops between batches. A second ends the process, which is safe too."""
-
-    def on_signal(number: int, frame: object) -> None:
-        if sync.is_stopping:
-            signal.signal(number, signal.SIG_DFL)
-            sync.remove_scratch_folders()
-            signal.raise_signal(number)
-        sync.stop()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, on_signal)
-
-
-def _run_with_progress_bar(sync: Sync, is_shown: bool) -> list[Outcome]:
-    folders = sync.find_folders()
-    size = sum((f.folder.path / name).stat().st_size for f in folders for name in f.event_files)
-    with click.progressbar(
-        length=size, label="syncing", file=sys.stderr, hidden=not is_shown
-    ) as bar:
-        outcomes = sync.run(folders, bar.update)
-        if not sync.is_stopping:
-            bar.update(size - bar.pos)
-    return outcomes
 
 
 def _at_once(function: Callable[[Any], _Result], items: Iterable[Any]) -> list[_Result]:

@@ -24,6 +24,7 @@ class JournalIndex:
     end: int = 0  # the position after those lines
     has_points: bool = False
     last_time: float = 0  # of the last of those lines
+    last_step: int | None = None  # of the stream's first tag
     spec: RunSpec = field(default_factory=RunSpec)
     event_files: dict[int, str] = field(default_factory=dict)  # names by number
     described_bytes: dict[str, int] = field(default_factory=dict)  # by event file
@@ -66,6 +67,7 @@ class JournalIndex:
             "end": self.end,
             "has_points": self.has_points,
             "last_time": self.last_time,
+            "last_step": self.last_step,
             "spec": {f.name: getattr(self.spec, f.name) for f in dataclasses.fields(self.spec)},
             "event_files": self.event_files,
             "described_bytes": self.described_bytes,
@@ -98,6 +100,7 @@ class JournalIndex:
             end=stored["end"],
             has_points=stored["has_points"],
             last_time=stored["last_time"],
+            last_step=stored["last_step"],
             spec=RunSpec(**stored["spec"]),
             event_files={int(number): name for number, name in stored["event_files"].items()},
             described_bytes=stored["described_bytes"],
@@ -113,6 +116,7 @@ class JournalIndex:
         self.end = line.end
         if topic in ("file", "events"):
             self.described_bytes[data["file"]] = data.get("end", 0)
+            self.last_step = data.get("step", self.last_step)
             self.has_points |= line.end > line.position
         elif topic == "summary":
             self._take_summary(line)

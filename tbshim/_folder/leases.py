@@ -239,6 +239,18 @@ def state_of(path: Path) -> LeaseState:
     return content.state
 
 
+def holder_of(path: Path) -> str:
+    """Return who holds a lease, in words."""
+    if os.path.realpath(path) in _ours:
+        return "this process"
+    try:
+        content = _Content.from_bytes(path.read_bytes())
+    except (OSError, ValueError, LookupError, TypeError):
+        return "another process"
+    process = content.trainer or content.process
+    return f"process {process.pid} on {content.host.partition(' ')[0]}"
+
+
 def states_in(folder: LogFolder) -> dict[Path, LeaseState]:
     """Return the states of all the leases in a folder."""
     return {path: state_of(path) for path in folder.path.glob(formats.LEASES)}

@@ -1,5 +1,6 @@
 """Gives a writer's calls their positions in its stream, for the disk and the uploader alike."""
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -67,6 +68,8 @@ class Recorder:
         self._streams_opened = 0
         self._position = 0
         self._unpublished: list[Write] = []
+        self._first_tag = ""
+        self._first_tags_step = 0
         self._latest_step: int | None = None
         self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
         self._uncommitted: dict[str, Any] = {}  # of the program's `wandb.log(commit=False)`
@@ -135,17 +138,30 @@ class Recorder:
             self._add_events(self._new_batch(positions=0), calls, [])
             return
         self._filter.end_arguments()
-        if "first_tag" not in self.open_stream().spec.settings:  # it tells one job from another
-            self._add_record(JournalRecord("settings", {"first_tag": calls.tags[0]}))
-        batch = self._new_batch(positions=len(calls.tags))
-        batch.tags = calls.tags
+        tags = calls.tags
         if calls.subfolder:
-            batch.tags = [series_name(calls.subfolder, tag) for tag in calls.tags]
+            tags = [series_name(calls.subfolder, tag) for tag in calls.tags]
+        self._follow_first_tag(tags, calls.steps)
+        batch = self._new_batch(positions=len(tags))
+        batch.tags = tags
         batch.values = calls.values
         batch.steps = calls.steps
         batch.walltimes = calls.walltimes
         batch.ends = list(range(batch.start + 1, batch.end + 1))
         self._add_events(batch, calls, _inexact_in_float32(batch))
+
+    def _follow_first_tag(self, tags: list[str], steps: list[int]) -> None:
+        """A stream's first tag tells one job from another, and shows when training goes back."""
+        settings = self.open_stream().spec.settings
+        if "first_tag" not in settings:
+            self._first_tag = tags[0]
+            self._first_tags_step = steps[0]
+            first = {"first_tag": tags[0], "first_step": steps[0]}
+            self._add_record(JournalRecord("settings", first))
+        for step in itertools.compress(steps, map(self._first_tag.__eq__, tags)):
+            if step < self._first_tags_step and "went_back_to" not in settings:
+                self._add_record(JournalRecord("settings", {"went_back_to": step}))
+            self._first_tags_step = step
 
     def _add_event(self, calls: Calls, to_wandb: bool) -> None:
         (event,) = calls.values
@@ -165,6 +181,8 @@ class Recorder:
 
     def _add_events(self, batch: Batch, calls: Calls, replacements: list[_Replacement]) -> None:
         data: dict[str, Any] = {"count": batch.end - batch.start}
+        if batch.tags and calls.kind in SCALAR_KINDS:
+            data["step"] = self._first_tags_step
         if replacements:
             data["instead"] = replacements
         self._unpublished.append(Write(batch, calls, JournalRecord("events", data)))

@@ -66,32 +66,42 @@ class _BareCursor:
         self._files = files
         self._sent = sent
         self._offsets: dict[str, int] = {}  # by file: how far it has been read
-        converter = EventConverter(lambda problem: files.on_problem(f"{files.folder}: {problem}"))
-        self._filter = SettingsFilter(converter, Reporter())
+        self._filter = self._new_filter()
 
     def new_batches(self) -> Iterator[Batch]:
-        by_file = [self._timed_events(file) for file in list(self._files.starts)]
+        return self._batches_of(list(self._files.starts), self._filter)
+
+    def new_batches_apart(self) -> list[Iterator[Batch]]:
+        return [self._batches_of([file], self._new_filter()) for file in self._files.starts]
+
+    def _new_filter(self) -> SettingsFilter:
+        files = self._files
+        converter = EventConverter(lambda problem: files.on_problem(f"{files.folder}: {problem}"))
+        return SettingsFilter(converter, Reporter())
+
+    def _batches_of(self, files: list[str], settings: SettingsFilter) -> Iterator[Batch]:
+        by_file = [self._timed_events(file) for file in files]
         batch = None
         subfolder = ""
         for item in heapq.merge(*by_file, key=attrgetter("time")):
             stored = item.stored
             if batch and not _continues(batch, item):
-                yield from self._with_settings(batch)
+                yield from self._with_settings(batch, settings)
                 batch = None
             if batch is None:
                 batch = Batch(item.file, stored.start, stored.start, item.time)
                 subfolder = os.path.dirname(item.file)
-            points = self._filter.points_for_rows(stored.event, subfolder)
+            points = settings.points_for_rows(stored.event, subfolder)
             batch.add_event(points, stored.event, stored.end)
         if batch:
-            yield from self._with_settings(batch)
+            yield from self._with_settings(batch, settings)
 
-    def _with_settings(self, batch: Batch) -> Iterator[Batch]:
+    def _with_settings(self, batch: Batch, settings: SettingsFilter) -> Iterator[Batch]:
         """Yield a batch, then apply the settings that were among its events."""
         batch.file_bytes = batch.end - batch.start
         yield batch
         was_sent = self._sent.has(batch.stream, batch.start)
-        for record in self._filter.take_records():
+        for record in settings.take_records():
             if record.topic == "summary":
                 if not was_sent:
                     yield Batch(batch.stream, batch.end, batch.end, batch.time, record)

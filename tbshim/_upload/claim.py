@@ -342,7 +342,7 @@ def _say_if_run_is_unexpected(
 ) -> None:
     has_other_id = settings.get("run_id") not in (None, run.wandb_id, *run.copied_from)
     last = run_choice.run_to_continue(earlier_runs, run.address.project, run.address.entity, None)
-    if run.copied_from and not run.address.name:
+    if run.copied_from and not (run.address.name or run.rebuild.ends):
         reporter.say(f"this folder is a copy, so it has its own W&B run, {run.id}")
     elif has_other_id or settings.get("slot", MAIN_KEY) != run.key:
         reporter.say(f"another writer is live, so this one has its own W&B run, {run.id}")

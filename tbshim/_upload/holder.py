@@ -1,9 +1,11 @@
 """What a process has while it holds a run's lease, and uploads for all of the folder's writers."""
 
 import dataclasses
+import shlex
 import time
 from collections.abc import Callable
 
+from tbshim._base.config import BRANCH_SETTINGS
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder.discovery import event_files_of
@@ -62,6 +64,7 @@ class Holder:
         self._changes_seen = 0
         self._next_look_at = 0.0
         self._earlier_streams: set[str] = set()  # that nobody was writing at the start
+        self._has_compared_steps = False
         self._may_advise = not policy.takes_over
 
     def begin(self) -> None:
@@ -82,6 +85,7 @@ class Holder:
         is_due = time.monotonic() >= self._next_look_at and self.streams.has_streams_of_others()
         if is_due or self._watch.changes != self._changes_seen:
             self._find()
+        self._say_if_gone_back()
         self._report_earlier_points(self.uploader.sync_once())
 
     def drain(self) -> None:
@@ -96,6 +100,7 @@ class Holder:
             self._watch.look_now().wait(_LOOK_SECONDS)
             self._find()
         self._watch.stop()
+        self._say_if_gone_back()
         self._report_earlier_points(self.uploader.finish())
 
     def release(self) -> None:
@@ -138,6 +143,31 @@ class Holder:
             if self._signals.deadline_passed.wait(_LINGER_POLL_SECONDS):
                 return
             self._find()
+
+    def _say_if_gone_back(self) -> None:
+        settings = self._first_cache.spec.settings
+        step = settings.get("went_back_to")
+        if "first_step" in settings and not self._has_compared_steps:
+            self._has_compared_steps = True
+            last_step = self._last_step_of_attempt_before()
+            is_rewound = any(name in settings for name in BRANCH_SETTINGS)
+            if last_step is not None and settings["first_step"] < last_step and not is_rewound:
+                step = settings["first_step"]
+        if step is not None and self._first_cache.has_files:
+            command = shlex.join(["tbshim", "rebuild", str(self.lease.folder)])
+            self._reporter.once(
+                "gone back",
+                f"training has gone back to step {step}, and W&B will show both branches. For a run"
+                f" with only the new one, stop the job and run: {command}",
+            )
+
+    def _last_step_of_attempt_before(self) -> int | None:
+        first_tag = self._first_cache.spec.settings["first_tag"]
+        for stream in reversed(self.streams.journals().values()):
+            is_same_job = stream.spec.settings.get("first_tag") == first_tag
+            if is_same_job and stream.name in self._earlier_streams and not stream.cache:
+                return stream.index.last_step
+        return None
 
     def _report_earlier_points(self, progress: Progress) -> None:
         self._earlier_streams -= self.streams.caches().keys()

@@ -117,9 +117,13 @@ class _JournalCursor:
         self._position = start.end
         self._journal = start.reader(stream.path, stream.on_problem)
         self._earlier_summary = start.summary_lines()
+        self._bytes_passed_over = sum(start.described_bytes.values())
         self._converter = EventConverter(self._report_bad_value)
 
     def new_batches(self) -> Iterator[Batch]:
+        if self._bytes_passed_over:  # for the progress bar
+            yield Batch(self._stream.name, 0, 0, time=0, file_bytes=self._bytes_passed_over)
+            self._bytes_passed_over = 0
         while self._earlier_summary:  # the summary is written again at each connection
             line = self._earlier_summary.pop(0)
             yield Batch(self._stream.name, line.position, line.end, line.time, line.record)
@@ -137,6 +141,9 @@ class _JournalCursor:
             yield from self._from_disk()
             if self._position == position:  # it was dropped: the cache and the disk were full
                 self._position = cache.next_start(position)
+
+    def new_batches_apart(self) -> list[Iterator[Batch]]:
+        return [self.new_batches()]
 
     def _from_disk(self) -> Iterator[Batch]:
         """Yield batches from the folder, until it has no more or the cache has the next one."""

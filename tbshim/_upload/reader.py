@@ -1,7 +1,9 @@
 """The one reader of a run's streams. Uploading, verifying and counting all go through it."""
 
+import dataclasses
 import functools
 import heapq
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,9 +11,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tbshim._base.records import Batch
+from tbshim._upload.branch_search import find_branches
+from tbshim._upload.branches import Branches
 from tbshim._upload.row_builder import PendingRows, RowBuilder
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sent_ranges import SentRanges, Span
+from tbshim._upload.step_order import Source, in_step_order
 from tbshim._upload.stream import Cursor, Stream
 from tbshim._upload.tag_mapping import TagMapping
 
@@ -62,9 +67,8 @@ class RunReader:
         The caller may stop between any two batches. The next call goes on from there.
         """
         if self._merged is None:
-            streams = filter(self._wanted, self._streams.all())
-            by_stream = [self._new_batches(stream) for stream in streams]
-            self._merged = iter(heapq.merge(*by_stream, key=lambda item: item.batch.time))
+            streams = list(filter(self._wanted, self._streams.all()))
+            self._merged = itertools.chain(self._rebuilt_part(streams), self._by_time(streams))
         for batch, builder in self._merged:
             builder.add(batch)
             yield batch
@@ -81,13 +85,37 @@ class RunReader:
         """Remove and return the positions that have been read and that no row answers for."""
         return [span for stream in self._open.values() for span in stream.builder.take_unassigned()]
 
-    def _new_batches(self, stream: Stream) -> Iterator[_NextBatch]:
-        may_grow = self._streams.may_grow(stream)
+    def _rebuilt_part(self, streams: list[Stream]) -> Iterator[_NextBatch]:
+        """Yield what `tbshim rebuild` has yet to send, in the order of steps."""
+        rebuild = self._streams.record.rebuild
+        is_unsent = any(self._sent.unsent(name, 0, end) for name, end in rebuild.ends.items())
+        if self._open or rebuild.keeps_all_branches or not is_unsent:
+            return
+        branches = self._streams.branches or find_branches(self._streams, rebuild.ends)
+        self._streams.branches = branches
+        sources: list[Source[RowBuilder]] = []
+        for stream in filter(self._streams.is_rebuilt, streams):
+            opened = self._opened(stream)
+            mapping = opened.builder.mapping
+            for batches in opened.cursor.new_batches_apart():
+                kept = _kept_by_rebuild(batches, branches, mapping)
+                sources.append(Source(len(sources), kept, mapping, opened.builder))
+        yield from itertools.starmap(_NextBatch, in_step_order(sources))
+
+    def _by_time(self, streams: list[Stream]) -> Iterator[_NextBatch]:
+        by_stream = [self._new_batches(stream) for stream in streams]
+        yield from heapq.merge(*by_stream, key=lambda item: item.batch.time)
+
+    def _opened(self, stream: Stream) -> _OpenStream:
         if stream not in self._open:
             mapping_in_pass = functools.partial(self._streams.tag_mapping, stream)
             builder = RowBuilder(mapping_in_pass, self._sent, self.pending)
             self._open[stream] = _OpenStream(stream.cursor(self._sent), builder)
-        opened = self._open[stream]
+        return self._open[stream]
+
+    def _new_batches(self, stream: Stream) -> Iterator[_NextBatch]:
+        may_grow = self._streams.may_grow(stream)
+        opened = self._opened(stream)
         # The disk is read only as often as the host looks at the folder.
         is_due = stream.cache is not None or opened.read_at_look != self._streams.looks
         if opened.is_read_whole or not is_due:
@@ -99,6 +127,16 @@ class RunReader:
         if not may_grow:  # nothing more will come for its last rows
             opened.is_read_whole = True
             self.pending.rows.close_all()
+
+
+def _kept_by_rebuild(
+    batches: Iterator[Batch], branches: Branches, mapping: TagMapping
+) -> Iterator[Batch]:
+    for batch in batches:
+        if batch.record and batch.record.topic == "send":  # others may have more for that row
+            yield dataclasses.replace(batch, record=None)
+        else:
+            yield branches.without_replaced(batch, mapping)
 
 
 class PointCount(NamedTuple):
@@ -117,4 +155,7 @@ def count_points(streams: RunStreams) -> PointCount:
         sent.update(name for row in rows.take_complete() for name in row.values)
     rows.close_all()
     sent.update(name for row in rows.take_complete() for name in row.values)
+    for mapping in reader.tag_mappings():
+        for axis in mapping.axes.values():  # its values are where points are, and no points
+            del sent[axis]
     return PointCount(sent, reader.skipped())

@@ -20,6 +20,7 @@ class SummaryValue(NamedTuple):
     value: Any
     record: RecordId
     is_programs: bool  # the program wrote it to `run.summary` itself
+    time: float  # a rebuilt run's streams are not read in the order of time
 
 
 class Alert(NamedTuple):
@@ -156,7 +157,7 @@ class RowBuilder:
         """
         record_id = RecordId(batch.stream, batch.start)
         if record.topic == "summary":
-            self._add_summary(record_id, record.data)
+            self._add_summary(record_id, record.data, batch.time)
         elif record.topic == "alert":
             self._pending.alerts.append(Alert(record_id, **record.data))
         elif record.topic == "send":  # `flush_all()`, or the end of the stream
@@ -168,7 +169,7 @@ class RowBuilder:
         elif record.topic == "log":
             self._add_programs_log(record.data, unassigned)
 
-    def _add_summary(self, record_id: RecordId, data: dict[str, Any]) -> None:
+    def _add_summary(self, record_id: RecordId, data: dict[str, Any], written: float) -> None:
         summary = self._pending.summary
         is_programs = bool(data.get("by_program"))
         for name in data.get("removed", ()):
@@ -178,10 +179,12 @@ class RowBuilder:
                 if self.mapping.excludes(name):
                     continue
                 name = self.mapping.name_of(name)
+            if name in summary and summary[name].time > written:
+                continue
             if self._sent.overwritten.get(name) == record_id:
                 summary.pop(name, None)
             else:
-                summary[name] = SummaryValue(value, record_id, is_programs)
+                summary[name] = SummaryValue(value, record_id, is_programs, written)
                 self._pending.new_summary_names.add(name)
 
     def _add_table(self, data: dict[str, Any], unassigned: Span) -> None:

@@ -42,8 +42,12 @@ def labels(streams: RunStreams) -> dict[str, Any]:
     A process that has joined a live run has no say in them.
     """
     guests = _guests(streams)
-    sources = [stream.spec.settings for stream in streams.all() if stream not in guests]
-    if not streams.caches():
+    hosts = [stream for stream in streams.all() if stream not in guests]
+    sources = [stream.spec.settings for stream in hosts if streams.is_rebuilt(stream)]
+    if streams.record.rebuild.ends:
+        sources.append(streams.record.sync_flags.given)
+    sources += [stream.spec.settings for stream in hosts if not streams.is_rebuilt(stream)]
+    if not (streams.caches() or streams.record.rebuild.ends):
         sources.append(streams.record.sync_flags.given)
     return {name: source[name] for source in sources for name in LABELS if name in source}
 

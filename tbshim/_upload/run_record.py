@@ -15,17 +15,19 @@ from tbshim._upload.client import RunPath
 
 MAIN_KEY = "main"
 OTHER_PROJECT_KEY = "copy"  # of a run that a sync made there from all of the folder's streams
+REPLACED_KEY = "replaced"  # of a run whose streams `tbshim rebuild` has given to a new one
 
 _STORED_TYPES: list[tuple[Any, str]] = [
     (str, "id seat"),
     (str | None, "project entity name url last_error offline_file unconfirmed_files part_of"),
-    (int, "safe_step on_server confirmed_rows was_offline is_shared"),
+    (int, "safe_step on_server confirmed_rows was_offline is_shared all_branches is_rebuilt"),
     (int | None, "exit_code server_rows confirmed_step"),
+    (int | float, "rebuilt_at"),
     (int | float | None, "confirmed_at"),
     (list[str], "owners retired exclude branched copied_from"),
     (list[dict[str, str]], "added_axes"),
     (dict[str, str], "axes rename marks"),
-    (dict[str, int | float], "alerted cut_at seen_live"),
+    (dict[str, int | float], "alerted cut_at seen_live rebuilt_to"),
     (dict, "labels given"),
 ]
 
@@ -84,7 +86,7 @@ class StreamList:
 class SyncFlags:
     """The flags of earlier `tbshim sync` commands, which later ones keep to."""
 
-    given: dict[str, Any] = field(default_factory=dict)  # group, tags, exclude and rename
+    given: dict[str, Any] = field(default_factory=dict)  # labels, exclude and rename
     added_axes: list[dict[str, str]] = field(default_factory=list)  # for pass 1, 2 and so on
 
     def add(self, given: dict[str, Any], axes: dict[str, str]) -> None:
@@ -138,6 +140,17 @@ class UploadHistory:
 
 
 @dataclass
+class Rebuild:
+    """Says that `tbshim rebuild` has made the run. For any other, `ends` is empty."""
+
+    # By stream or bare file: how far it had got. All before that is read in the order of steps.
+    ends: dict[str, int] = field(default_factory=dict)
+    time: float = 0
+    keeps_all_branches: bool = False
+    is_done: bool = False
+
+
+@dataclass
 class RunRecord:
     """One run of a log folder. Paths in it are relative to the folder of `tbshim.json`."""
 
@@ -149,7 +162,9 @@ class RunRecord:
     sync_flags: SyncFlags = field(default_factory=SyncFlags)
     without_journal: WithoutJournal = field(default_factory=WithoutJournal)
     upload: UploadHistory = field(default_factory=UploadHistory)
-    copied_from: list[str] = field(default_factory=list)  # the runs of the original folders
+    rebuild: Rebuild = field(default_factory=Rebuild)
+    # The runs of the original folders, and those that a rebuild has replaced.
+    copied_from: list[str] = field(default_factory=list)
     unknown: dict[str, Any] = field(default_factory=dict)  # stored fields of a later release
 
     @property
@@ -230,6 +245,10 @@ class RunRecord:
             "is_shared": self.address.is_shared,
             "part_of": self.address.part_of,
             "copied_from": self.copied_from,
+            "rebuilt_to": self.rebuild.ends,
+            "rebuilt_at": self.rebuild.time,
+            "all_branches": self.rebuild.keeps_all_branches,
+            "is_rebuilt": self.rebuild.is_done,
         }
 
     @classmethod
@@ -285,6 +304,12 @@ class RunRecord:
                 fingerprint=stored["fingerprint"],
                 labels=stored["labels"],
                 alerted=stored["alerted"],
+            ),
+            rebuild=Rebuild(
+                ends=stored["rebuilt_to"],
+                time=stored["rebuilt_at"],
+                keeps_all_branches=stored["all_branches"],
+                is_done=stored["is_rebuilt"],
             ),
             copied_from=stored["copied_from"],
             unknown={name: value for name, value in stored.items() if name not in defaults},

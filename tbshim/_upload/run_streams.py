@@ -14,6 +14,7 @@ from tbshim._folder.encoder import stream_of_file, writer_of_file
 from tbshim._folder.file_identity import identify, mark_of
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload.bare_files import BareFiles
+from tbshim._upload.branches import Branches
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.processes import Process, failed_process, processes_of
 from tbshim._upload.registry import Registry
@@ -44,6 +45,7 @@ class RunStreams:
         self.folder = folder
         self.record = record
         self.current_pass = current_pass
+        self.branches: Branches | None = None  # of a rebuilt run, once they have been needed
         self.looks = 0  # how often `find` has been called
         self._reporter = reporter
         self._on_problem = on_problem
@@ -128,10 +130,26 @@ class RunStreams:
         settings = dict(stream.spec.settings)
         if in_pass > 0:
             settings["axes"] = settings.get("axes", {}) | flags.added_axes[in_pass - 1]
+        if flags.given.get("exclude_only_these") and self.is_rebuilt(stream):
+            settings["exclude"] = []
         if stream.cache is None:  # a live writer goes by its own settings alone
             settings["exclude"] = [*settings.get("exclude", ()), *flags.given.get("exclude", ())]
             settings["rename"] = settings.get("rename", {}) | flags.given.get("rename", {})
         return TagMapping(settings, self._reporter)
+
+    def is_rebuilt(self, stream: Stream) -> bool:
+        """Return whether a stream was in the folder when the run was rebuilt."""
+        ends = self.record.rebuild.ends
+        if isinstance(stream, JournalStream):
+            return stream.name in ends
+        return isinstance(stream, BareFiles) and not ends.keys().isdisjoint(stream.starts)
+
+    def event_paths(self) -> dict[str, Path]:
+        """Return where each of the folder's event files is, by its name."""
+        paths = {file: self.folder.path / file for file in self._event_files}
+        if self._bare_files:
+            paths |= self._bare_files.paths
+        return paths
 
     def is_live(self) -> bool:
         """Return whether any of the streams was still being written at the last look."""

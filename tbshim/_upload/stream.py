@@ -18,6 +18,9 @@ class Cursor(Protocol):
         Points that were sent already may be left out of them, to save reading event files.
         """
 
+    def new_batches_apart(self) -> list[Iterator[Batch]]:
+        """The same, with an iterator for each writer whose calls the stream holds."""
+
 
 class Stream(Protocol):
     """A `JournalStream`, or `BareFiles`."""

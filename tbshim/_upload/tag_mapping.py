@@ -33,9 +33,10 @@ class TagMapping(dict[str, Series | None]):
         self.axes: dict[str, str] = settings.get("axes", {})  # by glob
         self._exclude: list[str] = settings.get("exclude", [])
         self._rename: dict[str, str] = settings.get("rename", {})
-        self._prefix: str = settings.get("prefix", "")
+        self.prefix: str = settings.get("prefix", "")
         self._reserved_names = {*_WANDB_OWN_NAMES, STEP_AXIS, *self.axes.values()}
         self._tags_without_axis: list[str] = []
+        self._counts_iterations: dict[str, bool] = {}
         self._reporter = reporter
 
     def __missing__(self, tag: str) -> Series | None:
@@ -47,7 +48,7 @@ class TagMapping(dict[str, Series | None]):
         return self[tag]
 
     def name_of(self, tag: str) -> str:
-        return redact.scrub_name(self._prefix + self._rename.get(tag, tag))
+        return redact.scrub_name(self.prefix + self._rename.get(tag, tag))
 
     def key_of(self, key: str) -> str | None:
         """Return the name for a key of the program's `wandb.log`, or None if it is left out."""
@@ -60,7 +61,11 @@ class TagMapping(dict[str, Series | None]):
 
     def counts_iterations(self, tag: str) -> bool:
         """Return whether a tag's steps are iterations, and not samples, tokens or the like."""
-        return self._axis_of(tag) == STEP_AXIS
+        if len(self._counts_iterations) >= MAX_NAMES:
+            self._counts_iterations.clear()
+        if tag not in self._counts_iterations:
+            self._counts_iterations[tag] = self._axis_of(tag) == STEP_AXIS
+        return self._counts_iterations[tag]
 
     def report_tags_without_axis(self) -> None:
         """Say once that there are tags that are left out for want of an x-axis, if there are."""

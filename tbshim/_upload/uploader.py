@@ -208,6 +208,7 @@ class Uploader:
         self._monitor.confirm_end(self._sender.next_step)
         if not self._was_interrupted:
             upload.fingerprint = self._streams.fingerprint()
+            self.record.rebuild.is_done = bool(self.record.rebuild.ends)
         self._lease.save()
 
     def progress(self) -> Progress:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import Reporter
+from tbshim._upload.client import Server
 from tbshim._wandb import sdk
 from tbshim._wandb.client import WandbClient
 from tbshim._wandb.options import NOT_THE_TRAINER, ClientOptions, lacks_key, mode_of, options_for
@@ -21,7 +22,7 @@ class WandbAccess:
         sdk.start_core()
         self.project: str | None = self._options.get("project")
         self.entity: str | None = self._options.get("entity")
-        self.server = WandbServer(self._options)
+        self.server: Server = WandbServer(self._options)
 
     def is_offline(self) -> bool:
         return mode_of(self._options) == "offline" or lacks_key(self._options)

@@ -19,6 +19,7 @@ from tbshim._upload.client import (
     RunInfo,
     RunRequest,
     RunUnreadable,
+    Server,
     ServerUnreachable,
 )
 from tbshim._wandb import compat, offline, sdk
@@ -50,7 +51,7 @@ class WandbClient:
         *,
         joined: wandb.Run | None = None,
         on_start: Callable[[wandb.Run], None] | None = None,
-        server: WandbServer | None = None,
+        server: Server | None = None,
         scratch: Path | None = None,
     ) -> None:
         self.options = dict(options)

@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,12 @@ import wandb
 from tbshim._base.pace import paced
 from tbshim._base.records import Media
 from tbshim._base.reporter import Reporter
-from tbshim._upload.client import Refusal, RunInfo, RunPath, RunUnreadable
+from tbshim._upload.client import Refusal, RunInfo, RunPath, RunUnreadable, Server
 from tbshim._upload.rows import Row
 from tbshim._upload.tag_mapping import STEP_AXIS
 from tbshim._wandb import compat, offline, sdk
 from tbshim._wandb.axes import AxisDefiner
 from tbshim._wandb.media import to_wandb
-from tbshim._wandb.server import WandbServer
 
 # If the server cannot say which files it lacks, the newest are sent again. This is a few minutes
 # of a job that logs images fast.
@@ -34,7 +33,7 @@ class WandbConnection:
         self,
         run: wandb.Run,
         info: RunInfo,
-        server: WandbServer,
+        server: Server,
         define_as_globs: bool,
         reporter: Reporter,
     ) -> None:
@@ -52,7 +51,7 @@ class WandbConnection:
             raise RunUnreadable("W&B no longer has the run")
         return count
 
-    def read_rows(self, start: int) -> Iterator[dict[str, Any]]:
+    def read_rows(self, start: int) -> Iterable[Mapping[str, Any]]:
         if self.info.is_shared:
             raise RunUnreadable("a shared run has no steps to read it by")
         if self.info.offline_file:

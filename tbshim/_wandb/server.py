@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import wandb
 
@@ -30,6 +30,10 @@ _ROWS = """query HistoryPage($entity: String!, $project: String!, $run: String!,
                   $minStep: Int64!, $maxStep: Int64!, $pageSize: Int!) {
   project(name: $project, entityName: $entity) {
     run(name: $run) { history(minStep: $minStep, maxStep: $maxStep, samples: $pageSize) } } }"""
+_RUN = """query RunState($entity: String!, $project: String!, $name: String!) {
+  project(name: $project, entityName: $entity) { run(name: $name) { state config } } }"""
+_RUN = """query RunState($entity: String!, $project: String!, $name: String!) {
+  project(name: $project, entityName: $entity) { run(name: $name) { state config } } }"""
 _FILES = """query RunFiles($entity: String!, $project: String!, $name: String!,
                $fileNames: [String], $fileLimit: Int) {
   project(name: $project, entityName: $entity) {
@@ -37,6 +41,13 @@ _FILES = """query RunFiles($entity: String!, $project: String!, $name: String!,
       files(names: $fileNames, first: $fileLimit) { edges { node { name sizeBytes } } } } } }"""
 
 _Answer = TypeVar("_Answer")
+
+
+class RunState(NamedTuple):
+    """A run's state, in W&B's word, and the x-axis of each series that has one."""
+
+    state: str
+    axes: dict[str, str]
 
 
 class WandbServer:
@@ -89,6 +100,24 @@ class WandbServer:
                 break
             lacking += [name for name in page if name not in held]
         return lacking
+
+    def state_and_axes(self, run: RunPath) -> RunState:
+        """Return what only `tbshim check` asks. Raises RunUnreadable."""
+
+        def read(answer: Any) -> RunState:
+            stored = answer["project"]["run"]
+            wandbs_own = json.loads(stored["config"]).get("_wandb", {}).get("value", {})
+            # wandb stores a definition by the numbers of its fields: a name, and an axis's place.
+            definitions = wandbs_own.get("m", [])
+            names = [definition.get("1") for definition in definitions]
+            axes = {d["1"]: names[d["5"] - 1] for d in definitions if "1" in d and "5" in d}
+            return RunState(stored["state"], axes)
+
+        return self._ask(_RUN, run, {"name": run.run_id}, read)
+
+    def default_entity(self) -> str | None:
+        """Return the key's own user or team. Raises what wandb raises if the key is refused."""
+        return self._open_api().default_entity
 
     def _read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         def read(answer: Any) -> list[dict[str, Any]]:

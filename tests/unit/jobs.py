@@ -1,5 +1,6 @@
 """Writers, uploaders and commands, built from tbshim's own parts without torch or wandb."""
 
+import itertools
 import os
 import secrets
 import signal
@@ -7,7 +8,7 @@ import time
 from unittest import mock
 
 import pytest
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 
@@ -16,6 +17,8 @@ from tbshim._base.config import WandBConfig
 from tbshim._base.records import CallKind, Calls, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
+from tbshim._commands.progress import Progress
+from tbshim._commands.rebuild import Rebuilder, RebuildRequest
 from tbshim._commands.run_status import statuses_in
 from tbshim._commands.survey import Selection, open_root, survey
 from tbshim._commands.sync import Sync, SyncRequest
@@ -90,6 +93,12 @@ class Job:
     def text(self, tag, text, step):
         event = Event(summary=text_pb(tag, text), wall_time=time.time())
         self._record(CallKind.EVENT, tag, event, step)
+
+    def purge(self, step):
+        """As the constructor does for `purge_step`."""
+        event = Event(session_log=SessionLog(status=SessionLog.START), wall_time=time.time())
+        self._record(CallKind.EVENT, "", event, step)
+        return self
 
     def journal(self, topic, **data):
         self._record(CallKind.RECORD, topic, JournalRecord(topic, data), 0)
@@ -216,7 +225,8 @@ class SyncCommand(Sync):
         super().__init__(request, wandb, self.reporter)
 
     def __call__(self, on_progress=lambda file_bytes: None):
-        self.outcomes = self.run(self.find_folders(), on_progress)
+        self.progress.advance = lambda folder, size, count: on_progress(size)
+        self.outcomes = self.run(self.find_folders())
         self.has_failed = any(outcome.has_failed for outcome in self.outcomes)
         return self
 
@@ -255,3 +265,18 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.002)
+
+
+def rebuild(logs, wandb, stop_after=None, **request):
+    """`tbshim rebuild`. Return its new run in W&B; `stop_after` so many batches interrupts it."""
+    rebuilder = Rebuilder(survey(open_root(str(logs)))[0], RebuildRequest(**request), Lines())
+    batches = itertools.count(1)
+
+    def advance(progress, *arguments, **options):
+        if progress._label == "uploading" and next(batches) == stop_after:
+            rebuilder.stop()
+
+    with mock.patch.object(Progress, "advance", advance):
+        result = rebuilder.run(wandb)
+    assert rebuilder.outcome.has_failed == rebuilder.outcome.was_interrupted
+    return wandb.runs[result.new.id]

@@ -1,0 +1,342 @@
+"""`tbshim rebuild`: makes a new W&B run that shows what TensorBoard shows of a folder."""
+
+import copy
+import time
+from argparse import Namespace
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tbshim._base import redact
+from tbshim._base.config import WandBConfig
+from tbshim._base.records import Batch
+from tbshim._base.reporter import Reporter
+from tbshim._commands import output, uploading
+from tbshim._commands.progress import Progress
+from tbshim._commands.run_upload import Outcome, RunUpload, UploadPlan
+from tbshim._commands.survey import FOLDER_ERRORS, RunFolder, open_root, survey
+from tbshim._folder import leases
+from tbshim._folder.leases import LeaseState
+from tbshim._upload import acquire, run_description
+from tbshim._upload.branch_search import find_branches
+from tbshim._upload.branches import Branches
+from tbshim._upload.client import Access
+from tbshim._upload.reader import count_points
+from tbshim._upload.registry import Registry, registry_for
+from tbshim._upload.run_record import (
+    MAIN_KEY,
+    REPLACED_KEY,
+    Rebuild,
+    RunAddress,
+    RunRecord,
+    new_run_id,
+)
+from tbshim._upload.run_streams import RunStreams
+from tbshim._upload.uploader import StopSignals
+
+_ONLY_IN_OLD_RUN = (
+    "Only the old run has: system metrics, console logs, saved files and artifacts; media that the"
+    " program gave to wandb.log, and what it logged before the writer's first point; and edits"
+    " made in W&B."
+)
+_MAX_FOLDERS_NAMED = 3
+
+
+def main(options: Namespace, config: WandBConfig) -> int:
+    """Run the command, and return its exit code."""
+    reporter = Reporter(names_flags=True)
+    given = {name: value for name in ("name", "rename") if (value := getattr(config, name))}
+    if options.exclude is not None:
+        given |= {"exclude": options.exclude, "exclude_only_these": True}
+    request = RebuildRequest(
+        config.project,
+        config.entity,
+        dict(config.axes or {}),
+        redact.scrubbed(given),
+        options.all_branches,
+    )
+    try:
+        rebuilder = Rebuilder(_only_run_folder(options.logdir), request, reporter)
+        if options.dry_run:
+            _print_counts(rebuilder.count())
+            return int(rebuilder.outcome.has_failed)
+        if config.mode == "disabled":
+            raise output.CommandFailed("W&B is disabled; pass --mode online, or --dry-run")
+        access = uploading.open_access(config, reporter)
+        uploading.stop_on_signals(rebuilder.stop, rebuilder.remove_scratch)
+        result = rebuilder.run(access)
+    except FOLDER_ERRORS as error:
+        raise output.CommandFailed(f"{options.logdir}: {error}") from error
+    reporter.wait_for_lines()
+    _print_result(result, rebuilder.outcome)
+    uploading.say_if_offline_unasked(access, options.mode)
+    if rebuilder.outcome.was_interrupted:
+        output.complain("interrupted; the same command carries on from here")
+        return output.INTERRUPTED
+    return int(rebuilder.outcome.has_failed)
+
+
+@dataclass(frozen=True)
+class RebuildRequest:
+    """What the user has asked for. What is left unset stays as the old run has it."""
+
+    project: str | None = None
+    entity: str | None = None
+    axes: dict[str, str] = field(default_factory=dict)
+    given: dict[str, Any] = field(default_factory=dict)  # the name, exclusions and renamings
+    keeps_all_branches: bool = False
+
+    def fits(self, record: RunRecord) -> bool:
+        """Return whether a rebuild that has begun is the one that is asked for."""
+        axes = next(reversed(record.sync_flags.added_axes), {})
+        return (
+            record.address.is_in(self.project, self.entity)
+            and self.axes.items() <= axes.items()
+            and all(record.sync_flags.given.get(k) == v for k, v in self.given.items())
+            and self.keeps_all_branches == record.rebuild.keeps_all_branches
+        )
+
+
+class Counts(NamedTuple):
+    """A rebuild's points, by name."""
+
+    kept: dict[str, int]
+    dropped: dict[str, int]  # replaced by later ones
+    left_out: dict[str, int]  # excluded, or without an x-axis
+
+
+class Result(NamedTuple):
+    """The new run, and those that it replaces."""
+
+    new: RunRecord
+    old: list[RunRecord]
+
+
+class _Draft(NamedTuple):
+    """A run that is not in the registry yet, unless an earlier rebuild was interrupted."""
+
+    record: RunRecord
+    streams: RunStreams
+    runs_seen: list[RunRecord]
+
+
+class Rebuilder:
+    """Rebuilds one folder's run. Its methods raise CommandFailed, and any of FOLDER_ERRORS."""
+
+    def __init__(self, run_folder: RunFolder, request: RebuildRequest, reporter: Reporter) -> None:
+        self.outcome = Outcome(run_folder, reporter)
+        self._run_folder = run_folder
+        self._folder = run_folder.folder
+        self._request = request
+        self._reporter = reporter
+        self._signals = StopSignals()
+        self._signals.shutdown.set()  # someone is waiting from the start
+        self._upload: RunUpload | None = None
+
+    def count(self) -> Counts:
+        """Return what the new run would have. This writes nothing."""
+        registry = registry_for(self._folder, read_only=True)
+        streams = self._draft(registry, registry.read()).streams
+        count = count_points(streams)
+        dropped: dict[str, int] = {}
+        if streams.branches:
+            mapping = streams.tag_mapping(streams.all()[-1], streams.current_pass)
+            for tag, points in streams.branches.replaced.items():
+                dropped[mapping.name_of(tag)] = points
+        return Counts(count.sent, dropped, +count.skipped)
+
+    def run(self, access: Access) -> Result:
+        """Make the new run, or go on with one that was interrupted, and upload it."""
+        registry = registry_for(self._folder)
+
+        def read_runs() -> list[RunRecord]:
+            with acquire.editing_unless_busy(self._folder, registry) as runs:
+                self._refuse_if_live(registry)
+                return list(runs)
+
+        stop = self._signals.deadline_passed
+        draft = self._draft(
+            registry, acquire.retry_while_busy(read_runs, self._folder, stop, self._reporter)
+        )
+        progress = Progress("uploading", "points")
+        progress.expect(self._folder.path, uploading.bytes_in(self._run_folder))
+
+        def on_batch(folder: Path, batch: Batch) -> None:
+            progress.advance(folder, batch.file_bytes, count=len(batch.tags))
+
+        plan = UploadPlan(self._signals, wait_out_outages=False, on_batch=on_batch)
+        upload = RunUpload(self.outcome, registry, access, plan)
+        self._upload = upload
+        old = self._put_in_place(registry, draft, upload)
+        with self.outcome.catching_errors():
+            upload.finish()
+            if not self.outcome.was_interrupted:
+                progress.expect(self._folder.path, 0)
+        progress.close()
+        return Result(draft.record, old)
+
+    def stop(self) -> None:
+        """Make `run` return after the current batch. A signal handler may call this."""
+        self._signals.interrupted.set()
+        self._signals.deadline_passed.set()
+
+    def remove_scratch(self) -> None:
+        if self._upload:
+            self._upload.remove_scratch()
+
+    def _draft(self, registry: Registry, runs: list[RunRecord]) -> _Draft:
+        seen = copy.deepcopy(runs)
+        runs = copy.deepcopy(runs)
+        self._run_folder.runs_to_sync(registry, runs)
+        old_runs = sorted(_runs_to_replace(runs), key=lambda run: run.is_main)
+        if not old_runs:
+            raise output.CommandFailed(
+                f"{self._folder} has no run to rebuild: it has no points, or a run for each rank"
+            )
+        last = old_runs[-1]
+        streams = self._streams_of(last, registry)
+        if _is_unfinished_rebuild(last, streams) and self._request.fits(last):
+            return _Draft(last, streams, seen)
+        record = _successor(old_runs, self._request)
+        streams = self._streams_of(record, registry)
+        record.streams.active.sort(key=lambda name: _start_of(streams, name))
+        while branch := run_description.new_branch(streams):  # they were meant for the old run
+            record.streams.branches_made.append(branch.name)
+        branches = self._find_branches(streams)
+        record.rebuild.ends = dict.fromkeys((s.name for s in streams.journals().values()), 0)
+        record.rebuild.ends |= branches.ends
+        for stream, end in branches.ends.items():  # the old run has had its alerts
+            record.upload.alerted |= {stream: end, f"{stream} offline": end}
+        if not record.rebuild.keeps_all_branches:
+            streams.branches = branches
+        return _Draft(record, streams, seen)
+
+    def _streams_of(self, record: RunRecord, registry: Registry) -> RunStreams:
+        streams = RunStreams(
+            self._folder,
+            record,
+            self._reporter,
+            on_problem=self.outcome.fail,
+            current_pass=len(record.sync_flags.added_axes),
+            state_folder=registry.folder.path,
+        )
+        streams.find(self._run_folder.event_files)
+        return streams
+
+    def _find_branches(self, streams: RunStreams) -> Branches:
+        progress = Progress("reading", "points")
+        progress.expect(self._folder.path, uploading.bytes_in(self._run_folder))
+
+        def on_batch(batch: Batch) -> None:
+            if self._signals.interrupted.is_set:
+                raise KeyboardInterrupt  # nothing has been written yet
+            progress.advance(self._folder.path, batch.file_bytes, count=len(batch.tags))
+
+        try:
+            branches = find_branches(streams, on_batch=on_batch)
+            progress.expect(self._folder.path, 0)
+        finally:
+            progress.close()
+        return branches
+
+    def _put_in_place(
+        self, registry: Registry, draft: _Draft, upload: RunUpload
+    ) -> list[RunRecord]:
+        """Make the new run the folder's, and take its lease. Return the runs that it replaces."""
+        with registry.editing() as runs:
+            self._refuse_if_live(registry)
+            if runs != draft.runs_seen:
+                raise output.CommandFailed(
+                    f"another process has just used {self._folder}; try again"
+                )
+            record = draft.record
+            for run in _runs_to_replace(runs):
+                run.key = REPLACED_KEY
+            runs[:] = [*(run for run in runs if run.id != record.id), record]
+            upload.open(record, draft.streams.branches)
+        return [run for run in runs if run.wandb_id in record.copied_from and run.address.url]
+
+    def _refuse_if_live(self, registry: Registry) -> None:
+        states = leases.states_in(self._folder) | leases.states_in(registry.folder)
+        held = [path for path, state in states.items() if state is not LeaseState.FREE]
+        if held:
+            lease = max(held, key=lambda path: path.name.endswith(".run.lease"))
+            raise output.CommandFailed(
+                f"{self._folder} is live: {leases.holder_of(lease)} is writing to it."
+                " Stop that job, rebuild, and then start it again"
+            )
+
+
+def _only_run_folder(logdir: str) -> RunFolder:
+    root = open_root(logdir)
+    root.download()
+    folders = survey(root)
+    if chosen := [folder for folder in folders if folder.folder.path == root.path]:
+        return chosen[0]
+    if len(folders) == 1:
+        return folders[0]
+    if not folders:
+        raise output.CommandFailed(f"there are no event files under {logdir}")
+    names = [str(folder.folder) for folder in folders[:_MAX_FOLDERS_NAMED]]
+    raise output.CommandFailed(
+        f"{logdir} holds {len(folders)} runs; name the folder of one, such as {' or '.join(names)}"
+    )
+
+
+def _runs_to_replace(runs: list[RunRecord]) -> list[RunRecord]:
+    """TensorBoard shows the whole folder, whichever runs its restarts and evaluators once got."""
+    return [run for run in runs if run.key.startswith(MAIN_KEY) and run.streams.active]
+
+
+def _is_unfinished_rebuild(record: RunRecord, streams: RunStreams) -> bool:
+    is_unfinished = bool(record.rebuild.ends) and not record.rebuild.is_done
+    return is_unfinished and all(map(streams.is_rebuilt, streams.all()))
+
+
+def _successor(old_runs: list[RunRecord], request: RebuildRequest) -> RunRecord:
+    """Return a new run with the streams of the old ones, and the settings of the last."""
+    last = old_runs[-1]
+    address = RunAddress(
+        request.project or last.address.project, request.entity or last.address.entity
+    )
+    record = RunRecord(new_run_id(), address=address)
+    record.without_journal = last.without_journal
+    record.sync_flags.add(last.upload.labels | last.sync_flags.given | request.given, {})
+    record.sync_flags.add({}, next(reversed(last.sync_flags.added_axes), {}) | request.axes)
+    if last.address.name:
+        record.sync_flags.given.setdefault("name", last.address.name)
+    record.rebuild = Rebuild(time=time.time(), keeps_all_branches=request.keeps_all_branches)
+    for run in old_runs:
+        record.streams.add([*run.streams.retired, *run.streams.active])
+        record.streams.marks |= run.streams.marks
+        record.streams.seen_live |= run.streams.seen_live
+        record.copied_from += [*run.copied_from, run.wandb_id]
+    return record
+
+
+def _start_of(streams: RunStreams, name: str) -> float:
+    if stream := streams.journals().get(name):
+        return stream.started
+    return 0
+
+
+def _print_counts(counts: Counts) -> None:
+    rows: list[tuple[object, ...]] = [("series", "kept", "dropped", "")]
+    for name in sorted({*counts.kept, *counts.dropped, *counts.left_out}):
+        remark = ""
+        if name in counts.left_out:
+            remark = "left out of W&B"
+        rows.append((name, counts.kept.get(name, 0), counts.dropped.get(name, 0), remark))
+    rows.append(("in all", sum(counts.kept.values()), sum(counts.dropped.values()), ""))
+    output.print_table(rows)
+
+
+def _print_result(result: Result, outcome: Outcome) -> None:
+    print(output.printable(f"New run: {result.new.address.url or result.new.id}"))
+    for run in result.old:
+        print(output.printable(f"Old run: {run.address.url}"))
+    if outcome.has_failed:
+        return
+    print(f"Uploaded {outcome.sent:,} points. Restarts and syncs of this folder go to the new run.")
+    if result.old:
+        print(f"Nothing was deleted. {_ONLY_IN_OLD_RUN}")

@@ -1,0 +1,118 @@
+"""`tbshim check` passes against a sound server and file system, and notices each fault."""
+
+import fcntl
+import json
+import os
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from readback import KEY, wait_until
+from standin import HISTORY
+
+from tbshim._commands import check, check_server
+from tbshim._commands.check_folder import folder_checks
+from tbshim._folder import leases
+
+OF_SERVER = ["key", "logging", "integers", "axes", "image", "row count", "standby", "resuming"]
+
+
+def test_all_is_well(server, spawn, tmp_path, monkeypatch):
+    for name, value in {"PROJECT": "theirs", "RUN_ID": "theirs", "MODE": "disabled"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    (tmp_path / "folder").mkdir()
+    done = spawn("-m", "tbshim", "check", "--folder", "folder", "--json").ends()
+    report, lines = json.loads(done.stdout), done.stderr.splitlines()
+    results = {check["name"]: check["result"] for check in report["checks"]}
+    assert results == dict.fromkeys([*OF_SERVER, "locks", "rename", "lease"], "ok")
+    assert (len(lines), "project tbshim-check" in lines[0], "wandb 0." in lines[-1]) == (
+        14,
+        True,
+        True,
+    )
+    assert (server.run.project, server.run.fields["tags"]) == ("tbshim-check", ["tbshim-check"])
+    assert (len(server.run.rows), server.run.exit_code, "theirs" in server.runs) == (7, 0, False)
+    assert not os.listdir("folder")
+
+
+def test_a_refused_key_skips_the_rest_and_is_not_printed(server, spawn):
+    server.answer = lambda path, body: (401, {"errors": [{"message": f"bad key {KEY}"}]})
+    done = spawn("-m", "tbshim", "check", "--project", "mine").ends(1)
+    results = [line.split()[0] for line in done.stdout.splitlines()[1:-1]]
+    assert (results, "wandb login" in done.stdout) == (["FAILED"] + ["skipped"] * 7, True)
+    assert KEY not in done.stdout + done.stderr
+
+
+def break_server(server, fault):
+    def change(name, how):
+        original = getattr(server, name)
+        setattr(server, name, lambda *arguments: how(original, *arguments))
+
+    def rounded(original, variables):
+        return json.loads(json.dumps(original(variables)).replace(str(2**53 - 1), "9.0072e15"))
+
+    def without_definitions(original, variables):
+        return original(variables | {"config": "{}"})
+
+    def stale_count(original, variables):
+        return {"model": {"bucket": {"historyLineCount": 0}}}
+
+    def never_failed(original, run, request):
+        return original(run, request | {"exitcode": 0})
+
+    def repeating_a_row(original, variables):
+        if server.runs and len(history := server.run.streams[HISTORY]) == 5:
+            history.append(history[-1])
+        return original(variables)
+
+    server.history_share = 0 if fault == "logging" else 1
+    server.loses_files = fault == "image"
+    changes = {
+        "integers": ("_on_HistoryPage", rounded),
+        "axes": ("_on_UpsertBucket", without_definitions),
+        "row count": ("_on_RunRowCount", stale_count),
+        "standby": ("_file_stream", never_failed),
+        "resuming": ("_on_RunResumeStatus", repeating_a_row),
+    }
+    if fault in changes:
+        change(*changes[fault])
+
+
+@pytest.mark.parametrize("fault", OF_SERVER[1:])
+def test_each_check_fails_if_its_assumption_is_broken(fault, server, spawn, tmp_path, monkeypatch):
+    def run_job(source, *arguments):
+        job = spawn("-c", f"import sys\n{source}", *arguments)
+        exit_code = job.process.wait()
+        wait_until(lambda: not list(tmp_path.glob("logs/*.lease")))  # the standby has ended too
+        return subprocess.CompletedProcess([], exit_code, "", job.stderr)
+
+    monkeypatch.setattr(check_server, "run_python", run_job)  # the same, without the imports
+    monkeypatch.setattr(check_server, "_WAIT_SECONDS", 0)
+    monkeypatch.setenv("WANDB_X_FILE_TRANSFER_RETRY_MAX", "1")
+    break_server(server, fault)
+    with mock.patch.dict(os.environ):
+        checks = check_server.ServerChecks("p", None, tmp_path).checks()
+        results = {}
+        for result in check._run_in_turn(checks):
+            results[result.check.name] = result.result
+            if result.check.name == fault:
+                break
+    assert results == dict.fromkeys(OF_SERVER[: OF_SERVER.index(fault)], "ok") | {fault: "failed"}
+
+
+@pytest.mark.parametrize("fault", ["locks", "rename", "lease"])
+def test_each_check_of_a_folder_fails_on_a_file_system_that_breaks_it(fault, tmp_path, monkeypatch):
+    def refuse_to_replace(source, target):
+        if Path(target).exists():
+            raise FileExistsError(target)
+        return os.rename(source, target)
+
+    if fault == "locks":
+        monkeypatch.setattr(fcntl, "lockf", lambda *arguments: None)
+    elif fault == "rename":
+        monkeypatch.setattr(Path, "replace", refuse_to_replace)
+    else:  # the second process gets an old, empty copy of the file
+        monkeypatch.setattr(leases._Content, "to_bytes", lambda content: b"")
+    results = {r.check.name: r.result for r in check._run_in_turn(folder_checks(tmp_path))}
+    assert results == {"locks": "ok", "rename": "ok", "lease": "ok"} | {fault: "failed"}

@@ -1,0 +1,219 @@
+"""`tbshim rebuild`: a new run that shows what TensorBoard shows."""
+
+import random
+import shutil
+import sys
+
+import pytest
+from jobs import Job, command, rebuild, scalar_event, status, sync, write_bare_file
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from tbshim._commands import progress
+from tbshim._commands.output import CommandFailed
+from tbshim._upload.branch_search import find_branches
+from tbshim._upload.run_record import RunRecord
+from tbshim._upload.run_streams import RunStreams
+
+AXES = {"* vs samples": "samples"}
+
+
+def train(job, steps, value):
+    for step in steps:
+        job.scalar("loss", value, step), job.scalar("loss vs samples", value, 8 * step)
+        job.wandb_log({"theirs": value}, step), job.wandb_log({"stepless": value + step})
+        if step % 5 == 0:
+            job.scalar("validation", value, step)
+        job.journal("send") if step % 3 == 0 else None
+    return job
+
+
+def series(run, name):
+    return [(x, value) for own, x, value in run.points() if own == name]
+
+
+@pytest.fixture
+def gone_back(logs, wandb):
+    """Steps 1 to 20 have the value 1; after a restart, 11 to 14 have the value 2."""
+    first = train(
+        Job(logs, wandb, axes=AXES, name="n", config={"lr": 1}, tags=["t"]), range(1, 21), 1.0
+    )
+    (
+        first.journal("summary", values={"best": 1}),
+        first.journal("alert", title="a", text="", level="INFO"),
+    )
+    first.kill()
+
+    def restart(purges=False):
+        job = Job(logs, wandb, axes=AXES, group="g")
+        job.purge(11) if purges else None
+        train(job, range(11, 15), 2.0).journal("summary", values={"best": 2})
+        return job.close()
+
+    return restart
+
+
+@pytest.mark.parametrize("purges", [False, True])
+def test_later_points_replace_earlier_ones(purges, gone_back, logs, wandb):
+    (line,) = gone_back(purges).reporter.said("gone back")
+    assert ("step 11" in line, line.endswith(f"tbshim rebuild {logs}")) == (True, True)
+    old, rows_before = wandb.run, list(wandb.run.rows)
+    new = rebuild(logs, wandb)
+    kept = [(step, 1 + (step > 10)) for step in range(1, 15)]
+    assert series(new, "loss") == series(new, "theirs") == kept
+    assert series(new, "loss vs samples") == [(8 * step, value) for step, value in kept]
+    assert series(new, "stepless") == [(step, step + value) for step, value in kept]
+    # As in TensorBoard, a series that has not come again keeps its points, unless they are purged.
+    assert series(new, "validation") == [(step, 1) for step in (5, 10, 15, 20)][: 4 - 2 * purges]
+    assert all(row["_step"] == row["global_step"] for row in new.rows)
+    assert (new.labels, new.config) == ({"name": "n", "tags": ["t"], "group": "g"}, {"lr": 1})
+    assert (new.summary["best"], new.alerts, new.exit_code, old.rows) == (2, [], 0, rows_before)
+    assert status(logs) == status(logs, wandb) == [("finished", len(new.points()), 0)]
+
+
+def test_restarts_and_syncs_continue_the_new_run(gone_back, logs, wandb):
+    old_id = gone_back().run_id
+    rows_before, new = list(wandb.run.rows), rebuild(logs, wandb, given={"name": "new"})
+    for named in ({}, {"run_id": old_id}):
+        step = len(series(new, "loss")) + 1
+        assert not Job(logs, wandb, **named).train([step]).close().reporter.said()
+    Job(logs).train([17]).close(), sync(logs, wandb), sync(logs, wandb, verifies=True)
+    assert [x for x, _ in series(new, "loss")] == list(range(1, 18))
+    assert (len(wandb.runs), wandb.runs[old_id].rows, new.labels["name"]) == (2, rows_before, "new")
+
+
+def test_a_copy_or_a_hole_of_a_rebuilt_run_gets_no_dropped_point(gone_back, logs, tmp_path, wandb):
+    gone_back()
+    new = rebuild(logs, wandb)
+    whole = sorted(new.points())
+    del new.rows[8:12]
+    sync(logs, wandb), sync(shutil.copytree(logs, tmp_path / "copy"), wandb)
+    assert [sorted(run.points()) for run in list(wandb.runs.values())[1:]] == [whole] * 2
+
+
+def test_all_branches_keeps_everything(gone_back, logs, wandb):
+    gone_back()
+    old = wandb.run
+    assert sorted(rebuild(logs, wandb, keeps_all_branches=True).points()) == sorted(old.points())
+
+
+@pytest.mark.parametrize("then", ["rebuild", "sync", "restart"])
+@pytest.mark.parametrize("batches", [1, 40, 90])
+def test_an_interrupted_rebuild_continues(batches, then, gone_back, logs, tmp_path, wandb):
+    gone_back(purges=True)
+    expected = rebuild(shutil.copytree(logs, tmp_path / "copy"), wandb).points()
+    new = rebuild(logs, wandb, stop_after=batches)
+    assert len(new.points()) < len(expected)
+    {"rebuild": rebuild, "sync": sync, "restart": lambda *how: Job(*how).close()}[then](logs, wandb)
+    assert (new.points(), len(wandb.runs)) == (expected, 3)
+    assert rebuild(logs, wandb) is not new
+
+
+def test_it_mends_a_project_a_deleted_run_and_tags_that_were_left_out(logs, wandb):
+    job = Job(logs, wandb, project="wrong", exclude=["loss", "noise"])
+    job.train([1]).scalar("noise", 1.0, 1), job.scalar("rate vs samples", 1.0, 8), job.close()
+    wandb.deleted.add(job.run_id)
+    given = {"exclude": ["noise"], "exclude_only_these": True, "rename": {"loss": "train/loss"}}
+    new = rebuild(logs, wandb, project="right", axes=AXES, given=given)
+    assert (new.project, new.labels["name"]) == ("right", "logs")
+    assert new.points() == [("train/loss", 1, 0.25), ("rate vs samples", 8, 1)]
+
+
+def test_the_runs_that_a_folder_once_got_become_one_with_a_row_for_each_step(logs, wandb):
+    Job(logs, wandb).train(range(100)).close()
+    evaluator = Job(logs, wandb, resume="never")
+    evaluator.scalar("eval", 1.0, 30), evaluator.scalar("eval", 2.0, 60), evaluator.close()
+    write_bare_file(logs, [scalar_event("torch", 3, 45)], "a")
+    write_bare_file(logs, [scalar_event("other", 3, 15)], "b")
+    new = rebuild(logs, wandb)
+    assert [row["_step"] for row in new.rows] == list(range(100))
+    others = [("other", 15, 3), ("eval", 30, 1), ("torch", 45, 3), ("eval", 60, 2)]
+    assert [point for point in new.points() if point[0] != "loss"] == others
+    assert len(status(logs)) == 1
+
+
+def test_a_live_run_is_refused(logs, wandb):
+    job = Job(logs, wandb).train([1]).sync_once()
+    with pytest.raises(CommandFailed, match="is live: this process is writing"):
+        rebuild(logs, wandb)
+    assert (job.close().run_id,) == tuple(wandb.runs)
+
+
+def test_a_dry_run_counts_and_writes_nothing(gone_back, logs, capsys):
+    gone_back()
+    before = {path: path.read_bytes() for path in logs.iterdir()}
+    exit_code, text = command(capsys, "rebuild", logs, "--dry-run", "--exclude", "valid*")
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert exit_code == 0
+    assert {"loss 14 10", "validation 0 0 left out of W&B", "in all 56 40"} <= set(lines)
+    assert {path: path.read_bytes() for path in logs.iterdir()} == before
+
+
+def test_a_parent_of_several_runs_is_refused(logs, capsys):
+    write_bare_file(logs / "a", [1]), write_bare_file(logs / "b", [1])
+    exit_code, text = command(capsys, "rebuild", logs)
+    assert (exit_code, "holds 2 runs; name the folder of one" in text) == (1, True)
+
+
+def test_going_back_within_a_job_is_said_once_and_going_on_is_not(logs, wandb):
+    assert not Job(logs, wandb).train([1, 2, 2]).close().reporter.said()
+    evaluator = Job(logs, wandb)
+    evaluator.scalar("eval", 1.0, 0)
+    assert not evaluator.close().reporter.said()
+    job = Job(logs, wandb).train([2, 9, 4]).sync_once().train([3]).close()
+    assert len(job.reporter.said()) == len(job.reporter.said("gone back to step 4")) == 1
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_history_gives_what_the_rule_gives(seed, logs, wandb):
+    rng, shown, value = random.Random(seed), [], 0.0
+    for attempt in range(rng.randrange(1, 5)):
+        step, calls = rng.randrange(20), []
+        purge = step if rng.random() < 0.3 else None
+        shown = [point for point in shown if purge is None or point[1] < purge]
+        for _ in range(rng.randrange(1, 40)):
+            step = max(0, step + rng.choices([0, 1, 3, -5], [6, 6, 1, 1])[0])
+            calls.append(point := (rng.choice("abc"), step, value := value + 1))
+            shown = [p for p in shown if p[0] != point[0] or p[1] < step] + [point]
+        if rng.random() < 0.5:
+            job = Job(logs)
+            job.purge(purge) if purge is not None else None
+            [job.scalar(tag, value, step) for tag, step, value in calls]
+            job.close()
+        else:
+            start = Event(step=purge, session_log=SessionLog(status=SessionLog.START))
+            events = [scalar_event(tag, value, step) for tag, step, value in calls]
+            write_bare_file(logs, [start] * (purge is not None) + events, str(attempt))
+    rebuild(logs, wandb, stop_after=rng.randrange(1, 6)), sync(logs, wandb)
+    assert sorted(wandb.run.points()) == sorted(shown)
+
+
+def test_repeated_steps_take_a_bit_for_each_point(logs):
+    job = Job(logs).train(step // 4 for step in range(2000)).close()
+    record = RunRecord("a")
+    record.streams.add([job.cache.stream])
+    streams = RunStreams(job.folder, record, job.reporter, print)
+    streams.find([])
+    branches = find_branches(streams)
+    assert len(branches._repeated[job.cache.stream]) == 2000 / 8
+    assert (branches._series[""]["loss"].cuts, branches._repeated_among_others) == ([], {})
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_has_a_rate_and_the_time_left(is_terminal, capsys, monkeypatch):
+    clock = [100.0]
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    shown = progress.Progress("uploading", "points")
+    shown.expect("a", 500), shown.advance("a", 100, count=0)
+    for seconds in (0, 1, 19):
+        clock[0] += seconds
+        shown.advance("a", 50, count=1000)
+    shown.expect("a", 0), shown.close()
+    text = capsys.readouterr().err
+    lines = [line.strip() for line in text.splitlines() if line]
+    middle = "uploading: 37%, 3,000 points, 150 a second, 33 s left"
+    last = "uploading: 100%, 3,000 points, 150 a second"
+    if is_terminal:
+        assert (len(lines), lines[1:]) == (3, [f"[###-------] {middle}", f"[##########] {last}"])
+    else:
+        assert text == f"{middle}\n{last}\n"
