@@ -165,8 +165,19 @@ def sync(options: argparse.Namespace) -> None:
     print_table("scalars", {"seconds": "seconds", "memory": "peak MB"}, samples)
 
 
+def rebuild(options: argparse.Namespace) -> None:
+    samples: Samples = defaultdict(list)
+    for scalars in [options.scalars] + [10 * options.scalars] * options.long:
+        for command in ("sync", "rebuild"):
+            with tempfile.TemporaryDirectory() as folder:
+                measure(trials.write_branches, scalars, folder=folder)
+                figures = measure(trials.upload_branches, command, scalars, folder=folder)
+            samples[f"tbshim {command}, {scalars:,}"].append(figures)
+    print_table("scalars", {"seconds": "seconds", "memory": "peak MB"}, samples)
+
+
 def main() -> None:
-    in_order = (cost, loop, media, tags, sync, tree, heal, age, store, cuda, long)
+    in_order = (cost, loop, media, tags, sync, rebuild, tree, heal, age, store, cuda, long)
     parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts)

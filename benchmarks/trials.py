@@ -7,9 +7,11 @@ import os
 import random
 import resource
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -201,10 +203,40 @@ def write_events(folder: Path, scalars: int) -> Figures:
 def sync(folder: Path, scalars: int) -> Figures:
     sys.argv = ["tbshim", "sync", str(folder), "--mode=offline"]
     start = time.perf_counter()
-    with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
+    quiet = io.StringIO()
+    with contextlib.suppress(SystemExit), redirect_stdout(quiet), redirect_stderr(quiet):
         tbshim.__main__.main()
     figures = {"seconds": time.perf_counter() - start, "memory": _peak_megabytes()}
     _require(points_in_wandb(folder), scalars, "W&B")
+    return figures
+
+
+def write_branches(folder: Path, scalars: int) -> Figures:
+    """Ten attempts, each of which begins a hundredth of its steps before the last one ended."""
+    steps = scalars // len(TAGS) // 10
+    for attempt in range(10):
+        first = attempt * (steps - steps // 100)
+        with tbshim.SummaryWriter(folder, config=tbshim.WandBConfig(mode="disabled")) as writer:
+            for step in range(first, first + steps):
+                for index, tag in enumerate(TAGS):
+                    writer.add_scalar(tag, _value(step, index + attempt), step)
+                if step % 10_000 == 0:
+                    writer.flush()
+    return {}
+
+
+def upload_branches(folder: Path, command: str, scalars: int) -> Figures:
+    """The command runs in a process of its own, whose memory is sampled."""
+    arguments = [sys.executable, "-m", "tbshim", command, str(folder), "--mode=offline"]
+    start, memory = time.perf_counter(), 0
+    process = psutil.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            memory = max(memory, process.memory_info().rss)
+        time.sleep(0.05)
+    figures = {"seconds": time.perf_counter() - start, "memory": memory / 1e6}
+    replaced = 9 * scalars // 1000 * (command == "rebuild")
+    _require(points_in_wandb(folder), scalars - replaced, "W&B")
     return figures
 
 

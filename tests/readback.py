@@ -166,7 +166,7 @@ def essence(run):
     def rounded(value):
         if isinstance(value, dict):
             return json.dumps(
-                {key: item for key, item in value.items() if key != "path"}, sort_keys=True
+                {key: item for key, item in value.items() if "path" not in key}, sort_keys=True
             )
         return float(np.float32(value)) if isinstance(value, float) else value
 

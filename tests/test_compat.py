@@ -37,7 +37,7 @@ def hide(monkeypatch, names):
 
 def test_every_part_is_where_it_is_said_to_be(server):
     run = wandb.init()
-    owners = dict.fromkeys([*OF_SESSION, "SERVICE"], wandb.setup())
+    owners = dict.fromkeys([*OF_SESSION, "SERVICE", "LOADED_SETTINGS"], wandb.setup())
     owners |= dict.fromkeys(OF_INTERFACE, compat.find(Part.INTERFACE, run))
     owners["GRAPHQL"] = wandb.Api()
     missing = []

@@ -1,5 +1,6 @@
 """The manual's snippets and commands run, and its tables are complete."""
 
+import ast
 import dataclasses
 import os
 import re
@@ -74,7 +75,8 @@ def test_commands(page, server):
     if not any("train.py" in line for line in commands(page)):
         exec(TRAIN + "writer.close()", {})
     follow(commands(page))
-    assert (set(points(server.run.rows)), server.run.exit_code) == ({("loss", 1, 0.5)}, 0)
+    held = [(set(points(run.rows)), run.exit_code) for run in server.runs.values()]
+    assert held == [({("loss", 1, 0.5)}, 0)] * (1 + (page.name == "going-back.md"))
 
 
 def test_the_reference_names_every_method_and_setting():
@@ -92,3 +94,24 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def messages():
+    """The start of each line that the source prints, where that is a few fixed words."""
+    printers = ("say", "once", "failure", "complain", "CommandFailed")
+    for path in (REPOSITORY / "tbshim").rglob("*.py"):
+        for call in (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call)):
+            name = getattr(call.func, "attr", getattr(call.func, "id", None))
+            if name in printers and call.args:
+                message = call.args[name == "once"]
+                texts = [n.value for n in ast.walk(message) if isinstance(n, ast.Constant)]
+                wordy = [text.split() for text in map(str, texts) if len(text.split()) >= 4]
+                if wordy and isinstance(message, ast.Constant | ast.JoinedStr):
+                    yield " ".join(wordy[0][:4]).strip(";,: ")
+
+
+def test_troubleshooting_has_every_line_that_is_printed():
+    page = (REPOSITORY / "docs" / "troubleshooting.md").read_text()
+    starts = list(messages())
+    assert len(starts) > 50
+    assert [start for start in starts if start not in page] == []

@@ -17,11 +17,12 @@ def test_a_tree_gets_groups_a_short_table_and_no_litter(logs, sync, server):
     groups = {name: run.fields.get("groupName") for name, run in by_name(server).items()}
     assert groups.items() > {"gpt/seed1": "gpt", "t5/seed1": "t5", "alone": None}.items()
     assert [points(run.rows) for run in server.runs.values()] == [losses(range(3))] * 12
-    assert (table(done)[1][:5], len(table(done)), done.stderr) == (
+    assert (table(done)[1][:5], len(table(done)), done.stderr.splitlines()[-1].split(",")[:2]) == (
         ["all", "12", "runs", "36", "0"],
         2,
-        "",
+        ["uploading: 100%", " 36 points"],
     )
+    assert "wandb:" not in done.stderr
     left = sorted(path.suffix for path in (logs / "alone").iterdir() if "tfevents" not in path.name)
     assert left == [".json", ".ledger"]
 

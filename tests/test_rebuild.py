@@ -36,7 +36,12 @@ def rebuilt(spawn, server, logs, *flags):
 
 
 def shown_by_data_server(spawn, logs, tags):
-    flags = ["--host=127.0.0.1", "--port=0", "--load_fast=true", "--samples_per_plugin=scalars=9999"]
+    flags = [
+        "--host=127.0.0.1",
+        "--port=0",
+        "--load_fast=true",
+        "--samples_per_plugin=scalars=9999",
+    ]
     board = spawn("-m", "tensorboard.main", f"--logdir={logs}", *flags)
     wait_until(lambda: "http://127.0.0.1" in board.stderr)
     url = re.search(r"http://127\.0\.0\.1:\d+", board.stderr)[0]

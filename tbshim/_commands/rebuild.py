@@ -71,7 +71,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     _print_result(result, rebuilder.outcome)
     uploading.say_if_offline_unasked(access, options.mode)
     if rebuilder.outcome.was_interrupted:
-        output.complain("interrupted; the same command carries on from here")
+        output.complain("interrupted; run the same command again to continue")
         return output.INTERRUPTED
     return int(rebuilder.outcome.has_failed)
 

@@ -159,7 +159,7 @@ def _report_short_event_files(stream: JournalStream, on_problem: Callable[[str],
             size = path.stat().st_size
         if size < described and (stream.spec.end or _lacks_earlier_events(stream, name, size)):
             on_problem(
-                f"{path} is damaged: its journal names {described:,} bytes of events,"
+                f"{path} is damaged: {described:,} bytes were written to it,"
                 f" and it has only {size:,}"
             )
 

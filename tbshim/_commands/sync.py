@@ -50,7 +50,9 @@ def main(options: Namespace, config: WandBConfig) -> int:
     given = redact.scrubbed(given)
     if options.dry_run or config.mode == "disabled":
         if not options.dry_run:
-            output.complain("W&B is disabled, so this only lists; pass --mode online to send")
+            output.complain(
+                "W&B is disabled, so nothing is uploaded; to upload, pass --mode online"
+            )
         root.download()
         outcomes = dry_run.list_points(survey(root, selection), given, config, reporter)
     else:
@@ -68,7 +70,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         _print_outcomes(outcomes)
         uploading.say_if_offline_unasked(access, options.mode)
         if sync.was_cut_short():
-            output.complain("interrupted; the same command carries on from here")
+            output.complain("interrupted; run the same command again to continue")
             return output.INTERRUPTED
     if not outcomes:
         output.complain(selection.describe_nothing_in(options.logdir))

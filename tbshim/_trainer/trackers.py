@@ -44,7 +44,9 @@ class OtherTracker:
         elif self._points_offered - self._points_fed >= _MAX_WAITING_POINTS:
             self._reporter.once("tracker full", "clearml does not keep up, and misses points")
         else:
-            self._reporter.once("tracker", "clearml captures TensorBoard, and is fed from a thread")
+            self._reporter.once(
+                "tracker", "clearml captures TensorBoard, and gets this writer's points too"
+            )
             self._points_offered += len(calls.tags)
             self._worker.put(lambda: self._feed(add_event, calls))
 

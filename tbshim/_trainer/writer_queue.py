@@ -47,7 +47,9 @@ class WriterQueue:
             return
         if info.kind in _POINT_KINDS:
             self._overflowed += 1
-        self._reporter.once("queue", "calls outpace the writer; points are dropped and counted")
+        self._reporter.once(
+            "queue", "calls come faster than they can be written, so points are dropped"
+        )
 
     def put_record(self, record: JournalRecord) -> None:
         """Queue a record of our own, which always fits."""

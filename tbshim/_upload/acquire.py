@@ -82,7 +82,7 @@ def bring_up_to_date(folder: LogFolder, reporter: Reporter) -> None:
     except NoAccess:
         pass  # waiting would not help, and the appender says so
     except StoreError as error:
-        reporter.failure("W&B waits until the object store says which run this is", error)
+        reporter.failure("uploads wait until the object store answers", error)
         raise FolderBusy from error
 
 

@@ -174,7 +174,7 @@ class WriterClaim:
         try:
             return acquire.within_deadline(self._choose_and_lease, undo=_release)
         except OSError as error:
-            self._reporter.failure("the run is noted in the folder once that can be written", error)
+            self._reporter.failure("cannot store the W&B run's id in the folder yet", error)
             return self._lease_in_temporary_folder(is_disk_hung=isinstance(error, TimeoutError))
 
     def _choose_and_lease(self) -> RunLease | None:

@@ -178,4 +178,6 @@ class Holder:
         )
         if earlier:
             self._first_cache.counts.sent_for_others = earlier
-            self._reporter.once("earlier", f"sent {earlier:,} earlier points that the run lacked")
+            self._reporter.once(
+                "earlier", f"sent {earlier:,} points of earlier jobs that W&B did not have"
+            )

@@ -206,7 +206,7 @@ class Ledger(LedgerReader):
                 if not self._unwritten[0]:
                     del self._unwritten[0]
         except OSError as error:
-            self._reporter.failure("cannot write the ledger; retrying", error)
+            self._reporter.failure("cannot record which rows were sent; retrying", error)
         if time.monotonic() > self._next_upload:
             self._next_upload = time.monotonic() + _UPLOAD_INTERVAL_SECONDS
             self._uploads.put(self._upload)

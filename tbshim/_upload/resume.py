@@ -114,7 +114,7 @@ class Resumption:
         if finding is None and known.next_step > 0:  # someone may have added rows before that
             finding = self._find_new_rows(Confirmed(), Checkpoint(), server_rows)
         if finding is None:
-            raise RunUnreadable("W&B does not show all the rows that it has counted")
+            raise RunUnreadable("W&B does not return all of the run's rows yet")
         return finding
 
     def _confirmed_part(self, server_rows: int) -> tuple[Confirmed, Checkpoint]:
@@ -178,9 +178,7 @@ class Resumption:
         has_unconfirmed_rows = whole.sent.rows > self._history.confirmed.ledger_rows
         is_in_doubt = has_unconfirmed_rows or whole.sent.next_step < resumed_at
         if is_in_doubt:
-            self._reporter.failure(
-                "the ledger is in doubt; check with tbshim status --verify", error
-            )
+            self._reporter.failure("cannot tell which rows W&B has; run tbshim sync later", error)
         next_step = max(resumed_at, whole.sent.next_step, self._history.steps_in_run)
         return _Finding(whole, Comparison.up_to(next_step), is_in_doubt=is_in_doubt)
 

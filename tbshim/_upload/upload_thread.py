@@ -319,7 +319,7 @@ class UploadThread:
                     self._try_to_hold(claim)
                     continue
             if self._signals.deadline_passed.wait(poll_seconds):
-                raise UploadStopped("the process that holds the run did not finish in time")
+                raise UploadStopped("the process that uploads this run did not finish in time")
 
     def _record_if_ended_whole(self) -> None:
         if self._last_holder and self.state is UploadState.CLOSED:

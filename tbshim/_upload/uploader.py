@@ -275,7 +275,7 @@ class Uploader:
         else:
             doublings = min(attempts - 1, 32)
             pause = min(_FIRST_RETRY_SECONDS * 2**doublings, _MAX_RETRY_SECONDS)
-            self._reporter.failure("W&B is interrupted; retrying in the background", error)
+            self._reporter.failure("cannot upload to W&B; retrying in the background", error)
         self._reporter.debug(f"attempt {attempts} failed, retrying in {pause} s: {describe(error)}")
         if isinstance(error, ServerUnreachable):
             self._signals.deadline_passed.wait(pause)
@@ -387,7 +387,7 @@ class Uploader:
 
     def _send(self, sender: Sender) -> None:
         if self._lease.is_lost():
-            raise UploadStopped("another process took the run over while this one stood still")
+            raise UploadStopped("another process took the run over while this one was paused")
         sender.send_complete_rows()
 
     def _was_preempted(self) -> bool:

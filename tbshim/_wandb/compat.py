@@ -47,6 +47,7 @@ class Part(enum.Enum):
     REMOVE_ACTIVE_RUN = "remove_active_run"
     LAST_ACTIVE_RUN = "most_recent_active_run"
     ENVIRONMENT_CHANGED = "did_environment_change"
+    LOADED_SETTINGS = "settings_if_loaded"
     SERVICE = "assert_service"
     # Of a Run:
     LOG = "_log"
@@ -200,7 +201,10 @@ def has_stored_key(host: str) -> bool:
 
 def keys_in_use() -> list[str | None]:
     """Return the API keys that the program may have given to `wandb.login` or `wandb.setup`."""
-    settings = _session().settings
+    # Loading wandb's settings now would keep it from seeing variables that are set later.
+    settings = _find_or(None, Part.LOADED_SETTINGS, _session())
+    if settings is None:
+        return []
     credentials = find(Part.SESSION_CREDENTIALS)(host=settings.base_url)
     return [settings.api_key, getattr(credentials, "api_key", None)]
 

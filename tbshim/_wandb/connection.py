@@ -53,7 +53,7 @@ class WandbConnection:
 
     def read_rows(self, start: int) -> Iterable[Mapping[str, Any]]:
         if self.info.is_shared:
-            raise RunUnreadable("a shared run has no steps to read it by")
+            raise RunUnreadable("a run in shared mode cannot be read back")
         if self.info.offline_file:
             return offline.read_rows(self.info.offline_file, start)
         return self._server.read_rows(self._path, start)

@@ -144,7 +144,7 @@ class WandbServer:
                 return read(compat.graphql(api, query, place | variables))
             except Exception as error:
                 if not attempts or isinstance(error, UploadStopped) or sdk.is_timeout(error):
-                    raise RunUnreadable(f"W&B did not say what the run holds: {error}") from error
+                    raise RunUnreadable(f"W&B did not say what is in the run: {error}") from error
             time.sleep(_RETRY_SECONDS)
 
     def _open_api(self) -> wandb.Api:

@@ -211,7 +211,11 @@ def test_a_server_that_cannot_be_asked_gets_no_row_twice(steps, sent_at_once, lo
     wandb.is_readable = False
     restart = Job(logs, wandb).train([100]).close()
     assert wandb.run.points() == losses([*steps[: 10 if sent_at_once else 7], 100])
-    assert bool(restart.reporter.said("in doubt")) == bool(status(logs)[0][2]) != sent_at_once
+    assert (
+        bool(restart.reporter.said("cannot tell which rows"))
+        == bool(status(logs)[0][2])
+        != sent_at_once
+    )
     wandb.is_readable = True
     sync(logs, wandb)
     assert sorted(wandb.run.points()) == losses([*steps, 100])

@@ -118,7 +118,7 @@ def test_a_ledger_that_cannot_be_checked_is_trusted_with_a_line(logs, wandb):
     wandb.is_readable = False
     assert sync(logs, wandb, fails=True, verifies=True).reporter.said("does not say")
     assert wandb.run.points() == losses(range(5))
-    assert Job(logs, wandb).close().reporter.said("the ledger is in doubt")
+    assert Job(logs, wandb).close().reporter.said("cannot tell which rows")
 
 
 @pytest.mark.parametrize("has_journal", [False, True])

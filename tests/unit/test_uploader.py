@@ -49,7 +49,7 @@ def test_a_fault_costs_a_line_and_no_point(method, logs, wandb):
     job.sync_once().train(range(5, 10)).close()
     assert (wandb.run.points(), wandb.faults) == (losses(range(10)), [])
     assert job.reporter.said() == [
-        "W&B is interrupted; retrying in the background: ConnectionError: gone"
+        "cannot upload to W&B; retrying in the background: ConnectionError: gone"
     ]
 
 
