@@ -33,10 +33,6 @@ class Flag:
         return self.is_set
 
 
-# From Python 3.12, an exit handler that logs cannot start a thread, so ours stay once this is set.
-exiting = Flag()
-
-
 class Job(NamedTuple):
     """A function to run, and the flag to set afterwards."""
 
@@ -100,7 +96,7 @@ class Worker:
             try:
                 self._run_job(self._jobs.get(timeout=pause or LINGER_SECONDS))
             except queue.Empty:
-                if pause is None and not exiting.is_set:
+                if pause is None:
                     return
             if self._jobs.empty():
                 pause = self._run_tick()

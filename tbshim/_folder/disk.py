@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tbshim._base.daemons import Daemon
-from tbshim._base.worker import LINGER_SECONDS, Flag, Job, do_nothing, exiting
+from tbshim._base.worker import LINGER_SECONDS, Flag, Job, do_nothing
 
 _IDLE_THREADS_KEPT = 2
 # At exit, a thread that was interrupted may never let go of the lock.
@@ -49,7 +49,9 @@ class _Executor:
 
     def _keep_a_thread_idle(self) -> None:
         if self._scheduled and not self._idle_threads:
-            with contextlib.suppress(RuntimeError):  # at exit; a busy thread takes the job later
+            with contextlib.suppress(
+                RuntimeError
+            ):  # no thread to be had; a busy one takes it later
                 Daemon("disk", self._serve, self._wake).start()
                 self._idle_threads += 1
 
@@ -79,7 +81,7 @@ class _Executor:
         return min(LINGER_SECONDS, self._scheduled[0].due - time.monotonic())
 
     def _has_a_thread_to_spare(self) -> bool:
-        if self._scheduled or exiting.is_set:
+        if self._scheduled:
             return self._idle_threads > _IDLE_THREADS_KEPT
         return True
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import Reporter, describe
-from tbshim._base.worker import Flag, exiting
+from tbshim._base.worker import Flag
 from tbshim._folder.locations import open_folder
-from tbshim._trainer import children, standby_run
+from tbshim._trainer import children, process, standby_run
 from tbshim._trainer.standby import environment_for_standby, standby
 from tbshim._upload.client import UploadStopped
 from tbshim._upload.standby_messages import WriterInfo
@@ -82,7 +82,8 @@ class Hosting:
             self._say_wandb_is_unusable(error)
             self.uses_wandb = False
             return None
-        if self.uses_wandb and self._config.standby and run.needs_standby and not exiting.is_set:
+        needs_standby = self.uses_wandb and self._config.standby and run.needs_standby
+        if needs_standby and not process.exiting.is_set:
             self._tell_standby(self._info(writer, run.programs_options))
         return run
 

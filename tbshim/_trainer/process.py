@@ -12,8 +12,8 @@ import weakref
 from collections import deque
 from typing import Any, Protocol
 
-from tbshim._base import exit_status
-from tbshim._base.worker import Flag, exiting
+from tbshim._base import exit_status, threads_at_exit
+from tbshim._base.worker import Flag
 from tbshim._folder.log_folder import LogFolder
 
 
@@ -34,6 +34,7 @@ class Session(Protocol):
 lock = threading.RLock()  # a signal handler may log while its thread holds it
 sessions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # oldest first
 has_built_a_writer = Flag()
+exiting = Flag()  # the main thread has ended
 _closing_unasked: set[Session] = set()  # this keeps them alive until they have closed
 # Writers that were closed while an exception was handled, with its id. It may yet be fatal.
 _closed_in_handler: deque[tuple[Session, int]] = deque(maxlen=16)
@@ -66,6 +67,7 @@ def note_closed(session: Session) -> None:
 
 @functools.cache
 def _install_hooks() -> None:
+    threads_at_exit.allow()
     atexit.register(_last_call)
     # This hook runs before wandb's exit handler ends the core process, and, unlike atexit, it
     # also runs in the children of multiprocessing. It refuses once shutdown has begun.
