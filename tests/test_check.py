@@ -62,7 +62,8 @@ def break_server(server, fault):
         return original(run, request | {"exitcode": 0})
 
     def repeating_a_row(original, variables):
-        if server.runs and len(history := server.run.streams[HISTORY]) == 5:
+        if server.runs and server.run.exit_code:  # the standby has ended the killed job's run
+            history = server.run.streams[HISTORY]
             history.append(history[-1])
         return original(variables)
 
@@ -81,10 +82,14 @@ def break_server(server, fault):
 
 @pytest.mark.parametrize("fault", OF_SERVER[1:])
 def test_each_check_fails_if_its_assumption_is_broken(fault, server, spawn, tmp_path, monkeypatch):
+    def has_standby_finished():
+        return any("standby has finished" in log.read_text() for log in tmp_path.glob("logs/*.log"))
+
     def run_job(source, *arguments):
         job = spawn("-c", f"import sys\n{source}", *arguments)
         exit_code = job.process.wait()
-        wait_until(lambda: not list(tmp_path.glob("logs/*.lease")))  # the standby has ended too
+        if exit_code:
+            wait_until(has_standby_finished)
         return subprocess.CompletedProcess([], exit_code, "", job.stderr)
 
     monkeypatch.setattr(check_server, "run_python", run_job)  # the same, without the imports

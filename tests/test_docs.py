@@ -72,11 +72,14 @@ def test_python_snippets(page, spawn, server):
 )
 def test_commands(page, server):
     Path("train.py").write_text(TRAIN)
-    if not any("train.py" in line for line in commands(page)):
+    rebuilds = page.name == "going-back.md"
+    if rebuilds:
+        exec(TRAIN.replace("torch.utils.tensorboard", "tbshim") + "writer.close()", {})
+    elif not any("train.py" in line for line in commands(page)):
         exec(TRAIN + "writer.close()", {})
     follow(commands(page))
     held = [(set(points(run.rows)), run.exit_code) for run in server.runs.values()]
-    assert held == [({("loss", 1, 0.5)}, 0)] * (1 + (page.name == "going-back.md"))
+    assert held == [({("loss", 1, 0.5)}, 0)] * (1 + rebuilds)
 
 
 def test_the_reference_names_every_method_and_setting():

@@ -68,12 +68,9 @@ def test_a_restart_continues_the_run_of_the_programs_init(how, program, server, 
     assert server.run.config == {"start": 3, "later": 3}
     axes = {name.removesuffix("*"): axis for name, axis in server.run.axes.items()}
     assert axes["theirs"] == axes["nested"] == "global_step"
-    is_said = how not in ("fixed id", "disabled")
-    assert (first.said(), len(second.said()), len(second.said("continues run"))) == (
-        [],
-        is_said,
-        is_said,
-    )
+    expected = {"fixed id": ["gone back"], "disabled": []}.get(how, ["continues run", "gone back"])
+    assert (first.said(), len(second.said())) == ([], len(expected))
+    assert all(second.said(text) for text in expected)
 
 
 @pytest.mark.parametrize("reason", ["never", "name", "project", "deleted", "second init"])

@@ -117,7 +117,7 @@ def test_a_live_writers_run_is_refused(logs, sync, server):
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.0, 0)
         assert writer.run
-        assert sync(logs).ends(1).said("a live writer is feeding")
+        assert sync(logs).ends(1).said("a live writer is already uploading")
     assert len(server.run.rows) == 1
 
 
