@@ -93,7 +93,11 @@ model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, tensorboard_log="logs", devi
 model.learn(256)
 """,
 }
-SETTINGS = {"transformers": "args", "accelerate": "lr", "lightning": "lr"}
+SETTINGS = {
+    "transformers": {"max_steps": 8, "n_embd": 8},
+    "accelerate": {"lr": 0.1},
+    "lightning": {"lr": 0.1},
+}
 
 
 @pytest.mark.parametrize("framework", PROGRAMS)
@@ -112,7 +116,7 @@ def test_wandb_holds_every_scalar_of_the_event_files(framework, spawn, monkeypat
     assert len(written) >= 16
     assert sent == set(written)
     assert len(run.ids) == 1
-    assert framework not in SETTINGS or SETTINGS[framework] in run.config
+    assert run.config.items() >= SETTINGS.get(framework, {}).items()
     assert not done.said()
 
 
