@@ -22,7 +22,7 @@ demo: .venv/base.ok
 	$(BIN)/python examples/demo.py
 
 test-unit: .venv/dev.ok
-	$(BIN)/pytest tests/unit
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/unit
 
 test: test-unit
 	$(PYTEST)
@@ -40,7 +40,7 @@ test-newest:
 		venv=.venv/$$($$python -c 'import platform; print(platform.python_version())'); \
 		$$python -m venv $$venv; \
 		$$venv/bin/python -m pip install --quiet --no-compile --editable '.[dev]'; \
-		$$venv/bin/pytest tests/unit; \
+		$$venv/bin/pytest $(PARALLEL) tests/unit; \
 		$$venv/bin/pytest $(PARALLEL); \
 	done
 

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -15,6 +16,10 @@ from tbshim._base import redact
 from tbshim._trainer import process
 
 NOWHERE = "http://127.0.0.1:9"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that torch has imported
 
 
 def end_all_writers():
@@ -49,6 +54,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_BASE_URL", NOWHERE)
     monkeypatch.setenv("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", NOWHERE)
+    # Listing the installed packages would take a third of a short run's time.
+    monkeypatch.setenv("WANDB_X_SAVE_REQUIREMENTS", "false")
     monkeypatch.chdir(tmp_path)
     yield
     end_all_writers()

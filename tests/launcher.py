@@ -135,6 +135,7 @@ def run(arguments):
 if __name__ == "__main__":
     import torch.utils.tensorboard  # noqa: F401
     import wandb
+    import wandb.apis.public
     from wandb.sdk.data_types._private import MEDIA_TMP
 
     # wandb makes these on import and removes them at exit, so each program needs its own.

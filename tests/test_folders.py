@@ -52,7 +52,9 @@ def contents(folder):
 
 def test_a_copy_of_a_live_folder_is_not_live(program, server, logs, tmp_path):
     job = program(KILLED).wait_paused().resume().wait_paused()
+    job.process.send_signal(signal.SIGSTOP)  # or a draft may be gone before it is copied
     copy = shutil.copytree(logs, tmp_path / "copy", symlinks=True)
+    job.process.send_signal(signal.SIGCONT)
     assert (sync_here(copy), sync_here(logs)) == (0, 1)
     job.resume().ends()
     assert [points(run.rows) for run in server.runs.values()] == [losses(range(50))] * 2

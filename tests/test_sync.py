@@ -254,13 +254,18 @@ def test_a_failed_sync_leaves_only_media_that_it_has_yet_to_upload(has_media, lo
 
 
 @pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_an_interrupted_status_leaves_no_temporary_folder(
-    number, exit_code, logs, server, spawn, tmp_path_factory, monkeypatch
+def test_an_interrupted_status_ends_and_leaves_no_temporary_folder(
+    number, exit_code, logs, server, program, tmp_path_factory, monkeypatch
 ):
+    source = """
+        import atexit, threading, tbshim.__main__
+        atexit.register(threading.Event().wait)  # as wandb's may, after a call that was cut short
+        tbshim.__main__.main()
+    """
     write(logs, range(3))
     monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("t")))
     server.set_fault("hang")
-    command = spawn("-m", "tbshim", "status", "--verify", logs)
+    command = program(source, "status", "--verify", logs)
     wait_until(lambda: server.faults_served)
     assert list(temporary.glob("tbshim-*"))
     command.process.send_signal(number)

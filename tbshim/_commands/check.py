@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import signal
 import sys
 import tempfile
 from argparse import Namespace
@@ -16,7 +15,7 @@ from tbshim._base import redact
 from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import describe
 from tbshim._base.version import VERSION
-from tbshim._commands import output
+from tbshim._commands import interrupts, output
 from tbshim._commands.check_folder import folder_checks
 from tbshim._commands.check_server import ServerChecks
 from tbshim._commands.check_steps import Check
@@ -35,7 +34,7 @@ class _Result(NamedTuple):
 
 def main(options: Namespace, config: WandBConfig) -> int:
     """Run the command, and return its exit code."""
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # and clear up
+    interrupts.exit_on_signals()
     folder = options.folder and os.path.expanduser(options.folder)
     if folder and not os.path.isdir(folder):
         raise output.CommandFailed(f"{folder} is not a folder")

@@ -11,7 +11,7 @@ from tbshim._base import redact
 from tbshim._base.config import WandBConfig
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
-from tbshim._commands import output, uploading
+from tbshim._commands import interrupts, output, uploading
 from tbshim._commands.progress import Progress
 from tbshim._commands.run_upload import Outcome, RunUpload, UploadPlan
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder, open_root, survey
@@ -63,7 +63,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         if config.mode == "disabled":
             raise output.CommandFailed("W&B is disabled; pass --mode online, or --dry-run")
         access = uploading.open_access(config, reporter)
-        uploading.stop_on_signals(rebuilder.stop, rebuilder.remove_scratch)
+        interrupts.stop_on_signals(rebuilder.stop, rebuilder.remove_scratch)
         result = rebuilder.run(access)
     except FOLDER_ERRORS as error:
         raise output.CommandFailed(f"{options.logdir}: {error}") from error

@@ -3,15 +3,13 @@
 import json
 import os
 import shlex
-import signal
-import sys
 import tempfile
 from argparse import Namespace
 from typing import Any
 
 from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import SilentReporter
-from tbshim._commands import output
+from tbshim._commands import interrupts, output
 from tbshim._commands.counted_server import CountedServer
 from tbshim._commands.run_status import RunStatus, statuses_in
 from tbshim._commands.survey import FOLDER_ERRORS, Selection, open_root, survey
@@ -20,7 +18,7 @@ from tbshim._upload.client import RunUnreadable, Server, UploadStopped
 
 def main(options: Namespace, config: WandBConfig) -> int:
     """Run the command, and return its exit code."""
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # and clear up
+    interrupts.exit_on_signals()
     selection = Selection.from_options(options)
     problems: list[str] = []
     with tempfile.TemporaryDirectory(prefix="tbshim-status-") as scratch:

@@ -15,7 +15,7 @@ from tbshim._base.config import WandBConfig
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._commands import dry_run, output, uploading
+from tbshim._commands import dry_run, interrupts, output, uploading
 from tbshim._commands.counted_server import CountedServer
 from tbshim._commands.progress import Progress
 from tbshim._commands.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
@@ -62,7 +62,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         if options.verify:
             access.server = server
         sync = Sync(request, access, reporter)
-        uploading.stop_on_signals(sync.stop, sync.remove_scratch_folders)
+        interrupts.stop_on_signals(sync.stop, sync.remove_scratch_folders)
         outcomes = sync.run(sync.find_folders())
         server.progress.close()
         sync.progress.close()

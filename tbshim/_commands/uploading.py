@@ -1,8 +1,6 @@
 """What `tbshim sync` and `tbshim rebuild` have in common."""
 
 import os
-import signal
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tbshim._base.config import WandBConfig, chosen_settings
@@ -46,22 +44,6 @@ def say_if_offline_unasked(access: "WandbAccess", mode_flag: str | None) -> None
             "nothing reached the server, because wandb is set to offline mode (see WANDB_MODE)."
             " To upload, pass --mode online"
         )
-
-
-def stop_on_signals(stop: Callable[[], None], clear_up: Callable[[], None]) -> None:
-    """The first signal calls `stop`. A second ends the process after `clear_up`, which is safe."""
-    received = []
-
-    def on_signal(number: int, frame: object) -> None:
-        received.append(number)
-        if len(received) > 1:
-            signal.signal(number, signal.SIG_DFL)
-            clear_up()
-            signal.raise_signal(number)
-        stop()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, on_signal)
 
 
 def bytes_in(run_folder: RunFolder) -> int:

@@ -1,8 +1,10 @@
 """Writers, uploaders and commands, built from tbshim's own parts without torch or wandb."""
 
+import contextlib
 import itertools
 import os
 import secrets
+import shutil
 import signal
 import time
 from unittest import mock
@@ -214,6 +216,16 @@ def write_bare_file(folder, events, name="a"):
     return path
 
 
+def copy_folder(source, target):
+    """As rsync does, pass over a file that has gone since the listing, such as a draft."""
+
+    def copy_file(*paths):
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy2(*paths)
+
+    return shutil.copytree(source, target, copy_function=copy_file)
+
+
 class SyncCommand(Sync):
     """`tbshim sync`, less its printing. `settings` are its flags."""
 
@@ -253,10 +265,11 @@ def status(logs, server=None):
 
 def command(capsys, *arguments):
     """Run `tbshim ARGUMENTS`, and return its exit code and all that it printed."""
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     with pytest.raises(SystemExit) as ending, mock.patch.dict(os.environ):
         main(list(map(str, arguments)))
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
     return ending.value.code, "".join(capsys.readouterr())
 
 

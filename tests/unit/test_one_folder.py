@@ -1,10 +1,9 @@
 """Several writers on one folder, and one id in several folders."""
 
 import json
-import shutil
 
 import pytest
-from jobs import Job, LiveJob, losses, status, sync, wait_until, write_bare_file
+from jobs import Job, LiveJob, copy_folder, losses, status, sync, wait_until, write_bare_file
 
 from tbshim._folder import discovery
 from tbshim._folder.log_folder import LogFolder
@@ -225,6 +224,6 @@ def test_a_run_of_a_second_writer_from_an_earlier_release_keeps_its_stream(logs,
 def test_a_copy_of_a_live_folder_does_not_join_the_original(logs, tmp_path, wandb):
     trainer = LiveJob(logs, wandb, run_id="abc").log("loss", range(3))
     assert has(wandb, losses(range(3)))
-    copy = shutil.copytree(logs, tmp_path / "copy")
+    copy = copy_folder(logs, tmp_path / "copy")
     sync(copy, wandb), trainer.close()
     assert [run.points() for run in wandb.runs.values()] == [losses(range(3))] * 2

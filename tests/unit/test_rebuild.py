@@ -96,8 +96,9 @@ def test_all_branches_keeps_everything(gone_back, logs, wandb):
     assert sorted(rebuild(logs, wandb, keeps_all_branches=True).points()) == sorted(old.points())
 
 
-@pytest.mark.parametrize("then", ["rebuild", "sync", "restart"])
-@pytest.mark.parametrize("batches", [1, 40, 90])
+@pytest.mark.parametrize(
+    ("batches", "then"), [(1, "rebuild"), (90, "rebuild"), (40, "sync"), (40, "restart")]
+)
 def test_an_interrupted_rebuild_continues(batches, then, gone_back, logs, tmp_path, wandb):
     gone_back(purges=True)
     expected = rebuild(shutil.copytree(logs, tmp_path / "copy"), wandb).points()

@@ -68,7 +68,7 @@ def test_a_password_that_is_an_ordinary_word_changes_no_name(logs, wandb):
 
 
 @pytest.mark.parametrize("unit", ["a=", "token=", "://a:", "?sig=", "Bearer ", "a", " "])
-def test_a_megabyte_of_any_pattern_is_got_through(unit):
+def test_a_long_text_of_any_pattern_is_got_through(unit):
     """In quadratic time, this would take hours."""
     assert "text" in plain_config({"text": unit * (300_000 // len(unit))}, None)
 

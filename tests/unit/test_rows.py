@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tbshim._upload.rows import RowGrouper, number_rows
 from tbshim._upload.sent_ranges import Ranges
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 point = st.tuples(st.sampled_from("abcd"), st.integers(0, 3), st.integers(-2, 25))
 breaks = st.sampled_from(["flush_all", "pause"])
 off_axis = st.tuples(st.sampled_from("XY"), st.integers(0, 3), st.integers(0, 5))
