@@ -16,7 +16,7 @@ PARALLEL := --numprocesses 4 --dist worksteal
 PYTEST := $(BIN)/pytest $(PARALLEL)
 CORE_TESTS := compat scalars log identity sharing equal_runs formats traces secrets
 
-.PHONY: demo test test-unit test-frameworks test-oldest test-newest test-slurm chaos lint bench
+.PHONY: install-all demo test test-unit test-frameworks test-oldest test-newest test-slurm chaos lint bench
 
 demo: .venv/base.ok
 	$(BIN)/python examples/demo.py
@@ -25,7 +25,7 @@ test-unit: .venv/dev.ok
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/unit
 
 test: test-unit
-	$(PYTEST)
+	$(PYTEST) $(ARGS)
 
 test-frameworks: .venv/dev.ok .venv/frameworks.ok
 	$(PYTEST) -m frameworks
@@ -58,6 +58,12 @@ lint: .venv/dev.ok
 
 bench: .venv/dev.ok
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+# What the rules below install one by one, in a single and so quicker step.
+install-all:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) '.[dev,frameworks]'
+	touch .venv/base.ok .venv/dev.ok .venv/frameworks.ok
 
 .venv/base.ok: setup.cfg
 	$(PYTHON) -m venv .venv

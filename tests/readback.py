@@ -26,10 +26,14 @@ FORKS = ["epfllm", "nvidia", "bigscience", "deepspeedai"]
 
 
 def wait_until(condition, seconds=90):
+    """A condition that is costly is asked less often, to leave the CPU to what is awaited."""
     deadline = time.monotonic() + seconds
-    while not condition():
+    while True:
+        start = time.thread_time()
+        if condition():
+            return
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(0.02 + min(0.5, 10 * (time.thread_time() - start)))
 
 
 def event_files(log_dir):

@@ -73,9 +73,10 @@ def test_the_end_is_bounded_and_counts_what_is_left(fault, source, program, serv
         job = program(source, 2, 3000).wait_paused()
     else:
         job = first_half(program, server, source, close_timeout=2, steps=3000)
-        job.core().send_signal(signal.SIGSTOP) if fault == "frozen core" else server.set_fault(
-            fault
-        )
+        if fault == "frozen core":
+            job.core().send_signal(signal.SIGSTOP)
+        else:
+            server.set_fault(fault)
     job.resume().wait_paused().resume().ends()
 
     assert scalars(logs) == losses(range(3000))

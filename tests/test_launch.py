@@ -1,6 +1,7 @@
 """`tbshim run` and `install()`: no edit at all."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -34,16 +35,17 @@ def script(isolated):
 
 
 @pytest.mark.parametrize("target", [["tools/train.py"], ["-m", "tools.train"]])
-@pytest.mark.parametrize("command", [[TBSHIM], ["-m", "tbshim"]], ids=["command", "module"])
-def test_the_program_sees_what_it_would_under_python(command, target, spawn, monkeypatch):
+def test_the_program_sees_what_it_would_under_python(target, spawn, monkeypatch):
     monkeypatch.setenv("STATUS", "3")
     options = ["--project", "p", "--name=ours", "--mode", "Offline", "--megatron-axes"]
-    ours = spawn(*command, "run", *options, *target, *ARGUMENTS).ends(3)
-    run = offline_run("logs")
-    assert ours.stdout == spawn(*target, *ARGUMENTS, fresh=True).ends(3).stdout
-    assert (run.info.project, run.info.display_name, run.exit_code) == ("p", "ours", 3)
-    assert ("loss vs samples", 512, 0.5) in points(run.rows, "samples")
-    assert (len(run.ids), run.config) == (1, {"lr": 0.1})
+    under_python = spawn(*target, *ARGUMENTS, fresh=True).ends(3).stdout
+    for command in ([TBSHIM], ["-m", "tbshim"]):
+        shutil.rmtree("logs")
+        assert spawn(*command, "run", *options, *target, *ARGUMENTS).ends(3).stdout == under_python
+        run = offline_run("logs")
+        assert (run.info.project, run.info.display_name, run.exit_code) == ("p", "ours", 3)
+        assert ("loss vs samples", 512, 0.5) in points(run.rows, "samples")
+        assert (len(run.ids), run.config) == (1, {"lr": 0.1})
 
 
 def test_under_torchrun(spawn):
