@@ -21,8 +21,9 @@ CORE_TESTS := compat scalars log identity sharing equal_runs formats traces secr
 demo: .venv/base.ok
 	$(BIN)/python examples/demo.py
 
+# On a disk, a third of their time is waiting for it. Without /dev/shm, Python takes /tmp.
 test-unit: .venv/dev.ok
-	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/unit
+	TMPDIR=/dev/shm $(BIN)/pytest --numprocesses 3 --dist worksteal tests/unit
 
 test: test-unit
 	$(PYTEST) $(ARGS)

@@ -1,6 +1,5 @@
 """What the first lines of a journal add up to, so that a reader need not read them again."""
 
-import copy
 import dataclasses
 import json
 from collections.abc import Callable
@@ -52,9 +51,6 @@ class JournalIndex:
     def summary_lines(self) -> list[JournalLine]:
         """Return records that leave the summary as all of those lines together would."""
         return sorted(self.summary.values(), key=lambda line: line.position)
-
-    def copy(self) -> "JournalIndex":
-        return copy.deepcopy(self)
 
     def save(self, path: Path, journal_path: Path) -> None:
         """Raises OSError."""

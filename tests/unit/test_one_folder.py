@@ -124,10 +124,16 @@ def test_a_holder_hands_the_run_to_one_that_needs_it(logs, wandb):
 def test_if_both_need_the_run_the_later_gets_its_own(run_id, logs, wandb):
     named = {"run_id": run_id} if run_id else {}
     trainer = LiveJob(logs, wandb, **named).log("loss", range(5)).need_run()
-    evaluator = LiveJob(logs, wandb, **named).need_run().log("eval", [1]).close()
+    evaluator = LiveJob(logs, wandb, **named).log("eval", [1])
+    as_guest = losses(range(5)) + losses([1], "eval")
+    assert has(wandb, as_guest)
+    evaluator.need_run()
+    wait_until(lambda: len(trainer.upload._holder.streams.journals()) == 1)  # its next look
+    evaluator.log("eval", [2]).close()
     trainer.close()
-    assert wandb.runs[evaluator.run_id].points() == losses([1], "eval")
-    assert wandb.runs[trainer.run_id].points() == losses(range(5))
+    assert wandb.runs[evaluator.run_id].points() == losses([1, 2], "eval")
+    assert sorted(wandb.runs[trainer.run_id].points()) == sorted(as_guest)
+    assert [missing for _, _, missing in status(logs, wandb)] == [0, 0]
     assert len(evaluator.reporter.said("has its own W&B run")) == 1
     assert Job(logs, wandb, **named).close().run_id == trainer.run_id
 
