@@ -125,19 +125,6 @@ class Batch:
             ends=self.ends[points],
         )
 
-    def add_if_plain_scalar(self, event: Any) -> bool:
-        """As `add_event`, at half the cost, for the commonest kind. Return False for any other."""
-        values = event.summary.value
-        if len(values) != 1 or not (value := values[0]).HasField("simple_value"):
-            return False
-        self.end += 1
-        self.tags.append(value.tag)
-        self.values.append(value.simple_value)
-        self.steps.append(event.step)
-        self.walltimes.append(event.wall_time)
-        self.ends.append(self.end)
-        return True
-
 
 def scalars_folder(main_tag: str, key: str) -> str:
     """Return the sub-folder in which torch's `add_scalars` writes a key."""

@@ -13,6 +13,7 @@ from tbshim._folder.journal import JournalLine
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.log_folder import LogFolder
+from tbshim._folder.plain_scalars import read_plain_scalars
 from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.stream_cache import StreamCache
 
@@ -185,13 +186,21 @@ class _JournalCursor:
         subfolder = os.path.dirname(place["file"])
         # The journal has exact integers and redacted texts. None means that a point is left out.
         instead = {(index, tag): value for index, tag, value in place.get("instead", ())}
-        events = read_events(path, place["start"], place["end"], self._stream.on_problem)
         # A copy of the folder may have been synced before its journal had arrived.
         is_partly_sent = self._sent.overlaps(place["file"], place["start"], place["end"])
-        are_as_written = not (instead or subfolder or is_partly_sent)
+        scalars = None
+        if not (instead or subfolder or is_partly_sent):
+            scalars = read_plain_scalars(path, place["start"], place["end"], place["count"])
+        if scalars:
+            batch.tags = scalars.tags
+            batch.values = scalars.values
+            batch.steps = scalars.steps
+            batch.walltimes = scalars.walltimes
+            batch.ends = list(range(line.position + 1, line.end + 1))
+            batch.end = line.end
+            return
+        events = read_events(path, place["start"], place["end"], self._stream.on_problem)
         for index, stored in enumerate(events):
-            if are_as_written and stored.event and batch.add_if_plain_scalar(stored.event):
-                continue
             points = []
             if stored.event:
                 points = self._converter.points(stored.event, subfolder)

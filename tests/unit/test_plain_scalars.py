@@ -1,0 +1,71 @@
+"""Reading scalars in bulk gives what protobuf gives, or leaves the events to protobuf."""
+
+import math
+import random
+import struct
+
+import pytest
+from jobs import Job, losses, scalar_event, sync
+
+from tbshim._folder.framing import frame
+from tbshim._folder.plain_scalars import read_plain_scalars
+
+# A length of 21, and some values, hold the byte that also marks the value's field.
+TAGS = ["a", "x" * 21, "y" * 14, "é/損失 vs samples", "line\nbreak", "z" * 125, "z" * 200]
+VALUES = [0.0, -0.0, math.inf, math.nan, 1e-40, struct.unpack("<f", b"\x15" * 4)[0], 0.1]
+STEPS = [0, 1, 21, 127, 128, -1, 2**63 - 1, -(2**63)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_file(content, count):
+        (tmp_path / "events").write_bytes(b"before" + content + b"after")
+        return read_plain_scalars(tmp_path / "events", 6, 6 + len(content), count)
+
+    return from_file
+
+
+def framed(events):
+    return b"".join(frame(event.SerializeToString()) for event in events)
+
+
+def test_the_columns_are_those_that_protobuf_reads(read):
+    rng = random.Random(0)
+    events = [
+        scalar_event(rng.choice(TAGS), rng.choice(VALUES), rng.choice(STEPS), rng.random() * 2e9)
+        for _ in range(1000)
+    ]
+    scalars = read(framed(events), len(events))
+    items = [event.summary.value[0] for event in events]
+    assert scalars.tags == [item.tag for item in items]
+    assert list(map(repr, scalars.values)) == [repr(item.simple_value) for item in items]
+    assert scalars.steps == [event.step for event in events]
+    assert scalars.walltimes == [event.wall_time for event in events]
+
+
+def test_any_damaged_or_missing_byte_is_noticed(read):
+    content = framed(scalar_event("loss", 0.5, step) for step in (1, 2))
+    assert read(content, 2)
+    assert read(content, 3) is None
+    for index, byte in enumerate(content):
+        assert read(content[:index] + bytes([byte ^ 1]) + content[index + 1 :], 2) is None
+        assert read(content[:index], 2) is None
+
+
+def test_events_with_anything_more_are_left_alone(read):
+    two_values, with_metadata, odd_tag = (scalar_event(t, 1, 1) for t in ("a", "a", "a\x15b"))
+    two_values.summary.value.add(tag="b", simple_value=2)
+    with_metadata.summary.value[0].metadata.display_name = "A"
+    in_tag = scalar_event("a", 1, 1)
+    in_tag.summary.value[0].ClearField("simple_value")
+    in_tag.summary.value[0].tag = "a\x15abcd"  # its end looks like a value
+    for event in (two_values, with_metadata, odd_tag, in_tag):
+        assert read(framed([event]), 1) is None
+
+
+def test_a_tag_that_is_left_alone_still_arrives(logs, wandb):
+    job = Job(logs).train([1])
+    job.scalar("z" * 300, 0.5, 2)
+    job.close()
+    sync(logs, wandb)
+    assert wandb.run.points() == losses([1]) + losses([2], "z" * 300)
