@@ -5,7 +5,6 @@ import shlex
 import time
 from collections.abc import Callable
 
-from tbshim._base.config import BRANCH_SETTINGS
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder.discovery import event_files_of
@@ -13,6 +12,7 @@ from tbshim._folder.encoder import stream_of_file
 from tbshim._upload import folder_watch
 from tbshim._upload.client import Client
 from tbshim._upload.folder_watch import FolderWatch
+from tbshim._upload.going_back import GoingBack
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.stream_cache import LiveStream
@@ -64,7 +64,7 @@ class Holder:
         self._changes_seen = 0
         self._next_look_at = 0.0
         self._earlier_streams: set[str] = set()  # that nobody was writing at the start
-        self._has_compared_steps = False
+        self._going_back = GoingBack(self.streams)
         self._may_advise = not policy.takes_over
 
     def begin(self) -> None:
@@ -145,29 +145,15 @@ class Holder:
             self._find()
 
     def _say_if_gone_back(self) -> None:
-        settings = self._first_cache.spec.settings
-        step = settings.get("went_back_to")
-        if "first_step" in settings and not self._has_compared_steps:
-            self._has_compared_steps = True
-            last_step = self._last_step_of_attempt_before()
-            is_rewound = any(name in settings for name in BRANCH_SETTINGS)
-            if last_step is not None and settings["first_step"] < last_step and not is_rewound:
-                step = settings["first_step"]
-        if step is not None and self._first_cache.has_files:
+        step = self._going_back.new_step()
+        if step is not None:
             command = shlex.join(["tbshim", "rebuild", str(self.lease.folder)])
             self._reporter.once(
                 "gone back",
-                f"training has gone back to step {step}, and W&B will show both branches. For a run"
-                f" with only the new one, stop the job and run: {command}",
+                f"training has gone back to step {step}, so W&B will show both branches. That is"
+                " harmless after an ordinary restart. For a run with only the new branch, stop"
+                f" the job and run: {command}",
             )
-
-    def _last_step_of_attempt_before(self) -> int | None:
-        first_tag = self._first_cache.spec.settings["first_tag"]
-        for stream in reversed(self.streams.journals().values()):
-            is_same_job = stream.spec.settings.get("first_tag") == first_tag
-            if is_same_job and stream.name in self._earlier_streams and not stream.cache:
-                return stream.index.last_step
-        return None
 
     def _report_earlier_points(self, progress: Progress) -> None:
         self._earlier_streams -= self.streams.caches().keys()

@@ -1,5 +1,6 @@
 """The stream of a tbshim writer: read from its cache while it is there, else from the folder."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -62,6 +63,16 @@ class JournalStream:
     @property
     def started(self) -> float:
         return float(self.spec.settings.get("time", 0))
+
+    @property
+    def alive_until(self) -> float:
+        """The time of the writer's last sign of life; infinite while it lives."""
+        if end := self.spec.end:
+            # A brief writer may be closed before the dispatcher has recorded its start.
+            return max(self.started, float(end["time"]))
+        if self.has_writer:
+            return math.inf
+        return max(self.started, self.index.last_time)
 
     def use_cache(self, cache: StreamCache) -> None:
         """Read from memory from now on. A cursor goes on from where it is."""

@@ -34,8 +34,7 @@ def processes_of(
         process = by_name.setdefault(settings.get("process"), Process(stream.started))
         process.streams.append(stream)
         process.job = process.job or settings.get("first_tag")
-        alive_until = max(stream.started, _last_sign_of_life(stream), seen_live.get(name, 0))
-        process.alive_until = max(process.alive_until, alive_until)
+        process.alive_until = max(process.alive_until, stream.alive_until, seen_live.get(name, 0))
     processes = sorted(by_name.values(), key=lambda process: process.started)
     others_alive_until = -math.inf
     for process in processes:
@@ -71,14 +70,6 @@ def _side_jobs(processes: list[Process]) -> set[str | None]:
                 side_jobs.add(younger)
         alive_until[process.job] = max(alive_until[process.job], process.alive_until)
     return side_jobs
-
-
-def _last_sign_of_life(stream: JournalStream) -> float:
-    if end := stream.spec.end:
-        return float(end["time"])
-    if stream.has_writer:
-        return math.inf
-    return stream.index.last_time
 
 
 def _exit_code(streams: list[JournalStream]) -> int | None:
