@@ -69,6 +69,8 @@ def test_the_run_has_what_tensorboards_data_server_shows(writer_class, logs, ser
     assert held == shown_by_data_server(spawn, logs, held)
     assert [row["_step"] for row in run.rows] == [*range(1, 19), 20, 25]
     assert "uploading: 100%" in done.stderr
+    assert "Points that later ones replaced" in done.stdout
+    assert "Kept from an old branch, as in TensorBoard: 2 of 'validation'." in done.stdout
     for old_id in old:
         assert f"Old run: {server.url}/team/uncategorized/runs/{old_id}\n" in done.stdout
         assert "system metrics" in done.stdout

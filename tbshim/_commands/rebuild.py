@@ -13,13 +13,14 @@ from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._commands import interrupts, output, uploading
 from tbshim._commands.progress import Progress
+from tbshim._commands.rebuild_output import Counts, Result, print_counts, print_result
 from tbshim._commands.run_upload import Outcome, RunUpload, UploadPlan
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder, open_root, survey
 from tbshim._folder import leases
 from tbshim._folder.leases import LeaseState
 from tbshim._upload import acquire, run_description
 from tbshim._upload.branch_search import find_branches
-from tbshim._upload.branches import Branches
+from tbshim._upload.branches import Branches, Tally
 from tbshim._upload.client import Access
 from tbshim._upload.reader import count_points
 from tbshim._upload.registry import Registry, registry_for
@@ -34,11 +35,6 @@ from tbshim._upload.run_record import (
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.uploader import StopSignals
 
-_ONLY_IN_OLD_RUN = (
-    "Only the old run has: system metrics, console logs, saved files and artifacts; media that the"
-    " program gave to wandb.log, and what it logged before the writer's first point; and edits"
-    " made in W&B."
-)
 _MAX_FOLDERS_NAMED = 3
 
 
@@ -58,7 +54,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     try:
         rebuilder = Rebuilder(_only_run_folder(options.logdir), request, reporter)
         if options.dry_run:
-            _print_counts(rebuilder.count())
+            print_counts(rebuilder.count())
             return int(rebuilder.outcome.has_failed)
         if config.mode == "disabled":
             raise output.CommandFailed("W&B is disabled; pass --mode online, or --dry-run")
@@ -68,7 +64,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     except FOLDER_ERRORS as error:
         raise output.CommandFailed(f"{options.logdir}: {error}") from error
     reporter.wait_for_lines()
-    _print_result(result, rebuilder.outcome)
+    print_result(result, rebuilder.outcome)
     uploading.say_if_offline_unasked(access, options.mode)
     if rebuilder.outcome.was_interrupted:
         output.complain("interrupted; run the same command again to continue")
@@ -97,21 +93,6 @@ class RebuildRequest:
         )
 
 
-class Counts(NamedTuple):
-    """A rebuild's points, by name."""
-
-    kept: dict[str, int]
-    dropped: dict[str, int]  # replaced by later ones
-    left_out: dict[str, int]  # excluded, or without an x-axis
-
-
-class Result(NamedTuple):
-    """The new run, and those that it replaces."""
-
-    new: RunRecord
-    old: list[RunRecord]
-
-
 class _Draft(NamedTuple):
     """A run that is not in the registry yet, unless an earlier rebuild was interrupted."""
 
@@ -138,12 +119,7 @@ class Rebuilder:
         registry = registry_for(self._folder, read_only=True)
         streams = self._draft(registry, registry.read()).streams
         count = count_points(streams)
-        dropped: dict[str, int] = {}
-        if streams.branches:
-            mapping = streams.tag_mapping(streams.all()[-1], streams.current_pass)
-            for tag, points in streams.branches.replaced.items():
-                dropped[mapping.name_of(tag)] = points
-        return Counts(count.sent, dropped, +count.skipped)
+        return Counts(count.sent, +count.skipped, _tally_of(streams))
 
     def run(self, access: Access) -> Result:
         """Make the new run, or go on with one that was interrupted, and upload it."""
@@ -173,7 +149,7 @@ class Rebuilder:
             if not self.outcome.was_interrupted:
                 progress.expect(self._folder.path, 0)
         progress.close()
-        return Result(draft.record, old)
+        return Result(draft.record, old, _tally_of(draft.streams))
 
     def stop(self) -> None:
         """Make `run` return after the current batch. A signal handler may call this."""
@@ -314,29 +290,13 @@ def _successor(old_runs: list[RunRecord], request: RebuildRequest) -> RunRecord:
     return record
 
 
+def _tally_of(streams: RunStreams) -> Tally:
+    if streams.branches:
+        return streams.branches.tally
+    return Tally()
+
+
 def _start_of(streams: RunStreams, name: str) -> float:
     if stream := streams.journals().get(name):
         return stream.started
     return 0
-
-
-def _print_counts(counts: Counts) -> None:
-    rows: list[tuple[object, ...]] = [("series", "kept", "dropped", "")]
-    for name in sorted({*counts.kept, *counts.dropped, *counts.left_out}):
-        remark = ""
-        if name in counts.left_out:
-            remark = "left out of W&B"
-        rows.append((name, counts.kept.get(name, 0), counts.dropped.get(name, 0), remark))
-    rows.append(("in all", sum(counts.kept.values()), sum(counts.dropped.values()), ""))
-    output.print_table(rows)
-
-
-def _print_result(result: Result, outcome: Outcome) -> None:
-    print(output.printable(f"New run: {result.new.address.url or result.new.id}"))
-    for run in result.old:
-        print(output.printable(f"Old run: {run.address.url}"))
-    if outcome.has_failed:
-        return
-    print(f"Uploaded {outcome.sent:,} points. Restarts and syncs of this folder go to the new run.")
-    if result.old:
-        print(f"Nothing was deleted. {_ONLY_IN_OLD_RUN}")

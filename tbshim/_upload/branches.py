@@ -47,6 +47,7 @@ class _Series:
     stream: str = ""
     end: int = 0
     shares_position: bool = False  # with points of other series
+    points: int = 0  # counted only if its steps are iterations
     cuts: list[_Cut] = field(default_factory=list)
 
     def add_cut(self, cut: _Cut) -> None:
@@ -70,14 +71,29 @@ class _Points(NamedTuple):
     ends: list[int]
 
 
+@dataclass
+class Tally:
+    """What the second reading has met so far, in points by name.
+
+    The last two are what users may not expect. They take the series with the most points for the
+    measure of where training went back.
+    """
+
+    dropped: Counter[str] = field(default_factory=Counter)
+    left_over: Counter[str] = field(default_factory=Counter)  # kept, though from an old branch
+    out_of_order: Counter[str] = field(default_factory=Counter)  # dropped, though from none
+
+
 class Branches:
     """Call `note` and `note_purge` in the order of time; after that, `without_replaced`."""
 
     def __init__(self) -> None:
         self.ends: dict[str, int] = {}  # how far each stream was read
-        self.replaced: Counter[str] = Counter()  # what `without_replaced` has removed, by tag
+        self.tally = Tally()
+        self._tallied_until: dict[str, int] = {}  # by stream, since a retry reads some again
         self._series: dict[str, dict[str, _Series]] = defaultdict(lambda: defaultdict(_Series))
         self._purges = _Series()
+        self._training = _Series()  # the one with the most points
         # The points whose series came again at the very same step. That may be most of them.
         self._repeated: dict[str, bytearray] = defaultdict(bytearray)  # a bit for each position
         self._repeated_among_others: dict[str, set[tuple[int, str]]] = defaultdict(set)
@@ -101,6 +117,10 @@ class Branches:
             series.stream = stream
             series.end = end
             series.shares_position = shares_position
+        for tag, count in Counter(batch.tags).items():
+            if mapping.counts_iterations(tag):
+                series_by_name[tag].points += count
+                self._training = max(self._training, series_by_name[tag], key=lambda s: s.points)
         self.ends[stream] = max(batch.end, self.ends.get(stream, 0))
 
     def note_purge(self, step: int) -> None:
@@ -110,9 +130,11 @@ class Branches:
         """Return the batch less its replaced points. It keeps its positions."""
         points = _points_of(batch, mapping)
         is_kept = list(self._which_are_kept(batch, points, mapping))
+        if batch.end > self._tallied_until.get(batch.stream, 0):
+            self._tallied_until[batch.stream] = batch.end
+            self._add_to_tally(batch, points, is_kept, mapping)
         if all(is_kept):
             return batch
-        self.replaced.update(n for n, kept in zip(points.names, is_kept, strict=True) if not kept)
         if batch.record is None:
             return batch.with_only(is_kept)
         record = None
@@ -140,6 +162,30 @@ class Branches:
             is_cut = step >= lowest[name] and step >= series.lowest_replaced_step(stream, end)
             is_repeated = has_repeats and self._is_repeated(stream, end, name)
             yield not (is_cut or is_repeated or iteration >= purged_from)
+
+    def _add_to_tally(
+        self, batch: Batch, points: _Points, is_kept: list[bool], mapping: TagMapping
+    ) -> None:
+        stream = batch.stream
+        gone_back_to = self._training.lowest_replaced_step(stream, batch.start + 1)
+        if all(is_kept) and max(points.steps, default=0) < gone_back_to:
+            return
+        names = {tag: mapping.name_of(tag) for tag in set(points.names)}
+        judged = {tag for tag in set(batch.tags) if mapping.counts_iterations(tag) and mapping[tag]}
+        purged_from = self._purges.lowest_replaced_step(stream, batch.start + 1)
+        columns = zip(points.names, points.steps, points.ends, is_kept, strict=True)
+        for tag, step, end, kept in columns:
+            if not kept:
+                self.tally.dropped[names[tag]] += 1
+            if tag not in judged or step >= purged_from:
+                continue
+            is_of_old_branch = step >= self._training.lowest_replaced_step(stream, end)
+            # Not at the very same step, where the later point is a correction.
+            is_above_cut = step > self._series[points.group][tag].lowest_replaced_step(stream, end)
+            if kept and is_of_old_branch:
+                self.tally.left_over[names[tag]] += 1
+            elif is_above_cut and not is_of_old_branch:
+                self.tally.out_of_order[names[tag]] += 1
 
     def _note_repeated(self, name: str, series: _Series) -> None:
         if series.shares_position:

@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from jobs import Job, command, rebuild, scalar_event, status, sync, write_bare_file
+from jobs import Job, LiveJob, command, rebuild, scalar_event, status, sync, write_bare_file
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from tbshim._commands import progress
@@ -162,6 +162,54 @@ def test_going_back_within_a_job_is_said_once_and_going_on_is_not(logs, wandb):
     assert not evaluator.close().reporter.said()
     job = Job(logs, wandb).train([2, 9, 4]).sync_once().train([3]).close()
     assert len(job.reporter.said()) == len(job.reporter.said("gone back to step 4")) == 1
+
+
+def test_a_writer_that_is_closed_before_its_start_is_recorded_still_says_it(logs, wandb):
+    Job(logs, wandb).train(range(9)).close()
+    job = Job(logs, wandb).train([4])
+    job.journal("end", exit_code=0, time=job.cache.spec.settings["time"] - 0.001)
+    job.flush()._holder.sync_once()
+    assert len(job.close().reporter.said("gone back to step 4")) == 1
+
+
+def evaluate(logs, steps, wandb=None):
+    job = Job(logs, wandb)
+    for step in steps:
+        job.scalar("eval", 1.0, step)
+    return job.close()
+
+
+def test_an_evaluator_may_take_checkpoints_in_any_order_without_a_line(logs, wandb):
+    Job(logs, wandb).train(range(40)).close()
+    assert not evaluate(logs, [30, 20], wandb).reporter.said()
+    assert not evaluate(logs, [10], wandb).reporter.said()
+
+
+@pytest.mark.parametrize(("first_step", "lines"), [(20, 1), (40, 0)])
+def test_an_evaluator_that_uploads_speaks_for_the_trainer(first_step, lines, logs, wandb):
+    Job(logs, wandb).train(range(40)).close()
+    evaluator = Job(logs, wandb)
+    evaluator.scalar("eval", 1.0, 30)
+    trainer = LiveJob(logs, wandb).log("loss", [first_step])
+    said = evaluator.close().reporter.said()
+    trainer.close()
+    assert [line.split(",")[0] for line in said] == ["training has gone back to step 20"] * lines
+
+
+@pytest.mark.parametrize("purges", [False, True])
+def test_points_that_stay_from_an_old_branch_are_named(purges, gone_back, logs, capsys):
+    gone_back(purges)
+    _, text = command(capsys, "rebuild", logs, "--dry-run")
+    assert ("old branch, as in TensorBoard: 2 of 'validation'. " in text) != purges
+    assert ("purge_step" in text, "did not go back" in text) == (not purges, False)
+
+
+def test_evaluations_out_of_order_are_named_and_repeated_ones_are_not(logs, capsys):
+    Job(logs).train(range(40)).close()
+    evaluate(logs, [10, 20, 20, 30]), evaluate(logs, [20])
+    _, text = command(capsys, "rebuild", logs, "--dry-run")
+    assert "training did not go back, as in TensorBoard: 1 of 'eval'. " in text
+    assert "old branch" not in text
 
 
 @pytest.mark.parametrize("seed", range(12))
