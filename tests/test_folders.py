@@ -321,7 +321,9 @@ def test_verify_finds_and_fills_a_hole_that_the_ledger_cannot_see(logs, server, 
     assert done.stderr.splitlines()[-1].startswith("verifying: 100%, 2,491 rows")
     last = done.stdout.splitlines()[-1]
     assert last == f"To send them, run: tbshim sync --verify {logs}"
+    assert "has every point" not in done.stdout
     assert sync_here(logs, "--verify") == sync_here(logs) == 0
+    assert "W&B has every point" in spawn("-m", "tbshim", "status", "--verify", logs).ends().stdout
     places = [
         sorted((row["global_step"], row.get("samples", 0)) for row in rows)
         for rows in (whole, server.run.rows)

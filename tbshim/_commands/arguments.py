@@ -97,7 +97,11 @@ def _add_sync(command: argparse.ArgumentParser) -> None:
 def _add_status(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     _add_folders(command)
-    add("--verify", action="store_true", help="download each run, and check every row")
+    add(
+        "--verify",
+        action="store_true",
+        help="download each run, and check every row; without this, W&B is not contacted",
+    )
     add(
         "--max-lag",
         type=_duration,

@@ -27,8 +27,8 @@ from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
 from tbshim._upload.value_match import find_unsent
 
 LIVE_WRITER = (
-    "a live writer is already uploading this run. Wait for the job to end, or start it with"
-    " WANDB_MODE=disabled and let --follow upload"
+    "a live writer is already uploading this run, so it needs no sync now."
+    " If points are missing once the job has ended, sync again"
 )
 # More than two of `--follow`'s polls. Other writers flush whole steps, so longer would gain little.
 _IDLE_SECONDS = 5
