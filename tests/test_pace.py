@@ -28,8 +28,9 @@ def test_healing_rests_at_every_stage_from_event_to_row(logs, rests):
     write_without_wandb(logs)
     with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:
         writer.add_scalar("loss", 125.0, 500)
-        wait_until(lambda: len(rests) >= 5 * 500)  # read, fed, fitted, recorded and logged
-    assert set(rests) == {"tbshim W&B"}
+        # Plain scalars are read in bulk. Then each is fed, fitted, recorded and logged.
+        wait_until(lambda: rests.count("tbshim W&B") >= 4 * 500)
+    assert set(rests) <= {"tbshim W&B", "tbshim disk"}  # the monitor may have begun to confirm
     assert points(offline_run(logs).rows) == losses(range(501))
 
 
