@@ -97,6 +97,22 @@ def in_wandb(server):
 
 
 @pytest.mark.frameworks
+def test_an_event_file_keeps_a_last_byte_that_looks_like_a_line_end(store, spawn):
+    contents = [b"checksum\r", b"checksum\n", b"checksum\r\n"]
+    source = f"""
+from tbshim._folder.locations import open_folder
+folder = open_folder({store.url!r})
+folder.path.mkdir(parents=True, exist_ok=True)
+for number, content in enumerate({contents!r}):
+    path = folder.path / f"events.out.tfevents.{{number}}"
+    path.write_bytes(content)
+    folder.upload([path])
+"""
+    spawn("-c", source).ends()
+    assert [store.files.cat_file(key) for key in store.files.find(store.url)] == contents
+
+
+@pytest.mark.frameworks
 def test_an_outage_a_kill_and_a_restart_on_another_node(store, program, spawn, server, on_node):
     def event_files():
         return len([name for name in store.names() if "tfevents" in name])

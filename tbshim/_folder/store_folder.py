@@ -119,7 +119,12 @@ class StoreFolder(LogFolder):
 
     def _put(self, path: Path, content: bytes) -> None:
         with self._store(path) as (store, key):
-            store.pipe_file(key, content)
+            if "gs" in store.protocol and content.endswith(b"\r"):
+                # gcsfs follows a small upload with a bare "\n", so a server may take our last byte
+                # for part of the boundary. An upload in chunks has no boundary.
+                store.pipe_file(key, content, chunksize=len(content))
+            else:
+                store.pipe_file(key, content)
 
     @contextlib.contextmanager
     def _store(self, path: Path) -> Iterator[tuple[Any, str]]:
