@@ -75,13 +75,13 @@ class _Points(NamedTuple):
 class Tally:
     """What the second reading has met so far, in points by name.
 
-    The last two are what users may not expect. They take the series with the most points for the
-    measure of where training went back.
+    `left_over` and `out_of_order` are what users may not expect. For them, training is taken to
+    have gone back wherever the series with the most points did.
     """
 
     dropped: Counter[str] = field(default_factory=Counter)
     left_over: Counter[str] = field(default_factory=Counter)  # kept, though from an old branch
-    out_of_order: Counter[str] = field(default_factory=Counter)  # dropped, though from none
+    out_of_order: Counter[str] = field(default_factory=Counter)  # dropped, though training went on
 
 
 class Branches:
