@@ -18,18 +18,19 @@ def rests(monkeypatch):
     return threads
 
 
-def write_without_wandb(logs):
+def write_without_wandb(logs, new_style=False):
     with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
         for name, step, value in losses(range(500)):
-            writer.add_scalar(name, value, step)
+            writer.add_scalar(name, value, step, new_style=new_style)
 
 
-def test_healing_rests_at_every_stage_from_event_to_row(logs, rests):
-    write_without_wandb(logs)
+# Each point is read, fed, fitted, recorded and logged. But old-style scalars are read in bulk.
+@pytest.mark.parametrize(("new_style", "stages"), [(True, 5), (False, 4)])
+def test_healing_rests_at_every_stage_from_event_to_row(new_style, stages, logs, rests):
+    write_without_wandb(logs, new_style)
     with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:
         writer.add_scalar("loss", 125.0, 500)
-        # Plain scalars are read in bulk. Then each is fed, fitted, recorded and logged.
-        wait_until(lambda: rests.count("tbshim W&B") >= 4 * 500)
+        wait_until(lambda: rests.count("tbshim W&B") >= stages * 500)
     assert set(rests) <= {"tbshim W&B", "tbshim disk"}  # the monitor may have begun to confirm
     assert points(offline_run(logs).rows) == losses(range(501))
 
