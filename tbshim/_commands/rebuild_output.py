@@ -70,7 +70,7 @@ def _print_surprises(tally: Tally) -> None:
         )
     if tally.out_of_order:
         print(
-            f"Dropped although training did not go back, as in TensorBoard:"
+            "Dropped although training did not go back, as in TensorBoard:"
             f" {_listed(tally.out_of_order)}. A later point had a lower step, as when checkpoints"
             " are evaluated out of order. --all-branches keeps every point."
         )
@@ -80,4 +80,4 @@ def _listed(points: Counter[str]) -> str:
     named = [f"{count:,} of {name!r}" for name, count in points.most_common(_MAX_SERIES_NAMED)]
     if len(points) > _MAX_SERIES_NAMED:
         named.append(f"and points of {len(points) - _MAX_SERIES_NAMED} more series")
-    return output.printable(", ".join(named))
+    return ", ".join(named)

@@ -43,7 +43,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     elif statuses:
         _print_table(statuses)
         _print_advice(statuses, options.logdir)
-        if server and not problems and not any(s.missing or s.refused for s in statuses):
+        if server and not problems and all(_is_fine(s, max_lag=None) for s in statuses):
             print("Checked against the server: W&B has every point.")
     if not folders:
         problems.append(selection.describe_nothing_in(options.logdir))

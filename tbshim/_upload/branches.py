@@ -180,11 +180,12 @@ class Branches:
             if tag not in judged or step >= purged_from:
                 continue
             is_of_old_branch = step >= self._training.lowest_replaced_step(stream, end)
-            # Not at the very same step, where the later point is a correction.
-            is_above_cut = step > self._series[points.group][tag].lowest_replaced_step(stream, end)
             if kept and is_of_old_branch:
                 self.tally.left_over[names[tag]] += 1
-            elif is_above_cut and not is_of_old_branch:
+            if kept or is_of_old_branch:
+                continue
+            # Not at the very same step, where the later point is a correction.
+            if step > self._series[points.group][tag].lowest_replaced_step(stream, end):
                 self.tally.out_of_order[names[tag]] += 1
 
     def _note_repeated(self, name: str, series: _Series) -> None:

@@ -28,7 +28,7 @@ class GoingBack:
             step = self._step_of_restart(stream, journals)
             if step is None:
                 step = self._step_within_job(stream)
-            if step is not None and _first_tag(stream) == _trainers_first_tag(journals):
+            if step is not None and stream.first_tag == _trainers_first_tag(journals):
                 return step
         return None
 
@@ -53,19 +53,16 @@ class GoingBack:
         return step
 
 
-def _first_tag(stream: JournalStream) -> str | None:
-    return stream.spec.settings.get("first_tag")
-
-
 def _trainers_first_tag(journals: list[JournalStream]) -> str | None:
     calls: Counter[str | None] = Counter()
-    for stream in filter(_first_tag, journals):
-        calls[_first_tag(stream)] += stream.end
+    for stream in journals:
+        if stream.first_tag:
+            calls[stream.first_tag] += stream.end
     return max(calls, key=calls.__getitem__, default=None)
 
 
 def _last_step_of_attempt_before(live: JournalStream, journals: list[JournalStream]) -> int | None:
     for stream in reversed(journals):
-        if _first_tag(stream) == _first_tag(live) and stream.alive_until < live.started:
+        if stream.first_tag == live.first_tag and stream.alive_until < live.started:
             return stream.index.last_step
     return None

@@ -65,6 +65,11 @@ class JournalStream:
         return float(self.spec.settings.get("time", 0))
 
     @property
+    def first_tag(self) -> str | None:
+        """The first tag that the writer logged, by which its job is known."""
+        return self.spec.settings.get("first_tag")
+
+    @property
     def alive_until(self) -> float:
         """The time of the writer's last sign of life; infinite while it lives."""
         if end := self.spec.end:

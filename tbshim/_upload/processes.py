@@ -33,7 +33,7 @@ def processes_of(
         settings = stream.spec.settings
         process = by_name.setdefault(settings.get("process"), Process(stream.started))
         process.streams.append(stream)
-        process.job = process.job or settings.get("first_tag")
+        process.job = process.job or stream.first_tag
         process.alive_until = max(process.alive_until, stream.alive_until, seen_live.get(name, 0))
     processes = sorted(by_name.values(), key=lambda process: process.started)
     others_alive_until = -math.inf
