@@ -14,16 +14,17 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PARALLEL := --numprocesses 4 --dist worksteal
 PYTEST := $(BIN)/pytest $(PARALLEL)
-CORE_TESTS := compat scalars log identity sharing equal_runs formats traces secrets
+# On a disk, a third of their time is waiting for it. Without /dev/shm, Python takes /tmp.
+UNIT := TMPDIR=/dev/shm $(BIN)/pytest --numprocesses 3 --dist worksteal tests/unit
+CORE_TESTS := contract compat scalars log identity sharing equal_runs formats traces secrets
 
 .PHONY: install-all demo test test-unit test-frameworks test-oldest test-newest test-slurm chaos lint bench
 
 demo: .venv/base.ok
 	$(BIN)/python examples/demo.py
 
-# On a disk, a third of their time is waiting for it. Without /dev/shm, Python takes /tmp.
 test-unit: .venv/dev.ok
-	TMPDIR=/dev/shm $(BIN)/pytest --numprocesses 3 --dist worksteal tests/unit
+	$(UNIT)
 
 test: test-unit
 	$(PYTEST) $(ARGS)
@@ -49,6 +50,7 @@ test-slurm: .venv/dev.ok
 	$(BIN)/pytest -m slurm
 
 chaos: .venv/dev.ok
+	$(UNIT) -m chaos
 	$(PYTEST) -m chaos
 
 lint: .venv/dev.ok

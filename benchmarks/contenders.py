@@ -1,5 +1,6 @@
 """The ways to log that the benchmark compares, and how to count what each really wrote."""
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,9 @@ import wandb
 
 import tbshim
 from tbshim._folder.framing import read_events
-from tbshim._wandb.offline import read_records
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+from offline_file import read_records
 
 TAGS = [f"metric-{index}" for index in range(20)]
 VS_TAGS = [f"{tag} vs samples" for tag in TAGS[:10]]

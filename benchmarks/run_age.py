@@ -68,13 +68,13 @@ writer.close()
 
 
 class _Server(StandIn):
-    def lines_in(self, history: list[str], steps: range) -> list[str]:
+    def lines_in(self, history: list[str], readable: int, steps: range) -> list[str]:
         """By bisection, or the stand-in itself would slow down with the run's age."""
         start, stop = (
             bisect.bisect_left(history, edge, key=lambda line: json.loads(line)["_step"])
             for edge in (steps.start, steps.stop)
         )
-        return history[start:stop]
+        return history[start : min(stop, readable)]
 
     def answer(self, path: str, body: bytes) -> tuple[int, object]:
         self.bodies.clear()

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from tbshim._wandb.offline import read_records
+from offline_file import read_records
 
 TOOLS = Path(sys.executable).parent
 TORCHRUN = [TOOLS / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

@@ -70,6 +70,7 @@ def server(monkeypatch):
     standin = StandIn()
     monkeypatch.setenv("WANDB_BASE_URL", standin.url)
     monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setenv("TBSHIM_SERVER_LAG", str(3 * standin.lag))
     # By default wandb waits 15 s between uploads and 2 s between retries; under 1 s is ignored.
     monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "1")
     for client in ("GRAPHQL", "FILE_STREAM", "FILE_TRANSFER"):

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from offline_file import read_records
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.util.tensor_util import make_ndarray
 
 from tbshim.__main__ import main
-from tbshim._wandb.offline import read_records
 
 KEY = "0123456789abcdef" * 2 + "madeup00"
 IS_OLD_WANDB = version("wandb").startswith("0.2")
@@ -83,7 +83,7 @@ def points(rows, axis="global_step"):
         (name, row.get(axis), value)
         for row in rows
         for name, value in row.items()
-        if name not in ("global_step", "_step", "_timestamp", "_runtime")
+        if name not in ("global_step", "_step", "_timestamp", "_runtime", "_tbshim")
     ]
 
 
@@ -175,7 +175,7 @@ def essence(run):
         return float(np.float32(value)) if isinstance(value, float) else value
 
     axes = {name.replace("\\.", "."): axis.replace("\\.", ".") for name, axis in run.axes.items()}
-    x_names = {"global_step", "_step", "_timestamp", "_runtime", "_wandb", "samples"}
+    x_names = {"global_step", "_step", "_timestamp", "_runtime", "_wandb", "_tbshim", "samples"}
     held = [
         (name, row[axes.get(name, "global_step")], rounded(value))
         for row in run.rows

@@ -1,7 +1,8 @@
 """A stand-in for W&B's server, on loopback: enough for the real SDK in online mode.
 
-It is as awkward as wandb's source says the real one is. Only the row count is fresh: the history's
-tail and the summary's `_step` lag. History comes back sampled, with nested values flattened.
+It is as awkward as wandb's source says the real one is. Every query shows a row `lag` seconds after
+its upload, and the history's tail lags further. History comes back sampled, with nested values
+flattened.
 """
 
 import gzip
@@ -9,9 +10,11 @@ import json
 import re
 import socket
 import threading
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
 
 ENTITY = "team"
 HISTORY = "wandb-history.jsonl"
@@ -35,6 +38,8 @@ class StoredRun:
     fields: dict = field(default_factory=dict)
     raw_config: dict = field(default_factory=dict)
     streams: dict = field(default_factory=lambda: defaultdict(list))
+    received: list = field(default_factory=list)  # every row, also if another has gone over it
+    arrivals: list = field(default_factory=list)  # when each upload came, and its number of rows
     files: dict = field(default_factory=dict)
     alerts: list = field(default_factory=list)
     exit_code: int | None = None
@@ -73,6 +78,10 @@ class StandIn:
         self.refused_text = None  # an upload of rows that hold it gets a 400, every time
         self.stores_rows = True  # if not, uploads still succeed
         self.conflicts = 0  # how many starts of a run get a 409 that is not about a deletion
+        self.lag = 0.3
+        self.can_rewind = True
+        self.keeps_stamps = True
+        self.pages = []  # the range of steps of each
         self.tail_share = 0.7  # how much of a run the cache has, from which a resume reads
         self.history_share = 1  # the same, for the rows that can be read back
         self.operations = Counter()
@@ -118,7 +127,7 @@ class StandIn:
             self.fault = fault
             self._changed.notify_all()
 
-    def answer(self, path, body):
+    def answer(self, path, body, is_shared=False):
         with self._changed:
             self.bodies.append(body)
             self.faults_served += self.fault is not None
@@ -131,6 +140,9 @@ class StandIn:
                 return self._graphql(json.loads(body))
             if path.endswith("/file_stream"):
                 request = json.loads(body)
+                if is_shared and (rows := request.get("files", {}).get(HISTORY)):
+                    # Each of its writers counts its own offsets, so the server can only append.
+                    rows["offset"] = len(self.runs[path.split("/")[-2]].streams[HISTORY])
                 if refusal := self._refusal_of(request):
                     return refusal, {"error": "the stand-in refuses this upload"}
                 return 200, self._file_stream(self.runs[path.split("/")[-2]], request)
@@ -164,12 +176,20 @@ class StandIn:
                 summary = {}
             summary |= json.loads(line)
         run.streams[SUMMARY] = [json.dumps(summary)]
-        for name, chunk in files.items():
+        if lines := files.get(HISTORY, {}).get("content"):
+            run.received += lines
+            run.arrivals.append((time.monotonic(), len(lines)))
+        for name, chunk in files.items():  # nobody knows whether the real one overwrites
             run.streams[name][chunk["offset"] :] = chunk["content"]
         run.was_preempted |= bool(request.get("preempting"))
         if request.get("complete"):
             run.exit_code = request.get("exitcode")
         return {"exitcode": None, "limits": {}, "stopped": self.stop_requested}
+
+    def count_shown(self, run):
+        since = time.monotonic() - self.lag
+        late = takewhile(lambda arrival: arrival[0] > since, reversed(run.arrivals))
+        return max(0, len(run.streams[HISTORY]) - sum(rows for _, rows in late))
 
     def _graphql(self, request):
         named = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])
@@ -182,6 +202,8 @@ class StandIn:
         if operation == "UpsertBucket" and self.conflicts:
             self.conflicts -= 1
             return 409, {"errors": [{"message": "Duplicate entry for key 'PRIMARY'"}]}
+        if operation == "RewindRun" and not self.can_rewind:
+            return 400, {"errors": [{"message": 'Cannot query field "rewindRun" on "Mutation"'}]}
         if "$entity: String!" in request["query"] and variables.get("entity") is None:
             return 400, {"errors": [{"message": 'Variable "entity" has invalid value null'}]}
         if self.graphql_errors.get(operation):
@@ -220,7 +242,7 @@ class StandIn:
             "displayName": run.fields.get("displayName", run_id),
             "config": json.dumps(run.raw_config),
             "project": {"name": run.project, "entity": {"name": run.fields.get("entity", ENTITY)}},
-            "historyLineCount": len(run.streams[HISTORY]),
+            "historyLineCount": self.count_shown(run),
         }
         return {"upsertBucket": {"bucket": bucket, "inserted": inserted}}
 
@@ -228,8 +250,8 @@ class StandIn:
         run = self.runs.get(variables["name"])
         if run is None:
             return {"model": {"bucket": None}}
-        history = run.streams[HISTORY]
-        cached = int(len(history) * self.tail_share)
+        history, count = run.streams[HISTORY], self.count_shown(run)
+        cached = int(count * self.tail_share)
         tail = history[cached - 1 : cached]
         summary = {name: value for name, value in run.summary.items() if name != "_step"}
         if tail and "_step" in json.loads(tail[0]):  # a shared run has none
@@ -237,7 +259,7 @@ class StandIn:
         bucket = {
             "id": variables["name"],
             "name": variables["name"],
-            "historyLineCount": len(history),
+            "historyLineCount": count,
             "eventsLineCount": len(run.streams["wandb-events.jsonl"]),
             "logLineCount": len(run.streams["output.log"]),
             "historyTail": json.dumps(tail),
@@ -250,7 +272,7 @@ class StandIn:
 
     def _on_RunRowCount(self, variables):
         if (run := self.runs.get(variables["name"])) and variables["name"] not in self.deleted:
-            return {"model": {"bucket": {"historyLineCount": len(run.streams[HISTORY])}}}
+            return {"model": {"bucket": {"historyLineCount": self.count_shown(run)}}}
         return {"model": {"bucket": None}}
 
     def _on_RunState(self, variables):
@@ -259,15 +281,18 @@ class StandIn:
         return {"project": {"run": {"state": state, "config": json.dumps(run.raw_config)}}}
 
     def _on_HistoryPage(self, variables):
-        history = self.runs[variables["run"]].streams[HISTORY]
-        lines = self.lines_in(history, range(variables["minStep"], variables["maxStep"]))
+        self.pages.append(steps := range(variables["minStep"], variables["maxStep"]))
+        run = self.runs[variables["run"]]
+        readable = int(self.count_shown(run) * self.history_share)
+        lines = self.lines_in(run.streams[HISTORY], readable, steps)
         every = -(-len(lines) // variables["pageSize"]) or 1
-        rows = [json.dumps(flattened(json.loads(line))) for line in lines[::every]]
-        return {"project": {"run": {"history": rows}}}
+        rows = [flattened(json.loads(line)) for line in lines[::every]]
+        for row in rows if not self.keeps_stamps else ():
+            row.pop("_tbshim", None)
+        return {"project": {"run": {"history": list(map(json.dumps, rows))}}}
 
-    def lines_in(self, history, steps):
-        readable = history[: int(len(history) * self.history_share)]
-        return [line for line in readable if json.loads(line)["_step"] in steps]
+    def lines_in(self, history, readable, steps):
+        return [line for line in history[:readable] if json.loads(line)["_step"] in steps]
 
     def _on_RunFiles(self, variables):
         files = self.runs[variables["name"]].files
@@ -280,6 +305,7 @@ class StandIn:
         history[:] = [
             line for line in history if json.loads(line)["_step"] <= variables["metricValue"]
         ]
+        run.arrivals.clear()
         self.rewinds += 1
         bucket = self._on_UpsertBucket({"name": variables["runName"]})["upsertBucket"]["bucket"]
         return {"rewindRun": {"rewoundRun": bucket}}
@@ -331,7 +357,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
-        status, reply = self.server.standin.answer(self.path, body)
+        shared = [True] if self.headers.get("X-WANDB-USE-ASYNC-FILESTREAM") else []
+        status, reply = self.server.standin.answer(self.path, body, *shared)
         payload = json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")

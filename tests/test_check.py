@@ -15,7 +15,18 @@ from tbshim._commands import check, check_server
 from tbshim._commands.check_folder import folder_checks
 from tbshim._folder import leases
 
-OF_SERVER = ["key", "logging", "integers", "axes", "image", "row count", "standby", "resuming"]
+OF_SERVER = [
+    "key",
+    "logging",
+    "integers",
+    "axes",
+    "image",
+    "stamps",
+    "lag",
+    "paging",
+    "standby",
+    "resuming",
+]
 
 
 def test_all_is_well(server, spawn, tmp_path, monkeypatch):
@@ -27,12 +38,14 @@ def test_all_is_well(server, spawn, tmp_path, monkeypatch):
     results = {check["name"]: check["result"] for check in report["checks"]}
     assert results == dict.fromkeys([*OF_SERVER, "locks", "rename", "lease"], "ok")
     assert (len(lines), "project tbshim-check" in lines[0], "wandb 0." in lines[-1]) == (
-        14,
+        16,
         True,
         True,
     )
     assert (server.run.project, server.run.fields["tags"]) == ("tbshim-check", ["tbshim-check"])
-    assert (len(server.run.rows), server.run.exit_code, "theirs" in server.runs) == (7, 0, False)
+    assert (len(server.run.rows), server.run.exit_code, "theirs" in server.runs) == (3012, 0, False)
+    assert len(server.run.received) == 3012
+    assert report["lag"] >= 0 and f"(it took {report['lag']} s)" in done.stderr
     assert not os.listdir("folder")
 
 
@@ -40,8 +53,14 @@ def test_a_refused_key_skips_the_rest_and_is_not_printed(server, spawn):
     server.answer = lambda path, body: (401, {"errors": [{"message": f"bad key {KEY}"}]})
     done = spawn("-m", "tbshim", "check", "--project", "mine").ends(1)
     results = [line.split()[0] for line in done.stdout.splitlines()[1:-1]]
-    assert (results, "wandb login" in done.stdout) == (["FAILED"] + ["skipped"] * 7, True)
+    assert (results, "wandb login" in done.stdout) == (["FAILED"] + ["skipped"] * 9, True)
     assert KEY not in done.stdout + done.stderr
+
+
+def test_of_our_variables_the_check_goes_by_the_lag_alone(server, tmp_path):
+    with mock.patch.dict(os.environ, TBSHIM_SERVER_LAG="45", TBSHIM_EXCLUDE="*"):
+        check_server.ServerChecks("p", None, tmp_path)
+        assert (os.environ["TBSHIM_SERVER_LAG"], os.environ.get("TBSHIM_EXCLUDE")) == ("45", None)
 
 
 def break_server(server, fault):
@@ -55,8 +74,12 @@ def break_server(server, fault):
     def without_definitions(original, variables):
         return original(variables | {"config": "{}"})
 
-    def stale_count(original, variables):
-        return {"model": {"bucket": {"historyLineCount": 0}}}
+    def later_than_allowed(original, run):
+        server.lag = 10**6 if len(run.streams[HISTORY]) > 3 else server.lag
+        return original(run)
+
+    def in_small_pages(original, variables):
+        return original(variables | {"pageSize": 100})
 
     def never_failed(original, run, request):
         return original(run, request | {"exitcode": 0})
@@ -69,10 +92,12 @@ def break_server(server, fault):
 
     server.history_share = 0 if fault == "logging" else 1
     server.loses_files = fault == "image"
+    server.keeps_stamps = fault != "stamps"
     changes = {
         "integers": ("_on_HistoryPage", rounded),
         "axes": ("_on_UpsertBucket", without_definitions),
-        "row count": ("_on_RunRowCount", stale_count),
+        "lag": ("count_shown", later_than_allowed),
+        "paging": ("_on_HistoryPage", in_small_pages),
         "standby": ("_file_stream", never_failed),
         "resuming": ("_on_RunResumeStatus", repeating_a_row),
     }

@@ -1,8 +1,5 @@
 """The contract with wandb's private parts: each is there and works, and its absence is survived."""
 
-import json
-import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +7,9 @@ import pytest
 import wandb
 from readback import KEY, losses, points, scalars, sync_here, wait_until
 
-from tbshim import SummaryWriter, WandBConfig
+from tbshim import SummaryWriter
 from tbshim._base.version import VERSION
-from tbshim._wandb import compat, offline, sdk
+from tbshim._wandb import compat, sdk
 from tbshim._wandb.compat import Part
 
 OF_SESSION = ["ADD_ACTIVE_RUN", "REMOVE_ACTIVE_RUN", "LAST_ACTIVE_RUN", "ENVIRONMENT_CHANGED"]
@@ -62,7 +59,7 @@ def test_hiding_and_showing_a_run(server):
 
 
 def test_a_runs_private_state(server):
-    server.tail_share = 1
+    server.tail_share, server.lag = 1, 0
     run = wandb.init(id="a")
     assert not (compat.may_have_defined_metrics(run) or compat.is_attached(run))
     run.define_metric("loss"), run.log({"loss": 1}, step=4)
@@ -179,36 +176,3 @@ def test_a_wandb_that_cannot_be_imported(program):
     source = "sys.modules['wandb'] = None; train(SummaryWriter('logs'), range(3))"
     assert len(program(source).ends().said("only event files are written")) == 1
     assert scalars("logs") == losses(range(3))
-
-
-def with_fragment(content, kind, data):
-    return content + struct.pack("<IHB", zlib.crc32(bytes([kind]) + data), len(data), kind) + data
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda content: content[:6] + b"\x01" + content[7:],
-        lambda content: with_fragment(content, 9, b"x"),
-        lambda content: with_fragment(content, 1, b"\xfa\x7f\x00"),
-        lambda content: with_fragment(content, 1, b"\xff"),
-    ],
-    ids=["header", "fragment", "record", "encoding"],
-)
-def test_an_offline_file_of_a_newer_wandb_is_left_to_the_server(change, logs, server, said):
-    def train_offline(steps):
-        with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:
-            train(writer, steps)
-        (run,) = json.loads((logs / "tbshim.json").read_text())["runs"]
-        return logs / run["offline_file"]
-
-    first = train_offline(range(5))
-    assert offline.next_step(first) == 5
-    first.write_bytes(change(first.read_bytes()))
-    registry = json.loads((logs / "tbshim.json").read_text())
-    registry["runs"][0]["safe_step"] = 0  # as after a kill
-    (logs / "tbshim.json").write_text(json.dumps(registry))
-    second = train_offline(range(5, 8))
-    written = [record for record in offline.read_records(second) if record.HasField("history")]
-    assert [record.history.step.num for record in written] == [5, 6, 7]
-    assert (sync_here(logs), points(server.run.rows), said()) == (0, losses(range(8)), [])

@@ -9,14 +9,14 @@ from readback import counts, losses, points, status_here, sync_here, wait_until
 from standin import HISTORY
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._upload import monitor, sender
+from tbshim._upload import monitor
 
 SPARSE = range(0, 1000, 10)
 
 
 @pytest.fixture
 def quick_monitor(monkeypatch):
-    for name in ("_ASK_SECONDS", "_ARRIVAL_SECONDS", "_TICK_SECONDS"):
+    for name in ("_ASK_SECONDS", "_ARRIVAL_SECONDS", "BEAT_SECONDS"):
         monkeypatch.setattr(monitor, name, 0.1)
 
 
@@ -52,6 +52,7 @@ def test_sparse_steps_arrive_once(repair, tail_share, history_share, program, se
         assert sync_here(logs) == 0
     else:
         job.kill()
+        wait_until(lambda: server.count_shown(server.run) == 100 or repair != "init")
         wandb.init(id="a", resume="allow") if repair == "init" else None
         with SummaryWriter(logs) as writer:
             train(writer, [900, 1000])
@@ -95,12 +96,14 @@ def test_uploads_that_get_nowhere_are_noticed(
             wait_until(lambda: said("confirms rows again, up to step 5"))
             assert (len(said()), health(writer)["last_error"]) == (2, None)
     server.stores_rows = True
-    assert counts(writer)[:2] == (["closed", 6] if fault == "429" else ["failed", 3])
+    assert counts(writer)[:2] == ["closed", 6]
+    assert bool(said("the last 3 points were uploaded, and are not confirmed yet")) == (
+        fault != "429"
+    )
     assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(6)))
 
 
-def test_a_row_that_is_always_refused(logs, server, said, monkeypatch, spawn):
-    monkeypatch.setattr(sender, "_ARRIVAL_POLL_SECONDS", 0.1)
+def test_a_row_that_is_always_refused(logs, server, said, spawn):
     server.refused_text = "poison"
     with SummaryWriter(logs) as writer:
         train(writer, range(6))

@@ -100,7 +100,7 @@ def test_what_the_program_gave_wandb_itself_is_in_the_folder(logs, tmp_path, ser
     live = essence(server.runs.pop(run.id))
     assert (live["summary"]["loss"], live["axes"]["theirs"], live["exit_code"]) == (9, "epoch", 2)
 
-    ours = shutil.ignore_patterns("tbshim.json", "*.ledger")
+    ours = shutil.ignore_patterns("tbshim*.json", "*.checkpoint", "*.handed", "*.finished")
     assert sync_here(shutil.copytree(logs, tmp_path / "copy", ignore=ours)) == 0
     assert essence(server.run) == live
 

@@ -140,13 +140,17 @@ def test_clearing_up_after_a_killed_core_starts_no_other(program, server):
     assert (job.stdout.count("wandb-core"), job.stdout.count("failed")) == (1, 1)
 
 
-def test_a_killed_core_of_an_offline_run(program, logs):
+def test_a_killed_core_of_an_offline_run(program, logs, server, sync, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
     job = program(WITH_CLOSE, 60, 20).wait_paused()
-    wait_until(lambda: any(ledger.stat().st_size for ledger in logs.glob("*.ledger")))
+    wait_until(lambda: list(logs.glob("*.exported")))
     job.core().kill()
     job.resume().wait_paused().resume().ends()
     run = offline_run(logs)
-    assert (points(run.rows, "_step"), len(run.ids)) == (losses(range(20)), 1)
+    exported = points(run.rows, "_step")
+    assert (exported[-1:], len(set(exported)), len(run.ids)) == (losses([19]), len(exported), 1)
+    sync(logs, "--mode", "online").ends()
+    assert points(server.run.rows) == losses(range(20))
 
 
 @pytest.mark.parametrize("when", ["start", "middle"])

@@ -1,6 +1,5 @@
 """Folders and files as clusters leave them; and `tbshim status`, which says how they stand."""
 
-import fcntl
 import json
 import os
 import shlex
@@ -38,7 +37,7 @@ def train(folder, steps, exit_code=0, **settings):
 
 
 def killed_online(program, server):
-    """The server has 25 of its 50 rows, and the ledger all."""
+    """The server has 25 of its 50 rows, though wandb was handed all."""
     job = program(KILLED).wait_paused()
     wait_until(lambda: server.runs and len(server.run.rows) == 25)
     server.set_fault(500)
@@ -50,14 +49,15 @@ def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in folder.rglob("*")}
 
 
-def test_a_copy_of_a_live_folder_is_not_live(program, server, logs, tmp_path):
+def test_a_copy_of_a_live_folder_leaves_the_run_to_the_job(program, server, logs, tmp_path):
     job = program(KILLED).wait_paused().resume().wait_paused()
     job.process.send_signal(signal.SIGSTOP)  # or a draft may be gone before it is copied
     copy = shutil.copytree(logs, tmp_path / "copy", symlinks=True)
     job.process.send_signal(signal.SIGCONT)
-    assert (sync_here(copy), sync_here(logs)) == (0, 1)
+    assert (sync_here(copy), sync_here(logs)) == (1, 1)
     job.resume().ends()
-    assert [points(run.rows) for run in server.runs.values()] == [losses(range(50))] * 2
+    assert (sync_here(copy), points(server.run.rows)) == (0, losses(range(50)))
+    assert (len(server.run.received), server.run.exit_code) == (50, 0)
 
 
 def lease_of_another_node(logs, run_id):
@@ -90,13 +90,6 @@ def test_a_dead_nodes_lock_that_is_released_late(logs, server, spawn):
     spawn("-uc", holder, lease, fresh=True).wait_paused()
     assert train(logs, range(3, 6)) == first
     assert (points(server.run.rows), lease.exists()) == (losses(range(6)), False)
-
-
-def test_a_live_writer_of_format_1_keeps_its_run(logs, server):
-    first = train(logs, range(3))
-    with (logs / f"tbshim-{first}.ledger").open("a") as ledger:
-        fcntl.flock(ledger, fcntl.LOCK_EX)
-        assert sync_here(logs) == 1
 
 
 def test_a_frozen_writer_that_was_taken_for_dead_stops_feeding(program, server, logs):
@@ -183,10 +176,9 @@ def blank_the_end(path, share):
 @pytest.mark.parametrize(
     ("damaged", "mode"),
     [
-        ("no ledger", "online"),
+        ("*.checkpoint", "online"),
         ("wandb/*-*/*.wandb", "online"),
-        *((damaged, "offline") for damaged in ("*tfevents*", "cut ledger", "no ledger")),
-        *((damaged, "offline") for damaged in ("*.journal", "wandb/*-*/*.wandb")),
+        *((damaged, "offline") for damaged in ("*tfevents*", "*.journal", "wandb/*-*/*.wandb")),
     ],
 )
 def test_a_torn_tail_is_a_torn_tail(damaged, mode, logs, server, said):
@@ -196,13 +188,7 @@ def test_a_torn_tail_is_a_torn_tail(damaged, mode, logs, server, said):
             writer.add_scalar("loss", step / 4, step)
             writer.add_scalar("rate vs samples", 0.1, 8 * step)
             writer.flush() if step % 10 == 0 else None
-    path = next(logs.glob("*.ledger" if "ledger" in damaged else damaged))
-    if damaged == "cut ledger":
-        os.truncate(path, path.stat().st_size // 2)
-    elif damaged == "no ledger":
-        path.unlink()
-    else:
-        blank_the_end(path, 0 if damaged == "*tfevents*" and mode == "offline" else 0.3)
+    blank_the_end(next(logs.glob(damaged)), 0 if damaged == "*tfevents*" else 0.3)
     train(logs, [200], mode=mode)
     if mode == "offline" and ".wandb" not in damaged:
         assert [p for p in points(offline_run(logs).rows) if p[0] == "loss"] == losses(range(201))
@@ -307,7 +293,7 @@ def test_status_names_each_state_and_writes_nothing(program, server, logs, spawn
     assert {run[2] for run in status_here(root) + status_here(root, "--verify")} == {0}
 
 
-def test_verify_finds_and_fills_a_hole_that_the_ledger_cannot_see(logs, server, spawn):
+def test_verify_finds_and_fills_a_hole_that_the_checkpoint_cannot_see(logs, server, spawn):
     with SummaryWriter(logs, config=WandBConfig(axes=MEGATRON_AXES)) as writer:
         for step in range(0, 2500 * 10**6, 10**6):  # more than a page, and far apart
             writer.log({"loss": 0.1, "odd": float("nan"), "count": 2**40 + step}, step)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from readback import REPOSITORY, offline_run, points, scalars
+from readback import REPOSITORY, offline_run, points, scalars, status_here, sync_here
 from standin import StoredRun
 from tensorboard.backend.event_processing import io_wrapper
 
@@ -17,18 +17,19 @@ WRITTEN = sorted(
 )
 
 
-NAMES = {1: "format one", 2: "format two"}
+NAMES = {1: "format one", 2: "format two", 3: "format three"}
 
 
 def restore(version, case, logs, server):
     source = REPOSITORY / "tests" / f"format{version}" / case
     shutil.copytree(source / "logs", logs)
-    if case.startswith("online"):
+    if not case.startswith("offline"):
         held = json.loads((source / "server.json").read_text())
-        run = server.runs[f"v{version}"] = StoredRun("old", {"displayName": NAMES[version]})
+        run = StoredRun("old", {"displayName": NAMES[version]})
+        server.runs[held.get("id", f"v{version}")] = run
         run.streams["wandb-history.jsonl"] = held["history"]
         run.streams["wandb-summary.json"] = held["summary"]
-        if case.endswith("finished"):
+        if not case.endswith("killed"):
             run.exit_code = 0
         run.raw_config = {name: {"value": value} for name, value in held["config"].items()}
 
@@ -47,7 +48,10 @@ def test_an_old_folder_continues_its_run(version, mode, ending, way, logs, serve
     else:
         sync(logs, "--mode", mode).ends()
     if mode == "offline":
-        assert sorted(points(offline_run(logs).rows)) == expected
+        exported = points(offline_run(logs).rows)
+        # What wandb had yet to write when it was killed is left to a sync.
+        assert set(exported) == set(expected) or ending == "killed"
+        assert len(set(exported)) == len(exported)
         assert offline_run(logs).ids == {f"v{version}"}
     sync(logs).ends()
 
@@ -55,12 +59,30 @@ def test_an_old_folder_continues_its_run(version, mode, ending, way, logs, serve
     assert sorted(points(run.rows)) == sorted(points(run.rows, "_step")) == expected
     assert (len(server.runs), run.project, run.fields["displayName"]) == (1, "old", NAMES[version])
     assert (run.config, run.exit_code) == ({"lr": 0.1}, int((ending, way) == ("killed", "sync")))
-    is_untouched = (version, mode, ending, way) == (2, "online", "finished", "sync")
+    is_untouched = version > 1 and (mode, ending, way) == ("online", "finished", "sync")
     assert (server.operations["UpsertBucket"] == 0) == is_untouched
     assert is_untouched or run.axes == {
         name.replace(".", "\\."): "global_step" for name, _, _ in expected
     }
-    assert json.loads((logs / "tbshim.json").read_text())["version"] == 3
+    assert json.loads((logs / "tbshim.json").read_text())["version"] == 4
+    rows = run.rows
+    assert status_here(logs, "--verify")[0][2] == sync_here(logs, "--verify") == 0
+    assert run.rows == rows
+
+
+@pytest.mark.parametrize("case", ["evaluator", "rebuilt"])
+def test_a_hole_among_rows_without_stamps_is_found_by_the_ledger(case, logs, server):
+    restore(3, case, logs, server)
+    whole = sorted(points(server.run.rows))
+    assert whole == sorted(WRITTEN + [("eval", 5, 0.5), ("eval", 10, 0.5)] * (case == "evaluator"))
+    assert status_here(logs) == [("finished", len(whole), 0)]
+    assert (sync_here(logs), server.operations["UpsertBucket"]) == (0, 0)
+    with SummaryWriter(logs) as writer:
+        writer.add_scalar("more", 1.0, 20)
+    del server.run.streams["wandb-history.jsonl"][14:17]
+    assert status_here(logs, "--verify")[0][2] == 6
+    assert sync_here(logs, "--verify") == 0
+    assert sorted(points(server.run.rows)) == sorted([*whole, ("more", 20, 1.0)])
 
 
 def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server, sync):
@@ -75,10 +97,10 @@ def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server, sync):
 @pytest.mark.parametrize("file", ["tbshim.json", "tbshim-0123abcd.journal"])
 def test_a_newer_format_is_refused_and_left_untouched(file, mode, logs, server, sync, said):
     logs.mkdir()
-    (logs / file).write_text(content := '{"version": 4, "runs": "of another shape"}\n')
+    (logs / file).write_text(content := '{"version": 5, "runs": "of another shape"}\n')
     with SummaryWriter(logs, config=WandBConfig(mode=mode)) as writer:
         writer.add_scalar("loss", 0.5, 1)
-    refusal = f"{logs / file} has format version 4, and this tbshim knows up to 3; upgrade tbshim"
+    refusal = f"{logs / file} has format version 5, and this tbshim knows up to 4; upgrade tbshim"
     assert said(refusal)
     assert sync(logs).ends(1).said(refusal)
     assert scalars(logs) == [("loss", 1, 0.5)]

@@ -25,6 +25,7 @@ def test_a_restart_from_an_earlier_checkpoint_loses_nothing(program, server):
 
 @pytest.mark.skipif(IS_OLD_WANDB, reason="this wandb cannot join offline parts")
 def test_wandbs_own_sync_makes_one_run_of_an_offline_restart(logs, server, spawn):
+    server.lag = 0  # wandb does not wait between two parts
     train(logs, range(1, 101), mode="offline")
     train(logs, range(81, 121), mode="offline")
     spawn("-m", "wandb", "sync", *sorted(logs.glob("wandb/offline-run-*"))).ends()

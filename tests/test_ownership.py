@@ -241,7 +241,7 @@ def test_a_second_folder_joins_the_programs_run(order, logs, server, monkeypatch
     assert (run.fields["displayName"], run.config, run.summary["best"]) == ("n", {"a": 1}, 3)
 
 
-def test_two_writers_in_each_trial_of_a_sweep_agent(program, server):
+def test_two_writers_in_each_trial_of_a_sweep_agent(program, server, logs):
     server.sweep_commands = [
         {"type": "run", "run_id": f"trial{n}", "args": {"lr": {"value": n}}} for n in range(2)
     ]
@@ -258,6 +258,8 @@ def test_two_writers_in_each_trial_of_a_sweep_agent(program, server):
     assert not program(source).ends().said()
     held = {name: sorted(points(run.rows)) for name, run in server.runs.items()}
     assert held == {f"trial{n}": [("loss", n, n / 4), ("val/loss", n, n / 4)] for n in range(2)}
+    # The agent tears wandb down after each trial, so it is the standby that asks the server.
+    wait_until(lambda: status_here(logs) == [("finished", 2, 0)] * 2)
 
 
 def test_a_writer_that_logged_nothing_makes_no_run(program, server, logs):

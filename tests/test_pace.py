@@ -25,7 +25,7 @@ def write_without_wandb(logs, new_style=False):
 
 
 # Each point is read, fed, fitted, recorded and logged. But old-style scalars are read in bulk.
-@pytest.mark.parametrize(("new_style", "stages"), [(True, 5), (False, 4)])
+@pytest.mark.parametrize(("new_style", "stages"), [(True, 4), (False, 3)])
 def test_healing_rests_at_every_stage_from_event_to_row(new_style, stages, logs, rests):
     write_without_wandb(logs, new_style)
     with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:

@@ -74,10 +74,13 @@ def standbys():
 def test_each_kind_of_death(death, settings, before, program, server, logs):
     job = dying(program, death, settings, before)
     outlived(job, job.standby())
-    run = offline_run(logs) if "offline" in settings else server.run
-    assert (points(run.rows), run.exit_code) == (losses(range(200)), 1)
-    state, missing = ("never sent", 200) if "offline" in settings else ("killed", 0)
-    assert status_here(logs) == [(state, 200, missing)]
+    if "offline" in settings:  # what wandb had yet to write to its file is left to a sync
+        exported = points(offline_run(logs).rows)
+        assert (exported[-1:], len(set(exported))) == (losses([199]), len(exported))
+        assert (offline_run(logs).exit_code, status_here(logs)) == (1, [("never sent", 200, 200)])
+        assert sync_here(logs) == 0
+    assert (points(server.run.rows), server.run.exit_code) == (losses(range(200)), 1)
+    assert status_here(logs) == [("killed", 200, 0)]
 
 
 def test_a_rank_aborts_under_torchrun(spawn, server, logs, monkeypatch):

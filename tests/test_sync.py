@@ -204,7 +204,7 @@ KILLED_JOB = """
 
 
 @pytest.mark.parametrize("repair", ["sync", "restart"])
-@pytest.mark.parametrize("mode", ["online", "offline", "offline, then online"])
+@pytest.mark.parametrize("mode", ["online", "offline, then online"])
 def test_a_killed_job_ends_with_a_whole_run(mode, repair, program, sync, server, logs, monkeypatch):
     def rows():
         if os.environ["WANDB_MODE"] == "offline":

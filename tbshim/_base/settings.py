@@ -1,5 +1,6 @@
 """Fills in what a `WandBConfig` leaves unset: from `install()`, and from the environment."""
 
+import contextlib
 import dataclasses
 import difflib
 import os
@@ -32,6 +33,10 @@ _RUN_VARIABLES = {
 }
 _GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
 
+# W&B's makers say that it shows a row 2 to 4 s after its upload, on a quiet day.
+_DEFAULT_SERVER_LAG = 20.0
+_MAX_SERVER_LAG = 3600
+
 _installed_defaults: dict[str, Any] = {}
 _process_reporter = Reporter()
 
@@ -57,10 +62,23 @@ def with_defaults(config: WandBConfig) -> WandBConfig:
         except ValueError as error:
             raise ValueError(f"{variable} is {text!r}: {error}") from None
     config = dataclasses.replace(config, **given)
+    server_lag()  # so that a wrong value raises now, and not on a thread
     _tidy_wandb_variables()
     if config.mode is None and (mode := os.environ.get("WANDB_MODE")):
         config.mode = _OLD_MODE_NAMES.get(mode, mode)
     return config
+
+
+def server_lag() -> float:
+    """Return the most seconds that the server is taken to need to show a row. Raises ValueError."""
+    text = os.environ.get("TBSHIM_SERVER_LAG", "").strip()
+    with contextlib.suppress(ValueError):
+        seconds = float(text or _DEFAULT_SERVER_LAG)
+        if 0 < seconds <= _MAX_SERVER_LAG:
+            return seconds
+    raise ValueError(
+        f"TBSHIM_SERVER_LAG is {text!r}; use seconds, above 0 and up to {_MAX_SERVER_LAG}"
+    )
 
 
 def run_settings(config: WandBConfig) -> dict[str, Any]:
@@ -85,7 +103,7 @@ def run_settings(config: WandBConfig) -> dict[str, Any]:
 
 def report_unknown_variables() -> None:
     """Say once in a process which TBSHIM_* variables mean nothing, and what was probably meant."""
-    known = [f"TBSHIM_{name.upper()}" for name in (*variables.READERS, "debug")]
+    known = [f"TBSHIM_{name.upper()}" for name in (*variables.READERS, "debug", "server_lag")]
     for name in list(os.environ):
         if name.upper().startswith("TBSHIM_") and name not in known:
             names = [*known, *_RUN_VARIABLES.values(), "WANDB_MODE"]

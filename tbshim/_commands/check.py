@@ -30,6 +30,7 @@ class _Result(NamedTuple):
     check: Check
     result: str  # ok, failed or skipped
     problem: str | None = None
+    measured: str | None = None
 
 
 def main(options: Namespace, config: WandBConfig) -> int:
@@ -61,6 +62,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
             "project": options.project,
             "server": server.address,
             "run": server.url,
+            "lag": server.lag,
             "versions": versions,
             "checks": [_as_json(result) for result in results],
         }
@@ -75,18 +77,19 @@ def _run_in_turn(checks: list[Check]) -> Iterator[_Result]:
             yield _Result(check, "skipped", f'it needs "{check.needs}"')
             continue
         try:
-            check.run()
+            measured = check.run()
         except Exception as error:
             yield _Result(check, "failed", _clean(describe(error))[:_MAX_PROBLEM_CHARACTERS])
         else:
             passed.add(check.name)
-            yield _Result(check, "ok")
+            yield _Result(check, "ok", measured=measured)
 
 
 def _as_line(result: _Result) -> str:
     check = result.check
     if result.result == "ok":
-        return f"ok       {check.name}: {check.assumption}"
+        measured = f" ({result.measured})" if result.measured else ""
+        return f"ok       {check.name}: {check.assumption}{measured}"
     if result.result == "skipped":
         return f"skipped  {check.name}: {result.problem}"
     return f"FAILED   {check.name}: {result.problem}. {check.consequence}"

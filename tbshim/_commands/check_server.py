@@ -1,27 +1,38 @@
-"""The checks of W&B's server. Three small jobs log to one run, and it is read back after each."""
+"""The checks of W&B's server. Small jobs log to one run, and it is read back after each."""
 
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import SilentReporter
 from tbshim._commands.check_steps import Check, CheckFailed, run_python
+from tbshim._commands.run_upload import Outcome, RunUpload, UploadPlan
+from tbshim._commands.survey import survey
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload.client import RunPath, RunUnreadable
+from tbshim._upload.history import ServerRow, read_rows
 from tbshim._upload.registry import Registry
+from tbshim._upload.stamps import STAMP_KEY, Stamp
+from tbshim._upload.uploader import StopSignals
 from tbshim._wandb import compat
+from tbshim._wandb.access import WandbAccess
 from tbshim._wandb.options import options_for
 from tbshim._wandb.server import WandbServer
 
-# How long W&B may take to show what it has been sent.
+# How long a standby or W&B may take, besides twice the lag that is allowed for.
 _WAIT_SECONDS = 20
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
 _ANSWER_SECONDS = 10
 # Far apart, as a resume must not go by the number of rows.
-_STEPS = {"first": [10, 20, 30], "killed": [40, 50], "resumed": [60, 70]}
+_STEPS = {
+    "first": range(10, 40, 10),
+    "long": range(1000, 112_000, 37),  # three pages' worth of rows
+    "killed": range(200_000, 200_020, 10),
+    "cut short": range(300_000, 300_050, 10),
+    "resumed": range(400_000, 400_020, 10),
+}
 _LARGE_INTEGER = 2**53 - 1
 # These would make the jobs join another run, keep them offline, or have them write elsewhere.
 _IGNORED_VARIABLES = (
@@ -29,20 +40,31 @@ _IGNORED_VARIABLES = (
     *("WANDB_MODE", "WANDB_DIR", "WANDB_RUN_GROUP", "WANDB_SERVICE", "SLURM_JOB_ID"),
 )
 _JOB = f"""
-import os, signal, numpy, tbshim
+import os, signal, time, numpy, tbshim
+from tbshim import SummaryWriter
 folder, project, entity, job = sys.argv[1:]
+if job == "resumed":  # with the imports done, the restart follows the kill at once
+    if os.fork():
+        os.wait()
+    else:
+        job = "cut short"
+        os.environ["WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL"] = "1"
 config = tbshim.WandBConfig(
     project=project, entity=entity or None, name="tbshim check", tags=["tbshim-check"],
-    mode="online", axes=tbshim.MEGATRON_AXES, close_timeout=30,
+    mode="disabled" if job == "long" else "online", axes=tbshim.MEGATRON_AXES,
+    standby=job != "cut short",
 )
-writer = tbshim.SummaryWriter(folder, config=config)
+writer = SummaryWriter(folder, config=config)
 for step in {_STEPS!r}[job]:
     writer.add_scalar("loss", 1 / step, step)
     writer.add_scalar("loss vs samples", 1 / step, 8 * step)
     writer.add_scalar("count", {_LARGE_INTEGER}, step)
 if job == "first":
     writer.add_image("image", numpy.eye(8)[None], step)
-if job == "killed":
+if job == "cut short":  # its rows are to be uploaded, and not yet shown
+    writer.run
+    time.sleep(1.5)
+if job in ("killed", "cut short"):
     writer.flush()
     os.kill(os.getpid(), signal.SIGKILL)
 writer.close()
@@ -50,23 +72,27 @@ writer.close()
 
 
 class ServerChecks:
-    """Run its checks in their order. `url` is the test run's, once there is one."""
+    """Run its checks in their order. `url` is the test run's, once there is one, and
+    `lag` the seconds that the server has taken to count rows.
+    """
 
     def __init__(self, project: str, entity: str | None, scratch: Path) -> None:
         for name in list(os.environ):
-            if name in _IGNORED_VARIABLES or name.startswith("TBSHIM_"):
+            is_setting = name.startswith("TBSHIM_") and name != "TBSHIM_SERVER_LAG"
+            if is_setting or name in _IGNORED_VARIABLES:
                 del os.environ[name]
         os.environ.update(WANDB_SILENT="true", WANDB_CACHE_DIR=str(scratch))
         options = options_for(WandBConfig(mode="online"), SilentReporter())
         self.address = str(options.get("base_url") or compat.default_base_url())
         self.url: str | None = None
+        self.lag: float | None = None
         self._server = WandbServer(options, _ANSWER_SECONDS)
         self._project = project
         self._entity = entity
         self._folder = scratch / "logs"
         self._run = RunPath(entity, project, "")
-        self._rows: list[dict[str, Any]] = []
-        self._count_at_end: int | RunUnreadable | None = None
+        self._rows: list[ServerRow] = []
+        self._jobs_run: list[str] = []
 
     def checks(self) -> list[Check]:
         return [
@@ -105,11 +131,25 @@ class ServerChecks:
                 needs="logging",
             ),
             Check(
-                "row count",
-                "the server counts rows as soon as it has them",
-                "After a crash, rows may be sent twice or left out, and status may be wrong.",
-                self._check_row_count,
+                "stamps",
+                f"each row comes back with its key {STAMP_KEY}",
+                "After a crash, some rows may stay missing, and --verify cannot work.",
+                self._check_stamps,
                 needs="logging",
+            ),
+            Check(
+                "lag",
+                f"the server counts a row within {self._server.max_lag:g} s of its upload",
+                "A quick restart may repeat or lose rows. Set TBSHIM_SERVER_LAG to more seconds.",
+                self._check_lag,
+                needs="logging",
+            ),
+            Check(
+                "paging",
+                "thousands of rows with gaps between their steps can be read back",
+                "After a crash of a long job, rows may stay missing, and --verify cannot work.",
+                self._check_paging,
+                needs="lag",
             ),
             Check(
                 "standby",
@@ -120,7 +160,7 @@ class ServerChecks:
             ),
             Check(
                 "resuming",
-                "a restarted job continues its run, and each point is there once",
+                "a job that restarts at once continues its run, and each point is there once",
                 "A restart may lose or repeat rows; tbshim rebuild makes a clean run afterwards.",
                 self._check_resuming,
                 needs="logging",
@@ -133,11 +173,7 @@ class ServerChecks:
 
     def _check_logging(self) -> None:
         self._run_job("first")
-        try:  # at once, since it is to be fresh
-            self._count_at_end = self._server.count_rows(self._run)
-        except RunUnreadable as error:
-            self._count_at_end = error
-        _eventually(lambda: self._require_steps("first"))
+        self._eventually(self._require_steps)
 
     def _check_integers(self) -> None:
         for value in (row.get("count") for row in self._rows):
@@ -151,7 +187,7 @@ class ServerChecks:
                 if axes.get(name) != axis or any(axis not in row for row in self._rows):
                     raise CheckFailed(f"{name!r} does not have the x-axis {axis!r}")
 
-        _eventually(require_axes)
+        self._eventually(require_axes)
 
     def _check_image(self) -> None:
         row = self._rows[-1]
@@ -161,29 +197,67 @@ class ServerChecks:
             if not path or self._server.lacking_files(self._run, [path]):
                 raise CheckFailed("the run does not have the image")
 
-        _eventually(require_file)
+        self._eventually(require_file)
 
-    def _check_row_count(self) -> None:
-        if isinstance(self._count_at_end, RunUnreadable):
-            raise self._count_at_end
-        if self._count_at_end != len(_STEPS["first"]):
-            raise CheckFailed(f"it counted {self._count_at_end} of {len(_STEPS['first'])} rows")
+    def _check_stamps(self) -> None:
+        for row in self._rows:
+            stamp = Stamp.from_text(row.get(STAMP_KEY))
+            if stamp is None or not stamp.spans:
+                raise CheckFailed(f"a row came back with {row.get(STAMP_KEY)!r} for its stamp")
+
+    def _check_lag(self) -> str:
+        """This process uploads the rows, so as to know just when wandb is done with them."""
+
+        def require_count() -> None:
+            self.lag = round(time.monotonic() - uploaded_at, 1)  # as the question is put
+            count = self._server.count_rows(self._run)
+            if count != len(self._steps()):
+                raise CheckFailed(f"it counted {count} of {len(self._steps())} rows")
+
+        self._run_job("long")
+        upload = self._upload_folder()
+        uploaded_at = time.monotonic()
+        self._eventually(require_count)
+        upload.confirm()
+        if self.lag is not None and self.lag > self._server.max_lag:
+            raise CheckFailed(f"it took {self.lag} s")
+        return f"it took {self.lag} s"
+
+    def _check_paging(self) -> None:
+        self._eventually(self._require_steps)
 
     def _check_standby(self) -> None:
         def require_failed_and_whole() -> None:
-            self._require_steps("first", "killed")
+            self._require_steps()
             state = self._server.state_and_axes(self._run).state
             if state != "failed":
                 raise CheckFailed(f"the run is {state}")
 
         self._run_job("killed")
-        _eventually(require_failed_and_whole)
+        self._eventually(require_failed_and_whole)
 
     def _check_resuming(self) -> None:
+        self._jobs_run.append("cut short")
         self._run_job("resumed")
-        _eventually(lambda: self._require_steps(*_STEPS))
+        self._eventually(self._require_steps)
+        if (count := self._server.count_rows(self._run)) != len(self._rows):
+            raise CheckFailed(f"the run has {count} rows, and should have {len(self._rows)}")
+
+    def _upload_folder(self) -> RunUpload:
+        """As `tbshim sync` does, but for the wait at the end."""
+        (folder,) = survey(LogFolder(self._folder))
+        registry = Registry(folder.folder)
+        access = WandbAccess(WandBConfig(mode="online"), SilentReporter(), {})
+        plan = UploadPlan(StopSignals(), wait_out_outages=False)
+        plan.signals.shutdown.set()
+        upload = RunUpload(Outcome(folder, SilentReporter()), registry, access, plan)
+        with registry.editing() as runs:
+            upload.open(folder.runs_to_sync(registry, runs)[0])
+        upload.finish()
+        return upload
 
     def _run_job(self, job: str) -> None:
+        self._jobs_run.append(job)
         done = run_python(_JOB, self._folder, self._project, self._entity or "", job)
         runs = Registry(LogFolder(self._folder)).read()
         if done.returncode > 0 or not runs or runs[-1].address.url is None:
@@ -195,26 +269,33 @@ class ServerChecks:
         self.url = runs[-1].address.url
         self._run = runs[-1].path
 
-    def _require_steps(self, *jobs: str) -> None:
-        self._rows = list(self._server.read_rows(self._run, 0))
-        expected = [step for job in jobs for step in _STEPS[job]]
+    def _steps(self) -> list[int]:
+        return [step for job in self._jobs_run for step in _STEPS[job]]
+
+    def _require_steps(self) -> None:
+        expected = self._steps()
+        # With room for rows that should not be there.
+        self._rows = list(
+            read_rows(self._server, self._run, 0, 2 * len(expected), 2 * expected[-1])
+        )
         found = [row.get("global_step") for row in self._rows if "loss" in row]
         if found != expected:
-            raise CheckFailed(f"the run has the steps {found}, and should have {expected}")
+            lacking = len(set(expected).difference(found))
+            got = f"{len(found)} rows came back for {len(expected)} steps"
+            raise CheckFailed(f"{got}, of which {lacking} are missing")
         for row in self._rows:
             if abs(row["loss"] * row["global_step"] - 1) > 1e-6:  # a standby sends float32
                 raise CheckFailed(f"the value of step {row['global_step']} came back changed")
 
-
-def _eventually(require: Callable[[], None]) -> None:
-    """Call a function until it does not raise, or the time is up."""
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while True:
-        try:
-            require()
-        except (CheckFailed, RunUnreadable):
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(_POLL_SECONDS)
-        else:
-            return
+    def _eventually(self, require: Callable[[], None]) -> None:
+        """Call a function until it does not raise, or the time is up."""
+        deadline = time.monotonic() + _WAIT_SECONDS + 2 * self._server.max_lag
+        while True:
+            try:
+                require()
+            except (CheckFailed, RunUnreadable):
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(_POLL_SECONDS)
+            else:
+                return

@@ -19,7 +19,7 @@ class Check(NamedTuple):
     name: str
     assumption: str
     consequence: str  # for the user, if it does not hold
-    run: Callable[[], None]  # raises if it does not
+    run: Callable[[], str | None]  # raises if it does not; it may return what it has measured
     needs: str | None = None  # the name of a check that must have passed
 
 

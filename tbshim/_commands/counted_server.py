@@ -1,6 +1,6 @@
 """A server whose rows are counted as they are read back, for the progress of `--verify`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tbshim._commands.progress import Progress
@@ -8,23 +8,28 @@ from tbshim._upload.client import RunPath, Server
 
 
 class CountedServer:
-    """See `Server`. Only the reading of a whole run counts as progress."""
+    """See `Server`. A run is taken to be read whole once it has been counted."""
 
     def __init__(self, server: Server) -> None:
         self.progress = Progress("verifying", "rows")
+        self.max_lag = server.max_lag
         self._server = server
+        self._rows_read: dict[RunPath, dict[int, int]] = {}  # by the start of their page
 
     def count_rows(self, run: RunPath) -> int | None:
-        return self._server.count_rows(run)
+        count = self._server.count_rows(run)
+        if run not in self._rows_read:
+            self.progress.expect(run, count or 0)
+        return count
 
-    def read_rows(self, run: RunPath, start: int) -> Iterator[Mapping[str, Any]]:
-        if start > 0:
-            yield from self._server.read_rows(run, start)
-            return
-        self.progress.expect(run, self._server.count_rows(run) or 0)
-        for row in self._server.read_rows(run, start):
-            self.progress.advance(run, 1, count=1)
-            yield row
+    def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
+        page = self._server.read_page(run, start, stop)
+        pages = self._rows_read.setdefault(run, {})
+        # A page that may be a sample is read again from the same start, and then counts once.
+        self.progress.advance(run, len(page) - pages.get(start, 0))
+        pages[start] = len(page)
+        self.progress.count(run, sum(pages.values()))
+        return page
 
     def lacking_files(self, run: RunPath, names: Sequence[str]) -> list[str]:
         return self._server.lacking_files(run, names)

@@ -27,7 +27,8 @@ class Progress:
         self._lock = threading.Lock()
         self._left: Counter[object] = Counter()  # by part
         self._done = 0
-        self._count = 0
+        self._counts: Counter[object] = Counter()
+        self._count = 0  # their sum
         self._started_at: float | None = None
         self._shown_at = time.monotonic()
 
@@ -36,16 +37,22 @@ class Progress:
         with self._lock:
             self._left[part] = size
 
-    def advance(self, part: object, size: int, count: int) -> None:
-        """Some of a part is done. If nothing was counted in it, it took no work."""
+    def advance(self, part: object, size: int, is_work: bool = True) -> None:
+        """Some of a part is done. What was only passed over does not count for the time left."""
         with self._lock:
             self._left[part] = max(0, self._left[part] - size)
-            if not count:
-                return
+            if is_work:
+                self._started_at = self._started_at or time.monotonic()
+                self._done += size
+
+    def count(self, counter: object, units: int) -> None:
+        """Say how many units one counter has come to, in all."""
+        with self._lock:
+            self._count += units - self._counts[counter]
+            self._counts[counter] = units
             now = time.monotonic()
-            self._started_at = self._started_at or now
-            self._done += size
-            self._count += count
+            if not self._count:
+                return
             if self._is_terminal and now >= self._shown_at + _BAR_SECONDS:
                 self._show(now, end="")
             elif now >= self._shown_at + _LINE_SECONDS:

@@ -1,6 +1,7 @@
 """`tbshim rebuild`: makes a new W&B run that shows what TensorBoard shows of a folder."""
 
 import copy
+import secrets
 import time
 from argparse import Namespace
 from dataclasses import dataclass, field
@@ -30,7 +31,6 @@ from tbshim._upload.run_record import (
     Rebuild,
     RunAddress,
     RunRecord,
-    new_run_id,
 )
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.uploader import StopSignals
@@ -138,14 +138,17 @@ class Rebuilder:
         progress.expect(self._folder.path, uploading.bytes_in(self._run_folder))
 
         def on_batch(folder: Path, batch: Batch) -> None:
-            progress.advance(folder, batch.file_bytes, count=len(batch.tags))
+            progress.advance(folder, batch.file_bytes, is_work=bool(batch.tags))
 
-        plan = UploadPlan(self._signals, wait_out_outages=False, on_batch=on_batch)
+        plan = UploadPlan(
+            self._signals, wait_out_outages=False, on_batch=on_batch, on_sent=progress.count
+        )
         upload = RunUpload(self.outcome, registry, access, plan)
         self._upload = upload
         old = self._put_in_place(registry, draft, upload)
         with self.outcome.catching_errors():
             upload.finish()
+            upload.confirm()
             if not self.outcome.was_interrupted:
                 progress.expect(self._folder.path, 0)
         progress.close()
@@ -179,10 +182,10 @@ class Rebuilder:
         while branch := run_description.new_branch(streams):  # they were meant for the old run
             record.streams.branches_made.append(branch.name)
         branches = self._find_branches(streams)
-        record.rebuild.ends = dict.fromkeys((s.name for s in streams.journals().values()), 0)
-        record.rebuild.ends |= branches.ends
+        record.streams.rebuilt_to = dict.fromkeys((s.name for s in streams.journals().values()), 0)
+        record.streams.rebuilt_to |= branches.ends
         for stream, end in branches.ends.items():  # the old run has had its alerts
-            record.upload.alerted |= {stream: end, f"{stream} offline": end}
+            record.streams.alerted |= {stream: end, f"{stream} offline": end}
         if not record.rebuild.keeps_all_branches:
             streams.branches = branches
         return _Draft(record, streams, seen)
@@ -203,10 +206,15 @@ class Rebuilder:
         progress = Progress("reading", "points")
         progress.expect(self._folder.path, uploading.bytes_in(self._run_folder))
 
+        points = 0
+
         def on_batch(batch: Batch) -> None:
+            nonlocal points
             if self._signals.interrupted.is_set:
                 raise KeyboardInterrupt  # nothing has been written yet
-            progress.advance(self._folder.path, batch.file_bytes, count=len(batch.tags))
+            points += len(batch.tags)
+            progress.advance(self._folder.path, batch.file_bytes)
+            progress.count(self._folder.path, points)
 
         try:
             branches = find_branches(streams, on_batch=on_batch)
@@ -265,7 +273,7 @@ def _runs_to_replace(runs: list[RunRecord]) -> list[RunRecord]:
 
 
 def _is_unfinished_rebuild(record: RunRecord, streams: RunStreams) -> bool:
-    is_unfinished = bool(record.rebuild.ends) and not record.rebuild.is_done
+    is_unfinished = bool(record.streams.rebuilt_to) and not record.rebuild.is_done
     return is_unfinished and all(map(streams.is_rebuilt, streams.all()))
 
 
@@ -275,9 +283,9 @@ def _successor(old_runs: list[RunRecord], request: RebuildRequest) -> RunRecord:
     address = RunAddress(
         request.project or last.address.project, request.entity or last.address.entity
     )
-    record = RunRecord(new_run_id(), address=address)
+    record = RunRecord(secrets.token_hex(6), address=address)
     record.without_journal = last.without_journal
-    record.sync_flags.add(last.upload.labels | last.sync_flags.given | request.given, {})
+    record.sync_flags.add(last.last_start.labels | last.sync_flags.given | request.given, {})
     record.sync_flags.add({}, next(reversed(last.sync_flags.added_axes), {}) | request.axes)
     if last.address.name:
         record.sync_flags.given.setdefault("name", last.address.name)

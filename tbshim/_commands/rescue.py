@@ -8,16 +8,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from tbshim._base.settings import server_lag
+from tbshim._base.worker import Flag
 from tbshim._commands.run_upload import Outcome, RunUpload, UploadPlan
 from tbshim._commands.standby_log import StandbyReporter
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder, run_folder_at, survey
 from tbshim._folder import formats, leases
 from tbshim._folder.locations import open_folder
-from tbshim._upload import acquire, run_lease
-from tbshim._upload.client import Access
-from tbshim._upload.registry import registry_for
+from tbshim._upload import acquire, run_lease, standing
+from tbshim._upload.client import Access, ServerUnreachable
+from tbshim._upload.registry import Registry, registry_for
+from tbshim._upload.resume import Patience, seconds_on_their_way
 from tbshim._upload.run_record import REPLACED_KEY, RunRecord
-from tbshim._upload.run_streams import has_ended_whole
 from tbshim._upload.standby_messages import WriterInfo
 from tbshim._upload.uploader import StopSignals
 
@@ -53,7 +55,7 @@ def rescue(writers: dict[str, WriterInfo]) -> None:
 def _folders_of(info: WriterInfo) -> list[RunFolder]:
     """Return a writer's folder and any other that keeps its run, with all streams assigned."""
     root = open_folder(info.folder)
-    found = {root.path: run_folder_at(root.path, root.path, [])}  # even without event files
+    found = {root.path: run_folder_at(root.path, root, [])}  # even without event files
     for run_folder in survey(root):
         is_below = root.path in run_folder.folder.path.parents
         if run_folder.streams_elsewhere or not is_below:
@@ -87,16 +89,18 @@ def _open_runs(
 
     rescues = []
     registry = registry_for(run_folder.folder)
-    for run_id in [record.id for record in registry.read() if is_writers(record)]:
+    for record in filter(is_writers, registry.read()):
+        if not run_lease.is_busy(registry, record.id):
+            _wait_for_last_rows(registry, record, open_access)
         # Another rank's standby may have looked at the folder before this trainer died.
-        while run_lease.is_finishing_elsewhere(registry, run_id):
+        while run_lease.is_finishing_elsewhere(registry, record.id):
             time.sleep(run_folder.folder.poll_seconds)
     with registry.editing() as runs:
         leases.remove_abandoned(registry.folder, list(leases.states_in(registry.folder)))
         for record in filter(is_writers, runs):
             if run_lease.is_busy(registry, record.id):
                 reporter.debug(f"run {record.id} is left to the process that has it")
-            elif not has_ended_whole(run_folder.folder, registry, record):
+            elif not standing.has_ended_whole(run_folder.folder, registry, record):
                 outcome = Outcome(run_folder, reporter)
                 upload = RunUpload(outcome, registry, open_access(), plan)
                 with outcome.catching_errors():
@@ -105,6 +109,22 @@ def _open_runs(
     return rescues
 
 
+def _wait_for_last_rows(
+    registry: Registry, record: RunRecord, open_access: Callable[[], Access]
+) -> None:
+    """This is done without the run's lease, so that a restart need not wait for us."""
+    machine = registry.folder.machine
+    notes = standing.note_death(registry, record)
+    if not (notes.handed and notes.handed.is_last):
+        time.sleep(seconds_on_their_way(notes, server_lag(), machine))
+    elif not open_access().is_offline():  # the program has left the end of its run to wandb
+        with contextlib.suppress(ServerUnreachable):
+            standing.confirm(
+                registry, record, notes, open_access().server, Patience.until(Flag(), machine)
+            )
+
+
 def _finish(rescue: _Rescue) -> None:
     with rescue.outcome.catching_errors():
         rescue.upload.finish()
+        rescue.upload.confirm()

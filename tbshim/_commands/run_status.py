@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 from tbshim._base.counts import Health
 from tbshim._base.reporter import SilentReporter
+from tbshim._base.worker import Flag
 from tbshim._commands.survey import RunFolder
 from tbshim._folder import leases
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.leases import LeaseState
 from tbshim._upload import run_lease
-from tbshim._upload.checkpoint import Checkpoints
 from tbshim._upload.client import RunUnreadable, Server
-from tbshim._upload.comparison import compare, within_journals
 from tbshim._upload.journal_stream import JournalStream
-from tbshim._upload.ledger import LedgerReader, reading_ledger
+from tbshim._upload.notes import Checkpoint, Notes, RunState
+from tbshim._upload.reader import find_unsent
 from tbshim._upload.registry import Registry, registry_for
+from tbshim._upload.resume import Patience, catch_up
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sent_ranges import SentRanges
-from tbshim._upload.value_match import find_unsent, match_points
 
 # A journal is written just before its events, so a kill can come between the two. What a writer
 # recorded in its last moments may thus be absent from an event file that nobody has damaged.
@@ -37,11 +37,13 @@ class RunStatus:
     points: int
     missing: int
     refused: int
+    left_out: int  # values that were too large for W&B, or that wandb could not encode
     lag: float  # the age in seconds of the oldest missing point
     health: Health
     is_on_server: bool
     state: str = ""
-    needs_verify: bool = False  # the ledger says that points were sent which the server lacks
+    needs_verify: bool = False  # the checkpoint has points that the server lacks
+    is_uploaded: bool = False  # wandb says that it has uploaded the missing points
 
 
 def statuses_in(
@@ -67,25 +69,24 @@ def statuses_in(
         streams.find(run_folder.event_files)
         for stream in streams.journals().values():
             _report_short_event_files(stream, on_problem)
-        with reading_ledger(registry.ledger_path(record.id)) as ledger:
-            status = _status_by_ledger(streams, registry, ledger)
-            if server:
-                _correct_by_server(status, streams, registry, ledger, server)
+        notes = registry.notes_of(record)
+        status = _status_by_notes(streams, notes)
+        if server:
+            _correct_by_server(status, streams, registry, notes, server)
         status.state = _state(streams, registry, status.is_on_server)
         if record.id not in stored_ids:
             status.id = None
         yield status
 
 
-def _status_by_ledger(streams: RunStreams, registry: Registry, ledger: LedgerReader) -> RunStatus:
+def _status_by_notes(streams: RunStreams, notes: Notes) -> RunStatus:
     record = streams.record
-    known = record.upload.confirmed
-    checkpoints = Checkpoints(registry.folder.path, record.id, ledger)
-    confirmed = checkpoints.below(known.next_step).sent.copy(streams.current_pass)
-    sent = checkpoints.below(math.inf).sent.copy(streams.current_pass)
-    points = sent.total_points + find_unsent(streams, sent).points
-    held = confirmed.total_points - confirmed.refused_points
-    missing = points - held - sent.refused_points
+    state = notes.state or RunState()
+    confirmed = _sum_with(notes.confirmed, streams, notes)
+    handed = _sum_with(notes.furthest, streams, notes)
+    unsent = find_unsent(streams, handed).points
+    points = streams.points_in(handed) + unsent
+    missing = max(0, points - streams.points_in(confirmed))
     lag = 0.0
     if missing and (oldest := find_unsent(streams, confirmed, only_oldest=True).oldest):
         lag = max(0, time.time() - oldest)
@@ -95,44 +96,48 @@ def _status_by_ledger(streams: RunStreams, registry: Registry, ledger: LedgerRea
         url=record.address.url,
         points=points,
         missing=missing,
-        refused=sent.refused_points,
+        refused=sum(stamp.points for stamp in record.streams.refused),
+        left_out=handed.left_out,
         lag=lag,
-        health=Health(known.last_step, known.time, record.upload.last_error),
+        health=Health(notes.confirmed.last_step, state.confirmed_at, state.last_error),
         is_on_server=record.address.url is not None,
+        is_uploaded=not unsent
+        and not notes.exported
+        and bool(notes.handed and notes.handed.is_delivered),
     )
 
 
 def _correct_by_server(
-    status: RunStatus, streams: RunStreams, registry: Registry, ledger: LedgerReader, server: Server
+    status: RunStatus, streams: RunStreams, registry: Registry, notes: Notes, server: Server
 ) -> None:
-    """Read the whole run back, and compare each of the ledger's rows with it."""
+    """Read the whole run back, and add up its stamps."""
     record = streams.record
-    server_rows = server.count_rows(record.path)
-    status.is_on_server = server_rows is not None
-    if server_rows is None:
+    if record.address.is_shared:
+        raise RunUnreadable("a run in shared mode cannot be read back")
+    patience = Patience.until(Flag(), streams.folder.machine)
+    if run_lease.is_leased(registry, record.id):  # its count will not settle
+        patience = Patience(streams.folder.machine, lambda seconds: False)
+    finding = catch_up(registry.history_of(record, server), notes, patience, verify=True)
+    if finding.problem:
+        raise finding.problem
+    status.is_on_server = finding.exists
+    status.is_uploaded = False
+    if not finding.exists:
         status.url = None
-        status.missing = status.points - status.refused
-        return
-    ends = streams.torn_journal_ends()
-    comparison = compare(
-        within_journals(ledger.entries(), ends), server.read_rows(record.path, 0), 0
-    )
-    if comparison.rows_read < server_rows:
-        raise RunUnreadable("W&B does not show all of the run's rows yet; try again in a minute")
-    held = SentRanges(streams.current_pass)
-    for entry in filter(comparison.keeps, within_journals(ledger.entries(), ends)):
-        entry.add_to(held)
-    for entry in match_points(
-        streams, held, comparison.unknown, lambda start: server.read_rows(record.path, start)
-    ):
-        entry.add_to(held)
+    held = _sum_with(finding.checkpoint, streams, notes)
     missing = find_unsent(streams, held).points
-    status.points = held.total_points + missing
-    status.refused = held.refused_points
-    media = record.unconfirmed_media(registry.folder.path)
-    missing += len(server.lacking_files(record.path, list(media)))
+    status.left_out = held.left_out
+    status.points = streams.points_in(held) + missing
+    if finding.exists:
+        media = record.unconfirmed_media(registry.folder.path)
+        missing += len(server.lacking_files(record.path, list(media)))
     status.needs_verify = missing > status.missing
     status.missing = missing
+
+
+def _sum_with(rows: Checkpoint, streams: RunStreams, notes: Notes) -> SentRanges:
+    state = notes.state or RunState()
+    return state.sum_with(rows, streams.record.streams.refused, streams.current_pass)
 
 
 def _state(streams: RunStreams, registry: Registry, is_on_server: bool) -> str:

@@ -12,19 +12,17 @@ from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder
 from tbshim._folder.leases import LeaseState
-from tbshim._upload import live_runs, run_lease
+from tbshim._upload import live_runs, run_description, run_lease, standing
 from tbshim._upload.branches import Branches
-from tbshim._upload.checkpoint import Checkpoints
-from tbshim._upload.client import Access, RunUnreadable, UploadStopped
-from tbshim._upload.ledger import reading_ledger
+from tbshim._upload.client import Access, ServerUnreachable, UploadStopped
+from tbshim._upload.notes import Checkpoint, Notes, RunState
+from tbshim._upload.reader import find_unsent
 from tbshim._upload.registry import Registry
+from tbshim._upload.resume import Patience, catch_up
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.sent_ranges import SentRanges
-from tbshim._upload.tag_mapping import STEP_AXIS
 from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
-from tbshim._upload.value_match import find_unsent
 
 LIVE_WRITER = (
     "a live writer is already uploading this run, so it needs no sync now."
@@ -45,6 +43,9 @@ class UploadPlan:
     axes: dict[str, str] = field(default_factory=dict)  # to add to the run's
     given: dict[str, Any] = field(default_factory=dict)  # settings that win over the journal's
     on_batch: Callable[[Path, Batch], None] = lambda folder, batch: None
+    on_sent: Callable[[object, int], None] = lambda upload, points: None  # all so far of an upload
+    # By run: the row count at which this command has seen it come to rest.
+    idle_counts: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -94,32 +95,30 @@ class RunUpload:
         self._access = access
         self._plan = plan
         self._open: _Open | None = None
-        self._has_lost_rows = False
+        self._ended: Uploader | None = None  # until its rows have been confirmed
 
     @property
     def is_open(self) -> bool:
         return self._open is not None
 
     def is_needed(self, record: RunRecord) -> bool:
-        """Return False if neither the folder nor the run has changed since the run was finished."""
+        """Return False if the run has all that the folder has, and need not be started."""
         self._outcome.where = _where(record)
-        if self._plan.verifies or not record.upload.fingerprint:
+        if self._plan.verifies or self._is_live(record):
             return True
-        if run_lease.is_busy(self._registry, record.id):
+        notes = self._registry.notes_of(record)
+        is_left_to_original = self._has_original_started(record)
+        if not (is_left_to_original or (notes.state and notes.state.ending)):
             return True
         streams = self._streams_of(record)
         streams.find(self._outcome.folder.event_files)
-        if streams.fingerprint() != record.upload.fingerprint:
-            return True
-        with reading_ledger(self._registry.ledger_path(record.id)) as ledger:
-            checkpoints = Checkpoints(self._registry.folder.path, record.id, ledger)
-            sent = checkpoints.below(record.upload.steps_in_run).sent.copy(streams.current_pass)
-        if find_unsent(streams, sent, only_oldest=True).points:
-            return True
-        if not self._server_still_has(record, sent):
-            return True
-        self._reporter.debug(f"run {record.id} is as it was left, and is not started")
-        return False
+        if is_left_to_original:  # a copy may be the older, and so is not to end the run
+            is_needed = self._may_lack_points(streams, notes)
+        else:
+            is_needed = not self._is_as_it_was_left(streams, notes)
+        if not is_needed:
+            self._reporter.debug(f"run {record.id} lacks nothing, and is not started")
+        return is_needed
 
     def open(self, record: RunRecord, branches: Branches | None = None) -> None:
         """Take the run's lease. Call it while holding the registry lock. Raises UploadStopped.
@@ -127,8 +126,7 @@ class RunUpload:
         `branches` saves a rebuilt run the search for them.
         """
         run_folder = self._outcome.folder
-        registries = (self._registry, Registry(run_folder.folder))
-        if any(run_lease.is_busy(registry, record.id) for registry in registries):
+        if self._is_live(record):
             raise UploadStopped(LIVE_WRITER)
         if home := live_runs.other_folder_with(record.id, run_folder.folder):
             raise UploadStopped(f"its run is live in {home}; sync this folder when that has ended")
@@ -142,7 +140,8 @@ class RunUpload:
         policy = UploadPolicy(
             idle_seconds=_IDLE_SECONDS,
             wait_out_outages=plan.wait_out_outages,
-            verify_first=plan.verifies or self._has_lost_rows,
+            verify_first=plan.verifies,
+            idle_count=plan.idle_counts.get(record.wandb_id),
             default_labels={"name": run_folder.name, "group": run_folder.group},
         )
         state = LeaseState.FINISHING
@@ -153,7 +152,10 @@ class RunUpload:
         streams.branches = branches
         lease = RunLease(run_folder.folder, self._registry, record, self._reporter, state)
         on_batch = functools.partial(plan.on_batch, run_folder.folder.path)
-        uploader = Uploader(lease, streams, client, policy, plan.signals, self._reporter, on_batch)
+        on_sent = functools.partial(plan.on_sent, object())
+        uploader = Uploader(
+            lease, streams, client, policy, plan.signals, self._reporter, on_batch, on_sent
+        )
         self._open = _Open(lease, streams, uploader, scratch)
 
     def note_new_streams(self, run_folder: RunFolder) -> None:
@@ -169,7 +171,7 @@ class RunUpload:
                 self._open.uploader.sync_once()
 
     def finish(self) -> None:
-        """Send the rest, and end the run."""
+        """Send the rest, and end the run. Call `confirm` afterwards."""
         if self._open:
             with self._giving_up_on_error(self._open):
                 if self._plan.follows:  # writers may have been counting on it
@@ -177,7 +179,14 @@ class RunUpload:
                     self._open.lease.take_in_stored_streams()
                 self._open.streams.find(self._outcome.folder.event_files)
                 self._open.uploader.finish()
+            self._ended = self._open.uploader
             self._close(self._open)
+
+    def confirm(self) -> None:
+        """Wait for the server to show the rows of a run that has been ended."""
+        uploader, self._ended = self._ended, None
+        if uploader and (count := uploader.confirm()) is not None:
+            self._plan.idle_counts[uploader.record.wandb_id] = count
 
     def remove_scratch(self) -> None:
         """Remove wandb's temporary files, but for media that a later sync may have to upload."""
@@ -197,11 +206,11 @@ class RunUpload:
     def _close(self, opened: _Open) -> None:
         progress = opened.uploader.progress()
         outcome = self._outcome
-        outcome.sent += progress.sent.total() - progress.refused
-        outcome.skipped += progress.skipped + progress.refused
+        outcome.sent += progress.sent
+        outcome.skipped += progress.skipped + progress.lost
         outcome.where = _where(opened.lease.record)
         outcome.was_interrupted = progress.was_interrupted
-        outcome.has_failed |= bool(progress.refused) or progress.was_interrupted
+        outcome.has_failed |= bool(progress.lost) or progress.was_interrupted
         self.remove_scratch()
         self._open = None
         opened.lease.release()
@@ -218,28 +227,72 @@ class RunUpload:
             state_folder=self._registry.folder.path,
         )
 
-    def _server_still_has(self, record: RunRecord, sent: SentRanges) -> bool:
-        """Return whether the run still has the rows that it had when it was last finished."""
+    def _is_live(self, record: RunRecord) -> bool:
+        """The run may be uploaded from this folder, or from the one that it is a copy of."""
+        folders = filter(None, (self._outcome.folder.folder, self._registry.original_of(record)))
+        registries = (self._registry, *map(Registry, folders))
+        return any(run_lease.is_busy(registry, record.id) for registry in registries)
+
+    def _has_original_started(self, record: RunRecord) -> bool:
+        original = self._registry.original_of(record)
+        with contextlib.suppress(*FOLDER_ERRORS):  # another folder's trouble is not this one's
+            runs = Registry(original).read() if original else []
+            if url := next((run.address.url for run in runs if run.id == record.id), None):
+                self._outcome.where = url
+                return True
+        return False
+
+    def _may_lack_points(self, streams: RunStreams, notes: Notes) -> bool:
+        rows = self._rows_in_run(streams.record, notes, may_be_behind=True)
+        if rows is None:
+            return True
+        state = notes.state or RunState()
+        sent = state.sum_with(rows, streams.record.streams.refused, streams.current_pass)
+        return find_unsent(streams, sent, only_oldest=True).points > 0
+
+    def _is_as_it_was_left(self, streams: RunStreams, notes: Notes) -> bool:
+        """Return whether neither the folder nor the run has changed since the run was ended."""
+        record = streams.record
+        if not standing.is_ended_with_all(streams, notes.state, notes.furthest):
+            return False
         if self._access.is_offline():
             return True
-        if record.needs_offline_check:
+        if (
+            record.last_start.is_offline
+            or run_description.labels(streams) != record.last_start.labels
+        ):
             return False
-        try:
-            rows = self._access.server.count_rows(record.path)
-            if rows is None or rows < (record.upload.confirmed.server_rows or sent.rows):
-                return False
-            if rows > sent.rows > 0 and sent.last_step is not None and not record.address.is_shared:
-                # Another folder's job, unknown to this one, may have written over our rows.
-                last_rows = self._access.server.read_rows(record.path, sent.next_step - 1)
-                last_row = next(iter(last_rows), {})
-                self._has_lost_rows = last_row.get(STEP_AXIS) != sent.last_step
-        except RunUnreadable:
+        if record.address.is_shared:
+            return True
+        rows = self._rows_in_run(record, notes, may_be_behind=False)
+        if rows is None:
             return False
-        return not self._has_lost_rows
+        return rows == notes.furthest or standing.is_ended_with_all(streams, notes.state, rows)
+
+    def _rows_in_run(
+        self, record: RunRecord, notes: Notes, may_be_behind: bool
+    ) -> Checkpoint | None:
+        """Return None if the server does not say. Rows of other folders are not waited for, unless
+        this one `may_be_behind` them.
+        """
+        if self._access.is_offline():
+            return notes.furthest
+        server = self._access.server
+        machine = self._registry.folder.machine
+        with contextlib.suppress(ServerUnreachable):
+            if notes.handed or may_be_behind:
+                patience = Patience.until(self._plan.signals.deadline_passed, machine)
+                finding = standing.confirm(self._registry, record, notes, server, patience)
+            else:
+                history = self._registry.history_of(record, server)
+                finding = catch_up(history, notes, Patience(machine, lambda seconds: False))
+            if finding.exists and not finding.problem:
+                return finding.checkpoint
+        return None
 
 
 def _where(record: RunRecord) -> str:
-    if record.upload.offline_file:
+    if record.last_start.is_offline:
         return f"offline run {record.id}"
     return str(record.address.url)
 

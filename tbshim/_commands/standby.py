@@ -14,6 +14,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
+from tbshim._base.settings import server_lag
 from tbshim._upload.standby_messages import TrainerMessage, WriterInfo
 
 if TYPE_CHECKING:
@@ -51,11 +52,14 @@ class _Standby:
                         self._pipe.send(message)
 
     def finish_runs(self) -> None:
-        """Finish the runs of the writers that are still open, within their `close_timeout`."""
+        """Finish the runs of the writers that are still open, within their `close_timeout`.
+
+        The wait for the server's count comes on top.
+        """
         writers = {key: info for key, info in self.writers.items() if info.config.standby}
         if not writers:
             return
-        _exit_after(max(info.config.close_timeout for info in writers.values()))
+        _exit_after(max(info.config.close_timeout for info in writers.values()) + server_lag())
         if self._uploads:
             self._uploads.end_as_failed()
         self._use_own_temporary_folder()

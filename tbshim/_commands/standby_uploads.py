@@ -43,7 +43,12 @@ class _Upload:
         options |= {"program": writer.argv[0], "x_stats_pid": trainer_pid}
         self._client = WandbClient(options, self._reporter)
         self.thread = UploadThread(
-            self._client, self._reporter, after, start_delay=0, shares_gil=False
+            self._client,
+            self._reporter,
+            after,
+            start_delay=0,
+            shares_gil=False,
+            close_timeout=writer.config.close_timeout,
         )
         self.thread.hurry()
         self._caches: dict[str, StreamCache] = {}

@@ -44,7 +44,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
         _print_table(statuses)
         _print_advice(statuses, options.logdir)
         if server and not problems and all(_is_fine(s, max_lag=None) for s in statuses):
-            print("Checked against the server: W&B has every point.")
+            other = " other" if any(status.left_out for status in statuses) else ""
+            print(f"Checked against the server: W&B has every{other} point.")
     if not folders:
         problems.append(selection.describe_nothing_in(options.logdir))
     for problem in dict.fromkeys(problems):
@@ -93,6 +94,11 @@ def _print_table(statuses: list[RunStatus]) -> None:
         rows.append((status.folder, status.state, *counts, _last_confirmation(status), run))
     output.print_table(rows)
     for status in statuses:
+        if status.left_out:
+            left_out = f"{status.left_out:,} values of {status.folder} are past W&B's limits"
+            print(
+                output.printable(f"{left_out}, or wandb could not encode them. They are left out.")
+            )
         if error := status.health.last_error:
             print(output.printable(f"Last error for {status.folder}: {error}"))
 
@@ -107,6 +113,10 @@ def _last_confirmation(status: RunStatus) -> str:
 def _print_advice(statuses: list[RunStatus], logdir: str) -> None:
     lacking = [status for status in statuses if status.missing]
     if not lacking:
+        return
+    if all(status.is_uploaded for status in lacking):
+        ask = output.printable(shlex.join(["tbshim", "status", "--verify", logdir]))
+        print(f"They were uploaded, and are not confirmed yet. To ask W&B, run: {ask}")
         return
     command = ["tbshim", "sync", logdir]
     if any(status.needs_verify for status in lacking):

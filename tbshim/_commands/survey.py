@@ -11,19 +11,25 @@ from typing import Any
 from tbshim._base.config import MODES
 from tbshim._base.settings import default_run_name, short_name
 from tbshim._folder import formats
-from tbshim._folder.discovery import event_files_of, find_run_folders
 from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload.client import UploadStopped
+from tbshim._upload.discovery import event_files_of, find_run_folders
 from tbshim._upload.registry import Registry, UnreadableRegistry
-from tbshim._upload.run_choice import assign_new_streams, assign_stream, new_bare_streams
+from tbshim._upload.run_choice import (
+    assign_new_streams,
+    assign_stream,
+    fork_if_copy,
+    id_for_bare_streams,
+    new_bare_streams,
+)
+from tbshim._upload.run_ids import derived_id
 from tbshim._upload.run_record import (
     OTHER_PROJECT_KEY,
     REPLACED_KEY,
     RunAddress,
     RunRecord,
     StreamList,
-    new_run_id,
 )
 from tbshim._upload.tag_mapping import matches
 
@@ -108,16 +114,26 @@ class RunFolder:
         matching = [run for run in matching if run.key != REPLACED_KEY]
         chosen = [run for run in matching if run.key != OTHER_PROJECT_KEY] or matching[:1]
         if not chosen and (runs or without_journal):
-            run = RunRecord(new_run_id(), address=RunAddress(project, entity))
             if runs:
-                run.key = OTHER_PROJECT_KEY
+                run = RunRecord(
+                    derived_id(runs[0].id, f"{entity}/{project}".lower()), OTHER_PROJECT_KEY
+                )
+            else:
+                run = RunRecord(
+                    id_for_bare_streams(self.folder.path, without_journal, self.event_files)
+                )
+            run.address = RunAddress(project, entity)
             runs.append(run)
             chosen = [run]
         chosen.sort(key=lambda run: not run.is_main)
         if chosen:
             if chosen[0].key == OTHER_PROJECT_KEY:
                 _copy_streams(runs, chosen[0].streams)
-                chosen[0].rebuild = next((r.rebuild for r in runs if r.is_main), chosen[0].rebuild)
+                for main in [run for run in runs if run.is_main][:1]:
+                    chosen[0].rebuild = main.rebuild
+                    chosen[0].streams.rebuilt_to = main.streams.rebuilt_to
+            for stream in without_journal:
+                chosen[0] = fork_if_copy(registry, runs, chosen[0], stream, self.folder.location())
             chosen[0].streams.add(without_journal)
         return [run for run in chosen if run.streams.active]
 
@@ -148,25 +164,29 @@ def survey(
     found: dict[Path, RunFolder] = {}
     for path, event_files in find_run_folders(root.path).items():
         if selection.takes(root.path, path, event_files):
-            found[path] = run_folder_at(path, root.path, event_files)
+            found[path] = run_folder_at(path, root, event_files)
     for run_folder in list(found.values()):
         if with_live_streams:
             run_folder.live_modes = (None, *MODES)
         with contextlib.suppress(*FOLDER_ERRORS):  # reported when the folder is worked on
-            _link_to_other_folders(run_folder, root.path, found)
+            _link_to_other_folders(run_folder, root, found)
     return list(found.values())
 
 
-def run_folder_at(path: Path, root: Path, event_files: list[str]) -> RunFolder:
+def run_folder_at(path: Path, root: LogFolder, event_files: list[str]) -> RunFolder:
     """The run is named as TensorBoard names it, and grouped by the folder above."""
     below_root = ""
-    if root in path.parents:
-        below_root = short_name(path.relative_to(root))
+    if root.path in path.parents:
+        below_root = short_name(path.relative_to(root.path))
     name = below_root or default_run_name(path)
-    return RunFolder(open_folder(path), name, os.path.dirname(below_root) or None, event_files)
+    return RunFolder(
+        open_folder(path, root.machine), name, os.path.dirname(below_root) or None, event_files
+    )
 
 
-def _link_to_other_folders(source: RunFolder, root: Path, found: dict[Path, RunFolder]) -> None:
+def _link_to_other_folders(
+    source: RunFolder, root: LogFolder, found: dict[Path, RunFolder]
+) -> None:
     registry = Registry(source.folder)
     rest = assign_new_streams(source.folder, registry, registry.read(), source.live_modes)
     for stream in rest.of_other_folders:

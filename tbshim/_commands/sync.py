@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from argparse import Namespace
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,10 +20,10 @@ from tbshim._commands.counted_server import CountedServer
 from tbshim._commands.progress import Progress
 from tbshim._commands.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
 from tbshim._commands.survey import RunFolder, Selection, open_root, survey
-from tbshim._folder.discovery import first_tags
 from tbshim._folder.log_folder import LogFolder, StoreError
 from tbshim._upload import acquire, run_choice
 from tbshim._upload.client import Access
+from tbshim._upload.discovery import first_tags
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.registry import Registry, registry_for
 from tbshim._upload.run_record import RunRecord
@@ -33,6 +33,8 @@ from tbshim._upload.uploader import StopSignals
 _FOLLOW_SECONDS = 2
 # Enough to hide a server's delays. More only wait for the GIL.
 _AT_ONCE = 8
+# Each keeps its run's description in memory. This many take longer to upload than a server lags.
+_MAX_UNCONFIRMED = 64
 # The closing table is to fit on a screen.
 _MAX_RUNS_LISTED = 10
 _MAX_PROJECTS_LISTED = 3
@@ -116,6 +118,7 @@ class Sync:
         self._has_skipped_work = False
         self._outcomes: dict[_Key, Outcome] = {}
         self._uploads: dict[_Key, RunUpload] = {}
+        self._unconfirmed: deque[RunUpload] = deque()  # ended, oldest first
         self.progress = Progress("uploading", "points")
         self._plan = UploadPlan(
             StopSignals(deadline_passed=self._stop),
@@ -125,6 +128,7 @@ class Sync:
             axes=dict(request.config.axes or {}),
             given=request.given,
             on_batch=self._on_batch,
+            on_sent=self.progress.count,
         )
         self._plan.signals.shutdown.set()  # someone is waiting from the start
 
@@ -144,6 +148,7 @@ class Sync:
             self._make_passes(folders)
         finally:
             _at_once(self._finish, list(self._uploads))
+        _at_once(RunUpload.confirm, self._uploads.values())
         return [self._outcomes[key] for key in sorted(self._outcomes)]
 
     def stop(self) -> None:
@@ -163,7 +168,7 @@ class Sync:
         return self._has_skipped_work or (self._stop.is_set and not self._plan.follows)
 
     def _on_batch(self, folder: Path, batch: Batch) -> None:
-        self.progress.advance(folder, batch.file_bytes, count=len(batch.tags))
+        self.progress.advance(folder, batch.file_bytes, is_work=bool(batch.tags))
 
     def _make_passes(self, folders: list[RunFolder]) -> None:
         while True:
@@ -207,7 +212,7 @@ class Sync:
             key = _Key(part.folder.folder.path, part.record.id)
             if len(parts) > 1 and key in self._uploads:
                 self._finish(key)
-                del self._uploads[key]
+                self._uploads.pop(key).confirm()
 
     def _runs_of(
         self, run_folder: RunFolder, registry: Registry, outcome: Outcome
@@ -251,6 +256,13 @@ class Sync:
                 self._uploads[key].sync_once()
             else:
                 self._uploads[key].finish()
+                self._confirm_later(self._uploads[key])
+
+    def _confirm_later(self, upload: RunUpload) -> None:
+        """The server's lag passes while other runs are uploaded."""
+        self._unconfirmed.append(upload)
+        if len(self._unconfirmed) > _MAX_UNCONFIRMED:
+            self._unconfirmed.popleft().confirm()
 
     def _open(self, upload: RunUpload, folder: LogFolder, registry: Registry, run_id: str) -> None:
         def attempt() -> None:

@@ -13,7 +13,6 @@ from tbshim._base.records import Batch, CallKind, Calls, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder import encoder, formats, journal, moved_files
-from tbshim._folder.disk import DiskQueue
 from tbshim._folder.journal import JournalLine
 from tbshim._folder.leases import Lease
 from tbshim._folder.log_folder import LogFolder
@@ -88,7 +87,7 @@ class Appender:
         self._writer_id = writer_id
         self._suffix = suffix
         self._reporter = reporter
-        self._queue = DiskQueue("event files", reporter.failure)
+        self._queue = folder.machine.queue("event files", reporter.failure)
         self._publisher = folder.publisher(self.counts, flush_secs, reporter)
         self._event_files: dict[str, _File] = {}  # by sub-folder
         self._journal: _Journal | None = None
@@ -269,11 +268,12 @@ class Appender:
             os.makedirs(path.parent, exist_ok=True)
         if isinstance(file, _Journal) and file.lease is None:
             formats.check_format(path.parent)
+            # This puts the folder's streams in order, whatever their machines' clocks say.
+            place = JournalRecord("settings", {"earlier": len(formats.streams_in(path.parent))})
             file.lease = Lease(self._folder, formats.stream_lease_path(path), can_take=False)
-        with open(path, "ab") as opened:
-            # A failed write may have left part of a record: carry on from its last byte.
-            already_there = max(0, opened.tell() - file.written_bytes)
-            opened.write(file.unwritten[already_there:])
+            after_header = len(journal.HEADER)
+            file.unwritten[after_header:after_header] = JournalLine(place, 0, 0).to_bytes()
+        self._folder.machine.append(path, file.written_bytes, file.unwritten)
         if isinstance(file, _Journal) and not file.written_bytes:
             file.parts.append(path.open("ab", buffering=0))
 

@@ -95,9 +95,16 @@ class DiskQueue:
     """Runs jobs one at a time, in order. A job that hangs holds up its own queue and no other.
 
     An exception in a job goes to `on_error`. A signal handler must not call these methods.
+    `submit` runs a function after a delay; by default, on the executor.
     """
 
-    def __init__(self, name: str, on_error: Callable[[str, Exception], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        on_error: Callable[[str, Exception], None],
+        submit: Callable[[Callable[[], object], float], None] | None = None,
+    ) -> None:
+        self._submit = submit or _executor.submit
         self._name = name
         self._on_error = on_error
         self._jobs: deque[Job] = deque()  # the first is the one that is running
@@ -108,13 +115,14 @@ class DiskQueue:
         done = done or Flag()
         with self._lock:
             self._jobs.append(Job(job, done))
-            if len(self._jobs) == 1:
-                _executor.submit(self._run_all)
+            is_first = len(self._jobs) == 1
+        if is_first:
+            self._submit(self._run_all, 0)
         return done
 
     def put_later(self, seconds: float, job: Callable[[], object]) -> None:
         """Queue a job once that many seconds have passed."""
-        _executor.submit(lambda: self.put(job), seconds)
+        self._submit(lambda: self.put(job), seconds)
 
     def _run_all(self) -> None:
         while True:

@@ -16,14 +16,26 @@ from tbshim._folder.framing import frame
 _TORCH_WRITER = "tensorboard.summary.writer.event_file_writer"
 _WRITER_ID = re.compile(r"\.tbshim-([0-9a-f]{8})")
 
+_ORIGIN = re.compile(r"tfevents\.\d+\.(.+)\.\d+\.tbshim-")
 _file_numbers = itertools.count()
 
 
 def new_file_name(writer_id: str, suffix: str) -> str:
     """Return a name for a writer's next event file."""
     # TensorBoard reads a folder's files in name order, hence the padding.
-    origin = f"{socket.gethostname()}.{os.getpid()}.{next(_file_numbers):06d}.tbshim-{writer_id}"
-    return f"events.out.tfevents.{int(time.time()):010d}.{origin}{suffix}"
+    ending = f"{next(_file_numbers):06d}.tbshim-{writer_id}{suffix}"
+    return f"events.out.tfevents.{int(time.time()):010d}.{this_origin()}.{ending}"
+
+
+def this_origin() -> str:
+    """Return this host and process, as the name of an event file has them."""
+    return f"{socket.gethostname()}.{os.getpid()}"
+
+
+def origin_of_file(file: str) -> str:
+    """Return `this_origin` of the tbshim writer that made an event file; "" if that is unknown."""
+    match = _ORIGIN.search(os.path.basename(file))
+    return match[1] if match else ""
 
 
 def file_header() -> bytes:

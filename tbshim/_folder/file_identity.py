@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import os
 import re
 from collections.abc import Mapping
@@ -60,17 +59,27 @@ def identify(
 def mark_of(path: Path) -> str | None:
     """Return a hash of a file's records up to its first summary; None if it has none yet.
 
-    The first record alone would not do: some writers give it a time in whole seconds.
+    The first record alone would not do: some writers give it a time in whole seconds. If a file
+    starts with many other events, such as graphs, those will do.
     """
     digest = hashlib.sha256()
     with contextlib.suppress(OSError):
         events = read_events(path, 0, path.stat().st_size, lambda problem: None)
-        for stored in itertools.islice(events, MAX_HEADER_EVENTS):
+        for number, stored in enumerate(events, start=1):
             if stored.event:
                 digest.update(stored.event.SerializeToString(deterministic=True))
-                if stored.event.HasField("summary"):
-                    return digest.hexdigest()[:16]
+            if number == MAX_HEADER_EVENTS or (stored.event and stored.event.HasField("summary")):
+                return digest.hexdigest()[:16]
     return None
+
+
+def stream_in_bytes(mark: str) -> str:
+    """Return the name under which stamps know a file, when its positions are byte offsets."""
+    return f"@{mark}"
+
+
+def is_in_bytes(stream: str) -> bool:
+    return stream.startswith("@")
 
 
 def _namesake(path: str, names: Mapping[str, str]) -> str | None:

@@ -9,22 +9,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-# Some whole lines of a journal or a ledger, each of which has a position or a step in it.
+# Some whole lines of a journal, each of which has a position in it.
 _CHECKED_BYTES = 512
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, is_durable: bool = True) -> Iterator[IO[bytes]]:
     """Yield a new file that takes the place of `path` when the block ends without an error.
 
-    A reader, on any node and after any crash, sees the old content or the new one whole.
+    A reader on any node sees the old content or the new one whole; if it `is_durable`, also after
+    a crash of the machine.
     """
     draft = path.with_name(f".tbshim-draft-{secrets.token_hex(4)}")
     try:
         with draft.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

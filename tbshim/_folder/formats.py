@@ -1,16 +1,17 @@
 """The names of tbshim's files, and the version of their format. See docs/formats.md."""
 
 import contextlib
+import heapq
 import json
 import os
 from pathlib import Path
 
-FORMAT = 3
+FORMAT = 4
 REGISTRY = "tbshim.json"
+STREAM_LISTS = "tbshim-streams.json"
 REGISTRY_LOCK = ".tbshim.lock"
 STANDBY_LOG = "tbshim-standby.log"
 JOURNALS = "tbshim-*.journal"
-LEDGERS = "tbshim-*.ledger"
 LEASES = "tbshim-*.lease"
 
 
@@ -28,14 +29,8 @@ def stream_lease_path(journal: Path) -> Path:
     return journal.with_suffix(".stream.lease")
 
 
-def ledger_path(folder: Path, run_id: str) -> Path:
-    return folder / f"tbshim-{run_id}.ledger"
-
-
-def checkpoint_path(folder: Path, run_id: str, is_offline: bool) -> Path:
-    if is_offline:
-        return folder / f"tbshim-{run_id}.offline.checkpoint"
-    return folder / f"tbshim-{run_id}.checkpoint"
+def run_file(folder: Path, run_id: str, kind: str) -> Path:
+    return folder / f"tbshim-{run_id}.{kind}"
 
 
 def index_path(folder: Path, stream: str) -> Path:
@@ -71,8 +66,11 @@ def writer_of_stream(stream: str) -> str:
 
 
 def check_format(folder: Path) -> None:
-    """Raise NewerFormat if a later release has written here. Unreadable files are passed over."""
-    for path in (folder / REGISTRY, *folder.glob(JOURNALS)):
+    """Raise NewerFormat if a later release has written here. Unreadable files are passed over.
+
+    Of the journals, only the latest is opened: once a later release has written one, we write none.
+    """
+    for path in (folder / REGISTRY, *heapq.nlargest(1, folder.glob(JOURNALS), key=_modified)):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
             version = _version_of(path)
             if version > FORMAT:
@@ -80,6 +78,12 @@ def check_format(folder: Path) -> None:
                     f"{path} has format version {version},"
                     f" and this tbshim knows up to {FORMAT}; upgrade tbshim"
                 )
+
+
+def _modified(path: Path) -> float:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime
+    return 0
 
 
 def _version_of(path: Path) -> int:

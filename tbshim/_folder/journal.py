@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from tbshim._base.pace import paced
 from tbshim._base.records import JournalRecord
+from tbshim._folder import stored
 from tbshim._folder.formats import FORMAT
+from tbshim._folder.record_shapes import check_record
 from tbshim._folder.run_spec import SPEC_TOPICS
 
 HEADER = b'{"version": %d}\n' % FORMAT
@@ -17,6 +19,15 @@ HEADER = b'{"version": %d}\n' % FORMAT
 _TOPICS_WITH_OBJECTS = ("log", "summary")
 # Some thousand lines: few reads, and little memory.
 _READ_BYTES = 2**20
+
+
+class _Stored(NamedTuple):
+    """A line as JSON has it."""
+
+    topic: str
+    position: int
+    time: float
+    data: dict[str, Any]
 
 
 class JournalLine(NamedTuple):
@@ -40,14 +51,15 @@ class JournalLine(NamedTuple):
         data = self.record.data
         if self.record.topic in _TOPICS_WITH_OBJECTS:
             data = data | {"values": _storable(data["values"])}
-        stored = [self.record.topic, self.position, self.time, data]
-        return json.dumps(stored, separators=(",", ":")).encode() + b"\n"
+        line = [self.record.topic, self.position, self.time, data]
+        return json.dumps(line, separators=(",", ":")).encode() + b"\n"
 
 
 class JournalReader:
     """Reads a journal, which may still be growing. A corrupt line is reported and skipped.
 
-    To go on where another reader stopped, pass its `offset` and `event_files`.
+    To go on where another reader stopped, pass its `offset` and `event_files`. A journal that
+    `is_over` is not opened unless its size has changed. NFS may show a live one's size late.
     """
 
     def __init__(
@@ -56,7 +68,9 @@ class JournalReader:
         on_corrupt: Callable[[str], None],
         offset: int = len(HEADER),
         event_files: Mapping[int, str] | None = None,
+        is_over: bool = False,
     ) -> None:
+        self._is_over = is_over
         self.offset = offset
         self.event_files = dict(event_files or {})  # names by number
         self._path = path
@@ -72,14 +86,17 @@ class JournalReader:
             for text in paced(texts):
                 try:
                     line = self._parse(text)
-                except (ValueError, TypeError, KeyError):
-                    self._on_corrupt(f"{self._path}: corrupt line at byte {self.offset}")
+                except stored.DAMAGED:
+                    self._on_corrupt(
+                        f"{self._path}: corrupt line at byte {self.offset}; it is skipped"
+                    )
                 else:
                     yield line
                 self.offset += len(text)
 
     def _parse(self, text: bytes) -> JournalLine:
-        topic, position, time, data = json.loads(text)
+        topic, position, time, data = stored.from_plain(json.loads(text), _Stored)
+        check_record(topic, data)
         if topic == "file":
             self.event_files[data["file"]] = data["name"]
         if topic in ("file", "events"):
@@ -88,6 +105,8 @@ class JournalReader:
 
     def _read_ahead(self) -> list[bytes]:
         try:
+            if self._is_over and self._path.stat().st_size == self.offset:
+                return []
             with self._path.open("rb") as file:
                 if len(HEADER) <= file.seek(0, os.SEEK_END) < self.offset:
                     self.offset = len(HEADER)  # the folder was moved, and its writer began anew

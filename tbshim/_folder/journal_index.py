@@ -1,17 +1,16 @@
 """What the first lines of a journal add up to, so that a reader need not read them again."""
 
-import dataclasses
-import json
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tbshim._base.records import JournalRecord
-from tbshim._folder import journal
-from tbshim._folder.files import checksum_before, replacing
-from tbshim._folder.formats import FORMAT
+from tbshim._folder import journal, stored
+from tbshim._folder.files import checksum_before
 from tbshim._folder.journal import JournalLine, JournalReader
+from tbshim._folder.machine import Machine
 from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
 
 
@@ -28,10 +27,12 @@ class JournalIndex:
     event_files: dict[int, str] = field(default_factory=dict)  # names by number
     described_bytes: dict[str, int] = field(default_factory=dict)  # by event file
     summary: dict[str, JournalLine] = field(default_factory=dict)  # each name's last write
+    checksum: int | None = None  # if it is stored: of the journal's bytes just before the offset
+    is_over: bool = False  # its writer had gone when it was stored
 
     def reader(self, path: Path, on_corrupt: Callable[[str], None]) -> JournalReader:
         """Return a reader of the lines that come next."""
-        return JournalReader(path, on_corrupt, self.offset, self.event_files)
+        return JournalReader(path, on_corrupt, self.offset, self.event_files, self.is_over)
 
     def read_on(
         self,
@@ -52,56 +53,19 @@ class JournalIndex:
         """Return records that leave the summary as all of those lines together would."""
         return sorted(self.summary.values(), key=lambda line: line.position)
 
-    def save(self, path: Path, journal_path: Path) -> None:
+    def save(self, path: Path, journal_path: Path, machine: Machine) -> None:
         """Raises OSError."""
-        with journal_path.open("rb") as file:
-            checksum = checksum_before(file, self.offset)
-        stored = {
-            "version": FORMAT,
-            "offset": self.offset,
-            "checksum": checksum,
-            "end": self.end,
-            "has_points": self.has_points,
-            "last_time": self.last_time,
-            "last_step": self.last_step,
-            "spec": {f.name: getattr(self.spec, f.name) for f in dataclasses.fields(self.spec)},
-            "event_files": self.event_files,
-            "described_bytes": self.described_bytes,
-            "summary": self.summary,
-        }
-        with replacing(path) as file:
-            file.write(json.dumps(stored).encode())
+        self.checksum = _checksum(journal_path, self.offset)
+        machine.replace(path, stored.encode(self))
 
     @classmethod
     def load(cls, path: Path, journal_path: Path) -> "JournalIndex":
         """Return the stored index; an empty one if it is missing, torn, or of another journal."""
-        try:
-            stored = json.loads(path.read_bytes())
-            with journal_path.open("rb") as file:
-                checksum = checksum_before(file, stored["offset"])
-            if stored["version"] == FORMAT and stored["checksum"] == checksum:
-                return cls._from_stored(stored)
-        except (OSError, ValueError, LookupError, TypeError):
-            pass
+        with contextlib.suppress(OSError, *stored.DAMAGED):
+            index = stored.decode(path.read_bytes(), cls)
+            if index.checksum == _checksum(journal_path, index.offset):
+                return index
         return cls()
-
-    @classmethod
-    def _from_stored(cls, stored: dict[str, Any]) -> "JournalIndex":
-        summary = {
-            name: JournalLine(JournalRecord(*record), position, time)
-            for name, (record, position, time) in stored["summary"].items()
-        }
-        return cls(
-            offset=stored["offset"],
-            end=stored["end"],
-            has_points=stored["has_points"],
-            last_time=stored["last_time"],
-            last_step=stored["last_step"],
-            spec=RunSpec(**stored["spec"]),
-            event_files={int(number): name for number, name in stored["event_files"].items()},
-            described_bytes=stored["described_bytes"],
-            summary=summary,
-        )
 
     def _take(self, line: JournalLine) -> None:
         topic, data = line.record
@@ -127,3 +91,8 @@ class JournalIndex:
         for name, change in changes.items():
             record = JournalRecord("summary", change | {"by_program": data.get("by_program")})
             self.summary[name] = line._replace(record=record)
+
+
+def _checksum(journal_path: Path, offset: int) -> int:
+    with journal_path.open("rb") as file:
+        return checksum_before(file, offset)

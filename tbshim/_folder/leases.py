@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from tbshim._folder import formats
-from tbshim._folder.disk import DiskQueue, ignore_error
+from tbshim._folder.disk import ignore_error
 from tbshim._folder.files import replacing
 from tbshim._folder.log_folder import LogFolder
+from tbshim._folder.machine import Machine
 from tbshim._folder.processes import ProcessId, this_host
 
 # A busy node misses a beat or two. A restart waits for this many, so they are few.
@@ -96,7 +97,7 @@ class _Heartbeat(NamedTuple):
 
 # By real path. Closing any descriptor of a file drops a process's POSIX lock on it, so only the
 # Lease object itself reads its file.
-_ours: set[str] = set()
+_ours: dict[str, Machine] = {}
 _heartbeats: dict[Path, _Heartbeat] = {}
 _trainer: ProcessId | None = None
 
@@ -122,15 +123,16 @@ class Lease:
         self._token = secrets.token_hex(8)
         # The one at `path` is last. Earlier ones have been moved with their folder, or deleted.
         self._files: list[IO[bytes]] = []
-        _ours.add(self._real_path)  # first, or another thread could take the file for abandoned
+        # First, or another thread could take the file for abandoned.
+        _ours[self._real_path] = folder.machine
         try:
             self._write()
         except OSError:
-            _ours.discard(self._real_path)
+            _ours.pop(self._real_path, None)
             raise
         self._last_beat = time.monotonic()
         self._is_lost = False
-        self._queue = DiskQueue("a lease", ignore_error)
+        self._queue = folder.machine.queue("a lease", ignore_error)
         self._queue.put(self._beat)
 
     def is_lost(self) -> bool:
@@ -146,7 +148,7 @@ class Lease:
 
     def release(self) -> None:
         self._queue.put(self._remove).wait(_RELEASE_SECONDS)
-        _ours.discard(self._real_path)
+        _ours.pop(self._real_path, None)
 
     def _write(self) -> None:
         with replacing(self._path) as draft:

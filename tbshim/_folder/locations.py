@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from tbshim._folder.log_folder import LogFolder
+from tbshim._folder.machine import THIS_MACHINE, Machine
 from tbshim._folder.store_folder import StoreFolder
 
 _MIRRORS = "tbshim-stores"
@@ -15,7 +16,7 @@ def state_home() -> Path:
     return Path(os.path.abspath(home), "tbshim")
 
 
-def open_folder(location: str | os.PathLike[str]) -> LogFolder:
+def open_folder(location: str | os.PathLike[str], machine: Machine = THIS_MACHINE) -> LogFolder:
     """Return the folder at a path, at a URL, or at a path inside a URL's mirror.
 
     This does not touch the disk, which may hang.
@@ -23,8 +24,8 @@ def open_folder(location: str | os.PathLike[str]) -> LogFolder:
     path = _local_path(os.fspath(location))
     _, is_mirror, rest = path.partition(f"/{_MIRRORS}/")
     if is_mirror:
-        return StoreFolder(Path(path), url=rest.replace("/", "://", 1))
-    return LogFolder(Path(path))
+        return StoreFolder(Path(path), rest.replace("/", "://", 1), machine)
+    return LogFolder(Path(path), machine)
 
 
 def _local_path(location: str) -> str:

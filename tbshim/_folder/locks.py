@@ -1,8 +1,7 @@
 """A short exclusive lock for the processes and people who share a folder.
 
-`filelock` does not do this job. It uses `flock`, which GPFS keeps within one node and which
-does not exclude the POSIX locks of earlier releases. It also leaves its file behind, and waits for
-ever on a dead node's lock.
+`filelock` does not do this job. It uses `flock`, which GPFS keeps within one node. It also leaves
+its file behind, and waits for ever on a dead node's lock.
 """
 
 import contextlib
@@ -50,16 +49,6 @@ def seconds_since_last_retry() -> float:
     return time.monotonic() - _last_retry
 
 
-def is_flocked(path: Path) -> bool:
-    """Return whether a process holds `flock` on a file, as a writer of format 1 on its ledger."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
 def _acquire(path: Path) -> IO[bytes]:
     """Return the file, locked. Closing it releases the lock."""
     global _last_retry
@@ -80,7 +69,7 @@ def _acquire(path: Path) -> IO[bytes]:
         except OSError:  # a file system without locks
             return file
         else:
-            # An earlier release, or a full disk, removes the file without saying so in it.
+            # On a full disk, a holder removes the file without saying so in it.
             if _content(file) != _REMOVED and os.fstat(file.fileno()).st_nlink:
                 _replace_content(file, this_host().encode())
                 return file

@@ -13,6 +13,7 @@ from typing import Protocol
 from tbshim._base.counts import PointCounts
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
+from tbshim._folder.machine import THIS_MACHINE, Machine
 
 
 class StoreError(OSError):
@@ -52,8 +53,9 @@ class LogFolder:
     # Whether one process can upload what others write here, as they write it.
     can_be_shared = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, machine: Machine = THIS_MACHINE) -> None:
         self.path = path
+        self.machine = machine
 
     def __str__(self) -> str:
         """The folder as its user knows it: a path or a URL."""

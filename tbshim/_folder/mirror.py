@@ -1,6 +1,6 @@
 """The local mirror of a folder in an object store, and its manifest of what the store holds.
 
-No object is ever appended to. A journal or a ledger goes up in numbered parts, each of which
+No object is ever appended to. A journal goes up in numbered parts, each of which
 replaces the file from its offset on. A retry thus puts the same bytes under the same name.
 """
 
@@ -18,8 +18,8 @@ from typing import NamedTuple
 from tbshim._folder.files import replacing
 
 MANIFEST = ".tbshim-stored"
-_STORED_IN_PARTS = (".journal", ".ledger")
-_PART_NAME = re.compile(r"(?P<file>tbshim-.+\.(journal|ledger))\.\d{8}-(?P<offset>\d+)")
+_PART_NAME = re.compile(r"(?P<file>tbshim-.+)\.\d{8}-(?P<offset>\d+)")
+_REPLACED_WHOLE = (".json", ".lease", ".checkpoint", ".handed", ".exported")
 _START_TIME = re.compile(r"tfevents\.(?P<seconds>\d{10})\.")
 
 
@@ -42,7 +42,7 @@ class StoreObject(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """A stored part of a journal or a ledger."""
+    """A stored part of a journal."""
 
     offset: int
     digest: Digest
@@ -66,7 +66,7 @@ class Mirror:
         """Return the object that brings the store's copy of a file up to date, if it needs one."""
         with self._lock:
             self._read_manifest()
-            if name.endswith(_STORED_IN_PARTS):
+            if name.endswith(".journal"):
                 return self._next_part(name)
             content = (self._path / name).read_bytes()
             if self._stored.get(name) == Digest.of(content):
@@ -175,13 +175,12 @@ def mirror_at(path: Path) -> Mirror:
 
 def is_tbshims(name: str) -> bool:
     """Return whether an object is one that a mirror holds."""
-    is_whole_file = re.fullmatch(r".*tfevents.*|tbshim\.json|tbshim-.+\.lease", name)
-    return bool(is_whole_file or _PART_NAME.fullmatch(name))
+    return "tfevents" in name or may_change(name) or bool(_PART_NAME.fullmatch(name))
 
 
 def may_change(name: str) -> bool:
     """Return whether an object is ever replaced under the same name."""
-    return name.endswith((".json", ".lease"))
+    return name.startswith("tbshim") and name.endswith(_REPLACED_WHOLE)
 
 
 def _is_original_lease(path: Path) -> bool:

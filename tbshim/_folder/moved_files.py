@@ -1,7 +1,7 @@
 """Undoes what NeMo does to tbshim's own files when a job resumes.
 
 It moves the files of the log folder into `run_0/`, at the next resume into `run_1/`, and so on.
-Event files may stay there. The registry, ledgers and journals are only found in the folder itself.
+Event files may stay there. The registry, notes and journals are only found in the folder itself.
 """
 
 import contextlib

@@ -17,6 +17,7 @@ from tbshim._base.worker import Flag
 from tbshim._folder import formats, mirror
 from tbshim._folder.disk import DiskQueue
 from tbshim._folder.log_folder import LogFolder, NoAccess, Publisher, StoreError
+from tbshim._folder.machine import Machine
 from tbshim._folder.mirror import Digest, StoreObject, mirror_at
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -35,8 +36,8 @@ class StoreFolder(LogFolder):
     poll_seconds = 2
     can_be_shared = False  # each node sees only its own mirror
 
-    def __init__(self, path: Path, url: str) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, url: str, machine: Machine) -> None:
+        super().__init__(path, machine)
         self._url = url
 
     def __str__(self) -> str:

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed
@@ -12,6 +11,8 @@ from tbshim._base.config import WandBConfig
 from tbshim._base.plain import plain_config
 from tbshim._base.reporter import Reporter
 from tbshim._base.settings import default_run_name, run_settings
+from tbshim._folder.encoder import this_origin
+from tbshim._folder.log_folder import LogFolder
 from tbshim._trainer.recorder import Opening
 
 # With the pid, this tells one process from every other that has written in a folder.
@@ -25,10 +26,13 @@ class Rank(NamedTuple):
     world_size: int
 
 
-def opening_for(config: WandBConfig, folder: Path, reporter: Reporter) -> Opening:
+def opening_for(config: WandBConfig, log_folder: LogFolder, reporter: Reporter) -> Opening:
     """Return a writer's settings and config, redacted. Raises ValueError for a wrong config."""
     run_config = plain_config(config.config, reporter)
+    folder = log_folder.path
     settings = run_settings(config)
+    settings["folder"] = str(log_folder)
+    settings["origin"] = this_origin()
     settings["default_name"] = default_run_name(folder)
     settings["folder_name"] = folder.name
     settings["mode"] = config.mode

@@ -27,6 +27,8 @@ class Session(Protocol):
     def reopen_to_fail(self) -> None: ...
     def is_closing(self) -> bool: ...
     def wait_closed(self) -> None: ...
+    def dismiss_standby_if_done(self) -> None: ...
+
     def kill_core_if_stuck(self) -> None: ...
     def disown(self) -> None: ...
 
@@ -38,6 +40,7 @@ exiting = Flag()  # the main thread has ended
 _closing_unasked: set[Session] = set()  # this keeps them alive until they have closed
 # Writers that were closed while an exception was handled, with its id. It may yet be fatal.
 _closed_in_handler: deque[tuple[Session, int]] = deque(maxlen=16)
+_awaited_at_exit: dict[Flag, float] = {}  # with the most seconds for each
 
 
 def register(session: Session) -> None:
@@ -57,6 +60,13 @@ def register(session: Session) -> None:
             other.wait_closed()
             _closing_unasked.discard(other)
     sessions[session] = None
+
+
+def wait_at_exit(flag: Flag, seconds: float) -> None:
+    """Keep the process, and with it wandb's core, for work that no writer's close waits for."""
+    for done in [other for other in _awaited_at_exit if other.is_set]:
+        del _awaited_at_exit[done]
+    _awaited_at_exit[flag] = seconds
 
 
 def note_closed(session: Session) -> None:
@@ -117,6 +127,11 @@ def _close_all() -> None:
         session.begin_close(exit_codes.get(session, 0), leaves_programs_run=True)
     for session in closing:
         session.wait_closed()
+    while _awaited_at_exit:
+        flag, seconds = _awaited_at_exit.popitem()
+        flag.wait(seconds)
+    for session in closing:
+        session.dismiss_standby_if_done()
 
 
 def _disown_in_child() -> None:
@@ -127,6 +142,7 @@ def _disown_in_child() -> None:
     sessions.clear()
     _closing_unasked.clear()
     _closed_in_handler.clear()
+    _awaited_at_exit.clear()
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

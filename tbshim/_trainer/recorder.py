@@ -51,7 +51,9 @@ class Recorder:
         appender: Appender | None,
         on_calls: Callable[[Calls], None],
         reporter: Reporter,
+        clock: Callable[[], float] = time.time,
     ) -> None:
+        self._clock = clock
         self.counts = PointCounts()  # for W&B
         self.media_bytes_taken = 0  # from the queue
         self.failed_calls = 0
@@ -115,7 +117,7 @@ class Recorder:
         self._cache.has_reader = settings["mode"] != "disabled"
         self._add_record(JournalRecord("settings", settings))
         self._add_record(JournalRecord("config", self._opening.config))
-        self._add_record(JournalRecord("settings", {"time": time.time()}))
+        self._add_record(JournalRecord("settings", {"time": self._clock()}))
         return self._cache
 
     def publish(self) -> None:
@@ -274,7 +276,7 @@ class Recorder:
         stream = self.open_stream().stream
         start = self._position
         self._position += positions
-        return Batch(stream, start, self._position, time.time())
+        return Batch(stream, start, self._position, self._clock())
 
     def _offer_to_uploader(self, batch: Batch, points: int) -> None:
         self.counts.offered += points
@@ -303,7 +305,7 @@ class Recorder:
 
     def _move_to(self, step: int) -> None:
         if step != self._latest_step:
-            self._commit_programs_row(time.time())  # as in wandb, a new step commits
+            self._commit_programs_row(self._clock())  # as in wandb, a new step commits
             self._latest_step = step
             self._stepless_tags = set()
 

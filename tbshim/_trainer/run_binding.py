@@ -36,7 +36,10 @@ class RunBinding:
     any two of their lines. The other methods are those of `_wandb.thread_run.Writer`.
     """
 
-    def __init__(self, session: Session, hosting: Hosting, names: dict[str, Any]) -> None:
+    def __init__(
+        self, session: Session, hosting: Hosting, names: dict[str, Any], close_timeout: float
+    ) -> None:
+        self.close_timeout = close_timeout
         self.folder = session.folder
         self.reporter = session.reporter
         self.client_options = hosting.client_options
@@ -126,6 +129,10 @@ class RunBinding:
     def end_with_programs_run(self, exit_code: int) -> None:
         self.has_program_finished_its_run = True
         self._session.end_stream(exit_code)
+
+    def wait_at_end(self, flag: Flag) -> None:
+        self.endings.append(flag)
+        process.wait_at_exit(flag, self.close_timeout)
 
     @contextlib.contextmanager
     def changing_run(self, keeps_points: bool) -> Iterator[None]:

@@ -65,7 +65,7 @@ class Session:
         self._hosting = Hosting(config, self.folder.path, writer_id, reporter)
         if not self._hosting.uses_wandb:
             config = dataclasses.replace(config, mode="disabled")
-        opening = opening_for(config, self.folder.path, reporter)
+        opening = opening_for(config, self.folder, reporter)
         appender = None
         if config.with_tensorboard:
             appender = Appender(self.folder, writer_id, suffix, flush_secs, reporter)
@@ -73,7 +73,9 @@ class Session:
         self.recorder = Recorder(writer_id, opening, appender, self._tracker.offer, reporter)
         self.queue = WriterQueue(self.recorder, reporter)
         self._files = EventFiles(appender, self.queue, reporter)
-        self._binding = RunBinding(self, self._hosting, _run_names(config, opening))
+        self._binding = RunBinding(
+            self, self._hosting, _run_names(config, opening), config.close_timeout
+        )
         self._shutdown = Shutdown(config.close_timeout, self.queue)
         self._handle = weakref.ref(handle)
         self._state = State.CLOSED
@@ -192,9 +194,14 @@ class Session:
         if run and not run.writers:
             run.upload.stop_retrying()
             run.undo_patches()
-        if not self._binding.is_bound:
-            self._hosting.dismiss_standby()
+        self.dismiss_standby_if_done()
         self._report_losses()
+
+    def dismiss_standby_if_done(self) -> None:
+        """wandb may end the program's run after our last exit handler. The standby confirms it."""
+        run = self._binding.run
+        if not (self._binding.is_bound or (run and run.awaits_confirmation)):
+            self._hosting.dismiss_standby()
 
     def started_run(self, needs_run_object: bool) -> "LiveRun | None":
         """Return the writer's latest run, after starting it and waiting for that if it is open."""

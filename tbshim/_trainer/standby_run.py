@@ -170,6 +170,7 @@ class StandbyRun:
     """As `ThreadRun`, for a run that the standby uploads. The program's wandb is not touched."""
 
     is_programs = False
+    awaits_confirmation = False
     run = None
 
     def __init__(self, writer: "Writer", info: WriterInfo) -> None:

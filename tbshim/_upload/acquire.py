@@ -9,7 +9,6 @@ from typing import TypeVar
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder import formats, leases, locks
-from tbshim._folder.disk import DiskQueue
 from tbshim._folder.encoder import writer_of_file
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.log_folder import LogFolder, NoAccess, StoreError
@@ -87,9 +86,12 @@ def bring_up_to_date(folder: LogFolder, reporter: Reporter) -> None:
 
 
 def within_deadline(
-    work: Callable[[], _Result], undo: Callable[[_Result], object], seconds: float | None = None
+    folder: LogFolder,
+    work: Callable[[], _Result],
+    undo: Callable[[_Result], object],
+    seconds: float | None = None,
 ) -> _Result:
-    """Run a function on the disk's executor. Raises what it raises, or TimeoutError.
+    """Run work on a folder in the background. Raises what it raises, or TimeoutError.
 
     If it returns after all, its result is passed to `undo`. Without `seconds`, it has as long as a
     disk may take, not counting the wait for a lock.
@@ -102,7 +104,7 @@ def within_deadline(
         if outcomes[0] is not result:
             undo(result)
 
-    done = DiskQueue("the lease", lambda what, error: outcomes.append(error)).put(run)
+    done = folder.machine.queue("the lease", lambda what, error: outcomes.append(error)).put(run)
     done.wait(seconds or _DISK_SECONDS)
     while not (seconds or done.is_set) and locks.seconds_since_last_retry() < _DISK_SECONDS:
         done.wait(1)

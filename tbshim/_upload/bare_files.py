@@ -1,14 +1,16 @@
 """Bare files: event files that no journal describes, read together as one stream.
 
-They come from another library's writer, from format 1, or from past the end of a torn journal.
-The ledger knows each by the path at which it was first seen, and a position in it is a byte offset.
+They come from a writer whose journal is not in the folder, or from past the end of a torn journal.
+A stamp knows each by its mark, and a position in it is a byte offset.
 """
 
 import heapq
 import itertools
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,9 @@ from typing import Any
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._folder.convert import EventConverter
-from tbshim._folder.file_identity import MAX_HEADER_EVENTS
+from tbshim._folder.encoder import writer_of_file
+from tbshim._folder.file_identity import MAX_HEADER_EVENTS, is_in_bytes, stream_in_bytes
+from tbshim._folder.formats import writer_of_stream
 from tbshim._folder.framing import StoredEvent, read_events
 from tbshim._folder.run_spec import RunSpec
 from tbshim._folder.settings_filter import SettingsFilter
@@ -36,22 +40,32 @@ class _TimedEvent:
 
 
 class BareFiles:
-    """See `Stream`. Its spec is filled in as its events are read."""
+    """See `Stream`. Its spec is filled in as its events are read.
+
+    If the files go on past a torn journal, that has `journal_end` positions.
+    """
 
     cache = None
 
     def __init__(
-        self, folder: Path, settings: dict[str, Any], on_problem: Callable[[str], None]
+        self,
+        folder: Path,
+        settings: dict[str, Any],
+        on_problem: Callable[[str], None],
+        journal_end: int = 0,
     ) -> None:
+        self.journal_end = journal_end
         self.folder = folder
         self.on_problem = on_problem
         self.spec = RunSpec(settings)
         self.starts: dict[str, int] = {}  # by file: the offset from which it has no journal
         self.paths: dict[str, Path] = {}  # by file: where it is now
+        self.names: dict[str, str] = {}  # by file: what stamps call it
         # Config from events that were sent before. The run may hold better values for it by now.
         self.config_sent_before: dict[str, Any] = {}
 
-    def add(self, file: str, path: Path, start: int = 0) -> None:
+    def add(self, file: str, path: Path, mark: str, start: int = 0) -> None:
+        self.names[file] = stream_in_bytes(mark)
         self.starts[file] = start
         self.paths[file] = path
 
@@ -67,6 +81,13 @@ class _BareCursor:
         self._sent = sent
         self._offsets: dict[str, int] = {}  # by file: how far it has been read
         self._filter = self._new_filter()
+        # By tbshim writer: how many of these events the run got while their journal was whole. Its
+        # other records took positions too, so the figure may be too high, which repeats no point.
+        self._sent_by_position: Counter[str | None] = Counter()
+        for stream in filterfalse(is_in_bytes, sent.ranges):
+            positions = sent.end_of(stream) - files.journal_end
+            self._sent_by_position[writer_of_stream(stream)] += max(0, positions)
+        self._passed_over: Counter[str | None] = Counter()
 
     def new_batches(self) -> Iterator[Batch]:
         return self._batches_of(list(self._files.starts), self._filter)
@@ -83,15 +104,21 @@ class _BareCursor:
         by_file = [self._timed_events(file) for file in files]
         batch = None
         subfolder = ""
+        writer = None
         for item in heapq.merge(*by_file, key=attrgetter("time")):
             stored = item.stored
-            if batch and not _continues(batch, item):
+            name = self._files.names[item.file]
+            if batch and not _continues(batch, name, stored):
                 yield from self._with_settings(batch, settings)
                 batch = None
             if batch is None:
-                batch = Batch(item.file, stored.start, stored.start, item.time)
                 subfolder = os.path.dirname(item.file)
+                writer = writer_of_file(item.file)
             points = settings.points_for_rows(stored.event, subfolder)
+            if writer and self._passed_over[writer] < self._sent_by_position[writer]:
+                self._passed_over[writer] += bool(points)
+                continue
+            batch = batch or Batch(name, stored.start, stored.start, item.time)
             batch.add_event(points, stored.event, stored.end)
         if batch:
             yield from self._with_settings(batch, settings)
@@ -131,7 +158,10 @@ class _BareCursor:
             size = path.stat().st_size
             if self._offsets[file] == 0:
                 yield from self._events_up_to_first_scalar(file, size)
-            for gap in self._sent.unsent(file, self._offsets[file], size):
+            gaps = self._sent.unsent(self._files.names[file], self._offsets[file], size)
+            if self._sent_by_position[writer_of_file(file)]:  # every event is to be counted
+                gaps = [range(self._offsets[file], size)]
+            for gap in gaps:
                 for stored in read_events(path, gap.start, gap.stop, self._files.on_problem):
                     self._offsets[file] = stored.end
                     if stored.event is not None:
@@ -142,7 +172,7 @@ class _BareCursor:
             self._files.on_problem(str(error))
 
     def _events_up_to_first_scalar(self, file: str, size: int) -> Iterator[StoredEvent]:
-        """These are read even if they were sent: they hold the config, which no ledger records."""
+        """These are read even if they were sent: they hold the config, which no row has."""
         converter = EventConverter(lambda problem: None)
         is_trial = False  # then its metrics are needed too, for the table of trials
         for stored in read_events(self._files.paths[file], 0, size, lambda problem: None):
@@ -156,7 +186,7 @@ class _BareCursor:
                 return
 
 
-def _continues(batch: Batch, item: _TimedEvent) -> bool:
+def _continues(batch: Batch, stream: str, stored: StoredEvent) -> bool:
     """Return whether an event comes right after a batch in the same file, and still fits in it."""
-    is_next = batch.end == item.stored.start and batch.stream == item.file
+    is_next = batch.end == stored.start and batch.stream == stream
     return is_next and batch.end - batch.start < _BATCH_BYTES

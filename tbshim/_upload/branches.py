@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tbshim._base.records import Batch, JournalRecord
+from tbshim._folder.file_identity import is_in_bytes
 from tbshim._upload.tag_mapping import TagMapping
 
 # What the program logs itself is apart from the writer's series, which may have the same values.
@@ -221,6 +222,6 @@ def _points_of(batch: Batch, mapping: TagMapping) -> _Points:
 
 
 def _place_of_bit(stream: str, end: int) -> tuple[int, int]:
-    if "tfevents" in stream:
+    if is_in_bytes(stream):
         end //= _MIN_EVENT_BYTES
     return divmod(end, 8)

@@ -25,7 +25,7 @@ from tbshim._upload.registry import Registry, UnreadableRegistry, registry_for
 from tbshim._upload.run_choice import LiveWriter
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import MAIN_KEY, RunRecord
-from tbshim._upload.run_streams import has_ended_whole
+from tbshim._upload.standing import has_ended_whole
 
 # A holder looks every 2 s. One that has not begun to hand over by now is stuck, or cannot.
 HAND_OVER_SECONDS = 10
@@ -128,7 +128,7 @@ class WriterClaim:
                 return self._take_pin(place)
 
         try:
-            return acquire.within_deadline(take, undo=lambda _: None)
+            return acquire.within_deadline(self._folder, take, undo=lambda _: None)
         except (OSError, UnreadableRegistry):  # then no other process can pin it either
             return True
 
@@ -172,7 +172,7 @@ class WriterClaim:
 
     def _attempt(self) -> RunLease | None:
         try:
-            return acquire.within_deadline(self._choose_and_lease, undo=_release)
+            return acquire.within_deadline(self._folder, self._choose_and_lease, undo=_release)
         except OSError as error:
             self._reporter.failure("cannot store the W&B run's id in the folder yet", error)
             return self._lease_in_temporary_folder(is_disk_hung=isinstance(error, TimeoutError))
@@ -211,7 +211,7 @@ class WriterClaim:
         is_in_use = any(run.is_main and run_lease.is_leased(real, run.id) for run in stored)
         if is_in_use and not self.needs_run:
             return None
-        temporary = Registry(LogFolder(Path(tempfile.mkdtemp(prefix="tbshim-"))))
+        temporary = Registry(LogFolder(Path(tempfile.mkdtemp(prefix="tbshim-")), folder.machine))
         runs = []
         if is_in_use:
             self._settings["slot"] = f"{MAIN_KEY}-2"
@@ -237,18 +237,21 @@ class WriterClaim:
             registry = registry_for(folder)
             runs = registry.read()
             homes = run_choice.assign_new_streams(folder, registry, runs).folder_of_run
-            is_own_copy = any(run_id in run.copied_from for run in runs)
+            is_own_copy = any(
+                run_id in run.copied_from or (run.id == run_id and registry.original_of(run))
+                for run in runs
+            )
             is_other_writers = _reserved_ids.get(run_id, folder.path) != folder.path
             if self._keeps_apart and "home" not in self._settings:
                 return folder
             if run_id in homes:
-                return open_folder(homes[run_id])
+                return open_folder(homes[run_id], folder.machine)
             if is_own_copy or is_other_writers or self._keeps_apart:
                 return folder
         if home := run_choice.home_of_live_run(folder, self._settings):
             folder.path.mkdir(parents=True, exist_ok=True)
             run_choice.note_home(folder.path, self._stream, home)
-            return open_folder(home)
+            return open_folder(home, folder.machine)
         return folder
 
     def _leave_other_folder(self) -> None:
@@ -334,7 +337,7 @@ def _set_aside_if_unreadable(registry: Registry, reporter: Reporter) -> None:
         registry.read()
     except UnreadableRegistry as error:
         aside = registry.path.replace(f"{registry.path}.unreadable")
-        reporter.say(f"{error}; it is now {aside.name}, and a new W&B run starts")
+        reporter.say(f"{error}; it is now {aside.name}, and the folder's run is found anew")
 
 
 def _say_if_run_is_unexpected(
@@ -342,7 +345,7 @@ def _say_if_run_is_unexpected(
 ) -> None:
     has_other_id = settings.get("run_id") not in (None, run.wandb_id, *run.copied_from)
     last = run_choice.run_to_continue(earlier_runs, run.address.project, run.address.entity, None)
-    if run.copied_from and not (run.address.name or run.rebuild.ends):
+    if run.copied_from and not (run.address.name or run.streams.rebuilt_to):
         reporter.say(f"this folder is a copy, so it has its own W&B run, {run.id}")
     elif has_other_id or settings.get("slot", MAIN_KEY) != run.key:
         reporter.say(f"another writer is live, so this one has its own W&B run, {run.id}")

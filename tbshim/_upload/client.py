@@ -3,7 +3,7 @@
 `_wandb/client.py` implements this with the wandb SDK, and the unit tests implement it in memory.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -11,8 +11,14 @@ from typing import Any, NamedTuple, Protocol
 from tbshim._base.reporter import Reporter
 from tbshim._upload.rows import Row
 
+PAGE_ROWS = 1000  # the most rows in one answer, as in wandb's own reader
 
-class ServerUnreachable(Exception):
+
+class RunUnreadable(Exception):
+    """What the run holds cannot be read back."""
+
+
+class ServerUnreachable(RunUnreadable):
     """The server does not answer; it may later."""
 
 
@@ -36,16 +42,25 @@ class ContentRefused(UploadRefused):
     """The same, with a status that blames what the upload held, such as one of its rows."""
 
 
-class RunUnreadable(Exception):
-    """What the run holds cannot be read back."""
+class StartRefused(Exception):
+    """The server has answered the start of a run with an error that may pass, or that
+    may be about the rewind or the fork that was asked for.
+    """
 
 
-class Refusal(NamedTuple):
+class LeftOut(NamedTuple):
     """A value that was left out of its row, and why."""
 
     row: Row
     name: str
     error: Exception
+
+
+class Logged(NamedTuple):
+    """What wandb has not taken of some rows."""
+
+    left_out: list[LeftOut]
+    put_off: list[Row]  # they hold tables, for which wandb needs an answer from the server
 
 
 class RunPath(NamedTuple):
@@ -70,7 +85,6 @@ class RunRequest:
     branch: dict[str, str]  # `resume_from` or `fork_from`, which take the place of `resume`
     is_shared: bool  # wandb's mode for a run that several processes write to
     files_folder: Path  # where wandb's own files go, unless the user has chosen a place
-    offline_file: Path | None  # wandb's file, if the run was last written offline
     unconfirmed_media: dict[str, Path]  # files that may not have been uploaded, by name in the run
     log_folder: str | None  # to name in a hint; None if no event files are written
 
@@ -83,16 +97,13 @@ class RunInfo:
     entity: str | None
     name: str | None
     url: str | None
-    # Every row that was sent with a lower `_step` is in the run. Online, the run may have more:
-    # wandb goes by a cache of the server's.
+    # The lowest `_step` that wandb takes. The run may have higher ones: wandb goes by a cache.
     next_step: int
-    # The client never lost this run, so our rows below `next_step` are in it, or on their way.
+    is_resumed: bool  # the server had the run already
+    # The client never lost this run, so the rows that it was handed are in it, or on their way.
     is_continued: bool = False
-    is_joined: bool = False
-    # Offline or shared: False if there may be rows that the client cannot see. The ledger decides.
-    sees_all_rows: bool = True
     is_shared: bool = False
-    offline_file: Path | None = None  # wandb's file, if the run is offline
+    is_offline: bool = False
     media_folder: Path | None = None  # where media wait for their upload, if it is online
 
 
@@ -101,18 +112,6 @@ class Connection(Protocol):
 
     @property
     def info(self) -> RunInfo: ...
-
-    def count_rows(self) -> int:
-        """Return how many rows the server has now. Any thread may call it. Raises RunUnreadable."""
-
-    def read_rows(self, start: int) -> Iterable[Mapping[str, Any]]:
-        """Yield the rows from a `_step` on, in order. The last may be missing for a while yet.
-
-        Any thread may call it. Raises RunUnreadable.
-        """
-
-    def stored_next_step(self) -> int:
-        """Return one past the last `_step` in an offline run's file. Raises RunUnreadable."""
 
     def take_error(self) -> str | None:
         """Return the latest error that wandb has had with the server since the last call."""
@@ -123,9 +122,10 @@ class Connection(Protocol):
     def define_metrics(self, definitions: Mapping[str, Any]) -> None:
         """Repeat the program's `define_metric` calls: their arguments, by name."""
 
-    def log(self, rows: list[Row]) -> list[Refusal]:
-        """Send rows, and return the values that wandb would not take. It may return before they
-        have arrived, but they arrive in this order.
+    def log(self, rows: list[Row]) -> Logged:
+        """Hand rows to wandb, each with its stamp. They arrive later, in this order.
+
+        A value that wandb cannot take is left out, and counted in its row's stamp.
         """
 
     def update_config(self, values: Mapping[str, Any], overwrite: bool) -> None:
@@ -148,14 +148,24 @@ class Client(Protocol):
         """Whether the run is the program's own, which we add to and never end."""
 
     @property
+    def is_open(self) -> bool:
+        """Whether there is a run already, so that `connect` starts none."""
+
+    @property
     def address(self) -> str:
         """The server's URL."""
 
     def is_disabled(self) -> bool:
         """Return whether wandb's own settings have turned W&B off."""
 
+    def mode(self) -> str:
+        """Return online, shared or offline. With no API key, it is offline."""
+
+    def server(self) -> "Server":
+        """Return the server, until the next `disconnect`. Raises ServerUnreachable."""
+
     def connect(self, request: RunRequest) -> Connection:
-        """Start or resume the run. Raises ServerUnreachable, RunDeleted or UploadStopped."""
+        """Start or resume the run. Raises ServerUnreachable, StartRefused or UploadStopped."""
 
     def lowest_free_step(self) -> int:
         """Return a `_step` above all that others have logged to the run; 0 if nobody else does."""
@@ -163,8 +173,11 @@ class Client(Protocol):
     def check(self) -> None:
         """Raise if uploads have stopped without any call having failed: UploadRefused, if so."""
 
+    def flush(self, exit_code: int) -> None:
+        """Wait until wandb has uploaded all rows, and disconnect. Raises as `check` does."""
+
     def finish(self, exit_code: int, was_preempted: bool) -> None:
-        """Wait until all rows have arrived, and end the run. A joined run is left open."""
+        """Wait until wandb has uploaded all rows, and end the run. A joined run is left open."""
 
     def has_ended_whole(self) -> bool:
         """Return whether the run has been ended, by us or by the program, with every row in it."""
@@ -174,13 +187,20 @@ class Client(Protocol):
 
 
 class Server(Protocol):
-    """Says what a run holds, without starting it. Every method may raise RunUnreadable."""
+    """Says what a run holds, without starting it. Any thread may call it.
+
+    It shows a row some time after its upload. Every method may raise RunUnreadable.
+    """
+
+    @property
+    def max_lag(self) -> float:
+        """The most seconds that this is taken to last."""
 
     def count_rows(self, run: RunPath) -> int | None:
-        """Return how many rows the run has now, or None if there is no such run."""
+        """Return how many rows the run has, or None if there is no such run."""
 
-    def read_rows(self, run: RunPath, start: int) -> Iterable[Mapping[str, Any]]:
-        """Yield the rows from a `_step` on, in order. The last may be missing for a while yet."""
+    def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
+        """Return the rows of these `_step`s in order; of more than PAGE_ROWS, only a sample."""
 
     def lacking_files(self, run: RunPath, names: Sequence[str]) -> list[str]:
         """Return those of these files, given newest first, that the run does not have."""

@@ -1,5 +1,6 @@
 """Gets a folder's run ready for the program's `wandb.init`, which is about to resume it."""
 
+import secrets
 import time
 from typing import NamedTuple
 
@@ -10,10 +11,11 @@ from tbshim._folder.leases import Lease
 from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload import acquire, claim, run_choice, run_lease
+from tbshim._upload.notes import Notes
 from tbshim._upload.registry import Registry, registry_for
 from tbshim._upload.run_record import RunRecord
 
-# The standby of the job before may be finishing the run. By default it gives up after this long.
+# A sync, or the standby of the job before, may be uploading the rest of the run.
 _WAIT_SECONDS = 60
 
 
@@ -32,6 +34,7 @@ class EarlyClaim(NamedTuple):
     record: RunRecord
     registry: Registry
     was_live: bool  # another process has handed it over
+    notes: Notes
 
     def release(self) -> None:
         """Call it unless a writer is about to join the run."""
@@ -44,13 +47,15 @@ def claim_early(folder: LogFolder, wanted: WantedRun, reporter: Reporter) -> Ear
 
     Raises OSError if the folder does not answer in time, and what `Registry` raises.
     """
-    home = acquire.within_deadline(lambda: _folder_with_runs(folder, wanted), lambda _: None)
+    home = acquire.within_deadline(
+        folder, lambda: _folder_with_runs(folder, wanted), lambda _: None
+    )
     if home is None:
         return None
     stop = Flag()
     try:
         return acquire.within_deadline(
-            lambda: _claim(home, wanted, stop, reporter), _release, _WAIT_SECONDS
+            home, lambda: _claim(home, wanted, stop, reporter), _release, _WAIT_SECONDS
         )
     finally:
         stop.set()
@@ -59,7 +64,7 @@ def claim_early(folder: LogFolder, wanted: WantedRun, reporter: Reporter) -> Ear
 def _folder_with_runs(folder: LogFolder, wanted: WantedRun) -> LogFolder | None:
     if wanted.run_id and (home := run_choice.home_of_live_run(folder, wanted._asdict())):
         return open_folder(home)
-    if folder.read(formats.REGISTRY):
+    if folder.read(formats.REGISTRY) or formats.streams_in(folder.path):
         return folder
     return None
 
@@ -78,7 +83,7 @@ def _claim(
         if stop.wait(folder.poll_seconds) or (time.monotonic() > deadline and not is_finishing):
             early.release()
             return None
-    return early
+    return early and early._replace(notes=registry.notes_of(early.record))
 
 
 def _pin(folder: LogFolder, registry: Registry, wanted: WantedRun) -> EarlyClaim | None:
@@ -88,6 +93,8 @@ def _pin(folder: LogFolder, registry: Registry, wanted: WantedRun) -> EarlyClaim
             run = next((run for run in runs if run.id == wanted.run_id), None)
         else:
             run = run_choice.run_to_continue(runs, wanted.project, wanted.entity, wanted.name)
+        if run and not wanted.run_id:  # the writer's stream has no name yet, and any other will do
+            run = run_choice.fork_if_copy(registry, runs, run, secrets.token_hex(8), str(folder))
         if run is None or run.address.is_shared or run_lease.is_pinned(registry, run.id):
             return None
         was_live = run_lease.is_leased(registry, run.id)
@@ -96,7 +103,7 @@ def _pin(folder: LogFolder, registry: Registry, wanted: WantedRun) -> EarlyClaim
             claim.early_pins[path] = Lease(registry.folder, path)
         elif was_live:
             return None
-        return EarlyClaim(run, registry, was_live)
+        return EarlyClaim(run, registry, was_live, Notes())
 
 
 def _release(early: EarlyClaim | None) -> None:

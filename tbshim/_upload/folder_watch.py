@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from tbshim._base.worker import Flag
 from tbshim._folder import formats, leases
-from tbshim._folder.discovery import event_files_of
-from tbshim._folder.disk import DiskQueue, ignore_error
+from tbshim._folder.disk import ignore_error
 from tbshim._folder.encoder import writer_of_file
 from tbshim._folder.leases import LeaseState
 from tbshim._upload import run_choice
+from tbshim._upload.discovery import event_files_of
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import assigned_streams
 
@@ -46,7 +46,7 @@ class FolderWatch:
         self._path = lease.folder.path
         self._tag_settings = tag_settings
         self._on_pin = on_pin
-        self._queue = DiskQueue("looking for new files", ignore_error)
+        self._queue = lease.folder.machine.queue("looking for new files", ignore_error)
         self._is_running = True
         self._last: _Listing | None = None
         self._new_subfolders: set[str] = set()

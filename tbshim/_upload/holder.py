@@ -2,15 +2,13 @@
 
 import dataclasses
 import shlex
-import time
 from collections.abc import Callable
 
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._folder.discovery import event_files_of
-from tbshim._folder.encoder import stream_of_file
 from tbshim._upload import folder_watch
 from tbshim._upload.client import Client
+from tbshim._upload.discovery import event_files_of
 from tbshim._upload.folder_watch import FolderWatch
 from tbshim._upload.going_back import GoingBack
 from tbshim._upload.run_lease import RunLease
@@ -43,6 +41,7 @@ class Holder:
         reporter: Reporter,
     ) -> None:
         self.lease = lease
+        self._machine = lease.folder.machine
         self.is_asked_to_hand_over = Flag()  # which stops the uploader after its current batch
         self._signals = dataclasses.replace(signals, interrupted=self.is_asked_to_hand_over)
         self._is_pin_ours = is_pin_ours
@@ -52,7 +51,7 @@ class Holder:
             lease.folder,
             lease.record,
             reporter,
-            reporter.say,
+            lambda problem: reporter.once(problem, problem),
             follows=True,
             state_folder=lease.registry.folder.path,
         )
@@ -63,7 +62,9 @@ class Holder:
         self._watch = FolderWatch(lease, tag_settings, self._on_pin)
         self._changes_seen = 0
         self._next_look_at = 0.0
-        self._earlier_streams: set[str] = set()  # that nobody was writing at the start
+        # By their names in stamps: those that nobody was writing at the start.
+        self._earlier_streams: set[str] = set()
+        self._killed_streams: set[str] = set()
         self._going_back = GoingBack(self.streams)
         self._may_advise = not policy.takes_over
 
@@ -78,11 +79,15 @@ class Holder:
             self.streams.find(event_files_of(self.lease.folder.path))
         self._find()
         if self._may_advise:
-            live = {stream.name for stream in self.streams.journals().values() if stream.has_writer}
-            self._earlier_streams = known_before - live
+            journals = self.streams.journals().values()
+            live = {stream.name for stream in journals if stream.has_writer}
+            self._earlier_streams = self.lease.record.streams.names_in_stamps(known_before) - live
+            self._killed_streams = {stream.name for stream in journals if not stream.spec.end}
 
     def sync_once(self) -> None:
-        is_due = time.monotonic() >= self._next_look_at and self.streams.has_streams_of_others()
+        is_due = (
+            self._machine.uptime() >= self._next_look_at and self.streams.has_streams_of_others()
+        )
         if is_due or self._watch.changes != self._changes_seen:
             self._find()
         self._say_if_gone_back()
@@ -113,7 +118,7 @@ class Holder:
 
     def _find(self) -> None:
         self._changes_seen = self._watch.changes
-        self._next_look_at = time.monotonic() + folder_watch.LOOK_SECONDS
+        self._next_look_at = self._machine.uptime() + folder_watch.LOOK_SECONDS
         has_other_streams = len(self.lease.record.streams.active) > len(self.streams.caches())
         if self._watch.event_files is not None and has_other_streams:
             self.streams.find(self._watch.event_files)
@@ -137,10 +142,10 @@ class Holder:
             return
         self._watch.look_now().wait(_LOOK_SECONDS)
         self._find()
-        deadline = time.monotonic() + _LINGER_SECONDS
+        deadline = self._machine.uptime() + _LINGER_SECONDS
         has_other_ranks = self._has_other_ranks()
-        while has_other_ranks and self.streams.others_live() and time.monotonic() < deadline:
-            if self._signals.deadline_passed.wait(_LINGER_POLL_SECONDS):
+        while has_other_ranks and self.streams.others_live() and self._machine.uptime() < deadline:
+            if self._machine.wait(self._signals.deadline_passed, _LINGER_POLL_SECONDS):
                 return
             self._find()
 
@@ -157,13 +162,10 @@ class Holder:
 
     def _report_earlier_points(self, progress: Progress) -> None:
         self._earlier_streams -= self.streams.caches().keys()
-        earlier = sum(
-            points
-            for name, points in progress.sent.items()
-            if not self._earlier_streams.isdisjoint((name, stream_of_file(name)))
-        )
-        if earlier:
+        names = progress.calls.keys() & self._earlier_streams
+        if earlier := sum(progress.calls[name] for name in names):
             self._first_cache.counts.sent_for_others = earlier
+        if names - self._killed_streams:  # what a kill leaves behind is routine, and worth no line
             self._reporter.once(
                 "earlier", f"sent {earlier:,} points of earlier jobs that W&B did not have"
             )

@@ -9,24 +9,28 @@ from pathlib import Path
 from tbshim._base.records import Batch, Point
 from tbshim._folder import formats, leases
 from tbshim._folder.convert import EventConverter
+from tbshim._folder.file_identity import is_in_bytes, mark_of, stream_in_bytes
 from tbshim._folder.framing import read_events
 from tbshim._folder.journal import JournalLine
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.log_folder import LogFolder
+from tbshim._folder.machine import Machine
 from tbshim._folder.plain_scalars import read_plain_scalars
 from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.stream_cache import StreamCache
 
 # A journal line is written just before its events. NFS may show the two up to a minute apart.
 _EVENTS_DELAY_SECONDS = 60
+# A shorter journal is read in milliseconds, and not worth another file.
+_MIN_BYTES_TO_INDEX = 32 * 1024
 
 
 class JournalStream:
     """One stream. `index` describes its journal as far as `refresh` has read it.
 
     `path_in_folder` is the stream's name or, if it is written in another folder, the path to it.
-    `state_folder` may hold a stored index.
+    `state_folder` may hold a stored index; a stream that has finished is given its `index`.
     """
 
     def __init__(
@@ -36,6 +40,7 @@ class JournalStream:
         on_problem: Callable[[str], None] = lambda problem: None,
         cache: StreamCache | None = None,
         state_folder: Path | None = None,
+        index: JournalIndex | None = None,
     ) -> None:
         self.name = os.path.basename(path_in_folder)
         self.path = formats.journal_path(folder.path, path_in_folder)
@@ -47,10 +52,11 @@ class JournalStream:
         self.was_sent_bare: Callable[[str], bool] = lambda tag: True
         self.on_problem = on_problem
         self._index_path = formats.index_path(state_folder or folder.path, self.name)
+        self._indexed_bytes = 0
         if cache:
             self.index = JournalIndex(spec=cache.spec)
         else:
-            self.index = self.stored_index()
+            self.index = index or self.stored_index()
         self.spec = self.index.spec
 
     @property
@@ -63,6 +69,11 @@ class JournalStream:
     @property
     def started(self) -> float:
         return float(self.spec.settings.get("time", 0))
+
+    @property
+    def order(self) -> tuple[int, float]:
+        """The key by which a folder's streams are sorted: how many it had at this one's start."""
+        return self.spec.settings.get("earlier", 0), self.started
 
     @property
     def first_tag(self) -> str | None:
@@ -99,6 +110,22 @@ class JournalStream:
     def stored_index(self) -> JournalIndex:
         return JournalIndex.load(self._index_path, self.path)
 
+    def store_index(self, sent: SentRanges, machine: Machine) -> None:
+        """Index the journal as far as all of it has been sent. Raises OSError."""
+
+        def is_sent(line: JournalLine) -> bool:
+            return not sent.unsent(self.name, line.position, line.end)
+
+        size = self.path.stat().st_size
+        if size < _MIN_BYTES_TO_INDEX or size == self._indexed_bytes:
+            return
+        index = self.stored_index()
+        offset_before = index.offset
+        index.read_on(self.path, lambda problem: None, may_take=is_sent)
+        self._indexed_bytes = index.offset
+        if index.offset > offset_before:
+            index.save(self._index_path, self.path, machine)
+
     def refresh(self) -> None:
         """Read what has been added to the journal. A cache is kept up to date by its writer."""
         if self.cache is None:
@@ -117,7 +144,7 @@ class JournalStream:
 def is_leased(journal: Path) -> bool:
     """Return whether some process holds the lease on a journal's stream."""
     lease = formats.stream_lease_path(journal)
-    return leases.state_of(lease) is not LeaseState.FREE
+    return lease.exists() and leases.state_of(lease) is not LeaseState.FREE
 
 
 class _JournalCursor:
@@ -127,7 +154,9 @@ class _JournalCursor:
         self._stream = stream
         self._sent = sent
         start = JournalIndex()
-        if stream.cache is None or (stream.cache.end and 0 not in stream.cache):
+        if stream.index.is_over and not sent.unsent(stream.name, 0, stream.index.end):
+            start = stream.index
+        elif stream.cache is None or (stream.cache.end and 0 not in stream.cache):
             stored = stream.stored_index()
             if not sent.unsent(stream.name, 0, stored.end):
                 start = stored
@@ -136,6 +165,7 @@ class _JournalCursor:
         self._earlier_summary = start.summary_lines()
         self._bytes_passed_over = sum(start.described_bytes.values())
         self._converter = EventConverter(self._report_bad_value)
+        self._names_in_bytes: dict[Path, str] = {}
 
     def new_batches(self) -> Iterator[Batch]:
         if self._bytes_passed_over:  # for the progress bar
@@ -203,7 +233,8 @@ class _JournalCursor:
         # The journal has exact integers and redacted texts. None means that a point is left out.
         instead = {(index, tag): value for index, tag, value in place.get("instead", ())}
         # A copy of the folder may have been synced before its journal had arrived.
-        is_partly_sent = self._sent.overlaps(place["file"], place["start"], place["end"])
+        in_bytes = self._name_in_bytes(path)
+        is_partly_sent = self._sent.overlaps(in_bytes, place["start"], place["end"])
         scalars = None
         if not (instead or subfolder or is_partly_sent):
             scalars = read_plain_scalars(path, place["start"], place["end"], place["count"])
@@ -223,12 +254,22 @@ class _JournalCursor:
             if instead:
                 points = [Point(tag, instead.get((index, tag), value)) for tag, value in points]
                 points = [point for point in points if point.value is not None]
-            if is_partly_sent and self._sent.has(place["file"], stored.start):
-                points = self._not_sent_bare(points, place["file"])
+            if is_partly_sent and self._sent.has(in_bytes, stored.start):
+                points = self._not_sent_bare(points, in_bytes)
             batch.add_event(points, stored.event, batch.end + 1)
 
-    def _not_sent_bare(self, points: list[Point], file: str) -> list[Point]:
-        if not self._sent.has(file, 0):  # past a short journal, whose settings were known
+    def _name_in_bytes(self, path: Path) -> str:
+        """Return what stamps call an event file that was sent without its journal, if any was."""
+        if path not in self._names_in_bytes:
+            is_worth_a_look = any(map(is_in_bytes, self._sent.ranges))
+            mark = mark_of(path) if is_worth_a_look else ""
+            if mark is None:  # it has yet to be written
+                return ""
+            self._names_in_bytes[path] = stream_in_bytes(mark)
+        return self._names_in_bytes[path]
+
+    def _not_sent_bare(self, points: list[Point], in_bytes: str) -> list[Point]:
+        if not self._sent.has(in_bytes, 0):  # past a short journal, whose settings were known
             return []
         return [point for point in points if not self._stream.was_sent_bare(point.tag)]
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from tbshim._base.plain import MAX_VALUE_BYTES
 from tbshim._base.records import Media
-from tbshim._upload.client import Refusal
+from tbshim._upload.client import LeftOut
 from tbshim._upload.rows import Row
 
-_MAX_ROW_BYTES = 9_000_000  # W&B's limit is about 10 MB, and wandb adds keys of its own
+_MAX_ROW_BYTES = 9_000_000  # W&B's limit is about 10 MB, and the stamp and wandb add to it
 _MAX_TABLE_ROWS = 10_000  # wandb cuts a logged table there
 _MAX_TABLE_CELLS = 250_000  # wandb checks each cell in Python, which then takes seconds
 _NUMBER_BYTES = 32  # the longest float as JSON, with its punctuation
@@ -25,7 +25,7 @@ class FittedRow(NamedTuple):
     """The rows to send in the place of one, and the values that none of them could take."""
 
     parts: list[Row]
-    refusals: list[Refusal]
+    left_out: list[LeftOut]
 
 
 def check_table(shape: tuple[int, ...]) -> None:
@@ -38,7 +38,7 @@ def check_table(shape: tuple[int, ...]) -> None:
 def fit(row: Row, axes: Collection[str]) -> FittedRow:
     """Leave out a row's oversized values, and split it if it is still too large.
 
-    Every part gets the values named in `axes`. The last part gets the row's spans.
+    Every part gets the values named in `axes`. The last part gets the row's stamp.
     """
     values = row.values
     sizes = {name: _size(value) for name, value in values.items() if type(value) is not float}
@@ -46,23 +46,23 @@ def fit(row: Row, axes: Collection[str]) -> FittedRow:
         return FittedRow([row], [])
     x_values = {name: values[name] for name in axes if name in values}
     parts = [Row(row.step, row.walltime, dict(x_values))]
-    refusals = []
+    left_out = []
     room = _MAX_ROW_BYTES
     for name, value in values.items():
         size = len(json.dumps(name)) + _NUMBER_BYTES + sizes.get(name, 0)
         if size > MAX_VALUE_BYTES:
             error = PastLimit(f"it is {size:,} bytes, past the 1 MB limit")
-            refusals.append(Refusal(row, name, error))
+            left_out.append(LeftOut(row, name, error))
             continue
         if size > room:
             parts.append(Row(row.step, row.walltime, dict(x_values)))
             room = _MAX_ROW_BYTES
         parts[-1].values[name] = value
         room -= size
-    parts[-1].spans = row.spans
-    parts[-1].overwritten = row.overwritten
+    parts[-1].stamp = row.stamp
+    row.stamp.left_out += len(left_out)
     parts[-1].names_with_step = row.names_with_step
-    return FittedRow(parts, refusals)
+    return FittedRow(parts, left_out)
 
 
 def _size(value: Any) -> int:

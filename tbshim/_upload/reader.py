@@ -6,16 +6,19 @@ import heapq
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tbshim._base.records import Batch
+from tbshim._base.reporter import describe
 from tbshim._upload.branch_search import find_branches
 from tbshim._upload.branches import Branches
 from tbshim._upload.row_builder import PendingRows, RowBuilder
+from tbshim._upload.rows import Row
 from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.sent_ranges import SentRanges, Span
+from tbshim._upload.sent_ranges import SentRanges
+from tbshim._upload.stamps import Span
 from tbshim._upload.step_order import Source, in_step_order
 from tbshim._upload.stream import Cursor, Stream
 from tbshim._upload.tag_mapping import TagMapping
@@ -29,6 +32,7 @@ class _OpenStream:
     builder: RowBuilder
     read_at_look: int | None = None  # see `RunStreams.looks`
     is_read_whole: bool = False
+    has_content: bool = False
 
 
 class _NextBatch(NamedTuple):
@@ -39,27 +43,17 @@ class _NextBatch(NamedTuple):
 
 
 class RunReader:
-    """Reads streams in the order of time, and adds what `sent` does not cover to `pending`.
+    """Reads streams in the order of time, and adds what `sent` does not cover to `pending`."""
 
-    `wanted` chooses among the run's streams.
-    """
-
-    def __init__(
-        self,
-        streams: RunStreams,
-        sent: SentRanges,
-        pending: PendingRows,
-        wanted: Callable[[Stream], bool] = lambda stream: True,
-    ) -> None:
+    def __init__(self, streams: RunStreams, sent: SentRanges, pending: PendingRows) -> None:
         self.pending = pending
         self._streams = streams
         self._sent = sent
-        self._wanted = wanted
         self._open: dict[Stream, _OpenStream] = {}
         self._merged: Iterator[_NextBatch] | None = None
         self._cut_at = streams.record.streams.cut_at
         for name, position in self._cut_at.items():  # what a rewind has cut off stays out
-            sent.add_span(Span(name, position, sys.maxsize), sent.current_pass)
+            sent.add_range(name, position, sys.maxsize, sent.current_pass)
 
     def read(self) -> Iterator[Batch]:
         """Yield each new batch, after building its rows.
@@ -67,35 +61,53 @@ class RunReader:
         The caller may stop between any two batches. The next call goes on from there.
         """
         if self._merged is None:
-            streams = list(filter(self._wanted, self._streams.all()))
+            streams = self._streams.all()
             self._merged = itertools.chain(self._rebuilt_part(streams), self._by_time(streams))
         for batch, builder in self._merged:
-            builder.add(batch)
+            try:
+                builder.add(batch)
+            except Exception as error:  # it would fail again each time, and hold up all the rest
+                place = f"{self._streams.folder}: position {batch.start} of stream {batch.stream}"
+                self._streams.on_problem(f"{place} is skipped: {describe(error)}")
             yield batch
         self._merged = None
 
     def tag_mappings(self) -> list[TagMapping]:
-        return [stream.builder.mapping for stream in self._open.values()]
+        """Return the mappings of the streams of which a point has been read."""
+        return [opened.builder.mapping for opened in self._open.values() if opened.has_content]
+
+    def axes(self) -> set[str]:
+        """Return the names under which a row may hold an x value."""
+        return {axis for mapping in self.tag_mappings() for axis in mapping.axes.values()}
 
     def skipped(self) -> Counter[str]:
         """Return how many of the points that were read are left out of W&B, by tag."""
-        return sum((stream.builder.skipped for stream in self._open.values()), Counter[str]())
+        return sum(
+            (stream.builder.skipped for stream in self._open.values() if stream.has_content),
+            Counter[str](),
+        )
 
-    def take_unassigned(self) -> list[Span]:
-        """Remove and return the positions that have been read and that no row answers for."""
-        return [span for stream in self._open.values() for span in stream.builder.take_unassigned()]
+    def take_unassigned(self, is_end: bool) -> list[Span]:
+        """Remove and return the positions that have been read and that no row answers for.
+
+        Before the end, only those of the streams that nothing more will come from.
+        """
+        done = [opened for opened in self._open.values() if is_end or opened.is_read_whole]
+        return [span for s in done if s.has_content for span in s.builder.take_unassigned()]
 
     def _rebuilt_part(self, streams: list[Stream]) -> Iterator[_NextBatch]:
         """Yield what `tbshim rebuild` has yet to send, in the order of steps."""
-        rebuild = self._streams.record.rebuild
-        is_unsent = any(self._sent.unsent(name, 0, end) for name, end in rebuild.ends.items())
-        if self._open or rebuild.keeps_all_branches or not is_unsent:
+        ends = self._streams.record.streams.rebuilt_to
+        if self._open or self._streams.record.rebuild.keeps_all_branches:
             return
-        branches = self._streams.branches or find_branches(self._streams, rebuild.ends)
+        if not any(self._sent.unsent(name, 0, end) for name, end in ends.items()):
+            return
+        branches = self._streams.branches or find_branches(self._streams, ends)
         self._streams.branches = branches
         sources: list[Source[RowBuilder]] = []
         for stream in filter(self._streams.is_rebuilt, streams):
             opened = self._opened(stream)
+            opened.has_content = True
             mapping = opened.builder.mapping
             for batches in opened.cursor.new_batches_apart():
                 kept = _kept_by_rebuild(batches, branches, mapping)
@@ -103,7 +115,8 @@ class RunReader:
         yield from itertools.starmap(_NextBatch, in_step_order(sources))
 
     def _by_time(self, streams: list[Stream]) -> Iterator[_NextBatch]:
-        by_stream = [self._new_batches(stream) for stream in streams]
+        unread = [stream for stream in streams if not self._opened(stream).is_read_whole]
+        by_stream = [self._new_batches(stream) for stream in unread]
         yield from heapq.merge(*by_stream, key=lambda item: item.batch.time)
 
     def _opened(self, stream: Stream) -> _OpenStream:
@@ -118,15 +131,17 @@ class RunReader:
         opened = self._opened(stream)
         # The disk is read only as often as the host looks at the folder.
         is_due = stream.cache is not None or opened.read_at_look != self._streams.looks
-        if opened.is_read_whole or not is_due:
+        if not is_due:
             return
         opened.read_at_look = self._streams.looks
         for batch in opened.cursor.new_batches():
+            opened.has_content |= batch.end > batch.start
             if batch.start < self._cut_at.get(batch.stream, sys.maxsize):
                 yield _NextBatch(batch, opened.builder)
         if not may_grow:  # nothing more will come for its last rows
             opened.is_read_whole = True
-            self.pending.rows.close_all()
+            if opened.has_content:
+                self.pending.rows.close_all()
 
 
 def _kept_by_rebuild(
@@ -155,7 +170,42 @@ def count_points(streams: RunStreams) -> PointCount:
         sent.update(name for row in rows.take_complete() for name in row.values)
     rows.close_all()
     sent.update(name for row in rows.take_complete() for name in row.values)
-    for mapping in reader.tag_mappings():
-        for axis in mapping.axes.values():  # its values are where points are, and no points
-            del sent[axis]
+    for axis in reader.axes():  # its values are where points are, and no points
+        del sent[axis]
     return PointCount(sent, reader.skipped())
+
+
+class Unsent(NamedTuple):
+    """The points that some sent ranges do not cover."""
+
+    points: int
+    oldest: float | None  # when the first of them was recorded
+
+
+def find_unsent(streams: RunStreams, sent: SentRanges, only_oldest: bool = False) -> Unsent:
+    """Count the points that `sent` does not cover. With `only_oldest`, stop at the first."""
+    reader = RunReader(streams, sent, PendingRows())
+    rows = reader.pending.rows
+    points = 0
+    oldest = None
+    for batch in reader.read():
+        if oldest is None and rows.has_any():
+            oldest = batch.time
+            if only_oldest:
+                break
+        points += _points_in(rows.take_complete(), reader)
+    rows.close_all()
+    return Unsent(points + _points_in(rows.take_complete(), reader), oldest)
+
+
+def has_unread_positions(streams: RunStreams, sent: SentRanges) -> bool:
+    """Return whether the streams hold anything that `sent` does not cover, be it no point."""
+    batches = RunReader(streams, sent, PendingRows()).read()
+    return any(sent.unsent(batch.stream, batch.start, batch.end) for batch in batches)
+
+
+def _points_in(rows: list[Row], reader: RunReader) -> int:
+    axes = reader.axes() if rows else set()
+    for row in rows:
+        row.count_repeats(axes)
+    return sum(row.stamp.points for row in rows)

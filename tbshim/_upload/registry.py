@@ -1,21 +1,25 @@
-"""The registry, `tbshim.json`: the list of a log folder's W&B runs."""
+"""The registry: a log folder's W&B runs in `tbshim.json`, and their streams in a file beside it."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tbshim._folder import formats, locks
+from tbshim._folder import formats, locks, stored
 from tbshim._folder.file_identity import mark_of
 from tbshim._folder.files import replacing
 from tbshim._folder.locations import open_folder, state_home
 from tbshim._folder.log_folder import LogFolder, StoreError
-from tbshim._upload.run_record import RunRecord
+from tbshim._upload import migration
+from tbshim._upload.client import Server
+from tbshim._upload.history import History
+from tbshim._upload.notes import NoteFiles, Notes
+from tbshim._upload.run_record import RunRecord, StreamList
 
 
 class UnreadableRegistry(Exception):
@@ -23,37 +27,24 @@ class UnreadableRegistry(Exception):
 
 
 class Registry:
-    """The `tbshim.json` in one folder. The ledgers and leases of its runs lie beside it.
+    """The registry in one folder. The notes and leases of its runs lie beside it.
 
-    Every method may raise OSError or NewerFormat, and those that read it UnreadableRegistry.
+    `logs` is the log folder, if that is another. Every method may raise OSError or NewerFormat,
+    and those that read the registry UnreadableRegistry.
     """
 
-    def __init__(self, folder: LogFolder) -> None:
+    def __init__(self, folder: LogFolder, logs: LogFolder | None = None) -> None:
         self.folder = folder
         self.path = folder.path / formats.REGISTRY
-        self._other_fields: dict[str, Any] = {}  # of the file as it was last read
+        self._logs = logs or folder
+        self._streams_path = folder.path / formats.STREAM_LISTS
+        # Of the file as it was last read:
+        self._other_fields: dict[str, Any] = {}
+        self._to_migrate: dict[str, dict[str, Any]] = {}  # the entries of an earlier format, by id
 
     def read(self) -> list[RunRecord]:
-        """Return the runs. In a copy of a folder that is still in its place, each is a new one."""
         formats.check_format(self.folder.path)
         return self._read()
-
-    def _read(self) -> list[RunRecord]:
-        try:
-            stored = json.loads(self.path.read_bytes())
-            runs = [RunRecord.from_stored(run) for run in stored["runs"]]
-            origin = os.fspath(stored.get("folder", ""))
-        except FileNotFoundError:
-            self._other_fields = {}
-            return []
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise UnreadableRegistry(
-                f"cannot read {self.folder}/{self.path.name}: {error}"
-            ) from error
-        self._other_fields = stored | {"runs": None}
-        if self._is_copy_of(origin, runs):
-            return [run.for_copy_at(self.folder.location()) for run in runs]
-        return runs
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[list[RunRecord]]:
@@ -62,11 +53,32 @@ class Registry:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         with locks.exclusively(self.folder.path / formats.REGISTRY_LOCK):
             runs = self._read()
+            for run in runs:
+                if run.id in self._to_migrate:
+                    NoteFiles(self.folder, run.id).save(self.notes_of(run))
+            self._to_migrate = {}
             yield runs
             self._write(runs)
 
-    def ledger_path(self, run_id: str) -> Path:
-        return formats.ledger_path(self.folder.path, run_id)
+    def notes_of(self, run: RunRecord) -> Notes:
+        """Return the notes of a run that this object has read."""
+        if entry := self._to_migrate.get(run.id):
+            return migration.notes_of(entry, run, self.folder.path, self._logs.path)
+        return NoteFiles(self.folder, run.id).load()
+
+    def history_of(self, run: RunRecord, server: Server) -> History:
+        ledger = migration.Ledger(self.folder.path, self._logs.path, run)
+        return History(server, run.path, ledger.stamp_of)
+
+    def original_of(self, run: RunRecord) -> LogFolder | None:
+        """Return the folder in which a run's streams are written, if this one is a copy of it."""
+        if run.written_in in (None, self._logs.location()):
+            return None
+        original = open_folder(str(run.written_in), self.folder.machine)
+        with contextlib.suppress(OSError, *stored.DAMAGED):
+            if self._logs.is_distinct_from(original) and _still_has(original, run):
+                return original
+        return None
 
     def lease_path(self, run_id: str) -> Path:
         return formats.run_lease_path(self.folder.path, run_id)
@@ -75,41 +87,89 @@ class Registry:
         return formats.pin_path(self.folder.path, run_id)
 
     def take_over(self, other: "Registry") -> None:
-        """Copy the runs and ledgers of another registry of the same log folder."""
+        """Copy the runs and notes of another registry of the same log folder."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        for ledger in other.folder.path.glob(formats.LEDGERS):
-            shutil.copyfile(ledger, self.folder.path / ledger.name)
-        self._write(other.read())
+        runs = other.read()
+        for run in runs:
+            self.copy_files_of(run.id, other)
+            NoteFiles(self.folder, run.id).save(other.notes_of(run))
+        self._write(runs)
+
+    def copy_files_of(self, run_id: str, other: "Registry") -> None:
+        """Copy all that another registry of the same log folder keeps for a run, but its leases."""
+        pattern = formats.run_file(Path(), glob.escape(run_id), "*").name
+        for path in other.folder.path.glob(pattern):
+            if not path.match(formats.LEASES):
+                with path.open("rb") as theirs, replacing(self.folder.path / path.name) as ours:
+                    shutil.copyfileobj(theirs, ours)
+
+    def _read(self) -> list[RunRecord]:
+        self._other_fields = {}
+        self._to_migrate = {}
+        try:
+            content = json.loads(self.path.read_bytes())
+            entries = stored.from_plain(content["runs"], list[dict[str, Any]])
+            runs = self._migrated(content) if migration.is_earlier(content) else self._runs(entries)
+        except FileNotFoundError:
+            return []
+        except stored.DAMAGED as error:
+            raise UnreadableRegistry(
+                f"cannot read {self.folder}/{self.path.name}: {error}"
+            ) from error
+        self._other_fields = content | {"runs": None}
+        return runs
+
+    def _runs(self, entries: list[dict[str, Any]]) -> list[RunRecord]:
+        lists: dict[str, StreamList] = {}
+        # Without the lists, each stream is given its run anew.
+        with contextlib.suppress(FileNotFoundError, *stored.DAMAGED):
+            lists = stored.decode(self._streams_path.read_bytes(), dict[str, StreamList])
+        runs = [RunRecord.from_stored(entry) for entry in entries]
+        for run in runs:
+            run.streams = lists.get(run.id, run.streams)
+        return runs
+
+    def _migrated(self, content: dict[str, Any]) -> list[RunRecord]:
+        places = content.get("folder"), self.folder.path, self._logs.path
+        runs = [migration.record_of(entry, *places) for entry in content["runs"]]
+        self._to_migrate = {entry["id"]: entry for entry in content["runs"]}
+        return runs
 
     def _write(self, runs: list[RunRecord]) -> None:
-        stored = {"version": None, "token": secrets.token_hex(8)} | self._other_fields
-        stored |= {
+        if not runs:
+            return
+        location = self._logs.location()
+        for run in runs:
+            if not self.original_of(run):  # it may have been moved here
+                run.written_in = location
+        content = {"version": None} | self._other_fields
+        content |= {
             "version": formats.FORMAT,
-            "folder": self.folder.location(),
+            "folder": location,
             "runs": [run.to_stored() for run in runs],
         }
-        content = json.dumps(stored, indent=1).encode()
-        if runs and not (self.path.exists() and self.path.read_bytes() == content):
-            with replacing(self.path) as file:
-                file.write(content)
+        # The lists first: one without a run does no harm.
+        self._replace(self._streams_path, stored.encode({run.id: run.streams for run in runs}))
+        self._replace(self.path, json.dumps(content, indent=1).encode())
         with contextlib.suppress(StoreError):  # the next edit tries again
-            self.folder.upload([self.path])
+            self.folder.upload([self._streams_path, self.path])
 
-    def _is_copy_of(self, origin: str, runs: list[RunRecord]) -> bool:
-        """Return whether the folder in which the file was written still has it, with these runs.
+    def _replace(self, path: Path, content: bytes) -> None:
+        if not (path.exists() and path.read_bytes() == content):
+            self.folder.machine.replace(path, content)
 
-        If a folder is moved under a live writer, that writes a new file, with another token.
-        """
-        if origin in ("", self.folder.location()):
-            return False
-        original = open_folder(origin)
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            if self.folder.is_distinct_from(original):
-                theirs = json.loads(original.read(formats.REGISTRY) or b"")
-                their_ids = {run["id"] for run in theirs["runs"]}
-                is_same_file = self._other_fields.get("token") in (None, theirs.get("token"))
-                return is_same_file and any(run.id in their_ids for run in runs)
-        return False
+
+def _still_has(folder: LogFolder, run: RunRecord) -> bool:
+    """Return whether a folder has a run's first stream, or lists the run."""
+    if any(has_stream(folder, stream) for stream in run.streams.active[:1]):
+        return True
+    runs = json.loads(folder.read(formats.REGISTRY) or b"")["runs"]
+    return any(other["id"] == run.id for other in runs)
+
+
+def has_stream(folder: LogFolder, stream: str) -> bool:
+    """Return whether a folder has a stream's journal, or the event file that is the stream."""
+    return formats.journal_path(folder.path, stream).exists() or (folder.path / stream).exists()
 
 
 def registry_for(folder: LogFolder, read_only: bool = False) -> Registry:
@@ -123,9 +183,9 @@ def registry_for(folder: LogFolder, read_only: bool = False) -> Registry:
     if is_read_only:
         formats.check_format(folder.path)
         others = [registry]
-        registry = _registry_in_state_home(folder.location())
-    elif not registry.path.exists():  # format 1 kept the runs of a URL there
-        others = [_registry_in_state_home(folder.url), _registry_in_state_home(f"{folder.url}/")]
+        registry = _registry_in_state_home(folder.location(), folder)
+    elif not registry.path.exists():
+        others = [_registry_in_state_home(at, folder) for at in migration.earlier_locations(folder)]
     if not registry.path.exists():
         others += _registry_before_a_move(folder)
     if is_read_only and not read_only:
@@ -154,7 +214,7 @@ def _registry_before_a_move(folder: LogFolder) -> list[Registry]:
             location = os.fsdecode(_note_about(file).read_bytes())
             is_copy = location != folder.location() and Path(location, file.name).exists()
             if not is_copy:
-                return [_registry_in_state_home(location)]
+                return [_registry_in_state_home(location, folder)]
     return []
 
 
@@ -180,6 +240,6 @@ def _is_newer(path: Path, other: Path) -> bool:
     return not other.exists() or path.stat().st_mtime > other.stat().st_mtime
 
 
-def _registry_in_state_home(location: str) -> Registry:
+def _registry_in_state_home(location: str, logs: LogFolder) -> Registry:
     name = hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
-    return Registry(LogFolder(state_home() / name))
+    return Registry(LogFolder(state_home() / name, logs.machine), logs)

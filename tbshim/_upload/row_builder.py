@@ -1,7 +1,6 @@
 """Builds rows, summary values and alerts from the batches that have not been sent yet."""
 
 import functools
-import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +9,8 @@ from typing import Any, NamedTuple
 from tbshim._base.pace import paced
 from tbshim._base.records import Batch, JournalRecord, Media
 from tbshim._upload.rows import Row, RowGrouper
-from tbshim._upload.sent_ranges import RecordId, SentRanges, Span
+from tbshim._upload.sent_ranges import SentRanges
+from tbshim._upload.stamps import RecordId, Span
 from tbshim._upload.tag_mapping import MAX_NAMES, STEP_AXIS, TagMapping
 
 
@@ -44,11 +44,11 @@ class PendingRows:
     # Their programs log with `step=`. wandb would hold such a row until the next step, as we do.
     waiting_streams: set[str] = field(default_factory=set)
 
-    def close_idle_rows(self, seconds: float) -> None:
+    def close_idle_rows(self, seconds: float, now: float) -> None:
         def is_held(row: Row) -> bool:
-            return any(span.stream in self.waiting_streams for span in row.spans)
+            return any(span.stream in self.waiting_streams for span in row.stamp.spans)
 
-        self.rows.close_idle(seconds, time.monotonic(), is_held)
+        self.rows.close_idle(seconds, now, is_held)
 
 
 class RowBuilder:
@@ -67,13 +67,16 @@ class RowBuilder:
         self._sent = sent
         self._pending = pending
         self._unassigned: dict[str, Span] = {}  # by stream: what was read since its last point
+        self._passed_over: list[Span] = []  # the same, before points that had been sent
         self._known_tags: set[str] = set()
 
     def add(self, batch: Batch) -> None:
-        unassigned = self._unassigned.get(batch.stream)
+        earlier = unassigned = self._unassigned.get(batch.stream)
         if unassigned is None or unassigned.end != batch.start:
             unassigned = Span(batch.stream, batch.start, batch.start)
         if batch.end > batch.start:
+            if earlier and earlier is not unassigned and earlier.end > earlier.start:
+                self._passed_over.append(earlier)
             unassigned.end = batch.end
             self._unassigned[batch.stream] = unassigned
         if batch.record:
@@ -83,9 +86,14 @@ class RowBuilder:
 
     def take_unassigned(self) -> list[Span]:
         """Remove and return the positions that have been read and that no row answers for."""
-        spans = list(self._unassigned.values())
+        spans = [*self._passed_over, *self._unassigned.values()]
+        self._passed_over = []
         self._unassigned.clear()
-        return [span for span in spans if self._sent.unsent(span.stream, span.start, span.end)]
+        return [
+            Span(span.stream, gap.start, gap.stop)
+            for span in spans
+            for gap in self._sent.unsent(span.stream, span.start, span.end)
+        ]
 
     def _add_points(self, batch: Batch, unassigned: Span) -> None:
         self._note_tags(batch.tags)
@@ -134,7 +142,7 @@ class RowBuilder:
 
     def _assign(self, row: Row, name: str, unassigned: Span, end: int) -> None:
         """Make a row answer for one more point, and for the unassigned positions up to `end`."""
-        spans = row.spans
+        spans = row.stamp.spans
         if spans and spans[-1].end == unassigned.start and spans[-1].stream == unassigned.stream:
             spans[-1].end = end
             spans[-1].points += 1
@@ -142,11 +150,13 @@ class RowBuilder:
             spans.append(Span(unassigned.stream, unassigned.start, end, 1))
         unassigned.start = end
         if name in self._pending.summary:
-            row.overwritten[name] = self._pending.summary.pop(name).record
+            row.stamp.overwritten[name] = self._pending.summary.pop(name).record
 
     def _pass_over(self, unassigned: Span, end: int) -> None:
         """Keep the next row from answering for sent positions, whose own row may yet be lost."""
-        if not self._sent.unsent(unassigned.stream, unassigned.start, end):
+        gaps = self._sent.unsent(unassigned.stream, unassigned.start, end)
+        if not gaps or gaps[-1].stop < end:  # else an earlier pass has sent the point
+            self._passed_over += [Span(unassigned.stream, gap.start, gap.stop) for gap in gaps]
             unassigned.start = end
 
     def _add_record(self, batch: Batch, record: JournalRecord, unassigned: Span) -> None:

@@ -6,11 +6,11 @@ carries its true step, and its `_step` is `max(its step, the next free number)`.
 
 import contextlib
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tbshim._upload.sent_ranges import RecordId, Span
+from tbshim._upload.stamps import Stamp
 
 # A row is complete when one of its tags moves on. If tags never repeat, the oldest rows leave once
 # there are this many; real programs have two or three steps open at a time.
@@ -27,13 +27,17 @@ class Row:
     step: int
     walltime: float
     values: dict[str, Any] = field(default_factory=dict)
-    spans: list[Span] = field(default_factory=list)
-    overwritten: dict[str, RecordId] = field(default_factory=dict)  # see `SentRanges`
+    stamp: Stamp = field(default_factory=Stamp)
     number: int = 0  # W&B's `_step`, given when the row is sent
     # The names that the program logged without a step. Logging one again makes another point.
     stepless_names: frozenset[str] = frozenset()
     # Those that it logged with `step=`, which W&B charts at `_step` unless it is told otherwise.
     names_with_step: frozenset[str] = frozenset()
+
+    def count_repeats(self, axes: Set[str]) -> None:
+        """Note in the stamp how many of its points the row has as one. An x value is no point."""
+        points = len(self.values) - len(self.values.keys() & axes) if axes else len(self.values)
+        self.stamp.repeats = max(0, self.stamp.points + self.stamp.repeats - points)
 
 
 class _Size(NamedTuple):
@@ -120,6 +124,9 @@ class RowGrouper:
         row.stepless_names |= stepless_names
         return row
 
+    def has_any(self) -> bool:
+        return bool(self._open or self._complete or self._next_row)
+
     def close_all(self) -> None:
         """Take every row for complete."""
         self._close_through(max(self._open, default=0))
@@ -187,8 +194,8 @@ class RowGrouper:
     def _merge_if_possible(self, waiting: Row, row: Row) -> None:
         if self._may_join(row, waiting.values, waiting.stepless_names):
             row.values.update(waiting.values)
-            row.spans += waiting.spans
-            row.overwritten.update(waiting.overwritten)
+            row.stamp.spans += waiting.stamp.spans
+            row.stamp.overwritten.update(waiting.stamp.overwritten)
             row.stepless_names |= waiting.stepless_names
             self._next_row = None
             self._last_joined = row.step

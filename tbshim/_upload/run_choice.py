@@ -13,20 +13,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._folder import formats
-from tbshim._folder.discovery import first_tags
 from tbshim._folder.encoder import stream_of_file
-from tbshim._folder.file_identity import identify
+from tbshim._folder.file_identity import identify, mark_of
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload import journal_stream, live_runs, run_lease
+from tbshim._upload.discovery import first_tags
 from tbshim._upload.journal_stream import JournalStream
-from tbshim._upload.registry import Registry
-from tbshim._upload.run_record import (
-    MAIN_KEY,
-    OTHER_PROJECT_KEY,
-    RunRecord,
-    assigned_streams,
-    new_run_id,
-)
+from tbshim._upload.registry import Registry, has_stream
+from tbshim._upload.run_ids import derived_id, id_for_file, id_for_journal, order_of_file
+from tbshim._upload.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord, assigned_streams
 
 
 class RunChoice(NamedTuple):
@@ -67,7 +62,14 @@ def assign_stream(
     if writer and writer.keeps_apart:
         avoided = busy
     named_id = _named_id(runs, settings, writer)
-    run, reason = _choose(runs, settings, named_id, avoided, writer)
+    run, reason = _choose(
+        runs, id_for_journal(stream, settings), settings, named_id, avoided, writer
+    )
+    written_in = settings.get("folder", folder.location())
+    if not (writer and _is_programs_run(settings)):  # else the program has that very run open
+        run = fork_if_copy(registry, runs, run, stream, written_in)
+    if "/" not in stream and not registry.original_of(run):
+        run.written_in = written_in
     if run not in busy:  # a restart is still to find the run that is live now, and not this one
         run.key = _free_key(settings, busy)
     run.address.project = run.address.project or settings.get("project")
@@ -85,6 +87,22 @@ def assign_stream(
     return RunChoice(run, reason)
 
 
+def fork_if_copy(
+    registry: Registry, runs: list[RunRecord], run: RunRecord, stream: str, written_in: str
+) -> RunRecord:
+    """Return the run that is to get a stream: this one, unless the folder has gone its own way.
+
+    A copy of a folder shares the original's run, until it has a stream that the original lacks.
+    Then a new run, with all the streams so far, takes that run's place in `runs`.
+    """
+    original = registry.original_of(run)
+    if original is None or run.written_in == written_in or has_stream(original, stream):
+        return run
+    fork = run.forked(derived_id(run.id, stream), written_in)
+    runs[:] = [fork if other is run else other for other in runs]
+    return fork
+
+
 def run_to_continue(
     runs: list[RunRecord], project: str | None, entity: str | None, name: str | None
 ) -> RunRecord | None:
@@ -93,7 +111,7 @@ def run_to_continue(
         run
         for run in runs
         if run.key.startswith(MAIN_KEY)
-        and name in (None, run.address.name, run.upload.labels.get("name"))
+        and name in (None, run.address.name, run.last_start.labels.get("name"))
         and run.address.is_in(project, entity)
     ]
     return max(reversed(fitting), key=lambda run: run.is_main, default=None)
@@ -117,7 +135,7 @@ def assign_new_streams(
         stream.refresh()
         if home := _other_folder_with_run(folder, runs, stream):
             rest.folder_of_run[stream.spec.settings["run_id"]] = home
-    for stream in sorted(streams, key=lambda stream: stream.started):
+    for stream in sorted(streams, key=lambda stream: stream.order):
         spec = stream.spec
         if stream.is_live() and spec.settings.get("mode") not in live_modes:
             rest.live.append(stream.name)
@@ -148,6 +166,13 @@ def new_bare_streams(folder: Path, runs: list[RunRecord], event_files: list[str]
     return streams
 
 
+def id_for_bare_streams(folder: Path, streams: list[str], event_files: list[str]) -> str:
+    """Return the id of a run that starts with these streams, which have no journals."""
+    found = identify(folder, event_files, {})
+    first = min((name for name in found if stream_of_file(name) in streams), key=order_of_file)
+    return id_for_file(first, mark_of(folder / found[first].path))
+
+
 def note_home(folder: Path, stream: str, home: Path) -> None:
     """Record that a stream belongs to a run which another folder keeps. Raises OSError."""
     formats.home_path(folder, stream).write_bytes(os.fsencode(os.path.relpath(home, folder)))
@@ -155,21 +180,28 @@ def note_home(folder: Path, stream: str, home: Path) -> None:
 
 def _choose(
     runs: list[RunRecord],
+    own_id: str,
     settings: Mapping[str, Any],
     named_id: str | None,
     avoided: list[RunRecord],
     writer: LiveWriter | None,
 ) -> RunChoice:
+    """`own_id` is for a run that starts with this stream."""
+    for run in reversed(runs):
+        is_free = not (named_id or run.streams.active or run in avoided)
+        if is_free and run.key != OTHER_PROJECT_KEY and own_id in (run.id, *run.copied_from):
+            return RunChoice(run, "that run, whose list of streams is lost, started with it")
+    run_id = own_id
+    while any(run_id == run.id for run in runs):  # the stream is leaving the run that it began
+        run_id = derived_id(run_id, "again")
     if named_id:
         run_id = _free_id(named_id, avoided, writer)
         candidates = [run for run in runs if run.id == run_id]
         reason = f"its settings name the id {named_id}"
     elif settings.get("resume") == "never" or "fork_from" in settings:
-        run_id = new_run_id()
         candidates = []
         reason = "its settings ask for a new run"
     else:
-        run_id = new_run_id()
         key = _free_key(settings, avoided)
         candidates = [run for run in runs if run.key == key]
         reason = f"a stream continues the folder's last run with the key {key!r}"
@@ -220,7 +252,7 @@ def home_of_live_run(folder: LogFolder, settings: Mapping[str, Any]) -> Path | N
     if home is None or settings.get("mode") == "shared":
         return None
     with contextlib.suppress(Exception):  # another folder's trouble is not this one's
-        for run in Registry(LogFolder(home)).read():
+        for run in Registry(LogFolder(home, folder.machine)).read():
             is_in_project = run.address.is_in(settings.get("project"), settings.get("entity"))
             if run.id == settings["run_id"] and is_in_project:
                 return home

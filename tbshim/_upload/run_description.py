@@ -26,6 +26,12 @@ class Branch:
     settings: dict[str, str]  # `resume_from` or `fork_from`
     kept_streams: list[str]  # that writer's stream and the later ones
 
+    @property
+    def last_step(self) -> int | None:
+        """The last `_step` that a rewind leaves; None for a fork. wandb has checked its form."""
+        moment = self.settings.get("resume_from")
+        return int(float(moment.rpartition("=")[2])) if moment else None
+
 
 def latest_settings(streams: RunStreams) -> dict[str, Any]:
     """Return the settings of the last stream; of this process's, if it has any."""
@@ -44,10 +50,10 @@ def labels(streams: RunStreams) -> dict[str, Any]:
     guests = _guests(streams)
     hosts = [stream for stream in streams.all() if stream not in guests]
     sources = [stream.spec.settings for stream in hosts if streams.is_rebuilt(stream)]
-    if streams.record.rebuild.ends:
+    if streams.record.streams.rebuilt_to:
         sources.append(streams.record.sync_flags.given)
     sources += [stream.spec.settings for stream in hosts if not streams.is_rebuilt(stream)]
-    if not (streams.caches() or streams.record.rebuild.ends):
+    if not (streams.caches() or streams.record.streams.rebuilt_to):
         sources.append(streams.record.sync_flags.given)
     return {name: source[name] for source in sources for name in LABELS if name in source}
 

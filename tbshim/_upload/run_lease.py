@@ -1,21 +1,20 @@
-"""The sole right to upload to a run, and with it the right to change its record and ledger."""
+"""The sole right to upload to a run, and with it the right to change its record and notes."""
 
 import copy
 import dataclasses
 import os
-import shutil
 import threading
 from pathlib import Path
 
 from tbshim._base.reporter import Reporter
-from tbshim._folder import leases, locks
-from tbshim._folder.disk import DiskQueue, ignore_error
-from tbshim._folder.files import replacing
+from tbshim._folder import leases
+from tbshim._folder.disk import ignore_error
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.log_folder import LogFolder
+from tbshim._folder.machine import Machine
 from tbshim._upload import live_runs
-from tbshim._upload.checkpoint import Checkpoint, Checkpoints
-from tbshim._upload.ledger import Ledger
+from tbshim._upload.note_writer import NoteWriter
+from tbshim._upload.notes import NoteFiles
 from tbshim._upload.registry import Registry, UnreadableRegistry
 from tbshim._upload.run_record import RunRecord
 
@@ -23,7 +22,7 @@ from tbshim._upload.run_record import RunRecord
 _SAVE_SECONDS = 2
 
 # wandb takes a run id once in a process, whatever the folder.
-_ids_in_use: set[str] = set()
+_ids_in_use: dict[str, Machine] = {}
 
 
 class RunLease:
@@ -43,16 +42,15 @@ class RunLease:
         self.folder = folder
         self.registry = registry
         self.record = record
+        self.notes = registry.notes_of(record)  # as the last holder has left them
         self._reporter = reporter
         self._stored_streams = set(record.streams.active)  # as they were last read or written
         self._merging = threading.Lock()
         self._storing = threading.Lock()  # keeps a reading from being older than the last writing
-        self._saves = DiskQueue(registry.path.name, reporter.failure)
-        self._checkpoint_saves = DiskQueue("a checkpoint", reporter.failure)
-        self._last_checkpoint = self._checkpoint_saves.put()
-        self._notes = DiskQueue("the note of a live run", ignore_error)
+        self._saves = folder.machine.queue(registry.path.name, reporter.failure)
+        self._announcements = folder.machine.queue("the note of a live run", ignore_error)
         self._real_registry: Registry | None = None
-        self._real_saves = DiskQueue("the folder's own registry", ignore_error)
+        self._real_saves = folder.machine.queue("the folder's own registry", ignore_error)
         self._take(state)
 
     def also_store_in(self, real_registry: Registry) -> None:
@@ -63,17 +61,8 @@ class RunLease:
         """Store the record as it is now. If the disk fails, the next call makes up for it."""
         self._save_in_place_of(self.record.id)
 
-    def save_checkpoint(
-        self, checkpoint: Checkpoint, journals: dict[str, Path], is_offline: bool
-    ) -> None:
-        """See `Checkpoints.save`. It is done in the background, and `release` waits for it."""
-        checkpoints = self.checkpoints
-        self._last_checkpoint = self._checkpoint_saves.put(
-            lambda: checkpoints.save(checkpoint, journals, is_offline)
-        )
-
     def change_id(self, run_id: str) -> None:
-        """Give the record to another run, with a ledger and a lease of its own, and store it."""
+        """Give the record to another run, with notes and a lease of its own, and store it."""
         old_id = self.record.id
         self.release()
         self.record.id = run_id
@@ -106,34 +95,33 @@ class RunLease:
         return self._lease.is_lost()
 
     def release(self) -> None:
-        self._last_checkpoint.wait(_SAVE_SECONDS)
         self._is_released = True
-        self.ledger.close()
+        self.note_writer.close()
         if real := self._real_registry:
-            self._real_saves.put(lambda: self._store_in(real, with_ledger=True)).wait(_SAVE_SECONDS)
+            self._real_saves.put(lambda: self._store_in(real, with_notes=True)).wait(_SAVE_SECONDS)
         if note := self._note:
-            self._notes.put(note.unlink).wait(_SAVE_SECONDS)
+            self._announcements.put(note.unlink).wait(_SAVE_SECONDS)
         self._lease.release()
-        _ids_in_use.discard(self.record.id)
+        _ids_in_use.pop(self.record.id, None)
 
     def _take(self, state: LeaseState) -> None:
         run_id = self.record.id
         state_folder = self.registry.folder
-        self.ledger = Ledger(state_folder, self.registry.ledger_path(run_id), self._reporter)
         self._lease = Lease(state_folder, self.registry.lease_path(run_id), state)
-        self.checkpoints = Checkpoints(state_folder.path, run_id, self.ledger)
+        self.note_files = NoteFiles(state_folder, run_id)
+        self.note_writer = NoteWriter(state_folder, self._lease.is_lost, self._reporter)
         self._is_released = False
-        _ids_in_use.add(run_id)
+        _ids_in_use[run_id] = self.folder.machine
         self._note: Path | None = None
         if state is LeaseState.LIVE and state_folder is self.folder and self.folder.can_be_shared:
             note = live_runs.note_path(run_id)
             self._note = note
-            self._notes.put(lambda: live_runs.announce(note, self.folder))
+            self._announcements.put(lambda: live_runs.announce(note, self.folder))
 
     def _save_in_place_of(self, stored_id: str) -> None:
         self._saves.put(lambda: self._store(stored_id)).wait(_SAVE_SECONDS)
         if real := self._real_registry:
-            self._real_saves.put(lambda: self._store_in(real, with_ledger=False))
+            self._real_saves.put(lambda: self._store_in(real, with_notes=False))
 
     def _store(self, stored_id: str) -> None:
         try:
@@ -148,21 +136,18 @@ class RunLease:
         except (OSError, UnreadableRegistry) as error:
             self._reporter.failure(f"cannot update {self.registry.path}", error)
 
-    def _store_in(self, real: Registry, with_ledger: bool) -> None:
+    def _store_in(self, real: Registry, with_notes: bool) -> None:
         record = copy.deepcopy(self.record)
-        upload = record.upload
-        temporary = self.registry.folder.path
-        upload.offline_file = upload.offline_file and str(temporary / upload.offline_file)
-        upload.media_folder = upload.media_folder and str(temporary / upload.media_folder)
+        record.written_in = None
+        if media_folder := record.last_start.media_folder:
+            record.last_start.media_folder = str(self.registry.folder.path / media_folder)
         with real.editing() as runs:
             for run in runs:
                 if run.id == record.id:
                     record.streams.add([s for s in run.streams.active if s not in record.streams])
             _put(record, runs, record.id)
-            if with_ledger:
-                ledger = self.registry.ledger_path(record.id)
-                with ledger.open("rb") as ours, replacing(real.ledger_path(record.id)) as theirs:
-                    shutil.copyfileobj(ours, theirs)
+            if with_notes:
+                real.copy_files_of(record.id, self.registry)
 
     def _merge_streams(self, runs: list[RunRecord], stored_id: str) -> None:
         """Other writers add their streams to the stored record, and may move them on later."""
@@ -189,7 +174,7 @@ def _put(record: RunRecord, runs: list[RunRecord], stored_id: str) -> None:
 
 def state_of_run(registry: Registry, run_id: str) -> LeaseState:
     """Return who is uploading to a run."""
-    if run_id in _ids_in_use or locks.is_flocked(registry.ledger_path(run_id)):
+    if run_id in _ids_in_use:
         return LeaseState.LIVE
     return leases.state_of(registry.lease_path(run_id))
 

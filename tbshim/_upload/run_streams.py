@@ -1,24 +1,27 @@
 """Finds the streams that belong to one run."""
 
-import hashlib
-import json
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tbshim._base.reporter import Reporter, SilentReporter
 from tbshim._folder import formats
-from tbshim._folder.discovery import event_files_of, first_tags
 from tbshim._folder.encoder import stream_of_file, writer_of_file
-from tbshim._folder.file_identity import identify, mark_of
+from tbshim._folder.file_identity import identify, is_in_bytes, mark_of
+from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.log_folder import LogFolder
+from tbshim._upload import finished
 from tbshim._upload.bare_files import BareFiles
 from tbshim._upload.branches import Branches
+from tbshim._upload.discovery import first_tags
+from tbshim._upload.finished import FinishedStream
 from tbshim._upload.journal_stream import JournalStream
+from tbshim._upload.notes import Ending
 from tbshim._upload.processes import Process, failed_process, processes_of
-from tbshim._upload.registry import Registry
+from tbshim._upload.run_ids import id_for_file, id_for_journal, order_of_file
 from tbshim._upload.run_record import RunRecord
+from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.stream import Stream
 from tbshim._upload.stream_cache import StreamCache
 from tbshim._upload.tag_mapping import TagMapping
@@ -48,9 +51,10 @@ class RunStreams:
         self.branches: Branches | None = None  # of a rebuilt run, once they have been needed
         self.looks = 0  # how often `find` has been called
         self._reporter = reporter
-        self._on_problem = on_problem
+        self.on_problem = on_problem
         self._follows = follows
-        self._state_folder = state_folder
+        self._state_folder = state_folder or folder.path
+        self._finished: dict[str, JournalIndex] | None = None  # as stored; read at the first look
         self._journals: dict[str, JournalStream] = {}  # by the name that the record lists
         self._bare_files: BareFiles | None = None  # those of writers that keep no journal
         self._bare_streams: set[str] = set()  # their names in the record
@@ -64,7 +68,7 @@ class RunStreams:
             self._journals[name].use_cache(cache)
         else:
             self._journals[name] = JournalStream(
-                self.folder, name, self._on_problem, cache, self._state_folder
+                self.folder, name, self.on_problem, cache, self._state_folder
             )
 
     def remove(self, name: str) -> None:
@@ -120,10 +124,6 @@ class RunStreams:
             return stream.may_grow or stream.cache is not None
         return self._follows and stream is self._bare_files
 
-    def torn_journal_ends(self) -> dict[str, int]:
-        """Return the end position of each journal whose event files go on without it."""
-        return {name: self._journals[name].end for name in self._past_journal}
-
     def tag_mapping(self, stream: Stream, in_pass: int) -> TagMapping:
         """Return a stream's own mapping, with what `tbshim sync` was told to add to it."""
         flags = self.record.sync_flags
@@ -139,10 +139,10 @@ class RunStreams:
 
     def is_rebuilt(self, stream: Stream) -> bool:
         """Return whether a stream was in the folder when the run was rebuilt."""
-        ends = self.record.rebuild.ends
+        ends = self.record.streams.rebuilt_to
         if isinstance(stream, JournalStream):
             return stream.name in ends
-        return isinstance(stream, BareFiles) and not ends.keys().isdisjoint(stream.starts)
+        return isinstance(stream, BareFiles) and not ends.keys().isdisjoint(stream.names.values())
 
     def event_paths(self) -> dict[str, Path]:
         """Return where each of the folder's event files is, by its name."""
@@ -167,25 +167,51 @@ class RunStreams:
             return failed.exit_code
         return 0
 
-    def fingerprint(self) -> str:
-        """Return a hash that changes whenever the streams have something new for the run."""
-        journals = [(s.name, s.end, s.spec.version) for s in self.journals().values()]
-        bare = [stream for stream in self.all() if isinstance(stream, BareFiles)]
-        paths = [path for files in bare for path in files.paths.values()]
-        sizes = [path.stat().st_size for path in paths if path.exists()]
-        flags = self.record.sync_flags.given
-        state = [sorted(journals), sorted(sizes), self.exit_code(), flags, self.current_pass]
-        return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()[:16]
+    def ending(self) -> Ending:
+        """Return with what the run would be ended now."""
+        over = [s for s in self.journals().values() if s.spec.end or not s.has_writer]
+        return Ending(self.exit_code(), len(over) + len(self._bare_streams))
+
+    def points_in(self, sent: SentRanges) -> int:
+        """Return how many of a run's points are this folder's. Others may name the same run."""
+        listed = self.record.streams
+        own = listed.names_in_stamps([*listed.active, *listed.retired])
+        return sent.points_of(name for name in sent.calls if name in own or is_in_bytes(name))
+
+    def first_ids(self) -> Iterator[str]:
+        """Yield the id that each stream would give a run that starts with it, oldest first."""
+        if self._bare_files:
+            first = min(self._bare_files.paths, key=order_of_file)
+            yield id_for_file(first, self.record.streams.marks[first])
+        for name, stream in self.journals().items():
+            yield id_for_journal(name, stream.spec.settings)
+
+    def summed_up(self) -> bytes | None:
+        """Return the content for the file of finished streams, or None if it has them all."""
+        over = {n: s for n, s in self.journals().items() if not (s.has_writer or s.cache)}
+        if all(stream.index.is_over for stream in over.values()):
+            return None
+        guests = {s for process in self.processes() if process.is_guest for s in process.streams}
+        return finished.encode(
+            {
+                name: FinishedStream(s.index, s in guests, self.tag_mapping(s, in_pass=0).excludes)
+                for name, s in over.items()
+            }
+        )
 
     def _open_journals(self, listed: list[str]) -> list[JournalStream]:
         """Return the streams that are new. A second copy of a journal, elsewhere, is not one."""
+        if self._finished is None:
+            path = finished.path_of(self._state_folder, self.record.id)
+            self._finished = finished.load(path, self.folder.path, listed)
         opened = []
         names = {stream.name for stream in self._journals.values()} | self._bare_streams
         for name in listed:
             is_new = os.path.basename(name) not in names
             if is_new and formats.journal_path(self.folder.path, name).exists():
+                index = self._finished.get(name)
                 stream = JournalStream(
-                    self.folder, name, self._on_problem, None, self._state_folder
+                    self.folder, name, self.on_problem, None, self._state_folder, index
                 )
                 stream.was_sent_bare = self._is_sent_without_journal
                 self._journals[name] = stream
@@ -220,16 +246,17 @@ class RunStreams:
     def _add_bare_files(self, stream: str, paths: dict[str, Path]) -> None:
         marks = self.record.streams.marks
         marks = marks | {n: m for n in paths.keys() - marks.keys() if (m := mark_of(paths[n]))}
+        paths = {name: path for name, path in paths.items() if name in marks}  # else it is empty
         is_guest = stream not in self._bare_streams and self._is_guests(stream, paths)
         if is_guest or not paths:
             return
         if self._bare_files is None:
             settings = self.record.without_journal.tag_settings()
-            self._bare_files = BareFiles(self.folder.path, settings, self._on_problem)
+            self._bare_files = BareFiles(self.folder.path, settings, self.on_problem)
         self.record.streams.marks = marks
         self._bare_streams.add(stream)
         for name, path in paths.items():
-            self._bare_files.add(name, path)
+            self._bare_files.add(name, path, marks[name])
 
     def _is_guests(self, stream: str, paths: dict[str, Path]) -> bool:
         """Return whether these files are of a writer whose journal is just about to be seen."""
@@ -243,20 +270,12 @@ class RunStreams:
         stream.refresh()  # after the sizes, in case the writer lives where its lease is not seen
         for name, size in sizes.items():
             start = stream.index.described_bytes.get(name, 0)
-            if start >= size:
+            mark = mark_of(paths[name]) if start < size else None
+            if mark is None:
                 continue
             if stream.name not in self._past_journal:
-                past = BareFiles(self.folder.path, stream.spec.settings, self._on_problem)
+                past = BareFiles(
+                    self.folder.path, stream.spec.settings, self.on_problem, stream.end
+                )
                 self._past_journal[stream.name] = past
-            self._past_journal[stream.name].add(name, paths[name], start)
-
-
-def has_ended_whole(folder: LogFolder, registry: Registry, record: RunRecord) -> bool:
-    """Return whether an uploader has ended the run with all that the folder has for it now."""
-    if record.upload.fingerprint is None:
-        return False
-    streams = RunStreams(
-        folder, record, SilentReporter(), lambda problem: None, state_folder=registry.folder.path
-    )
-    streams.find(event_files_of(folder.path))
-    return streams.fingerprint() == record.upload.fingerprint
+            self._past_journal[stream.name].add(name, paths[name], mark, start)

@@ -1,97 +1,96 @@
-"""Sends what is pending over one connection: config, axes, rows, summary and alerts."""
+"""Reads a run's streams, and sends what is pending: config, axes, rows, summary and alerts."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tbshim._base.pace import paced
 from tbshim._base.records import Media
-from tbshim._base.reporter import Reporter
-from tbshim._base.worker import Flag
 from tbshim._upload import limits, run_description
-from tbshim._upload.client import Client, Connection, Refusal
-from tbshim._upload.ledger import LedgerEntry
+from tbshim._upload.client import ContentRefused, LeftOut, ServerUnreachable, UploadStopped
+from tbshim._upload.connect import Route, Started
 from tbshim._upload.monitor import Monitor
 from tbshim._upload.reader import RunReader
 from tbshim._upload.refusals import RefusalSearch
-from tbshim._upload.resume import ResumePoint
 from tbshim._upload.row_builder import Alert, PendingRows
 from tbshim._upload.rows import Row, number_rows
-from tbshim._upload.run_lease import RunLease
-from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.sent_ranges import Span
+from tbshim._upload.stamps import Stamp
 from tbshim._upload.tag_mapping import STEP_AXIS
 
-# While a refused row is searched for, each group of rows is waited for: four of wandb's uploads at
-# most, with a question often enough that the search takes seconds where they come fast.
-_ARRIVAL_SECONDS = 60
-_ARRIVAL_POLL_SECONDS = 1
 # A line that names more cannot be read.
 _MAX_NAME_CHARACTERS = 200
+# wandb defines no more axes than this, and a stamp must stay far below its limit for a value.
+_MAX_AXES_IN_STAMP = 3000
+# Each try in an outage holds up the other rows for as long as wandb waits, which is 20 s.
+_PUT_OFF_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class SenderParts:
     """What the senders of one uploader have in common."""
 
-    lease: RunLease
-    streams: RunStreams
-    client: Client
+    route: Route
     monitor: Monitor
-    search: RefusalSearch
-    give_up: Flag  # set when there is no more time to wait for the server
-    on_refused: Callable[[str, int], None]  # is told the stream and the number of such points
-    reporter: Reporter
+    reconnect: Callable[[], Started]  # after the sender has closed the handover
+    exit_code: Callable[[], int]
+    on_all_refused: Callable[[], None]  # it may pause
+    on_lost: Callable[[str, int], None]  # is told the stream and the number of points
 
 
 class Sender:
-    """The uploader's state for as long as one connection lasts. Any fault discards it.
+    """The uploader's state from one fault to the next. Its methods raise what the client raises.
 
-    Its methods raise what the connection raises.
+    `suspects` is for `RefusalSearch`.
     """
 
-    def __init__(self, parts: SenderParts, connection: Connection, start: ResumePoint) -> None:
-        # Its counts of points grow as rows are sent. Its ranges need not: the reader has passed.
-        self.sent = start.checkpoint.sent.copy(parts.streams.current_pass)
-        for row in parts.search.rows_to_skip():
-            for span in row.spans:
-                self.sent.add_span(Span(span.stream, span.start, span.end), self.sent.current_pass)
-        self.next_step = start.next_step
-        self.pending = PendingRows()
-        self.reader = RunReader(parts.streams, self.sent, self.pending)
+    def __init__(self, parts: SenderParts, started: Started, suspects: int) -> None:
         self._parts = parts
-        self._lease = parts.lease
-        self._streams = parts.streams
-        self._client = parts.client
-        self._reporter = parts.reporter
-        self._connection = connection
-        self._description_version: int | None = None
-        self._has_sent_rows = False
+        self._lease = parts.route.lease
+        self._streams = parts.route.streams
+        self._client = parts.route.client
+        self._reporter = parts.route.reporter
+        self._machine = self._streams.folder.machine
+        self._search = RefusalSearch(suspects, self._attempt)
         self._trials_sent: Media | None = None
+        self._put_off: list[Row] = []  # they hold tables, and have met an outage
+        self._put_off_until = 0.0
+        self._last_refusal = ""
+        self._take_connection(started)
+        self._read_from_the_start()
 
     def send_description(self) -> None:
         """Send the config and every x-axis. W&B forgets the axes that a process does not repeat."""
         self._send_changed_description()
-        self._connection.define_axes(self.sent.axes)
+        self._connection.define_axes(self._sent.axes)
 
     def send_complete_rows(self) -> None:
         """Send the rows that are complete, and all that goes with them."""
         self._send_changed_description()
         for mapping in self.reader.tag_mappings():
             mapping.report_tags_without_axis()
-        self._send_new_axes(after_step=self.next_step - 1)
-        rows, too_large = self._fit(self.pending.rows.take_complete())
-        if rest := self._parts.search.send(rows, self._send_and_wait):
+        self._send_new_axes()
+        rows = self._fit(self.pending.rows.take_complete())
+        if self._put_off and self._machine.uptime() >= self._put_off_until:
+            rows, self._put_off = self._put_off + rows, []
+        if rows and self._search.is_all_refused:
+            self._parts.on_all_refused()
+        if rest := self._search.send(rows):
             self._send_rows(rest)
-        self._record_refused_values(too_large)
+        self.record_refused_rows()
         self._send_summary(rows)
         while self.pending.alerts:
             self._send_alert(self.pending.alerts.pop(0))
 
-    def record_positions_without_rows(self) -> None:
-        """Record the positions that produced no row, so that they need not be read again."""
-        if spans := self.reader.take_unassigned():
-            self._record([self._entry_without_row(spans)])
+    def read_again_if_needed(self) -> bool:
+        """Go back to the rows that a search has stepped over. Return whether there are any."""
+        is_needed = self._search.take_passed_over()
+        if is_needed:
+            self._read_from_the_start()
+        return is_needed
+
+    def record_positions_without_rows(self, is_end: bool) -> None:
+        """Note the positions that produced no row, so that they need not be read again."""
+        if spans := self.reader.take_unassigned(is_end):
+            self.handover.add_without_row(Stamp(spans, self._sent.current_pass))
 
     def send_trials(self) -> None:
         """Put the table of trials in the summary. Each version of it is an artifact in W&B."""
@@ -100,22 +99,56 @@ class Sender:
             self._connection.update_summary({"hparams": table}, overwrite=True)
             self._trials_sent = table
 
-    def retry_refused_rows(self) -> None:
-        """Give each row that was refused once its second try, since no other row is to come."""
-        self._parts.search.retry_held_back(self._send_and_wait)
+    def send_last_rows(self, may_wait: Callable[[], bool]) -> None:
+        """Send the rows that were held back or put off, since no other is to come.
+
+        Raises UploadStopped if the server has taken no row that says that it is not at fault.
+        """
+        if self._search.has_held_back():
+            if self._search.is_all_refused or not self.handover.handed.own_rows:
+                raise UploadStopped(f"W&B refuses every row: {self._last_refusal}")
+            self._put_off += self._search.retry_held_back()
+        while self._put_off:
+            rows, self._put_off = self._put_off, []
+            self._send_rows(rows)
+            if self._put_off and not may_wait():
+                raise ServerUnreachable("wandb cannot log a table while the server does not answer")
 
     def record_refused_rows(self) -> None:
         """Count the rows that were refused twice. Call it once the server has taken an upload."""
-        for row in self._parts.search.take_given_up():
-            entry = self._entry_without_row(row.spans)
-            entry.refused = entry.points
-            self._record([entry])
+        streams = self._lease.record.streams
+        rows = self._search.take_given_up()
+        for row in rows:
+            stamp = Stamp(row.stamp.spans, row.stamp.in_pass, row.stamp.repeats)
+            streams.refused = [*streams.refused, stamp]
             names = ", ".join(map(repr, row.values))[:_MAX_NAME_CHARACTERS]
             self._reporter.say(
                 f"W&B refuses the row of step {row.step} ({names}); the rest goes on"
             )
-            for span in row.spans:
-                self._parts.on_refused(span.stream, span.points)
+            for span in row.stamp.spans:
+                self._parts.on_lost(span.stream, span.points)
+        if rows:
+            self._lease.save()
+            self._publish_counts()
+
+    def _take_connection(self, started: Started) -> None:
+        self.handover = started.handover
+        self._connection = started.connection
+        self._next_step = max(self.handover.handed.next_step, started.connection.info.next_step)
+        self._is_among_others = started.is_among_others
+        self._description_version: int | None = None
+        self._parts.monitor.watch(started.connection, started.handover, started.history)
+        self._publish_counts()
+
+    def _read_from_the_start(self) -> None:
+        refused = self._lease.record.streams.refused
+        # It need not grow as rows are sent: the reader has passed those.
+        self._sent = self.handover.sum_with(None, refused, self._streams.current_pass)
+        self.pending = PendingRows()
+        self.reader = RunReader(self._streams, self._sent, self.pending)
+        stamped = self.handover.handed.sent.axes
+        self._unstamped_axes = {n: a for n, a in self._sent.axes.items() if n not in stamped}
+        self._put_off = []
 
     def _send_changed_description(self) -> None:
         version = run_description.version(self._streams)
@@ -128,22 +161,27 @@ class Sender:
         self._connection.define_metrics(run_description.metric_definitions(self._streams))
         self._description_version = version
 
-    def _send_new_axes(self, after_step: int) -> None:
+    def _send_new_axes(self) -> None:
         axes = self.pending.new_axes
         if not axes:
             return
         self.pending.new_axes = {}
         self._connection.define_axes(axes)
-        self.sent.axes.update(axes)
-        self._record([LedgerEntry(after_step, [], points=0, is_row=False, axes=axes)])
+        self._sent.axes.update(axes)
+        self._unstamped_axes.update(axes)
+        self.handover.add_without_row(Stamp(axes=axes))
 
-    def _fit(self, rows: list[Row]) -> limits.FittedRow:
-        axes = {axis for mapping in self.reader.tag_mappings() for axis in mapping.axes.values()}
-        fitted = limits.FittedRow([], [])
+    def _fit(self, rows: list[Row]) -> list[Row]:
+        """Return the rows within W&B's limits, with their stamps filled in."""
+        axes = self.reader.axes() if rows else set()
+        fitted = []
         for row in paced(rows):
-            parts, refusals = limits.fit(row, axes)
-            fitted.parts.extend(parts)
-            fitted.refusals.extend(refusal._replace(row=parts[-1]) for refusal in refusals)
+            row.count_repeats(axes)
+            parts, left_out = limits.fit(row, axes)
+            parts[-1].stamp.in_pass = self._sent.current_pass
+            fitted += parts
+            if left_out:
+                self._report_left_out(left_out)
             if len(parts) > 1:
                 message = f"step {row.step} is past W&B's 10 MB limit; its row is split"
                 self._reporter.once("row", message)
@@ -151,60 +189,82 @@ class Sender:
 
     def _send_rows(self, rows: list[Row]) -> None:
         lowest_free = self._client.lowest_free_step()
-        last_step = self.next_step - 1
-        may_follow_others = lowest_free > self.next_step or not self._has_sent_rows
-        self.next_step = number_rows(rows, max(self.next_step, lowest_free))
-        if self._client.is_joined and may_follow_others:
-            self._parts.monitor.note_others_below(rows[0].number + 1)
-        self._has_sent_rows = True
-        self._chart_programs_values_at_their_steps(rows, last_step)
-        self._record([_entry_for(row) for row in rows])
-        self._parts.monitor.note_sent(self.next_step)
-        self._record_refused_values(self._connection.log(rows))
+        is_among_others = self._is_among_others or lowest_free > self._next_step
+        self._is_among_others = False
+        self._next_step = number_rows(rows, max(self._next_step, lowest_free))
+        self._chart_programs_values_at_their_steps(rows)
+        self._stamp_new_axes(rows)
+        self.handover.add(rows, is_among_others)
+        self._parts.monitor.note_sent()
+        self._publish_counts()
+        logged = self._connection.log(rows)
+        self._report_left_out(logged.left_out)
+        if logged.put_off:
+            self._put_off += logged.put_off
+            self._put_off_until = self._machine.uptime() + _PUT_OFF_SECONDS
+            self._reporter.debug(f"{len(logged.put_off)} rows wait until the server answers")
+        if logged.put_off or logged.left_out:
+            put_off = set(logged.put_off)
+            self.handover.correct([row for row in rows if row not in put_off])
+            self._publish_counts()
 
-    def _chart_programs_values_at_their_steps(self, rows: list[Row], last_step: int) -> None:
+    def _chart_programs_values_at_their_steps(self, rows: list[Row]) -> None:
         """Once `_step` is no longer the step that the program gave, its series need our axis."""
         for row in rows:
             if row.names_with_step and row.number != row.step:
                 for name in row.names_with_step & row.values.keys():
                     if type(row.values[name]) is dict:  # W&B makes `name.key` of each of its items
                         name += "*"
-                    if name not in self.sent.axes:
+                    if name not in self._sent.axes:
                         self.pending.new_axes[name] = STEP_AXIS
-        self._send_new_axes(after_step=last_step)
+        self._send_new_axes()
 
-    def _send_and_wait(self, rows: list[Row]) -> bool:
-        """Return whether the rows have arrived. Raises UploadRefused if they will not."""
+    def _stamp_new_axes(self, rows: list[Row]) -> None:
+        """The first row of a series says its x-axis, which each restart has to define again."""
+        unstamped = self._unstamped_axes
+        for row in rows:
+            if not unstamped:
+                return
+            names = unstamped.keys() & row.values.keys()
+            names |= unstamped.keys() & {f"{name}*" for name in row.names_with_step}
+            for name in sorted(names)[:_MAX_AXES_IN_STAMP]:
+                axis = unstamped.pop(name)
+                if len(name) <= _MAX_NAME_CHARACTERS:
+                    row.stamp.axes[name] = axis
+
+    def _attempt(self, rows: list[Row]) -> list[Row]:
+        """See `Attempt`. Only the end of a connection makes wandb upload at once."""
         self._send_rows(rows)
-        deadline = time.monotonic() + _ARRIVAL_SECONDS
-        while not self._parts.monitor.confirm_now():
-            self._client.check()
-            if self._parts.give_up.wait(_ARRIVAL_POLL_SECONDS) or time.monotonic() > deadline:
-                return False
-        self.record_refused_rows()
-        return True
+        self._parts.monitor.disconnect()
+        is_refused = False
+        try:
+            self._client.flush(self._parts.exit_code())
+        except ContentRefused as error:
+            is_refused = True
+            self._last_refusal = str(error)
+            self.handover.note_error(self._parts.monitor.describe_error(str(error)))
+            if len(rows) == 1:  # then no part of the upload is on its way, and nothing is awaited
+                self.handover.correct([])
+        self.handover.close(is_delivered=not is_refused)
+        self._take_connection(self._parts.reconnect())
+        self.send_description()
+        self.pending.new_summary_names.update(self.pending.summary)
+        arrived_below = self.handover.handed.next_step
+        unsent = [row for row in rows if row.number >= arrived_below and row not in self._put_off]
+        return unsent if is_refused else []
 
-    def _record_refused_values(self, refusals: list[Refusal]) -> None:
-        for row, name, error in refusals:
+    def _report_left_out(self, values: list[LeftOut]) -> None:
+        for row, name, error in values:
             self._reporter.failure(f"{name[:_MAX_NAME_CHARACTERS]!r} is left out of W&B", error)
-            entry = self._entry_without_row([])
-            entry.refused = 1
-            entry.refused_in = row.number
-            self._record([entry])
-            self._parts.on_refused(next((span.stream for span in row.spans), ""), 1)
+            self._parts.on_lost(next((span.stream for span in row.stamp.spans), ""), 1)
 
-    def _entry_without_row(self, spans: list[Span]) -> LedgerEntry:
-        points = sum(span.points for span in spans)
-        return LedgerEntry(self.next_step - 1, spans, points, is_row=False)
-
-    def _record(self, entries: list[LedgerEntry]) -> None:
-        for entry in entries:
-            entry.in_pass = self.sent.current_pass
-            for span in entry.spans:
-                self.sent.points[span.stream] += span.points
-        self._lease.ledger.append(entries)
+    def _publish_counts(self) -> None:
+        """Let `stats()` see how many points of each live stream have been dealt with."""
+        calls = self.handover.handed.sent.calls
+        refused = [span for stamp in self._lease.record.streams.refused for span in stamp.spans]
         for stream, cache in self._streams.caches().items():
-            cache.counts.sent[stream] = self.sent.points[stream]
+            own_refused = sum(span.points for span in refused if span.stream == stream)
+            cache.counts.sent[stream] = calls.get(stream, 0) + own_refused
 
     def _send_summary(self, rows: list[Row]) -> None:
         """wandb puts each row's values in the summary, so a later write is sent again after it."""
@@ -225,18 +285,11 @@ class Sender:
 
     def _send_alert(self, alert: Alert) -> None:
         """Send an alert at most once. W&B does not say which it has had, so the record does."""
-        upload = self._lease.record.upload
+        streams = self._lease.record.streams
         key = alert.record.stream
-        if upload.offline_file:  # an offline alert reaches nobody, so it is sent online again
+        if self.handover.is_offline:  # an offline alert reaches nobody, so it is sent online again
             key += " offline"
-        if alert.record.position >= upload.alerted.get(key, 0):
+        if alert.record.position >= streams.alerted.get(key, 0):
             self._connection.alert(alert.title, alert.text, alert.level)
-            upload.alerted = upload.alerted | {key: alert.record.position + 1}
+            streams.alerted = streams.alerted | {key: alert.record.position + 1}
             self._lease.save()
-
-
-def _entry_for(row: Row) -> LedgerEntry:
-    points = sum(span.points for span in row.spans)
-    return LedgerEntry(
-        row.number, row.spans, points, training_step=row.step, overwritten=row.overwritten
-    )

@@ -2,67 +2,50 @@
 
 import bisect
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from tbshim._upload.stamps import RecordId, Stamp
 
 # As the current pass, it keeps the ranges of all passes apart.
 EVERY_PASS = sys.maxsize
 
 
 @dataclass(slots=True)
-class Span:
-    """The positions `start` up to `end` of a stream, and how many points for W&B they hold."""
-
-    stream: str
-    start: int
-    end: int
-    points: int = 0
-
-
-class RecordId(NamedTuple):
-    """Names one journal record."""
-
-    stream: str
-    position: int
-
-
 class Ranges:
     """A set of positions, kept as ranges. Ranges that touch are merged."""
 
-    def __init__(self) -> None:
-        self._edges: list[int] = []  # start, end, start, end...
+    edges: list[int] = field(default_factory=list)  # start, end, start, end...
 
     def __iter__(self) -> Iterator[range]:
-        return map(range, self._edges[::2], self._edges[1::2])
+        return map(range, self.edges[::2], self.edges[1::2])
 
     def __bool__(self) -> bool:
-        return bool(self._edges)
+        return bool(self.edges)
 
     def __contains__(self, position: int) -> bool:
-        return bisect.bisect(self._edges, position) % 2 == 1
+        return bisect.bisect(self.edges, position) % 2 == 1
 
     def add(self, start: int, end: int) -> None:
         if start >= end:
             return
-        left = bisect.bisect_left(self._edges, start)
-        right = bisect.bisect(self._edges, end)
+        left = bisect.bisect_left(self.edges, start)
+        right = bisect.bisect(self.edges, end)
         # An odd index is inside a range, whose own edge then stays.
         new_edges = []
         if left % 2 == 0:
             new_edges.append(start)
         if right % 2 == 0:
             new_edges.append(end)
-        self._edges[left:right] = new_edges
+        self.edges[left:right] = new_edges
 
     def gaps(self, start: int, end: int) -> list[range]:
         """Return the positions from `start` up to `end` that are not in the set."""
         if start >= end:
             return []
-        left = bisect.bisect(self._edges, start)
-        right = bisect.bisect_left(self._edges, end)
-        edges = [start, *self._edges[left:right], end]
+        left = bisect.bisect(self.edges, start)
+        right = bisect.bisect_left(self.edges, end)
+        edges = [start, *self.edges[left:right], end]
         if start in self:
             del edges[0]
         return [range(a, b) for a, b in zip(edges[::2], edges[1::2], strict=False)]
@@ -71,92 +54,88 @@ class Ranges:
         return start < end and self.gaps(start, end) != [range(start, end)]
 
 
+@dataclass
 class SentRanges:
-    """What the rows of a run hold, added up from its ledger.
+    """A sum of stamps.
 
     Ranges are kept by pass. Pass 0 sends the series that the writer's settings name. Each
     `tbshim sync --axes` starts a further pass over the folder, for the series that it adds.
     """
 
-    def __init__(self, current_pass: int = EVERY_PASS) -> None:
-        self.current_pass = current_pass
-        self.next_step = 0  # one past the `_step` of the last row
-        self.rows = 0
-        self.last_step: int | None = None  # the training step of the last row
-        self.total_points = 0
-        self.refused_points = 0  # they are part of the total, but W&B would not take them
-        self.points: Counter[str] = Counter()  # by stream
-        self.axes: dict[str, str] = {}  # the x-axis of each series
-        # By name: the summary record whose value a later point has replaced.
-        self.overwritten: dict[str, RecordId] = {}
-        self._ranges: dict[str, dict[int, Ranges]] = defaultdict(lambda: defaultdict(Ranges))
+    current_pass: int = EVERY_PASS
+    ranges: dict[str, dict[int, Ranges]] = field(default_factory=dict)  # by stream and pass
+    calls: dict[str, int] = field(default_factory=dict)  # by stream: its points, repeats included
+    repeats: dict[str, int] = field(default_factory=dict)  # by stream; see `Stamp`
+    left_out: int = 0  # see `Stamp`
+    axes: dict[str, str] = field(default_factory=dict)  # the x-axis of each series
+    # By name: the summary record whose value a later point has replaced.
+    overwritten: dict[str, RecordId] = field(default_factory=dict)
 
-    def add_span(self, span: Span, in_pass: int) -> None:
-        # A later pass has sent all that the current one would.
-        self._ranges[span.stream][min(in_pass, self.current_pass)].add(span.start, span.end)
-        self.points[span.stream] += span.points
+    @classmethod
+    def union(cls, parts: Iterable["SentRanges"], current_pass: int = EVERY_PASS) -> "SentRanges":
+        """Return the sum of sums that have no point in common, as it looks to a pass."""
+        whole = cls(current_pass)
+        for part in parts:
+            whole.add_ranges_of(part)
+            for stream, calls in part.calls.items():
+                whole.calls[stream] = whole.calls.get(stream, 0) + calls
+            for stream, repeats in part.repeats.items():
+                whole.repeats[stream] = whole.repeats.get(stream, 0) + repeats
+            whole.left_out += part.left_out
+            whole.overwritten.update(part.overwritten)
+        return whole
+
+    @property
+    def points(self) -> int:
+        return sum(self.calls.values()) - sum(self.repeats.values())
+
+    def points_of(self, streams: Iterable[str]) -> int:
+        """Return the points of some streams. A run may also have those of other folders."""
+        return sum(self.calls.get(name, 0) - self.repeats.get(name, 0) for name in streams)
+
+    def add(self, stamp: Stamp) -> None:
+        for span in stamp.spans:
+            self.add_range(span.stream, span.start, span.end, stamp.in_pass)
+            self.calls[span.stream] = self.calls.get(span.stream, 0) + span.points
+        if stamp.repeats and stamp.spans:
+            stream = stamp.spans[0].stream
+            self.repeats[stream] = self.repeats.get(stream, 0) + stamp.repeats
+        self.left_out += stamp.left_out
+        self.axes.update(stamp.axes)
+        self.overwritten.update(stamp.overwritten)
+
+    def add_range(self, stream: str, start: int, end: int, in_pass: int) -> None:
+        by_pass = self.ranges.setdefault(stream, {})
+        in_pass = min(in_pass, self.current_pass)  # a later pass has sent all that this one would
+        if in_pass not in by_pass:
+            by_pass[in_pass] = Ranges()
+        by_pass[in_pass].add(start, end)
+
+    def add_ranges_of(self, other: "SentRanges") -> None:
+        """Take in another's positions and axes, but not its counts."""
+        for stream, by_pass in other.ranges.items():
+            for in_pass, ranges in by_pass.items():
+                for part in ranges:
+                    self.add_range(stream, part.start, part.stop, in_pass)
+        self.axes.update(other.axes)
 
     def unsent(self, stream: str, start: int, end: int) -> list[range]:
         """Return the positions from `start` up to `end` that the current pass has yet to send."""
-        return self._ranges[stream][self.current_pass].gaps(start, end)
+        return self.by_pass(stream).get(self.current_pass, Ranges()).gaps(start, end)
 
     def by_pass(self, stream: str) -> dict[int, Ranges]:
-        return self._ranges[stream]
+        return self.ranges.get(stream, {})
 
     def has(self, stream: str, position: int) -> bool:
         """Return whether any pass has sent a position."""
-        return any(position in ranges for ranges in self._ranges[stream].values())
+        return any(position in ranges for ranges in self.by_pass(stream).values())
 
     def overlaps(self, stream: str, start: int, end: int) -> bool:
         """Return whether any pass has sent any of the positions from `start` up to `end`."""
-        return any(ranges.overlaps(start, end) for ranges in self._ranges.get(stream, {}).values())
-
-    def ends(self) -> dict[str, int]:
-        """Return `end_of` for each stream of which anything has been sent."""
-        return {stream: end for stream in list(self._ranges) if (end := self.end_of(stream))}
+        return any(ranges.overlaps(start, end) for ranges in self.by_pass(stream).values())
 
     def end_of(self, stream: str) -> int:
         """Return the position after the last that any pass has sent of a stream."""
-        ends = [part.stop for ranges in self._ranges[stream].values() for part in ranges]
-        return max(ends, default=0)
-
-    def copy(self, current_pass: int = EVERY_PASS) -> "SentRanges":
-        """Return a copy, as it looks to a pass."""
-        return SentRanges.from_stored(self.to_stored(), current_pass)
-
-    def to_stored(self) -> dict[str, Any]:
-        """Return what a checkpoint holds of it."""
-        ranges = [
-            [stream, in_pass, part.start, part.stop]
-            for stream, by_pass in self._ranges.items()
-            for in_pass, of_pass in by_pass.items()
-            for part in of_pass
-        ]
-        return {
-            "next_step": self.next_step,
-            "rows": self.rows,
-            "last_step": self.last_step,
-            "total_points": self.total_points,
-            "refused_points": self.refused_points,
-            "points": self.points,
-            "axes": self.axes,
-            "overwritten": self.overwritten,
-            "ranges": ranges,
-        }
-
-    @classmethod
-    def from_stored(cls, stored: dict[str, Any], current_pass: int = EVERY_PASS) -> "SentRanges":
-        sent = cls(current_pass)
-        for stream, in_pass, start, end in stored["ranges"]:
-            sent.add_span(Span(stream, start, end), in_pass)
-        sent.next_step = stored["next_step"]
-        sent.rows = stored["rows"]
-        sent.last_step = stored["last_step"]
-        sent.total_points = stored["total_points"]
-        sent.refused_points = stored["refused_points"]
-        sent.points = Counter(stored["points"])
-        sent.axes = dict(stored["axes"])
-        sent.overwritten = {
-            name: RecordId(*record) for name, record in stored["overwritten"].items()
-        }
-        return sent
+        return max(
+            (ranges.edges[-1] for ranges in self.by_pass(stream).values() if ranges), default=0
+        )

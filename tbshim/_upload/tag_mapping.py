@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from tbshim._base import redact
 from tbshim._base.reporter import Reporter
 from tbshim._base.variables import MEGATRON_AXES
+from tbshim._upload.stamps import STAMP_KEY
 
 STEP_AXIS = "global_step"
 MAX_NAMES = 100_000  # W&B's limit on keys in a run
-_WANDB_OWN_NAMES = ("", "_step", "_timestamp", "_runtime", "_wandb")
+_OWN_NAMES = ("", "_step", "_timestamp", "_runtime", "_wandb", STAMP_KEY)
 _MAX_TAGS_NAMED = 10  # more would not fit on a line
 
 
@@ -34,7 +35,7 @@ class TagMapping(dict[str, Series | None]):
         self._exclude: list[str] = settings.get("exclude", [])
         self._rename: dict[str, str] = settings.get("rename", {})
         self.prefix: str = settings.get("prefix", "")
-        self._reserved_names = {*_WANDB_OWN_NAMES, STEP_AXIS, *self.axes.values()}
+        self._reserved_names = {*_OWN_NAMES, STEP_AXIS, *self.axes.values()}
         self._tags_without_axis: list[str] = []
         self._counts_iterations: dict[str, bool] = {}
         self._reporter = reporter

@@ -28,6 +28,8 @@ _POLL_SECONDS = 0.25
 _POLL_BEFORE_START_SECONDS = 0.02
 # A guest reads the run's lease this often, which is once for each of its heartbeats.
 _GUEST_POLL_SECONDS = 2
+# Of `close_timeout`. The wait for a confirmation must be over before the program gives up on us.
+_SHARE_FOR_CONFIRMING = 0.8
 _POLICY = UploadPolicy(
     # Evaluation may add to a row some seconds after training. Later, a second row is better than
     # a chart that lags.
@@ -62,9 +64,13 @@ class UploadThread:
         after: Flag | None,
         start_delay: float,
         shares_gil: bool,
+        close_timeout: float,
     ) -> None:
+        self._close_timeout = close_timeout
+        self._confirm_until = 0.0
         self.state = UploadState.CONNECTING
         self.has_joined_live_run = False  # another process was uploading to it at the start
+        self.is_confirmed = False  # for the program's run: W&B has shown our last rows
         # Each of these is also set if the upload stops before it gets that far.
         self.has_chosen_run = Flag()
         self.has_started = Flag()  # here, or in the process whose guest this is
@@ -98,7 +104,7 @@ class UploadThread:
     @property
     def stored_url(self) -> str | None:
         """The run's page, as the folder has it."""
-        if self._record is None or self._record.upload.offline_file:
+        if self._record is None or self._record.last_start.is_offline:
             return None
         return self._record.address.url
 
@@ -130,6 +136,7 @@ class UploadThread:
     def end(self) -> None:
         """Send everything and end the run, or leave that to its holder. Then set `has_ended`."""
         if not self._signals.shutdown.is_set:
+            self._confirm_until = time.monotonic() + _SHARE_FOR_CONFIRMING * self._close_timeout
             self._signals.shutdown.set()
             self._worker.put(self._end, self.has_ended)
 
@@ -138,8 +145,8 @@ class UploadThread:
         self._signals.deadline_passed.set()
 
     def note_finished_by_program(self) -> Flag:
-        """The program has ended its run. Return a flag that is set once the folder says so."""
-        return self._worker.put(self._record_if_ended_whole)
+        """The program has ended its run. Return a flag that is set once W&B has been asked."""
+        return self._worker.put(self._confirm_programs_run)
 
     def run_names(self) -> dict[str, Any]:
         """Return the settings that would make a later stream continue this run."""
@@ -270,7 +277,7 @@ class UploadThread:
             cache.counts.sent[cache.stream] = cache.offered  # the rest is up to the holder
         if not self.has_started.is_set and self._is_hurried:
             self._record = claim.stored_record() or self._record
-            if self._record and (self._record.address.url or self._record.upload.offline_file):
+            if self._record and (self._record.address.url or self._record.last_start.is_offline):
                 self.has_started.set()
             return _POLL_SECONDS
         return _GUEST_POLL_SECONDS
@@ -298,7 +305,10 @@ class UploadThread:
             if holder.uploader.progress().was_interrupted:  # by a process that wants the run
                 self._hand_over(holder)
                 self._end()
+        holder = self._holder
         self._stop(UploadState.CLOSED)
+        if holder:
+            holder.uploader.confirm(self._confirm_until - time.monotonic())
         for _, cache in self._streams:
             cache.clear()
 
@@ -321,14 +331,12 @@ class UploadThread:
             if self._signals.deadline_passed.wait(poll_seconds):
                 raise UploadStopped("the process that uploads this run did not finish in time")
 
-    def _record_if_ended_whole(self) -> None:
-        if self._last_holder and self.state is UploadState.CLOSED:
-            try:
-                self._last_holder.uploader.record_if_ended_whole()
-            except UploadStopped as error:
-                self._reporter.failure("to complete the run, use tbshim sync", error)
+    def _confirm_programs_run(self) -> None:
         if self._claim:
             self._claim.release()
+        if self._last_holder and self.state is UploadState.CLOSED:
+            seconds = _SHARE_FOR_CONFIRMING * self._close_timeout
+            self.is_confirmed = self._last_holder.uploader.confirm(seconds) is not None
 
     def _send(self, method: Callable[[Holder], None]) -> None:
         if self.is_active and self._holder:

@@ -4,8 +4,9 @@ Live logging, a restart, a full queue, a dead core process, the standby and `tbs
 this one loop. They differ in their policy, and in who calls it when.
 """
 
+import math
 import os
-import time
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +18,8 @@ from tbshim._base.counts import DropReason
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter, describe
 from tbshim._base.worker import Flag
-from tbshim._folder.encoder import stream_of_file
+from tbshim._folder import stored
+from tbshim._upload import finished, standing
 from tbshim._upload.client import (
     Client,
     ContentRefused,
@@ -26,11 +28,12 @@ from tbshim._upload.client import (
     UploadRefused,
     UploadStopped,
 )
-from tbshim._upload.connect import connect
+from tbshim._upload.connect import Route, Started, connect
+from tbshim._upload.history import History
 from tbshim._upload.monitor import Monitor
+from tbshim._upload.notes import RunState
 from tbshim._upload.processes import failed_process
-from tbshim._upload.refusals import RefusalSearch
-from tbshim._upload.resume import Resumption
+from tbshim._upload.resume import Finding, Patience
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sender import Sender, SenderParts
@@ -49,6 +52,8 @@ _FIRST_RETRY_SECONDS = 0.25
 _MAX_RETRY_SECONDS = 10
 # Few, because the caller is waiting; but enough for a stray error or a dead core process.
 _ATTEMPTS_AT_SHUTDOWN = 4
+# How late a wait for the server's count notices that it is to stop.
+_STOP_POLL_SECONDS = 0.25
 # A refusal may last, so the pause after each one in a row is longer. The first may be a stray one.
 _PAUSES_AFTER_REFUSALS = (0.25, 5, 60, 300, 600)
 
@@ -59,11 +64,12 @@ class UploadPolicy:
 
     idle_seconds: float  # an open row is sent when it has had no new value for this long
     wait_out_outages: bool = True  # at shutdown too, until the deadline
-    verify_first: bool = False  # read the whole run back, and do not trust the ledger
+    verify_first: bool = False  # read the whole run back, and do not trust the checkpoint
     backlog_burst_points: int = _BURST_POINTS  # the size of a burst that is read from the disk
     shares_gil: bool = False  # with training, so that work in the background is to rest
     takes_over: bool = False  # another uploader may have sent points of the live streams
     default_labels: dict[str, Any] = field(default_factory=dict)  # for a run without a name
+    idle_count: int | None = None  # see `Patience`
 
 
 @dataclass(frozen=True)
@@ -82,8 +88,9 @@ class StopSignals:
 class Progress:
     """What an uploader has done so far, in points."""
 
-    sent: Counter[str]  # by stream, the refused ones included
-    refused: int  # W&B would not take them
+    sent: int
+    calls: Counter[str]  # the same by stream, with a value that is logged both ways as two
+    lost: int  # refused by the server, or too large for it
     skipped: int  # excluded, or without an x-axis
     was_interrupted: bool  # there may be batches that it has not read
 
@@ -93,8 +100,9 @@ class Uploader:
 
     The methods that reach W&B connect if need be, and retry after a fault. They raise
     UploadStopped once W&B has refused the run or the signals allow no more retries. The host must
-    then call `abandon`; and it releases the lease in any case. `on_batch` is told of each batch
-    that has been read.
+    then call `abandon`; and it releases the lease in any case. After `finish` and that release, it
+    calls `confirm`. `on_batch` is told of each batch that has been read, and `on_sent` of the
+    points that have been sent in all.
     """
 
     def __init__(
@@ -106,6 +114,7 @@ class Uploader:
         signals: StopSignals,
         reporter: Reporter,
         on_batch: Callable[[Batch], None] = lambda batch: None,
+        on_sent: Callable[[int], None] = lambda points: None,
     ) -> None:
         self.record = lease.record
         self._lease = lease
@@ -115,24 +124,28 @@ class Uploader:
         self._signals = signals
         self._reporter = reporter
         self._on_batch = on_batch
-        self._monitor = Monitor(lease, streams, lambda: client.address, self._may_rest, reporter)
-        self._search = RefusalSearch()
+        self._on_sent = on_sent
+        self._machine = lease.folder.machine
+        self._monitor = Monitor(streams, lambda: client.address, self._may_rest, reporter)
+        patience = Patience(self._machine, self._pause_for_count, policy.idle_count)
+        self._route = Route(client, lease, streams, patience, policy.default_labels, reporter)
         self._sender_parts = SenderParts(
-            lease=lease,
-            streams=streams,
-            client=client,
+            route=self._route,
             monitor=self._monitor,
-            search=self._search,
-            give_up=signals.deadline_passed,
-            on_refused=self._count_refused,
-            reporter=reporter,
+            reconnect=self._reconnect,
+            exit_code=self.exit_code,
+            on_all_refused=lambda: self._wait_before_retry(UploadRefused("it takes no row"), 0),
+            on_lost=self._count_lost,
         )
+        self._notes = lease.notes  # as they stand while there is no connection
         self._sender: Sender | None = None  # of the latest connection
+        self._history: History | None = None
         self._is_connected = False
-        self._points_at_start: Counter[str] = Counter()
-        self._refused = 0
+        self._was_refused = False  # the last connection, for what an upload held
+        self._at_start = SentRanges()
+        self._lost = 0
         self._refusals_in_a_row = 0
-        self._confirmed_at_refusal = 0
+        self._settled_at_refusal: int | None = None
         self._was_interrupted = False
         self._next_check_at = 0.0
 
@@ -146,7 +159,6 @@ class Uploader:
         self._streams.add_live(name, cache)
         self._lease.add_streams([name])
         self.record.without_journal.exit_code = None
-        self.record.upload.fingerprint = None
         self._lease.save()
 
     def remove_stream(self, folder: Path, cache: StreamCache) -> None:
@@ -178,9 +190,8 @@ class Uploader:
         which sends them whole.
         """
         self._with_retries(self._drain_and_end_run)
-        self._is_connected = False
         self._monitor.stop()
-        self.record_if_ended_whole()
+        self._note_end()
         progress = self.progress()
         self._reporter.debug(f"run {self.record.id} is done: {progress}")
         return progress
@@ -188,36 +199,47 @@ class Uploader:
     def abandon(self) -> None:
         """Give up the run after an error."""
         self._reporter.debug(f"run {self.record.id} is given up: {self.progress()}")
-        self._monitor.disconnect()
         self._monitor.stop()
-        self._client.disconnect(self.exit_code())
+        self._disconnect()
 
-    def record_if_ended_whole(self) -> None:
-        """Note that nothing is missing, if the run has ended with every row.
+    def confirm(self, seconds: float = math.inf) -> int | None:
+        """Wait, at most so long, for the server to show the rows of a run that has ended.
 
-        `finish` does this. For a run of the program's, call it once the program has ended that.
-        Raises UploadStopped if wandb says so, but the server has fewer rows.
+        A line says so if it does not. Return the run's row count if it does. For a run of the
+        program's, call it once the program has ended that.
         """
-        if self._sender is None or not self._client.has_ended_whole():
-            return
-        upload = self.record.upload
-        self.record.without_journal.exit_code = self._streams.exit_code()
-        upload.steps_in_run = self._sender.next_step
-        if upload.offline_file is None:
-            upload.media_folder = None
-        self._monitor.confirm_end(self._sender.next_step)
-        if not self._was_interrupted:
-            upload.fingerprint = self._streams.fingerprint()
-            self.record.rebuild.is_done = bool(self.record.rebuild.ends)
-        self._lease.save()
+        state = self._notes.state
+        if self._sender is None or state is None or not self._client.has_ended_whole():
+            return None
+        if self._client.is_joined:
+            self._forget_media()
+            self._lease.save()
+        handed = self._notes.furthest
+        confirmed = handed
+        if self._history and self._notes.handed:
+            finding = self._wait_for_last_rows(self._history, seconds)
+            if finding.problem and self._client.is_joined:  # as after the program's `teardown`
+                return None  # the standby asks again
+            confirmed = finding.checkpoint
+            state.confirm(confirmed, self._machine.time())
+            self._monitor.take_in(state)
+        self._monitor.index_journals(state.sum_with(confirmed, self.record.streams.refused, 0))
+        if (waiting := handed.sent.points - confirmed.sent.points) <= 0:
+            return confirmed.rows
+        command = shlex.join(["tbshim", "status", "--verify", str(self._streams.folder)])
+        self._reporter.say(
+            f"the last {waiting:,} points were uploaded, and are not confirmed yet; to ask W&B"
+            f" again, run: {command}"
+        )
+        return None
 
     def progress(self) -> Progress:
-        sent: Counter[str] = Counter()
-        skipped = 0
-        if self._sender:
-            sent = self._sender.sent.points - self._points_at_start
-            skipped = self._sender.reader.skipped().total()
-        return Progress(sent, self._refused, skipped, self._was_interrupted)
+        if self._sender is None:
+            return Progress(0, Counter(), self._lost, 0, self._was_interrupted)
+        now = self._sender.handover.handed.sent
+        calls = Counter(now.calls) - Counter(self._at_start.calls)
+        skipped = self._sender.reader.skipped().total()
+        return Progress(self._points_sent(now), calls, self._lost, skipped, self._was_interrupted)
 
     def exit_code(self) -> int:
         """Return the status with which the run would end now."""
@@ -234,14 +256,13 @@ class Uploader:
                 return
             except UploadStopped as error:
                 if not isinstance(error, RunCancelled):
-                    self._monitor.note_error(str(error))
+                    self._note_error(str(error))
                 raise
             except Exception as error:
-                self._is_connected = False
-                self._monitor.disconnect()
-                self._monitor.note_error(describe(error))
-                self._client.disconnect(self.exit_code())
-                if self._narrows_down_refused_row(error):
+                self._note_error(describe(error))
+                self._disconnect()
+                self._was_refused |= isinstance(error, ContentRefused)
+                if isinstance(error, ContentRefused) and self._has_progressed_since_refusal():
                     self._reporter.debug(f"searching for a refused row: {error}")
                     continue
                 attempts += 1
@@ -249,12 +270,87 @@ class Uploader:
                     raise UploadStopped(str(error)) from error
                 self._wait_before_retry(error, attempts)
 
-    def _narrows_down_refused_row(self, error: Exception) -> bool:
-        """Return whether the error is a step of the search, and so is worth no pause."""
-        if not isinstance(error, ContentRefused):
+    def _note_error(self, message: str) -> None:
+        error = self._monitor.describe_error(message)
+        if self._sender and not self._sender.handover.is_closed:
+            self._sender.handover.note_error(error)
+            return
+        state = self._notes.state = self._notes.state or RunState()
+        if error != state.last_error:
+            state.last_error = error
+            self._lease.note_writer.put(self._lease.note_files.state, stored.encode(state), True)
+
+    def _disconnect(self) -> None:
+        self._is_connected = False
+        self._monitor.disconnect()
+        self._client.disconnect(self.exit_code())
+        self._close_handover(is_delivered=False)
+
+    def _close_handover(self, is_delivered: bool) -> None:
+        if self._sender and not self._sender.handover.is_closed:
+            self._sender.handover.close(is_delivered)
+            self._notes = self._sender.handover.notes()
+
+    def _note_end(self) -> None:
+        self._is_connected = False
+        if self._sender is None:
+            return
+        handover = self._sender.handover
+        is_delivered = self._client.has_ended_whole()
+        self.record.without_journal.exit_code = self._streams.exit_code()
+        if not self._was_interrupted:
+            handover.state.ending = self._streams.ending()
+            self.record.rebuild.is_done = bool(self.record.streams.rebuilt_to)
+        if self.record.address.is_shared:  # wandb's word is all that there will ever be
+            handover.confirm(handover.expected())
+            self._monitor.take_in(handover.state)
+        if is_delivered:
+            self._forget_media()
+        self._close_handover(is_delivered)
+        self._sum_up_finished_streams()
+        self._lease.save()
+
+    def _forget_media(self) -> None:
+        """wandb has uploaded the files of the run's last online start, if this was one."""
+        if not self.record.last_start.is_offline:
+            self.record.last_start.media_folder = None
+
+    def _wait_for_last_rows(self, history: History, seconds: float) -> Finding:
+        deadline = self._machine.uptime() + seconds
+
+        def pause(wanted: float) -> bool:
+            left = deadline - self._machine.uptime()
+            is_cut_short = self._machine.wait(self._signals.interrupted, max(0, min(wanted, left)))
+            return wanted <= left and not is_cut_short
+
+        patience = Patience(self._machine, pause)
+        registry = self._lease.registry
+        try:
+            return standing.confirm(
+                registry, self.record, self._notes, history.server, patience, gives_up=False
+            )
+        except ServerUnreachable as error:
+            return Finding(self._notes.confirmed, problem=error)
+
+    def _pause_for_count(self, seconds: float) -> bool:
+        """See `Patience`. An uploader never starts the run too soon: it raises instead."""
+        end = self._machine.uptime() + seconds
+        while (left := end - self._machine.uptime()) > 0:
+            if self._signals.interrupted.is_set:
+                self._was_interrupted = True
+                raise RunCancelled("it was interrupted before it had started the run")
+            if self._machine.wait(self._signals.deadline_passed, min(left, _STOP_POLL_SECONDS)):
+                raise UploadStopped("W&B had yet to show the rows that were sent before")
+        return True
+
+    def _has_progressed_since_refusal(self) -> bool:
+        """Return whether a row has arrived or been given up since then, and count from now."""
+        settled = self._notes.confirmed.own_rows + len(self.record.streams.refused)
+        if settled == self._settled_at_refusal:
             return False
-        self._search.note_refusal()
-        return self._search.is_making_progress and not self._signals.deadline_passed.is_set
+        self._settled_at_refusal = settled
+        self._refusals_in_a_row = 0
+        return not self._signals.deadline_passed.is_set
 
     def _should_retry(self, error: Exception, attempts: int) -> bool:
         """Retry for ever while training runs. During shutdown, retry an outage until the
@@ -268,6 +364,12 @@ class Uploader:
             return self._policy.wait_out_outages
         return attempts < _ATTEMPTS_AT_SHUTDOWN
 
+    def _wait_out_outage(self) -> bool:
+        """Pause, and return True; or return False if there is no time for that."""
+        if not self._policy.wait_out_outages:
+            return False
+        return not self._machine.wait(self._signals.deadline_passed, _MAX_RETRY_SECONDS)
+
     def _wait_before_retry(self, error: Exception, attempts: int) -> None:
         if isinstance(error, UploadRefused):
             pause = self._pause_after_refusal()
@@ -278,16 +380,13 @@ class Uploader:
             self._reporter.failure("cannot upload to W&B; retrying in the background", error)
         self._reporter.debug(f"attempt {attempts} failed, retrying in {pause} s: {describe(error)}")
         if isinstance(error, ServerUnreachable):
-            self._signals.deadline_passed.wait(pause)
+            self._machine.wait(self._signals.deadline_passed, pause)
         else:
-            self._signals.shutdown.wait(pause)
+            self._machine.wait(self._signals.shutdown, pause)
 
     def _pause_after_refusal(self) -> float:
         """Starting the run works each time, so only a row that arrives ends a series of these."""
-        confirmed_rows = self.record.upload.confirmed.ledger_rows
-        if confirmed_rows != self._confirmed_at_refusal:
-            self._confirmed_at_refusal = confirmed_rows
-            self._refusals_in_a_row = 0
+        self._has_progressed_since_refusal()
         pause = _PAUSES_AFTER_REFUSALS[
             min(self._refusals_in_a_row, len(_PAUSES_AFTER_REFUSALS) - 1)
         ]
@@ -299,49 +398,50 @@ class Uploader:
         if self._sender and self._is_connected:
             return self._sender
         is_first = self._sender is None
-        lease = self._lease
-        labels = self._policy.default_labels
         is_start = is_first and not self._policy.takes_over
-        connection = connect(self._client, lease, self._streams, labels, is_start, self._reporter)
-        lease.save()
-        verify = self._policy.verify_first and is_first
-        start = Resumption(
-            lease, self._streams, connection, verify, not is_start, self._reporter
-        ).run()
-        points = start.checkpoint.sent.points
-        self._note_what_rewinds_have_left(start.checkpoint.sent)
-        self._reporter.debug(
-            f"run {self.record.id} resumes at _step {start.next_step}; {start.lost_rows} rows had"
-            f" not arrived, and it has these points, by stream: {dict(points)}"
-        )
+        started = self._connect(is_start, verify=self._policy.verify_first and is_first)
         if is_first:
-            self._points_at_start = points.copy()
-        for stream, cache in self._streams.caches().items():
-            cache.counts.sent[stream] = points[stream]
-        self._search.note_resumed(start.lost_rows)
-        self._monitor.watch(connection, start)
-        self._sender = Sender(self._sender_parts, connection, start)
+            self._at_start = SentRanges.union([started.handover.handed.sent])
+            self._sum_up_finished_streams()
+        suspects = max(1, started.lost_rows) if self._was_refused else 0
+        self._was_refused = False
+        self._sender = Sender(self._sender_parts, started, suspects)
         self._sender.send_description()
         self._is_connected = True
         self._next_check_at = 0.0
         return self._sender
 
-    def _note_what_rewinds_have_left(self, sent: SentRanges) -> None:
-        """A copy of the folder has no ledger, and is still to get just that much."""
-        streams = self.record.streams
-        retired = set(streams.retired) - set(streams.active)
-        retired |= set(map(os.path.basename, retired))  # as the ledger names another folder's
-        ends = {name: end for name, end in sent.ends().items() if stream_of_file(name) in retired}
-        streams.cut_at = streams.cut_at | ends
+    def _reconnect(self) -> Started:
+        if self._sender:
+            self._notes = self._sender.handover.notes()
+        return self._connect(is_start=False, verify=False)
+
+    def _connect(self, is_start: bool, verify: bool) -> Started:
+        self._stop_if_lease_is_lost()
+        started = connect(self._route, self._notes, is_start, verify)
+        self._history = started.history
+        handed = started.handover.handed
+        self._reporter.debug(
+            f"run {self.record.id} resumes at _step {handed.next_step}, with {handed.sent.points}"
+            f" points in {handed.own_rows} rows; {started.lost_rows} rows had not arrived"
+        )
+        return started
+
+    def _sum_up_finished_streams(self) -> None:
+        if content := self._streams.summed_up():
+            path = finished.path_of(self._lease.registry.folder.path, self.record.id)
+            self._lease.note_writer.put(path, content, is_durable=True)
 
     def _sync(self, sender: Sender) -> None:
         self._read_and_send(sender)
         if self._was_interrupted:
             return
-        sender.pending.close_idle_rows(self._policy.idle_seconds)
+        sender.pending.close_idle_rows(self._policy.idle_seconds, self._machine.uptime())
         self._send(sender)
-        if time.monotonic() >= self._next_check_at:
-            self._next_check_at = time.monotonic() + _CHECK_SECONDS
+        sender.record_positions_without_rows(is_end=False)
+        sender.read_again_if_needed()
+        if self._machine.uptime() >= self._next_check_at:
+            self._next_check_at = self._machine.uptime() + _CHECK_SECONDS
             self._client.check()
 
     def _drain(self, sender: Sender) -> None:
@@ -350,14 +450,17 @@ class Uploader:
             return
         sender.pending.rows.close_all()
         self._send(sender)
+        if sender.read_again_if_needed():
+            self._drain(sender)
+            return
         sender.send_trials()
-        sender.record_positions_without_rows()
+        sender.record_positions_without_rows(is_end=True)
         self._client.check()
 
     def _drain_and_end_run(self, sender: Sender) -> None:
         if not self._was_interrupted:
             self._drain(sender)
-            sender.retry_refused_rows()
+            sender.send_last_rows(self._wait_out_outage)
         exit_code = self.exit_code()
         was_preempted = self._was_preempted()
         self._reporter.debug(f"run {self.record.id} ends: {exit_code=}, {was_preempted=}")
@@ -386,17 +489,24 @@ class Uploader:
         return _BURST_POINTS
 
     def _send(self, sender: Sender) -> None:
+        self._stop_if_lease_is_lost()
+        sender.send_complete_rows()
+        self._on_sent(self._points_sent(sender.handover.handed.sent))
+
+    def _stop_if_lease_is_lost(self) -> None:
         if self._lease.is_lost():
             raise UploadStopped("another process took the run over while this one was paused")
-        sender.send_complete_rows()
+
+    def _points_sent(self, now: SentRanges) -> int:
+        return max(0, now.points - now.left_out - self._at_start.points + self._at_start.left_out)
 
     def _was_preempted(self) -> bool:
         failed = failed_process(self._streams.processes())
         start = failed and failed.streams[-1].spec.settings.get("slurm")
         return bool(start and slurm.was_preempted(start))
 
-    def _count_refused(self, stream: str, points: int) -> None:
-        self._refused += points
+    def _count_lost(self, stream: str, points: int) -> None:
+        self._lost += points
         if cache := self._streams.caches().get(stream):
             cache.counts.drop(DropReason.REFUSED, points)
 

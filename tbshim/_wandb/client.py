@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,11 @@ from tbshim._upload.client import (
     RunCancelled,
     RunInfo,
     RunRequest,
-    RunUnreadable,
     Server,
     ServerUnreachable,
+    UploadStopped,
 )
-from tbshim._wandb import compat, offline, sdk
+from tbshim._wandb import compat, sdk
 from tbshim._wandb.connection import WandbConnection
 from tbshim._wandb.options import ClientOptions, lacks_key, mode_of
 from tbshim._wandb.runs import JoinedRun, OwnedRun
@@ -57,7 +57,8 @@ class WandbClient:
         self.options = dict(options)
         self._reporter = reporter
         self._on_start = on_start
-        self._server = server
+        self._shared_server = server
+        self._server: Server | None = None  # once it has answered
         self._scratch = scratch
         self._lock = threading.RLock()  # held while the run is started, dropped or handed over
         self._latest: OwnedRun | JoinedRun | None = None
@@ -87,6 +88,10 @@ class WandbClient:
     @property
     def is_joined(self) -> bool:
         return isinstance(self._latest, JoinedRun)
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
 
     @property
     def address(self) -> str:
@@ -121,6 +126,20 @@ class WandbClient:
     def is_disabled(self) -> bool:
         return mode_of(self.options) == "disabled"
 
+    def mode(self) -> str:
+        mode = mode_of(self.options)
+        is_keyless = mode != "offline" and not self._is_open and lacks_key(self.options)
+        return "offline" if is_keyless else mode
+
+    def server(self) -> Server:
+        """A server object is bound to one core process, and the next run's may be a new one."""
+        if self._server is None:
+            if not (self._is_open or self._is_cancelled):
+                with self._noting_outage():
+                    sdk.probe(self.options)
+            self._server = self._shared_server or WandbServer(self.options)
+        return self._server
+
     def connect(self, request: RunRequest) -> WandbConnection:
         failed_folder = None
         if not self._is_open:
@@ -128,11 +147,9 @@ class WandbClient:
             self._start(request)
         run = self._held().run
         info = self._describe(request, run)
-        # A server object is bound to one core process, and this run's may be a new one.
-        server = self._server or WandbServer(self.options)
-        connection = WandbConnection(run, info, server, self._define_as_globs, self._reporter)
+        connection = WandbConnection(run, info, self._define_as_globs, self._reporter)
         if not run.offline:
-            connection.upload_lost_media(request.unconfirmed_media)
+            connection.upload_lost_media(request.unconfirmed_media, self.server())
             if failed_folder and request.log_folder:  # else it holds points that nothing else does
                 self._remove_folder_of_restart(failed_folder)
         _folders_uploaded.setdefault(run, set()).add(request.files_folder)
@@ -144,6 +161,14 @@ class WandbClient:
 
     def check(self) -> None:
         self._held().check()
+
+    def flush(self, exit_code: int) -> None:
+        with self._lock:
+            held = self._held()
+            if not isinstance(held, OwnedRun):  # the program has just taken it over
+                raise UploadStopped("W&B refuses a row, and the program's run cannot be restarted")
+            self._is_open = False
+        held.flush(exit_code)
 
     def finish(self, exit_code: int, was_preempted: bool) -> None:
         with self._lock:
@@ -157,6 +182,7 @@ class WandbClient:
         return self._held().has_ended_whole()
 
     def disconnect(self, exit_code: int) -> None:
+        self._server = None
         with self._lock:
             if not self._is_open or self._held().survives_fault():
                 return
@@ -185,42 +211,28 @@ class WandbClient:
             next_step = compat.starting_step(run)  # any later rows are the program's
         else:
             next_step = sdk.next_step(run)
-        is_shared = run.settings.mode == "shared"
-        sees_all_rows = not is_shared
-        url = None
-        offline_file = None
-        media_folder = None
-        if run.offline:
-            offline_file = Path(run.settings.sync_file)
-            earlier = self._next_step_of_offline_part(request.offline_file)
-            sees_all_rows = earlier is not None
-            next_step = max(next_step, earlier or 0)
-        else:
-            url = run.url
-            media_folder = Path(run.dir)
         return RunInfo(
             project=run.project,
             entity=run.entity or None,
             name=run.name,
-            url=url,
+            url=None if run.offline else run.url,
             next_step=next_step,
+            is_resumed=run.resumed,
             is_continued=is_continued,
-            is_joined=self.is_joined,
-            sees_all_rows=sees_all_rows,
-            is_shared=is_shared,
-            offline_file=offline_file,
-            media_folder=media_folder,
+            is_shared=run.settings.mode == "shared",
+            is_offline=run.offline,
+            media_folder=None if run.offline else Path(run.dir),
         )
 
-    def _next_step_of_offline_part(self, file: Path | None) -> int | None:
-        """Return None if only the server can tell: the last part was online, or is unreadable."""
-        if file is None:
-            return None
+    @contextlib.contextmanager
+    def _noting_outage(self) -> Iterator[None]:
+        """The program's `wandb.init` waits for our run only while the server answers."""
         try:
-            return offline.next_step(file)
-        except RunUnreadable as error:
-            self._reporter.debug(f"the last offline part is in doubt: {error}")
-            return None
+            yield
+        except ServerUnreachable:
+            self._is_unreachable = True
+            raise
+        self._is_unreachable = False
 
     def _start(self, request: RunRequest) -> None:
         """With no API key, the run is offline."""
@@ -229,20 +241,16 @@ class WandbClient:
             self.options["mode"] = "offline"
         elif request.is_shared and self.options["mode"] != "offline":
             self.options["mode"] = "shared"
-        try:
+        with self._noting_outage():
             run = self._init(request)
-        except ServerUnreachable:
-            self._is_unreachable = True
-            raise
-        self._is_unreachable = False
         if is_keyless:
             command = shlex.join(_upload_command(request, run))
             hint = f"Upload: wandb login && {command}"
             self._reporter.once("key", f"no W&B API key, so the run is offline. {hint}")
 
     def _init(self, request: RunRequest) -> wandb.Run:
-        if self.options["mode"] != "offline" and not self._is_cancelled:
-            sdk.probe(self.options)
+        if self.options["mode"] != "offline":
+            self.server()  # it raises sooner and more quietly than wandb's own start
         with self._lock:
             if self._is_cancelled:
                 raise RunCancelled

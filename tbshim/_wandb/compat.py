@@ -39,7 +39,6 @@ class Part(enum.Enum):
     SETTINGS_FROM_VARIABLES = "wandb:Settings.update_from_env_vars"
     SETTINGS_FROM_DICT = "wandb:Settings.update_from_dict"
     MEDIA = "wandb.sdk.data_types.base_types.media:Media"
-    RECORD = "wandb.proto.wandb_internal_pb2:Record"
     REQUEST = "wandb.proto.wandb_server_pb2:ServerRequest"
     TENSORBOARD_CALLBACK = "wandb:Run._tensorboard_callback"
     # Of the session, which `wandb.setup` returns:
@@ -522,12 +521,6 @@ def latest_debug_log(root_dir: str, run_id: str) -> DebugLog | None:
     if not folders:
         return None
     return DebugLog(max(folders) / "logs" / "debug-internal.log")
-
-
-def record_parser() -> Callable[[bytes], Any]:
-    """Return the parser for a record of an offline run's file. Raises MissingPart."""
-    parse: Callable[[bytes], Any] = find(Part.RECORD).FromString
-    return parse
 
 
 def graphql(api: wandb.Api, query: str, variables: dict[str, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,21 @@ import wandb
 from tbshim._base.pace import paced
 from tbshim._base.records import Media
 from tbshim._base.reporter import Reporter
-from tbshim._upload.client import Refusal, RunInfo, RunPath, RunUnreadable, Server
+from tbshim._upload.client import (
+    LeftOut,
+    Logged,
+    RunInfo,
+    RunPath,
+    RunUnreadable,
+    Server,
+    ServerUnreachable,
+)
 from tbshim._upload.rows import Row
+from tbshim._upload.stamps import STAMP_KEY
 from tbshim._upload.tag_mapping import STEP_AXIS
-from tbshim._wandb import compat, offline, sdk
+from tbshim._wandb import compat, sdk
 from tbshim._wandb.axes import AxisDefiner
-from tbshim._wandb.media import to_wandb
+from tbshim._wandb.media import is_table, to_wandb
 
 # If the server cannot say which files it lacks, the newest are sent again. This is a few minutes
 # of a job that logs images fast.
@@ -33,33 +42,15 @@ class WandbConnection:
         self,
         run: wandb.Run,
         info: RunInfo,
-        server: Server,
         define_as_globs: bool,
         reporter: Reporter,
     ) -> None:
         self.info = info
         self._run = run
         self._path = RunPath(run.entity, run.project, run.id)
-        self._server = server
         self._log = compat.DebugLog(run.settings.log_internal)
         self._reporter = reporter
         self._axes = AxisDefiner(run, define_as_globs, reporter)
-
-    def count_rows(self) -> int:
-        count = self._server.count_rows(self._path)
-        if count is None:
-            raise RunUnreadable("W&B no longer has the run")
-        return count
-
-    def read_rows(self, start: int) -> Iterable[Mapping[str, Any]]:
-        if self.info.is_shared:
-            raise RunUnreadable("a run in shared mode cannot be read back")
-        if self.info.offline_file:
-            return offline.read_rows(self.info.offline_file, start)
-        return self._server.read_rows(self._path, start)
-
-    def stored_next_step(self) -> int:
-        return offline.next_step(Path(self._run.settings.sync_file))
 
     def take_error(self) -> str | None:
         return self._log.take_error()
@@ -72,14 +63,14 @@ class WandbConnection:
         with self._reporting_errors("a definition"):
             self._axes.repeat_programs_definitions(definitions)
 
-    def log(self, rows: list[Row]) -> list[Refusal]:
-        refusals = []
+    def log(self, rows: list[Row]) -> Logged:
+        logged = Logged([], [])
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             # If the run itself is at fault, this block raises, and no value is blamed.
             with compat.rows_sent_together(self._run):
                 for row in paced(rows[start : start + _ROWS_AT_ONCE]):
-                    refusals += self._log_row(row)
-        return refusals
+                    self._log_row(row, logged)
+        return logged
 
     def update_config(self, values: Mapping[str, Any], overwrite: bool) -> None:
         with self._reporting_errors("a change of the config"):
@@ -104,10 +95,10 @@ class WandbConnection:
     def alert(self, title: str, text: str, level: str) -> None:
         self._run.alert(title, text, level)
 
-    def upload_lost_media(self, media: Mapping[str, Path]) -> None:
+    def upload_lost_media(self, media: Mapping[str, Path], server: Server) -> None:
         """Upload those of these files that the server lacks. A row can arrive before its image."""
         try:
-            lacking = self._server.lacking_files(self._path, list(media))
+            lacking = server.lacking_files(self._path, list(media))
         except RunUnreadable:
             lacking = list(media)[:_MEDIA_IN_DOUBT]
         for name in lacking:
@@ -117,26 +108,30 @@ class WandbConnection:
                 shutil.copyfile(media[name], path)
             compat.upload_file(self._run, name)
 
-    def _log_row(self, row: Row) -> list[Refusal]:
-        place = {STEP_AXIS: row.step, "_timestamp": row.walltime}
-        step: int | None = row.number
-        if self.info.is_shared:
-            step = None
-        with contextlib.suppress(Exception):
+    def _log_row(self, row: Row, logged: Logged) -> None:
+        """Log a row, and add to `logged` what wandb does not take of it."""
+        if logged.put_off and any(map(is_table, row.values.values())):  # each would wait as long
+            logged.put_off.append(row)
+            return
+        step = None if self.info.is_shared else row.number
+        try:
             values = row.values
             if Media in map(type, values.values()):
                 values = {name: _built(name, value) for name, value in values.items()}
-            self._run.log(values | place, step=step, commit=True)
-            return []
+            self._run.log(values | _place_of(row), step=step, commit=True)
+            return
+        except Exception as error:
+            if sdk.is_about_server(error):
+                logged.put_off.append(row)
+                return
         # One bad value fails a whole row, so each is tried alone.
-        refusals = []
         for name, value in row.values.items():
             try:
                 self._run.log({name: _built(name, value)}, step=step, commit=False)
             except Exception as error:
-                refusals.append(Refusal(row, name, error))
-        self._run.log(place, step=step, commit=True)
-        return refusals
+                logged.left_out.append(LeftOut(row, name, error))
+                row.stamp.left_out += 1
+        self._run.log(_place_of(row), step=step, commit=True)
 
     @contextlib.contextmanager
     def _reporting_errors(self, what: str) -> Iterator[None]:
@@ -146,7 +141,13 @@ class WandbConnection:
         except Exception as error:
             if not sdk.is_alive(self._run):
                 raise
+            if sdk.is_about_server(error):  # as for a table in the summary
+                raise ServerUnreachable(str(error)) from error
             self._reporter.failure(f"{what} is left out of W&B", error)
+
+
+def _place_of(row: Row) -> dict[str, Any]:
+    return {STEP_AXIS: row.step, "_timestamp": row.walltime, STAMP_KEY: row.stamp.to_text()}
 
 
 def _built(name: str, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Makes a process's first `wandb.init` continue the run of a writer's folder."""
 
 import contextlib
+import time
 from typing import Any
 
 import wandb
@@ -8,9 +9,10 @@ import wandb
 from tbshim._base.config import LABELS
 from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import describe
-from tbshim._upload.client import RunUnreadable
+from tbshim._upload import standing
+from tbshim._upload.client import ServerUnreachable
 from tbshim._upload.early_claim import EarlyClaim, WantedRun, claim_early
-from tbshim._upload.run_record import RunRecord
+from tbshim._upload.resume import Finding, Patience
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.late_init import InitCall
 from tbshim._wandb.server import WandbServer
@@ -65,14 +67,16 @@ def _resume(call: InitCall, early: EarlyClaim, writer: Writer) -> wandb.Run | No
     record = early.record
     is_named = call.setting("run_id") is not None
     changes: dict[str, Any] = {}
+    finding = _wait_for_count(early, call, writer)
     if not is_named:
-        if _is_deleted(record, call, writer):
+        # wandb would try to resume a deleted run until its time is up, and then raise.
+        if record.address.url and finding and not (finding.exists or finding.problem):
             return None
         changes = {"id": record.wandb_id, "resume": "allow"}
         changes |= {"project": record.address.project, "entity": record.address.entity}
         changes["name"] = call.setting("name") or record.address.name
     if early.was_live:  # it is not this process's to describe
-        changes |= {label: record.upload.labels.get(label) for label in LABELS}
+        changes |= {label: record.last_start.labels.get(label) for label in LABELS}
         changes |= {"name": record.address.name, "config": None}
     try:
         run = call.make(**changes)
@@ -91,12 +95,22 @@ def _resume(call: InitCall, early: EarlyClaim, writer: Writer) -> wandb.Run | No
     return run
 
 
-def _is_deleted(record: RunRecord, call: InitCall, writer: Writer) -> bool:
-    """wandb would try to resume a deleted run until its time is up, and then raise."""
-    if record.address.url is None or call.setting("mode") in ("offline", "dryrun"):
-        return False
+def _wait_for_count(early: EarlyClaim, call: InitCall, writer: Writer) -> Finding | None:
+    """wandb uploads at the offset that the server counts now, over any rows that show up later."""
+    if call.setting("mode") in ("offline", "dryrun"):
+        return None
     options = dict(writer.client_options)
     options |= {name: call.setting(name) for name in ("base_url", "api_key") if call.setting(name)}
-    with contextlib.suppress(RunUnreadable):
-        return WandbServer(options, _QUESTION_SECONDS).count_rows(record.path) is None
-    return False
+    server = WandbServer(options, _QUESTION_SECONDS)
+    seconds_left = server.max_lag
+
+    def pause(seconds: float) -> bool:
+        nonlocal seconds_left
+        time.sleep(max(0, min(seconds, seconds_left)))
+        seconds_left -= seconds
+        return seconds_left >= 0
+
+    patience = Patience(early.registry.folder.machine, pause)
+    with contextlib.suppress(ServerUnreachable):
+        return standing.confirm(early.registry, early.record, early.notes, server, patience)
+    return None

@@ -39,6 +39,13 @@ def to_wandb(value: Any) -> Any:
     return builders[value.kind](*value.parts)
 
 
+def is_table(value: Any) -> bool:
+    """Return whether a value may become an artifact, for which wandb asks the server first."""
+    if type(value) is Media:
+        return value.kind in ("tensor", "table", "trials")
+    return isinstance(getattr(value, "table", value), wandb.Table)
+
+
 def _images(*encoded: bytes) -> Any:
     return _one_or_list([_image(image) for image in encoded])
 

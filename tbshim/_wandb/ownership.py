@@ -52,12 +52,12 @@ def forget(writer: Writer) -> None:
         _patch_init_while_needed()
 
 
-def _watch_for_early_row(writer: Writer, is_writers_run: bool = False) -> None:
+def _watch_for_early_row(writer: Writer) -> None:
     """Have a writer join the program's run before its first point, if the program begins a row.
 
     `wandb.watch` does that. Once wandb has those values, our first row would go over them. The
     same goes for any row of a resumed run, which wandb drops if the job has gone back; and of one
-    that is known to be the writer's, whose folder is to have it.
+    that is the writer's, since it names no other: its next point may be the same value again.
     """
     run = _runs.programs_run()
     if run is None or run.disabled or _runs.open or _early_row_patches:
@@ -66,8 +66,7 @@ def _watch_for_early_row(writer: Writer, is_writers_run: bool = False) -> None:
         owner, name = compat.hook_point(run, Part.LOG)
 
         def log(original: Any, data: Any, step: Any = None, commit: Any = None) -> None:
-            takes_any_row = run.resumed or is_writers_run
-            if (commit is False and step is None) or (takes_any_row and step is not None):
+            if run.resumed or not writer.names or (commit is False and step is None):
                 _stop_watching_for_early_row(writer)
                 writer.log_for_program(JournalRecord("send", {}))  # makes it join, and hook the run
                 original = getattr(owner, name)
@@ -150,7 +149,7 @@ def _make_for_new_writers(call: InitCall, is_first: bool) -> wandb.Run:
     writer = next(iter(_writers_without_run))
     run = first_init.make_or_continue(call, writer)
     if writer in _writers_without_run:
-        _watch_for_early_row(writer, is_writers_run=not writer.names)
+        _watch_for_early_row(writer)
     return run
 
 

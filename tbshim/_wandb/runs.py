@@ -31,10 +31,14 @@ class OwnedRun:
         _check_core(self.run)
         self._check_uploads()
 
-    def finish(self, exit_code: int) -> None:
-        """Raises as `check` does if rows were lost, and UploadStopped if time runs out."""
+    def flush(self, exit_code: int) -> None:
+        """As `finish`, but the program's calls on the run still do not raise."""
         sdk.finish(self.run, exit_code)
         self._check_uploads()
+
+    def finish(self, exit_code: int) -> None:
+        """Raises as `check` does if rows were lost, and UploadStopped if time runs out."""
+        self.flush(exit_code)
         compat.mark_finished(self.run)
         self._has_ended_whole = True
 

@@ -10,7 +10,7 @@ import psutil
 import wandb
 
 from tbshim._base.config import BRANCH_SETTINGS, LABELS
-from tbshim._upload.client import RunDeleted, ServerUnreachable, UploadStopped
+from tbshim._upload.client import RunDeleted, ServerUnreachable, StartRefused, UploadStopped
 from tbshim._wandb import compat
 from tbshim._wandb.options import ClientOptions, lacks_key
 
@@ -41,6 +41,11 @@ def is_timeout(error: Exception) -> bool:
     return bool(_NO_ANSWER.search(str(error)))
 
 
+def is_about_server(error: Exception) -> bool:
+    """Return whether a call has failed for want of the server's answer, whatever it was given."""
+    return isinstance(error, wandb.errors.CommError)
+
+
 def says_run_is_deleted(error: Exception) -> bool:
     return _DELETED in str(error) or "410" in _STATUS_IN_MESSAGE.findall(str(error))
 
@@ -58,7 +63,7 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool
     """Start or resume a run that the program's own `wandb.init` does not see.
 
     Raises ServerUnreachable, RunDeleted, UploadStopped for any other lasting refusal, or
-    RuntimeError for an error that may pass.
+    StartRefused.
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     session = wandb.setup().settings
@@ -154,9 +159,10 @@ def _diagnose(error: Exception, settings: Mapping[str, Any]) -> Exception:
     if 410 in statuses or _DELETED in text + last_error:  # any other 409 is a conflict that passes
         return RunDeleted(f"W&B says that run {settings['run_id']} was deleted")
     if not isinstance(error, wandb.errors.CommError | wandb.errors.UsageError):
-        return RuntimeError(f"wandb.init failed: {type(error).__name__}: {text}")
+        return StartRefused(f"wandb.init failed: {type(error).__name__}: {text}")
     if _NO_ANSWER.search(text):
         return ServerUnreachable(str(error))
-    if isinstance(error, wandb.errors.UsageError) or 403 in statuses:
+    has_branch = not settings.keys().isdisjoint(BRANCH_SETTINGS)  # it alone may be forbidden
+    if (isinstance(error, wandb.errors.UsageError) or 403 in statuses) and not has_branch:
         return UploadStopped(f"W&B refused the run: {error}")
-    return RuntimeError(f"W&B did not take the run: {error}")
+    return StartRefused(f"W&B did not take the run: {error}")

@@ -3,23 +3,24 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import wandb
 
-from tbshim._upload.client import RunPath, RunUnreadable, UploadStopped
+from tbshim._base.settings import server_lag
+from tbshim._upload.client import (
+    PAGE_ROWS,
+    RunPath,
+    RunUnreadable,
+    ServerUnreachable,
+    UploadStopped,
+)
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.options import ClientOptions
 
-_PAGE_ROWS = 1000  # as wandb's own reader
-# A range with one row too many may come back with every second row.
-_MAY_BE_SAMPLED = _PAGE_ROWS // 2
-_ROWS_AIMED_AT = 400  # where steps are sparse: safely below that
-_NARROWING = 32  # of a sampled range; twice that brings a million rows down to one page
 _PAGE_FILES = 500  # their names are part of the request
-_STEP_LIMIT = 2**53  # every `_step` is below this
 # wandb retries what it takes for a passing fault. These are for an error inside an answer.
 _ATTEMPTS = 3
 _RETRY_SECONDS = 0.5
@@ -30,8 +31,6 @@ _ROWS = """query HistoryPage($entity: String!, $project: String!, $run: String!,
                   $minStep: Int64!, $maxStep: Int64!, $pageSize: Int!) {
   project(name: $project, entityName: $entity) {
     run(name: $run) { history(minStep: $minStep, maxStep: $maxStep, samples: $pageSize) } } }"""
-_RUN = """query RunState($entity: String!, $project: String!, $name: String!) {
-  project(name: $project, entityName: $entity) { run(name: $name) { state config } } }"""
 _RUN = """query RunState($entity: String!, $project: String!, $name: String!) {
   project(name: $project, entityName: $entity) { run(name: $name) { state config } } }"""
 _FILES = """query RunFiles($entity: String!, $project: String!, $name: String!,
@@ -54,6 +53,7 @@ class WandbServer:
     """See `Server`. It connects at its first question. The `timeout` is wandb's by default."""
 
     def __init__(self, options: ClientOptions, timeout: int | None = None) -> None:
+        self.max_lag = server_lag()
         self._timeout = timeout
         self._options = options
         self._api: wandb.Api | None = None
@@ -67,24 +67,13 @@ class WandbServer:
 
         return self._ask(_ROW_COUNT, run, {"name": run.run_id}, read)
 
-    def read_rows(self, run: RunPath, start: int) -> Iterator[dict[str, Any]]:
-        """The server samples a range that has too many rows, and steps may be far apart.
+    def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
+        def read(answer: Any) -> list[dict[str, Any]]:
+            rows = map(json.loads, answer["project"]["run"]["history"])
+            return sorted((r for r in rows if start <= r["_step"] < stop), key=itemgetter("_step"))
 
-        So the width of each range follows from how many rows the one before it had.
-        """
-        width = _STEP_LIMIT
-        while start < _STEP_LIMIT:
-            stop = min(start + width, _STEP_LIMIT)
-            page = self._read_page(run, start, stop)
-            if stop - start > _PAGE_ROWS and len(page) >= _MAY_BE_SAMPLED:
-                early_row = page[len(page) // _NARROWING]
-                width = max(_PAGE_ROWS, int(early_row["_step"]) - start)
-                continue
-            yield from page
-            start = stop
-            width = max(_PAGE_ROWS, width * _ROWS_AIMED_AT // max(1, len(page)))
-            if not page:
-                width = _STEP_LIMIT
+        variables = {"run": run.run_id, "minStep": start, "maxStep": stop, "pageSize": PAGE_ROWS}
+        return self._ask(_ROWS, run, variables, read)
 
     def lacking_files(self, run: RunPath, names: Sequence[str]) -> list[str]:
         def read(answer: Any) -> set[str]:
@@ -119,14 +108,6 @@ class WandbServer:
         """Return the key's own user or team. Raises what wandb raises if the key is refused."""
         return self._open_api().default_entity
 
-    def _read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
-        def read(answer: Any) -> list[dict[str, Any]]:
-            rows = map(json.loads, answer["project"]["run"]["history"])
-            return sorted((r for r in rows if start <= r["_step"] < stop), key=itemgetter("_step"))
-
-        variables = {"run": run.run_id, "minStep": start, "maxStep": stop, "pageSize": _PAGE_ROWS}
-        return self._ask(_ROWS, run, variables, read)
-
     def _ask(
         self,
         query: str,
@@ -143,8 +124,11 @@ class WandbServer:
                 place = {"entity": entity, "project": run.project or "uncategorized"}
                 return read(compat.graphql(api, query, place | variables))
             except Exception as error:
-                if not attempts or isinstance(error, UploadStopped) or sdk.is_timeout(error):
-                    raise RunUnreadable(f"W&B did not say what is in the run: {error}") from error
+                problem = f"W&B did not say what is in the run: {error}"
+                if sdk.is_timeout(error):
+                    raise ServerUnreachable(problem) from error
+                if not attempts or isinstance(error, UploadStopped):
+                    raise RunUnreadable(problem) from error
             time.sleep(_RETRY_SECONDS)
 
     def _open_api(self) -> wandb.Api:

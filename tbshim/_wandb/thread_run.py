@@ -13,9 +13,10 @@ import wandb
 from tbshim._base.plain import plain_config
 from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter
+from tbshim._base.settings import server_lag
 from tbshim._base.worker import Flag
 from tbshim._folder.log_folder import LogFolder
-from tbshim._upload.upload_thread import UploadThread
+from tbshim._upload.upload_thread import UploadState, UploadThread
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.client import WandbClient
 from tbshim._wandb.hooks import RunHooks, settings_of
@@ -26,10 +27,9 @@ from tbshim._wandb.options import ClientOptions, options_of
 _START_DELAY_SECONDS = 1
 # After `wandb.finish()`, the program may well set up its next trial before it calls `wandb.init`.
 _START_DELAY_AFTER_FINISH_SECONDS = 30
-# The most that the program's `wandb.init` waits for us: long enough to learn of an outage.
+# The most that the program's `wandb.init` waits for us, besides the wait for the server's count:
+# long enough to learn of an outage.
 RUN_START_SECONDS = 15
-# The folder's record takes milliseconds to write, unless the disk hangs.
-_RECORD_SECONDS = 3
 
 
 class Owner(enum.Enum):
@@ -47,6 +47,7 @@ class Writer(Protocol):
     client_options: ClientOptions
     names: dict[str, Any]  # the project, entity, run id and run key that its code asks for
     reporter: Reporter
+    close_timeout: float
     has_program_finished_its_run: bool
     last_run_id: str | None  # of the run that it has fed before, and is to continue
 
@@ -61,6 +62,9 @@ class Writer(Protocol):
 
     def end_with_programs_run(self, exit_code: int) -> None:
         """End the stream, since the program is finishing the run, and wait for its upload."""
+
+    def wait_at_end(self, flag: Flag) -> None:
+        """Have the writer's next close, and the program's exit, wait for a flag."""
 
     def changing_run(self, keeps_points: bool) -> contextlib.AbstractContextManager[None]:
         """Leave the run for the length of the block, and then find one anew."""
@@ -124,6 +128,7 @@ class ThreadRun:
             after=process.last_ended.get(str(self.folder)),
             start_delay=self._start_delay(),
             shares_gil=True,
+            close_timeout=writer.close_timeout,
         )
         process.open.append(self)
         if joined:
@@ -147,6 +152,14 @@ class ThreadRun:
     @property
     def url(self) -> str | None:
         return self.client.url or self.upload.stored_url
+
+    @property
+    def awaits_confirmation(self) -> bool:
+        """Whether we are done with a run of the program's, and W&B has yet to show our rows."""
+        is_online = self.client.is_joined and self.client.mode() == "online"
+        return (
+            is_online and self.upload.state is UploadState.CLOSED and not self.upload.is_confirmed
+        )
 
     @property
     def needs_standby(self) -> bool:
@@ -210,7 +223,9 @@ class ThreadRun:
         self.upload.hurry()
         self.upload.need_run()
         run = self.client.hand_over(
-            RUN_START_SECONDS, lambda: self.upload.is_active, self.upload.has_run_object
+            RUN_START_SECONDS + server_lag(),
+            lambda: self.upload.is_active,
+            self.upload.has_run_object,
         )
         if run is None:
             return None
@@ -294,7 +309,7 @@ class ThreadRun:
         if is_programs:
             finish(exit_code or self._failure_of_others() or exit_code)
             if self.upload.has_ended.is_set:
-                self.upload.note_finished_by_program().wait(_RECORD_SECONDS)
+                self._last_writer.wait_at_end(self.upload.note_finished_by_program())
 
 
 def _has_made_up_id(run: wandb.Run) -> bool:

@@ -4,7 +4,7 @@ import sys
 import pytest
 from in_memory import MemoryWandb
 
-from tbshim._upload import checkpoint, resume, sender, uploader
+from tbshim._upload import journal_stream
 
 
 @pytest.fixture(autouse=True)
@@ -13,11 +13,7 @@ def isolated(tmp_path, monkeypatch):
         if name.startswith(("WANDB_", "TBSHIM_", "SLURM_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setattr(uploader, "_FIRST_RETRY_SECONDS", 0)
-    monkeypatch.setattr(uploader, "_PAUSES_AFTER_REFUSALS", (0,))
-    monkeypatch.setattr(resume, "_READ_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(sender, "_ARRIVAL_POLL_SECONDS", 0)
-    monkeypatch.setattr(checkpoint, "_MIN_BYTES_TO_STORE", 0)
+    monkeypatch.setattr(journal_stream, "_MIN_BYTES_TO_INDEX", 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # most of a short test's time
     yield
     assert not {"torch", "wandb"} & sys.modules.keys()

@@ -1,8 +1,26 @@
-"""W&B in memory: the `Access`, `Server`, `Client` and `Connection` of `_upload/client.py`."""
+"""W&B in memory: the `Access`, `Server`, `Client` and `Connection` of `_upload/client.py`.
+
+tests/test_contract.py holds it to the behaviour of the real SDK with the stand-in.
+"""
 
 from dataclasses import dataclass, field
 
-from tbshim._upload.client import ContentRefused, RunDeleted, RunInfo, RunUnreadable
+from simulated import Clock, SimulatedMachine
+
+from tbshim._folder.machine import THIS_MACHINE
+from tbshim._upload.client import (
+    PAGE_ROWS,
+    ContentRefused,
+    Logged,
+    RunDeleted,
+    RunInfo,
+    RunUnreadable,
+    ServerUnreachable,
+    StartRefused,
+)
+from tbshim._upload.stamps import STAMP_KEY
+
+UPLOAD_SECONDS = 15
 
 
 @dataclass
@@ -10,6 +28,8 @@ class MemoryRun:
     project: str | None
     labels: dict = field(default_factory=dict)
     rows: list = field(default_factory=list)
+    received: list = field(default_factory=list)  # every row, also if another has gone over it
+    arrivals: list = field(default_factory=list)  # when each upload came, and its number of rows
     config: dict = field(default_factory=dict)
     summary: dict = field(default_factory=dict)
     axes: dict = field(default_factory=dict)
@@ -17,38 +37,44 @@ class MemoryRun:
     exit_code: int | None = None
     starts: int = 0
 
-    @property
-    def resume_step(self):
-        """As wandb works it out: from the row count, and from a tail that lags."""
-        cached = self.rows[: int(0.7 * len(self.rows))]
-        return max([len(self.rows), *(row["_step"] + 1 for row in cached[-1:])])
-
-    def points(self):
+    def points(self, rows=None):
         """(name, x, value) for each value, with the x of the axis that its series has."""
-        x_names = {"_step", "_timestamp", "global_step", *self.axes.values()}
+        x_names = {"_step", "_timestamp", STAMP_KEY, "global_step", *self.axes.values()}
         return [
-            (name, row[self.axes.get(name, "global_step")], value)
-            for row in self.rows
+            (name, row.get(self.axes.get(name, "global_step")), value)
+            for row in (self.rows if rows is None else rows)
             for name, value in row.items()
             if name not in x_names
         ]
 
 
 class MemoryWandb:
-    """The server, and the access to it. Each of `faults` is raised in turn, by the method named."""
+    """The server, and the access to it. Each of `faults` is raised in turn, by the method named.
+
+    Time is simulated, unless it `is_real_time`, as tests with threads need.
+    """
 
     project = entity = None
 
-    def __init__(self):
+    def __init__(self, is_real_time=False):
+        self.clock = None if is_real_time else Clock()
+        self.lag = 0.02 if is_real_time else 3  # until any query shows a row
+        self.max_lag = 0.05 if is_real_time else 20
+        self.mode = "online"
         self.runs = {}
+        self.offline_parts = []
         self.deleted = set()
         self.faults = []
+        self.down_until = 0
         self.is_readable = True
+        self.keeps_stamps = True
+        self.can_rewind = True
         self.rows_hidden = 0  # the last so many are counted, but cannot be read yet
         self.refuses = lambda row: False  # an upload that holds such a row fails whole
         self.counts_asked = 0
         self.rows_read = 0
-        self.uploads_at_each_count = False
+        self.pages = []  # the range of steps of each
+        self.uploads_by_itself = False  # as wandb does, every 15 s
         self.uploads_at_once = False
         self.server = self
 
@@ -57,38 +83,76 @@ class MemoryWandb:
         (only,) = self.runs.values()
         return only
 
+    @property
+    def now(self):
+        return self.clock.now if self.clock else THIS_MACHINE.uptime()
+
+    @property
+    def is_down(self):
+        return self.now < self.down_until
+
+    def machine(self, **how):
+        """Return one for a new process."""
+        return SimulatedMachine(self.clock, **how) if self.clock else THIS_MACHINE
+
     def fail_if_due(self, method):
         if self.faults and self.faults[0][0] == method:
             raise self.faults.pop(0)[1]
 
-    def is_offline(self):
-        return False
+    def raise_if_down(self):
+        if self.is_down:
+            raise ServerUnreachable("the server does not answer")
 
-    def client(self, reporter=None, scratch=None):
-        return MemoryClient(self)
+    def is_offline(self):
+        return self.mode == "offline"
+
+    def client(self, reporter=None, scratch=None, machine=None):
+        return MemoryClient(self, self.mode, machine)
+
+    def init(self, run_id):
+        """The program's own `wandb.init`, with `resume="allow"`. Return a client that joins it."""
+        return JoinedClient(self, run_id)
+
+    def store(self, run, offset, rows):
+        """Nobody knows whether the server overwrites from the offset on. This one does."""
+        run.rows[offset:] = rows
+        run.received += rows
+        run.arrivals.append((self.now, len(rows)))
+
+    def sync_offline_parts(self):
+        """As `wandb sync` does."""
+        while self.offline_parts:
+            run_id, part = self.offline_parts.pop(0)
+            run = self.runs.setdefault(run_id, MemoryRun(part.project))
+            self.store(run, len(run.rows), part.rows)
+
+    def shown(self, run):
+        late = sum(rows for arrived, rows in run.arrivals[-200:] if arrived + self.lag > self.now)
+        return run.rows[: max(0, len(run.rows) - late)]
 
     def count_rows(self, run):
-        return self.count_of(self.runs[run.run_id]) if run.run_id in self.runs else None
-
-    def read_rows(self, run, start):
-        return self.rows_of(self.runs[run.run_id], start)
-
-    def count_of(self, run):
+        self._answer()
         self.counts_asked += 1
-        if not self.is_readable:
-            raise RunUnreadable("the server does not say")
-        return len(run.rows)
+        is_there = run.run_id in self.runs and run.run_id not in self.deleted
+        return len(self.shown(self.runs[run.run_id])) if is_there else None
 
-    def rows_of(self, run, start):
-        if not self.is_readable:
-            raise RunUnreadable("the server does not say")
-        shown = run.rows[: max(0, len(run.rows) - self.rows_hidden)]
-        rows = [row for row in shown if row["_step"] >= start]
+    def read_page(self, run, start, stop):
+        self._answer()
+        self.pages.append(range(start, stop))
+        shown = self.shown(self.runs[run.run_id])
+        shown = shown[: max(0, len(shown) - self.rows_hidden)]
+        rows = sorted((r for r in shown if start <= r["_step"] < stop), key=lambda r: r["_step"])
         self.rows_read += len(rows)
-        return rows
+        rows = rows[:: -(-len(rows) // PAGE_ROWS) or 1]
+        return [{k: v for k, v in r.items() if self.keeps_stamps or k != STAMP_KEY} for r in rows]
 
     def lacking_files(self, run, names):
         return []
+
+    def _answer(self):
+        self.raise_if_down()
+        if not self.is_readable:
+            raise RunUnreadable("the server does not say")
 
 
 class MemoryClient:
@@ -97,43 +161,49 @@ class MemoryClient:
     is_joined = False
     address = "memory"
 
-    def __init__(self, wandb):
+    def __init__(self, wandb, mode, machine):
         self.in_flight = []
-        self._wandb = wandb
+        self.is_open = False
+        self.error = None
+        self._wandb, self._mode = wandb, mode
+        self._machine = machine or wandb.machine()
         self._has_ended = False
         self._was_refused = False
-        self.error = None
 
     def upload(self, rows=None):
         """Let the oldest rows arrive; by default, all."""
         self._was_refused |= any(map(self._wandb.refuses, self.in_flight[:rows]))
-        if not self._was_refused:
-            self._run.rows += self.in_flight[:rows]
+        if self.in_flight[:rows] and not (self._was_refused or self._wandb.is_down):
+            self._wandb.store(self._run, self._offset, self.in_flight[:rows])
+            self._offset += len(self.in_flight[:rows])
             del self.in_flight[:rows]
 
     def is_disabled(self):
         return False
 
+    def mode(self):
+        return self._mode
+
+    def server(self):
+        self._wandb.raise_if_down()
+        return self._wandb
+
     def connect(self, request):
-        self._wandb.fail_if_due("connect")
-        if request.run_id in self._wandb.deleted:
-            raise RunDeleted("W&B refused the run")
-        run = self._run = self._wandb.runs.setdefault(request.run_id, MemoryRun(request.project))
+        self._step("connect")
+        is_resumed = self._mode != "offline" and request.run_id in self._wandb.runs
+        run = self._start(request.run_id, request.project, request.branch)
         run.labels |= request.labels
-        if request.name_if_new and not run.starts:
+        if request.name_if_new and not is_resumed:
             run.labels["name"] = request.name_if_new
-        run.exit_code = None
         run.config |= request.config
-        run.axes = {}  # a resume forgets them
-        run.starts += 1
-        self._was_refused = False
-        self._next_step = max((row["_step"] + 1 for row in run.rows), default=0)
         self.info = RunInfo(
             project=run.project,
             entity=request.entity,
             name=run.labels.get("name"),
-            url=f"memory/runs/{request.run_id}",
-            next_step=run.resume_step,
+            url=None if self._mode == "offline" else f"memory/runs/{request.run_id}",
+            next_step=self._next_step,
+            is_resumed=is_resumed,
+            is_offline=self._mode == "offline",
         )
         return self
 
@@ -141,16 +211,23 @@ class MemoryClient:
         return 0
 
     def check(self):
-        self._wandb.fail_if_due("check")
+        self._step("check")
         if self._was_refused:
             raise ContentRefused("wandb stopped uploading: 400 Bad Request")
 
-    def finish(self, exit_code, was_preempted):
-        self._wandb.fail_if_due("finish")
+    def flush(self, exit_code):
+        self._step("finish")
+        self.is_open = False
+        if self._mode != "offline" and self._wandb.is_down:  # wandb keeps trying
+            self._wandb.clock.advance(self._wandb.down_until - self._wandb.now)
         self.upload()
+        self.in_flight = []
         if self._was_refused:
             self.check()
         self._run.exit_code = exit_code
+
+    def finish(self, exit_code, was_preempted):
+        self.flush(exit_code)
         self._has_ended = True
 
     def has_ended_whole(self):
@@ -158,14 +235,7 @@ class MemoryClient:
 
     def disconnect(self, exit_code):
         self.in_flight = []
-
-    def count_rows(self):
-        if self._wandb.uploads_at_each_count:
-            self.upload()
-        return self._wandb.count_of(self._run)
-
-    def read_rows(self, start):
-        return self._wandb.rows_of(self._run, start)
+        self.is_open = False
 
     def take_error(self):
         error, self.error = self.error, None
@@ -178,16 +248,18 @@ class MemoryClient:
         self._run.axes |= {name: given["step_metric"] for name, given in definitions.items()}
 
     def log(self, rows):
+        logged = Logged([], [])
         for row in rows:
-            self._wandb.fail_if_due("log")
-            assert row.number >= self._next_step, "the run has a row of this `_step` already"
-            self._next_step = row.number + 1
-            place = {"_step": row.number, "global_step": row.step, "_timestamp": row.walltime}
-            self.in_flight.append(row.values | place)
-            self._run.summary |= row.values
+            self._step("log")
+            kinds = [getattr(value, "kind", None) for value in row.values.values()]
+            if "table" in kinds and self._mode != "offline" and self._wandb.is_down:
+                logged.put_off.append(row)
+                continue
+            place = {"global_step": row.step, "_timestamp": row.walltime}
+            self._log(row.values | place | {STAMP_KEY: row.stamp.to_text()}, row.number)
         if self._wandb.uploads_at_once:
             self.upload()
-        return []
+        return logged
 
     def update_config(self, values, overwrite):
         self._run.config = self._run.config | values if overwrite else values | self._run.config
@@ -197,3 +269,83 @@ class MemoryClient:
 
     def alert(self, title, text, level):
         self._run.alerts.append((title, text, level))
+
+    def _start(self, run_id, project, branch):
+        wandb = self._wandb
+        if self._mode == "offline":
+            run = MemoryRun(project)
+            wandb.offline_parts.append((run_id, run))
+        else:
+            wandb.raise_if_down()
+            if run_id in wandb.deleted:
+                raise RunDeleted("W&B refused the run")
+            if "resume_from" in branch and not wandb.can_rewind:
+                raise StartRefused('Cannot query field "rewindRun"')
+            run = wandb.runs.setdefault(run_id, MemoryRun(project))
+        # wandb goes by the count, and by a tail that lags further.
+        shown = wandb.shown(run)
+        tail = shown[: int(0.7 * len(shown))][-1:]
+        self._offset = len(shown)
+        self._next_step = max([len(shown), *(row["_step"] + 1 for row in tail)])
+        if "resume_from" in branch:
+            self._next_step = int(branch["resume_from"].rpartition("=")[2]) + 1
+            run.rows[:] = [row for row in run.rows if row["_step"] < self._next_step]
+            self._offset = len(run.rows)
+        run.exit_code = None
+        run.axes = {}  # a resume forgets them
+        run.starts += 1
+        self._run, self._was_refused, self.is_open = run, False, True
+        if wandb.uploads_by_itself:
+            self._upload_regularly(run.starts)
+        return run
+
+    def _upload_regularly(self, start):
+        if self.is_open and self._run.starts == start:
+            self.upload()
+            self._machine.later(lambda: self._upload_regularly(start), UPLOAD_SECONDS)
+
+    def _log(self, row, step):
+        assert step >= self._next_step, "wandb would drop this row"
+        self._next_step = step + 1
+        self.in_flight.append(row | {"_step": step})
+        self._run.summary |= {k: v for k, v in row.items() if k[0] != "_" and k != "global_step"}
+
+    def _step(self, method):
+        if self._wandb.clock:
+            self._machine.step()
+        self._wandb.fail_if_due(method)
+
+
+class JoinedClient(MemoryClient):
+    """The client of a run that the program has started, logs to, and ends."""
+
+    is_joined = True
+
+    def __init__(self, wandb, run_id):
+        super().__init__(wandb, wandb.mode, None)
+        self._is_resumed = run_id in wandb.runs
+        self._run_id, self._is_continued = run_id, False
+        self._start(run_id, None, {})
+        self._starting_step = self._next_step
+
+    def programs_log(self, values):
+        self._log(values, self._next_step)
+
+    def programs_finish(self):
+        super().finish(0, was_preempted=False)
+
+    def connect(self, request):
+        url = f"memory/runs/{self._run_id}"
+        step = self._next_step if self._is_continued else self._starting_step
+        self.info = RunInfo(None, None, None, url, step, self._is_resumed, self._is_continued)
+        self._is_continued = True
+        return self
+
+    def lowest_free_step(self):
+        return self._next_step
+
+    def finish(self, exit_code, was_preempted):
+        """It is left open."""
+
+    def disconnect(self, exit_code):
+        """It survives a fault."""

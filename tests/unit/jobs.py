@@ -1,12 +1,14 @@
 """Writers, uploaders and commands, built from tbshim's own parts without torch or wandb."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import secrets
 import shutil
 import signal
 import time
+import types
 from unittest import mock
 
 import pytest
@@ -22,14 +24,16 @@ from tbshim._base.worker import Flag
 from tbshim._commands.progress import Progress
 from tbshim._commands.rebuild import Rebuilder, RebuildRequest
 from tbshim._commands.run_status import statuses_in
-from tbshim._commands.survey import Selection, open_root, survey
+from tbshim._commands.survey import Selection, survey
 from tbshim._commands.sync import Sync, SyncRequest
 from tbshim._folder.appender import Appender
-from tbshim._folder.encoder import file_header
+from tbshim._folder.encoder import file_header, this_origin
 from tbshim._folder.framing import frame
 from tbshim._folder.locations import open_folder
+from tbshim._folder.machine import THIS_MACHINE
 from tbshim._trainer.recorder import Opening, Recorder
 from tbshim._upload.claim import WriterClaim
+from tbshim._upload.client import UploadStopped
 from tbshim._upload.holder import Holder
 from tbshim._upload.stream_cache import LiveStream
 from tbshim._upload.upload_thread import UploadState, UploadThread
@@ -53,29 +57,44 @@ class Lines(Reporter):
 class Job:
     """A training process with one writer. Given `wandb`, it also has a live uploader."""
 
-    def __init__(self, logs, wandb=None, policy=None, config=None, **settings):
-        self.folder, self.reporter, writer_id = open_folder(logs), Lines(), secrets.token_hex(4)
+    def __init__(
+        self, logs, wandb=None, policy=None, config=None, machine=None, client=None, **settings
+    ):
+        self.machine = machine or (wandb.machine() if wandb else THIS_MACHINE)
+        self.folder, self.reporter = open_folder(logs, self.machine), Lines()
+        self._wandb, self.client = wandb, client
+        writer_id = secrets.token_hex(4)
         mode = "online" if wandb else "disabled"
         settings = {"mode": mode, "process": writer_id, "default_name": logs.name} | settings
-        settings["folder_name"] = logs.name
+        settings |= {"folder_name": logs.name, "folder": str(logs), "origin": this_origin()}
         self._appender = Appender(self.folder, writer_id, "", 120, self.reporter)
         opening = Opening(settings, config or {})
-        self._recorder = Recorder(writer_id, opening, self._appender, lambda _: None, self.reporter)
+        self._recorder = Recorder(
+            writer_id, opening, self._appender, lambda _: None, self.reporter, self.machine.time
+        )
         self._record(CallKind.NEW_FILE, "", None, 0)
         self.flush()  # as the constructor does
         self.cache = self._recorder.open_stream()
         self.signals, self.uploader = StopSignals(), None
         if wandb:
-            self._start_uploader(wandb, policy or UploadPolicy(idle_seconds=3600))
+            self.journal("settings", has_run=True), self.flush()
+            self._policy = policy or UploadPolicy(idle_seconds=3600)
+            self._claim = WriterClaim(
+                self.folder, self.cache.stream, self.cache.spec.settings, Flag(), self.reporter
+            )
+            self.try_to_hold()
 
-    def _start_uploader(self, wandb, policy):
-        settings, reporter = self.cache.spec.settings, self.reporter
-        self._claim = WriterClaim(self.folder, self.cache.stream, settings, Flag(), reporter)
-        self.client, streams = wandb.client(), [LiveStream(self.folder, self.cache)]
-        lease = self._claim.try_to_hold()
-        self._holder = Holder(lease, streams, self.client, policy, self.signals, bool, reporter)
-        self._holder.begin()
-        self.uploader = self._holder.uploader
+    def try_to_hold(self, takes_over=False):
+        """Afterwards it has an uploader, unless another process holds the run."""
+        if lease := self._claim.try_to_hold():
+            self.client = self.client or self._wandb.client(machine=self.machine)
+            streams = [LiveStream(self.folder, self.cache)]
+            policy = dataclasses.replace(self._policy, takes_over=takes_over)
+            self._holder = Holder(
+                lease, streams, self.client, policy, self.signals, bool, self.reporter
+            )
+            self._holder.begin()
+            self.uploader = self._holder.uploader
 
     def _release(self):
         self._holder.release(), self._claim.release()
@@ -123,8 +142,8 @@ class Job:
         return self
 
     def confirm(self):
-        """Ask the server, as the monitor does twice a minute."""
-        self.uploader._monitor.confirm_now()
+        """Let time pass until the monitor has asked the server."""
+        self._wandb.clock.advance(35)
         return self
 
     def deliver(self):
@@ -133,19 +152,27 @@ class Job:
         return self.confirm()
 
     def close(self, exit_code=0):
-        self.journal("end", exit_code=exit_code, time=time.time())
+        self.journal("end", exit_code=exit_code, time=self.machine.time())
         self.flush()
         if self.uploader:
             self.signals.shutdown.set()
             try:
                 self._holder.finish()
+            except UploadStopped:
+                self.uploader.abandon()
+                raise
             finally:
                 self._release()
+            self.uploader.confirm()
         return self
 
     def kill(self):
         """What is in the folder and on the server stays. The leases go, as if they had expired."""
-        self.flush()._appender._journal.lease.release()
+        self.flush()
+        if self.machine is not THIS_MACHINE:
+            self.machine.kill()
+            return self
+        self._appender._journal.lease.release()
         if self.uploader:
             self._release()
         return self
@@ -161,7 +188,7 @@ class LiveJob(Job):
     def __init__(self, logs, wandb, **settings):
         super().__init__(logs, mode="online", **settings)
         self.client = wandb.client()
-        self.upload = UploadThread(self.client, self.reporter, None, 0, shares_gil=False)
+        self.upload = UploadThread(self.client, self.reporter, None, 0, False, close_timeout=60)
         self.upload.add(self.folder, self.flush().cache)
         assert self.upload.has_chosen_run.wait(30)
 
@@ -229,15 +256,19 @@ def copy_folder(source, target):
 class SyncCommand(Sync):
     """`tbshim sync`, less its printing. `settings` are its flags."""
 
-    def __init__(self, logs, wandb, follows=False, verifies=False, **settings):
+    def __init__(self, logs, wandb, follows=False, verifies=False, machine=None, **settings):
         self.reporter = Lines()
         given = {k: settings[k] for k in settings.keys() & {"group", "tags", "exclude", "rename"}}
-        root, config = open_root(str(logs)), WandBConfig(**settings)
+        self.machine = machine or wandb.machine()
+        root, config = open_folder(logs, self.machine), WandBConfig(**settings)
         request = SyncRequest(root, Selection(), config, given, follows, verifies)
-        super().__init__(request, wandb, self.reporter)
+        access = types.SimpleNamespace(project=None, entity=None, server=wandb)
+        access.is_offline = wandb.is_offline
+        access.client = lambda *_: wandb.client(machine=self.machine)
+        super().__init__(request, access, self.reporter)
 
     def __call__(self, on_progress=lambda file_bytes: None):
-        self.progress.advance = lambda folder, size, count: on_progress(size)
+        self.progress.advance = lambda folder, size, is_work: on_progress(size)
         self.outcomes = self.run(self.find_folders())
         self.has_failed = any(outcome.has_failed for outcome in self.outcomes)
         return self
@@ -252,7 +283,9 @@ def sync(logs, wandb, fails=False, **settings):
 def statuses(logs, server=None):
     """With a server, it is `--verify`."""
     problems = []
-    folders = survey(open_root(str(logs)), with_live_streams=True)
+    folders = survey(
+        open_folder(logs, server.machine() if server else THIS_MACHINE), with_live_streams=True
+    )
     found = [run for folder in folders for run in statuses_in(folder, server, problems.append)]
     assert not problems, problems
     return found
@@ -282,7 +315,9 @@ def wait_until(condition):
 
 def rebuild(logs, wandb, stop_after=None, **request):
     """`tbshim rebuild`. Return its new run in W&B; `stop_after` so many batches interrupts it."""
-    rebuilder = Rebuilder(survey(open_root(str(logs)))[0], RebuildRequest(**request), Lines())
+    rebuilder = Rebuilder(
+        survey(open_folder(logs, wandb.machine()))[0], RebuildRequest(**request), Lines()
+    )
     batches = itertools.count(1)
 
     def advance(progress, *arguments, **options):

@@ -3,13 +3,12 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
-from jobs import Job, command, losses, status, statuses, sync, wait_until, write_bare_file
+from jobs import Job, command, losses, status, statuses, sync, write_bare_file
 
 from tbshim._folder import journal
-from tbshim._upload import ledger, monitor
-from tbshim._upload.client import UploadStopped
 
 SPARSE = range(0, 1000, 10)
 
@@ -21,20 +20,15 @@ def repair(how, logs, wandb):
         Job(logs, wandb).close()
 
 
-@pytest.fixture
-def quick_monitor(monkeypatch):
-    for name in ("_ASK_SECONDS", "_ARRIVAL_SECONDS", "_TICK_SECONDS"):
-        monkeypatch.setattr(monitor, name, 0.005)
-
-
 @pytest.mark.parametrize("how", ["sync", "restart"])
 @pytest.mark.parametrize("hidden", [0, 30, 100])
 @pytest.mark.parametrize("arrived", [100, 60])
-def test_sparse_steps_and_a_server_that_lags(arrived, hidden, how, logs, wandb):
+def test_rows_that_are_counted_before_they_can_be_read(arrived, hidden, how, logs, wandb):
     job = Job(logs, wandb).train(SPARSE).drain()
     job.client.upload(arrived)
     job.kill()
     wandb.rows_hidden = hidden
+    wandb.clock.schedule(lambda: setattr(wandb, "rows_hidden", 0), 30)
     repair(how, logs, wandb)
     assert wandb.run.points() == losses(SPARSE)
     assert [row["_step"] for row in wandb.run.rows] == list(SPARSE)
@@ -52,8 +46,9 @@ def test_rows_of_others_do_not_pass_for_ours(how, logs, wandb):
 
 
 def test_a_live_job_lacks_only_what_is_not_confirmed(logs, wandb):
-    job = Job(logs, wandb).train(range(10)).drain()
-    job.client.upload(7)
+    job = Job(logs, wandb).train(range(7)).drain()
+    wandb.clock.advance(3)
+    job.train(range(7, 10)).drain().client.upload(7)
     assert status(logs) == [("live", 10, 10)]
     job.confirm()
     (run,) = statuses(logs)
@@ -62,28 +57,34 @@ def test_a_live_job_lacks_only_what_is_not_confirmed(logs, wandb):
     job.kill()
 
 
-def test_the_server_is_asked_only_while_rows_are_waiting(logs, wandb, quick_monitor):
-    job = Job(logs, wandb).train(range(10)).drain()
-    job.client.upload()
-    wait_until(lambda: job.cache.counts.health.confirmed_step == 9)
+def test_the_server_is_asked_only_while_rows_are_waiting(logs, wandb):
+    job = Job(logs, wandb).train(range(10)).deliver()
+    assert job.cache.counts.health.confirmed_step == 9
     asked = wandb.counts_asked
-    for error in ("first", "second"):  # each takes a tick
-        job.client.error = error
-        wait_until(lambda: job.client.error is None)
+    wandb.clock.advance(600)
     assert (wandb.counts_asked, wandb.rows_read) == (asked, 0)
     job.close()
 
 
-def test_a_stall_is_said_once_and_so_is_its_end(logs, wandb, quick_monitor, monkeypatch):
-    monkeypatch.setattr(monitor, "_STALL_SECONDS", 0.02)
+def test_a_busy_job_is_confirmed_by_the_count_alone(logs, wandb):
+    wandb.uploads_by_itself = True
+    job = Job(logs, wandb)
+    for step in range(200):
+        job.train([step]).sync_once(), wandb.clock.advance(1)
+    assert 200 - 60 < job.cache.counts.health.confirmed_step < len(wandb.run.rows)
+    assert (wandb.counts_asked <= 8, wandb.rows_read) == (True, 0)
+    job.kill()
+
+
+def test_a_stall_is_said_once_and_so_is_its_end(logs, wandb):
     job = Job(logs, wandb).train(range(3)).drain()
     job.client.error = "HTTP 429: slow down"
-    wait_until(lambda: job.reporter.lines and wandb.counts_asked > 20)
+    wandb.clock.advance(290)
+    assert not job.reporter.lines
+    wandb.clock.advance(600)
     assert statuses(logs)[0].health.last_error == "memory: HTTP 429: slow down"
-    job.client.upload()
-    wait_until(lambda: len(job.reporter.lines) > 1)
-    stall, recovery = job.close().reporter.lines
-    assert stall.startswith("W&B has confirmed no row for")
+    stall, recovery = job.deliver().close().reporter.lines
+    assert stall.startswith("W&B has confirmed no row for 5 minutes")
     assert recovery == "W&B confirms rows again, up to step 2"
     assert statuses(logs)[0].health.last_error is None
 
@@ -92,22 +93,47 @@ def test_an_end_that_wandb_calls_whole_is_checked(logs, wandb):
     job = Job(logs, wandb).train(range(5)).drain()
     job.client.upload(3)
     job.client.in_flight.clear()
-    with pytest.raises(UploadStopped, match="2 rows fewer"):
-        job.close()
-    assert status(logs) == [("finished", 5, 5)]
+    assert job.close().reporter.said("the last 2 points were uploaded, and are not confirmed yet")
+    assert status(logs) == [("finished", 5, 2)]
     sync(logs, wandb)
     assert wandb.run.points() == losses(range(5))
 
 
+_opened = []
+sys.addaudithook(lambda event, details: event == "open" and _opened.append(details[0]))
+
+
+@pytest.mark.parametrize("ending", ["close", "kill"])
+def test_no_work_grows_with_the_number_of_earlier_writers(ending, tmp_path, wandb):
+    def work_after(writers):
+        logs = tmp_path / str(writers)
+        for step in range(writers):
+            job = Job(logs, config={f"argument {n}": step for n in range(20)}, name=f"n{step}")
+            job.journal("summary", values={"best": step}), getattr(job.train([step]), ending)()
+        sync(logs, wandb)
+        _opened.clear()
+        job = Job(logs, wandb).train([writers]).close()
+        status(logs), sync(logs, wandb)
+        opened = len(_opened)
+        run = wandb.runs[job.run_id]
+        assert run.points(run.received) == losses(range(writers + 1))
+        run.config.clear(), run.summary.clear(), sync(logs, wandb, verifies=True)
+        assert (set(run.config.values()), len(run.config)) == ({writers - 1}, 20)
+        assert (run.summary["best"], run.labels["name"]) == (writers - 1, f"n{writers - 1}")
+        assert next(logs.glob("*.finished")).read_text().count("argument 0") == 1
+        return opened, len((logs / "tbshim.json").read_bytes())
+
+    assert work_after(11) == work_after(40)
+
+
 @pytest.fixture
 def lines_read(monkeypatch):
-    """Grows by one for each line of a ledger or a journal that is parsed."""
+    """Grows by one for each line of a journal that is parsed."""
     lines = []
 
     def counting(parse):
         return lambda *arguments: lines.append(1) or parse(*arguments)
 
-    monkeypatch.setattr(ledger.LedgerEntry, "from_line", counting(ledger.LedgerEntry.from_line))
     monkeypatch.setattr(journal, "JournalLine", counting(journal.JournalLine))
     return lines
 
@@ -141,7 +167,6 @@ def test_a_bad_checkpoint_costs_only_time(pattern, damage, logs, tmp_path, wandb
     job = Job(logs, wandb, config={"lr": 1}, axes={"m": "micro"})
     job.scalar("m", 1.0, 7), job.journal("summary", values={"best": 2})
     job.train(range(5)).deliver()
-    wait_until(lambda: list(logs.glob(pattern)))
     (path,) = logs.glob(pattern)
     old = path.read_bytes()
     job.train(range(5, 10)).deliver().train(range(10, 15)).kill()
@@ -152,9 +177,9 @@ def test_a_bad_checkpoint_costs_only_time(pattern, damage, logs, tmp_path, wandb
     else:
         path.write_bytes(old if damage == "old" else old[:40] + bytes(50))
     wandb.run.config.clear(), wandb.run.summary.clear()
-    assert status(logs) == [("killed", 16, 5)]
+    assert status(logs, wandb) == [("killed", 16, 5)]
     sync(logs, wandb)
-    assert sorted(wandb.run.points()) == [*losses(range(15)), ("m", 7, 1)]
+    assert sorted(wandb.run.points(wandb.run.received)) == [*losses(range(15)), ("m", 7, 1)]
     assert (wandb.run.config, wandb.run.summary["best"]) == ({"lr": 1}, 2)
 
 
@@ -172,7 +197,7 @@ def test_verifying_after_a_step_back_finds_nothing_missing(logs, wandb):
         for step in steps:
             job.scalar("lr", 0.5, step), job.wandb_log({"lr": 0.5}, step)
         job.close()
-    assert status(logs, wandb) == [("finished", 26, 0)]
+    assert status(logs, wandb) == [("finished", 13, 0)]
     sync(logs, wandb, verifies=True)
     assert [x for _, x, _ in wandb.run.points()] == [*range(1, 8), *range(4, 10)]
 
@@ -201,21 +226,3 @@ def test_files_of_another_writer_are_confirmed_too(logs, wandb):
     write_bare_file(logs, SPARSE), sync(logs, wandb)
     write_bare_file(logs, [1000]), sync(logs, wandb)
     assert (wandb.run.points(), wandb.rows_read) == (losses([*SPARSE, 1000]), 0)
-
-
-@pytest.mark.parametrize(("steps", "sent_at_once"), [(range(10), True), (range(0, 100, 10), False)])
-def test_a_server_that_cannot_be_asked_gets_no_row_twice(steps, sent_at_once, logs, wandb):
-    job = Job(logs, wandb).train(steps).drain()
-    job.client.upload(7)
-    job.kill()
-    wandb.is_readable = False
-    restart = Job(logs, wandb).train([100]).close()
-    assert wandb.run.points() == losses([*steps[: 10 if sent_at_once else 7], 100])
-    assert (
-        bool(restart.reporter.said("cannot tell which rows"))
-        == bool(status(logs)[0][2])
-        != sent_at_once
-    )
-    wandb.is_readable = True
-    sync(logs, wandb)
-    assert sorted(wandb.run.points()) == losses([*steps, 100])

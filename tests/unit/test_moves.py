@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 from jobs import Job, losses, status, sync, wait_until, write_bare_file
 
-from tbshim._folder import files, leases, locks
+from tbshim._folder import files, leases, locks, machine
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.log_folder import LogFolder
-from tbshim._upload import registry
 
 EVENT_FILES, OUR_FILES = ["*tfevents*"], ["tbshim*"]
 
@@ -114,22 +113,21 @@ def test_a_read_only_folder_keeps_its_run_when_it_is_moved(logs, tmp_path, wandb
 @pytest.mark.parametrize("how", ["copy", "another project"])
 def test_what_a_rewind_cut_off_stays_out_of_a_copy(how, logs, tmp_path, wandb):
     Job(logs, wandb, run_id="a", project="p").train(range(10)).close()
-    del wandb.run.rows[5:]
     Job(logs, wandb, run_id="a", resume_from="a?_step=4").train([5, 6]).close()
     if how == "copy":
-        sync(shutil.copytree(logs, tmp_path / "copy"), wandb)
+        Job(shutil.copytree(logs, tmp_path / "copy"), wandb).close()
     else:
         sync(logs, wandb, project="another")
     assert [run.points() for run in wandb.runs.values()] == [losses(range(7))] * 2
 
 
-@pytest.mark.parametrize("module", [leases, registry])
+@pytest.mark.parametrize("module", [leases, machine])
 @pytest.mark.parametrize("start", ["fresh", "named", "restart"])
 def test_a_full_disk_at_the_start_makes_no_second_run(start, module, logs, wandb, monkeypatch):
-    def replacing(path):
-        if is_full and path.parent == logs and "stream" not in path.name:
+    def replacing(path, *how):
+        if is_full and path.parent == logs and ".stream." not in path.name:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return files.replacing(path)
+        return files.replacing(path, *how)
 
     earlier = losses([0]) if start == "restart" and Job(logs, wandb).train([0]).close() else []
     is_full = True
@@ -166,7 +164,7 @@ def test_inodes_that_change_at_each_look(logs, wandb, monkeypatch):
     for name in ("stat", "fstat"):
         monkeypatch.setattr(os, name, with_new_inode(getattr(os, name)))
     job = Job(logs, wandb).train(range(3)).flush()
-    monkeypatch.setattr(leases, "_ours", set())  # look at it as another process would
+    monkeypatch.setattr(leases, "_ours", {})  # look at it as another process would
     monkeypatch.setattr(os, "getpid", lambda: -1)
     assert (status(logs)[0][0], sync(logs, wandb, fails=True).outcomes[0].sent) == ("live", 0)
     monkeypatch.undo()

@@ -3,12 +3,17 @@
 import json
 
 import pytest
+from in_memory import MemoryWandb
 from jobs import Job, LiveJob, copy_folder, losses, status, sync, wait_until, write_bare_file
 
-from tbshim._folder import discovery
 from tbshim._folder.log_folder import LogFolder
-from tbshim._upload import claim, folder_watch, holder, upload_thread
+from tbshim._upload import claim, discovery, folder_watch, holder, upload_thread
 from tbshim._upload.uploader import UploadPolicy
+
+
+@pytest.fixture
+def wandb():
+    return MemoryWandb(is_real_time=True)
 
 
 @pytest.fixture(autouse=True)
@@ -231,5 +236,7 @@ def test_a_copy_of_a_live_folder_does_not_join_the_original(logs, tmp_path, wand
     trainer = LiveJob(logs, wandb, run_id="abc").log("loss", range(3))
     assert has(wandb, losses(range(3)))
     copy = copy_folder(logs, tmp_path / "copy")
-    sync(copy, wandb), trainer.close()
-    assert [run.points() for run in wandb.runs.values()] == [losses(range(3))] * 2
+    assert sync(copy, wandb, fails=True).reporter.said("a live writer is already uploading")
+    claim._reserved_ids.clear()  # as in another process
+    LiveJob(copy, wandb, run_id="abc").log("loss", [3]).close(), trainer.close()
+    assert [run.points() for run in wandb.runs.values()] == [losses(range(3)), losses(range(4))]

@@ -86,7 +86,7 @@ def test_a_copy_or_a_hole_of_a_rebuilt_run_gets_no_dropped_point(gone_back, logs
     new = rebuild(logs, wandb)
     whole = sorted(new.points())
     del new.rows[8:12]
-    sync(logs, wandb), sync(shutil.copytree(logs, tmp_path / "copy"), wandb)
+    sync(logs, wandb), Job(shutil.copytree(logs, tmp_path / "copy"), wandb).close()
     assert [sorted(run.points()) for run in list(wandb.runs.values())[1:]] == [whole] * 2
 
 
@@ -253,10 +253,10 @@ def test_progress_has_a_rate_and_the_time_left(is_terminal, capsys, monkeypatch)
     monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     shown = progress.Progress("uploading", "points")
-    shown.expect("a", 500), shown.advance("a", 100, count=0)
-    for seconds in (0, 1, 19):
+    shown.expect("a", 500), shown.advance("a", 100, is_work=False)
+    for thousands, seconds in enumerate((0, 1, 19), start=1):
         clock[0] += seconds
-        shown.advance("a", 50, count=1000)
+        shown.advance("a", 50), shown.count("a", 1000 * thousands)
     shown.expect("a", 0), shown.close()
     text = capsys.readouterr().err
     lines = [line.strip() for line in text.splitlines() if line]

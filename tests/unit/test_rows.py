@@ -23,9 +23,9 @@ def rows_of(calls):
         elif call == "pause":
             taken += rows.take_complete()
         elif call[0].isupper():
-            rows.join({call[0]: call[1], "x": call[2]}, 0.0).spans.append(call)
+            rows.join({call[0]: call[1], "x": call[2]}, 0.0).stamp.spans.append(call)
         else:
-            rows.add({call[0]: call[1]}, call[2], 0.0).spans.append(call)
+            rows.add({call[0]: call[1]}, call[2], 0.0).stamp.spans.append(call)
     rows.close_all()
     number_rows(taken := taken + rows.take_complete(), 0)
     return taken
@@ -57,7 +57,7 @@ def test_a_point_on_a_named_axis_is_beside_its_own_x(calls):
         if tag != "x"
     }
     assert held == set(calls)
-    assert sum(len(row.spans) for row in rows) == len(calls)
+    assert sum(len(row.stamp.spans) for row in rows) == len(calls)
 
 
 def test_a_row_waits_until_one_of_its_tags_moves_on():

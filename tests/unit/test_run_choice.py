@@ -41,7 +41,7 @@ def test_a_copy_gets_its_own_run_and_a_moved_folder_keeps_its(run_id, logs, tmp_
     named = {"run_id": run_id} if run_id else {}
     first = train(logs, wandb, range(5), **named)
     copy = shutil.copytree(logs, tmp_path / "copy")
-    assert status(copy) == [("never sent", 5, 5)]
+    assert status(copy) == [("finished", 5, 0)]
     job = Job(copy, wandb, **named).train(range(100, 105)).close()
     assert len(job.reporter.said("is a copy")) == 1
     moved = logs.rename(tmp_path / "moved")
@@ -65,15 +65,14 @@ def test_an_unreadable_registry_is_named_and_kept(content, logs, wandb):
 def test_every_stored_field_is_read_and_written_under_its_name():
     stored = json.loads("""{
         "id": "i", "seat": "rank3", "project": "p", "entity": "e", "name": "n", "url": "u",
-        "owners": ["a"], "retired": ["b"], "labels": {"name": "l"}, "given": {"group": "g"},
-        "added_axes": [{"x": "y"}], "alerted": {"a": 3}, "axes": {"m": "s"}, "exclude": ["q"],
-        "rename": {"o": "w"}, "exit_code": 7, "safe_step": 11, "on_server": 5, "was_offline": true,
-        "offline_file": "f", "unconfirmed_files": "d", "fingerprint": "h", "branched": ["r"],
-        "is_shared": true, "part_of": "z", "copied_from": ["c"]}""")
+        "labels": {"name": "l"}, "given": {"group": "g"}, "added_axes": [{"x": "y"}],
+        "axes": {"m": "s"}, "exclude": ["q"], "rename": {"o": "w"}, "exit_code": 7,
+        "is_offline": true, "unconfirmed_files": "d", "is_shared": true, "part_of": "z",
+        "copied_from": ["c"], "written_in": "/w", "rebuilt_at": 2.5, "all_branches": true,
+        "is_rebuilt": true}""")
     record = RunRecord.from_stored(stored)
-    assert record.to_stored().items() >= stored.items()
-    assert (record.key, record.wandb_id, record.streams.active) == ("rank3", "z", ["a"])
-    assert (record.upload.steps_in_run, record.upload.confirmed.next_step) == (11, 5)
+    assert record.to_stored() == stored
+    assert (record.key, record.wandb_id, record.last_start.media_folder) == ("rank3", "z", "d")
 
 
 def test_the_run_that_replaces_a_deleted_one_is_no_longer_part_of_it(logs, wandb):

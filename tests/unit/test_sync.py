@@ -84,19 +84,13 @@ def blank_the_end(path, share):
     path.write_bytes(content[: int(len(content) * (1 - share))].ljust(len(content) + 40_000, b"\0"))
 
 
-@pytest.mark.parametrize("damaged", ["*tfevents*", "*.ledger", "cut", "no ledger", "*.journal"])
+@pytest.mark.parametrize("damaged", ["*tfevents*", "*.checkpoint", "tbshim-s*.json", "*.journal"])
 def test_a_torn_tail_repeats_no_point(damaged, logs, wandb):
     job = Job(logs, wandb, axes=dict(MEGATRON_AXES))
     for step in range(100):
         job.train([step]).scalar("rate vs samples", 0.5, 8 * step)
     job.close()
-    path = next(logs.glob(damaged if "*" in damaged else "*.ledger"))
-    if damaged == "cut":
-        os.truncate(path, path.stat().st_size // 2)
-    elif damaged == "no ledger":
-        path.unlink()
-    else:
-        blank_the_end(path, 0.3)
+    blank_the_end(next(logs.glob(damaged)), 0.3)
     assert Job(logs, wandb).train([100]).close().reporter.said() == []
     sync(logs, wandb), sync(logs, wandb)
     rates = [("rate vs samples", 8 * step, 0.5) for step in range(100)]
@@ -112,13 +106,13 @@ def test_events_past_the_end_of_a_torn_journal_arrive(left, logs, wandb):
     assert wandb.run.points() == losses(range(20))
 
 
-def test_a_ledger_that_cannot_be_checked_is_trusted_with_a_line(logs, wandb):
-    Job(logs, wandb).train(range(5)).close()
-    next(logs.glob("*.ledger")).write_text("")
-    wandb.is_readable = False
-    assert sync(logs, wandb, fails=True, verifies=True).reporter.said("does not say")
-    assert wandb.run.points() == losses(range(5))
-    assert Job(logs, wandb).close().reporter.said("cannot tell which rows")
+@pytest.mark.parametrize("arrived", [30, 70, 100])
+def test_a_lost_node_has_torn_the_journal_and_not_the_event_file(arrived, logs, wandb):
+    job = Job(logs, wandb).train(range(100)).drain()
+    job.client.upload(arrived)
+    blank_the_end(next(job.kill().folder.path.glob("*.journal")), 0.5)
+    sync(logs, wandb), sync(logs, wandb, verifies=True)
+    assert wandb.run.points(wandb.run.received) == losses(range(100))
 
 
 @pytest.mark.parametrize("has_journal", [False, True])

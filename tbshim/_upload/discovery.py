@@ -2,8 +2,8 @@
 
 import contextlib
 import fnmatch
+import functools
 import itertools
-import json
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -12,6 +12,8 @@ from tbshim._base.records import scalars_folder
 from tbshim._folder import formats
 from tbshim._folder.encoder import stream_of_file, writer_of_file
 from tbshim._folder.framing import read_events
+from tbshim._folder.log_folder import LogFolder
+from tbshim._upload.registry import Registry, UnreadableRegistry
 
 _EVENTS_TO_JUDGE_BY = 2000  # more than Megatron has arguments
 _HPARAMS_PREFIX = "_hparams_/"
@@ -25,7 +27,8 @@ def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Pa
     sub-folders of the root to look in.
     """
     runs: dict[Path, list[str]] = {}
-    known: dict[Path, set[str]] = {}  # by folder: the names by which its own files know streams
+    homes: set[Path] = set()  # the folders that have files of tbshim's own
+    known_streams = functools.cache(_known_streams)
     seen: set[str] = set()
     for path, subfolders, names in os.walk(root, followlinks=True):
         folder = Path(path)
@@ -41,9 +44,9 @@ def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Pa
         files = [folder / name for name in sorted(names) if "tfevents" in name]
         files = [file for file in files if file.is_file()]
         if formats.REGISTRY in names or fnmatch.filter(names, formats.JOURNALS):
-            known[folder] = _known_streams(folder)
-        elif home := next((parent for parent in folder.parents if parent in known), None):
-            moved = [file for file in files if stream_of_file(file.name) in known[home]]
+            homes.add(folder)
+        elif home := next((parent for parent in folder.parents if parent in homes), None):
+            moved = [file for file in files if stream_of_file(file.name) in known_streams(home)]
             files = [file for file in files if file not in moved]
             for file in moved:
                 runs.setdefault(home, []).append(str(file.relative_to(home)))
@@ -73,10 +76,11 @@ def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -
 
 
 def _known_streams(folder: Path) -> set[str]:
+    """Return the names by which a folder's own files know streams."""
     names = set(formats.streams_in(folder))
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        for run in json.loads((folder / formats.REGISTRY).read_bytes())["runs"]:
-            names.update(os.path.basename(name) for name in run["owners"] if ".." not in name)
+    with contextlib.suppress(OSError, UnreadableRegistry, formats.NewerFormat):
+        for run in Registry(LogFolder(folder)).read():
+            names.update(os.path.basename(name) for name in run.streams.active if ".." not in name)
     return names
 
 

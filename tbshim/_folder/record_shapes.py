@@ -1,0 +1,97 @@
+"""What each kind of journal record must look like, so that an odd one costs only itself."""
+
+from typing import Any
+
+import msgspec
+
+
+class _Exact(msgspec.Struct, forbid_unknown_fields=True):
+    """A record whose meaning might change with a field that we do not know."""
+
+
+class _Settings(msgspec.Struct):
+    """Only those that are computed with. Others are passed on as they are."""
+
+    time: float = 0
+    earlier: int = 0
+    first_step: int = 0
+    axes: dict[str, str] = {}
+    exclude: list[str] = []
+    rename: dict[str, str] = {}
+    prefix: str = ""
+
+
+class _Definition(_Exact):
+    step_metric: str | None = None
+    step_sync: bool | None = None
+    hidden: bool | None = None
+    summary: Any = None
+
+
+class _End(msgspec.Struct):
+    exit_code: int
+    time: float
+
+
+class _File(_Exact):
+    file: int
+    name: str
+
+
+class _Events(_Exact):
+    file: int
+    start: int
+    end: int
+    count: int
+    step: int = 0
+    instead: list[tuple[int, str, Any]] = []
+
+
+class _Log(_Exact):
+    step: int
+    joins: bool
+    holds: bool
+    values: dict[str, Any]
+    walltime: float
+
+
+class _Summary(_Exact):
+    values: dict[str, Any]
+    removed: list[str] = []
+    by_program: bool = False
+    of_trial: bool = False
+
+
+class _Alert(_Exact):
+    title: str
+    text: str
+    level: str
+
+
+class _Table(_Exact):
+    tag: str
+    step: int
+    walltime: float
+    header: list[str]
+    labels: list[list[str]] | None
+    cells: list[Any]
+
+
+_SHAPES: dict[str, Any] = {
+    "settings": _Settings,
+    "trials": dict[str, dict[str, Any]],
+    "define": dict[str, _Definition],
+    "end": _End,
+    "file": _File,
+    "events": _Events,
+    "log": _Log,
+    "summary": _Summary,
+    "alert": _Alert,
+    "table": _Table,
+}
+
+
+def check_record(topic: str, data: dict[str, Any]) -> None:
+    """Raise ValueError unless a record has the shape of its topic."""
+    if shape := _SHAPES.get(topic):
+        msgspec.convert(data, shape)

@@ -1,0 +1,167 @@
+"""A cluster in simulated time, whose processes crash at any write. All of it follows from a seed.
+
+The server counts what it was sent, since nobody knows whether the real one overwrites.
+"""
+
+import contextlib
+import random
+from collections import Counter
+
+from in_memory import MemoryWandb
+from jobs import Job, SyncCommand, statuses, sync
+from simulated import Crash
+
+from tbshim._folder.framing import read_events
+from tbshim._upload.client import UploadStopped
+from tbshim._upload.uploader import UploadPolicy
+
+ROLES = {"trainer": ("loss", "rate"), "evaluator": ("score",), "second evaluator": ("bleu",)}
+OF_A_JOB = ["log"] * 8 + ["close", "kill", "crash soon", "crash soon", "lose the core"]
+OF_THE_CLUSTER = ["pause"] * 4 + ["outage", "sync", "crashing sync", "lose notes", "check"]
+
+
+class Simulation:
+    def __init__(self, seed, logs):
+        self.rng, self.logs = random.Random(seed), logs
+        self.wandb = MemoryWandb()
+        self.wandb.uploads_by_itself = True
+        self.longest_lag = self.rng.choice([0, 3, 20, 20, 40, 60])
+        self.wandb.lag = self.longest_lag * self.rng.choice([1, self.rng.random()])
+        self.jobs, self.steps, self.value, self.story = {}, Counter(), 0, []
+
+    def run(self, actions):
+        roles = list(ROLES)[: self.rng.randint(1, len(ROLES))]
+        for action in self.rng.choices(2 * OF_A_JOB + OF_THE_CLUSTER, k=actions):
+            role = self.rng.choice(roles)
+            self.story.append((round(self.wandb.now), action, role))
+            with contextlib.suppress(Crash):
+                self.act(action, role)
+            self.jobs = {role: job for role, job in self.jobs.items() if not job.machine.is_dead}
+            if self.is_on_time:
+                assert set(self.sent().values()) <= {1}, self.story
+        self.finish()
+
+    @property
+    def is_on_time(self):
+        return self.wandb.lag <= self.wandb.max_lag
+
+    def act(self, action, role):
+        job = self.jobs.get(role)
+        if action == "pause":
+            self.wandb.clock.advance(self.rng.choice([1, 14, 16, 45]))
+        elif action == "outage":
+            self.wandb.down_until = self.wandb.now + self.rng.choice([5, 30, 200])
+        elif action in ("sync", "crashing sync"):
+            self.sync(crashes=action != "sync")
+        elif action == "lose notes":
+            self.lose_notes()
+        elif action == "check":
+            self.check()
+        elif job is None:
+            self.start(role, crashes=action == "crash soon")
+        elif action == "close":
+            self.close(role)
+        elif action == "kill":
+            job.machine.kill()
+        elif action == "lose the core":
+            self.wandb.faults = [(self.rng.choice(["log", "check", "finish"]), ConnectionError())]
+        else:
+            if action == "crash soon":
+                job.machine.steps_left = self.rng.randrange(25)
+            self.log(role)
+
+    def machine(self, crashes=False):
+        host = self.rng.choice(["a", "bb", "ccc"])
+        machine = self.wandb.machine(host=host, skew={"a": 0, "bb": -120, "ccc": 900}[host])
+        if crashes:
+            machine.steps_left = self.rng.randrange(25)
+        return machine
+
+    def start(self, role, crashes):
+        self.steps[role] = max(0, self.steps[role] - self.rng.choice([0, 0, 20]))
+        policy = UploadPolicy(idle_seconds=30)
+        self.jobs[role] = Job(self.logs, self.wandb, policy, machine=self.machine(crashes))
+        self.log(role)
+
+    def log(self, role):
+        """No two points have the same value, so a repeat at the server is a fault."""
+        job = self.jobs[role]
+        for _ in range(self.rng.randint(1, 6)):
+            self.steps[role] += self.rng.choice([1, 1, 10])
+            for tag in ROLES[role]:
+                self.value += 1
+                job.scalar(tag, float(self.value), self.steps[role])
+        job.flush()
+        self.take_over_if_free(job)
+        if job.uploader:
+            job._holder.sync_once()
+
+    def take_over_if_free(self, job):
+        if job.uploader is None:
+            job.try_to_hold(takes_over=True)
+
+    def close(self, role):
+        job = self.jobs.pop(role)
+        try:
+            self.take_over_if_free(job)
+            job.close()
+        except UploadStopped:
+            pass
+        finally:
+            job.machine.kill()
+
+    def sync(self, crashes):
+        if self.logs.exists():
+            command = SyncCommand(self.logs, self.wandb, machine=self.machine(crashes))
+            try:
+                command()
+            finally:
+                command.machine.kill()
+
+    def lose_notes(self):
+        if not self.jobs:
+            pattern = self.rng.choice(["*.checkpoint", "*.index", "*.finished", "everything"])
+            for path in self.logs.glob("tbshim*"):
+                if path.match(pattern) or (pattern == "everything" and path.suffix != ".journal"):
+                    path.unlink()
+
+    def check(self):
+        """Status never vouches for a point that the server lacks."""
+        if self.is_on_time and not self.jobs and self.logs.exists():
+            lacking = len(self.written() - self.held())
+            assert sum(run.missing for run in statuses(self.logs)) >= lacking, self.story
+
+    def finish(self):
+        for job in self.jobs.values():
+            job.machine.kill()
+        self.wandb.faults = []
+        self.wandb.clock.advance(max(0, self.wandb.down_until - self.wandb.now))
+        if not self.written():
+            return
+        sync(self.logs, self.wandb)
+        if not self.is_on_time:
+            self.wandb.clock.advance(self.wandb.lag)
+            sync(self.logs, self.wandb, verifies=True)
+            self.wandb.clock.advance(self.wandb.lag)
+        assert not self.written() - self.held(), self.story
+        if self.is_on_time:
+            assert len(self.wandb.runs) == 1, self.story
+            assert self.sent() == self.held(), self.story
+            assert set(self.sent().values()) == {1}, self.story
+            for server in (None, self.wandb):
+                assert [run.missing for run in statuses(self.logs, server)] == [0], self.story
+
+    def written(self):
+        return Counter(
+            (value.tag, stored.event.step, value.simple_value)
+            for path in self.logs.glob("*tfevents*")
+            for stored in read_events(path, 0, path.stat().st_size, print)
+            for value in stored.event.summary.value
+        )
+
+    def held(self):
+        return Counter(point for run in self.wandb.runs.values() for point in run.points())
+
+    def sent(self):
+        runs = self.wandb.runs.values()
+        return Counter(point for run in runs for point in run.points(run.received))
