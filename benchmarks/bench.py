@@ -21,6 +21,7 @@ import psutil
 import torch
 import trials
 from contenders import CONTENDERS
+from earlier_writers import by_earlier_writers
 from run_age import by_age
 from small_runs import RUNS, STEPS, small_runs
 from trials import Figures
@@ -128,6 +129,12 @@ def age(options: argparse.Namespace) -> None:
     print_table("four scalars a step", columns, by_age(ages, options.rounds))
 
 
+def writers(options: argparse.Namespace) -> None:
+    counts = [10, 1000]
+    columns = {str(count): f"after {count:,} writers" for count in counts}
+    print_table("800 arguments", columns, by_earlier_writers(counts, options.rounds))
+
+
 def store(options: argparse.Namespace) -> None:
     samples = interleaved(["memory://bucket/run"], options.rounds, trials.flushes)
     columns = {"first": "the first hundred, ms", "last": "after 1,000, ms"}
@@ -177,7 +184,7 @@ def rebuild(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    in_order = (cost, loop, media, tags, sync, rebuild, tree, heal, age, store, cuda, long)
+    in_order = (cost, loop, media, tags, sync, rebuild, tree, heal, age, writers, store, cuda, long)
     parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts)
