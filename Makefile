@@ -18,7 +18,7 @@ PYTEST := $(BIN)/pytest $(PARALLEL)
 UNIT := TMPDIR=/dev/shm $(BIN)/pytest --numprocesses 3 --dist worksteal tests/unit
 CORE_TESTS := contract compat scalars log identity sharing equal_runs formats traces secrets
 
-.PHONY: install-all demo test test-unit test-frameworks test-oldest test-newest test-slurm chaos lint bench
+.PHONY: install-all demo test test-unit test-frameworks test-oldest test-newest test-slurm test-ray chaos lint bench
 
 demo: .venv/base.ok
 	$(BIN)/python examples/demo.py
@@ -49,6 +49,10 @@ test-newest:
 test-slurm: .venv/dev.ok
 	$(BIN)/pytest -m slurm
 
+# Ray probes outside addresses when it starts, so it gets a network with loopback alone.
+test-ray: .venv/dev.ok .venv/ray.ok
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m ray tests/test_ray.py'
+
 chaos: .venv/dev.ok
 	$(UNIT) -m chaos
 	$(PYTEST) -m chaos
@@ -77,6 +81,6 @@ install-all:
 	$(PIP) --upgrade --target .venv/oldest wandb==0.27.2
 	touch $@
 
-.venv/dev.ok .venv/frameworks.ok: .venv/%.ok: .venv/base.ok
+.venv/dev.ok .venv/frameworks.ok .venv/ray.ok: .venv/%.ok: .venv/base.ok
 	$(INSTALL) '.[$*]'
 	touch $@

@@ -57,7 +57,8 @@ def print_table(title: str, columns: dict[str, str], samples: Samples) -> None:
         cells = []
         for values in ([run[column] for run in runs] for column in columns):
             spread = f" ({min(values):.3g}-{max(values):.3g})" if len(set(values)) > 1 else ""
-            cells.append(f"{statistics.median(values):.3g}{spread}" if values else "dropped points")
+            median = statistics.median(values)
+            cells.append(f"{median:,.0f}{spread}" if median >= 1000 else f"{median:.3g}{spread}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
@@ -65,15 +66,18 @@ def cost(options: argparse.Namespace) -> None:
     columns = {
         "caller": "caller, µs",
         "caller cpu": "caller's CPU, µs",
-        "cpu": "process CPU, µs",
-        "core cpu": "child processes' CPU, µs",
+        "cpu": "trainer's CPU, µs",
+        "core cpu": "other processes' CPU, µs",
+        "all cpu": "all CPU, µs",
         "close": "close, s",
     }
-    for title, as_tensors in (("floats", False), ("CPU tensors", True)):
-        others = [] if as_tensors else ["torch + sync_tensorboard", "wandb.log alone"]
-        names = CONTENDERS if options.long else [*TBSHIM, "torch", *others]
-        samples = interleaved(names, options.rounds, trials.burst, options.steps, as_tensors)
-        print_table(title, columns, samples)
+    for kind in trials.VALUES:
+        names = ["tbshim", "torch"]
+        if kind == "floats":
+            names = [*TBSHIM, "torch", "torch + sync_tensorboard", "wandb.log alone"]
+        names = CONTENDERS if options.long else names
+        samples = interleaved(names, options.rounds, trials.burst, options.steps, kind)
+        print_table(kind, columns, samples)
 
 
 def loop(options: argparse.Namespace) -> None:
@@ -85,6 +89,15 @@ def loop(options: argparse.Namespace) -> None:
         "queued": "left in tbshim's queue, %",
     }
     print_table("10 ms steps", columns, samples)
+
+
+def steady(options: argparse.Namespace) -> None:
+    columns = {"rate": "points logged a second", "close": "close, s"}
+    columns |= {f"{when} backlog": f"backlog {when}, s" for when in ("early", "late")}
+    columns |= {f"{when} memory": f"side process {when}, MB" for when in ("early", "late")}
+    print_table("for 3 minutes", columns, interleaved(["40000"], 1, trials.steady, 180))
+    columns = {"resident": "resident, MB", "own": "not shared with others, MB"}
+    print_table("side process", columns, {"of a guest": [measure(trials.guest)]})
 
 
 def media(options: argparse.Namespace) -> None:
@@ -184,7 +197,8 @@ def rebuild(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    in_order = (cost, loop, media, tags, sync, rebuild, tree, heal, age, writers, store, cuda, long)
+    in_order = (cost, loop, steady, media, tags, sync, rebuild, tree, heal)
+    in_order += (age, writers, store, cuda, long)
     parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts)
@@ -198,7 +212,8 @@ def main() -> None:
     nowhere = "http://127.0.0.1:9"
     os.environ.update(WANDB_BASE_URL=nowhere, WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=nowhere)
     os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for the fork server
+    here = Path(__file__).resolve().parent
+    os.environ["PYTHONPATH"] = f"{here}:{here.parent}"  # for the fork server, and for commands
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "wandb", "tensorboardX"))
     print(
         f"{os.cpu_count()} {platform.machine()} cores, Python {sys.version.split()[0]}, {packages}"

@@ -71,7 +71,7 @@ def _sync_tensorboard(folder: str) -> Contender:
 
 CONTENDERS: dict[str, Callable[[str], Contender]] = {
     "tbshim": _tbshim,
-    'tbshim, uploader="process"': lambda folder: _tbshim(folder, uploader="process"),
+    'tbshim, uploader="thread"': lambda folder: _tbshim(folder, uploader="thread"),
     'tbshim, mode="disabled"': lambda folder: _tbshim(folder, mode="disabled"),
     "torch": lambda folder: Contender(_torch(folder)),
     "tensorboardX": lambda folder: Contender(_tensorboardx(folder)),

@@ -7,6 +7,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import family
 from trials import Figures
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -45,9 +46,10 @@ class _Folder:
 
     def restart(self) -> tuple[float, int]:
         """Return the CPU seconds of the whole job, and then the size of `tbshim.json`."""
-        cpu = sum(os.times()[2:4])
+        cpu = family.cpu_seconds()
         self._run("-c", _RESTART, str(self._attempts))
-        cpu = sum(os.times()[2:4]) - cpu
+        family.wait_for_side_processes()
+        cpu = family.cpu_seconds() - cpu
         self._attempts += 1
         assert len(self.server.run.received) == self._attempts * _STEPS
         return cpu, (self._scratch / "logs" / "tbshim.json").stat().st_size
@@ -65,6 +67,7 @@ class _Folder:
 
 def by_earlier_writers(counts: list[int], rounds: int) -> dict[str, list[Figures]]:
     """Return each measure's samples, with one figure for each number of earlier writers."""
+    family.adopt_orphans()
     samples: dict[str, list[Figures]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         folders = {}

@@ -10,6 +10,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import family
 import psutil
 from trials import Figures
 
@@ -109,8 +110,9 @@ class _AgedRun:
         self._server.stores_rows = False
         job.stdin.write(b"\n")
         assert job.stdout.readline() == b"logged\n"
-        trainer.suspend()  # or it would replace its standby
-        for process in (*trainer.children(recursive=True), trainer):
+        trainer.suspend()  # or it would replace its side process
+        (side,) = family.side_processes()
+        for process in (*side.children(), side, trainer):
             process.kill()
         job.wait()
         self._server.stores_rows = True
@@ -151,9 +153,9 @@ class _AgedRun:
         assert len(self._server.run.streams[HISTORY]) == rows
 
     def _time(self, name: str, *arguments: str, exit_code: int = 0) -> None:
-        cpu = sum(os.times()[2:4])
+        cpu = family.cpu_seconds()
         self._run(*arguments, exit_code=exit_code)
-        self.figures[f"{name}, CPU s"].append(sum(os.times()[2:4]) - cpu)
+        self.figures[f"{name}, CPU s"].append(family.cpu_seconds() - cpu)
 
     def _run(self, *arguments: str, exit_code: int = 0) -> bytes:
         command = [sys.executable, *arguments]
@@ -161,11 +163,13 @@ class _AgedRun:
             command, cwd=self._scratch, env=self._environment, capture_output=True
         )
         assert done.returncode == exit_code, done.stderr
+        family.wait_for_side_processes()
         return done.stdout
 
 
 def by_age(ages: list[int], rounds: int) -> dict[str, list[Figures]]:
     """Return each measure's samples, with one figure for each number of steps."""
+    family.adopt_orphans()
     with tempfile.TemporaryDirectory() as scratch:
         runs = {}
         for steps in ages:

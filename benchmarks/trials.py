@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import family
 import numpy as np
 import psutil
 import torch
@@ -34,20 +35,25 @@ logging.getLogger("tbshim").setLevel(logging.ERROR)  # outputs are read back ins
 WORK_SECONDS = 0.010
 # The first holds the GIL. The second lets go of it all the time, as a launch-bound step does.
 WORK = {"pure Python": lambda: None, "torch operations": torch.ones(8).neg_}
+VALUES = {
+    "floats": float,
+    "CPU tensors": torch.tensor,
+    "ints": lambda value: int(1 / value),
+    "NumPy numbers": np.float32,
+}
 MEDIA_CALLS = 20
 Figures = dict[str, float]
 
 
-def burst(folder: Path, name: str, steps: int, as_tensors: bool) -> Figures:
+def burst(folder: Path, name: str, steps: int, kind: str) -> Figures:
     """Log as fast as the writer allows."""
+    family.adopt_orphans()
     contender = CONTENDERS[name](str(folder))
-    values = [[_value(step, index) for index in range(len(TAGS))] for step in range(steps)]
-    if as_tensors:
-        values = [[torch.tensor(value) for value in row] for row in values]
+    values = [[VALUES[kind](_value(step, n)) for n in range(len(TAGS))] for step in range(steps)]
     # After a fork, the first write to each page of the heap is slow.
     assert [n + offset for n in range(500_000) for offset in (0.5, 1000)]
-    time.sleep(random.random())  # so that a burst meets tbshim's timer by chance alone
-    core, cpu, own_cpu = _other_cpu(), time.process_time(), time.thread_time()
+    time.sleep(1 + random.random())  # so that a burst meets tbshim's timer by chance alone
+    core, cpu, own_cpu = family.cpu_seconds(), time.process_time(), time.thread_time()
     start = time.perf_counter()
     for step, row in enumerate(values):
         contender.log_step(step, row)
@@ -59,8 +65,9 @@ def burst(folder: Path, name: str, steps: int, as_tensors: bool) -> Figures:
         "caller cpu": own_cpu * per_scalar,
         "cpu": (time.process_time() - cpu) * per_scalar,
         "close": time.perf_counter() - logged,
-        "core cpu": (_other_cpu() - core) * per_scalar,
+        "core cpu": (family.cpu_seconds() - core) * per_scalar,
     }
+    figures["all cpu"] = figures["cpu"] + figures["core cpu"]
     _check_whole(folder, contender, steps)
     return figures
 
@@ -122,7 +129,7 @@ def many_tags(folder: Path, count: str) -> Figures:
 
 def healing(folder: Path, name: str, scalars: int, work: str) -> Figures:
     """10 ms steps in a restarted job, until its run has every earlier point."""
-    uploader, steps, added = "process" if "process" in name else "thread", scalars // len(TAGS), []
+    uploader, steps, added = "thread" if "thread" in name else None, scalars // len(TAGS), []
     config = tbshim.WandBConfig(mode="offline", uploader=uploader)
     writer, start = tbshim.SummaryWriter(folder, config=config), time.perf_counter()
     while writer.stats()["wandb"]["delivered"] < scalars:
@@ -172,6 +179,7 @@ def launch_bound(folder: Path, name: str, steps: int) -> Figures:
 
 def long_run(folder: Path, steps: int) -> Figures:
     """One paced run, sampled after a tenth of its steps and at its end."""
+    family.adopt_orphans()
     contender, figures = CONTENDERS["tbshim"](str(folder)), {}
     cpu = time.process_time()
     for step in range(steps):
@@ -188,6 +196,46 @@ def long_run(folder: Path, steps: int) -> Figures:
     contender.close()
     _check_whole(folder, contender, steps)
     return figures
+
+
+def steady(folder: Path, rate: str, seconds: int) -> Figures:
+    """Log so many points a second, all of them for W&B, and watch a holder's side process."""
+    family.adopt_orphans()
+    writer = CONTENDERS["tbshim"](str(folder)).writer
+    (side,) = family.side_processes()
+    steps, start, backlog, memory = int(rate) * seconds // len(TAGS), time.perf_counter(), [], []
+    for step in range(steps):
+        for index, tag in enumerate(TAGS):
+            writer.add_scalar(tag, _value(step, index), step)
+        if step % 20 == 0:
+            time.sleep(max(0, start + seconds * step / steps - time.perf_counter()))
+        if step % (steps // 100) == 0:
+            backlog.append(writer.stats()["wandb"]["pending"] / int(rate))
+            memory.append(side.memory_info().rss / 1e6)
+    logged = time.perf_counter()
+    writer.close()
+    figures = {"rate": steps * len(TAGS) / (logged - start), "close": time.perf_counter() - logged}
+    for name, samples in {"backlog": backlog, "memory": memory}.items():
+        figures |= {f"early {name}": max(samples[10:30]), f"late {name}": max(samples[80:])}
+    _require(points_in_wandb(folder), steps * len(TAGS), "W&B")
+    return figures
+
+
+def guest(folder: Path) -> Figures:
+    """The memory of the side process of a writer whose run another process holds."""
+    family.adopt_orphans()
+    source = "import sys, tbshim\nconfig = tbshim.WandBConfig(mode='offline')\n"
+    source += "writer = tbshim.SummaryWriter(sys.argv[1], config=config)\n"
+    source += "writer.add_scalar('eval', 1.0, 1), writer.url, print(flush=True), sys.stdin.read()"
+    holder = CONTENDERS["tbshim"](str(folder))
+    (holders,) = family.side_processes()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", source, folder], **pipes) as evaluator:
+        evaluator.stdout.readline()
+        time.sleep(5)
+        (memory,) = [p.memory_full_info() for p in family.side_processes() if p != holders]
+    holder.close()
+    return {"resident": memory.rss / 1e6, "own": memory.uss / 1e6}
 
 
 def write_events(folder: Path, scalars: int) -> Figures:
@@ -262,12 +310,9 @@ def _value(step: int, index: int) -> float:
 
 
 def _cores() -> list[psutil.Process]:
-    return [child for child in psutil.Process().children() if child.name() == "wandb-core"]
-
-
-def _other_cpu() -> float:
-    """Of wandb's core and the standby. An uploader's core ends unseen, so that is left out."""
-    return sum(os.times()[2:4]) + sum(sum(p.cpu_times()[:2]) for p in psutil.Process().children())
+    return [
+        child for child in psutil.Process().children(recursive=True) if child.name() == "wandb-core"
+    ]
 
 
 def _peak_megabytes() -> float:

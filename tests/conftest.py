@@ -13,6 +13,7 @@ from readback import KEY, wait_until
 from standin import StandIn
 
 from tbshim._base import redact
+from tbshim._sharing import live_runs
 from tbshim._trainer import process
 
 NOWHERE = "http://127.0.0.1:9"
@@ -28,15 +29,43 @@ def end_all_writers():
     process.sessions.clear()
     process._closing_unasked.clear()
     redact._known.clear()
-    if ownership := sys.modules.get("tbshim._wandb.ownership"):
-        ownership._runs.has_seen_init = False
-        ownership._runs.last_ended.clear()
+    live_runs.process.has_seen_init = False
+    live_runs.process.last_logged_to = None
+    live_runs.process.last_ended.clear()
+    live_runs.process.on_change()
 
 
-def is_standby(process):
-    with contextlib.suppress(psutil.Error):
-        return "tbshim._commands.standby" in " ".join(process.cmdline())
-    return False
+def side_processes(trainer_pid):
+    """They are no children of their trainer, whose pid is an argument of theirs."""
+    found = []
+    for other in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            command = other.cmdline()
+            is_its_own = command[4:5] == [str(trainer_pid)] and "side_main" in command[2]
+            if (
+                is_its_own
+                and other.ppid() != trainer_pid
+                and "side_main" not in parents_command(other)
+            ):
+                found.append(other)
+    return found
+
+
+def parents_command(process):
+    return " ".join(process.parent().cmdline()) if process.parent() else ""
+
+
+def family_of(pid):
+    """A process's descendants, their side processes and its own, and the descendants of those."""
+    family = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        family += psutil.Process(pid).children(recursive=True)
+    for side in [
+        side for p in (pid, *(child.pid for child in family)) for side in side_processes(p)
+    ]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family += [side, *side.children(recursive=True)]
+    return family
 
 
 @pytest.fixture(autouse=True)
@@ -143,28 +172,21 @@ def train(writer, steps):
         return self
 
     def core(self):
-        children = psutil.Process(self.process.pid).children()
-        (core,) = [child for child in children if child.name() == "wandb-core"]
+        (core,) = [p for p in family_of(self.process.pid) if p.name() == "wandb-core"]
         self._descendants.append(core)
         return core
 
-    def standby(self):
-        def found():
-            children = psutil.Process(self.process.pid).children()
-            return [child for child in children if is_standby(child)]
-
-        wait_until(found)
-        (standby,) = found()
-        self._descendants.append(standby)
-        return standby
+    def side_process(self):
+        wait_until(lambda: side_processes(self.process.pid))
+        (side,) = side_processes(self.process.pid)
+        return side
 
     def kill(self):
         """SIGKILL the whole job, as a scheduler does."""
         with contextlib.suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
                 self.process.send_signal(signal.SIGSTOP)  # or it would replace its children
-                self._descendants += psutil.Process(self.process.pid).children(recursive=True)
-        for descendant in self._descendants:
+        for descendant in self._descendants + family_of(self.process.pid):
             with contextlib.suppress(psutil.NoSuchProcess):
                 descendant.kill()
         self.process.kill()

@@ -25,7 +25,7 @@ REPOSITORY = Path(__file__).parent.parent
 FORKS = ["epfllm", "nvidia", "bigscience", "deepspeedai"]
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition, seconds=25):
     """A condition that is costly is asked less often, to leave the CPU to what is awaited."""
     deadline = time.monotonic() + seconds
     while True:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from conftest import is_standby
+from conftest import family_of, side_processes
 from readback import event_files, points, scalars, status_here, sync_here, wait_until
-from test_standby import is_gone
+from test_side_process import is_gone
 
 pytestmark = pytest.mark.chaos
 
@@ -34,7 +34,7 @@ OF_A_JOB = ["log"] * 5 + [
     "end",
     "kill",
     "kill",
-    "kill standby",
+    "kill side process",
     "kill core",
     "kill all",
 ]
@@ -45,7 +45,7 @@ class Cluster:
     def __init__(self, seed, program, sync, server):
         self.rng, self.server = random.Random(seed), server
         self._program, self._sync = program, sync
-        self.folder, self.jobs, self.starts, self.standbys = Path("logs"), {}, 0, []
+        self.folder, self.jobs, self.starts, self.side_processes = Path("logs"), {}, 0, []
         self._has_run_object = None
 
     def act(self, action, who):
@@ -66,14 +66,17 @@ class Cluster:
             job.resume().wait_paused()
         elif action == "need run":
             self.need_run(job)
-        elif action in ("kill standby", "kill core"):
+        elif action in ("kill side process", "kill core"):
             self.kill_helper(action, job)
         else:
             self.end(action, who)
 
     def start(self, who):
         self.starts += 1
-        how = self.rng.choice(["thread", "process"]), self.rng.choice(["online"] * 3 + ["offline"])
+        how = (
+            self.rng.choice(["", "", "thread", "process"]),
+            self.rng.choice(["online"] * 3 + ["offline"]),
+        )
         numbers = 10_000 * self.starts, 20 * self.rng.randrange(self.starts)
         self.jobs[who] = self._program(WRITER, self.folder, TAGS[who], *how, *numbers).wait_paused()
         if len(self.jobs) == 1:
@@ -88,14 +91,14 @@ class Cluster:
             job.resume().wait_paused()
 
     def kill_helper(self, action, job):
-        for child in psutil.Process(job.process.pid).children(recursive=True):
+        for child in family_of(job.process.pid):
             with contextlib.suppress(psutil.Error):
-                if is_standby(child) if action == "kill standby" else child.name() == "wandb-core":
+                if (child.name() == "wandb-core") == (action == "kill core"):
                     child.kill()
 
     def end(self, action, who):
         job = self.jobs.pop(who)
-        self.standbys += filter(is_standby, psutil.Process(job.process.pid).children())
+        self.side_processes += side_processes(job.process.pid)
         if action == "end":
             self.server.set_fault(None)
             job.ends()
@@ -107,7 +110,7 @@ class Cluster:
         for who in list(self.jobs):
             self.end(self.rng.choice(["end", "kill", "kill all"]), who)
         self.server.set_fault(None)
-        wait_until(lambda: all(map(is_gone, self.standbys)))
+        wait_until(lambda: all(map(is_gone, self.side_processes)))
 
     def move(self, action):
         """Between two attempts, as NeMo or a user would."""

@@ -108,7 +108,9 @@ def break_server(server, fault):
 @pytest.mark.parametrize("fault", OF_SERVER[1:])
 def test_each_check_fails_if_its_assumption_is_broken(fault, server, spawn, tmp_path, monkeypatch):
     def has_standby_finished():
-        return any("standby has finished" in log.read_text() for log in tmp_path.glob("logs/*.log"))
+        return any(
+            "side process has finished" in log.read_text() for log in tmp_path.glob("logs/*.log")
+        )
 
     def run_job(source, *arguments):
         job = spawn("-c", f"import sys\n{source}", *arguments)

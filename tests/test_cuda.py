@@ -83,6 +83,20 @@ def test_a_value_on_a_busy_side_stream_of_any_device(device, current, logs):
     assert scalars(logs) == [("a", 1, 1.0)]
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
+def test_a_rank_on_the_second_gpu_makes_no_context_on_the_first(program):
+    source = """
+        import torch
+        torch.cuda.set_device(1)
+        with SummaryWriter("logs", config=WandBConfig(mode="disabled")) as writer:
+            torch.cuda._sleep(10**9)
+            writer.add_scalar("a", torch.ones((), device="cuda"), 1)
+        print(*map(torch._C._cuda_hasPrimaryContext, (0, 1)))
+    """
+    assert program(source, fresh=True).ends().stdout == "False True\n"
+    assert scalars("logs") == [("a", 1, 1.0)]
+
+
 def test_reading_back_does_not_break_a_graph_capture(logs, monkeypatch):
     monkeypatch.setattr(
         "tbshim._trainer.dispatch._DISPATCH_SECONDS", 3600

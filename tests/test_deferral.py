@@ -59,6 +59,7 @@ def stream(monkeypatch):
     monkeypatch.setattr("torch.cuda.current_stream", lambda: stream)
     monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
     monkeypatch.setattr("torch.cuda.device", contextlib.nullcontext)
+    monkeypatch.setattr("torch.cuda.set_device", lambda device: None)
     monkeypatch.setattr(device, "_beside_graph_capture", contextlib.nullcontext)
     monkeypatch.setattr(device, "_pinned", pinned)
     return stream
@@ -70,6 +71,25 @@ def test_a_tensor_of_any_other_device_is_read_in_the_caller(logs, monkeypatch):
         writer.add_scalar("loss", watched(2.0), 1), writer.add_histogram("h", watched([2.0]), 1)
     assert readers() == {threading.current_thread()}
     assert scalars(logs) == [("loss", 1, 2.0)]
+
+
+def test_a_thread_sets_the_tensors_device_before_it_queries_an_event(logs, stream, monkeypatch):
+    device_of_thread, queried_on = {}, set()
+
+    def set_device(device):
+        device_of_thread[threading.current_thread()] = device
+
+    def query():
+        queried_on.add(device_of_thread.get(threading.current_thread()))
+        return True
+
+    monkeypatch.setattr("torch.cuda.set_device", set_device)
+    monkeypatch.setattr(Watched, "device", torch.device("cuda:3"))
+    stream.query = query
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        writer.add_scalar("loss", watched(2.0), 1), writer.add_histogram("h", watched([2.0]), 1)
+    assert queried_on == {torch.device("cuda:3")}
+    assert threading.current_thread() not in device_of_thread
 
 
 def test_media_is_read_off_the_training_thread(logs):

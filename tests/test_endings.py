@@ -3,14 +3,16 @@
 import gc
 import pickle
 import signal
+import sys
 import threading
 
 import pytest
 import wandb
-from readback import KEY, losses, offline_run, points, scalars, status_here, wait_until
+from conftest import side_processes
+from readback import KEY, losses, offline_run, points, scalars, status_here, sync_here, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._upload.stream_cache import StreamCache
+from tbshim._trainer.recorder import Recorder
 
 
 @pytest.mark.parametrize(
@@ -194,7 +196,9 @@ def test_closing_twice_and_logging_after_close(logs, server):
     requests = len(server.bodies)
     writer.close(), writer.flush(), writer.flush_all()
     assert len(server.bodies) == requests
-    wait_until(lambda: not any("tbshim" in thread.name for thread in threading.enumerate()))
+    wait_until(
+        lambda: all("side process" in t.name for t in threading.enumerate() if "tbshim" in t.name)
+    )
     writer.add_scalar("loss", 0.25, 1)
     writer.finish()
     assert scalars(logs) == points(server.run.rows) == losses(range(2))
@@ -221,7 +225,7 @@ def test_several_threads_log_while_another_closes(logs):
 
 
 @pytest.mark.parametrize(
-    "way", ["thread", "process", "disabled", "in the program's run", "with wandb.log"]
+    "way", ["default", "thread", "disabled", "in the program's run", "with wandb.log"]
 )
 def test_closed_writers_are_freed(way, server):
     def use_one(index):
@@ -233,9 +237,9 @@ def test_closed_writers_are_freed(way, server):
 
     def alive():
         gc.collect()
-        return sum(type(item) is StreamCache for item in gc.get_objects())
+        return sum(type(item) is Recorder for item in gc.get_objects())
 
-    settings = {"process": {"uploader": "process"}, "disabled": {"mode": "disabled"}}
+    settings = {"thread": {"uploader": "thread"}, "disabled": {"mode": "disabled"}}
     before = alive()
     for index in range(4):
         use_one(index)
@@ -249,8 +253,8 @@ def test_a_writer_has_few_threads(logs, server):
 
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.0, 0)
-        assert writer.run
-        expected = ["W&B", "disk", "disk", "dispatcher", "standby listener"]
+        assert writer.url
+        expected = ["disk", "disk", "dispatcher", "side process listener"]
         wait_until(lambda: names() == [f"tbshim {name}" for name in expected])
 
 
@@ -275,7 +279,7 @@ CRASHES = {
 }
 
 
-@pytest.mark.parametrize("uploader", ["thread", "process"])
+@pytest.mark.parametrize("uploader", ["", "thread"])
 @pytest.mark.parametrize("case", CRASHES)
 def test_a_crash_fails_the_run_and_a_caught_error_does_not(
     case, uploader, program, server, monkeypatch
@@ -333,6 +337,69 @@ def test_sys_exit_of_a_main_that_builds_the_writer(spawn, server):
     assert server.run.exit_code == 3
 
 
+EXITS = {
+    "exit": ("exit(1)", 1),
+    "raise": ('raise SystemExit("NaN")', 1),
+    "imported early": ("early_exit(7)", 7),
+    "in a function": ("def main():\n    mine = globals().pop('writer')\n    exit(2)\nmain()", 2),
+    "closed in finally": ("try:\n    exit(5)\nfinally:\n    writer.close()", 5),
+    "wraps around": ("sys.exit(256)", 0),
+    "passed on": ("try:\n    sys.exit(0)\nexcept SystemExit as e:\n    sys.exit(e)", 0),
+    "replaced": ("try:\n    sys.exit(3)\nexcept SystemExit:\n    exit(0)", 0),
+    "the program's run": ("import wandb\nwandb.init()\nexit(4)", 4),
+}
+STARTING = """
+import sys
+from sys import exit as early_exit
+from tbshim import SummaryWriter
+writer = SummaryWriter("logs")
+writer.add_scalar("loss", 0.0, 0)
+"""
+
+
+@pytest.mark.parametrize("case", EXITS)
+def test_the_run_gets_the_true_exit_status(case, spawn, server):
+    source, code = EXITS[case]
+    job = spawn("-c", STARTING + source).ends(code)
+    wait_until(lambda: not side_processes(job.process.pid))
+    assert (server.run.exit_code, points(server.run.rows), job.said()) == (code, losses([0]), [])
+    assert status_here("logs") == [("failed" if code else "finished", 1, 0)]
+
+
+def test_the_folder_keeps_the_true_status_for_whoever_uploads_next(spawn, server, monkeypatch):
+    monkeypatch.setenv("TBSHIM_STANDBY", "0")  # as if a container's end had taken it along
+    spawn("-c", STARTING + "exit(3)").ends(3)
+    assert (server.run.exit_code, status_here("logs")) == (0, [("failed", 1, 0)])
+    assert (sync_here("logs"), server.run.exit_code, len(server.run.received)) == (0, 3, 1)
+
+
+def test_an_exit_that_is_not_seen_fails_only_the_last_trial(program, server):
+    source = """
+        for trial in "abc":
+            writer = SummaryWriter(trial)
+            train(writer, [0])
+            try:
+                1 / 0
+            except ZeroDivisionError:
+                writer.close() if trial == "a" else None
+        exit(1)
+    """
+    job = program(source).ends(1)
+    wait_until(lambda: not side_processes(job.process.pid))
+    ends = {run.fields["displayName"]: run.exit_code for run in server.runs.values()}
+    assert ends == {"a": 0, "b": 0, "c": 1}
+
+
+def test_sys_exit_is_as_it_was():
+    class Program:
+        leave = sys.exit
+
+    with pytest.raises(SystemExit) as ending:
+        Program().leave((1, 2))
+    assert (type(ending.value), ending.value.code) == (SystemExit, (1, 2))
+    assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+
+
 def test_under_tbshim_run_any_system_exit_is_seen(spawn, server, tmp_path):
     source = "from tbshim import SummaryWriter as W\nW('logs').add_scalar('a', 1.0, 1)\n"
     (tmp_path / "train.py").write_text(source + "raise SystemExit(5)")
@@ -353,11 +420,11 @@ def test_a_job_in_its_grace_time_is_preempted(preempt_time, logs, server, tmp_pa
     assert server.run.was_preempted == (preempt_time != "None")
 
 
-@pytest.mark.parametrize("wait", ["os.wait()", "os.waitpid(-1, os.WNOHANG)"])
+@pytest.mark.parametrize("wait", ["os.wait()", "os.wait3(0)", "os.waitpid(-1, os.WNOHANG)"])
 def test_a_program_that_waits_for_all_its_children_ends(wait, program, server):
     source = f"""
         writer = SummaryWriter("logs")
-        train(writer, [0]), writer.run
+        train(writer, [0]), writer.url
         own = {{os.posix_spawnp("sleep", ["sleep", "0.2"], {{}}) for _ in range(2)}}
         try:
             while True:

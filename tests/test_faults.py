@@ -9,7 +9,7 @@ import signal
 
 import numpy as np
 import pytest
-from readback import losses, offline_run, points, scalars, wait_until
+from readback import losses, offline_run, points, scalars, sync_here, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
 from tbshim._trainer.dispatch import call_queue
@@ -210,22 +210,32 @@ def test_a_full_disk_delays_events_and_loses_none(program, logs):
     assert scalars(logs) == losses(range(400))
 
 
-def test_a_hung_disk_stalls_neither_training_nor_wandb(program, server, logs):
+@pytest.mark.parametrize("fault", ["hung", "full"])
+def test_what_the_disk_has_not_taken_by_the_end_is_saved_and_uploaded(
+    fault, program, server, logs, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     source = """
-        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=3))
+        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=20))
+        train(writer, range(5)), writer.flush_all(), writer.flush()
         pause()
-        train(writer, range(10))
-        writer.flush_all()
+        train(writer, range(5, 10))
         for _ in range(20):  # only the first of them waits
             writer.flush()
+        sys.exit(3)
     """
     job = program(source).wait_paused()
+    wait_until(lambda: server.runs and len(server.run.rows) == 5)
     (file,) = logs.glob("*tfevents*")
     file.unlink()
-    os.mkfifo(file)  # opening it waits for a reader, and none comes
-    job.resume().ends()
-    assert points(server.run.rows) == losses(range(10))
-    assert "10 points are not in the event files" in job.said()[-1]
+    # Opening a pipe waits for its other end, and none comes.
+    os.mkfifo(file) if fault == "hung" else file.symlink_to("/dev/full")
+    job.resume().ends(3)
+    assert (points(server.run.rows), server.run.exit_code) == (losses(range(10)), 3)
+    saved = job.said("so the rest is in")[0].split()[-1]
+    assert (scalars(saved), sync_here(saved)) == (losses(range(5, 10)), 0)
+    assert len(server.run.received) == 10
+    assert "5 points are not in the event files" in job.said()[-1]
 
 
 def test_a_stuck_wandb_holds_a_bounded_part_of_the_backlog_in_memory(program, server):
@@ -247,9 +257,7 @@ def test_a_stuck_wandb_holds_a_bounded_part_of_the_backlog_in_memory(program, se
 
 
 @pytest.mark.parametrize("with_tensorboard", [True, False])
-def test_a_full_queue_drops_nothing_while_there_are_event_files(
-    with_tensorboard, logs, server, monkeypatch, said
-):
+def test_a_stuck_wandb_fills_no_queue(with_tensorboard, logs, server, monkeypatch, said):
     monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_POINTS", 400)
     monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_BYTES", 100_000)
     server.set_fault("hang")
@@ -267,10 +275,6 @@ def test_a_full_queue_drops_nothing_while_there_are_event_files(
 
     held, stats = points(server.run.rows), writer.stats()["wandb"]
     assert (stats["delivered"], stats["dropped"]) == (len(held), 2020 - len(held))
-    if with_tensorboard:
-        expected = losses(range(1000)) + [("tokens", n, 2**40 + n) for n in range(1000)]
-        assert sorted(point for point in held if point[0] != "noise") == expected
-        assert (len(held), len(server.run.rows), said()) == (2020, 1000, [])
-    else:
-        assert 300 < len(held) < 600
-        assert len(said("is full")) == len(said("cannot be sent later")) == 1
+    expected = losses(range(1000)) + [("tokens", n, 2**40 + n) for n in range(1000)]
+    assert sorted(point for point in held if point[0] != "noise") == expected
+    assert (len(held), len(server.run.rows), said("retrying")) == (2020, 1000, said())

@@ -33,7 +33,7 @@ def train(folder, steps, exit_code=0, **settings):
     for step in steps:
         writer.add_scalar("loss", step / 4, step)
     writer.finish(exit_code)
-    return writer.run and writer.run.id
+    return writer.url and writer.url.rpartition("/")[2]
 
 
 def killed_online(program, server):
@@ -77,7 +77,7 @@ def test_a_live_writer_on_a_node_whose_locks_are_not_seen(logs, server):
 
     threading.Thread(target=beat, daemon=True).start()
     assert sync_here(logs) == 1
-    assert train(logs, range(3, 6)) is None  # it leaves its points to that writer
+    assert train(logs, range(3, 6)) == first  # it leaves its points to that writer
     assert points(server.runs[first].rows) == losses(range(3))
     stop.set()
     wait_until(lambda: status_here(logs) == [("finished", 6, 3)])
@@ -92,23 +92,19 @@ def test_a_dead_nodes_lock_that_is_released_late(logs, server, spawn):
     assert (points(server.run.rows), lease.exists()) == (losses(range(6)), False)
 
 
-def test_a_frozen_writer_that_was_taken_for_dead_stops_feeding(program, server, logs):
-    source = """
-        import tbshim._folder.log_folder
-        tbshim._folder.log_folder.LogFolder.heartbeat_seconds = 0.1
-    """
-    job = program(
-        source.replace("        ", "    ") + KILLED.replace('["pending"]', '["state"] != "failed"')
-    )
+def test_a_frozen_uploader_that_was_taken_for_dead_takes_the_run_back(program, server, logs):
+    job = program(KILLED).wait_paused()
     wait_until(lambda: server.runs and len(server.run.rows) == 25)
-    job.wait_paused().process.send_signal(signal.SIGSTOP)
-    for lease in logs.glob("*.lease"):
-        lease.write_text(json.dumps(json.loads(lease.read_text()) | {"host": "another"}))
-    assert sync_here(logs) == 0
-    job.process.send_signal(signal.SIGCONT)
+    (side := job.side_process()).suspend()
+    (lease,) = logs.glob("*.run.lease")
+    lease.write_text(json.dumps(json.loads(lease.read_text()) | {"host": "another", "beat": 0.1}))
+    with SummaryWriter(logs) as evaluator:
+        evaluator.add_scalar("eval", 1.0, 1)
+    lease.write_text(json.dumps({}))  # as its taker would leave it, had that died
+    side.resume()
     job.resume().wait_paused().resume().ends()
-    assert job.said("took the run over")
-    assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(50)))
+    assert sorted(points(server.run.rows)) == [("eval", 1, 1.0), *losses(range(50))]
+    assert (job.said(), status_here(logs)) == ([], [("finished", 51, 0)])
 
 
 @pytest.mark.parametrize("failed_readings", [0, 1])
@@ -134,7 +130,7 @@ def test_the_hint_of_a_keyless_job_works_after_sigterm(program, server, spawn, m
     with monkeypatch.context() as keyless:
         keyless.delenv("WANDB_API_KEY")
         job = program(KILLED).wait_paused().resume().wait_paused()
-        job.standby().kill()
+        job.side_process().kill()
         job.process.terminate()
         job.ends(-signal.SIGTERM)
     (line,) = job.said("wandb login && ")
@@ -230,13 +226,16 @@ libc.prctl(8, 1)
 os.setgroups([]), os.setgid(4242), os.setuid(4243)
 libc.capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)(4, 4, 4))
 libc.prctl(47, 2, 2, 0, 0)
-tbshim.__main__.main()
+"""
+THEIR_JOB = """
+with tbshim.SummaryWriter("logs") as writer:
+    writer.add_scalar("loss", 2.5, 10), writer.add_scalars("pair", {"a": 1.0}, 10)
 """
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be a second user")
 @pytest.mark.parametrize("umask", [0o002, 0o022])
-def test_a_teammate_syncs_a_group_writable_folder(
+def test_a_teammate_syncs_and_continues_a_group_writable_folder(
     umask, logs, server, spawn, tmp_path, monkeypatch
 ):
     for folder in (logs, tmp_path / "home"):
@@ -251,11 +250,13 @@ def test_a_teammate_syncs_a_group_writable_folder(
         os.umask(before)
     assert {p.stat().st_mode & 0o777 for p in logs.iterdir() if p.is_file()} == {0o666 & ~umask}
     with monkeypatch.context() as theirs:
-        theirs.delenv("WANDB_SERVICE")
-        spawn("-c", TEAMMATE, "sync", logs).ends()
-    assert next(logs.glob("tbshim.json")).stat().st_uid == 4243
-    train(logs, [10])
-    assert points(server.run.rows) == losses(range(11))
+        theirs.delenv("WANDB_SERVICE", raising=False)
+        spawn("-c", TEAMMATE + "tbshim.__main__.main()", "sync", logs).ends()
+        assert next(logs.glob("tbshim.json")).stat().st_uid == 4243
+        assert not spawn("-c", TEAMMATE + THEIR_JOB).ends().said()
+    train(logs, [11])
+    assert sorted(points(server.run.rows)) == [*losses(range(12)), ("pair/a", 10, 1.0)]
+    assert (logs / "pair_a").stat().st_mode & 0o020
 
 
 def test_status_names_each_state_and_writes_nothing(program, server, logs, spawn, monkeypatch):

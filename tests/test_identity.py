@@ -12,7 +12,7 @@ def train(folder, steps, **settings):
     with SummaryWriter(folder, config=WandBConfig(**settings)) as writer:
         for step in steps:
             writer.add_scalar("loss", step / 4, step)
-    return writer.run.id
+    return writer.url and writer.url.rpartition("/")[2]
 
 
 def test_a_restart_from_an_earlier_checkpoint_loses_nothing(program, server):
@@ -86,7 +86,7 @@ def test_a_child_that_outlives_its_killed_parent_does_not_hold_the_run(program, 
 
 def test_the_id_is_stored_before_the_server_has_answered(logs, server):
     server.set_fault(500)
-    with SummaryWriter(logs) as writer:
+    with SummaryWriter(logs, config=WandBConfig(project="p")) as writer:
         writer.add_scalar("a", 1.0, 1)
         wait_until((logs / "tbshim.json").exists)
         (stored,) = json.loads((logs / "tbshim.json").read_text())["runs"]

@@ -2,7 +2,6 @@
 
 import os
 
-import psutil
 import pytest
 import wandb
 from readback import counts, losses, points, status_here, sync_here, wait_until
@@ -100,20 +99,24 @@ def test_an_init_before_the_writer_is_told_how_to_continue(logs, server, said, p
     assert f"run {first} next time, build the writer first" in line
 
 
-def test_an_init_waits_for_the_standby_of_the_job_before(logs, server, program):
+def test_an_init_waits_for_the_side_process_of_the_job_before(logs, server, program):
     job = program(TRAINER, {"project": "p"}, 0).wait_paused()
-    standby = job.standby()
+    standby = job.side_process()
     server.upload_fault = 500
     job.process.kill()
-    wait_until(lambda: any(logs.glob(".tbshim-upload-*")))
+    wait_until(
+        lambda: "FINISHING" in "".join(path.read_text() for path in logs.glob("*.run.lease"))
+    )
     server.upload_fault = None
     with SummaryWriter(logs) as writer, wandb.init(project="p", name="train"):
-        assert not any(b'"pid": %d' % standby.pid in p.read_bytes() for p in logs.glob("*.lease"))
+        assert not any(
+            b'"process": [%d' % standby.pid in p.read_bytes() for p in logs.glob("*.lease")
+        )
         expected = evaluate(writer, [5])
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(5)) + expected, 0)
 
 
-@pytest.mark.parametrize("uploader", ["thread", "process"])
+@pytest.mark.parametrize("uploader", [None, "thread"])
 def test_an_evaluator_joins_the_run_and_outlives_a_trainer_that_fails(
     uploader, program, server, logs, monkeypatch, said
 ):
@@ -125,8 +128,7 @@ def test_an_evaluator_joins_the_run_and_outlives_a_trainer_that_fails(
         theirs.add_scalar("torch", 1.0, 20), theirs.add_scalar("torch", 1.0, 21), theirs.flush()
         wait_until(lambda: series(server.run, "eval") and series(server.run, "torch"))
         assert writer.url.endswith(*server.runs)
-        cores = [p for p in psutil.Process().children() if p.name() == "wandb-core"]
-        assert (cores, counts(writer)) == ([], ["running", 1, 0, 0])
+        assert counts(writer) == ["running", 1, 0, 0]
         trainer.resume().ends(3)
         expected += evaluate(writer, [30])
         wait_until(lambda: series(server.run, "eval") == expected)

@@ -23,7 +23,7 @@ def test_a_stray_401_breaks_no_call_on_the_writers_run(logs, server, said):
     with SummaryWriter(logs) as writer:
         first, log = writer.run, wandb.log
         server.uploads_to_refuse, step = 1, 0
-        while writer.run is first or step < 3:  # through the whole restart
+        while not server.run.rows or step < 3:  # until the side process has taken over
             train(writer, [step])
             log({"a": step}, step=step), first.log({"b": step}, step=step)
             wandb.config.update({"step": step}, allow_val_change=True)
@@ -32,6 +32,7 @@ def test_a_stray_401_breaks_no_call_on_the_writers_run(logs, server, said):
             step += 1
             wait_until(lambda n=step: writer.stats()["wandb"]["pending"] < 30 or said())
         first.summary["after"] = 1
+        assert writer.run is first
     expected = losses(range(step)) + [(name, n, n) for name in "ab" for n in range(step)]
     assert sorted(points(server.run.rows)) == sorted(expected)
     held = server.run.summary["last"], server.run.config["step"], server.run.summary["after"]
@@ -108,18 +109,21 @@ def test_a_rewind_or_a_fork_stands(how, asker, logs, server, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("order", ["init first", "point first", "run first"])
+@pytest.mark.parametrize("order", ["init first", "point first", "url first", "run first"])
 def test_the_programs_init_applies_in_any_order(order, logs, server, said):
     given = {"name": "x", "tags": ["t"], "notes": "n", "group": "g", "config": {"lr": 0.1}}
+    given |= {"dir": logs / "theirs", "settings": wandb.Settings(x_label="theirs")}
     writer = SummaryWriter(logs)
     run = wandb.init(**given) if order == "init first" else None
     train(writer, [0])
     before = writer.run if order == "run first" else None
+    _ = writer.url if order == "url first" else None
     run = run or wandb.init(**given)
-    assert wandb.init() is wandb.run is writer.run is run is (before or run)
+    assert wandb.init() is wandb.run is writer.run is run
+    assert (run.dir.startswith(str(logs / "theirs")), run.settings.x_label) == (True, "theirs")
     train(writer, [1])
     writer.close()
-    wandb.log({"after": 1}, step=2)  # the run is the program's now
+    (before or run).log({"after": 1}, step=2)  # the run is the program's now
     wandb.finish()
     labels = [server.run.fields[name] for name in ("displayName", "tags", "notes", "groupName")]
     assert (labels, server.run.config, said()) == (["x", ["t"], "n", "g"], {"lr": 0.1}, [])
@@ -131,11 +135,11 @@ def test_the_programs_init_applies_in_any_order(order, logs, server, said):
 def test_the_writer_moves_to_the_run_that_the_program_names(
     other, has_started, logs, server, said, monkeypatch
 ):
-    monkeypatch.setattr("tbshim._wandb.thread_run._START_DELAY_SECONDS", 3600)
+    monkeypatch.setattr("tbshim._sharing.live_runs._START_DELAY_SECONDS", 3600)
     with SummaryWriter(logs, config=WandBConfig(config={"a": 1})) as writer:
         train(writer, range(5))
         if has_started:
-            assert writer.run
+            assert writer.url
             wait_until(lambda: server.run.rows)
         run = wandb.init(**other)
         train(writer, range(5, 10))
@@ -145,7 +149,7 @@ def test_the_writer_moves_to_the_run_that_the_program_names(
     moved = server.runs.pop(run.id)
     assert (points(moved.rows, "_step"), moved.config) == (losses(range(10)), {"a": 1})
     assert [run.exit_code for run in server.runs.values()] == [0] * has_started
-    assert len(said()) == len(said("moves to the program's run")) == 1
+    assert len(said()) == len(said("moves to the program's run")) == has_started
 
 
 def test_the_programs_init_works_while_the_writers_run_is_refused(logs, server, said):
@@ -220,7 +224,7 @@ def test_writers_dropped_on_one_folder_share_its_run(starter, program, server):
 
 @pytest.mark.parametrize("order", ["init first", "val first", "init last", "disabled"])
 def test_a_second_folder_joins_the_programs_run(order, logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._wandb.thread_run._START_DELAY_SECONDS", 3600)
+    monkeypatch.setattr("tbshim._sharing.live_runs._START_DELAY_SECONDS", 3600)
     mode = "disabled" if order == "disabled" else None
     run = None if order == "init last" else wandb.init(name="n", mode=mode, config={"a": 1})
     config = WandBConfig(mode=mode)
@@ -258,7 +262,7 @@ def test_two_writers_in_each_trial_of_a_sweep_agent(program, server, logs):
     assert not program(source).ends().said()
     held = {name: sorted(points(run.rows)) for name, run in server.runs.items()}
     assert held == {f"trial{n}": [("loss", n, n / 4), ("val/loss", n, n / 4)] for n in range(2)}
-    # The agent tears wandb down after each trial, so it is the standby that asks the server.
+    # The agent tears wandb down after each trial, so it is the side process that asks the server.
     wait_until(lambda: status_here(logs) == [("finished", 2, 0)] * 2)
 
 

@@ -28,16 +28,16 @@ def write_without_wandb(logs, new_style=False):
 @pytest.mark.parametrize(("new_style", "stages"), [(True, 4), (False, 3)])
 def test_healing_rests_at_every_stage_from_event_to_row(new_style, stages, logs, rests):
     write_without_wandb(logs, new_style)
-    with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:
-        writer.add_scalar("loss", 125.0, 500)
+    with SummaryWriter(logs, config=WandBConfig(mode="offline", standby=False)) as writer:
+        writer.add_scalar("loss", 125.0, 500), writer.url
         wait_until(lambda: rests.count("tbshim W&B") >= stages * 500)
     assert set(rests) <= {"tbshim W&B", "tbshim disk"}  # the monitor may have begun to confirm
     assert points(offline_run(logs).rows) == losses(range(501))
 
 
 def test_healing_does_not_rest_once_close_is_waiting(logs, rests, monkeypatch):
-    monkeypatch.setattr("tbshim._wandb.thread_run._START_DELAY_SECONDS", 1000)
+    monkeypatch.setattr("tbshim._sharing.live_runs._START_DELAY_SECONDS", 1000)
     write_without_wandb(logs)
-    with SummaryWriter(logs, config=WandBConfig(mode="offline")) as writer:
+    with SummaryWriter(logs, config=WandBConfig(mode="offline", standby=False)) as writer:
         writer.add_scalar("loss", 125.0, 500)
     assert (rests, points(offline_run(logs).rows)) == ([], losses(range(501)))

@@ -11,7 +11,7 @@ from readback import IS_OLD_WANDB, counts, offline_run, points, scalars, wait_un
 from torch.utils.tensorboard.summary import scalar
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._upload.uploader import UploadPolicy
+from tbshim._upload.policy import UploadPolicy
 
 
 def test_any_sequence_of_points_arrives_on_its_steps(logs):
@@ -107,7 +107,7 @@ def test_exclude_and_rename_leave_the_event_files_alone(logs):
 
 
 def test_flush_keeps_the_row_open_and_flush_all_sends_it(logs, server):
-    with SummaryWriter(logs) as writer:
+    with SummaryWriter(logs, config=WandBConfig(project="p")) as writer:
         writer.add_scalar("train", 1.0, 7)
         writer.flush()
         writer.file_writer.add_summary(scalar("eval", 2.0), 7)

@@ -1,7 +1,7 @@
 """Threads, signals, logging handlers and a hung disk stall no caller."""
 
 import pytest
-from readback import losses, offline_run, points, scalars, wait_until
+from readback import losses, offline_run, points, scalars
 
 
 def test_writers_built_while_other_threads_hold_the_gil_all_write(program):
@@ -94,9 +94,8 @@ def test_a_logging_handler_may_call_the_writer(program):
     assert scalars("logs") == losses(range(3))
 
 
-def test_a_disk_that_hangs_from_the_start_holds_up_neither_the_constructor_nor_wandb(
-    program, server
-):
+def test_a_disk_that_hangs_from_the_start_holds_up_no_call(program, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     source = """
         import builtins, io, threading, wandb
 
@@ -111,12 +110,12 @@ def test_a_disk_that_hangs_from_the_start_holds_up_neither_the_constructor_nor_w
         for name in ("stat", "lstat", "mkdir", "access", "scandir", "open"):
             setattr(os, name, hanging(getattr(os, name)))
         builtins.open = io.open = hanging(io.open)
-        writer = SummaryWriter("hung/logs", config=WandBConfig(close_timeout=2))
+        writer = SummaryWriter("hung/logs", config=WandBConfig(close_timeout=12))
         train(writer, range(3))
         writer.flush_all()
         pause()
     """
     job = program(source).wait_paused()
     assert job.said("took over 10 s")
-    wait_until(lambda: server.runs and points(server.run.rows) == losses(range(3)))
     assert job.resume().ends().said("3 points are not in the event files")
+    assert points(server.run.rows) == losses(range(3))

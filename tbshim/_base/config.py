@@ -36,7 +36,6 @@ _FALLBACKS = {
     "with_tensorboard": True,
     "try_catch_guard": True,
     "close_timeout": 60.0,
-    "uploader": "thread",
     "standby": True,
 }
 _UNSET: Any = object()
@@ -75,7 +74,7 @@ class WandBConfig:
     rename: Mapping[str, str] | None = None
     wandb_dir: str | os.PathLike[str] | None = None
     base_url: str | None = None
-    uploader: str = _UNSET
+    uploader: str | None = None
     standby: bool = _UNSET
     _rank_and_world_size: tuple[int, int] | None = field(default=None, repr=False, kw_only=True)
     # The settings came from flags, so hints name flags and not Python arguments.
@@ -92,7 +91,7 @@ class WandBConfig:
         for name in _TEXT_FIELDS:
             setattr(self, name, _text(getattr(self, name)))
         redact.remember(self.api_key)
-        self.uploader = choose("uploader", self.uploader, ("thread", "process")) or "thread"
+        self.uploader = choose("uploader", self.uploader, ("thread", "process"))
         self.mode = choose("mode", self.mode, MODES)
         self.resume = _resume_policy(self.resume)
         self.rank = _rank(self.rank)

@@ -1,24 +1,12 @@
-"""Counts a writer's points for `stats()`: those offered to an output, delivered and dropped."""
+"""Counts a writer's points for `stats()`: those offered to an output, delivered and dropped.
 
-import enum
+Nothing here has a lock, since `stats()` may run in a signal handler. Each field has one thread that
+writes it, and readers copy a dictionary before they iterate over it.
+"""
+
 import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-
-class DropReason(enum.Enum):
-    """Why a point did not reach an output."""
-
-    QUEUE_FULL = enum.auto()
-    BAD_FILE_NAME = enum.auto()
-    REFUSED = enum.auto()  # its row was sent without it, so it also counts as sent
-
-
-class _Cause(NamedTuple):
-    """Who dropped points, and why."""
-
-    counter: str
-    reason: DropReason
 
 
 class Health(NamedTuple):
@@ -41,66 +29,72 @@ class Health(NamedTuple):
 
 
 @dataclass
-class PointCounts:
-    """The points of one writer in one output.
+class FileCounts:
+    """The points of one writer in its event files."""
 
-    It has no lock, since `stats()` may run in a signal handler. Each field has one thread that
-    writes it, and readers copy a dictionary before they iterate over it.
-    """
-
-    counter: str = ""  # keeps the drops that the standby reports apart from the trainer's own
     offered: int = 0
-    sent: dict[str, int] = field(default_factory=dict)  # by stream
-    confirmed: dict[str, int] = field(default_factory=dict)  # by stream: known to have arrived
+    published: int = 0  # readers can see them
+    overflowed: int = 0  # the queue had no room for them
+    unwritable: int = 0  # their file could not be written
+
+    def stats(self, state: str, queued: int = 0, lost: int = 0) -> dict[str, Any]:
+        """Return the "tensorboard" part of `writer.stats()`.
+
+        `queued` and `lost` count calls that have not been offered: those still in the queue of
+        calls, and those that failed there.
+        """
+        dropped = self.overflowed + self.unwritable
+        pending = max(0, self.offered - self.published - dropped) + queued
+        return _stats(state, self.published, pending, dropped + lost)
+
+
+@dataclass
+class Delivery:
+    """What has become of one stream's points, as its uploader knows it."""
+
+    sent: int = 0  # handed to wandb, with those that were refused
+    position: int = 0  # in the stream, after the last of those
+    confirmed: int = 0
+    refused: int = 0
     sent_for_others: int = 0  # points of earlier writers that the run lacked
+    is_left_to_holder: bool = False  # another process uploads the stream
     health: Health = field(default_factory=Health)
-    _dropped: dict[_Cause, int] = field(default_factory=dict)
 
-    def add_sent(self, points: int, stream: str = "") -> None:
-        self.sent[stream] = self.sent.get(stream, 0) + points
 
-    def drop(self, reason: DropReason, points: int = 1) -> None:
-        """Count points as lost. Every loss is counted here."""
-        cause = _Cause(self.counter, reason)
-        self._dropped[cause] = self._dropped.get(cause, 0) + points
+@dataclass
+class WandbCounts:
+    """The points of one writer in W&B. Both dictionaries are by stream, oldest first."""
+
+    offered: dict[str, int] = field(default_factory=dict)
+    deliveries: dict[str, Delivery] = field(default_factory=dict)
+    overflowed: int = 0
 
     def refused(self) -> int:
-        """Return how many of the dropped points W&B would not take."""
-        drops = self._dropped.copy()
-        return sum(n for cause, n in drops.items() if cause.reason is DropReason.REFUSED)
+        return sum(delivery.refused for delivery in self.deliveries.copy().values())
 
-    def update(self, other: "PointCounts") -> None:
-        """Take over the latest figures of another counter, such as the standby's."""
-        self.sent.update(other.sent)
-        self.confirmed.update(other.confirmed)
-        self._dropped.update(other._dropped)
-        self.health = other.health
-        self.sent_for_others = other.sent_for_others or self.sent_for_others
+    def health(self) -> Health:
+        known = [delivery.health for delivery in self.deliveries.copy().values()]
+        return next((health for health in reversed(known) if health != Health()), Health())
 
-    def stats(
-        self, state: str, queued: int = 0, lost: int = 0, only_confirmed: bool = False
-    ) -> dict[str, Any]:
-        """Return one output's part of `writer.stats()`.
-
-        `queued` and `lost` count calls that have not been offered to the output: those still in
-        the queue, and those that failed there. With `only_confirmed`, a point that was sent but
-        is not known to have arrived is not counted as delivered.
-        """
-        if only_confirmed:
-            sent = sum(self.confirmed.copy().values())
-        else:
-            sent = sum(self.sent.copy().values())
-        dropped = sum(self._dropped.copy().values())
+    def stats(self, state: str, queued: int, lost: int, only_confirmed: bool) -> dict[str, Any]:
+        """As `FileCounts.stats`. With `only_confirmed`, a point that is only sent is pending."""
+        offered = self.offered.copy()
+        sent = 0
+        for_others = 0
+        for stream, delivery in self.deliveries.copy().items():
+            if only_confirmed:
+                sent += delivery.confirmed
+            else:
+                sent += offered[stream] if delivery.is_left_to_holder else delivery.sent
+                for_others += delivery.sent_for_others
         delivered = max(0, sent - self.refused())
-        pending = max(0, self.offered - delivered - dropped) + queued
+        dropped = self.overflowed + self.refused()
+        pending = max(0, sum(offered.values()) - delivered - dropped) + queued
         if state == "failed":
             dropped += pending
             pending = 0
-        if not only_confirmed:
-            delivered += self.sent_for_others
-        return {
-            "state": state,
-            "delivered": delivered,
-            "pending": pending,
-            "dropped": dropped + lost,
-        }
+        return _stats(state, delivered + for_others, pending, dropped + lost)
+
+
+def _stats(state: str, delivered: int, pending: int, dropped: int) -> dict[str, Any]:
+    return {"state": state, "delivered": delivered, "pending": pending, "dropped": dropped}

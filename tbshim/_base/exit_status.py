@@ -1,97 +1,148 @@
-"""Finds out how the program is ending. Python shows its exit status to no exit handler."""
+"""Finds out how the program is ending. Python shows its exit status to no exit handler.
 
-import contextlib
-import functools
+An uncaught exception and `sys.exit` can be known before the process ends. Any other `SystemExit`
+can only be known afterwards, from the file that `write_at_exit` makes.
+"""
+
+import ctypes
 import inspect
+import itertools
+import os
 import sys
 import threading
-from typing import Any, NoReturn
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
-_fatal_exit: SystemExit | None = None
-_child_exit_code = 0
+
+class Ending(NamedTuple):
+    """What is known of the end of the process."""
+
+    exit_code: int = 0
+    error_ids: frozenset[int] | None = None  # of the exceptions that led to it, if they are known
+    is_certain: bool = False
 
 
-class _WatchedExit(SystemExit):
-    """Python reads `code` on its way out, with no frame of the program's left."""
+class _ExitCall:
+    """One call of `sys.exit`. Its exception's traceback keeps it alive.
 
-    @property
-    def code(self) -> Any:
-        reader = sys._getframe().f_back
-        if reader is None or reader.f_globals.get("__name__") == "multiprocessing.process":
-            note_fatal(self)
-        return next(iter(self.args), None)
+    If nothing catches that exception, Python drops it with no frame of the program's left.
+    """
 
-    @code.setter
-    def code(self, status: Any) -> None:
-        self.args = (status,)
+    _numbers = itertools.count()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SystemExit, self.args
+    def __init__(self, error: SystemExit) -> None:
+        self.number = next(self._numbers)
+        self.ending = Ending(exit_code_of(error), _ids_of(error))
+
+    def __del__(
+        self, getframe: Any = sys._getframe, is_finalizing: Any = sys.is_finalizing
+    ) -> None:
+        if getframe().f_back is None and not is_finalizing():
+            _note_fatal(self.number, self.ending)
+
+
+class _WatchedExit:
+    """Takes the place of `sys.exit`. It is no function, since one could become a method."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.__wrapped__ = original
+        self.__name__ = self.__qualname__ = "exit"
+        self.__module__ = "sys"
+        self.__doc__ = original.__doc__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        except SystemExit as error:
+            if threading.current_thread() is threading.main_thread():
+                _call = _ExitCall(error)  # this frame holds it
+            raise
+
+    def __reduce__(self) -> str:
+        return "exit"
+
+
+_fatal: tuple[int, Ending] | None = None  # with the number of its call
+_child_ending: Ending | None = None
+# Called when an exit turns out to be fatal, while the program's frames still hold their variables.
+before_frames_go: list[Callable[[], None]] = []
 
 
 def watch_sys_exit() -> None:
     """Call it at import: `sys.exit(main())` looks the function up before `main` builds a writer."""
-    original_exit = sys.exit
-
-    @functools.wraps(original_exit)
-    def exit_watched(status: Any = None, /) -> NoReturn:
-        if threading.current_thread() is not threading.main_thread():
-            original_exit(status)
-        with contextlib.suppress(SystemExit):  # it may be someone else's patch
-            original_exit(status)
-        if status is None:
-            raise _WatchedExit
-        raise _WatchedExit(status)
-
-    sys.exit = exit_watched
+    sys.exit = _WatchedExit(sys.exit)
 
 
-def note_fatal(ending: SystemExit) -> None:
-    """Say that nothing will catch this. Its context keeps a failed trial's writer alive."""
-    global _fatal_exit
-    _fatal_exit = ending
+def note_fatal(error: SystemExit) -> None:
+    """Say that nothing will catch this."""
+    _note_fatal(sys.maxsize, Ending(exit_code_of(error), _ids_of(error)))
 
 
 def note_end_of_child() -> None:
     """Call it in an exit handler. multiprocessing catches its target's exception itself."""
-    global _child_exit_code
+    global _child_ending
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_globals.get("__name__") == "multiprocessing.process":
-            _child_exit_code = frame.f_locals.get("exitcode") or _child_exit_code
+            exit_code = (frame.f_locals.get("exitcode") or 0) & 0xFF
+            _child_ending = Ending(exit_code, is_certain=True)
 
 
 def uncaught() -> BaseException | None:
-    """Return the exception with which the program is ending, if that is known."""
+    """Return the exception, other than SystemExit, with which the program is ending."""
     if hasattr(sys, "ps1"):  # at a prompt, an error does not end the program
-        return _fatal_exit
-    return getattr(sys, "last_value", None) or _fatal_exit
+        return None
+    return getattr(sys, "last_value", None)
 
 
-def exit_code() -> int:
-    """Return the status with which the process is ending."""
-    return exit_code_of(uncaught()) or _child_exit_code
+def ending() -> Ending:
+    if _child_ending:
+        return _child_ending
+    if _fatal:
+        return _fatal[1]
+    if error := uncaught():
+        # A debugger or a test runner may have set that name, and have gone on.
+        return Ending(1, _ids_of(error), is_certain=isinstance(error, KeyboardInterrupt))
+    return Ending()
 
 
-def exit_code_of(error: BaseException | None) -> int:
+def exit_code_of(error: BaseException) -> int:
     """Return the status with which Python exits if this is not caught."""
     if not isinstance(error, SystemExit):
-        return int(error is not None)
+        return 1
     if isinstance(error.code, int):
-        return error.code
+        return error.code & 0xFF
     return int(error.code is not None)
 
 
-def is_ending_by(error_id: int) -> bool:
-    """Return whether the exception with this `id` has led to the end of the process.
+def write_at_exit(path: Path) -> None:
+    """Have the C library write this process's exit status to a file, as one byte.
 
-    In a child of multiprocessing it is gone by now, so any failure is taken for its own.
+    It does nothing without glibc, or if the file cannot be made.
     """
-    error = uncaught()
-    if error is None:
-        return bool(_child_exit_code)
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "on_exit"):
+        return
+    libc.fopen.restype = ctypes.c_void_p
+    if file := libc.fopen(os.fsencode(path), b"we"):
+        libc.on_exit(libc.fputc, ctypes.c_void_p(file))  # it is called with the status and the file
+
+
+def _note_fatal(number: int, ending: Ending) -> None:
+    """A call that was made while another's exception was handled has the last word."""
+    global _fatal
+    is_first = _fatal is None
+    if _fatal is None or number > _fatal[0]:
+        _fatal = number, ending
+    if is_first:
+        for callback in before_frames_go:
+            callback()
+
+
+def _ids_of(error: BaseException | None) -> frozenset[int]:
+    ids: set[int] = set()
+    while error is not None and id(error) not in ids:
+        ids.add(id(error))
         error = error.__context__ or error.__cause__
-    return error_id in seen
+    return frozenset(ids)

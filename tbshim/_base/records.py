@@ -76,8 +76,7 @@ class Batch:
     walltimes: list[float] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)  # the position after each point's event
     media_bytes: int = 0
-    file_bytes: int = 0  # how much of an event file it stands for; 0 if it comes from memory
-    is_on_disk: bool = False
+    file_bytes: int = 0  # how much of an event file it stands for
 
     def add_event(self, points: list[Point], event: Any, end: int) -> None:
         """Extend the batch up to position `end`, with the points of one event."""

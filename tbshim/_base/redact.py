@@ -55,6 +55,11 @@ def remember(secret: str | None) -> None:
         _known.add(secret)
 
 
+def known() -> frozenset[str]:
+    """Return the secrets so far, for another process to `remember`."""
+    return frozenset(_known.copy())
+
+
 def learn_from_process() -> None:
     """Remember the keys in the environment, on the command line, and those of `wandb login`."""
     remember(os.environ.get("WANDB_API_KEY"))

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import sys
 from collections.abc import Callable
 
 from tbshim._base import variables
@@ -45,9 +46,17 @@ class Reporter:
         """Log a warning."""
         self._write(functools.partial(_logger.warning, "tbshim: %s", scrub(message)))
 
+    def print(self, line: str) -> None:
+        """Print a line that is no warning, on standard error."""
+        self._write(lambda: print(scrub(line), file=sys.stderr, flush=True))
+
+    @property
+    def wants_debug(self) -> bool:
+        return self._debug_logger.isEnabledFor(logging.DEBUG)
+
     def debug(self, message: str) -> None:
         """Log a decision at debug level; with TBSHIM_DEBUG=1, on standard error."""
-        if self._debug_logger.isEnabledFor(logging.DEBUG):
+        if self.wants_debug:
             line = scrub(message)
             self._write(functools.partial(self._debug_logger.debug, "tbshim debug: %s", line))
 

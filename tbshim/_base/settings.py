@@ -8,7 +8,7 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from tbshim._base import variables
+from tbshim._base import redact, variables
 from tbshim._base.config import (
     BRANCH_SETTINGS,
     MODES,
@@ -32,6 +32,10 @@ _RUN_VARIABLES = {
     "job_type": "WANDB_JOB_TYPE",
 }
 _GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
+
+_FORBIDDEN_CHARACTERS = {"project": "/\\#?%:", "run_id": ":;,#?/'"}
+_MAX_PROJECT_CHARACTERS = 128
+_MAX_TAG_CHARACTERS = 64
 
 # W&B's makers say that it shows a row 2 to 4 s after its upload, on a quiet day.
 _DEFAULT_SERVER_LAG = 20.0
@@ -99,6 +103,24 @@ def run_settings(config: WandBConfig) -> dict[str, Any]:
     if settings["resume_from"] and not settings["run_id"]:
         settings["run_id"] = settings["resume_from"].partition("?")[0]
     return {name: value for name, value in settings.items() if value}
+
+
+def check_for_wandb(config: WandBConfig) -> None:
+    """Raise ValueError for a value that wandb would refuse later, and in another process."""
+    settings = run_settings(config)
+    problems = [
+        f"{name} {settings[name]!r} cannot contain any of {characters}"
+        for name, characters in _FORBIDDEN_CHARACTERS.items()
+        if set(settings.get(name, "")).intersection(characters)
+    ]
+    if len(settings.get("project", "")) > _MAX_PROJECT_CHARACTERS:
+        problems.append(f"project has more than {_MAX_PROJECT_CHARACTERS} characters")
+    if not all(0 < len(tag) <= _MAX_TAG_CHARACTERS for tag in settings.get("tags", ())):
+        problems.append(f"each of the tags must have 1 to {_MAX_TAG_CHARACTERS} characters")
+    if config.base_url and not re.match(r"https?://\w", config.base_url):
+        problems.append(f"base_url {config.base_url!r} must start with http:// or https://")
+    if problems:
+        raise ValueError(redact.scrub(f"a W&B setting is wrong: {problems[0]}"))
 
 
 def report_unknown_variables() -> None:

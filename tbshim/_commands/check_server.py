@@ -13,9 +13,9 @@ from tbshim._commands.survey import survey
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload.client import RunPath, RunUnreadable
 from tbshim._upload.history import ServerRow, read_rows
+from tbshim._upload.policy import StopSignals
 from tbshim._upload.registry import Registry
 from tbshim._upload.stamps import STAMP_KEY, Stamp
-from tbshim._upload.uploader import StopSignals
 from tbshim._wandb import compat
 from tbshim._wandb.access import WandbAccess
 from tbshim._wandb.options import options_for
@@ -62,7 +62,7 @@ for step in {_STEPS!r}[job]:
 if job == "first":
     writer.add_image("image", numpy.eye(8)[None], step)
 if job == "cut short":  # its rows are to be uploaded, and not yet shown
-    writer.run
+    writer.url
     time.sleep(1.5)
 if job in ("killed", "cut short"):
     writer.flush()
@@ -247,7 +247,7 @@ class ServerChecks:
         """As `tbshim sync` does, but for the wait at the end."""
         (folder,) = survey(LogFolder(self._folder))
         registry = Registry(folder.folder)
-        access = WandbAccess(WandBConfig(mode="online"), SilentReporter(), {})
+        access = WandbAccess(WandBConfig(mode="online"), SilentReporter())
         plan = UploadPlan(StopSignals(), wait_out_outages=False)
         plan.signals.shutdown.set()
         upload = RunUpload(Outcome(folder, SilentReporter()), registry, access, plan)
@@ -284,7 +284,7 @@ class ServerChecks:
             got = f"{len(found)} rows came back for {len(expected)} steps"
             raise CheckFailed(f"{got}, of which {lacking} are missing")
         for row in self._rows:
-            if abs(row["loss"] * row["global_step"] - 1) > 1e-6:  # a standby sends float32
+            if abs(row["loss"] * row["global_step"] - 1) > 1e-6:
                 raise CheckFailed(f"the value of step {row['global_step']} came back changed")
 
     def _eventually(self, require: Callable[[], None]) -> None:

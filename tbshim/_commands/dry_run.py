@@ -10,9 +10,9 @@ from tbshim._commands import output
 from tbshim._commands.run_upload import Outcome
 from tbshim._commands.survey import RunFolder
 from tbshim._folder import formats
+from tbshim._upload.bare_streams import new_bare_streams
 from tbshim._upload.reader import PointCount, count_points
 from tbshim._upload.registry import Registry, UnreadableRegistry
-from tbshim._upload.run_choice import new_bare_streams
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.run_streams import RunStreams
 

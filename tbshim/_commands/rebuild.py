@@ -23,6 +23,7 @@ from tbshim._upload import acquire, run_description
 from tbshim._upload.branch_search import find_branches
 from tbshim._upload.branches import Branches, Tally
 from tbshim._upload.client import Access
+from tbshim._upload.policy import StopSignals
 from tbshim._upload.reader import count_points
 from tbshim._upload.registry import Registry, registry_for
 from tbshim._upload.run_record import (
@@ -33,7 +34,6 @@ from tbshim._upload.run_record import (
     RunRecord,
 )
 from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.uploader import StopSignals
 
 _MAX_FOLDERS_NAMED = 3
 

@@ -1,4 +1,4 @@
-"""Hosts an uploader in a process that only reads the folder: a sync, or a standby."""
+"""Hosts an uploader in a command."""
 
 import contextlib
 import functools
@@ -16,13 +16,14 @@ from tbshim._upload import live_runs, run_description, run_lease, standing
 from tbshim._upload.branches import Branches
 from tbshim._upload.client import Access, ServerUnreachable, UploadStopped
 from tbshim._upload.notes import Checkpoint, Notes, RunState
+from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.reader import find_unsent
 from tbshim._upload.registry import Registry
 from tbshim._upload.resume import Patience, catch_up
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.uploader import StopSignals, Uploader, UploadPolicy
+from tbshim._upload.uploader import Uploader
 
 LIVE_WRITER = (
     "a live writer is already uploading this run, so it needs no sync now."

@@ -13,6 +13,7 @@ from tbshim._commands import interrupts, output
 from tbshim._commands.counted_server import CountedServer
 from tbshim._commands.run_status import RunStatus, statuses_in
 from tbshim._commands.survey import FOLDER_ERRORS, Selection, open_root, survey
+from tbshim._folder import leases
 from tbshim._upload.client import RunUnreadable, Server, UploadStopped
 
 
@@ -30,6 +31,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
         root = open_root(options.logdir)
         root.download()
         folders = survey(root, selection, with_live_streams=True)
+        for folder in folders:  # so that all dead nodes' leases are watched at the same time
+            leases.states_in(folder.folder)
         statuses: list[RunStatus] = []
         for folder in folders:
             try:

@@ -13,16 +13,11 @@ from tbshim._base.settings import default_run_name, short_name
 from tbshim._folder import formats
 from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder
+from tbshim._upload.bare_streams import id_for_bare_streams, new_bare_streams
 from tbshim._upload.client import UploadStopped
 from tbshim._upload.discovery import event_files_of, find_run_folders
 from tbshim._upload.registry import Registry, UnreadableRegistry
-from tbshim._upload.run_choice import (
-    assign_new_streams,
-    assign_stream,
-    fork_if_copy,
-    id_for_bare_streams,
-    new_bare_streams,
-)
+from tbshim._upload.run_choice import assign_new_streams, assign_stream, fork_if_copy
 from tbshim._upload.run_ids import derived_id
 from tbshim._upload.run_record import (
     OTHER_PROJECT_KEY,

@@ -25,9 +25,9 @@ from tbshim._upload import acquire, run_choice
 from tbshim._upload.client import Access
 from tbshim._upload.discovery import first_tags
 from tbshim._upload.journal_stream import JournalStream
+from tbshim._upload.policy import StopSignals
 from tbshim._upload.registry import Registry, registry_for
 from tbshim._upload.run_record import RunRecord
-from tbshim._upload.uploader import StopSignals
 
 # Each look lists the whole tree, and wandb uploads only every 15 s.
 _FOLLOW_SECONDS = 2

@@ -27,7 +27,7 @@ def open_access(config: WandBConfig, reporter: Reporter) -> "WandbAccess":
     if "close_timeout" not in chosen_settings(config):
         config.close_timeout = _DEFAULT_CLOSE_TIMEOUT
     try:
-        access = WandbAccess(config, reporter, {})
+        access = WandbAccess(config, reporter)
     except UploadStopped as error:
         raise output.CommandFailed(error) from error
     if access.lacks_key():

@@ -1,27 +1,33 @@
 """Appends a writer's batches to its journal and event files, and keeps trying if the disk fails."""
 
 import contextlib
-import errno
 import os
+import shutil
+import stat
+import tempfile
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from tbshim._base import records
-from tbshim._base.counts import DropReason, PointCounts
+from tbshim._base.counts import FileCounts
 from tbshim._base.records import Batch, CallKind, Calls, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._folder import encoder, formats, journal, moved_files
+from tbshim._folder import encoder, file_names, formats, journal, moved_files
 from tbshim._folder.journal import JournalLine
 from tbshim._folder.leases import Lease
 from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
 
-# Retrying cannot mend a folder name that the file system refuses.
-_BAD_NAME_ERRORS = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST)
 # A failed write is cheap, and whoever makes room wants to see the effect.
 _RETRY_SECONDS = 0.5
+# For a file in a sub-folder, while the log folder itself can be written. A stray error has passed.
+_MAX_FAILURES = 20
+# More than is left in a block that a file has already.
+_PROBE_BYTES = 64 * 1024
 
 
 class Write(NamedTuple):
@@ -30,6 +36,7 @@ class Write(NamedTuple):
     batch: Batch
     calls: Calls | None
     record: JournalRecord | None
+    wandb_points: int = 0
 
     @property
     def points(self) -> int:
@@ -46,6 +53,7 @@ class _File:
     unwritten: bytearray
     written_bytes: int = 0
     unwritten_points: int = 0
+    failures: int = 0  # in a row
 
     @property
     def size(self) -> int:
@@ -77,50 +85,100 @@ class _Volume:
 
 
 class Appender:
-    """The files of one writer. `put` and `flush` only queue work for the disk, and never wait."""
+    """The files of one writer. Its methods only queue work for the disk, and never wait.
+
+    A folder that `is_private` is tbshim's own, and is made so that no other user can read it.
+    """
 
     def __init__(
-        self, folder: LogFolder, writer_id: str, suffix: str, flush_secs: float, reporter: Reporter
+        self,
+        folder: LogFolder,
+        writer_id: str,
+        suffix: str,
+        flush_secs: float,
+        reporter: Reporter,
+        is_private: bool = False,
     ) -> None:
-        self.counts = PointCounts()
-        self._folder = folder
+        self.folder = folder
+        self.counts = FileCounts()
         self._writer_id = writer_id
         self._suffix = suffix
         self._reporter = reporter
+        self.is_private = is_private
         self._queue = folder.machine.queue("event files", reporter.failure)
         self._publisher = folder.publisher(self.counts, flush_secs, reporter)
         self._event_files: dict[str, _File] = {}  # by sub-folder
+        self._for_wandb_alone: _File | None = None  # takes the events of unwritable sub-folders
         self._journal: _Journal | None = None
         self._dirty: dict[_File, None] = {}  # an ordered set: the files with unwritten bytes
-        self._unwritten_batches: list[Batch] = []
+        self._unwritten: deque[Write] = deque()  # all that were accepted
+        self._encoded = 0  # how many of those are in `_dirty`
         self._accepted = _Volume()
         self._written = _Volume()
-        self._has_failed_write = False
+        self._progress_at = 0.0
+        self._when_written: list[Flag] = []
         self._is_timer_set = False
         self._ended_journals: list[_Journal] = []  # that still have their leases
         self._queue.put(lambda: moved_files.bring_back(folder))
 
     @property
     def is_failing(self) -> bool:
-        return self._has_failed_write or self._publisher.is_failing
+        return any(file.failures for file in list(self._dirty)) or self._publisher.is_failing
 
-    def put(self, writes: list[Write]) -> None:
-        """Queue writes. If too many are waiting for the disk, they are dropped and counted."""
+    def seconds_stuck(self) -> float:
+        """Return for how long writes have been waiting, with none of them done."""
+        return self.folder.machine.uptime() - self._progress_at if self._unwritten else 0
+
+    def unwritten(self) -> list[Write]:
+        return list(self._unwritten.copy())
+
+    def put(self, writes: list[Write]) -> list[Write]:
+        """Queue writes. Return those that were dropped, since too many wait for the disk."""
         accepted = []
+        dropped = []
         for write in writes:
             self.counts.offered += write.points
             is_droppable = write.points or write.batch.end > write.batch.start
             if is_droppable and self._has_no_room_for(write.batch):
-                self.counts.drop(DropReason.QUEUE_FULL, write.points)
+                dropped.append(write)
+                self.counts.overflowed += write.points
                 self._reporter.once("disk", "the queue for event files is full; points are dropped")
             else:
                 self._accepted.add(write.batch)
                 accepted.append(write)
+        if not self._unwritten:
+            self._progress_at = self.folder.machine.uptime()
+        self._unwritten += accepted
         self._queue.put(lambda: self._encode_and_write(accepted))
+        return dropped
 
     def flush(self, done: Flag) -> None:
         """Set `done` once all that was put has been published, or a write of it has failed."""
         self._queue.put(lambda: self._flush(done))
+
+    def when_written(self, done: Flag) -> None:
+        """Set `done` once all that was put is in the local files, however long that takes."""
+
+        def add() -> None:
+            self._when_written.append(done)
+            self._write_and_publish_if_due()
+
+        self._queue.put(add)
+
+    def after_writes(self, job: Callable[[], None]) -> Flag:
+        """Run a job that touches the disk. The flag is set afterwards."""
+        return self._queue.put(job)
+
+    def remove_folder(self) -> Flag:
+        """Remove a private folder, unless a stream is being written in it."""
+
+        def remove() -> None:
+            if self._journal is None or self._journal.spec.end:
+                shutil.rmtree(self.folder.path, ignore_errors=True)
+                self._event_files = {}
+                self._journal = None
+
+        return self._queue.put(remove)
 
     def _has_no_room_for(self, batch: Batch) -> bool:
         if self._accepted.points - self._written.points >= records.MAX_QUEUED_POINTS:
@@ -129,29 +187,53 @@ class Appender:
         return batch.media_bytes > 0 and waiting_bytes >= records.MAX_QUEUED_BYTES
 
     def _encode_and_write(self, writes: list[Write]) -> None:
+        self._encoded += len(writes)
         self._replace_deleted_files({write.calls.subfolder for write in writes if write.calls})
+        unwritable: set[str] = set()
         for write in writes:
-            self._unwritten_batches.append(write.batch)
             if write.calls:
-                self._add_events(write, write.calls)
+                self._add_events(write, write.calls, unwritable)
             elif write.record:
                 self._add_line(write.batch, write.record)
         self._write_and_publish_if_due()
 
-    def _add_events(self, write: Write, calls: Calls) -> None:
-        file = self._event_files.get(calls.subfolder)
-        if file is None or calls.kind is CallKind.NEW_FILE:
-            name = encoder.new_file_name(self._writer_id, self._suffix)
-            name = os.path.normpath(os.path.join(calls.subfolder, name))
-            file = _File(name, bytearray(encoder.file_header()))
-            self._event_files[calls.subfolder] = file
-        start = file.size
+    def _add_events(self, write: Write, calls: Calls, unwritable: set[str]) -> None:
+        """`unwritable` has the sub-folders that have been tried in this round."""
+        place: dict[str, int | str] = {}
+        if calls.subfolder not in unwritable and (file := self._event_file_for(calls)):
+            file.unwritten_points += write.points
+        else:
+            unwritable.add(calls.subfolder)
+            self.counts.unwritable += write.points
+            place["subfolder"] = calls.subfolder
+            if self._for_wandb_alone is None:
+                name = file_names.new_name_for_wandb_alone(self._writer_id)
+                self._for_wandb_alone = _File(name, bytearray())
+            file = self._for_wandb_alone
+        place["start"] = file.size
         file.unwritten += encoder.encode(calls)
-        file.unwritten_points += write.points
         self._dirty[file] = None
         if write.record:
-            place = {"file": self._number_of(file, write.batch), "start": start, "end": file.size}
+            place |= {"file": self._number_of(file, write.batch), "end": file.size}
             self._add_line(write.batch, JournalRecord("events", place | write.record.data))
+
+    def _event_file_for(self, calls: Calls) -> _File | None:
+        """Return None if the calls' sub-folder cannot be written, and the log folder can."""
+        if calls.subfolder in self._event_files and calls.kind is not CallKind.NEW_FILE:
+            return self._event_files[calls.subfolder]
+        name = file_names.new_file_name(self._writer_id, self._suffix)
+        name = os.path.normpath(os.path.join(calls.subfolder, name))
+        file = _File(name, bytearray(encoder.file_header()))
+        if calls.subfolder:
+            try:
+                self._write(file)
+            except (OSError, ValueError) as error:
+                if self._for_wandb_alone or self._can_write_in_folder():
+                    problem = f"cannot write events in {self._path_of(file).parent}"
+                    self._reporter.failure(problem, error)
+                    return None
+        self._event_files[calls.subfolder] = file
+        return file
 
     def _number_of(self, file: _File, batch: Batch) -> int:
         """Return the number by which the journal knows an event file; give it one if need be."""
@@ -178,15 +260,16 @@ class Appender:
         return self._journal
 
     def _replace_deleted_files(self, subfolders: set[str]) -> None:
-        for subfolder in subfolders & self._event_files.keys():
-            if self._report_if_deleted(self._event_files[subfolder]):
-                del self._event_files[subfolder]
         file = self._journal
         if file and self._report_if_deleted(file):
             lines = [JournalLine(record, 0, 0).to_bytes() for record in file.spec.as_records()]
             file.unwritten = bytearray().join([journal.HEADER, *lines])
             file.written_bytes = 0
             file.file_numbers = {}
+            self._for_wandb_alone = None
+        for subfolder in subfolders & self._event_files.keys():
+            if self._report_if_deleted(self._event_files[subfolder]):
+                self._give_up(self._event_files[subfolder])
 
     def _report_if_deleted(self, file: _File) -> bool:
         path = self._path_of(file)
@@ -196,6 +279,16 @@ class Appender:
             "deleted", f"{path} was deleted or moved; later points go to a new file"
         )
         return True
+
+    def _give_up(self, file: _File) -> None:
+        """Write no more to an event file, and tell the journal's readers not to wait for it."""
+        self.counts.unwritable += file.unwritten_points
+        self._dirty.pop(file, None)
+        self._event_files = {key: f for key, f in self._event_files.items() if f is not file}
+        if self._journal and file.name in self._journal.file_numbers:
+            number = self._journal.file_numbers[file.name]
+            record = JournalRecord("file", {"file": number, "name": file.name, "is_given_up": True})
+            self._add_line(Batch(self._journal.stream, 0, 0, time=0), record)
 
     def _flush(self, done: Flag) -> None:
         self._write_all()
@@ -216,6 +309,7 @@ class Appender:
         are_files_final = self._publisher.publish(done)
         if are_files_final:
             self._event_files = {}
+            self._for_wandb_alone = None
 
     def _set_timer(self) -> None:
         """Come back, unasked, while anything has yet to be written or published."""
@@ -231,54 +325,74 @@ class Appender:
     def _write_all(self) -> None:
         # Journals first: then every event that a kill leaves behind has its line.
         for file in sorted(self._dirty, key=lambda file: not isinstance(file, _Journal)):
-            if self._write_or_give_up(file):
-                file.unwritten = bytearray()
-                file.unwritten_points = 0
-                del self._dirty[file]
-        self._has_failed_write = bool(self._dirty)
-        while self._unwritten_batches and not self._dirty:
-            batch = self._unwritten_batches.pop()
-            batch.is_on_disk = True
-            self._written.add(batch)
-        while self._ended_journals and not self._dirty:
+            self._try_to_write(file)
+        if self._dirty:
+            return
+        for _ in range(self._encoded):
+            self._progress_at = self.folder.machine.uptime()
+            self._written.add(self._unwritten.popleft().batch)
+        self._encoded = 0
+        while self._ended_journals:
             _let_go(self._ended_journals.pop())
+        while self._when_written:
+            self._when_written.pop().set()
 
-    def _write_or_give_up(self, file: _File) -> bool:
-        """Return False if the write has failed and is worth trying again."""
-        path = self._path_of(file)
+    def _try_to_write(self, file: _File) -> None:
         try:
-            self._append(file, path)
-            self._publisher.add(path, file.unwritten_points)
-            file.written_bytes = file.size
+            self._write(file)
         except formats.NewerFormat as error:
             self._reporter.once("format", f"only event files are written: {error}")
-        except Exception as error:
-            problem = f"cannot write events in {path.parent}"
-            if not (
-                isinstance(error, ValueError) or getattr(error, "errno", 0) in _BAD_NAME_ERRORS
-            ):
-                self._reporter.failure(f"{problem}; retrying", error)
-                return False
-            self._reporter.failure(problem, error)
-            self.counts.drop(DropReason.BAD_FILE_NAME, file.unwritten_points)
-        return True
+            file.unwritten = bytearray()
+        except (OSError, ValueError) as error:
+            file.failures += 1
+            folder = self._path_of(file).parent
+            self._reporter.failure(f"cannot write events in {folder}; retrying", error)
+            if file.failures >= _MAX_FAILURES and "/" in file.name and self._can_write_in_folder():
+                self._give_up(file)
+            return
+        del self._dirty[file]
 
-    def _append(self, file: _File, path: Path) -> None:
+    def _write(self, file: _File) -> None:
+        path = self._path_of(file)
         if not file.written_bytes:
-            os.makedirs(path.parent, exist_ok=True)
+            self._make_folder(path.parent)
         if isinstance(file, _Journal) and file.lease is None:
             formats.check_format(path.parent)
             # This puts the folder's streams in order, whatever their machines' clocks say.
             place = JournalRecord("settings", {"earlier": len(formats.streams_in(path.parent))})
-            file.lease = Lease(self._folder, formats.stream_lease_path(path), can_take=False)
+            file.lease = Lease(self.folder, formats.stream_lease_path(path), can_take=False)
             after_header = len(journal.HEADER)
             file.unwritten[after_header:after_header] = JournalLine(place, 0, 0).to_bytes()
-        self._folder.machine.append(path, file.written_bytes, file.unwritten)
+        self.folder.machine.append(path, file.written_bytes, file.unwritten)
         if isinstance(file, _Journal) and not file.written_bytes:
             file.parts.append(path.open("ab", buffering=0))
+        self._publisher.add(path, file.unwritten_points)
+        file.written_bytes = file.size
+        file.unwritten = bytearray()
+        file.unwritten_points = 0
+        file.failures = 0
+
+    def _make_folder(self, folder: Path) -> None:
+        """A group that may write to the log folder may write to its sub-folders too."""
+        root = self.folder.path
+        os.makedirs(root, 0o700 if self.is_private else 0o777, exist_ok=True)
+        missing = [path for path in (folder, *folder.parents) if root in path.parents]
+        for path in reversed([path for path in missing if not path.is_dir()]):
+            path.mkdir(exist_ok=True)
+            with contextlib.suppress(OSError):  # not every file system has modes
+                path.chmod(path.stat().st_mode | root.stat().st_mode & stat.S_IWGRP)
+
+    def _can_write_in_folder(self) -> bool:
+        try:
+            self._make_folder(self.folder.path)
+            with tempfile.TemporaryFile(prefix=".tbshim-probe-", dir=self.folder.path) as probe:
+                probe.write(bytes(_PROBE_BYTES))
+        except OSError:
+            return False
+        return True
 
     def _path_of(self, file: _File) -> Path:
-        return self._folder.path / file.name
+        return self.folder.path / file.name
 
 
 def _let_go(ended: _Journal) -> None:

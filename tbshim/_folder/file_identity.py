@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tbshim._folder.encoder import writer_of_file
+from tbshim._folder.file_names import writer_of_file
 from tbshim._folder.framing import read_events
 
 # rsync writes a file as `.NAME.XXXXXX`, and renames it when it is whole.

@@ -1,16 +1,12 @@
-"""Replacing a file atomically, appending to one, and noticing that one has been rewritten."""
+"""Replacing a file atomically, and appending to one."""
 
 import contextlib
 import os
 import secrets
 import shutil
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
-
-# Some whole lines of a journal, each of which has a position in it.
-_CHECKED_BYTES = 512
 
 
 @contextlib.contextmanager
@@ -44,9 +40,3 @@ def open_to_append(path: Path) -> IO[bytes]:
         with path.open("rb") as theirs, replacing(path) as ours:
             shutil.copyfileobj(theirs, ours)
         return path.open("a+b", buffering=0)
-
-
-def checksum_before(file: IO[bytes], offset: int) -> int:
-    """Return a checksum of the bytes just before an offset. It changes if the file is cut."""
-    start = max(0, offset - _CHECKED_BYTES)
-    return zlib.crc32(os.pread(file.fileno(), offset - start, start))

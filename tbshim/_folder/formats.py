@@ -13,6 +13,7 @@ REGISTRY_LOCK = ".tbshim.lock"
 STANDBY_LOG = "tbshim-standby.log"
 JOURNALS = "tbshim-*.journal"
 LEASES = "tbshim-*.lease"
+EXIT_FILES = "tbshim-*.exit"
 
 
 class NewerFormat(Exception):
@@ -27,6 +28,17 @@ def journal_path(folder: Path | str, stream: str) -> Path:
 
 def stream_lease_path(journal: Path) -> Path:
     return journal.with_suffix(".stream.lease")
+
+
+def exit_path(journal: Path) -> Path:
+    return journal.with_suffix(".exit")
+
+
+def true_exit_code(journal: Path) -> int | None:
+    """Return the status with which a stream's process has exited, if it has left that."""
+    with contextlib.suppress(OSError, IndexError):
+        return exit_path(journal).read_bytes()[0]
+    return None
 
 
 def run_file(folder: Path, run_id: str, kind: str) -> Path:

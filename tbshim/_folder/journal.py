@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-import os
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from tbshim._base.pace import paced
 from tbshim._base.records import JournalRecord
@@ -17,6 +17,7 @@ from tbshim._folder.run_spec import SPEC_TOPICS
 HEADER = b'{"version": %d}\n' % FORMAT
 # These hold what the program gave to wandb, which may be any object at all.
 _TOPICS_WITH_OBJECTS = ("log", "summary")
+_SCALAR_TYPES = frozenset((int, float, bool, str))
 # Some thousand lines: few reads, and little memory.
 _READ_BYTES = 2**20
 
@@ -55,10 +56,26 @@ class JournalLine(NamedTuple):
         return json.dumps(line, separators=(",", ":")).encode() + b"\n"
 
 
+class Place(NamedTuple):
+    """Where a reader is in a journal, and by what it knows that journal again."""
+
+    offset: int = len(HEADER)
+    line_bytes: int = 0  # of the line before
+    checksum: int = 0  # of that line
+
+    def after(self, text: bytes) -> "Place":
+        return Place(self.offset + len(text), len(text), zlib.crc32(text))
+
+    def is_in(self, file: IO[bytes]) -> bool:
+        """Return whether a file has that line here. Afterwards the file is at the offset."""
+        file.seek(self.offset - self.line_bytes)
+        return zlib.crc32(file.read(self.line_bytes)) == self.checksum
+
+
 class JournalReader:
     """Reads a journal, which may still be growing. A corrupt line is reported and skipped.
 
-    To go on where another reader stopped, pass its `offset` and `event_files`. A journal that
+    To go on where another reader stopped, pass its `place` and `event_files`. A journal that
     `is_over` is not opened unless its size has changed. NFS may show a live one's size late.
     """
 
@@ -66,13 +83,13 @@ class JournalReader:
         self,
         path: Path,
         on_corrupt: Callable[[str], None],
-        offset: int = len(HEADER),
-        event_files: Mapping[int, str] | None = None,
-        is_over: bool = False,
+        place: Place,
+        event_files: Mapping[int, str],
+        is_over: bool,
     ) -> None:
+        self.place = place
+        self.event_files = dict(event_files)  # names by number
         self._is_over = is_over
-        self.offset = offset
-        self.event_files = dict(event_files or {})  # names by number
         self._path = path
         self._on_corrupt = on_corrupt
 
@@ -88,11 +105,11 @@ class JournalReader:
                     line = self._parse(text)
                 except stored.DAMAGED:
                     self._on_corrupt(
-                        f"{self._path}: corrupt line at byte {self.offset}; it is skipped"
+                        f"{self._path}: corrupt line at byte {self.place.offset}; it is skipped"
                     )
                 else:
                     yield line
-                self.offset += len(text)
+                self.place = self.place.after(text)
 
     def _parse(self, text: bytes) -> JournalLine:
         topic, position, time, data = stored.from_plain(json.loads(text), _Stored)
@@ -105,15 +122,25 @@ class JournalReader:
 
     def _read_ahead(self) -> list[bytes]:
         try:
-            if self._is_over and self._path.stat().st_size == self.offset:
+            if self._is_over and self._path.stat().st_size == self.place.offset:
                 return []
             with self._path.open("rb") as file:
-                if len(HEADER) <= file.seek(0, os.SEEK_END) < self.offset:
-                    self.offset = len(HEADER)  # the folder was moved, and its writer began anew
-                file.seek(self.offset)
+                if not self.place.is_in(file):  # the folder was moved, and its writer began anew
+                    self.place = Place()
+                    file.seek(self.place.offset)
                 return [text for text in file.readlines(_READ_BYTES) if text.endswith(b"\n")]
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+
+def lacks_values_of(record: JournalRecord) -> bool:
+    """Return whether a record has values that its line is going to leave out."""
+    if record.topic not in _TOPICS_WITH_OBJECTS:
+        return False
+    values = record.data["values"]
+    return not _SCALAR_TYPES.issuperset(map(type, values.values())) and (
+        len(_storable(values)) < len(values)
+    )
 
 
 def _storable(values: dict[str, Any]) -> dict[str, Any]:

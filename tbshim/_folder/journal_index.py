@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from tbshim._base.records import JournalRecord
-from tbshim._folder import journal, stored
-from tbshim._folder.files import checksum_before
-from tbshim._folder.journal import JournalLine, JournalReader
+from tbshim._folder import formats, stored
+from tbshim._folder.journal import JournalLine, JournalReader, Place
 from tbshim._folder.machine import Machine
 from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
 
 
 @dataclass
 class JournalIndex:
-    """A journal, up to the byte `offset`. Stored, it is only a cache: losing it costs time."""
+    """A journal, up to a `place`. Stored, it is only a cache: losing it costs time."""
 
-    offset: int = len(journal.HEADER)
+    place: Place = field(default_factory=Place)
     end: int = 0  # the position after those lines
     has_points: bool = False
     last_time: float = 0  # of the last of those lines
@@ -27,12 +26,12 @@ class JournalIndex:
     event_files: dict[int, str] = field(default_factory=dict)  # names by number
     described_bytes: dict[str, int] = field(default_factory=dict)  # by event file
     summary: dict[str, JournalLine] = field(default_factory=dict)  # each name's last write
-    checksum: int | None = None  # if it is stored: of the journal's bytes just before the offset
+    given_up: set[str] = field(default_factory=set)  # event files that get no more of their bytes
     is_over: bool = False  # its writer had gone when it was stored
 
     def reader(self, path: Path, on_corrupt: Callable[[str], None]) -> JournalReader:
         """Return a reader of the lines that come next."""
-        return JournalReader(path, on_corrupt, self.offset, self.event_files, self.is_over)
+        return JournalReader(path, on_corrupt, self.place, self.event_files, self.is_over)
 
     def read_on(
         self,
@@ -46,16 +45,17 @@ class JournalIndex:
             if not may_take(line):
                 break
             self._take(line)
-        self.offset = reader.offset
+        self.place = reader.place
         self.event_files = reader.event_files
+        if self.spec.end.get("awaits_exit") and (code := formats.true_exit_code(path)) is not None:
+            self.spec.apply(JournalRecord("end", {"exit_code": code, "awaits_exit": False}))
 
     def summary_lines(self) -> list[JournalLine]:
         """Return records that leave the summary as all of those lines together would."""
         return sorted(self.summary.values(), key=lambda line: line.position)
 
-    def save(self, path: Path, journal_path: Path, machine: Machine) -> None:
+    def save(self, path: Path, machine: Machine) -> None:
         """Raises OSError."""
-        self.checksum = _checksum(journal_path, self.offset)
         machine.replace(path, stored.encode(self))
 
     @classmethod
@@ -63,8 +63,9 @@ class JournalIndex:
         """Return the stored index; an empty one if it is missing, torn, or of another journal."""
         with contextlib.suppress(OSError, *stored.DAMAGED):
             index = stored.decode(path.read_bytes(), cls)
-            if index.checksum == _checksum(journal_path, index.offset):
-                return index
+            with journal_path.open("rb") as file:
+                if index.place.is_in(file):
+                    return index
         return cls()
 
     def _take(self, line: JournalLine) -> None:
@@ -74,7 +75,9 @@ class JournalIndex:
             self.spec.apply(line.record)
             return
         self.end = line.end
-        if topic in ("file", "events"):
+        if data.get("is_given_up"):
+            self.given_up.add(data["file"])
+        elif topic in ("file", "events"):
             self.described_bytes[data["file"]] = data.get("end", 0)
             self.last_step = data.get("step", self.last_step)
             self.has_points |= line.end > line.position
@@ -91,8 +94,3 @@ class JournalIndex:
         for name, change in changes.items():
             record = JournalRecord("summary", change | {"by_program": data.get("by_program")})
             self.summary[name] = line._replace(record=record)
-
-
-def _checksum(journal_path: Path, offset: int) -> int:
-    with journal_path.open("rb") as file:
-        return checksum_before(file, offset)

@@ -38,7 +38,7 @@ class LeaseState(enum.Enum):
 
     FREE = enum.auto()
     UNDECIDED = enum.auto()  # on another host, and neither heard from nor silent for long yet
-    FINISHING = enum.auto()  # a standby, a sync, or a writer that is ending the run
+    FINISHING = enum.auto()  # a sync, or any process that is ending the run
     LIVE = enum.auto()  # a process that may go on for weeks
 
     @property
@@ -52,7 +52,7 @@ class _Content:
 
     host: str
     process: ProcessId
-    trainer: ProcessId | None  # if the holder is a standby that works for one
+    trainer: ProcessId | None  # if the holder is a side process that works for one
     state: LeaseState
     heartbeat_seconds: float
     token: str  # tells this lease from any other of the same name
@@ -266,28 +266,23 @@ def remove_abandoned(folder: LogFolder, paths: list[Path]) -> None:
                 folder.delete(path)
 
 
-def hold_on_behalf_of(trainer_pid: int) -> None:
+def hold_on_behalf_of(trainer: ProcessId) -> None:
     """Make this process's leases live only while that process runs, and finishing afterwards."""
     global _trainer
-    _trainer = ProcessId.of(trainer_pid)
+    _trainer = trainer
 
 
 def _state_by_heartbeat(
     path: Path, content: _Content, modified: float, is_locked: bool
 ) -> LeaseState:
+    """Only a silence that this process has watched counts, since the other clock may be behind."""
     if path not in _heartbeats or _heartbeats[path].modified != modified:
         _heartbeats[path] = _Heartbeat(modified, time.monotonic(), is_change=path in _heartbeats)
     heartbeat = _heartbeats[path]
     beats_watched = (time.monotonic() - heartbeat.first_seen) / content.heartbeat_seconds
-    beats_by_clock = (time.time() - modified) / content.heartbeat_seconds
-    beats_missed = max(beats_watched, beats_by_clock)
     if heartbeat.is_change and beats_watched < _FRESH_BEATS:
         return content.state
-    if is_locked:  # its clock may be behind ours, so we must have seen the silence ourselves
-        is_dead = beats_watched > _FRESH_BEATS and beats_missed > _MISSED_BEATS_IF_LOCKED
-    else:
-        is_dead = beats_missed > _MISSED_BEATS
-    if is_dead:
+    if beats_watched > (_MISSED_BEATS_IF_LOCKED if is_locked else _MISSED_BEATS):
         return LeaseState.FREE
     return LeaseState.UNDECIDED
 

@@ -6,7 +6,6 @@ its file behind, and waits for ever on a dead node's lock.
 
 import contextlib
 import fcntl
-import math
 import os
 import threading
 import time
@@ -30,7 +29,6 @@ _REMOVED = b"removed"
 
 # A POSIX lock belongs to a process, so it does not keep that process's threads apart.
 _thread_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
-_last_retry = -math.inf
 
 
 @contextlib.contextmanager
@@ -44,14 +42,8 @@ def exclusively(path: Path) -> Iterator[None]:
             _remove(path, file)
 
 
-def seconds_since_last_retry() -> float:
-    """A thread that keeps finding a lock taken is waiting its turn, and not for a hung disk."""
-    return time.monotonic() - _last_retry
-
-
 def _acquire(path: Path) -> IO[bytes]:
     """Return the file, locked. Closing it releases the lock."""
-    global _last_retry
     last_beat = None
     deadline = 0.0
     pause = _FIRST_RETRY_SECONDS
@@ -74,7 +66,6 @@ def _acquire(path: Path) -> IO[bytes]:
                 _replace_content(file, this_host().encode())
                 return file
         file.close()
-        _last_retry = time.monotonic()
         time.sleep(pause)
         pause = min(2 * pause, _MAX_RETRY_SECONDS)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
-from tbshim._base.counts import PointCounts
+from tbshim._base.counts import FileCounts
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder.machine import THIS_MACHINE, Machine
@@ -74,7 +74,7 @@ class LogFolder:
         # By the inode alone: one file system may be mounted in two places.
         return type(other) is type(self) and other.path.stat().st_ino != self.path.stat().st_ino
 
-    def publisher(self, counts: PointCounts, interval: float, reporter: Reporter) -> Publisher:
+    def publisher(self, counts: FileCounts, interval: float, reporter: Reporter) -> Publisher:
         """Return a publisher for one writer. It counts points as sent once readers can see them."""
         return _LocalPublisher(counts)
 
@@ -107,11 +107,11 @@ class _LocalPublisher:
 
     is_failing = False
 
-    def __init__(self, counts: PointCounts) -> None:
+    def __init__(self, counts: FileCounts) -> None:
         self._counts = counts
 
     def add(self, path: Path, points: int) -> None:
-        self._counts.add_sent(points)
+        self._counts.published += points
 
     def seconds_until_due(self) -> float | None:
         return None

@@ -19,7 +19,7 @@ from tbshim._folder.files import replacing
 
 MANIFEST = ".tbshim-stored"
 _PART_NAME = re.compile(r"(?P<file>tbshim-.+)\.\d{8}-(?P<offset>\d+)")
-_REPLACED_WHOLE = (".json", ".lease", ".checkpoint", ".handed", ".exported")
+_REPLACED_WHOLE = (".json", ".lease", ".checkpoint", ".handed", ".exported", ".exit")
 _START_TIME = re.compile(r"tfevents\.(?P<seconds>\d{10})\.")
 
 
@@ -175,7 +175,11 @@ def mirror_at(path: Path) -> Mirror:
 
 def is_tbshims(name: str) -> bool:
     """Return whether an object is one that a mirror holds."""
-    return "tfevents" in name or may_change(name) or bool(_PART_NAME.fullmatch(name))
+    return holds_events(name) or may_change(name) or bool(_PART_NAME.fullmatch(name))
+
+
+def holds_events(name: str) -> bool:
+    return "tfevents" in name or (name.startswith("tbshim-") and name.endswith(".events"))
 
 
 def may_change(name: str) -> bool:

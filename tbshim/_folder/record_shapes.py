@@ -31,11 +31,13 @@ class _Definition(_Exact):
 class _End(msgspec.Struct):
     exit_code: int
     time: float
+    awaits_exit: bool = False
 
 
 class _File(_Exact):
     file: int
     name: str
+    is_given_up: bool = False
 
 
 class _Events(_Exact):
@@ -44,6 +46,8 @@ class _Events(_Exact):
     end: int
     count: int
     step: int = 0
+    subfolder: str = ""
+    exact: str = ""
     instead: list[tuple[int, str, Any]] = []
 
 

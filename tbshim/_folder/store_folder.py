@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tbshim._base.counts import PointCounts
+from tbshim._base.counts import FileCounts
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder import formats, mirror
@@ -53,7 +53,7 @@ class StoreFolder(LogFolder):
     def is_distinct_from(self, other: LogFolder) -> bool:
         return isinstance(other, StoreFolder) and other.url != self.url
 
-    def publisher(self, counts: PointCounts, interval: float, reporter: Reporter) -> Publisher:
+    def publisher(self, counts: FileCounts, interval: float, reporter: Reporter) -> Publisher:
         return _StorePublisher(self, counts, interval, reporter)
 
     def download(self) -> None:
@@ -88,10 +88,10 @@ class StoreFolder(LogFolder):
         self._put(path, json.dumps(stamped).encode())
 
     def not_uploaded(self) -> list[Path]:
-        paths = sorted(self.path.glob(formats.JOURNALS))
+        paths = sorted([*self.path.glob(formats.JOURNALS), *self.path.glob(formats.EXIT_FILES)])
         for folder, _, names in os.walk(self.path):
             stored = mirror_at(Path(folder)).stored()
-            new = sorted(name for name in names if "tfevents" in name and name not in stored)
+            new = sorted(name for name in names if mirror.holds_events(name) and name not in stored)
             paths += [Path(folder, name) for name in new]
         return paths
 
@@ -166,7 +166,7 @@ class _StorePublisher:
     """Uploads a writer's files every `interval` seconds, and keeps trying until that works."""
 
     def __init__(
-        self, folder: StoreFolder, counts: PointCounts, interval: float, reporter: Reporter
+        self, folder: StoreFolder, counts: FileCounts, interval: float, reporter: Reporter
     ) -> None:
         self.is_failing = False
         self._folder = folder
@@ -208,7 +208,7 @@ class _StorePublisher:
         try:
             while self._uploads:
                 self._folder.upload(self._uploads[0].paths)
-                self._counts.add_sent(self._uploads.popleft().points)
+                self._counts.published += self._uploads.popleft().points
             self.is_failing = False
         except OSError as error:
             self.is_failing = True

@@ -127,18 +127,12 @@ class BaseWriter:
     @_Shadowable
     def run(self) -> Any:
         """The W&B run, or None if it has not started within 30 seconds or there is none."""
-        session = self._tbshim_session
-        if session and (live_run := session.started_run(needs_run_object=True)):
-            return live_run.run
-        return None
+        return self._tbshim_session.run_object() if self._tbshim_session else None
 
     @_Shadowable
     def url(self) -> str | None:
         """The run's page, or None if there is none; it waits as `run` does."""
-        session = self._tbshim_session
-        if session and (live_run := session.started_run(needs_run_object=False)):
-            return live_run.url
-        return None
+        return self._tbshim_session.url() if self._tbshim_session else None
 
     @functools.cached_property
     def tb_writer(self) -> Any:

@@ -40,11 +40,15 @@ _current_block: _Block | None = None
 
 
 class DeviceTensor:
-    """A tensor's value at the time of the call, on its way to the host."""
+    """A tensor's value at the time of the call, on its way to the host.
 
-    __slots__ = ("_block", "_copied", "_host")
+    Its methods make the tensor's device the thread's own, so only a thread of ours may call them.
+    """
+
+    __slots__ = ("_block", "_copied", "_device", "_host")
 
     def __init__(self, tensor: torch.Tensor) -> None:
+        self._device = tensor.device
         with torch.cuda.device(tensor.device):
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("a tensor has no value while a CUDA graph is captured")
@@ -73,6 +77,9 @@ class DeviceTensor:
         return self.on_host().item() * 1
 
     def _has_arrived(self) -> bool:
+        # A thread that has set no device would make a context on GPU 0, which may be another
+        # rank's. So would a guard, when it goes back to that one.
+        torch.cuda.set_device(self._device)
         with _beside_graph_capture():
             return bool(self._copied.query())
 

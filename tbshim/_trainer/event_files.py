@@ -1,55 +1,82 @@
-"""A writer's event files, as the training thread sees them: something to flush and to count."""
+"""A writer's files, as the training thread sees them: something to flush and to count."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
+from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder.appender import Appender
+from tbshim._folder.log_folder import LogFolder
 from tbshim._trainer.stats import DISABLED
 from tbshim._trainer.writer_queue import WriterQueue
 
 # Longer than a loaded shared file system takes, and far below NCCL's timeout.
-_FLUSH_SECONDS = 10
+FLUSH_SECONDS = 10
+
+
+def appender_for(
+    config: WandBConfig,
+    folder: LogFolder,
+    writer_id: str,
+    suffix: str,
+    flush_secs: float,
+    reporter: Reporter,
+) -> Appender | None:
+    """Without TensorBoard, the uploader reads a private folder. Without either, there is none."""
+    if config.with_tensorboard:
+        return Appender(folder, writer_id, suffix, flush_secs, reporter)
+    if config.mode == "disabled":
+        return None
+    private = LogFolder(Path(tempfile.gettempdir(), f"tbshim-{writer_id}"))
+    return Appender(private, writer_id, suffix, flush_secs, reporter, is_private=True)
 
 
 class EventFiles:
-    """`appender` is None for a writer that has `with_tensorboard=False`."""
+    """`appender` is as `appender_for` returns it."""
 
     def __init__(self, appender: Appender | None, queue: WriterQueue, reporter: Reporter) -> None:
-        self._appender = appender
+        self.appender = appender
         self._queue = queue
         self._reporter = reporter
         self._slow_flush: Flag | None = None
 
-    @property
-    def are_written(self) -> bool:
-        return self._appender is not None
-
     def begin_flush(self) -> Flag:
-        """Return a flag that is set once the files hold every call so far."""
+        """Return a flag that is set once the files hold every call, or a write has failed."""
         done = Flag()
-        if appender := self._appender:
+        if appender := self.appender:
             self._queue.put_task(lambda: appender.flush(done))
         else:
             self._queue.put_task(done.set)
         return done
 
-    def flush(self) -> None:
-        """Wait for the files. While the disk hangs, only the first call waits for it."""
+    def written(self) -> Flag:
+        """On the dispatcher's thread: return a flag for when all that is recorded is written."""
+        done = Flag()
+        if self.appender:
+            self.appender.when_written(done)
+        else:
+            done.set()
+        return done
+
+    def flush(self) -> bool:
+        """Return whether the wait was over in time. While the disk hangs, only the first waits."""
         done = self.begin_flush()
         if self._slow_flush and not self._slow_flush.is_set:
-            return
-        if not done.wait(_FLUSH_SECONDS):
+            return False
+        if not done.wait(FLUSH_SECONDS):
             self._slow_flush = done
-            self._reporter.once("flush", f"event files took over {_FLUSH_SECONDS} s to flush")
+            self._reporter.once("flush", f"event files took over {FLUSH_SECONDS} s to flush")
+        return done.is_set
 
     def stats(self, is_open: bool, queued: int, lost: int) -> dict[str, Any]:
         """Return the "tensorboard" part of `writer.stats()`."""
-        if self._appender is None:
+        if self.appender is None or self.appender.is_private:
             return dict(DISABLED)
         state = "closed"
-        if self._appender.is_failing:
+        if self.appender.is_failing:
             state = "retrying"
         elif is_open:
             state = "running"
-        return self._appender.counts.stats(state, queued, lost)
+        return self.appender.counts.stats(state, queued, lost)

@@ -11,7 +11,7 @@ from tbshim._base.config import WandBConfig
 from tbshim._base.plain import plain_config
 from tbshim._base.reporter import Reporter
 from tbshim._base.settings import default_run_name, run_settings
-from tbshim._folder.encoder import this_origin
+from tbshim._folder.file_names import this_origin
 from tbshim._folder.log_folder import LogFolder
 from tbshim._trainer.recorder import Opening
 

@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tbshim._base import exit_status, threads_at_exit
 from tbshim._base.worker import Flag
@@ -23,14 +23,24 @@ class Session(Protocol):
     folder: LogFolder
 
     def is_held(self) -> bool: ...
-    def begin_close(self, exit_code: int, leaves_programs_run: bool = False) -> None: ...
+    def begin_close(
+        self, exit_code: int, *, leaves_programs_run: bool = False, awaits_exit: bool = False
+    ) -> None: ...
     def reopen_to_fail(self) -> None: ...
     def is_closing(self) -> bool: ...
     def wait_closed(self) -> None: ...
-    def dismiss_standby_if_done(self) -> None: ...
-
+    def keep_exit_status(self) -> None: ...
+    def keep_reported_status(self) -> None: ...
     def kill_core_if_stuck(self) -> None: ...
     def disown(self) -> None: ...
+
+
+class _ClosedInHandler(NamedTuple):
+    """A writer that was closed while an exception was handled. That may yet be fatal."""
+
+    session: Session
+    error_id: int
+    writers_built: int  # by then
 
 
 lock = threading.RLock()  # a signal handler may log while its thread holds it
@@ -38,8 +48,9 @@ sessions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # 
 has_built_a_writer = Flag()
 exiting = Flag()  # the main thread has ended
 _closing_unasked: set[Session] = set()  # this keeps them alive until they have closed
-# Writers that were closed while an exception was handled, with its id. It may yet be fatal.
-_closed_in_handler: deque[tuple[Session, int]] = deque(maxlen=16)
+_closed_in_handler: deque[_ClosedInHandler] = deque(maxlen=16)
+_held_at_exit: list[Session] = []  # when `sys.exit` turned out to be fatal
+_writers_built = 0
 _awaited_at_exit: dict[Flag, float] = {}  # with the most seconds for each
 
 
@@ -49,6 +60,8 @@ def register(session: Session) -> None:
     Any writer on another folder that the program has dropped by now was a trial that is over, and
     begins to close at once.
     """
+    global _writers_built
+    _writers_built += 1
     _install_hooks()
     for other in list(sessions):
         is_elsewhere = other.folder.path != session.folder.path
@@ -72,12 +85,13 @@ def wait_at_exit(flag: Flag, seconds: float) -> None:
 def note_closed(session: Session) -> None:
     """A program that closes its writer in `finally` may be about to die, or may carry on."""
     if error := sys.exc_info()[1]:
-        _closed_in_handler.append((session, id(error)))
+        _closed_in_handler.append(_ClosedInHandler(session, id(error), _writers_built))
 
 
 @functools.cache
 def _install_hooks() -> None:
     threads_at_exit.allow()
+    exit_status.before_frames_go.append(lambda: _held_at_exit.extend(_held_sessions()))
     atexit.register(_last_call)
     # This hook runs before wandb's exit handler ends the core process, and, unlike atexit, it
     # also runs in the children of multiprocessing. It refuses once shutdown has begun.
@@ -104,34 +118,54 @@ def _last_call() -> None:
             exec("raise KeyboardInterrupt")
 
 
+def _held_sessions() -> list[Session]:
+    if len(sessions) > 1:
+        gc.collect()
+    return [session for session in list(sessions) if session.is_held()]
+
+
 def _close_all() -> None:
-    """A failure is that of the writers that the program, or its exception, still holds.
+    """The process's status is that of the writers that the program, or its exception, still holds.
 
     If it holds none, it is that of those which are still open.
     """
-    exit_code = exit_status.exit_code()
-    crashed = []
-    while _closed_in_handler:
-        session, error_id = _closed_in_handler.pop()
-        if exit_code and exit_status.is_ending_by(error_id):
+    ending = exit_status.ending()
+    awaits_exit = exiting.is_set and not ending.is_certain
+    closed_before = [c.session for c in _closed_in_handler if _is_ended_by(c, ending)]
+    for closed in _closed_in_handler:
+        if closed.session not in closed_before:
+            closed.session.keep_reported_status()
+    _closed_in_handler.clear()
+    if ending.exit_code:
+        for session in closed_before:
             session.reopen_to_fail()
-            crashed.append(session)
-    if exit_code and len(sessions) > 1:
-        gc.collect()
     closing = list(sessions)
-    failed = [session for session in closing if session.is_held()]
-    if not failed:
-        failed = closing
-    exit_codes = dict.fromkeys(failed + crashed, exit_code)
+    sharing_the_end = [*(_held_at_exit or _held_sessions() or closing), *closed_before]
     for session in reversed(closing):
-        session.begin_close(exit_codes.get(session, 0), leaves_programs_run=True)
+        is_its_end = session in sharing_the_end
+        session.begin_close(
+            ending.exit_code if is_its_end else 0,
+            leaves_programs_run=True,
+            awaits_exit=awaits_exit and is_its_end,
+        )
     for session in closing:
         session.wait_closed()
     while _awaited_at_exit:
         flag, seconds = _awaited_at_exit.popitem()
         flag.wait(seconds)
-    for session in closing:
-        session.dismiss_standby_if_done()
+    if awaits_exit:
+        for session in sharing_the_end:
+            session.keep_exit_status()
+
+
+def _is_ended_by(closed: _ClosedInHandler, ending: exit_status.Ending) -> bool:
+    """Return whether the exception in whose handler a writer was closed is ending the process.
+
+    If that cannot be known, it is taken to be so unless the program has gone on to another writer.
+    """
+    if ending.error_ids is None:
+        return closed.writers_built == _writers_built
+    return closed.error_id in ending.error_ids
 
 
 def _disown_in_child() -> None:
@@ -142,6 +176,7 @@ def _disown_in_child() -> None:
     sessions.clear()
     _closing_unasked.clear()
     _closed_in_handler.clear()
+    _held_at_exit.clear()
     _awaited_at_exit.clear()
 
 

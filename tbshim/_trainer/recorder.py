@@ -1,26 +1,36 @@
-"""Gives a writer's calls their positions in its stream, for the disk and the uploader alike."""
+"""Gives a writer's calls their positions in its stream, and hands them to the appender."""
 
 import itertools
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tbshim._base import redact
 from tbshim._base.config import LABELS
-from tbshim._base.counts import DropReason, PointCounts
+from tbshim._base.counts import WandbCounts
 from tbshim._base.records import SCALAR_KINDS, Batch, CallKind, Calls, JournalRecord, series_name
 from tbshim._base.reporter import Reporter
+from tbshim._folder import exact_values, journal
 from tbshim._folder.appender import Appender, Write
 from tbshim._folder.convert import EventConverter
-from tbshim._folder.run_spec import SPEC_TOPICS
+from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
 from tbshim._folder.settings_filter import SettingsFilter
-from tbshim._upload.stream_cache import StreamCache
 from tbshim._upload.tag_mapping import STEP_AXIS, TagMapping
 
-_FLOAT32_EXACT = 2**24  # every integer up to this is a float32
-_FLOAT32_MAX = 3.4e38
 _FREE_SETTINGS = (*LABELS, "default_name", "first_tag")
 _FIRST_STREAM_ONLY = ("resume", "resume_from", "fork_from")
+# They wait only while an uploader in this process is behind, and each may hold an image.
+_MAX_HELD_RECORDS = 10_000
+
+
+@dataclass
+class OpenStream:
+    """The stream that a writer is writing."""
+
+    name: str
+    spec: RunSpec = field(default_factory=RunSpec)
+    held: dict[int, JournalRecord] = field(default_factory=dict)  # see `LiveStream.held`
 
 
 class Opening(NamedTuple):
@@ -39,7 +49,7 @@ class _Replacement(NamedTuple):
 
 
 class Recorder:
-    """Turns calls into batches, and hands each to the appender and to the stream's cache.
+    """Turns calls into batches, and hands each to the appender.
 
     Only the dispatcher's thread calls it. `on_calls` is shown all that goes to an event file.
     """
@@ -54,7 +64,8 @@ class Recorder:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._clock = clock
-        self.counts = PointCounts()  # for W&B
+        self.counts = WandbCounts()
+        self.streams: dict[str, OpenStream] = {}  # the open one, and those that may be unwritten
         self.media_bytes_taken = 0  # from the queue
         self.failed_calls = 0
         self._writer_id = writer_id
@@ -66,12 +77,13 @@ class Recorder:
         self._converter = EventConverter(lambda problem: reporter.once(problem, problem))
         self._filter = SettingsFilter(self._converter, reporter)
         self._filter.begin_arguments()
-        self._cache: StreamCache | None = None  # of the open stream
+        self._stream: OpenStream | None = None
         self._streams_opened = 0
         self._position = 0
         self._unpublished: list[Write] = []
         self._first_tag = ""
         self._first_tags_step = 0
+        self._first_step: int | None = None
         self._latest_step: int | None = None
         self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
         self._uncommitted: dict[str, Any] = {}  # of the program's `wandb.log(commit=False)`
@@ -79,7 +91,7 @@ class Recorder:
 
     @property
     def has_open_stream(self) -> bool:
-        return self._cache is not None
+        return self._stream is not None
 
     def record(self, calls: Calls, to_wandb: bool, media_bytes: int) -> None:
         """Record calls. Only scalars come more than one at a time."""
@@ -102,10 +114,10 @@ class Recorder:
         self._reporter.failure(what, error)
         self.failed_calls += calls
 
-    def open_stream(self) -> StreamCache:
-        """Return the cache of the writer's stream. If the last one has ended, start another."""
-        if self._cache:
-            return self._cache
+    def open_stream(self) -> OpenStream:
+        """Return the writer's stream. If the last one has ended, start another."""
+        if self._stream:
+            return self._stream
         self._streams_opened += 1
         self._position = 0
         name = self._writer_id
@@ -113,22 +125,23 @@ class Recorder:
         if self._streams_opened > 1:
             name += f"-{self._streams_opened}"
             settings = {k: v for k, v in settings.items() if k not in _FIRST_STREAM_ONLY}
-        self._cache = StreamCache(name, self.counts, has_files=self._appender is not None)
-        self._cache.has_reader = settings["mode"] != "disabled"
+        if not (self._appender and self._appender.seconds_stuck()):
+            self.streams = {}
+        self._stream = self.streams[name] = OpenStream(name)
+        self._first_step = None
         self._add_record(JournalRecord("settings", settings))
         self._add_record(JournalRecord("config", self._opening.config))
         self._add_record(JournalRecord("settings", {"time": self._clock()}))
-        return self._cache
+        return self._stream
 
     def publish(self) -> None:
-        """Let the disk and the uploader have what has been recorded."""
+        """Let the disk have what has been recorded."""
         for record in self._filter.take_records():
             self._add_record(record)
         if self._appender and self._unpublished:
-            self._appender.put(self._unpublished)
+            dropped = self._appender.put(self._unpublished)
+            self.counts.overflowed += sum(write.wandb_points for write in dropped)
         self._unpublished = []
-        if self._cache:
-            self._cache.end = self._position
 
     def _write_without_position(self, calls: Calls, media_bytes: int = 0) -> None:
         """For what concerns only the event file, such as a graph, and needs no journal line."""
@@ -150,7 +163,7 @@ class Recorder:
         batch.steps = calls.steps
         batch.walltimes = calls.walltimes
         batch.ends = list(range(batch.start + 1, batch.end + 1))
-        self._add_events(batch, calls, _inexact_in_float32(batch))
+        self._add_events(batch, calls, [])
 
     def _follow_first_tag(self, tags: list[str], steps: list[int]) -> None:
         """A stream's first tag tells one job from another, and shows when training goes back."""
@@ -185,11 +198,21 @@ class Recorder:
         data: dict[str, Any] = {"count": batch.end - batch.start}
         if batch.tags and calls.kind in SCALAR_KINDS:
             data["step"] = self._first_tags_step
+            data["exact"] = exact_values.pack(batch.values)
         if replacements:
             data["instead"] = replacements
-        self._unpublished.append(Write(batch, calls, JournalRecord("events", data)))
-        series = map(self._mapping.__getitem__, batch.tags)
-        self._offer_to_uploader(batch, points=sum(map(bool, series)))
+        points = sum(map(bool, map(self._mapping.__getitem__, batch.tags)))
+        self._add_write(Write(batch, calls, JournalRecord("events", data), points))
+        if "has_second_step" not in self.open_stream().spec.settings:
+            iterations = map(self._mapping.counts_iterations, batch.tags)
+            self._note_steps(set(itertools.compress(batch.steps, iterations)))
+
+    def _note_steps(self, steps: set[int]) -> None:
+        """Say once that the job is past its start, where it may yet call `wandb.init`."""
+        if self._first_step is None:
+            self._first_step = min(steps, default=None)
+        if steps - {self._first_step} and "has_second_step" not in self.open_stream().spec.settings:
+            self._add_record(JournalRecord("settings", {"has_second_step": True}))
 
     def _take_record(self, record: JournalRecord, walltime: float, media_bytes: int) -> None:
         topic, data = record
@@ -214,7 +237,7 @@ class Recorder:
         self._add_record(record)
 
     def _end_stream(self, end: JournalRecord, walltime: float) -> None:
-        if self._cache is None:
+        if self._stream is None:
             return
         self._commit_programs_row(walltime)
         self._add_record(JournalRecord("send", {}))
@@ -223,7 +246,7 @@ class Recorder:
         self.publish()  # first: an uploader that sees the end must see all that came before it
         self._add_record(end)
         self.publish()
-        self._cache = None
+        self._stream = None
         self._own_summary = {}
 
     def _commit_programs_row(self, walltime: float) -> None:
@@ -258,6 +281,7 @@ class Recorder:
         }
         points = sum(self._mapping.key_of(name) is not None for name in values)
         self._add_record(JournalRecord("log", data), points)
+        self._note_steps({self._position if step is None else step})  # wandb counts each call
 
     def _add_record(self, record: JournalRecord, points: int = 0, media_bytes: int = 0) -> None:
         """Every record passes here, on its way to the journal and to W&B."""
@@ -269,22 +293,21 @@ class Recorder:
             batch = self._new_batch(positions=1)
         batch.record = record
         batch.media_bytes = media_bytes
-        self._unpublished.append(Write(batch, None, record))
-        self._offer_to_uploader(batch, points)
+        self._add_write(Write(batch, None, record, points))
+        held = self.open_stream().held
+        if journal.lacks_values_of(record) and len(held) < _MAX_HELD_RECORDS:
+            held[batch.start] = record
 
     def _new_batch(self, positions: int) -> Batch:
-        stream = self.open_stream().stream
+        stream = self.open_stream().name
         start = self._position
         self._position += positions
         return Batch(stream, start, self._position, self._clock())
 
-    def _offer_to_uploader(self, batch: Batch, points: int) -> None:
-        self.counts.offered += points
-        cache = self.open_stream()
-        cache.offered += points
-        if cache.has_reader and batch.end > batch.start and not cache.add(batch):
-            self.counts.drop(DropReason.QUEUE_FULL, points)
-            self._reporter.once("W&B", "the queue for W&B is full; points are dropped and counted")
+    def _add_write(self, write: Write) -> None:
+        self._unpublished.append(write)
+        offered = self.counts.offered
+        offered[write.batch.stream] = offered.get(write.batch.stream, 0) + write.wandb_points
 
     def _fill_in_steps(self, calls: Calls, to_wandb: bool) -> None:
         """`log` without a step takes the latest one, and moves on when a tag comes again."""
@@ -316,14 +339,3 @@ def _without_secrets(record: JournalRecord) -> JournalRecord:
     # The others say which run this is, and a password may happen to be the project's name.
     free_texts = {name: record.data[name] for name in record.data.keys() & _FREE_SETTINGS}
     return JournalRecord(record.topic, record.data | redact.scrubbed(free_texts))
-
-
-def _inexact_in_float32(batch: Batch) -> list[_Replacement]:
-    """Return the integers that an event file would round, and the floats that it would overflow."""
-    if max(map(abs, batch.values)) <= _FLOAT32_EXACT:
-        return []
-    replacements = []
-    for index, (tag, value) in enumerate(zip(batch.tags, batch.values, strict=True)):
-        if abs(value) > _FLOAT32_MAX or (type(value) is int and abs(value) > _FLOAT32_EXACT):
-            replacements.append(_Replacement(index, tag, value))
-    return replacements

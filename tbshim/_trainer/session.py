@@ -4,32 +4,36 @@ import dataclasses
 import enum
 import os
 import secrets
+import sys
 import time
 import weakref
 from typing import Any
 
-from tbshim._base import redact
+from tbshim._base import exit_status, redact
 from tbshim._base.config import WandBConfig
 from tbshim._base.records import CallKind, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.settings import report_unknown_variables
 from tbshim._base.worker import Flag
-from tbshim._folder.appender import Appender
+from tbshim._folder import formats
 from tbshim._folder.locations import open_folder
+from tbshim._sharing import live_runs
 from tbshim._trainer import process
 from tbshim._trainer.dispatch import CallInfo, dispatcher
-from tbshim._trainer.event_files import EventFiles
-from tbshim._trainer.hosting import Hosting, LiveRun
+from tbshim._trainer.event_files import FLUSH_SECONDS, EventFiles, appender_for
+from tbshim._trainer.leftovers import Leftovers
 from tbshim._trainer.opening import opening_for
 from tbshim._trainer.recorder import Opening, Recorder
 from tbshim._trainer.run_binding import RunBinding
 from tbshim._trainer.shutdown import Shutdown
 from tbshim._trainer.stats import DISABLED, describe_losses
 from tbshim._trainer.trackers import OtherTracker
+from tbshim._trainer.wandb_use import prepare_wandb
 from tbshim._trainer.writer_queue import WriterQueue
 
 # The most that `writer.run` waits: as long as one attempt to start a run may take.
 _RUN_START_SECONDS = 30
+_RUN_POLL_SECONDS = 0.1
 
 
 class State(enum.Enum):
@@ -62,31 +66,29 @@ class Session:
         writer_id = secrets.token_hex(4)
         self.folder = open_folder(log_dir)
         self.reporter = reporter
-        self._hosting = Hosting(config, self.folder.path, writer_id, reporter)
-        if not self._hosting.uses_wandb:
+        if not prepare_wandb(config, self.folder, reporter):
             config = dataclasses.replace(config, mode="disabled")
         opening = opening_for(config, self.folder, reporter)
-        appender = None
-        if config.with_tensorboard:
-            appender = Appender(self.folder, writer_id, suffix, flush_secs, reporter)
+        appender = appender_for(config, self.folder, writer_id, suffix, flush_secs, reporter)
         self._tracker = OtherTracker(str(self.folder.path), reporter)
         self.recorder = Recorder(writer_id, opening, appender, self._tracker.offer, reporter)
         self.queue = WriterQueue(self.recorder, reporter)
-        self._files = EventFiles(appender, self.queue, reporter)
-        self._binding = RunBinding(
-            self, self._hosting, _run_names(config, opening), config.close_timeout
-        )
+        self.files = EventFiles(appender, self.queue, reporter)
+        self._binding = RunBinding(self, config, _run_names(config, opening))
         self._shutdown = Shutdown(config.close_timeout, self.queue)
+        self._leftovers = Leftovers(self._binding, self.recorder, self._shutdown, appender)
         self._handle = weakref.ref(handle)
         self._state = State.CLOSED
         self._times_opened = 0
+        self._reported_exit: int | None = None  # if the last stream awaits the true one
         process.register(self)
         self._open()
-        self._hosting.watch_program(self._binding)
+        if self.uses_wandb:
+            live_runs.watch_program(self._binding)
 
     @property
     def uses_wandb(self) -> bool:
-        return self._hosting.uses_wandb
+        return self._binding.uses_wandb
 
     def submit(
         self,
@@ -127,7 +129,7 @@ class Session:
         self.reporter.raise_background_error()
 
     def flush(self) -> None:
-        if self._files.are_written and self._state is State.OPEN:
+        if self.files.appender and self._state is State.OPEN:
             self._flush_files()
         self.reporter.raise_background_error()
 
@@ -135,7 +137,9 @@ class Session:
         """A writer that has reopened is taken to call this as a flush, so its run stays open."""
         process.note_closed(self)
         if self._times_opened < 2:
-            self.finish(0)
+            # In a `finally` block, the program may be about to die, or may carry on.
+            self.begin_close(0, awaits_exit=sys.exc_info()[1] is not None)
+            self.wait_closed()
         elif self._state is State.OPEN:
             self._state = State.PAUSED
             self.queue.fast_path.close()
@@ -151,14 +155,18 @@ class Session:
         self.wait_closed()
 
     def begin_close(
-        self, exit_code: int, leaves_programs_run: bool = False, keeps_files_open: bool = False
+        self,
+        exit_code: int,
+        leaves_programs_run: bool = False,
+        keeps_files_open: bool = False,
+        awaits_exit: bool = False,
     ) -> None:
         """Start to close, without waiting. A run of the program's is only drained, by default."""
         if self._state is State.DISOWNED:
             return
         binding = self._binding
         with process.lock:
-            self._hosting.stop_watching_program(binding)
+            live_runs.forget(binding)
             if binding.wants_run or self._has_late_calls():
                 binding.bind()
             if self._state is State.CLOSED and not binding.is_bound:
@@ -170,10 +178,11 @@ class Session:
             if binding.is_in_programs_run and not leaves_programs_run:
                 uploaded = binding.drain()
             else:
-                uploaded = binding.unbind(exit_code)
+                self._reported_exit = exit_code if awaits_exit and binding.is_bound else None
+                uploaded = binding.unbind(exit_code, self._reported_exit is not None)
             fed_tracker = Flag()
             self.queue.put_task(lambda: self._tracker.flush(fed_tracker))
-            flushed = self._files.begin_flush()
+            flushed = self.files.begin_flush()
             self._shutdown.begin([flushed, uploaded, fed_tracker, *binding.endings])
 
     def reopen_to_fail(self) -> None:
@@ -188,47 +197,72 @@ class Session:
 
     def wait_closed(self) -> None:
         """Wait for the close that has begun, clear up, and say what was lost."""
-        if self._state is State.DISOWNED or not self._shutdown.wait():
+        if self._state is State.DISOWNED:
+            return
+        self._leftovers.save_if_disk_is_stuck()
+        if not self._shutdown.wait():
             return
         run = self._binding.run
         if run and not run.writers:
-            run.upload.stop_retrying()
-            run.undo_patches()
-        self.dismiss_standby_if_done()
+            run.upload.stop()
+        is_over = self._state is State.CLOSED and not self._binding.is_bound
+        is_needed_at_exit = self._reported_exit is not None and process.exiting.is_set
+        if is_over and not is_needed_at_exit:
+            self._leftovers.settle_private_folder(self.stats()["wandb"])
         self._report_losses()
 
-    def dismiss_standby_if_done(self) -> None:
-        """wandb may end the program's run after our last exit handler. The standby confirms it."""
-        run = self._binding.run
-        if not (self._binding.is_bound or (run and run.awaits_confirmation)):
-            self._hosting.dismiss_standby()
+    def keep_reported_status(self) -> None:
+        """The process's exit has nothing to do with the last stream."""
+        self._reported_exit = None
 
-    def started_run(self, needs_run_object: bool) -> "LiveRun | None":
-        """Return the writer's latest run, after starting it and waiting for that if it is open."""
-        if not self.uses_wandb or (needs_run_object and self._hosting.is_in_standby):
+    def keep_exit_status(self) -> None:
+        """At exit: have the process's true status written beside the last stream's journal."""
+        reported, self._reported_exit = self._reported_exit, None
+        journal, appender = self._binding.ended_journal, self.files.appender
+        if reported is None or not (journal and appender) or appender.seconds_stuck():
+            return
+        path = formats.exit_path(journal)
+        appender.after_writes(lambda: exit_status.write_at_exit(path)).wait(FLUSH_SECONDS)
+        run = self._binding.run
+        if not (run and run.upload.check_exit(journal, reported)):
+            self._leftovers.settle_private_folder(self.stats()["wandb"])
+
+    def run_object(self) -> Any:
+        """Return the run's Run object or None, after asking for it and waiting if this is open."""
+        if not (self.uses_wandb and live_runs.may_share(self._binding)):
             return None
-        if self._state is State.OPEN:
-            with process.lock:
-                self._binding.bind()
-            if run := self._binding.run:
-                run.upload.hurry()
-                is_ready = run.upload.has_started
-                if needs_run_object:
-                    run.upload.need_run()
-                    is_ready = run.upload.has_run_object
-                is_ready.wait(min(_RUN_START_SECONDS, self._shutdown.timeout))
-        return self._binding.run
+        is_open = self._state is State.OPEN
+        if is_open:
+            self._binding.join_run()
+        run = self._binding.run
+        if run and is_open and (asked := run.ask_for_run_object()):
+            deadline = time.monotonic() + min(_RUN_START_SECONDS, self._shutdown.timeout)
+            while not asked.is_ready.wait(_RUN_POLL_SECONDS):
+                if run.upload.has_ended.is_set or time.monotonic() > deadline:
+                    break
+        return run.run_object.run if run and run.run_object else None
+
+    def url(self) -> str | None:
+        """Return the run's page, after starting the run and waiting for that if this is open."""
+        is_open = self.uses_wandb and self._state is State.OPEN
+        if is_open:
+            self._binding.join_run()
+        run = self._binding.run
+        if run and is_open:
+            run.upload.hurry()
+            run.upload.has_started.wait(min(_RUN_START_SECONDS, self._shutdown.timeout))
+        return run.upload.status.url if run else None
 
     def stats(self) -> dict[str, dict[str, Any]]:
         queued = self.queue.queued_points()
         lost = self.queue.lost_points()
-        tensorboard = self._files.stats(self._state is State.OPEN, queued, lost)
+        tensorboard = self.files.stats(self._state is State.OPEN, queued, lost)
         wandb = dict(DISABLED)
         state = self._wandb_state()
         if state != "disabled":
             only_confirmed = self._shutdown.has_timed_out or state == "failed"
             wandb = self.recorder.counts.stats(state, queued, lost, only_confirmed)
-        return {"tensorboard": tensorboard, "wandb": wandb | self.recorder.counts.health.fields()}
+        return {"tensorboard": tensorboard, "wandb": wandb | self.recorder.counts.health().fields()}
 
     def is_held(self) -> bool:
         """Return whether the program can still call the writer."""
@@ -246,8 +280,9 @@ class Session:
 
     def kill_core_if_stuck(self) -> None:
         run = self._binding.run
-        if run and self._shutdown.has_timed_out and not run.upload.has_ended.is_set:
-            run.kill_core()
+        sdk = sys.modules.get("tbshim._wandb.sdk")
+        if sdk and run and self._shutdown.has_timed_out and run.upload.is_stuck_in_trainer:
+            sdk.kill_core()
 
     def disown(self) -> None:
         self._state = State.DISOWNED
@@ -257,12 +292,13 @@ class Session:
         if self._state in (State.CLOSED, State.PAUSED):
             self._state = State.OPEN
             self._times_opened += 1
+            self._leftovers.forget()
             self.queue.put_new_file()
             dispatcher.add_user(self)
 
     def _flush_files(self) -> None:
-        self._files.flush()
-        self._hosting.wait_for_standby()
+        self.files.flush()
+        self._binding.wait_until_side_process_knows()
 
     def _has_late_calls(self) -> bool:
         """Return whether another thread's call slipped into the queue behind the last close."""
@@ -278,7 +314,7 @@ class Session:
         binding = self._binding
         state = "waiting"
         if binding.run:
-            state = binding.run.upload.state.value
+            state = (self._leftovers.upload or binding.run.upload).state.value
         # The run may well go on, for the program or another writer, after this one has closed.
         is_feeding = binding.is_bound and not binding.is_in_programs_run
         has_closed = not (self._state is State.OPEN or is_feeding or self._shutdown.has_timed_out)
@@ -292,9 +328,7 @@ class Session:
             phrases.append(f"close_timeout ({self._shutdown.timeout:g} s) ran out")
         has_reopened = self._state is State.OPEN and self._binding.is_bound
         is_pending_lost = self._shutdown.has_timed_out or not has_reopened
-        folder = None
-        if self._files.are_written:
-            folder = str(self.folder)
+        folder = self._leftovers.folder_to_sync()
         phrases += describe_losses(
             self.stats(), self.recorder.counts.refused(), is_pending_lost, folder
         )

@@ -3,15 +3,15 @@
 import shlex
 from typing import Any
 
-from tbshim._base.counts import PointCounts
+from tbshim._base.counts import FileCounts
 
-DISABLED = PointCounts().stats("disabled")
+DISABLED = FileCounts().stats("disabled")
 
 
 def describe_losses(
-    stats: dict[str, dict[str, Any]], refused: int, is_pending_lost: bool, folder: str | None
+    stats: dict[str, dict[str, Any]], refused: int, is_pending_lost: bool, folder: str
 ) -> list[str]:
-    """Return a phrase for each output that lacks points. `folder` is None without event files."""
+    """Return a phrase for each output that lacks points. `folder` has those for W&B."""
     lost = {output: counts["dropped"] for output, counts in stats.items()}
     if is_pending_lost:
         lost = {output: lost[output] + counts["pending"] for output, counts in stats.items()}
@@ -24,8 +24,6 @@ def describe_losses(
         phrases.append(f"W&B refused {refused:,} points: see the lines above")
         lost["wandb"] -= refused
     if lost["wandb"]:
-        remedy = "with no event files, they cannot be sent later"
-        if folder:
-            remedy = f"to send them, run: tbshim sync {shlex.quote(folder)}"
+        remedy = f"to send them, run: tbshim sync {shlex.quote(folder)}"
         phrases.append(f"up to {lost['wandb']:,} points were not delivered to W&B; {remedy}")
     return phrases

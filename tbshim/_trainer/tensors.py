@@ -10,6 +10,25 @@ from torch.utils.tensorboard._convert_np import make_np
 from tbshim._base.records import INT64_LIMIT
 from tbshim._trainer.device import DeviceTensor
 
+_NUMPY_FLOATS = (np.float64, np.float32, np.float16)
+_NUMPY_INTEGERS = (np.int64, np.int32, np.int16, np.int8, np.uint32, np.uint16, np.uint8)
+_PYTHON_TYPE = dict.fromkeys(_NUMPY_FLOATS, float) | dict.fromkeys(_NUMPY_INTEGERS, int)
+
+
+def quick_number(value: Any) -> int | float | None:
+    """As `as_number` for the usual kinds of value, and None for any other. It never raises."""
+    kind = type(value)
+    if kind is torch.Tensor and value.is_cpu:
+        try:
+            value = value.item()
+        except RuntimeError:  # it holds several numbers, or none
+            return None
+        kind = type(value)
+    if kind is float or (kind is int and abs(value) < INT64_LIMIT):
+        return value  # type: ignore[no-any-return]
+    python_type = _PYTHON_TYPE.get(kind)
+    return python_type(value) if python_type else None
+
 
 def as_number(value: Any) -> int | float | DeviceTensor:
     """Return what torch accepts as a scalar, exactly: integers stay integers. Raises otherwise."""

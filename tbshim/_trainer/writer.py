@@ -14,7 +14,7 @@ from tbshim._base.records import INT64_LIMIT, CallKind, scalars_folder
 from tbshim._trainer.base_writer import checked
 from tbshim._trainer.dispatch import CallInfo, call_queue
 from tbshim._trainer.media_writer import MediaWriter
-from tbshim._trainer.tensors import walltime_or_now
+from tbshim._trainer.tensors import quick_number, walltime_or_now
 
 _enqueue = call_queue.extend  # each lookup is a twentieth of a call's cost
 
@@ -53,8 +53,9 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
         double_precision: bool = False,
     ) -> None:
         # The one fast path: it takes only what can neither fail nor change later.
+        number = scalar_value if type(scalar_value) is float else quick_number(scalar_value)
         if (
-            type(scalar_value) is float
+            number is not None
             and type(global_step) is int
             and type(tag) is str
             and walltime is None
@@ -63,7 +64,7 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
             and abs(global_step) < INT64_LIMIT
             and tag.isascii()
         ):
-            _enqueue((self._tbshim_scalar_info, tag, scalar_value, global_step, time.time()))
+            _enqueue((self._tbshim_scalar_info, tag, number, global_step, time.time()))
             return
         kind = CallKind.SCALAR
         if new_style and double_precision:

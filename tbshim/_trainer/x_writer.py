@@ -17,6 +17,7 @@ from tbshim._trainer.base_writer import checked
 from tbshim._trainer.dispatch import call_queue
 from tbshim._trainer.file_writer import QueueingFileWriter
 from tbshim._trainer.media_writer import MediaWriter
+from tbshim._trainer.tensors import quick_number
 
 _LibraryWriter: Any = tensorboardX.SummaryWriter
 _LibraryFileWriter: Any = tensorboardX.FileWriter
@@ -89,11 +90,12 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         summary_description: str = "",
     ) -> None:
         session = self._tbshim_session
+        number = scalar_value if type(scalar_value) is float else quick_number(scalar_value)
         if display_name or summary_description or not session or self._tbshim_needs_the_library():
             arguments = tag, scalar_value, global_step, walltime, display_name, summary_description
             self._tbshim_add_described(*arguments)
         elif (
-            type(scalar_value) is float
+            number is not None
             and type(global_step) is int
             and type(tag) is str
             and walltime is None
@@ -102,7 +104,7 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
             and tag.isascii()
         ):
             call_queue.extend(
-                (self._tbshim_scalar_info, _clean_tag(tag), scalar_value, global_step, time.time())
+                (self._tbshim_scalar_info, _clean_tag(tag), number, global_step, time.time())
             )
         else:
             self._tbshim_add_any(tag, scalar_value, global_step, walltime)

@@ -1,4 +1,4 @@
-"""Waits for a folder: for a standby or a sync that is finishing with it, a store, or the disk."""
+"""Waits for a folder: for a process that is finishing with it, a store, or the disk."""
 
 import contextlib
 import itertools
@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._folder import formats, leases, locks
-from tbshim._folder.encoder import writer_of_file
+from tbshim._folder import formats, leases
+from tbshim._folder.file_names import writer_of_file
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.log_folder import LogFolder, NoAccess, StoreError
 from tbshim._upload import journal_stream, run_lease
@@ -17,9 +17,7 @@ from tbshim._upload.client import UploadStopped
 from tbshim._upload.registry import Registry
 from tbshim._upload.run_record import RunRecord
 
-# A busy parallel file system can take seconds. After this long, the disk is hanging.
-_DISK_SECONDS = 10
-# A standby usually finishes sooner: on a file system, this is 15 s.
+# The job before usually finishes sooner: on a file system, this is 15 s.
 _POLLS_BEFORE_A_LINE = 60
 
 _Result = TypeVar("_Result")
@@ -70,7 +68,8 @@ def upload_leftovers(folder: LogFolder) -> None:
     live = [path for path in journals if journal_stream.is_leased(path)]
     dead_writers = set(map(_writer_of_journal, journals)) - set(map(_writer_of_journal, live))
     event_files = [path for path in paths if writer_of_file(path.name) in dead_writers]
-    folder.upload([*(path for path in journals if path not in live), *event_files])
+    exits = [path for path in paths if path.match(formats.EXIT_FILES)]
+    folder.upload([*(path for path in journals if path not in live), *event_files, *exits])
 
 
 def bring_up_to_date(folder: LogFolder, reporter: Reporter) -> None:
@@ -89,12 +88,11 @@ def within_deadline(
     folder: LogFolder,
     work: Callable[[], _Result],
     undo: Callable[[_Result], object],
-    seconds: float | None = None,
+    seconds: float,
 ) -> _Result:
     """Run work on a folder in the background. Raises what it raises, or TimeoutError.
 
-    If it returns after all, its result is passed to `undo`. Without `seconds`, it has as long as a
-    disk may take, not counting the wait for a lock.
+    If it returns after all, its result is passed to `undo`.
     """
     outcomes: list[_Result | Exception] = []  # the first to be added counts
 
@@ -105,10 +103,8 @@ def within_deadline(
             undo(result)
 
     done = folder.machine.queue("the lease", lambda what, error: outcomes.append(error)).put(run)
-    done.wait(seconds or _DISK_SECONDS)
-    while not (seconds or done.is_set) and locks.seconds_since_last_retry() < _DISK_SECONDS:
-        done.wait(1)
-    outcomes.append(TimeoutError(f"the disk did not answer within {seconds or _DISK_SECONDS} s"))
+    done.wait(seconds)
+    outcomes.append(TimeoutError(f"{folder} was not free within {seconds:g} s"))
     outcome = outcomes[0]
     if isinstance(outcome, Exception):
         raise outcome

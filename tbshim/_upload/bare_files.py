@@ -18,8 +18,8 @@ from typing import Any
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._folder.convert import EventConverter
-from tbshim._folder.encoder import writer_of_file
 from tbshim._folder.file_identity import MAX_HEADER_EVENTS, is_in_bytes, stream_in_bytes
+from tbshim._folder.file_names import writer_of_file
 from tbshim._folder.formats import writer_of_stream
 from tbshim._folder.framing import StoredEvent, read_events
 from tbshim._folder.run_spec import RunSpec
@@ -45,7 +45,7 @@ class BareFiles:
     If the files go on past a torn journal, that has `journal_end` positions.
     """
 
-    cache = None
+    own = None
 
     def __init__(
         self,

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tensorboard.compat.proto.event_pb2 import SessionLog
 
 from tbshim._base.records import Batch
-from tbshim._folder.encoder import writer_of_file
 from tbshim._folder.file_identity import MAX_HEADER_EVENTS
+from tbshim._folder.file_names import writer_of_file
 from tbshim._folder.framing import read_events
 from tbshim._upload.branches import Branches
 from tbshim._upload.run_streams import RunStreams
@@ -61,7 +61,7 @@ def find_branches(
 
 def _batches_of(streams: RunStreams, stream: Stream) -> Iterator[_MappedBatch]:
     mapping = streams.tag_mapping(stream, streams.current_pass)
-    for batch in stream.cursor(SentRanges(streams.current_pass)).new_batches():
+    for batch in streams.cursor(stream, SentRanges(streams.current_pass)).new_batches():
         yield _MappedBatch(batch, mapping)
 
 

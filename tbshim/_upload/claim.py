@@ -7,9 +7,8 @@ object, pins it. The holder then hands the lease over, and nobody else takes it.
 
 import contextlib
 import os
-import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,23 +20,24 @@ from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload import acquire, run_choice, run_lease
+from tbshim._upload.client import UploadStopped
+from tbshim._upload.orders import OwnStream
 from tbshim._upload.registry import Registry, UnreadableRegistry, registry_for
 from tbshim._upload.run_choice import LiveWriter
 from tbshim._upload.run_lease import RunLease
-from tbshim._upload.run_record import MAIN_KEY, RunRecord
-from tbshim._upload.standing import has_ended_whole
+from tbshim._upload.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord
 
 # A holder looks every 2 s. One that has not begun to hand over by now is stuck, or cannot.
 HAND_OVER_SECONDS = 10
 
 # wandb takes a run id once in a process. By id: the folder of the writers that have it.
 _reserved_ids: dict[str, Path] = {}
-# By path: the pins that were taken for a `wandb.init`, until its writer comes for them.
-early_pins: dict[Path, Lease] = {}
+# A disk that has failed is tried again this often.
+_RETRY_SECONDS = 1
 
 
 @dataclass
-class _Place:
+class Place:
     """Where a run is kept, and its record as it was last seen."""
 
     folder: LogFolder
@@ -48,14 +48,14 @@ class _Place:
 class WriterClaim:
     """The claim of a process's writers to one run. One thread calls it at a time.
 
-    `folder`, `stream` and `settings` are the first writer's. Methods that wait raise UploadStopped
+    `first` and `settings` are the first writer's. Methods that wait raise UploadStopped
     once `stop` is set. Any may raise NewerFormat.
     """
 
     def __init__(
         self,
         folder: LogFolder,
-        stream: str,
+        first: OwnStream,
         settings: Mapping[str, Any],
         stop: Flag,
         reporter: Reporter,
@@ -63,13 +63,12 @@ class WriterClaim:
         self.needs_run = False
         self.has_joined_live_run = False
         self._folder = folder
-        self._stream = stream
+        self._first = first
         self._settings = dict(settings)
-        self._stop = stop
+        self.stop = stop
         self._reporter = reporter
-        self._streams = [folder.path / stream]  # of all the writers
-        self._removed: list[Path] = []
-        self._place: _Place | None = None
+        self._streams = [first.path]  # of all the writers
+        self._place: Place | None = None
         self._pin: Lease | None = None
         self._keeps_apart = not folder.can_be_shared
         self._reserved: set[str] = set()
@@ -82,53 +81,53 @@ class WriterClaim:
         return self._place.record
 
     @property
+    def place(self) -> Place | None:
+        return self._place
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the run is in wandb's mode for several writers."""
+        return self._settings.get("mode") == "shared"
+
+    @property
+    def poll_seconds(self) -> float:
+        return self._folder.poll_seconds
+
+    @property
     def has_pin(self) -> bool:
         return self._pin is not None
 
-    def add_stream(self, folder: Path, stream: str) -> None:
+    def add_stream(self, stream: OwnStream) -> None:
         """The next attempt puts it in the run's record."""
-        self._streams.append(folder / stream)
+        if stream.path not in self._streams:
+            self._streams.append(stream.path)
 
-    def remove_stream(self, folder: Path, stream: str) -> None:
-        self._streams.remove(folder / stream)
-        self._removed.append(folder / stream)
+    def choose(self) -> None:
+        """Give the streams their run, without taking its lease."""
+        self._persist(lambda: self._attempt(may_hold=False))
 
     def try_to_hold(self) -> RunLease | None:
         """Choose the run if that has not been done. Return its lease, or None for a guest.
 
         With `needs_run` there is always a lease: of a run of its own, if that cannot be helped.
-        If the disk fails or hangs, the lease is taken in a temporary folder, so that W&B still
-        gets the points.
         """
-        folder = self._folder
-        acquire.retry_while_busy(
-            lambda: acquire.bring_up_to_date(folder, self._reporter),
-            folder,
-            self._stop,
-            self._reporter,
-        )
         deadline = None
         while True:
-            lease = acquire.retry_while_busy(self._attempt, folder, self._stop, self._reporter)
+            lease = self._persist(lambda: self._attempt(may_hold=True))
             if lease or not self.needs_run:
                 return lease
             deadline = deadline or time.monotonic() + HAND_OVER_SECONDS
-            if not self.has_pin or self._stop.wait(folder.poll_seconds):
-                self._keeps_apart = True
-            self._keeps_apart |= time.monotonic() > deadline
+            if self.has_pin and self.stop.wait(self._folder.poll_seconds):
+                raise UploadStopped("the process that uploads this run did not hand it over")
+            self._keeps_apart |= not self.has_pin or time.monotonic() > deadline
 
     def pin(self) -> bool:
         """Keep the run for this holder. Return False if another process has asked for it first."""
-        place = self._place
-        if place is None or self._pin:
+        if self._place is None or self._pin:
             return True
-
-        def take() -> bool:
-            with place.registry.editing():
-                return self._take_pin(place)
-
         try:
-            return acquire.within_deadline(self._folder, take, undo=lambda _: None)
+            with self._place.registry.editing():
+                return self._take_pin(self._place)
         except (OSError, UnreadableRegistry):  # then no other process can pin it either
             return True
 
@@ -149,80 +148,48 @@ class WriterClaim:
                 return self._run_with_our_stream(place.folder, place.registry.read())
         return None
 
-    def has_run_ended_whole(self) -> bool:
-        """For a guest: whether the last holder has ended the run with all that the folder has."""
-        record = self.stored_record()
-        if self._place is None or record is None:
-            return False
-        return has_ended_whole(self._place.folder, self._place.registry, record)
-
-    def leave(self) -> None:
-        """For a guest: take the streams that were removed out of the run's record."""
-        if place := self._place:
-            with contextlib.suppress(OSError, UnreadableRegistry), place.registry.editing() as runs:
-                for run in runs:
-                    for stream in self._removed:
-                        run.streams.remove(os.path.relpath(stream, place.folder.path))
-
     def release(self) -> None:
         """Give up the pin, and let other writers of this process use the run's id."""
         self._release_pin()
         while self._reserved:
             _reserved_ids.pop(self._reserved.pop(), None)
 
-    def _attempt(self) -> RunLease | None:
-        try:
-            return acquire.within_deadline(self._folder, self._choose_and_lease, undo=_release)
-        except OSError as error:
-            self._reporter.failure("cannot store the W&B run's id in the folder yet", error)
-            return self._lease_in_temporary_folder(is_disk_hung=isinstance(error, TimeoutError))
+    def _persist(self, attempt: Callable[[], RunLease | None]) -> RunLease | None:
+        """Wait for the folder for as long as it takes, since only it can say which run this is."""
 
-    def _choose_and_lease(self) -> RunLease | None:
+        def with_folder_up_to_date() -> RunLease | None:
+            acquire.bring_up_to_date(self._folder, self._reporter)
+            return attempt()
+
+        while True:
+            try:
+                return acquire.retry_while_busy(
+                    with_folder_up_to_date, self._folder, self.stop, self._reporter
+                )
+            except OSError as error:
+                self._reporter.failure("uploads wait until the log folder can be written", error)
+                if self.stop.wait(_RETRY_SECONDS):
+                    raise UploadStopped(str(error)) from error
+
+    def _attempt(self, may_hold: bool) -> RunLease | None:
         if self._keeps_apart:
             self._leave_other_folder()
         folder = self._home()
         registry = registry_for(folder)
         _set_aside_if_unreadable(registry, self._reporter)
-        return self._lease_in(folder, registry)
-
-    def _lease_in(self, folder: LogFolder, registry: Registry) -> RunLease | None:
         lease = None
         try:
             with acquire.editing_unless_busy(folder, registry) as runs:
                 if not any(run_lease.is_leased(registry, run.id) for run in runs):
                     run_choice.assign_new_streams(folder, registry, runs)  # else a holder does
-                self._place = _Place(folder, registry, self._choose(folder, registry, runs))
-                if self._may_hold(self._place):
+                self._place = Place(folder, registry, self._choose(folder, registry, runs))
+                if may_hold and self._may_hold(self._place):
                     lease = RunLease(folder, registry, self._place.record, self._reporter)
         except OSError:
-            _release(lease)
+            if lease:
+                lease.release()
             self._release_pin()
             raise
-        return lease
-
-    def _lease_in_temporary_folder(self, is_disk_hung: bool) -> RunLease | None:
-        """It is still the folder's run, if the folder can be read."""
-        folder = self._folder
-        real = Registry(folder)
-        stored: list[RunRecord] = []
-        if not is_disk_hung:
-            with contextlib.suppress(OSError, UnreadableRegistry):
-                stored = real.read()
-        is_in_use = any(run.is_main and run_lease.is_leased(real, run.id) for run in stored)
-        if is_in_use and not self.needs_run:
-            return None
-        temporary = Registry(LogFolder(Path(tempfile.mkdtemp(prefix="tbshim-")), folder.machine))
-        runs = []
-        if is_in_use:
-            self._settings["slot"] = f"{MAIN_KEY}-2"
-        elif stored:
-            temporary.take_over(real)
-            runs = temporary.read()
-        self._place = None
-        record = self._choose(temporary.folder, temporary, runs, names_from=folder)
-        self._place = _Place(folder, temporary, record)
-        lease = RunLease(folder, temporary, record, self._reporter)
-        lease.also_store_in(real)
         return lease
 
     def _home(self) -> LogFolder:
@@ -231,7 +198,7 @@ class WriterClaim:
             return self._place.folder
         folder = self._folder
         run_id = self._settings.get("run_id")
-        if run_id is None:
+        if run_id is None or "stands_in_for" in self._settings:
             return folder
         with contextlib.suppress(UnreadableRegistry):
             registry = registry_for(folder)
@@ -250,13 +217,13 @@ class WriterClaim:
                 return folder
         if home := run_choice.home_of_live_run(folder, self._settings):
             folder.path.mkdir(parents=True, exist_ok=True)
-            run_choice.note_home(folder.path, self._stream, home)
+            run_choice.note_home(folder.path, self._first.name, home)
             return open_folder(home, folder.machine)
         return folder
 
     def _leave_other_folder(self) -> None:
         place = self._place
-        note = formats.home_path(self._folder.path, self._stream)
+        note = formats.home_path(self._folder.path, self._first.name)
         if place and note.exists():
             with place.registry.editing() as runs:
                 for run in runs:
@@ -264,51 +231,51 @@ class WriterClaim:
                         run.streams.remove(os.path.relpath(stream, place.folder.path))
             note.unlink()
 
-    def _choose(
-        self,
-        folder: LogFolder,
-        registry: Registry,
-        runs: list[RunRecord],
-        names_from: LogFolder | None = None,
-    ) -> RunRecord:
-        base = (names_from or folder).path
-        run = self._run_with_our_stream(names_from or folder, runs)
+    def _choose(self, folder: LogFolder, registry: Registry, runs: list[RunRecord]) -> RunRecord:
+        """A stream keeps the run that it has, unless the program has asked for another."""
+        names = [os.path.relpath(stream, folder.path) for stream in self._streams]
+        run = self._run_with_our_stream(folder, runs)
         is_taken = run and self._keeps_apart and self._is_used_by_others(registry, run.id)
-        if run is None or self._place is None or is_taken:
+        if run is None or is_taken or (self._place is None and self._contradicts(run)):
             self._release_pin()
-            name = os.path.relpath(self._folder.path / self._stream, base)
-            writer = LiveWriter(self._keeps_apart, lambda run_id: self._reserve(run_id, base))
+            writer = LiveWriter(
+                self._keeps_apart, lambda run_id: self._reserve(run_id, folder.path)
+            )
             earlier_runs = list(runs)
             run, reason = run_choice.assign_stream(
-                folder, registry, runs, name, self._settings, writer
+                folder, registry, runs, names[0], self._settings, writer
             )
-            self.has_joined_live_run = run_lease.is_busy(registry, run.id)
-            self._reporter.debug(f"stream {name} in {base} goes to run {run.id}: {reason}")
+            self._reporter.debug(f"stream {names[0]} in {folder} goes to run {run.id}: {reason}")
             _say_if_run_is_unexpected(run, earlier_runs, self._settings, self._reporter)
+        if self._place is None or self._place.record.id != run.id:
+            self.has_joined_live_run = run_lease.is_busy(registry, run.id)
         for other in runs:
-            for stream in (*self._removed, *self._streams):
-                if other is not run or stream in self._removed:
-                    other.streams.remove(os.path.relpath(stream, base))
-        self._removed = []
-        run.streams.add([os.path.relpath(stream, base) for stream in self._streams])
+            for name in names if other is not run else ():
+                other.streams.remove(name)
+        run.streams.add(names)
         return run
 
+    def _contradicts(self, run: RunRecord) -> bool:
+        settings = self._settings
+        is_other_id = settings.get("is_asked_by_init") and settings.get("run_id", run.id) != run.id
+        return is_other_id or not run.address.is_in(settings.get("project"), settings.get("entity"))
+
     def _run_with_our_stream(self, folder: LogFolder, runs: list[RunRecord]) -> RunRecord | None:
-        names = {os.path.relpath(path, folder.path) for path in (*self._streams, *self._removed)}
-        return next((run for run in runs if names.intersection(run.streams.active)), None)
+        names = {os.path.relpath(path, folder.path) for path in self._streams}
+        own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
+        return next((run for run in own_runs if names.intersection(run.streams.active)), None)
 
     def _is_used_by_others(self, registry: Registry, run_id: str) -> bool:
         is_pinned = run_lease.is_pinned(registry, run_id) and not self.has_pin
         return is_pinned or run_lease.is_leased(registry, run_id)
 
-    def _may_hold(self, place: _Place) -> bool:
+    def _may_hold(self, place: Place) -> bool:
         if self.needs_run and not self._take_pin(place):
             return False
         return not self._is_used_by_others(place.registry, place.record.id)
 
-    def _take_pin(self, place: _Place) -> bool:
+    def _take_pin(self, place: Place) -> bool:
         path = place.registry.pin_path(place.record.id)
-        self._pin = self._pin or early_pins.pop(path, None)
         if self._pin or not place.folder.can_be_shared:
             return True
         if run_lease.is_pinned(place.registry, place.record.id):
@@ -327,9 +294,18 @@ class WriterClaim:
         return _reserved_ids.setdefault(run_id, folder) == folder
 
 
-def _release(lease: RunLease | None) -> None:
-    if lease:
-        lease.release()
+def withdraw(stream: OwnStream, home: LogFolder) -> None:
+    """Take a stream out of the runs of a folder, since it moves on with all its points.
+
+    Raises OSError or UnreadableRegistry.
+    """
+    registry = registry_for(home)
+    if registry.path.exists():
+        with registry.editing() as runs:
+            for run in runs:
+                run.streams.remove(os.path.relpath(stream.path, home.path))
+                if not run.streams.active:
+                    run.without_journal.exit_code = 0
 
 
 def _set_aside_if_unreadable(registry: Registry, reporter: Reporter) -> None:
@@ -357,4 +333,3 @@ def _say_if_run_is_unexpected(
 
 
 os.register_at_fork(after_in_child=_reserved_ids.clear)
-os.register_at_fork(after_in_child=early_pins.clear)

@@ -31,7 +31,22 @@ class RunDeleted(UploadStopped):
 
 
 class RunCancelled(UploadStopped):
-    """The program has started a run of its own in the place of this one."""
+    """The upload was interrupted before it had started the run."""
+
+
+class WandbUnusable(UploadStopped):
+    """wandb cannot be imported, or lacks a part that we need. With no message, it is disabled."""
+
+    def line(self) -> str:
+        return f"only event files are written, and tbshim sync can upload them later: {self}"
+
+
+class LeaseLost(UploadStopped):
+    """Another process has taken this one for dead, and the run from it."""
+
+
+class RunBroken(UploadStopped):
+    """The trainer's Run object no longer works. Another uploader may resume the run."""
 
 
 class UploadRefused(Exception):
@@ -150,6 +165,10 @@ class Client(Protocol):
     @property
     def is_open(self) -> bool:
         """Whether there is a run already, so that `connect` starts none."""
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has lost a Run object that the program holds, and so may not start another."""
 
     @property
     def address(self) -> str:

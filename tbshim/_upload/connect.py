@@ -254,7 +254,7 @@ def _replace_deleted_run(route: Route, error: RunDeleted) -> None:
     record = route.lease.record
     new_id = derived_id(record.id, "deleted")
     route.reporter.say(f"{error}; {new_id} takes the place of {record.id}")
-    if live := [name for name, stream in route.streams.journals().items() if stream.cache]:
+    if live := [name for name, stream in route.streams.journals().items() if stream.own]:
         record.streams.retire_all_but(live)
     record.address.part_of = None
     record.last_start.media_folder = None

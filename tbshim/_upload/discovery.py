@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tbshim._base.records import scalars_folder
 from tbshim._folder import formats
-from tbshim._folder.encoder import stream_of_file, writer_of_file
+from tbshim._folder.file_names import stream_of_file, writer_of_file
 from tbshim._folder.framing import read_events
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload.registry import Registry, UnreadableRegistry

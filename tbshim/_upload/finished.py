@@ -36,7 +36,7 @@ def load(path: Path, logs: Path, listed: Collection[str]) -> dict[str, JournalIn
     with contextlib.suppress(OSError, *stored.DAMAGED):
         indexes = stored.decode(path.read_bytes(), dict[str, JournalIndex])
         if indexes.keys() <= set(listed) and all(
-            formats.journal_path(logs, name).stat().st_size >= index.offset
+            formats.journal_path(logs, name).stat().st_size >= index.place.offset
             for name, index in indexes.items()
         ):
             return indexes

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from tbshim._base.worker import Flag
 from tbshim._folder import formats, leases
 from tbshim._folder.disk import ignore_error
-from tbshim._folder.encoder import writer_of_file
+from tbshim._folder.file_names import writer_of_file
 from tbshim._folder.leases import LeaseState
 from tbshim._upload import run_choice
+from tbshim._upload.bare_streams import new_bare_streams
 from tbshim._upload.discovery import event_files_of
+from tbshim._upload.registry import UnreadableRegistry
 from tbshim._upload.run_lease import RunLease
-from tbshim._upload.run_record import assigned_streams
+from tbshim._upload.run_record import RunRecord, assigned_streams
 
 # Often enough for a program that waits for a hand-over, and little for a shared file system.
 LOOK_SECONDS = 2
@@ -31,103 +33,127 @@ class _Listing(NamedTuple):
 
 
 class FolderWatch:
-    """Lists the folder on the disk's executor, and gives new streams their runs.
+    """Lists the folder in the background, and gives new streams their runs.
 
     `tag_settings` are for event files that have no journal. `on_pin` is called while any process
-    has pinned the run.
+    has pinned the run. The search for event files has a queue of its own, since it may take long.
     """
 
     def __init__(
         self, lease: RunLease, tag_settings: dict[str, object], on_pin: Callable[[], None]
     ) -> None:
-        self.event_files: list[str] | None = None  # None until the first look is done
+        self.event_files: list[str] = []
         self.changes = 0  # grows whenever the run may have another stream or file
         self._lease = lease
         self._path = lease.folder.path
         self._tag_settings = tag_settings
         self._on_pin = on_pin
-        self._queue = lease.folder.machine.queue("looking for new files", ignore_error)
+        self._looks = lease.folder.machine.queue("looking at the folder", ignore_error)
+        self._searches = lease.folder.machine.queue("looking for event files", ignore_error)
+        self._last_search = self._searches.put()
         self._is_running = True
-        self._last: _Listing | None = None
+        self._looked_at: _Listing | None = None
+        self._searched: _Listing | None = None
         self._new_subfolders: set[str] = set()
-        self._without_run: list[Path] = []
+        self._journals_without_run: list[Path] = []
+        self._files_without_run: list[Path] = []
         self._registry_time: int | None = None
         if lease.folder.can_be_shared:
-            self._queue.put_later(LOOK_SECONDS, self._look_again_and_again)
+            self._looks.put_later(LOOK_SECONDS, self._look_again_and_again)
 
-    def look_now(self) -> Flag:
-        """Look at everything, whether or not it seems changed. The flag is set afterwards."""
-        return self._queue.put(lambda: self._look(is_thorough=True))
+    def take_new_journals(self) -> None:
+        """Give the run the streams that have come, on this thread. Errors are passed over."""
+        with contextlib.suppress(OSError, UnreadableRegistry):
+            self._assign_journals()
+            self._take_stored_streams()
+
+    def search_now(self) -> Flag:
+        """Search every sub-folder, changed or not. The flag is set afterwards."""
+        self._last_search = self._searches.put(lambda: self._search(self._list(), is_thorough=True))
+        return self._last_search
 
     def stop(self) -> None:
         self._is_running = False
 
     def _look_again_and_again(self) -> None:
         try:
-            self._look(is_thorough=False)
+            self._look()
         finally:
             if self._is_running:
-                self._queue.put_later(LOOK_SECONDS, self._look_again_and_again)
+                self._looks.put_later(LOOK_SECONDS, self._look_again_and_again)
 
-    def _look(self, is_thorough: bool) -> None:
+    def _look(self) -> None:
         if not self._is_running:
             return
+        registry = self._lease.registry
+        if leases.state_of(registry.pin_path(self._lease.record.id)) is LeaseState.LIVE:
+            self._on_pin()
+        listing = self._list()
+        if listing != self._looked_at:
+            self._assign_journals()
+            self._looked_at = listing
+            self.changes += 1
+        if (listing != self._searched or self._new_subfolders) and self._last_search.is_set:
+            self._last_search = self._searches.put(lambda: self._search(listing, is_thorough=False))
+        registry_time = registry.streams_path.stat().st_mtime_ns
+        if registry_time != self._registry_time:
+            self._take_stored_streams()
+            self._registry_time = registry_time
+
+    def _list(self) -> _Listing:
         with os.scandir(self._path) as scan:
             entries = {entry.name: entry for entry in scan}
-        listing = _Listing(
+        sizes = {}
+        for path in (*self._journals_without_run, *self._files_without_run):
+            with contextlib.suppress(OSError):
+                sizes[path] = path.stat().st_size
+        return _Listing(
             files={name for glob in _STREAM_FILES for name in fnmatch.filter(entries, glob)},
             subfolders={name for name, entry in entries.items() if entry.is_dir()},
-            sizes=self._sizes(),
+            sizes=sizes,
         )
-        registry = self._lease.registry
-        pin = registry.pin_path(self._lease.record.id)
-        if pin.name in entries and leases.state_of(pin) is LeaseState.LIVE:
-            self._on_pin()
-        if is_thorough or listing != self._last or self._new_subfolders:
-            self._take_new_files(listing, is_thorough)
-        if formats.REGISTRY in entries:
-            registry_time = entries[formats.REGISTRY].stat().st_mtime_ns
-            if is_thorough or registry_time != self._registry_time:
-                self._take_stored_streams()
-                self._registry_time = registry_time
 
-    def _take_new_files(self, listing: _Listing, is_thorough: bool) -> None:
+    def _search(self, listing: _Listing, is_thorough: bool) -> None:
         """A folder may also hold checkpoints, so only sub-folders that matter are searched."""
         only = None
-        new_subfolders = set()
-        if self._last and self.event_files is not None:
-            new_subfolders = listing.subfolders - self._last.subfolders
-        if self._last and self.event_files is not None and not is_thorough:
+        new_subfolders = listing.subfolders - (self._searched or listing).subfolders
+        if self._searched and not is_thorough:
             only = {file.partition("/")[0] for file in self.event_files}
             only |= new_subfolders | self._new_subfolders  # its first file may come a moment later
         event_files = event_files_of(self._path, only)
-        self._assign(event_files)
+        if self._is_running:
+            self._assign_files(event_files)
         self.event_files = event_files
         self._new_subfolders = new_subfolders
-        self._last = listing
+        self._searched = listing
         self.changes += 1
 
-    def _assign(self, event_files: list[str]) -> None:
+    def _assign_journals(self) -> None:
         lease = self._lease
-        record = lease.record
-        runs = [run for run in lease.registry.read() if run.id != record.id] + [record]
-        assigned = set(assigned_streams(runs))
+        assigned = set(assigned_streams(self._runs()))
         journals = [name for name in formats.streams_in(self._path) if name not in assigned]
-        # A tbshim writer's file comes before its journal, which is what counts.
-        foreign_files = [file for file in event_files if not writer_of_file(file)]
-        self._without_run = [formats.journal_path(self._path, name) for name in journals]
-        self._without_run += [self._path / file for file in foreign_files if file not in assigned]
+        self._journals_without_run = [formats.journal_path(self._path, name) for name in journals]
         if journals:
             with lease.registry.editing() as stored:
                 run_choice.assign_new_streams(lease.folder, lease.registry, stored)
-            lease.take_in_stored_streams()
-        if record.is_main and (
-            bare := run_choice.new_bare_streams(self._path, runs, foreign_files)
-        ):
+            self._take_stored_streams()
+
+    def _assign_files(self, event_files: list[str]) -> None:
+        record = self._lease.record
+        runs = self._runs()
+        assigned = set(assigned_streams(runs))
+        # A tbshim writer's file comes before its journal, which is what counts.
+        foreign_files = [file for file in event_files if not writer_of_file(file)]
+        self._files_without_run = [self._path / f for f in foreign_files if f not in assigned]
+        if record.is_main and (bare := new_bare_streams(self._path, runs, foreign_files)):
             if not record.streams.marks:
                 vars(record.without_journal).update(self._tag_settings)
-            lease.add_streams(bare)
-            lease.save()
+            self._lease.add_streams(bare)
+            self._lease.save()
+
+    def _runs(self) -> list[RunRecord]:
+        record = self._lease.record
+        return [run for run in self._lease.registry.read() if run.id != record.id] + [record]
 
     def _take_stored_streams(self) -> None:
         streams = self._lease.record.streams
@@ -135,10 +161,3 @@ class FolderWatch:
         self._lease.take_in_stored_streams()
         if streams.active != before:
             self.changes += 1
-
-    def _sizes(self) -> dict[Path, int]:
-        sizes = {}
-        for path in self._without_run:
-            with contextlib.suppress(OSError):
-                sizes[path] = path.stat().st_size
-        return sizes

@@ -23,7 +23,8 @@ class GoingBack:
         """Return the step that the trainer has gone back to, if it has since the last call."""
         journals = list(self._streams.journals().values())
         for stream in journals:
-            if not stream.has_writer or (stream.cache and not stream.cache.has_files):
+            is_private = stream.own is not None and stream.own.stream.is_private
+            if is_private or not (stream.has_writer or stream.own):
                 continue
             step = self._step_of_restart(stream, journals)
             if step is None:

@@ -8,16 +8,16 @@ from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._upload import folder_watch
 from tbshim._upload.client import Client
-from tbshim._upload.discovery import event_files_of
 from tbshim._upload.folder_watch import FolderWatch
 from tbshim._upload.going_back import GoingBack
+from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.stream_cache import LiveStream
-from tbshim._upload.uploader import Progress, StopSignals, Uploader, UploadPolicy
+from tbshim._upload.stream import LiveStream
+from tbshim._upload.uploader import Progress, Uploader
 
-# A listing takes milliseconds. A disk that needs this long is hanging, and W&B goes on without it.
-_LOOK_SECONDS = 2
+# A search for event files usually takes milliseconds. In a huge folder, the end goes on without it.
+_SEARCH_SECONDS = 2
 # The ranks of a job end together. Each that ends later than this has to start the run again.
 _LINGER_SECONDS = 3
 _LINGER_POLL_SECONDS = 0.1
@@ -46,7 +46,6 @@ class Holder:
         self._signals = dataclasses.replace(signals, interrupted=self.is_asked_to_hand_over)
         self._is_pin_ours = is_pin_ours
         self._reporter = reporter
-        self._first_cache = own_streams[0].cache
         self.streams = RunStreams(
             lease.folder,
             lease.record,
@@ -56,8 +55,11 @@ class Holder:
             state_folder=lease.registry.folder.path,
         )
         self.uploader = Uploader(lease, self.streams, client, policy, self._signals, reporter)
-        self._own_streams = own_streams
-        settings = self._first_cache.spec.settings
+        self._own_streams = list(own_streams)
+        for live in own_streams:
+            self.uploader.add_stream(live)
+        (self._first, *_) = [s for s in self.streams.journals().values() if s.own is own_streams[0]]
+        settings = self._first.spec.settings
         tag_settings = {name: settings[name] for name in _TAG_SETTINGS if name in settings}
         self._watch = FolderWatch(lease, tag_settings, self._on_pin)
         self._changes_seen = 0
@@ -69,14 +71,13 @@ class Holder:
         self._may_advise = not policy.takes_over
 
     def begin(self) -> None:
-        """Take in this process's streams, and those that earlier ones have left."""
-        for folder, cache in self._own_streams:
-            self.uploader.add_stream(folder.path, cache)
+        """Take in the streams that other processes have written."""
         known_before = set(self.lease.record.streams.active)
-        self._watch.look_now().wait(_LOOK_SECONDS)
-        has_other_streams = len(self.lease.record.streams.active) > len(self._own_streams)
-        if self._watch.event_files is None and has_other_streams:
-            self.streams.find(event_files_of(self.lease.folder.path))
+        self._watch.take_new_journals()
+        searched = self._watch.search_now()
+        if not searched.wait(_SEARCH_SECONDS) and len(known_before) > len(self._own_streams):
+            searched.wait()  # earlier writers' files may have been moved, or have no journal
+        self._find()
         self._find()
         if self._may_advise:
             journals = self.streams.journals().values()
@@ -90,20 +91,24 @@ class Holder:
         )
         if is_due or self._watch.changes != self._changes_seen:
             self._find()
+        progress = self.uploader.sync_once()
         self._say_if_gone_back()
-        self._report_earlier_points(self.uploader.sync_once())
+        self._report_earlier_points(progress)
 
     def drain(self) -> None:
         self._report_earlier_points(self.uploader.drain())
 
     def finish(self) -> None:
         """Send all that any writer has written by now, and end the run."""
-        if self.lease.folder.can_be_shared:
+        self.streams.refresh_own()
+        if self.is_asked_to_hand_over.is_set:
+            self.uploader.interrupt()
+            self.lease.begin_finishing()
+        elif self.lease.folder.can_be_shared:
             self._linger_for_other_ranks()
             # First, so that a guest which ends after the last look knows to wait for the lease.
             self.lease.begin_finishing()
-            self._watch.look_now().wait(_LOOK_SECONDS)
-            self._find()
+            self._look_now()
         self._watch.stop()
         self._say_if_gone_back()
         self._report_earlier_points(self.uploader.finish())
@@ -116,11 +121,16 @@ class Holder:
         if not self._is_pin_ours():
             self.is_asked_to_hand_over.set()
 
+    def _look_now(self) -> None:
+        self._watch.take_new_journals()
+        self._watch.search_now().wait(_SEARCH_SECONDS)
+        self._find()
+
     def _find(self) -> None:
         self._changes_seen = self._watch.changes
         self._next_look_at = self._machine.uptime() + folder_watch.LOOK_SECONDS
-        has_other_streams = len(self.lease.record.streams.active) > len(self.streams.caches())
-        if self._watch.event_files is not None and has_other_streams:
+        has_other_streams = len(self.lease.record.streams.active) > len(self.streams.own())
+        if has_other_streams:
             self.streams.find(self._watch.event_files)
         if self._may_advise and self._has_other_ranks():
             self._reporter.once(
@@ -132,15 +142,13 @@ class Holder:
     def _has_other_ranks(self) -> bool:
         """They log what we log, or are more than any evaluator."""
         others = [stream.spec.settings for stream in self.streams.others_live()]
-        ours = self._first_cache.spec.settings
+        ours = self._first.spec.settings
         others = [settings for settings in others if settings["process"] != ours["process"]]
         is_alike = any(s.get("first_tag", "") == ours.get("first_tag") for s in others)
         return is_alike or len({settings["process"] for settings in others}) > 2
 
     def _linger_for_other_ranks(self) -> None:
-        if self.is_asked_to_hand_over.is_set:
-            return
-        self._watch.look_now().wait(_LOOK_SECONDS)
+        self._watch.take_new_journals()
         self._find()
         deadline = self._machine.uptime() + _LINGER_SECONDS
         has_other_ranks = self._has_other_ranks()
@@ -161,10 +169,10 @@ class Holder:
             )
 
     def _report_earlier_points(self, progress: Progress) -> None:
-        self._earlier_streams -= self.streams.caches().keys()
+        self._earlier_streams -= self.streams.own().keys()
         names = progress.calls.keys() & self._earlier_streams
         if earlier := sum(progress.calls[name] for name in names):
-            self._first_cache.counts.sent_for_others = earlier
+            self._own_streams[0].delivery.sent_for_others = earlier
         if names - self._killed_streams:  # what a kill leaves behind is routine, and worth no line
             self._reporter.once(
                 "earlier", f"sent {earlier:,} points of earlier jobs that W&B did not have"

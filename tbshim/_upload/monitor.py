@@ -87,17 +87,17 @@ class Monitor:
         """Return an error as `tbshim status` shows it, and let `stats()` see it."""
         text = " ".join(redact.scrub(message).split())[:_MAX_ERROR_CHARACTERS]
         error = self._last_error = f"{self._address()}: {text}"
-        for cache in self._streams.caches().values():
-            cache.counts.health = cache.counts.health._replace(last_error=error)
+        for live in self._streams.own().values():
+            live.delivery.health = live.delivery.health._replace(last_error=error)
         return error
 
     def take_in(self, state: RunState) -> None:
         """Let `stats()` see what has been confirmed, and say if a stall is over."""
         confirmed = state.confirmed
         self._last_error = state.last_error
-        for stream, cache in self._streams.caches().items():
-            cache.counts.confirmed[stream] = confirmed.sent.calls.get(stream, 0)
-            cache.counts.health = Health(confirmed.last_step, state.confirmed_at, state.last_error)
+        for stream, live in self._streams.own().items():
+            live.delivery.confirmed = confirmed.sent.calls.get(stream, 0)
+            live.delivery.health = Health(confirmed.last_step, state.confirmed_at, state.last_error)
         if confirmed.own_rows > self._own_rows_confirmed:
             self._waiting_since = None
             if self._watched and self._watched.handover.is_waiting:

@@ -72,7 +72,7 @@ class Handed:
 
     checkpoint: Checkpoint  # as it will be if they all arrive
     alive_at: Moment | None = None  # the uploader's last sign of life
-    is_dead: bool = False  # its standby has seen it dead, and `alive_at` says when
+    is_dead: bool = False  # its side process has seen it dead, and `alive_at` says when
     is_count_exact: bool = False  # nobody else has logged rows, and no earlier row is in doubt
     is_last: bool = False  # the uploader has said that it hands over no more
     is_delivered: bool = False  # and wandb has said that it uploaded them all

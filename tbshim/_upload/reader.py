@@ -123,14 +123,14 @@ class RunReader:
         if stream not in self._open:
             mapping_in_pass = functools.partial(self._streams.tag_mapping, stream)
             builder = RowBuilder(mapping_in_pass, self._sent, self.pending)
-            self._open[stream] = _OpenStream(stream.cursor(self._sent), builder)
+            self._open[stream] = _OpenStream(self._streams.cursor(stream, self._sent), builder)
         return self._open[stream]
 
     def _new_batches(self, stream: Stream) -> Iterator[_NextBatch]:
         may_grow = self._streams.may_grow(stream)
         opened = self._opened(stream)
-        # The disk is read only as often as the host looks at the folder.
-        is_due = stream.cache is not None or opened.read_at_look != self._streams.looks
+        # The streams of others are read only as often as the host looks at the folder.
+        is_due = stream.own is not None or opened.read_at_look != self._streams.looks
         if not is_due:
             return
         opened.read_at_look = self._streams.looks

@@ -37,7 +37,7 @@ class Registry:
         self.folder = folder
         self.path = folder.path / formats.REGISTRY
         self._logs = logs or folder
-        self._streams_path = folder.path / formats.STREAM_LISTS
+        self.streams_path = folder.path / formats.STREAM_LISTS
         # Of the file as it was last read:
         self._other_fields: dict[str, Any] = {}
         self._to_migrate: dict[str, dict[str, Any]] = {}  # the entries of an earlier format, by id
@@ -91,11 +91,11 @@ class Registry:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         runs = other.read()
         for run in runs:
-            self.copy_files_of(run.id, other)
+            self._copy_files_of(run.id, other)
             NoteFiles(self.folder, run.id).save(other.notes_of(run))
         self._write(runs)
 
-    def copy_files_of(self, run_id: str, other: "Registry") -> None:
+    def _copy_files_of(self, run_id: str, other: "Registry") -> None:
         """Copy all that another registry of the same log folder keeps for a run, but its leases."""
         pattern = formats.run_file(Path(), glob.escape(run_id), "*").name
         for path in other.folder.path.glob(pattern):
@@ -123,7 +123,7 @@ class Registry:
         lists: dict[str, StreamList] = {}
         # Without the lists, each stream is given its run anew.
         with contextlib.suppress(FileNotFoundError, *stored.DAMAGED):
-            lists = stored.decode(self._streams_path.read_bytes(), dict[str, StreamList])
+            lists = stored.decode(self.streams_path.read_bytes(), dict[str, StreamList])
         runs = [RunRecord.from_stored(entry) for entry in entries]
         for run in runs:
             run.streams = lists.get(run.id, run.streams)
@@ -149,10 +149,10 @@ class Registry:
             "runs": [run.to_stored() for run in runs],
         }
         # The lists first: one without a run does no harm.
-        self._replace(self._streams_path, stored.encode({run.id: run.streams for run in runs}))
+        self._replace(self.streams_path, stored.encode({run.id: run.streams for run in runs}))
         self._replace(self.path, json.dumps(content, indent=1).encode())
         with contextlib.suppress(StoreError):  # the next edit tries again
-            self.folder.upload([self._streams_path, self.path])
+            self.folder.upload([self.streams_path, self.path])
 
     def _replace(self, path: Path, content: bytes) -> None:
         if not (path.exists() and path.read_bytes() == content):
@@ -228,8 +228,9 @@ def _note_about(file: Path) -> Path:
 
 
 def _is_read_only(folder: Path) -> bool:
+    """A folder that is not there is read-only if it cannot be made."""
     if not folder.exists():
-        return False
+        return not os.access(next(filter(Path.exists, folder.parents)), os.W_OK, effective_ids=True)
     has_write_bit = folder.stat().st_mode & 0o222  # root may write anyway, but should not
     return not (has_write_bit and os.access(folder, os.W_OK, effective_ids=True))
 

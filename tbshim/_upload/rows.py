@@ -250,7 +250,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def _is_rounded(rounded: Any, exact: Any) -> bool:
-    """A value that is logged both ways is exact in the journal, and float32 in the event file."""
+    """A value that is logged both ways is float32 if the writer was given a finished summary."""
     if type(rounded) is float and type(exact) is float:
         with contextlib.suppress(OverflowError):
             return (rounded,) == _FLOAT32.unpack(_FLOAT32.pack(exact))

@@ -13,14 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._folder import formats
-from tbshim._folder.encoder import stream_of_file
-from tbshim._folder.file_identity import identify, mark_of
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload import journal_stream, live_runs, run_lease
-from tbshim._upload.discovery import first_tags
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.registry import Registry, has_stream
-from tbshim._upload.run_ids import derived_id, id_for_file, id_for_journal, order_of_file
+from tbshim._upload.run_ids import derived_id, id_for_journal
 from tbshim._upload.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord, assigned_streams
 
 
@@ -111,7 +108,7 @@ def run_to_continue(
         run
         for run in runs
         if run.key.startswith(MAIN_KEY)
-        and name in (None, run.address.name, run.last_start.labels.get("name"))
+        and _has_name(run, name)
         and run.address.is_in(project, entity)
     ]
     return max(reversed(fitting), key=lambda run: run.is_main, default=None)
@@ -148,31 +145,6 @@ def assign_new_streams(
     return rest
 
 
-def new_bare_streams(folder: Path, runs: list[RunRecord], event_files: list[str]) -> list[str]:
-    """Return the streams without a journal that have no run yet, unless they hold no summary."""
-    assigned = assigned_streams(runs)
-    known: dict[str, str | None] = dict.fromkeys(assigned)
-    for run in runs:
-        known |= run.streams.marks
-    with_journal = set(formats.streams_in(folder))
-    files = [file for file in event_files if stream_of_file(file) not in with_journal]
-    streams = []
-    for name, found in identify(folder, files, known).items():
-        stream = stream_of_file(name)
-        # In this order: a live writer's journal comes before its first summary.
-        is_new = stream not in assigned and first_tags(folder / found.path)
-        if is_new and not formats.journal_path(folder, stream).exists():
-            streams.append(stream)
-    return streams
-
-
-def id_for_bare_streams(folder: Path, streams: list[str], event_files: list[str]) -> str:
-    """Return the id of a run that starts with these streams, which have no journals."""
-    found = identify(folder, event_files, {})
-    first = min((name for name in found if stream_of_file(name) in streams), key=order_of_file)
-    return id_for_file(first, mark_of(folder / found[first].path))
-
-
 def note_home(folder: Path, stream: str, home: Path) -> None:
     """Record that a stream belongs to a run which another folder keeps. Raises OSError."""
     formats.home_path(folder, stream).write_bytes(os.fsencode(os.path.relpath(home, folder)))
@@ -204,11 +176,17 @@ def _choose(
     else:
         key = _free_key(settings, avoided)
         candidates = [run for run in runs if run.key == key]
+        if candidates and not _has_name(candidates[-1], settings.get("only_with_name")):
+            candidates = []
         reason = f"a stream continues the folder's last run with the key {key!r}"
     project = settings.get("project")
     if candidates and candidates[-1].address.is_in(project, settings.get("entity")):
         return RunChoice(candidates[-1], reason)
     return RunChoice(RunRecord(run_id), f"{reason}, and the folder has no such run yet")
+
+
+def _has_name(run: RunRecord, name: str | None) -> bool:
+    return name in (None, run.address.name, run.last_start.labels.get("name"))
 
 
 def _note_live_streams(folder: LogFolder, run: RunRecord, start: float) -> None:

@@ -36,7 +36,7 @@ class Branch:
 def latest_settings(streams: RunStreams) -> dict[str, Any]:
     """Return the settings of the last stream; of this process's, if it has any."""
     all_streams = streams.all()
-    own_streams = [stream for stream in all_streams if stream.cache]
+    own_streams = [stream for stream in all_streams if stream.own]
     if candidates := own_streams or all_streams:
         return candidates[-1].spec.settings
     return {}
@@ -53,14 +53,14 @@ def labels(streams: RunStreams) -> dict[str, Any]:
     if streams.record.streams.rebuilt_to:
         sources.append(streams.record.sync_flags.given)
     sources += [stream.spec.settings for stream in hosts if not streams.is_rebuilt(stream)]
-    if not (streams.caches() or streams.record.streams.rebuilt_to):
+    if not (streams.own() or streams.record.streams.rebuilt_to):
         sources.append(streams.record.sync_flags.given)
     return {name: source[name] for source in sources for name in LABELS if name in source}
 
 
 def is_only_a_guest(streams: RunStreams) -> bool:
     """Return whether this process has joined the run while another was writing to it."""
-    return any(stream.cache for stream in _guests(streams))
+    return any(stream.own for stream in _guests(streams))
 
 
 def new_branch(streams: RunStreams) -> Branch | None:
@@ -102,7 +102,7 @@ def config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
         merged.values.update(values)
         if not is_joined:
             merged.overwriting.update(values)
-        elif stream.cache:
+        elif stream.own:
             merged.overwriting.update(spec.hparams)
     if starts := slurm_starts(streams):
         merged.values["slurm_starts"] = starts

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tbshim._folder.encoder import origin_of_file, writer_of_file
+from tbshim._folder.file_names import origin_of_file, writer_of_file
 
 
 def id_for_journal(stream: str, settings: Mapping[str, Any]) -> str:

@@ -49,13 +49,7 @@ class RunLease:
         self._storing = threading.Lock()  # keeps a reading from being older than the last writing
         self._saves = folder.machine.queue(registry.path.name, reporter.failure)
         self._announcements = folder.machine.queue("the note of a live run", ignore_error)
-        self._real_registry: Registry | None = None
-        self._real_saves = folder.machine.queue("the folder's own registry", ignore_error)
         self._take(state)
-
-    def also_store_in(self, real_registry: Registry) -> None:
-        """Say that `registry` is a temporary one, because the folder's own could not be written."""
-        self._real_registry = real_registry
 
     def save(self) -> None:
         """Store the record as it is now. If the disk fails, the next call makes up for it."""
@@ -73,10 +67,6 @@ class RunLease:
         """Add to the record's streams. Any thread may call it."""
         with self._merging:
             self.record.streams.add(streams)
-
-    def remove_stream(self, stream: str) -> None:
-        with self._merging:
-            self.record.streams.remove(stream)
 
     def take_in_stored_streams(self) -> None:
         """Learn of the streams that others have given the run, or taken from it.
@@ -97,8 +87,6 @@ class RunLease:
     def release(self) -> None:
         self._is_released = True
         self.note_writer.close()
-        if real := self._real_registry:
-            self._real_saves.put(lambda: self._store_in(real, with_notes=True)).wait(_SAVE_SECONDS)
         if note := self._note:
             self._announcements.put(note.unlink).wait(_SAVE_SECONDS)
         self._lease.release()
@@ -120,8 +108,6 @@ class RunLease:
 
     def _save_in_place_of(self, stored_id: str) -> None:
         self._saves.put(lambda: self._store(stored_id)).wait(_SAVE_SECONDS)
-        if real := self._real_registry:
-            self._real_saves.put(lambda: self._store_in(real, with_notes=False))
 
     def _store(self, stored_id: str) -> None:
         try:
@@ -135,19 +121,6 @@ class RunLease:
                 self._stored_streams = set(streams.active)
         except (OSError, UnreadableRegistry) as error:
             self._reporter.failure(f"cannot update {self.registry.path}", error)
-
-    def _store_in(self, real: Registry, with_notes: bool) -> None:
-        record = copy.deepcopy(self.record)
-        record.written_in = None
-        if media_folder := record.last_start.media_folder:
-            record.last_start.media_folder = str(self.registry.folder.path / media_folder)
-        with real.editing() as runs:
-            for run in runs:
-                if run.id == record.id:
-                    record.streams.add([s for s in run.streams.active if s not in record.streams])
-            _put(record, runs, record.id)
-            if with_notes:
-                real.copy_files_of(record.id, self.registry)
 
     def _merge_streams(self, runs: list[RunRecord], stored_id: str) -> None:
         """Other writers add their streams to the stored record, and may move them on later."""

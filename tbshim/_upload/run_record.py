@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tbshim._folder import stored
-from tbshim._folder.encoder import stream_of_file
 from tbshim._folder.file_identity import stream_in_bytes
+from tbshim._folder.file_names import stream_of_file
 from tbshim._upload.client import RunPath
 from tbshim._upload.stamps import Stamp
 

@@ -46,7 +46,7 @@ def _labels_to_send(
         if record.address.name:
             default_labels = default_labels | {"name": record.address.name}
         return default_labels | labels
-    if streams.caches() and not run_description.is_only_a_guest(streams):
+    if streams.own() and not run_description.is_only_a_guest(streams):
         return dict(labels)
     # A sync or a guest leaves alone what someone may have changed in W&B since.
     return {k: v for k, v in labels.items() if record.last_start.labels.get(k) != v}
@@ -67,7 +67,7 @@ def is_named_by_user(streams: RunStreams) -> bool:
     """Return whether a live writer has asked for this very run."""
     settings = run_description.latest_settings(streams)
     names_run = "run_id" in settings or settings.get("resume") == "must"
-    return names_run and bool(streams.caches()) and not streams.record.copied_from
+    return names_run and bool(streams.own()) and not streams.record.copied_from
 
 
 def _resume_policy(streams: RunStreams, is_first_connection: bool) -> str:
@@ -79,6 +79,6 @@ def _resume_policy(streams: RunStreams, is_first_connection: bool) -> str:
 
 
 def _folder_to_sync(streams: RunStreams) -> str | None:
-    if all(cache.has_files for cache in streams.caches().values()):
+    if not any(live.stream.is_private for live in streams.own().values()):
         return str(streams.folder)
     return None

@@ -4,11 +4,12 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import cast
 
 from tbshim._base.reporter import Reporter, SilentReporter
 from tbshim._folder import formats
-from tbshim._folder.encoder import stream_of_file, writer_of_file
 from tbshim._folder.file_identity import identify, is_in_bytes, mark_of
+from tbshim._folder.file_names import stream_of_file, writer_of_file
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload import finished
@@ -16,14 +17,14 @@ from tbshim._upload.bare_files import BareFiles
 from tbshim._upload.branches import Branches
 from tbshim._upload.discovery import first_tags
 from tbshim._upload.finished import FinishedStream
+from tbshim._upload.journal_cursor import JournalCursor
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.notes import Ending
 from tbshim._upload.processes import Process, failed_process, processes_of
 from tbshim._upload.run_ids import id_for_file, id_for_journal, order_of_file
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.sent_ranges import SentRanges
-from tbshim._upload.stream import Stream
-from tbshim._upload.stream_cache import StreamCache
+from tbshim._upload.stream import Cursor, LiveStream, Stream
 from tbshim._upload.tag_mapping import TagMapping
 
 
@@ -62,22 +63,33 @@ class RunStreams:
         self._event_files: list[str] = []
         self._listed: list[str] = []
 
-    def add_live(self, name: str, cache: StreamCache) -> None:
-        """Add a stream that is being written now, and is handed over in memory."""
-        if name in self._journals:  # it was found in the folder first, and is being read already
-            self._journals[name].use_cache(cache)
-        else:
+    def add_live(self, name: str, live: LiveStream) -> None:
+        """Add a stream of the trainer that this uploader works for."""
+        if name not in self._journals:  # else it was found in the folder first
             self._journals[name] = JournalStream(
-                self.folder, name, self.on_problem, cache, self._state_folder
+                self.folder, name, self.on_problem, self._state_folder
             )
+        self._journals[name].own = live
+        self.refresh_own()
 
-    def remove(self, name: str) -> None:
-        self._journals.pop(name, None)
+    def refresh_own(self) -> None:
+        """Look at what the trainer's own streams have gained."""
+        for stream in self._journals.values():
+            if stream.own:
+                stream.is_live()
+                stream.may_grow = stream.has_writer
+
+    def cursor(self, stream: Stream, sent: SentRanges) -> Cursor:
+        """Return a cursor that will yield at least all that `sent` does not cover."""
+        if isinstance(stream, JournalStream):
+            return JournalCursor(stream, sent)
+        return cast(BareFiles, stream).cursor(sent)
 
     def find(self, event_files: list[str]) -> None:
         """Look in the folder for the record's streams, and for what they have gained."""
         listed = self.record.streams.active
-        growing = [s for s in self._journals.values() if s.may_grow] + self._open_journals(listed)
+        growing = [s for s in self._journals.values() if s.may_grow and not s.own]
+        growing += self._open_journals(listed)
         for stream in growing:
             stream.is_live()
             # Without `follows`, a stream that has ended by now is read just once.
@@ -91,13 +103,13 @@ class RunStreams:
             self._find_files(event_files)
 
     def has_streams_of_others(self) -> bool:
-        """Return whether anything may grow that is not handed over in memory."""
-        may_grow = any(stream.may_grow for stream in self._journals.values())
+        """Return whether anything may grow besides the trainer's own streams."""
+        may_grow = any(stream.may_grow and not stream.own for stream in self._journals.values())
         return may_grow or self._bare_files is not None
 
     def others_live(self) -> list[JournalStream]:
         """Return the streams that other processes were writing at the last look."""
-        return [s for s in self.journals().values() if s.has_writer and not (s.cache or s.spec.end)]
+        return [s for s in self.journals().values() if s.has_writer and not (s.own or s.spec.end)]
 
     def all(self) -> list[Stream]:
         """Return the streams, oldest first."""
@@ -115,13 +127,13 @@ class RunStreams:
         listed = self.record.streams.active
         return {name: self._journals[name] for name in listed if name in self._journals}
 
-    def caches(self) -> dict[str, StreamCache]:
-        """Return the caches of the streams that are handed over in memory, by stream."""
-        return {s.name: s.cache for s in list(self._journals.values()) if s.cache}
+    def own(self) -> dict[str, LiveStream]:
+        """Return the streams of the trainer that this uploader works for, by name."""
+        return {s.name: s.own for s in list(self._journals.values()) if s.own}
 
     def may_grow(self, stream: Stream) -> bool:
         if isinstance(stream, JournalStream):
-            return stream.may_grow or stream.cache is not None
+            return stream.may_grow
         return self._follows and stream is self._bare_files
 
     def tag_mapping(self, stream: Stream, in_pass: int) -> TagMapping:
@@ -132,7 +144,7 @@ class RunStreams:
             settings["axes"] = settings.get("axes", {}) | flags.added_axes[in_pass - 1]
         if flags.given.get("exclude_only_these") and self.is_rebuilt(stream):
             settings["exclude"] = []
-        if stream.cache is None:  # a live writer goes by its own settings alone
+        if stream.own is None:  # a live writer goes by its own settings alone
             settings["exclude"] = [*settings.get("exclude", ()), *flags.given.get("exclude", ())]
             settings["rename"] = settings.get("rename", {}) | flags.given.get("rename", {})
         return TagMapping(settings, self._reporter)
@@ -188,7 +200,7 @@ class RunStreams:
 
     def summed_up(self) -> bytes | None:
         """Return the content for the file of finished streams, or None if it has them all."""
-        over = {n: s for n, s in self.journals().items() if not (s.has_writer or s.cache)}
+        over = {n: s for n, s in self.journals().items() if not (s.has_writer or s.own)}
         if all(stream.index.is_over for stream in over.values()):
             return None
         guests = {s for process in self.processes() if process.is_guest for s in process.streams}
@@ -211,7 +223,7 @@ class RunStreams:
             if is_new and formats.journal_path(self.folder.path, name).exists():
                 index = self._finished.get(name)
                 stream = JournalStream(
-                    self.folder, name, self.on_problem, None, self._state_folder, index
+                    self.folder, name, self.on_problem, self._state_folder, index
                 )
                 stream.was_sent_bare = self._is_sent_without_journal
                 self._journals[name] = stream
@@ -225,7 +237,7 @@ class RunStreams:
 
     def _find_files(self, event_files: list[str]) -> None:
         streams = self.record.streams
-        read_here = {n: s for n, s in self.journals().items() if not (s.cache or "/" in n)}
+        read_here = {n: s for n, s in self.journals().items() if not (s.own or "/" in n)}
         known: dict[str, str | None] = dict.fromkeys(streams.active)
         for stream in read_here.values():
             known |= dict.fromkeys(stream.index.described_bytes)

@@ -260,11 +260,12 @@ class Sender:
 
     def _publish_counts(self) -> None:
         """Let `stats()` see how many points of each live stream have been dealt with."""
-        calls = self.handover.handed.sent.calls
+        sent = self.handover.handed.sent
         refused = [span for stamp in self._lease.record.streams.refused for span in stamp.spans]
-        for stream, cache in self._streams.caches().items():
+        for stream, live in self._streams.own().items():
             own_refused = sum(span.points for span in refused if span.stream == stream)
-            cache.counts.sent[stream] = calls.get(stream, 0) + own_refused
+            live.delivery.sent = sent.calls.get(stream, 0) + own_refused
+            live.delivery.position = sent.end_of(stream)
 
     def _send_summary(self, rows: list[Row]) -> None:
         """wandb puts each row's values in the summary, so a later write is sent again after it."""
@@ -272,7 +273,7 @@ class Sender:
         new_names = self.pending.new_summary_names & summary.keys()
         self.pending.new_summary_names.clear()
         overwriting = {name for row in rows for name in summary.keys() & row.values.keys()}
-        live_streams = self._streams.caches()
+        live_streams = self._streams.own()
         for name in new_names:
             # In the program's run, its own writes are made already, and old ones must not win.
             is_live_call = summary[name].record.stream in live_streams

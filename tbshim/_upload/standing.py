@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 
 from tbshim._base.reporter import SilentReporter
+from tbshim._base.settings import server_lag
+from tbshim._base.worker import Flag
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload import acquire, run_lease
-from tbshim._upload.client import Server
+from tbshim._upload.client import Client, Server, ServerUnreachable
 from tbshim._upload.discovery import event_files_of
 from tbshim._upload.notes import Checkpoint, Moment, NoteFiles, Notes, RunState
 from tbshim._upload.reader import has_unread_positions
 from tbshim._upload.registry import Registry, UnreadableRegistry
-from tbshim._upload.resume import Finding, Patience, catch_up
+from tbshim._upload.resume import Finding, Patience, catch_up, seconds_on_their_way
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.run_streams import RunStreams
 
@@ -42,8 +45,21 @@ def confirm(
     return finding
 
 
-def note_death(registry: Registry, record: RunRecord) -> Notes:
-    """For a standby whose trainer has died: spare others the doubt of how long it has uploaded."""
+def wait_for_last_rows(
+    registry: Registry, record: RunRecord, open_client: Callable[[], Client], stop: Flag
+) -> None:
+    """Wait for the rows that an uploader has left on their way, and that has just gone."""
+    machine = registry.folder.machine
+    notes = _note_death(registry, record)
+    if not (notes.handed and notes.handed.is_last):
+        machine.wait(stop, seconds_on_their_way(notes, server_lag(), machine))
+    elif open_client().mode() == "online":  # the program has left the end of its run to wandb
+        with contextlib.suppress(ServerUnreachable):
+            confirm(registry, record, notes, open_client().server(), Patience.until(stop, machine))
+
+
+def _note_death(registry: Registry, record: RunRecord) -> Notes:
+    """Spare others the doubt of how long the uploader has lived."""
     notes = registry.notes_of(record)
     if notes.handed is None or notes.handed.is_dead or notes.handed.is_last:
         return notes

@@ -1,12 +1,13 @@
 """What the uploader needs of a stream, whether it has a journal or is only event files."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from tbshim._base.records import Batch
+from tbshim._base.counts import Delivery
+from tbshim._base.records import Batch, JournalRecord
 from tbshim._folder.run_spec import RunSpec
-from tbshim._upload.sent_ranges import SentRanges
-from tbshim._upload.stream_cache import StreamCache
+from tbshim._upload.orders import OwnStream
 
 
 class Cursor(Protocol):
@@ -22,14 +23,22 @@ class Cursor(Protocol):
         """The same, with an iterator for each writer whose calls the stream holds."""
 
 
+@dataclass
+class LiveStream:
+    """A stream of the trainer that this uploader works for."""
+
+    stream: OwnStream
+    # By position: the records with objects that the journal cannot hold, such as `wandb.Image`.
+    held: dict[int, JournalRecord] = field(default_factory=dict)
+    delivery: Delivery = field(default_factory=Delivery)
+    has_writer: bool = True  # the trainer says so itself, which no lost lease can change
+
+
 class Stream(Protocol):
     """A `JournalStream`, or `BareFiles`."""
 
     spec: RunSpec
 
     @property
-    def cache(self) -> StreamCache | None:
-        """Its recent batches, if they are handed to this process in memory."""
-
-    def cursor(self, sent: SentRanges) -> Cursor:
-        """Return a cursor that will yield at least all that `sent` does not cover."""
+    def own(self) -> LiveStream | None:
+        """None unless it is a stream of the trainer that this uploader works for."""

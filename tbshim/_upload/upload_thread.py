@@ -1,386 +1,413 @@
-"""Hosts an uploader on a thread, for streams that are being written now."""
+"""The loop that uploads a trainer's streams: on a thread of its side process, or of its own."""
 
 import contextlib
+import copy
 import dataclasses
-import enum
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from tbshim._base.pace import resting_while
+from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter, describe
 from tbshim._base.worker import Flag, Worker
 from tbshim._folder import formats
 from tbshim._folder.leases import LeaseState
-from tbshim._folder.log_folder import LogFolder
-from tbshim._upload import journal_stream
+from tbshim._folder.locations import open_folder
 from tbshim._upload.claim import WriterClaim
-from tbshim._upload.client import Client, RunCancelled, UploadStopped
-from tbshim._upload.holder import Holder
+from tbshim._upload.client import (
+    Client,
+    LeaseLost,
+    RunBroken,
+    RunCancelled,
+    UploadStopped,
+    WandbUnusable,
+)
+from tbshim._upload.journal_stream import JournalStream
+from tbshim._upload.orders import Order, OwnStream, Status, UploadState
+from tbshim._upload.policy import StopSignals, UploadPolicy
+from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import RunRecord
-from tbshim._upload.stream_cache import LiveStream, StreamCache
-from tbshim._upload.uploader import StopSignals, UploadPolicy
+from tbshim._upload.stream import LiveStream
+
+if TYPE_CHECKING:  # a guest does without the code that reads events, which is most of our memory
+    from tbshim._upload.holder import Holder
 
 THREAD_NAME = "W&B"
-# As often as the dispatcher hands over new batches.
+# As often as the trainer writes new batches.
 _POLL_SECONDS = 0.25
-# While the start is put off, someone may ask for the run, and then waits at most this much longer.
-_POLL_BEFORE_START_SECONDS = 0.02
 # A guest reads the run's lease this often, which is once for each of its heartbeats.
 _GUEST_POLL_SECONDS = 2
-# Of `close_timeout`. The wait for a confirmation must be over before the program gives up on us.
-_SHARE_FOR_CONFIRMING = 0.8
-_POLICY = UploadPolicy(
-    # Evaluation may add to a row some seconds after training. Later, a second row is better than
-    # a chart that lags.
-    idle_seconds=30,
-    # Rows that stay in memory for long set off a full garbage collection, slow in a trainer.
-    backlog_burst_points=4096,
-)
+# Evaluation may add to a row some seconds after training. Later, a second row is better than a
+# chart that lags.
+_POLICY = UploadPolicy(idle_seconds=30)
+# Rows that stay in memory for long set off a full garbage collection, which is slow in a trainer.
+_IN_TRAINER = {"shares_gil": True, "backlog_burst_points": 4096}
 
 
-class UploadState(enum.Enum):
-    """How an upload stands. The values are the words that `stats()` uses."""
+@dataclasses.dataclass
+class Surroundings:
+    """What an upload gets from the process that it runs in."""
 
-    CONNECTING = "connecting"
-    RUNNING = "running"
-    FAILED = "failed"
-    CLOSED = "closed"
-    DISABLED = "disabled"
+    open_client: Callable[[], Client]  # called once, and only by a holder
+    reporter: Reporter
+    on_change: Callable[[], None]  # the status has changed in a way that someone may wait for
+    is_in_trainer: bool = False
+    # By stream: see `LiveStream.held`.
+    held: Mapping[str, dict[int, JournalRecord]] = dataclasses.field(default_factory=dict)
 
 
 class UploadThread:
-    """Gets live streams to one run. Any thread may call its methods, which only queue work.
+    """Gets live streams to one run, as its orders say. Any thread may call it, and none waits.
 
     It uploads while this process holds the run, and is a guest while another does; see `claim.py`.
-    It starts once the flag `after` is set, and the run `start_delay` seconds later, unless
-    `hurry` is called. With `shares_gil`, it rests now and then so that training can run.
+    A `claim` that has been made for the first stream already is carried on.
     """
 
-    def __init__(
-        self,
-        client: Client,
-        reporter: Reporter,
-        after: Flag | None,
-        start_delay: float,
-        shares_gil: bool,
-        close_timeout: float,
-    ) -> None:
-        self._close_timeout = close_timeout
-        self._confirm_until = 0.0
-        self.state = UploadState.CONNECTING
-        self.has_joined_live_run = False  # another process was uploading to it at the start
-        self.is_confirmed = False  # for the program's run: W&B has shown our last rows
-        # Each of these is also set if the upload stops before it gets that far.
-        self.has_chosen_run = Flag()
-        self.has_started = Flag()  # here, or in the process whose guest this is
-        self.has_run_object = Flag()  # after `need_run`
-        self.has_ended = Flag()
-        self._client = client
-        self._reporter = reporter
-        self._shares_gil = shares_gil
-        self._start_at = time.monotonic() + start_delay
-        self._is_hurried = False
-        self._needs_run = client.is_joined
+    def __init__(self, surroundings: Surroundings, claim: WriterClaim | None = None) -> None:
+        self._surroundings = surroundings
+        self._reporter = surroundings.reporter
+        self._order = Order()  # as far as the thread has got
+        self._status = Status()
         self._signals = StopSignals()
-        self._claim: WriterClaim | None = None
+        self._streams: dict[str, LiveStream] = {}
+        self._first_journal: JournalStream | None = None
+        self._claim = claim
+        self._client: Client | None = None
         self._holder: Holder | None = None
         self._last_holder: Holder | None = None  # it stays after the end
-        self._record: RunRecord | None = None
         self._was_guest = False
-        self._streams: list[LiveStream] = []
+        self._must_stop = False
         self._worker = Worker(THREAD_NAME, self._give_up, self._tick)
-        # A thread of its own, since the other may be busy for long with a backlog or an outage.
-        self._pinner = Worker("pin", reporter.failure)
-        self._has_pinned = False
-        self._has_connected = False  # the present holder
-        if after:
-            self._worker.put(after.wait)
 
-    @property
-    def is_active(self) -> bool:
-        return self.state in (UploadState.CONNECTING, UploadState.RUNNING)
-
-    @property
-    def stored_url(self) -> str | None:
-        """The run's page, as the folder has it."""
-        if self._record is None or self._record.last_start.is_offline:
-            return None
-        return self._record.address.url
-
-    def add(self, folder: LogFolder, cache: StreamCache) -> None:
-        """Upload a stream. The first one decides which run this is."""
-        cache.has_reader = self.state not in (UploadState.DISABLED, UploadState.FAILED)
-        self._worker.put(lambda: self._add(LiveStream(folder, cache)))
-
-    def remove(self, folder: LogFolder, cache: StreamCache) -> None:
-        """Give up a stream, because it moves to another run with all its points."""
-        # At once, or `_stop` could clear `has_reader` after the stream's next run has set it.
-        self._forget(cache)
-        self._worker.put(lambda: self._remove(LiveStream(folder, cache)))
-
-    def hurry(self) -> None:
-        """Start the run now, since the program is waiting for it."""
-        self._is_hurried = True
-
-    def need_run(self) -> None:
-        """Have the run in this process from now on, and then set `has_run_object`."""
-        if not self._needs_run:
-            self._needs_run = True
-            self._pinner.put(self._pin)
-
-    def drain(self, done: Flag) -> None:
-        """Send every row so far, and then set `done`."""
-        self._worker.put(lambda: self._send(Holder.drain), done)
-
-    def end(self) -> None:
-        """Send everything and end the run, or leave that to its holder. Then set `has_ended`."""
-        if not self._signals.shutdown.is_set:
-            self._confirm_until = time.monotonic() + _SHARE_FOR_CONFIRMING * self._close_timeout
+    def give(self, order: Order) -> None:
+        """An order may come after a later one, and then changes nothing."""
+        if order.end_by is not None or order.must_stop:
             self._signals.shutdown.set()
-            self._worker.put(self._end, self.has_ended)
+        if order.must_stop:
+            self._must_stop = True
+            self._signals.deadline_passed.set()
+            if holder := self._holder:
+                holder.is_asked_to_hand_over.set()
+        self._worker.put(lambda: self._take(order))
 
-    def stop_retrying(self) -> None:
-        """The time for the end has run out."""
-        self._signals.deadline_passed.set()
+    def status(self) -> Status:
+        streams = self._streams.copy()
+        deliveries = {name: copy.copy(live.delivery) for name, live in streams.items()}
+        return dataclasses.replace(self._status, deliveries=deliveries)
 
-    def note_finished_by_program(self) -> Flag:
+    def confirm_programs_run(self, seconds: float) -> Flag:
         """The program has ended its run. Return a flag that is set once W&B has been asked."""
-        return self._worker.put(self._confirm_programs_run)
 
-    def run_names(self) -> dict[str, Any]:
-        """Return the settings that would make a later stream continue this run."""
-        record = self._record
-        if record is None:
-            return {}
-        address = record.address
-        return {"run_id": record.wandb_id, "project": address.project, "entity": address.entity}
+        def confirm() -> None:
+            if self._claim:
+                self._claim.release()
+            if self._last_holder and self._status.awaits_confirmation:
+                is_confirmed = self._last_holder.uploader.confirm(seconds) is not None
+                self._report(awaits_confirmation=not is_confirmed)
 
-    def has_earlier_streams(self) -> bool:
-        """Return whether the run is one that another writer began."""
-        return self._record is not None and len(self._record.streams.active) > len(self._streams)
+        return self._worker.put(confirm)
 
-    def exit_code(self) -> int:
-        """Return the run's status, as of this process's last look at the folder."""
-        if self._last_holder is None:
-            return 0
-        return self._last_holder.uploader.exit_code()
-
-    def _add(self, stream: LiveStream) -> None:
-        folder, cache = stream
-        self._streams.append(stream)
-        # Nobody else could read its points; or wandb lets each process write to the run.
-        self._needs_run |= not cache.has_files or cache.spec.settings.get("mode") == "shared"
-        if self._client.is_disabled():
-            self._reporter.debug("wandb's own settings have disabled W&B")
-            self._stop(UploadState.DISABLED)
-        if not self.is_active:
+    def _take(self, order: Order) -> None:
+        if self._status.has_ended:
             return
-        if self._claim is None:
-            stop = self._signals.deadline_passed
-            settings = cache.spec.settings
-            self._claim = WriterClaim(folder, cache.stream, settings, stop, self._reporter)
-        else:
-            self._claim.add_stream(folder.path, cache.stream)
+        before = self._order
+        self._order = order = _furthest(before, order)
+        if order.must_stop:
+            self._let_go()
+            self._stop(UploadState.CLOSED)
+            return
+        for stream in order.streams[len(before.streams) :]:
+            self._add(stream)
+        if order.end_by is not None:
+            self._end(order.end_by)
+        elif order.drains > before.drains:
+            self._work(lambda holder: holder.drain())
+            self._report(drains=order.drains)
+
+    def _add(self, stream: OwnStream) -> None:
+        live = LiveStream(stream, self._surroundings.held.get(stream.name, {}))
+        self._streams[stream.name] = live
+        if self._first_journal is None:
+            self._first_journal = JournalStream(open_folder(stream.written_in), stream.name)
+        if self._claim:
+            self._claim.add_stream(stream)
         if self._holder:
-            self._holder.uploader.add_stream(folder.path, cache)
-        else:
-            self._try_to_hold(self._claim)
-
-    def _remove(self, stream: LiveStream) -> None:
-        folder, cache = stream
-        self._forget(cache)
-        if self.is_active and self._claim:
-            self._claim.remove_stream(folder.path, cache.stream)
-        if self.is_active and self._holder:
-            self._holder.uploader.remove_stream(folder.path, cache)
-
-    def _forget(self, cache: StreamCache) -> None:
-        self._streams = [stream for stream in self._streams if stream.cache is not cache]
-
-    def _try_to_hold(self, claim: WriterClaim) -> None:
-        claim.needs_run = self._needs_run
-        lease = claim.try_to_hold()
-        self._record = claim.record
-        self.has_joined_live_run = claim.has_joined_live_run
-        own_streams = self._streams
-        if lease and own_streams:
-            policy = dataclasses.replace(
-                _POLICY, shares_gil=self._shares_gil, takes_over=self._was_guest
-            )
-            self._holder = Holder(
-                lease,
-                own_streams,
-                self._client,
-                policy,
-                self._signals,
-                lambda: claim.has_pin,
-                self._reporter,
-            )
-            self._last_holder = self._holder
-            self._has_pinned = claim.needs_run
-            self.has_chosen_run.set()
-            self._holder.begin()
-        elif lease:  # its streams have just moved to another run
-            lease.release()
-        else:
-            self._reporter.debug("another process holds the run, and uploads this one's points")
-            self._was_guest = True
-            self.has_chosen_run.set()
+            self._holder.uploader.add_stream(live)
+        elif self._was_guest:
+            self._try_to_hold()
 
     def _tick(self) -> float | None:
-        claim = self._claim
-        if not (self.is_active and claim and self._streams):
+        if self._status.has_ended or not self._streams:
             return None
-        if self._holder and self._needs_run and not claim.needs_run:
-            self._pin()
-        if self._holder and self._holder.is_asked_to_hand_over.is_set:
-            self._hand_over(self._holder)
-        if self._holder is None and (self._needs_run or claim.state_of_run() is LeaseState.FREE):
-            self._try_to_hold(claim)
-        if self._holder is None:
-            return self._wait_as_guest(claim)
-        if not self._is_hurried and time.monotonic() < self._start_at:
-            return _POLL_BEFORE_START_SECONDS
+        if self._claim is None and not self._may_start():
+            return _POLL_SECONDS
         with resting_while(self._may_rest):
-            self._send(self._sync_unless_jobs_wait)
-        return _POLL_SECONDS
+            self._work(self._sync_unless_orders_wait)
+        if self._holder or (self._order.is_hurried and not self._status.has_started):
+            return _POLL_SECONDS
+        return _GUEST_POLL_SECONDS
 
-    def _pin(self) -> None:
-        """Keep the run here. If another process has asked for it first, move on to another."""
-        holder = self._holder
-        claim = self._claim
-        if holder and claim:
+    def _may_start(self) -> bool:
+        """With no project named, the program may be about to name one, or to disable W&B."""
+        if self._order.is_hurried or self._order.was_started:
+            return True
+        if self._first_journal is None or time.monotonic() < self._order.start_at:
+            return False
+        self._first_journal.refresh()
+        settings = self._first_journal.spec.settings
+        has_run = (self._order.streams[0].log_folder / formats.REGISTRY).exists()
+        return has_run or "project" in settings or "has_second_step" in settings
+
+    def _work(self, method: "Callable[[Holder], None]") -> None:
+        """Call a method of the holder, if this process is that or can become it."""
+        claim = self._open_claim()
+        if self._holder and self._needs_run() and not claim.needs_run:
             claim.needs_run = True
-            self._has_pinned = claim.pin()
-            if not self._has_pinned:
-                holder.is_asked_to_hand_over.set()
-            elif self._has_connected:
-                self.has_run_object.set()
+            if not claim.pin():  # another process has asked first
+                self._holder.is_asked_to_hand_over.set()
+        if self._holder and self._holder.is_asked_to_hand_over.is_set:
+            self._reporter.debug("another process needs the run, and gets it")
+            self._let_go()
+        if self._holder is None and (self._needs_run() or claim.state_of_run() is LeaseState.FREE):
+            self._try_to_hold()
+        if self._holder:
+            self._call(self._holder, method)
         else:
-            self._worker.put()
+            self._wait_as_guest(claim)
 
-    def _hand_over(self, holder: Holder) -> None:
-        self._reporter.debug("another process needs the run, and gets it")
+    def _call(self, holder: "Holder", method: "Callable[[Holder], None]") -> None:
+        try:
+            holder.uploader.connect()
+            self._report_run(holder.lease.record, is_guest=False)
+            method(holder)
+        except RunCancelled:
+            self._let_go()
+        except LeaseLost as error:
+            self._reporter.debug(str(error))
+            holder.uploader.abandon()
+            self._let_go()
+
+    def _sync_unless_orders_wait(self, holder: "Holder") -> None:
+        """Take a new stream in first, so that all streams go into the same rows."""
+        if not self._worker.has_jobs_waiting():
+            holder.sync_once()
+
+    def _open_claim(self) -> WriterClaim:
+        if self._claim is None:
+            first, *others = self._order.streams
+            journal = self._first_journal or JournalStream(
+                open_folder(first.written_in), first.name
+            )
+            journal.refresh()
+            folder = open_folder(first.log_folder)
+            stop = self._signals.deadline_passed
+            self._claim = WriterClaim(folder, first, journal.spec.settings, stop, self._reporter)
+            for stream in others:
+                self._claim.add_stream(stream)
+        self._claim.stop = self._signals.deadline_passed
+        return self._claim
+
+    def _needs_run(self) -> bool:
+        """Nobody else could read a private stream; and in shared mode, each process uploads."""
+        is_shared = self._claim is not None and self._claim.is_shared
+        return self._order.needs_run or is_shared or any(s.is_private for s in self._order.streams)
+
+    def _try_to_hold(self) -> None:
+        claim = self._open_claim()
+        if self._client and self._client.is_spent:
+            raise RunBroken("another process has had the run")
+        claim.needs_run = self._needs_run()
+        if lease := claim.try_to_hold():
+            try:
+                self._hold(lease, claim)
+            finally:
+                if self._holder is None:
+                    lease.release()
+        elif not self._was_guest:
+            self._reporter.debug("another process holds the run, and uploads this one's points")
+            self._was_guest = True
+
+    def _hold(self, lease: RunLease, claim: WriterClaim) -> None:
+        from tbshim._upload.holder import Holder
+
+        client = self._open_client()
+        if client.is_disabled():
+            raise WandbUnusable("")
+        policy = dataclasses.replace(
+            _POLICY,
+            takes_over=self._was_guest or self._order.was_started,
+            **(_IN_TRAINER if self._surroundings.is_in_trainer else {}),  # type: ignore[arg-type]
+        )
+        streams = list(self._streams.values())
+        for live in streams:
+            live.delivery.is_left_to_holder = False
+        holder = Holder(
+            lease, streams, client, policy, self._signals, lambda: claim.has_pin, self._reporter
+        )
+        self._holder = self._last_holder = holder
+        if self._must_stop:
+            holder.is_asked_to_hand_over.set()
+        holder.begin()
+
+    def _let_go(self) -> None:
+        """Stop being the holder. Rows that are still open are left to the next."""
+        holder = self._holder
+        if holder is None:
+            return
+        holder.is_asked_to_hand_over.set()
         if holder.uploader.is_connected:
             with contextlib.suppress(RunCancelled):
                 holder.finish()
         self._holder = None
-        self._has_connected = False
         self._was_guest = True
         holder.release()
+        if self._client and self._client.is_spent and not self._must_stop:
+            raise RunBroken("another process has the run")
 
-    def _wait_as_guest(self, claim: WriterClaim) -> float:
-        self.state = UploadState.RUNNING
-        for _, cache in self._streams:
-            cache.leave_to_the_disk()
-            cache.counts.sent[cache.stream] = cache.offered  # the rest is up to the holder
-        if not self.has_started.is_set and self._is_hurried:
-            self._record = claim.stored_record() or self._record
-            if self._record and (self._record.address.url or self._record.last_start.is_offline):
-                self.has_started.set()
-            return _POLL_SECONDS
-        return _GUEST_POLL_SECONDS
-
-    def _sync_unless_jobs_wait(self, holder: Holder) -> None:
-        """Let a queued `add` run first, so that all streams go into the same rows."""
-        if not self._worker.has_jobs_waiting():
-            holder.sync_once()
+    def _wait_as_guest(self, claim: WriterClaim) -> None:
+        for live in self._streams.values():
+            live.delivery.is_left_to_holder = True
+        # Until the holder has started the run, that has no address.
+        has_address = self._status.has_started and self._status.is_guest
+        if not has_address and (record := claim.stored_record()):
+            self._report_run(record, is_guest=True)
 
     def _may_rest(self) -> bool:
         """Never while the program may be waiting for this thread."""
-        is_run_awaited = self._is_hurried and not self.has_started.is_set
-        return self._shares_gil and not is_run_awaited and not self._worker.has_jobs_waiting()
+        is_run_awaited = self._order.is_hurried and not self._status.has_started
+        is_awaited = is_run_awaited or self._worker.has_jobs_waiting()
+        return self._surroundings.is_in_trainer and not is_awaited
 
-    def _end(self) -> None:
-        if not (self.is_active and self._claim):
-            return
-        if self._holder is None:
-            self._end_as_guest(self._claim)
-        if holder := self._holder:
-            try:
-                self._call(holder, Holder.finish)
-            except RunCancelled:
-                holder.uploader.abandon()
-            if holder.uploader.progress().was_interrupted:  # by a process that wants the run
-                self._hand_over(holder)
-                self._end()
+    def _end(self, confirm_until: float) -> None:
+        for live in self._streams.values():
+            live.has_writer = False
+        while self._streams and not self._is_left_to_holder():
+            if holder := self._holder:
+                self._call(holder, lambda holder: holder.finish())
+                if self._holder and not holder.uploader.progress().was_interrupted:
+                    break
+                self._let_go()  # a process that wants the run has interrupted it
         holder = self._holder
-        self._stop(UploadState.CLOSED)
+        self._release()
         if holder:
-            holder.uploader.confirm(self._confirm_until - time.monotonic())
-        for _, cache in self._streams:
-            cache.clear()
+            holder.uploader.confirm(confirm_until - time.monotonic())
+        client = self._client if holder else None
+        is_unconfirmed = client is not None and client.is_joined and client.mode() == "online"
+        self._stop(UploadState.CLOSED, awaits_confirmation=is_unconfirmed)
 
-    def _end_as_guest(self, claim: WriterClaim) -> None:
-        """Return once some holder is sure to upload our last points. That may be this process."""
-        if not self._streams:
-            claim.leave()
-            return
-        poll_seconds = self._streams[0].folder.poll_seconds
+    def _is_left_to_holder(self) -> bool:
+        """Return True if another process is sure to upload our last points; else become holder."""
+        if self._must_stop:
+            raise UploadStopped("its time has run out")
+        claim = self._open_claim()
+        if claim.place is None and self._order.was_started:
+            self._wait_for_last_rows(claim)
+        elif claim.place is None:
+            self._try_to_hold()
         while self._holder is None:
-            if all(map(_is_written, self._streams)):
-                state = claim.state_of_run()
-                is_free = state is LeaseState.FREE
-                if state is LeaseState.LIVE or (is_free and claim.has_run_ended_whole()):
-                    self._wait_as_guest(claim)
-                    return
-                if is_free:
-                    self._try_to_hold(claim)
-                    continue
-            if self._signals.deadline_passed.wait(poll_seconds):
+            state = claim.state_of_run()
+            is_in_good_hands = state is LeaseState.LIVE and not self._needs_run()
+            if is_in_good_hands or self._has_run_ended_whole(claim):
+                self._wait_as_guest(claim)
+                return True
+            if state is LeaseState.FREE or self._needs_run():
+                self._try_to_hold()
+            elif self._signals.deadline_passed.wait(claim.poll_seconds):
                 raise UploadStopped("the process that uploads this run did not finish in time")
+        return False
 
-    def _confirm_programs_run(self) -> None:
-        if self._claim:
-            self._claim.release()
-        if self._last_holder and self.state is UploadState.CLOSED:
-            seconds = _SHARE_FOR_CONFIRMING * self._close_timeout
-            self.is_confirmed = self._last_holder.uploader.confirm(seconds) is not None
+    def _wait_for_last_rows(self, claim: WriterClaim) -> None:
+        """Wait for those of the uploader before, without the lease, which a restart may want."""
+        from tbshim._upload import standing
 
-    def _send(self, method: Callable[[Holder], None]) -> None:
-        if self.is_active and self._holder:
-            with contextlib.suppress(RunCancelled):  # its writers are about to end this upload
-                self._call(self._holder, method)
+        claim.choose()
+        if (place := claim.place) and claim.state_of_run() is LeaseState.FREE:
+            stop = self._signals.deadline_passed
+            standing.wait_for_last_rows(place.registry, place.record, self._open_client, stop)
 
-    def _call(self, holder: Holder, method: Callable[[Holder], None]) -> None:
-        holder.uploader.connect()
-        self.state = UploadState.RUNNING
-        self._has_connected = True
-        self.has_started.set()
-        if self._has_pinned:
-            self.has_run_object.set()
-        method(holder)
+    def _open_client(self) -> Client:
+        self._client = self._client or self._surroundings.open_client()
+        return self._client
+
+    def _has_run_ended_whole(self, claim: WriterClaim) -> bool:
+        place, record = claim.place, claim.stored_record()
+        if place is None or record is None or claim.state_of_run() is not LeaseState.FREE:
+            return False
+        from tbshim._upload.standing import has_ended_whole
+
+        return has_ended_whole(place.folder, place.registry, record)
 
     def _give_up(self, what: str, error: Exception) -> None:
         self._reporter.debug(f"the upload stops: {describe(error)}")
-        if not self._signals.deadline_passed.is_set:  # else `close()` has reported the loss
+        state = UploadState.FAILED
+        if isinstance(error, WandbUnusable):
+            state = UploadState.DISABLED
+            if str(error):
+                self._reporter.once("wandb", error.line())
+        elif isinstance(error, RunBroken):
+            state = UploadState.CONNECTING
+        elif not self._must_stop:  # else `close()` reports the loss
             self._reporter.failure("W&B logging has stopped", error)
         try:
-            if self.is_active and self._holder:
+            if self._holder:
                 self._holder.uploader.abandon()
         finally:
-            self._stop(UploadState.FAILED)
+            self._stop(state, is_run_broken=isinstance(error, RunBroken))
 
-    def _stop(self, state: UploadState) -> None:
-        self.state = state
-        for _, cache in self._streams:
-            cache.has_reader = False
+    def _release(self, is_broken: bool = False) -> None:
         is_program_still_uploading = False
         if holder := self._holder:
             self._holder = None
             holder.release()
-            has_guests = bool(holder.streams.others_live())
-            is_program_still_uploading = self._client.is_joined and has_guests
+            is_joined = self._client is not None and self._client.is_joined and not is_broken
+            is_program_still_uploading = is_joined and bool(holder.streams.others_live())
         # A guest must not resume the run before the program has ended it.
         if self._claim and not is_program_still_uploading:
             self._claim.release()
-        self.has_chosen_run.set()
-        self.has_started.set()
-        self.has_run_object.set()
+
+    def _stop(
+        self, state: UploadState, awaits_confirmation: bool = False, is_run_broken: bool = False
+    ) -> None:
+        if not awaits_confirmation:
+            self._release(is_run_broken)
+        self._report(
+            state=state,
+            has_ended=True,
+            is_run_broken=is_run_broken,
+            awaits_confirmation=awaits_confirmation,
+            exit_code=self._last_holder.uploader.exit_code() if self._last_holder else 0,
+        )
+
+    def _report_run(self, record: RunRecord, is_guest: bool) -> None:
+        address = record.address
+        is_offline = record.last_start.is_offline
+        self._report(
+            state=UploadState.RUNNING,
+            url=None if is_offline else address.url,
+            run_names={
+                "run_id": record.wandb_id,
+                "project": address.project,
+                "entity": address.entity,
+            },
+            has_started=is_offline or address.url is not None,
+            is_guest=is_guest,
+        )
+
+    def _report(self, **changes: object) -> None:
+        status = dataclasses.replace(self._status, **changes)  # type: ignore[arg-type]
+        if status != self._status:
+            self._status = status
+            self._surroundings.on_change()
 
 
-def _is_written(stream: LiveStream) -> bool:
-    """Return whether all of a stream that has ended is in the folder."""
-    journal = formats.journal_path(stream.folder.path, stream.cache.stream)
-    return journal.exists() and not journal_stream.is_leased(journal)
+def _furthest(one: Order, other: Order) -> Order:
+    """Every field of an order only grows."""
+    return dataclasses.replace(
+        other,
+        streams=max(one.streams, other.streams, key=len),
+        is_hurried=one.is_hurried or other.is_hurried,
+        needs_run=one.needs_run or other.needs_run,
+        drains=max(one.drains, other.drains),
+        must_stop=one.must_stop or other.must_stop,
+    )

@@ -1,7 +1,7 @@
 """The uploader: it compares a log folder with its W&B run, and sends what the run lacks.
 
-Live logging, a restart, a full queue, a dead core process, the standby and `tbshim sync` are all
-this one loop. They differ in their policy, and in who calls it when.
+Live logging, a restart, a crash, a dead core process and `tbshim sync` are all this one loop.
+They differ in their policy, and in who calls it when.
 """
 
 import math
@@ -9,20 +9,18 @@ import os
 import shlex
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
 from tbshim._base import slurm
-from tbshim._base.counts import DropReason
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter, describe
-from tbshim._base.worker import Flag
 from tbshim._folder import stored
 from tbshim._upload import finished, standing
 from tbshim._upload.client import (
     Client,
     ContentRefused,
+    LeaseLost,
+    RunBroken,
     RunCancelled,
     ServerUnreachable,
     UploadRefused,
@@ -32,17 +30,16 @@ from tbshim._upload.connect import Route, Started, connect
 from tbshim._upload.history import History
 from tbshim._upload.monitor import Monitor
 from tbshim._upload.notes import RunState
+from tbshim._upload.policy import BURST_POINTS, StopSignals, UploadPolicy
 from tbshim._upload.processes import failed_process
 from tbshim._upload.resume import Finding, Patience
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sender import Sender, SenderParts
 from tbshim._upload.sent_ranges import SentRanges
-from tbshim._upload.stream_cache import StreamCache
+from tbshim._upload.stream import LiveStream
 
-# Rows are sent whenever this much has been read. It bounds memory, and is still enough for tags
-# that are logged one after another, each for a thousand steps, to share their rows.
-_BURST_POINTS = 2**15
+# As BURST_POINTS, for media.
 _BURST_BYTES = 64 * 2**20
 # A check is a round trip to wandb's core, which uploads only every 15 s anyway.
 _CHECK_SECONDS = 5
@@ -56,32 +53,6 @@ _ATTEMPTS_AT_SHUTDOWN = 4
 _STOP_POLL_SECONDS = 0.25
 # A refusal may last, so the pause after each one in a row is longer. The first may be a stray one.
 _PAUSES_AFTER_REFUSALS = (0.25, 5, 60, 300, 600)
-
-
-@dataclass(frozen=True)
-class UploadPolicy:
-    """How an uploader behaves. Its host chooses this once."""
-
-    idle_seconds: float  # an open row is sent when it has had no new value for this long
-    wait_out_outages: bool = True  # at shutdown too, until the deadline
-    verify_first: bool = False  # read the whole run back, and do not trust the checkpoint
-    backlog_burst_points: int = _BURST_POINTS  # the size of a burst that is read from the disk
-    shares_gil: bool = False  # with training, so that work in the background is to rest
-    takes_over: bool = False  # another uploader may have sent points of the live streams
-    default_labels: dict[str, Any] = field(default_factory=dict)  # for a run without a name
-    idle_count: int | None = None  # see `Patience`
-
-
-@dataclass(frozen=True)
-class StopSignals:
-    """How a host, on any thread, tells an uploader to stop. A flag is never cleared."""
-
-    # Someone is waiting for the end, so errors are no longer retried for ever.
-    shutdown: Flag = field(default_factory=Flag)
-    # The time for the shutdown has run out, so nothing is retried.
-    deadline_passed: Flag = field(default_factory=Flag)
-    # Stop reading after the current batch.
-    interrupted: Flag = field(default_factory=Flag)
 
 
 @dataclass(frozen=True)
@@ -143,6 +114,7 @@ class Uploader:
         self._is_connected = False
         self._was_refused = False  # the last connection, for what an upload held
         self._at_start = SentRanges()
+        self._own_names: set[str] = set()
         self._lost = 0
         self._refusals_in_a_row = 0
         self._settled_at_refusal: int | None = None
@@ -153,20 +125,13 @@ class Uploader:
     def is_connected(self) -> bool:
         return self._is_connected
 
-    def add_stream(self, folder: Path, cache: StreamCache) -> None:
-        """Upload a stream that a live writer is writing in `folder`, too."""
-        name = self._name_in_record(folder, cache)
-        self._streams.add_live(name, cache)
+    def add_stream(self, live: LiveStream) -> None:
+        """Upload a stream of the trainer that this uploader works for, too."""
+        name = os.path.relpath(live.stream.path, self._lease.folder.path)
+        self._streams.add_live(name, live)
+        self._own_names.add(live.stream.name)
         self._lease.add_streams([name])
         self.record.without_journal.exit_code = None
-        self._lease.save()
-
-    def remove_stream(self, folder: Path, cache: StreamCache) -> None:
-        """Give up a live stream, because it moves to another run with all its points."""
-        name = self._name_in_record(folder, cache)
-        self._streams.remove(name)
-        self._lease.remove_stream(name)
-        self.record.without_journal.exit_code = 0
         self._lease.save()
 
     def connect(self) -> None:
@@ -182,6 +147,10 @@ class Uploader:
         """Read all that is new, and send every row, open ones too."""
         self._with_retries(self._drain)
         return self.progress()
+
+    def interrupt(self) -> None:
+        """Have `finish` read no more."""
+        self._was_interrupted = True
 
     def finish(self) -> Progress:
         """Send everything, and end the run.
@@ -219,7 +188,7 @@ class Uploader:
         if self._history and self._notes.handed:
             finding = self._wait_for_last_rows(self._history, seconds)
             if finding.problem and self._client.is_joined:  # as after the program's `teardown`
-                return None  # the standby asks again
+                return None  # the side process asks again
             confirmed = finding.checkpoint
             state.confirm(confirmed, self._machine.time())
             self._monitor.take_in(state)
@@ -252,15 +221,18 @@ class Uploader:
         attempts = 0
         while True:
             try:
+                self._streams.refresh_own()
                 action(self._connected_sender())
                 return
             except UploadStopped as error:
-                if not isinstance(error, RunCancelled):
+                if not isinstance(error, RunCancelled | LeaseLost):
                     self._note_error(str(error))
                 raise
             except Exception as error:
                 self._note_error(describe(error))
                 self._disconnect()
+                if self._client.is_spent:
+                    raise RunBroken(describe(error)) from error
                 self._was_refused |= isinstance(error, ContentRefused)
                 if isinstance(error, ContentRefused) and self._has_progressed_since_refusal():
                     self._reporter.debug(f"searching for a refused row: {error}")
@@ -484,9 +456,9 @@ class Uploader:
                 media_bytes = 0
 
     def _burst_points(self, batch: Batch) -> int:
-        if batch.file_bytes:
+        if batch.file_bytes and batch.stream not in self._own_names:
             return self._policy.backlog_burst_points
-        return _BURST_POINTS
+        return BURST_POINTS
 
     def _send(self, sender: Sender) -> None:
         self._stop_if_lease_is_lost()
@@ -495,7 +467,7 @@ class Uploader:
 
     def _stop_if_lease_is_lost(self) -> None:
         if self._lease.is_lost():
-            raise UploadStopped("another process took the run over while this one was paused")
+            raise LeaseLost("another process took the run over while this one was paused")
 
     def _points_sent(self, now: SentRanges) -> int:
         return max(0, now.points - now.left_out - self._at_start.points + self._at_start.left_out)
@@ -507,11 +479,8 @@ class Uploader:
 
     def _count_lost(self, stream: str, points: int) -> None:
         self._lost += points
-        if cache := self._streams.caches().get(stream):
-            cache.counts.drop(DropReason.REFUSED, points)
+        if live := self._streams.own().get(stream):
+            live.delivery.refused += points
 
     def _may_rest(self) -> bool:
         return self._policy.shares_gil and not self._signals.shutdown.is_set
-
-    def _name_in_record(self, folder: Path, cache: StreamCache) -> str:
-        return os.path.relpath(folder / cache.stream, self._lease.folder.path)

@@ -1,4 +1,4 @@
-"""How a command or a standby reaches W&B, for all the runs that it works on."""
+"""How a command reaches W&B, for all the runs that it works on."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._upload.client import Server
 from tbshim._wandb import sdk
 from tbshim._wandb.client import WandbClient
-from tbshim._wandb.options import NOT_THE_TRAINER, ClientOptions, lacks_key, mode_of, options_for
+from tbshim._wandb.options import NOT_THE_TRAINER, lacks_key, mode_of, options_for
 from tbshim._wandb.server import WandbServer
 
 
@@ -17,8 +17,8 @@ class WandbAccess:
     It raises ValueError if wandb refuses a setting, and MissingPart.
     """
 
-    def __init__(self, config: WandBConfig, reporter: Reporter, overrides: ClientOptions) -> None:
-        self._options = options_for(config, reporter) | overrides | NOT_THE_TRAINER
+    def __init__(self, config: WandBConfig, reporter: Reporter) -> None:
+        self._options = options_for(config, reporter) | NOT_THE_TRAINER
         sdk.start_core()
         self.project: str | None = self._options.get("project")
         self.entity: str | None = self._options.get("entity")

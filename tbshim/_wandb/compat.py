@@ -23,7 +23,7 @@ import psutil
 import wandb
 
 from tbshim._base.version import VERSION
-from tbshim._upload.client import UploadStopped
+from tbshim._upload.client import WandbUnusable
 
 
 class Part(enum.Enum):
@@ -42,7 +42,6 @@ class Part(enum.Enum):
     REQUEST = "wandb.proto.wandb_server_pb2:ServerRequest"
     TENSORBOARD_CALLBACK = "wandb:Run._tensorboard_callback"
     # Of the session, which `wandb.setup` returns:
-    ADD_ACTIVE_RUN = "add_active_run"
     REMOVE_ACTIVE_RUN = "remove_active_run"
     LAST_ACTIVE_RUN = "most_recent_active_run"
     ENVIRONMENT_CHANGED = "did_environment_change"
@@ -58,7 +57,6 @@ class Part(enum.Enum):
     SUMMARY_CALLBACK = "summary._update_callback"
     SUMMARY_READER = "summary._get_current_summary_callback"
     INTERFACE = "_interface"
-    SETTINGS = "_settings"
     IS_FINISHED = "_is_finished"
     FINISH_TIMED_OUT = "_finish_timed_out"
     IS_ATTACHED = "_is_attached"
@@ -97,7 +95,7 @@ _FATAL_UPLOAD = re.compile(rb"filestream: fatal error: (?P<reason>[^\n]{0,400})"
 _HTTP_STATUS = re.compile(r'"status":(\d+)')
 
 
-class MissingPart(UploadStopped):
+class MissingPart(WandbUnusable):
     """This release of wandb lacks a part that tbshim cannot do without."""
 
     def __init__(self, name: str) -> None:
@@ -156,7 +154,6 @@ def check_run(run: wandb.Run, to_share: bool) -> None:
     for part in _RUN_PARTS_TO_UPLOAD:
         find(part, run)
     if to_share:
-        find(Part.ADD_ACTIVE_RUN, _session())
         for part in _RUN_PARTS_TO_SHARE:
             find(part, run)
 
@@ -198,6 +195,16 @@ def has_stored_key(host: str) -> bool:
     return any(find(source)(host=host) for source in sources)
 
 
+def session_options() -> dict[str, Any]:
+    """Return what the program may have given to `wandb.setup` or `wandb.login`."""
+    settings = _find_or(None, Part.LOADED_SETTINGS, _session())
+    if settings is None:
+        return {}
+    options = {name: getattr(settings, name) for name in ("mode", "base_url", "project", "entity")}
+    options["api_key"] = next(filter(None, keys_in_use()), None)
+    return {name: value for name, value in options.items() if value}
+
+
 def keys_in_use() -> list[str | None]:
     """Return the API keys that the program may have given to `wandb.login` or `wandb.setup`."""
     # Loading wandb's settings now would keep it from seeing variables that are set later.
@@ -230,11 +237,6 @@ def init(**arguments: Any) -> wandb.Run:
 def hide_from_program(run: wandb.Run) -> None:
     """Keep the program's own `wandb.init` from returning or finishing this run."""
     find(Part.REMOVE_ACTIVE_RUN, _session())(run)
-
-
-def show_to_program(run: wandb.Run) -> None:
-    """Undo `hide_from_program`."""
-    find(Part.ADD_ACTIVE_RUN, _session())(run)
 
 
 def may_program_have_a_run() -> bool:
@@ -301,11 +303,6 @@ def is_detached(run: wandb.Run) -> bool:
     return find(Part.INTERFACE, run) is None
 
 
-def redirect(stale: wandb.Run, run: wandb.Run) -> None:
-    """Make a Run object that the program still holds act as the one that has replaced it."""
-    stale.__dict__ = vars(run)
-
-
 def mark_finished(run: wandb.Run) -> None:
     setattr(run, path_of(Part.IS_FINISHED), True)
 
@@ -323,17 +320,6 @@ def is_attached(run: wandb.Run) -> bool:
 def may_have_defined_metrics(run: wandb.Run) -> bool:
     """Return whether `define_metric` may have been called. What it was given cannot be read."""
     return bool(_find_or(True, Part.HAS_DEFINED_METRICS, run))
-
-
-def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
-    """Change a run's name, group, tags, notes or job type. Only three have a public setter."""
-    settings = _find_or(None, Part.SETTINGS, run)
-    for name, value in labels.items():
-        if settings:
-            setattr(settings, f"run_{name}", value)
-        elif name in ("name", "tags", "notes"):
-            setattr(run, name, value)
-    run.name = run.name or ""  # this setter sends all of them
 
 
 def allow_config_changes(run: wandb.Run) -> None:

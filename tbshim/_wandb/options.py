@@ -13,7 +13,7 @@ from tbshim._wandb import compat
 
 ClientOptions = dict[str, Any]  # by the names of `wandb.Settings`
 
-# A sync or a standby must not describe its own machine and command as the run's.
+# Nothing of the process that starts the run is to describe it.
 NOT_THE_TRAINER: ClientOptions = {
     "x_disable_meta": True,
     "x_disable_stats": True,
@@ -63,7 +63,7 @@ def options_for(config: WandBConfig, reporter: Reporter) -> ClientOptions:
         compat.apply_values(settings, given | of_run)
     except (ValueError, wandb.Error) as error:
         raise ValueError(redact.scrub(f"a W&B setting is wrong: {error}")) from None
-    redact.learn_from_process()  # in a command or a standby, no writer has done so
+    redact.learn_from_process()  # in a command, no writer has done so
     for key in (config.api_key, *compat.keys_in_use()):
         redact.remember(key)
     if redact.in_command_line(sys.argv):

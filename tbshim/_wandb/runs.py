@@ -4,7 +4,7 @@ import re
 
 import wandb
 
-from tbshim._upload.client import ContentRefused, UploadRefused, UploadStopped
+from tbshim._upload.client import ContentRefused, UploadRefused
 from tbshim._wandb import compat, sdk
 
 _STATUS = re.compile(r"failed to upload: (4\d\d)")
@@ -23,23 +23,15 @@ class OwnedRun:
         """Nobody else moves this run's step, so there is no need to ask."""
         return 0
 
-    def has_stopped_uploading(self) -> bool:
-        return self._log.fatal_upload_error() is not None
-
     def check(self) -> None:
         """Raise ConnectionError or UploadRefused if the run needs to be started again."""
         _check_core(self.run)
-        self._check_uploads()
-
-    def flush(self, exit_code: int) -> None:
-        """As `finish`, but the program's calls on the run still do not raise."""
-        sdk.finish(self.run, exit_code)
-        self._check_uploads()
+        _check_uploads(self._log)
 
     def finish(self, exit_code: int) -> None:
         """Raises as `check` does if rows were lost, and UploadStopped if time runs out."""
-        self.flush(exit_code)
-        compat.mark_finished(self.run)
+        sdk.finish(self.run, exit_code)
+        _check_uploads(self._log)
         self._has_ended_whole = True
 
     def has_ended_whole(self) -> bool:
@@ -47,10 +39,6 @@ class OwnedRun:
 
     def survives_fault(self) -> bool:
         return False
-
-    def _check_uploads(self) -> None:
-        if failure := self._log.fatal_upload_error():
-            raise _upload_error(failure)
 
 
 class JoinedRun:
@@ -65,24 +53,29 @@ class JoinedRun:
         return sdk.next_step(self.run)
 
     def check(self) -> None:
-        """Raise ConnectionError if the core process has died, and the program's calls with it."""
+        """As `OwnedRun.check`."""
         _check_core(self.run)
+        _check_uploads(self._log)
 
     def finish(self, exit_code: int) -> None:
-        """Leave the run open. Raises UploadStopped if wandb has stopped uploading it."""
-        if failure := self._log.fatal_upload_error():
-            raise UploadStopped(failure)
+        """Leave the run open. Raises as `check` does if wandb has stopped uploading it."""
+        _check_uploads(self._log)
 
     def has_ended_whole(self) -> bool:
         return compat.has_finished_in_time(self.run) and not self._log.fatal_upload_error()
 
     def survives_fault(self) -> bool:
-        return sdk.is_alive(self.run)
+        return sdk.is_alive(self.run) and not self._log.fatal_upload_error()
 
 
 def _check_core(run: wandb.Run) -> None:
     if not sdk.is_alive(run):
         raise ConnectionError("wandb's core process is gone")
+
+
+def _check_uploads(log: compat.DebugLog) -> None:
+    if failure := log.fatal_upload_error():
+        raise _upload_error(failure)
 
 
 def _upload_error(failure: str) -> Exception:

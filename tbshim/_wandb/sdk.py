@@ -129,7 +129,7 @@ def kill_core() -> None:
         with contextlib.suppress(psutil.Error):
             core.kill()
             core.wait(_KILL_SECONDS)
-            _tear_down()
+            tear_down()
 
 
 def _release_id(run_id: str) -> None:
@@ -137,10 +137,11 @@ def _release_id(run_id: str) -> None:
     try:
         compat.release_run_id(run_id)
     except Exception:
-        _tear_down()
+        tear_down()
 
 
-def _tear_down() -> None:
+def tear_down() -> None:
+    """End every run and the core process, and have wandb read its settings anew."""
     with contextlib.suppress(Exception, SystemExit):  # it raises either if the core is dead
         wandb.teardown()
     os.environ.pop("WANDB_SERVICE", None)

@@ -178,6 +178,8 @@ class MemoryClient:
             self._offset += len(self.in_flight[:rows])
             del self.in_flight[:rows]
 
+    is_spent = False
+
     def is_disabled(self):
         return False
 

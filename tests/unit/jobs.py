@@ -27,7 +27,8 @@ from tbshim._commands.run_status import statuses_in
 from tbshim._commands.survey import Selection, survey
 from tbshim._commands.sync import Sync, SyncRequest
 from tbshim._folder.appender import Appender
-from tbshim._folder.encoder import file_header, this_origin
+from tbshim._folder.encoder import file_header
+from tbshim._folder.file_names import this_origin
 from tbshim._folder.framing import frame
 from tbshim._folder.locations import open_folder
 from tbshim._folder.machine import THIS_MACHINE
@@ -35,9 +36,10 @@ from tbshim._trainer.recorder import Opening, Recorder
 from tbshim._upload.claim import WriterClaim
 from tbshim._upload.client import UploadStopped
 from tbshim._upload.holder import Holder
-from tbshim._upload.stream_cache import LiveStream
-from tbshim._upload.upload_thread import UploadState, UploadThread
-from tbshim._upload.uploader import StopSignals, UploadPolicy
+from tbshim._upload.orders import Order, OwnStream, UploadState
+from tbshim._upload.policy import StopSignals, UploadPolicy
+from tbshim._upload.stream import LiveStream
+from tbshim._upload.upload_thread import Surroundings, UploadThread
 
 
 class Lines(Reporter):
@@ -74,13 +76,16 @@ class Job:
         )
         self._record(CallKind.NEW_FILE, "", None, 0)
         self.flush()  # as the constructor does
-        self.cache = self._recorder.open_stream()
+        self.stream, self.counts = self._recorder.open_stream(), self._recorder.counts
+        self.own = OwnStream(self.stream.name, self.folder.path, self.folder.path)
+        self._live = LiveStream(self.own, self.stream.held)
+        self.counts.deliveries[self.own.name] = self.delivery = self._live.delivery
         self.signals, self.uploader = StopSignals(), None
         if wandb:
             self.journal("settings", has_run=True), self.flush()
             self._policy = policy or UploadPolicy(idle_seconds=3600)
             self._claim = WriterClaim(
-                self.folder, self.cache.stream, self.cache.spec.settings, Flag(), self.reporter
+                self.folder, self.own, self.stream.spec.settings, Flag(), self.reporter
             )
             self.try_to_hold()
 
@@ -88,7 +93,7 @@ class Job:
         """Afterwards it has an uploader, unless another process holds the run."""
         if lease := self._claim.try_to_hold():
             self.client = self.client or self._wandb.client(machine=self.machine)
-            streams = [LiveStream(self.folder, self.cache)]
+            streams = [self._live]
             policy = dataclasses.replace(self._policy, takes_over=takes_over)
             self._holder = Holder(
                 lease, streams, self.client, policy, self.signals, bool, self.reporter
@@ -156,6 +161,7 @@ class Job:
         self.flush()
         if self.uploader:
             self.signals.shutdown.set()
+            self._live.has_writer = False
             try:
                 self._holder.finish()
             except UploadStopped:
@@ -188,17 +194,23 @@ class LiveJob(Job):
     def __init__(self, logs, wandb, **settings):
         super().__init__(logs, mode="online", **settings)
         self.client = wandb.client()
-        self.upload = UploadThread(self.client, self.reporter, None, 0, False, close_timeout=60)
-        self.upload.add(self.folder, self.flush().cache)
-        assert self.upload.has_chosen_run.wait(30)
+        surroundings = Surroundings(lambda: self.client, self.reporter, lambda: None)
+        self.upload, self._order = UploadThread(surroundings), Order()
+        self.flush().order(streams=(self.own,), is_hurried=True)
+        wait_until(lambda: self.upload.status().state is not UploadState.CONNECTING)
 
     @property
     def run_id(self):
-        return self.upload.run_names()["run_id"]
+        return self.upload.status().run_names["run_id"]
 
     @property
     def is_holder(self):
-        return self.upload._has_connected
+        status = self.upload.status()
+        return status.state is UploadState.RUNNING and not status.is_guest
+
+    def order(self, **changes):
+        self._order = dataclasses.replace(self._order, **changes)
+        self.upload.give(self._order)
 
     def log(self, tag, steps):
         for step in steps:
@@ -207,13 +219,13 @@ class LiveJob(Job):
         return self.flush()
 
     def need_run(self):
-        self.upload.need_run()
-        assert self.upload.has_run_object.wait(30)
+        self.order(needs_run=True)
+        wait_until(lambda: self.is_holder and self.upload._claim.has_pin)
         return self
 
     def close(self, exit_code=0):
-        super().close(exit_code).upload.end()
-        assert self.upload.has_ended.wait(30)
+        super().close(exit_code).order(end_by=time.monotonic() + 30)
+        wait_until(lambda: self.upload.status().has_ended)
         return self
 
     def kill(self):

@@ -13,7 +13,7 @@ from simulated import Crash
 
 from tbshim._folder.framing import read_events
 from tbshim._upload.client import UploadStopped
-from tbshim._upload.uploader import UploadPolicy
+from tbshim._upload.policy import UploadPolicy
 
 ROLES = {"trainer": ("loss", "rate"), "evaluator": ("score",), "second evaluator": ("bleu",)}
 OF_A_JOB = ["log"] * 8 + ["close", "kill", "crash soon", "crash soon", "lose the core"]

@@ -53,13 +53,13 @@ def test_a_live_job_lacks_only_what_is_not_confirmed(logs, wandb):
     job.confirm()
     (run,) = statuses(logs)
     assert (run.missing, run.health.confirmed_step) == (3, 6)
-    assert job.cache.counts.health == run.health
+    assert job.delivery.health == run.health
     job.kill()
 
 
 def test_the_server_is_asked_only_while_rows_are_waiting(logs, wandb):
     job = Job(logs, wandb).train(range(10)).deliver()
-    assert job.cache.counts.health.confirmed_step == 9
+    assert job.delivery.health.confirmed_step == 9
     asked = wandb.counts_asked
     wandb.clock.advance(600)
     assert (wandb.counts_asked, wandb.rows_read) == (asked, 0)
@@ -71,7 +71,7 @@ def test_a_busy_job_is_confirmed_by_the_count_alone(logs, wandb):
     job = Job(logs, wandb)
     for step in range(200):
         job.train([step]).sync_once(), wandb.clock.advance(1)
-    assert 200 - 60 < job.cache.counts.health.confirmed_step < len(wandb.run.rows)
+    assert 200 - 60 < job.delivery.health.confirmed_step < len(wandb.run.rows)
     assert (wandb.counts_asked <= 8, wandb.rows_read) == (True, 0)
     job.kill()
 

@@ -70,7 +70,6 @@ def run_one_job(training, logs, wandb):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_calls_cut_and_restarted_anywhere(seed, logs, wandb, monkeypatch):
     training = Training(rng := random.Random(seed))
-    monkeypatch.setattr("tbshim._upload.stream_cache._KEPT_POINTS", rng.choice([0, 10**5]))
     for _ in range(rng.randrange(1, 5)):
         run_one_job(training, logs, wandb)
         if rng.random() < 0.25:

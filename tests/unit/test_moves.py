@@ -13,6 +13,7 @@ from jobs import Job, losses, status, sync, wait_until, write_bare_file
 from tbshim._folder import files, leases, locks, machine
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.log_folder import LogFolder
+from tbshim._upload import claim
 
 EVENT_FILES, OUR_FILES = ["*tfevents*"], ["tbshim*"]
 
@@ -125,15 +126,17 @@ def test_what_a_rewind_cut_off_stays_out_of_a_copy(how, logs, tmp_path, wandb):
 @pytest.mark.parametrize("start", ["fresh", "named", "restart"])
 def test_a_full_disk_at_the_start_makes_no_second_run(start, module, logs, wandb, monkeypatch):
     def replacing(path, *how):
-        if is_full and path.parent == logs and ".stream." not in path.name:
+        if failures and path.parent == logs and ".stream." not in path.name:
+            failures.pop()
             raise OSError(errno.ENOSPC, "No space left on device")
         return files.replacing(path, *how)
 
     earlier = losses([0]) if start == "restart" and Job(logs, wandb).train([0]).close() else []
-    is_full = True
+    failures = [1] * 3
+    monkeypatch.setattr(claim, "_RETRY_SECONDS", 0)
     monkeypatch.setattr(module, "replacing", replacing)
     job = Job(logs, wandb, **{"run_id": "abc"} if start == "named" else {}).train([1]).deliver()
-    is_full = False
+    assert not failures
     job.train([2]).close()
     Job(logs, wandb).train([3]).close(), sync(logs, wandb)
     assert wandb.run.points() == earlier + losses([1, 2, 3])

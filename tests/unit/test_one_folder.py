@@ -1,14 +1,18 @@
 """Several writers on one folder, and one id in several folders."""
 
 import json
+import os
+import threading
+import time
 
 import pytest
 from in_memory import MemoryWandb
 from jobs import Job, LiveJob, copy_folder, losses, status, sync, wait_until, write_bare_file
 
+from tbshim._folder import leases
 from tbshim._folder.log_folder import LogFolder
 from tbshim._upload import claim, discovery, folder_watch, holder, upload_thread
-from tbshim._upload.uploader import UploadPolicy
+from tbshim._upload.policy import UploadPolicy
 
 
 @pytest.fixture
@@ -38,7 +42,7 @@ def test_the_holder_uploads_a_guests_points_on_their_own_steps(logs, wandb):
     assert has(wandb, losses(range(100, 110)) + losses([10, 20], "eval"))
     evaluator.close()
     assert (wandb.run.starts, wandb.run.exit_code) == (1, None)
-    assert evaluator.cache.counts.stats("closed")["pending"] == 0
+    assert evaluator.upload.status().deliveries[evaluator.own.name].is_left_to_holder
     trainer.close(), sync(logs, wandb, verifies=True)
     assert (wandb.run.labels, wandb.run.config) == ({"name": "train"}, {"lr": 1, "k": 3})
     assert status(logs) == [("finished", 12, 0)]
@@ -143,6 +147,42 @@ def test_if_both_need_the_run_the_later_gets_its_own(run_id, logs, wandb):
     assert Job(logs, wandb, **named).close().run_id == trainer.run_id
 
 
+def test_a_holder_that_has_lost_its_lease_is_a_guest_and_takes_it_back(logs, wandb):
+    trainer = LiveJob(logs, wandb).log("loss", range(5))
+    assert has(wandb, losses(range(5)))
+    (lease,) = logs.glob("*.run.lease")
+    theirs = json.loads(lease.read_text()) | {"token": "theirs", "host": "another", "beat": 600}
+    lease.write_text(json.dumps(theirs))
+    trainer.upload._holder.lease._lease._look()  # as its next heartbeat would
+    trainer.log("loss", range(5, 10))
+    wait_until(lambda: trainer.upload._holder is None)
+    assert wandb.run.points() == losses(range(5))
+    lease.unlink()
+    assert has(wandb, losses(range(10)))
+    assert (trainer.close().reporter.said(), status(logs)) == ([], [("finished", 10, 0)])
+
+
+def test_a_lease_that_keeps_changing_is_live_whatever_its_clock_says(logs):
+    logs.mkdir()
+    content = {"host": "another", "process": [1, 0], "trainer": [], "holder": "LIVE", "beat": 2}
+    (lease := logs / "tbshim-a.run.lease").write_text(json.dumps(content))
+    states = []
+    for behind in (3600, 3598):
+        os.utime(lease, (time.time() - behind,) * 2)
+        states.append(leases.state_of(lease))
+    assert states == [leases.LeaseState.UNDECIDED, leases.LeaseState.LIVE]
+
+
+def test_a_guest_is_uploaded_though_the_search_for_files_never_ends(logs, wandb, monkeypatch):
+    trainer, searching = LiveJob(logs, wandb).log("loss", [1]), threading.Event()
+    assert has(wandb, losses([1]))
+    monkeypatch.setattr(holder, "_SEARCH_SECONDS", 0)
+    monkeypatch.setattr(discovery, "find_run_folders", lambda *_: searching.wait() and {})
+    LiveJob(logs, wandb).log("eval", [1]).close(), trainer.close()
+    searching.set()
+    assert sorted(wandb.run.points()) == losses([1], "eval") + losses([1])
+
+
 def test_a_holder_that_cannot_hand_over_is_not_waited_for(logs, wandb, monkeypatch):
     monkeypatch.setattr(claim, "HAND_OVER_SECONDS", 0.05)
     stuck = Job(logs, wandb).train([1]).flush()
@@ -176,7 +216,7 @@ def test_an_unchanged_folder_costs_a_listing_and_no_search(logs, wandb, monkeypa
     assert has(wandb, losses([1]))
     watch, looks, searches = trainer.upload._holder._watch, [], []
     look = watch._look
-    monkeypatch.setattr(watch, "_look", lambda **how: looks.append(look(**how)))
+    monkeypatch.setattr(watch, "_look", lambda: looks.append(look()))
     wait_until(lambda: len(looks) > 3)
     monkeypatch.setattr(discovery, "find_run_folders", lambda *how: searches.append(how) or {})
     wait_until(lambda: len(looks) > 10)

@@ -167,7 +167,7 @@ def test_going_back_within_a_job_is_said_once_and_going_on_is_not(logs, wandb):
 def test_a_writer_that_is_closed_before_its_start_is_recorded_still_says_it(logs, wandb):
     Job(logs, wandb).train(range(9)).close()
     job = Job(logs, wandb).train([4])
-    job.journal("end", exit_code=0, time=job.cache.spec.settings["time"] - 0.001)
+    job.journal("end", exit_code=0, time=job.stream.spec.settings["time"] - 0.001)
     job.flush()._holder.sync_once()
     assert len(job.close().reporter.said("gone back to step 4")) == 1
 
@@ -239,11 +239,11 @@ def test_any_history_gives_what_the_rule_gives(seed, logs, wandb):
 def test_repeated_steps_take_a_bit_for_each_point(logs):
     job = Job(logs).train(step // 4 for step in range(2000)).close()
     record = RunRecord("a")
-    record.streams.add([job.cache.stream])
+    record.streams.add([job.stream.name])
     streams = RunStreams(job.folder, record, job.reporter, print)
     streams.find([])
     branches = find_branches(streams)
-    assert len(branches._repeated[job.cache.stream]) == 2000 / 8
+    assert len(branches._repeated[job.stream.name]) == 2000 / 8
     assert (branches._series[""]["loss"].cuts, branches._repeated_among_others) == ([], {})
 
 

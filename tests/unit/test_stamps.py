@@ -86,7 +86,7 @@ def test_the_run_is_found_if_the_second_writer_began_it(logs, wandb):
     slow = Job(logs).train([1]).flush()
     next(logs.glob("*.journal")).rename(unseen := logs / "unseen")
     Job(logs, wandb).train([2]).close()
-    unseen.rename(logs / f"tbshim-{slow.cache.stream}.journal"), slow.kill()
+    unseen.rename(logs / f"tbshim-{slow.stream.name}.journal"), slow.kill()
     keep_only_streams(logs), sync(logs, wandb)
     assert sent(wandb) == losses([1, 2])
 

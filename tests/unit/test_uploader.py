@@ -4,10 +4,10 @@ import functools
 import logging
 
 import pytest
-from jobs import Job, losses, status, sync
+from jobs import Job, losses, rebuild, status, sync
 
 from tbshim._upload.client import ServerUnreachable, UploadStopped
-from tbshim._upload.uploader import UploadPolicy
+from tbshim._upload.policy import UploadPolicy
 
 
 def test_a_row_is_sent_once_its_tag_has_moved_on(logs, wandb):
@@ -83,14 +83,41 @@ def test_at_shutdown_an_outage_is_waited_out_until_the_deadline(has_deadline_pas
     assert len(wandb.faults) == 49 * has_deadline_passed
 
 
-def test_what_has_left_the_cache_is_read_from_the_folder(logs, wandb, monkeypatch):
-    monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_POINTS", 200)
-    job = Job(logs, wandb)
-    for start in range(0, 300, 10):
-        job.train(range(start, start + 10)).flush()
-    assert 0 not in job.cache
+@pytest.mark.parametrize("way", ["live", "sync", "rebuild"])
+def test_every_number_arrives_exactly(way, logs, wandb):
+    values = [0.1, 1 / 3, 1e300, -1e-300, 2**60 + 1, 7]
+    job = Job(logs, wandb if way == "live" else None)
+    for step, value in enumerate(values):
+        job.scalar("a", value, step), job.scalar("b", value, step, subfolder="b_key")
     job.close()
-    assert (wandb.run.points(), job.reporter.said()) == (losses(range(300)), [])
+    run = rebuild(logs, wandb) if way == "rebuild" else sync(logs, wandb) and wandb.run
+    for name in ("a", "b/key"):
+        assert [repr(row[name]) for row in run.rows] == list(map(repr, values))
+
+
+def test_a_sub_folder_that_cannot_be_written_costs_only_its_own_events(logs, wandb, monkeypatch):
+    monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_POINTS", 100)
+    job = Job(logs, wandb)
+    (logs / "a_key").write_text("in the way")
+    for step in range(150):
+        job.scalar("a", 1.0, step, subfolder="a_key"), job.train([step]).flush()
+    job.close()
+    assert wandb.run.points() == [p for n in range(150) for p in [("a/key", n, 1.0), *losses([n])]]
+    assert job._appender.counts.stats("closed")["dropped"] == 150
+    assert len(job.reporter.said()) == len(job.reporter.said("cannot write events in")) == 1
+    assert status(logs, wandb) == [("finished", 300, 0)]
+
+
+def test_a_file_that_fails_later_is_given_up_and_holds_up_no_other(logs, wandb):
+    job = Job(logs, wandb)
+    job.scalar("a", 0.0, 0, subfolder="a_key"), job.sync_once()
+    (file,) = logs.glob("a_key/*")
+    file.unlink(), file.mkdir()
+    job.scalar("a", 1.0, 1, subfolder="a_key"), job.train(range(5)).flush()
+    wandb.clock.advance(15)
+    job.scalar("a", 2.0, 5, subfolder="a_key"), job.close()
+    assert sorted(wandb.run.points()) == [("a/key", 0, 0.0), ("a/key", 5, 2.0), *losses(range(5))]
+    assert job._appender.counts.stats("closed")["dropped"] == 1
 
 
 def test_a_summary_value_stands_until_its_name_gets_a_later_point(logs, wandb):
@@ -185,8 +212,7 @@ def test_the_two_copies_of_a_recovered_value_share_a_row(logs, wandb):
 def test_a_stream_that_was_found_in_the_folder_before_it_was_handed_over(logs, wandb):
     second = Job(logs).train(range(3)).flush()
     first = Job(logs, wandb).drain()
-    second.cache.has_reader = True
-    first.uploader.add_stream(logs, second.cache)
+    first.uploader.add_stream(second._live)
     second.train(range(3, 6)).close(), first.close()
     assert wandb.run.points() == losses(range(6))
 
@@ -197,7 +223,10 @@ def test_exclude_and_rename_apply_to_the_programs_keys_too(logs, wandb):
     job.scalar("lm loss", 0.5, 1), job.wandb_log({"lm loss": 0.5, "step-time": 3, "own": 1}, 1)
     job.wandb_log({"step-time": 3}, 2), job.close()
     assert wandb.run.points() == [("loss", 1, 0.5), ("own", 1, 1)]
-    assert (job.cache.counts.stats("closed")["pending"], "lm loss" in wandb.run.axes) == (0, False)
+    assert (job.counts.stats("closed", 0, 0, False)["pending"], "lm loss" in wandb.run.axes) == (
+        0,
+        False,
+    )
 
 
 def test_a_dump_of_arguments_as_json_becomes_config_keys(logs, wandb):

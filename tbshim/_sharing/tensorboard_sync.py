@@ -7,31 +7,18 @@ import contextlib
 import functools
 import os
 import socket
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import wandb
 
-from tbshim._base.records import JournalRecord
-from tbshim._folder.encoder import writer_of_file
+from tbshim._folder.file_names import writer_of_file
+from tbshim._sharing.live_runs import process
 from tbshim._wandb import compat
 from tbshim._wandb.compat import Part
-from tbshim._wandb.thread_run import Writer
 
-_open_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 _kept_from_wandb: set[str] = set()
-
-
-def keep_wandb_out(writer: Writer) -> None:
-    """From now until `let_wandb_in`, wandb does not start to read the writer's folder."""
-    _patch()
-    _open_writers.add(writer)
-
-
-def let_wandb_in(writer: Writer) -> None:
-    _open_writers.discard(writer)
 
 
 def is_reading(folder: Path) -> bool:
@@ -55,7 +42,8 @@ def _was_opened_after(path: Path, moment: float) -> bool:
 
 
 @functools.cache
-def _patch() -> None:
+def keep_wandb_out() -> None:
+    """From now on, wandb does not start to read the folder of an open writer."""
     with contextlib.suppress(compat.MissingPart):
         original = compat.find(Part.TENSORBOARD_CALLBACK)
         name = compat.path_of(Part.TENSORBOARD_CALLBACK).rpartition(".")[2]
@@ -66,7 +54,11 @@ def _on_opened(
     run: wandb.Run, original: Callable[..., None], logdir: str, *args: Any, **kwargs: Any
 ) -> None:
     folder = os.path.realpath(logdir)
-    writer = next((w for w in list(_open_writers) if w.folder.location() == folder), None)
+    writers = [
+        *process.without_run,
+        *(w for live in process.open if live.may_share for w in live.writers),
+    ]
+    writer = next((w for w in writers if w.folder.location() == folder), None)
     if writer is None:
         original(run, logdir, *args, **kwargs)
         return
@@ -76,7 +68,4 @@ def _on_opened(
         f"tbshim uploads all event files in {writer.folder}, so sync_tensorboard=True leaves that"
         " folder out. You can remove that argument",
     )
-    writer.log_for_program(JournalRecord("send", {}))  # makes it join the run, and upload
-
-
-os.register_at_fork(after_in_child=_open_writers.clear)
+    writer.join_run()

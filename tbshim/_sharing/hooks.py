@@ -66,7 +66,6 @@ class RunHooks:
     """Passes each of the program's calls on a run to `on_record`."""
 
     def __init__(self, on_record: Callable[[JournalRecord], None]) -> None:
-        self.has_logged = False
         self._on_record = on_record
         self._run: wandb.Run | None = None
         self._logged: dict[str, Any] = {}  # the program's latest values; their row may be queued
@@ -100,20 +99,15 @@ class RunHooks:
     def log(
         self, data: dict[str, Any], step: int | None = None, commit: bool | None = None
     ) -> None:
-        """Takes the place of `wandb.log`."""
-        if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
-            raise TypeError("wandb.log takes a mapping whose keys are strings")
-        self.has_logged = True
-        values = self._snapshot(data, "")
-        if step is not None:
-            step = int(step)
-        self._logged.update(_plain_values(values))
-        self._on_record(JournalRecord("log", {"values": values, "step": step, "commit": commit}))
+        """Takes the place of `Run.log`."""
+        record = log_record(self._run, data, step, commit)
+        self._logged.update(_plain_values(record.data["values"]))
+        self._on_record(record)
 
     def record_disabled_summary(self) -> None:
         """A disabled run's summary is a bare dict without hooks, so it is read at the end."""
         if self._run and self._run.disabled:
-            held = _plain_values(self._snapshot(dict(self._run.summary), ""))
+            held = _plain_values(_snapshot(dict(self._run.summary), "", self._run))
             written = {k: v for k, v in held.items() if v != self._logged.get(k)}
             self._on_record(JournalRecord("summary", {"values": written, "by_program": True}))
 
@@ -141,7 +135,7 @@ class RunHooks:
         removed = [item.key[0] for item in change.remove if len(item.key) == 1]
         for name in (*values, *removed):
             self._logged.pop(name, None)
-        data = {"values": self._snapshot(values, ""), "removed": removed, "by_program": True}
+        data = {"values": _snapshot(values, "", self._run), "removed": removed, "by_program": True}
         self._on_record(JournalRecord("summary", data))
 
     def _on_define_metric(self, original: Callable[..., Any], name: str, *args: Any) -> Any:
@@ -165,25 +159,38 @@ class RunHooks:
         if values:
             self._on_record(JournalRecord("config", plain_config(values, None)))
 
-    def _snapshot(self, value: Any, key: str) -> Any:
-        """wandb reads a value during the call, so the program may change it right after."""
-        if hasattr(value, "detach") and hasattr(value, "numel"):  # a tensor
-            if value.numel() == 1:
-                return value.item()
-            return value.detach().to("cpu", copy=True)
-        if isinstance(value, np.generic):
+
+def log_record(
+    run: wandb.Run | None, data: dict[str, Any], step: int | None = None, commit: bool | None = None
+) -> JournalRecord:
+    """Return the record for a call of `wandb.log`. Raises TypeError where wandb would."""
+    if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
+        raise TypeError("wandb.log takes a mapping whose keys are strings")
+    step = None if step is None else int(step)
+    return JournalRecord(
+        "log", {"values": _snapshot(data, "", run), "step": step, "commit": commit}
+    )
+
+
+def _snapshot(value: Any, key: str, run: wandb.Run | None) -> Any:
+    """wandb reads a value during the call, so the program may change it right after."""
+    if hasattr(value, "detach") and hasattr(value, "numel"):  # a tensor
+        if value.numel() == 1:
             return value.item()
-        if isinstance(value, Mapping):
-            return {name: self._snapshot(item, str(name)) for name, item in value.items()}
-        if isinstance(value, list | np.ndarray):
-            return copy.copy(value)
-        if isinstance(value, wandb.Histogram):
-            return value.to_json()  # plain, so the journal can hold it
-        if getattr(value, "__name__", type(value).__module__).startswith("matplotlib."):
-            return wandb.Plotly.make_plot_media(value)
-        if self._run and not self._run.disabled and not isinstance(value, int | float | str):
-            compat.copy_media_file(value, self._run, key)
-        return value
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        return {name: _snapshot(item, str(name), run) for name, item in value.items()}
+    if isinstance(value, list | np.ndarray):
+        return copy.copy(value)
+    if isinstance(value, wandb.Histogram):
+        return value.to_json()  # plain, so the journal can hold it
+    if getattr(value, "__name__", type(value).__module__).startswith("matplotlib."):
+        return wandb.Plotly.make_plot_media(value)
+    if run and not run.disabled and not isinstance(value, int | float | str):
+        compat.copy_media_file(value, run, key)
+    return value
 
 
 def _plain_values(values: Mapping[str, Any]) -> dict[str, Any]:

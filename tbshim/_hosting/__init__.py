@@ -1,0 +1,1 @@
+"""Where a trainer's uploads run: in its side process, or on a thread of its own."""

@@ -1,0 +1,45 @@
+"""The lines of the side process. They go to its trainer, and after that one's end to a file."""
+
+import contextlib
+import logging
+import logging.handlers
+from collections.abc import Callable
+from pathlib import Path
+
+from tbshim._base import redact
+from tbshim._base.reporter import Reporter
+from tbshim._folder.formats import STANDBY_LOG
+from tbshim._hosting.messages import Line, Request
+
+# Some thousand lines, which is many restarts. One older file is kept besides.
+_MAX_BYTES = 256 * 1024
+
+
+class SideReporter(Reporter):
+    """The reporter of one upload."""
+
+    def __init__(self, request: Request, send: Callable[[Line], None]) -> None:
+        super().__init__(names_flags=request.setup.config._from_command_line)
+        self._send = send
+        self._sends_debug = request.wants_debug
+        self._file: logging.Handler | None = None
+
+    def write_to_file_in(self, folder: Path) -> None:
+        """The file is opened at its first line."""
+        self._file = logging.handlers.RotatingFileHandler(
+            folder / STANDBY_LOG, maxBytes=_MAX_BYTES, backupCount=1, delay=True, errors="replace"
+        )
+        self._file.setFormatter(logging.Formatter("%(asctime)s pid %(process)d %(message)s"))
+
+    def say(self, message: str) -> None:
+        if self._file:
+            self.debug(f"warning: {message}")
+        else:
+            self._send(Line(message, is_debug=False))
+
+    def debug(self, message: str) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.handle(logging.makeLogRecord({"msg": redact.scrub(message)}))
+        elif self._sends_debug:
+            self._send(Line(message, is_debug=True))

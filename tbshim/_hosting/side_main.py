@@ -1,0 +1,230 @@
+"""The side process. It uploads what its trainer writes, and finishes the runs if that dies."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from importlib.machinery import ModuleSpec
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+import psutil
+
+from tbshim._base import redact
+from tbshim._base.settings import server_lag
+from tbshim._base.worker import Flag, Worker
+from tbshim._folder import formats, leases
+from tbshim._folder.locations import open_folder
+from tbshim._folder.processes import ProcessId
+from tbshim._hosting.clients import open_client
+from tbshim._hosting.messages import Line, Report, Request, Role, Trainer
+from tbshim._hosting.side_log import SideReporter
+from tbshim._upload import acquire
+from tbshim._upload.orders import Status, UploadState
+from tbshim._upload.upload_thread import Surroundings, UploadThread
+
+if TYPE_CHECKING:
+    from tbshim._upload.client import Client
+
+# How old the trainer's `stats()` may be. It is also how late its death is noticed, if a child of
+# it keeps the socket open.
+_POLL_SECONDS = 0.25
+_DEATH_POLL_SECONDS = 0.01
+# A large process takes a while to die. After this long it has only closed its socket, as by `exec`.
+_DEATH_SECONDS = 15
+# For the kernel to end this process and its core, so that all of it fits in the time allowed.
+_EXIT_SECONDS = 1
+
+
+class _Job:
+    """One request, and its upload if it has one."""
+
+    def __init__(self, side: "_Side", key: int, request: Request) -> None:
+        self.request = request
+        self.reporter = SideReporter(request, lambda line: side.send(key, line))
+        self.upload: UploadThread | None = None
+        self.has_ended = Flag()
+        self.last_status: Status | None = None
+        self._side = side
+
+    def take(self, request: Request) -> None:
+        self.request = request
+        if request.role is Role.UPLOAD and request.order.streams:
+            if self.upload is None:
+                self._side.become(request.setup.trainer)
+                surroundings = Surroundings(self._open_client, self.reporter, self._on_change)
+                self.upload = UploadThread(surroundings)
+            self.upload.give(request.order)
+
+    def stop(self) -> None:
+        if self.upload:
+            self.upload.give(dataclasses.replace(self.request.order, must_stop=True))
+
+    def has_work_after_trainer(self) -> bool:
+        role, _, order, _, reported_exits = self.request
+        if role is Role.CHECK_EXIT:
+            exits = reported_exits.items()
+            return any(formats.true_exit_code(path) not in (None, code) for path, code in exits)
+        return bool(order.streams) and not order.must_stop and not self.has_ended.is_set
+
+    def end(self, by: float) -> None:
+        request = self.request
+        self.reporter.write_to_file_in(request.order.streams[0].log_folder)
+        self.reporter.debug("the trainer has died, or has left the end of its run to this process")
+        order = dataclasses.replace(request.order, end_by=by, needs_run=False, must_stop=False)
+        if request.role is not Role.UPLOAD:
+            order = dataclasses.replace(order, was_started=True)
+        self.take(request._replace(role=Role.UPLOAD, order=order))
+
+    def clear_up(self) -> None:
+        has_failed = self.upload and self.upload.status().state is not UploadState.CLOSED
+        for stream in self.request.order.streams:
+            if self.upload:
+                acquire.upload_leftovers(open_folder(stream.written_in))
+            if stream.is_private and not (has_failed or self.request.order.must_stop):
+                shutil.rmtree(stream.written_in, ignore_errors=True)
+
+    def _open_client(self) -> "Client":
+        self._side.use_own_temporary_folder()
+        pid = self._side.trainer.pid
+        return open_client(self.request.setup, self.reporter, x_stats_pid=pid, silent=True)
+
+    def _on_change(self) -> None:
+        self._side.send_statuses()
+        if self.upload and self.upload.status().has_ended:
+            self.has_ended.set()
+
+
+class _Side:
+    """The state of the process."""
+
+    def __init__(self, pipe: Connection, trainer: ProcessId) -> None:
+        self.trainer = trainer
+        self.jobs: dict[int, _Job] = {}
+        self._pipe = pipe
+        self._withdrawn: list[_Job] = []  # whose uploads may have yet to end
+        # A trainer that hangs reads nothing, and must not hold up the uploads.
+        self._sender = Worker("reports", lambda what, error: None)
+        self._temporary_folder: str | None = None
+
+    def serve(self) -> None:
+        """Return once the trainer has gone."""
+        with contextlib.suppress(EOFError, OSError):
+            # A child that C code has forked still holds the pipe, so its end may never come.
+            while self._pipe.poll(_POLL_SECONDS) or self.trainer.is_running():
+                while self._pipe.poll():
+                    for key, request in self._pipe.recv().items():
+                        self._take(key, request)
+                self.send_statuses()
+
+    def finish_runs(self) -> None:
+        """Finish what the trainer has left, within `close_timeout` and the server's lag."""
+        jobs = list(self.jobs.values())
+        if not jobs:
+            return
+        os.environ.update(jobs[-1].request.setup.trainer.environment)
+        seconds = max(job.request.setup.config.close_timeout for job in jobs) + server_lag()
+        deadline = time.monotonic() + seconds - _EXIT_SECONDS
+        _exit_after(seconds - _EXIT_SECONDS / 2)
+        give_up_at = time.monotonic() + _DEATH_SECONDS
+        while self.trainer.is_running() and time.monotonic() < give_up_at:
+            time.sleep(_DEATH_POLL_SECONDS)
+        unfinished = [job for job in jobs if job.has_work_after_trainer()]
+        for job in unfinished:
+            job.end(deadline)
+        for job in unfinished:
+            job.has_ended.wait()
+        for job in jobs:
+            job.clear_up()
+        for job in unfinished:
+            job.reporter.debug("the side process has finished")
+
+    def send(self, key: int, content: Status | Line) -> None:
+        self._sender.put(lambda: self._pipe.send(Report(key, content)))
+
+    def send_statuses(self) -> None:
+        if self.jobs and not self._sender.has_jobs_waiting():
+            self._sender.put(self._send_statuses)
+
+    def become(self, trainer: Trainer) -> None:
+        """wandb describes the process that it runs in, and takes its settings from there."""
+        self._withdrawn = [job for job in self._withdrawn if not job.has_ended.is_set]
+        jobs = [*self.jobs.values(), *self._withdrawn]
+        if not any(job.upload and not job.has_ended.is_set for job in jobs):
+            self._forget_last_trainer(trainer)
+        os.environ.update(trainer.environment)
+        with contextlib.suppress(OSError):
+            os.chdir(trainer.folder)
+        sys.argv = trainer.argv
+        main = sys.modules["__main__"]
+        main.__spec__ = ModuleSpec(trainer.main_module, None) if trainer.main_module else None
+        if trainer.main_file:
+            main.__file__ = trainer.main_file
+        for secret in trainer.secrets:
+            redact.remember(secret)
+
+    def use_own_temporary_folder(self) -> None:
+        """Importing wandb makes folders that only an exit handler removes, and we run none."""
+        if self._temporary_folder is None:
+            self._temporary_folder = tempfile.tempdir = tempfile.mkdtemp(prefix="tbshim-")
+
+    def clear_up(self) -> None:
+        for child in psutil.Process().children():  # wandb's core, which may be stuck
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        if self._temporary_folder:
+            shutil.rmtree(self._temporary_folder, ignore_errors=True)
+
+    def _forget_last_trainer(self, trainer: Trainer) -> None:
+        if sdk := sys.modules.get("tbshim._wandb.sdk"):
+            sdk.tear_down()  # it has read the variables as they were
+        for name in os.environ.keys() - trainer.environment.keys():
+            del os.environ[name]
+
+    def _take(self, key: int, request: Request | None) -> None:
+        if request:
+            job = self.jobs.get(key) or _Job(self, key, request)
+            self.jobs[key] = job
+            job.take(request)
+        elif (job := self.jobs.pop(key)).upload:
+            job.stop()
+            self._withdrawn.append(job)
+
+    def _send_statuses(self) -> None:
+        for key, job in self.jobs.copy().items():
+            if job.upload and (status := job.upload.status()) != job.last_status:
+                job.last_status = status
+                self._pipe.send(Report(key, status))
+
+
+def main() -> None:
+    """The arguments are the socket's descriptor and the trainer's pid. This never returns."""
+    pipe = Connection(int(sys.argv[1]))
+    os.set_inheritable(pipe.fileno(), False)
+    side = _Side(pipe, ProcessId.of(int(sys.argv[2])))
+    leases.hold_on_behalf_of(side.trainer)
+    try:
+        side.serve()
+        side.finish_runs()
+    except Exception:
+        for job in side.jobs.values():
+            for stream in job.request.order.streams[:1]:
+                job.reporter.write_to_file_in(stream.log_folder)
+                job.reporter.debug(f"the side process has failed:\n{traceback.format_exc()}")
+    finally:
+        try:
+            side.clear_up()
+        finally:
+            os._exit(0)  # wandb's exit handler has no time limit
+
+
+def _exit_after(seconds: float) -> None:
+    """Have the kernel end this process by then, whatever it is stuck in."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.setitimer(signal.ITIMER_REAL, max(0.001, seconds))  # 0 would turn the timer off

@@ -1,0 +1,1 @@
+"""Which run each writer feeds, and how it shares that with a program that calls wandb."""

@@ -1,0 +1,164 @@
+"""Makes the program's `wandb.init` start or resume the run that a writer's folder has for it."""
+
+import contextlib
+import time
+from typing import Any
+
+import wandb
+
+from tbshim._base.config import LABELS
+from tbshim._base.reporter import describe
+from tbshim._base.worker import Flag
+from tbshim._sharing.init_call import InitCall
+from tbshim._sharing.live_runs import process
+from tbshim._sharing.writers import Writer, WrittenStream
+from tbshim._upload import acquire, standing
+from tbshim._upload.claim import Place, WriterClaim
+from tbshim._upload.client import ServerUnreachable
+from tbshim._upload.resume import Finding, Patience
+from tbshim._wandb import compat, sdk
+from tbshim._wandb.server import WandbServer
+
+# One question to the server. In an outage, `wandb.init` itself goes on for 90 s.
+_QUESTION_SECONDS = 5
+# A sync, or the side process of the job before, may be uploading the rest of the run.
+_CLAIM_SECONDS = 60
+_NAMES = ("project", "entity", "run_id")
+_SERVER_SETTINGS = ("base_url", "api_key")
+
+
+def may_continue(call: InitCall, writer: Writer) -> bool:
+    """Return False if the call, or the writer, asks for a run of its own."""
+    for name in _NAMES:
+        if call.setting(name) and writer.names.get(name) not in (None, call.setting(name)):
+            return False
+    is_own = any(map(call.setting, ("resume_from", "fork_from", "sweep_id")))
+    is_own |= "slot" in writer.names or call.setting("mode") in ("disabled", "shared")
+    return call.can_be_changed and not (is_own or call.setting("resume") in ("never", False))
+
+
+def continue_run(call: InitCall, writer: Writer, has_logged: bool) -> wandb.Run | None:
+    """Return the call's run, or None if the call is to be made as it is.
+
+    Only what wandb itself raises for the call is raised.
+    """
+    written = writer.written_stream()
+    claim = written and _claim(call, writer, written)
+    if not (written and claim and claim.place):
+        return None
+    run = None
+    try:
+        run = _make(call, writer, written, claim, claim.place, has_logged)
+    finally:
+        if run is not None and run.id == claim.place.record.wandb_id and not run.disabled:
+            process.claims[writer] = claim
+        else:
+            claim.release()
+    return run
+
+
+def _claim(call: InitCall, writer: Writer, written: WrittenStream) -> WriterClaim | None:
+    """Choose the run, and have any other process that uploads to it hand it over."""
+    settings = written.settings | {
+        name: call.setting(name) for name in _NAMES if call.setting(name)
+    }
+    settings["is_asked_by_init"] = True
+    if not call.setting("resume"):
+        settings["only_with_name"] = call.setting("name")
+    stop = Flag()
+    claim = WriterClaim(writer.folder, written.stream, settings, stop, writer.reporter)
+    claim.needs_run = True
+
+    def hold() -> None:
+        try:
+            if lease := claim.try_to_hold():
+                lease.release()  # the pin keeps the run for us
+        finally:
+            if stop.is_set:
+                claim.release()
+
+    try:
+        acquire.within_deadline(writer.folder, hold, lambda _: None, _CLAIM_SECONDS)
+    except Exception as error:
+        stop.set()
+        writer.reporter.say(f"wandb.init cannot continue this folder's run: {describe(error)}")
+        return None
+    return claim
+
+
+def _make(
+    call: InitCall,
+    writer: Writer,
+    written: WrittenStream,
+    claim: WriterClaim,
+    place: Place,
+    has_logged: bool,
+) -> wandb.Run | None:
+    """Return None if the run has been deleted, so that the call is to make a new one."""
+    record = place.record
+    is_named = call.setting("run_id") is not None
+    is_continued = len(record.streams.active) > 1
+    changes = _left_to_writer(call, writer, written)
+    finding = None
+    if is_continued or has_logged:
+        finding = _wait_for_count(place, call, changes)
+    if has_logged and not (is_continued or call.setting("name")):
+        changes.setdefault("name", written.settings["default_name"])
+    if not is_named:
+        # wandb would try to resume a deleted run until its time is up, and then raise.
+        if record.address.url and finding and not (finding.exists or finding.problem):
+            return None
+        changes |= {"id": record.wandb_id, "project": record.address.project}
+        changes |= {"entity": record.address.entity}
+        changes["name"] = call.setting("name") or changes.get("name") or record.address.name
+    if (is_continued or has_logged) and not (is_named and call.setting("resume")):
+        changes["resume"] = "allow"
+    if claim.has_joined_live_run:  # it is not this process's to describe
+        changes |= {label: record.last_start.labels.get(label) for label in LABELS}
+        changes |= {"name": record.address.name, "config": None}
+    try:
+        run = call.make(**changes)
+    except wandb.Error as error:
+        if is_named or not sdk.says_run_is_deleted(error):
+            raise
+        return None
+    if claim.has_joined_live_run:
+        call.add_config_to(run)
+    if changes.get("resume") or has_logged:
+        compat.allow_config_changes(run)
+    if is_continued and not (is_named or has_logged):
+        writer.reporter.say(
+            f"wandb.init continues run {record.wandb_id} of {writer.folder};"
+            ' for a new run, pass resume="never"'
+        )
+    return run
+
+
+def _left_to_writer(call: InitCall, writer: Writer, written: WrittenStream) -> dict[str, Any]:
+    """Return the writer's own settings, as arguments, where the call has none."""
+    ours = {name: written.settings.get(name) for name in (*LABELS, "mode")}
+    changes = {name: value for name, value in ours.items() if value and not call.setting(name)}
+    server = {name: value for name in _SERVER_SETTINGS if (value := getattr(writer.config, name))}
+    return changes | ({"settings": server} if server else {})
+
+
+def _wait_for_count(place: Place, call: InitCall, changes: dict[str, Any]) -> Finding | None:
+    """wandb uploads at the offset that the server counts now, over any rows that show up later."""
+    mode = call.setting("mode") or changes.get("mode") or compat.default_mode()
+    if mode in ("offline", "dryrun", "disabled"):
+        return None
+    options = {name: call.setting(name) for name in _SERVER_SETTINGS if call.setting(name)}
+    server = WandbServer(options | changes.get("settings", {}), _QUESTION_SECONDS)
+    seconds_left = server.max_lag
+
+    def pause(seconds: float) -> bool:
+        nonlocal seconds_left
+        time.sleep(max(0, min(seconds, seconds_left)))
+        seconds_left -= seconds
+        return seconds_left >= 0
+
+    registry, record = place.registry, place.record
+    patience = Patience(registry.folder.machine, pause)
+    with contextlib.suppress(ServerUnreachable, OSError):
+        return standing.confirm(registry, record, registry.notes_of(record), server, patience)
+    return None

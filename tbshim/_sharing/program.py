@@ -1,0 +1,197 @@
+"""Patches `wandb.init` and `wandb.log` while a writer is open, and acts on the program's calls."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import wandb
+
+from tbshim._folder import journal
+from tbshim._hosting.hosted_upload import STOP_SECONDS
+from tbshim._sharing import continuing, tensorboard_sync
+from tbshim._sharing.hooks import log_record, patched
+from tbshim._sharing.init_call import InitCall
+from tbshim._sharing.live_runs import LiveRun, process
+from tbshim._sharing.writers import Writer
+from tbshim._upload import acquire, claim
+from tbshim._upload.registry import UnreadableRegistry
+from tbshim._wandb import compat
+from tbshim._wandb.compat import Part
+
+# A few writes. The program is not kept waiting for a disk that hangs.
+_DISK_SECONDS = 10
+
+
+class _Patch:
+    """A patch on one attribute, which is put on and taken off as it is needed."""
+
+    def __init__(self, replacement: Callable[..., Any]) -> None:
+        self._replacement = replacement
+        self._undo = contextlib.ExitStack()
+        self._patch: object = None
+        self._pid = 0
+
+    def keep_on(self, owner: object, name: str, again_if_replaced: bool = True) -> None:
+        is_replaced = again_if_replaced and vars(owner).get(name) is not self._patch
+        if self._patch is None or is_replaced or self._pid != os.getpid():
+            self._undo.close()
+            self._undo.enter_context(patched(owner, name, self._replacement))
+            self._patch = vars(owner)[name]
+            self._pid = os.getpid()
+
+    def take_off(self) -> None:
+        self._undo.close()
+        self._patch = None
+
+
+def patch_while_needed() -> None:
+    """Call it whenever a writer or a run has come or gone."""
+    tensorboard_sync.keep_wandb_out()
+    has_writers = bool(process.without_run) or process.global_run() is not None
+    if has_writers:
+        _init_patch.keep_on(wandb, "init", again_if_replaced=False)  # another patch calls ours
+    else:
+        _init_patch.take_off()
+    if (has_writers or process.last_logged_to) and wandb.run is None:
+        _log_patch.keep_on(wandb, "log")
+    elif wandb.run is None:
+        _log_patch.take_off()
+    programs = process.programs_run()
+    if programs and not programs.disabled and process.without_run and not process.global_run():
+        with contextlib.suppress(compat.MissingPart):  # reported at the first point
+            _early_row_patch.keep_on(*compat.hook_point(programs, Part.LOG))
+    else:
+        _early_row_patch.take_off()
+
+
+def stop_watching_for_early_row() -> None:
+    """A writer is about to put its own hooks on the run."""
+    _early_row_patch.take_off()
+
+
+def _on_bare_log(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Takes the place of `wandb.log` while there is no `wandb.run`."""
+    live = process.global_run()
+    writers = live.writers if live else process.without_run
+    writer = next(iter(writers), process.last_logged_to)
+    if writer is None or process.programs_run():
+        (wandb.run.log if wandb.run else original)(*args, **kwargs)
+        return
+    record = log_record(None, *args, **kwargs)
+    process.last_logged_to = writer
+    if journal.lacks_values_of(record):  # such as an image, which only a Run here can upload
+        writer.join_run()
+        if live := process.global_run():
+            live.ask_for_run_object()
+    writer.log_for_program(record)
+
+
+def _on_early_row(original: Any, data: Any, step: Any = None, commit: Any = None) -> None:
+    """Have a writer join the program's run before its first point, if the program begins a row.
+
+    `wandb.watch` does that. Once wandb has those values, our first row would go over them. The
+    same goes for any row of a resumed run, which wandb drops if the job has gone back; and of one
+    that is the writer's, since it names no other: its next point may be the same value again.
+    """
+    run = process.programs_run()
+    writer = next(iter(process.without_run), None)
+    if run and writer and (run.resumed or not writer.names or (commit is False and step is None)):
+        writer.join_run()
+        original = getattr(*compat.hook_point(run, Part.LOG))
+    original(data, step, commit)
+
+
+def _on_init(init: Callable[..., wandb.Run], *args: Any, **kwargs: Any) -> wandb.Run:
+    """Takes the place of `wandb.init`. The uploads yield, and their writers join the call's run."""
+    call = InitCall(init, args, kwargs)
+    ours = [run for run in process.open if run.may_share and not run.is_programs]
+    is_for_writers = not (call.wants_separate_run or process.programs_run())
+    main = next((run for run in ours if _is_named(run, call)), None)
+    if is_for_writers:
+        main = main or process.global_run()
+    is_first = is_for_writers and not process.has_seen_init
+    process.has_seen_init |= not call.wants_separate_run
+    try:
+        if main in ours and main:
+            others = [run for run in ours if run.names.items() <= main.names.items()]
+            return _take_over(call, main, others if is_for_writers else [])
+        writer = next(iter(process.without_run), None)
+        if is_first and writer and continuing.may_continue(call, writer):
+            return _make_before_first_point(call, writer)
+        return call.make()
+    finally:
+        patch_while_needed()
+
+
+def _make_before_first_point(call: InitCall, writer: Writer) -> wandb.Run:
+    run = continuing.continue_run(call, writer, has_logged=False)
+    if writer in process.claims and run:
+        writer.join_run()
+        return run
+    _withdraw(writer)
+    return run or call.make()
+
+
+def _take_over(call: InitCall, main: LiveRun, others: list[LiveRun]) -> wandb.Run:
+    leaving = [main, *(run for run in others if run is not main)]
+    writers = {writer: run for run in leaving for writer in run.writers}
+    first = main.writers[0]
+    for run in leaving:
+        if run.run_object:
+            run.run_object.is_superseded = True
+        run.upload.stop()
+    for writer in writers:
+        writer.step_aside()
+    try:
+        for run in leaving:
+            if not run.upload.has_ended.wait(STOP_SECONDS):
+                run.upload.kill()
+        for writer, run in writers.items():
+            # What has been added to another run, or to one that the program had, stays there.
+            if run.upload.status.has_started and (run is not main or main.is_continuation):
+                writer.end_stream_in_its_run()
+            elif run is not main:
+                _withdraw(writer)
+        return _make_for(call, main, first, [w for w, run in writers.items() if run is main])
+    finally:
+        for writer in writers:
+            writer.join_run()
+
+
+def _make_for(call: InitCall, main: LiveRun, first: Writer, writers: list[Writer]) -> wandb.Run:
+    run = None
+    if not main.is_continuation and continuing.may_continue(call, first):
+        run = continuing.continue_run(call, first, has_logged=True)
+    if run is None and main.is_continuation and _is_named(main, call):
+        process.last_ended[str(main.folder)].wait(STOP_SECONDS)
+    run = run or call.make()
+    if first not in process.claims:
+        for writer in writers:
+            _withdraw(writer)
+    left = main.upload.status.run_names.get("run_id")
+    if main.upload.status.has_started and run.id != left and not main.is_continuation:
+        first.reporter.say(f"the writer moves to the program's run, and leaves run {left} behind")
+    return run
+
+
+def _withdraw(writer: Writer) -> None:
+    """Take a writer's stream out of the run that it had, so that it can go to the program's."""
+    if written := writer.written_stream():
+        with contextlib.suppress(OSError, UnreadableRegistry):
+            acquire.within_deadline(
+                writer.folder,
+                lambda: claim.withdraw(written.stream, writer.folder),
+                lambda _: None,
+                _DISK_SECONDS,
+            )
+
+
+def _is_named(run: LiveRun, call: InitCall) -> bool:
+    run_id = run.upload.status.run_names.get("run_id") or run.names.get("run_id")
+    return call.names_run(run_id or run.continued_id)
+
+
+_init_patch = _Patch(_on_init)
+_log_patch = _Patch(_on_bare_log)
+_early_row_patch = _Patch(_on_early_row)

@@ -1,0 +1,137 @@
+"""The `Run` object of a run that is uploaded from the trainer: the program's own, or one for it."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import wandb
+
+from tbshim._base.plain import plain_config
+from tbshim._base.records import JournalRecord
+from tbshim._base.worker import Flag
+from tbshim._hosting.clients import client_options
+from tbshim._hosting.hosted_upload import InTrainer
+from tbshim._sharing.hooks import RunHooks, settings_of
+from tbshim._sharing.writers import Writer
+from tbshim._wandb import compat
+from tbshim._wandb.client import WandbClient
+
+if TYPE_CHECKING:
+    from tbshim._sharing.live_runs import LiveRun, ProcessRuns
+
+
+class RunObject:
+    """Turns what the program does to a Run into records of its writers' journals.
+
+    That goes on if the Run breaks, and another uploader takes over. `joined` is the program's run;
+    without it, the upload starts one. The constructor raises UploadStopped.
+    """
+
+    def __init__(self, live: "LiveRun", process: "ProcessRuns", joined: wandb.Run | None) -> None:
+        self.run = joined
+        self.is_ready = Flag()
+        self.is_superseded = False  # by the program's `wandb.init`
+        self._live = live
+        self._process = process
+        self._hooks = RunHooks(self._queue_programs_call)
+        self._prefixes: dict[str, str] = {}  # of the tags, by folder
+        # The program's call would have continued the folder's run, had tbshim been there to see it.
+        self._may_continue = False
+        reporter = live.last_writer.reporter
+        claim = process.claims.pop(live.last_writer, None)
+        options = client_options(live.setup, reporter)
+        if joined:
+            compat.check_run(joined, to_share=True)
+        self._client = WandbClient(options, reporter, joined=joined, is_for_program=True)
+        self.in_trainer = InTrainer(self._client, claim=claim)
+        if joined:
+            is_first = not process.has_seen_init or (joined.disabled and not process.last_ended)
+            self._may_continue = is_first and _has_made_up_id(joined)
+            process.has_seen_init = True
+            self._hooks.attach(joined, self._on_programs_finish)
+            self.is_ready.set()
+        else:
+            self.in_trainer.on_connected = self._on_connected
+
+    @property
+    def is_led_by_this_process(self) -> bool:
+        """Not so a run that another process of the program has started, and goes on with."""
+        run = self.run
+        if run is None:
+            return True
+        return run.settings.x_primary and not (run.disabled or compat.is_attached(run))
+
+    def settings(self) -> dict[str, Any]:
+        return settings_of(self.run) if self.run else {}
+
+    def describe_names_to(self, writer: Writer) -> None:
+        writer.describe_run(JournalRecord("settings", self.settings()))
+
+    def describe_to(self, writer: Writer) -> None:
+        """Put the program's run in a writer's journal, for a later sync."""
+        settings = self.settings()
+        settings["prefix"] = self._prefix_for(writer)
+        settings["home"] = os.path.relpath(self._live.folder.path, writer.folder.path)
+        if self._may_continue:
+            settings["may_continue"] = True
+        writer.describe_run(JournalRecord("settings", settings))
+        config = dict(self.run.config) if self.run else {}
+        writer.describe_run(JournalRecord("config", plain_config(config, None)))
+
+    def withdraw(self) -> None:
+        """Leave wandb as it was. A Run that is superseded still passes the program's calls on."""
+        if not self.is_superseded:
+            self._hooks.detach()
+        if self.run and wandb.run is self.run and not self._live.is_programs:
+            compat.unset_global_run()
+
+    def _on_connected(self) -> None:
+        """On the upload's thread."""
+        self.run = run = self._client.run
+        if run and self._live.writers:
+            self._hooks.attach(run, self._on_programs_finish)
+            if self._live.is_global and wandb.run is None:
+                self._process.not_programs = run
+                compat.set_global_run(run)
+        self.is_ready.set()
+
+    def _queue_programs_call(self, record: JournalRecord) -> None:
+        live = self._live
+        live.upload.need_run()  # what the program logs may be more than a journal can hold
+        next(iter(live.writers), live.last_writer).log_for_program(record)
+
+    def _prefix_for(self, writer: Writer) -> str:
+        """The first folder's tags have no prefix. Another's get its name, or else its path."""
+        taken = self._prefixes.values()
+        prefix = f"{writer.folder.path.name}/"
+        if prefix in taken:
+            prefix = f"{os.path.relpath(writer.folder.path)}/"
+        if "" not in taken and not writer.is_second_writer():
+            prefix = ""
+        return self._prefixes.setdefault(str(writer.folder), prefix)
+
+    def _on_programs_finish(
+        self, finish: Callable[..., None], exit_code: int | None = None
+    ) -> None:
+        """Upload what is queued first. If the run is ours, that also ends it."""
+        live = self._live
+        self._hooks.record_disabled_summary()
+        for writer in live.writers[::-1]:
+            writer.end_with_programs_run(exit_code or 0)
+        self._process.last_logged_to = None
+        self._process.on_change()
+        if not (live.is_programs and self.run):
+            return
+        if not self.run.disabled and compat.is_detached(self.run):  # its core process has died
+            compat.unset_global_run()
+            return
+        # An evaluator that ends last must not mark the run of a failed trainer as finished.
+        finish(exit_code or live.upload.status.exit_code or exit_code)
+        if live.upload.has_ended.is_set and (asked := live.upload.confirm_programs_run()):
+            live.last_writer.wait_at_end(asked)
+
+
+def _has_made_up_id(run: wandb.Run) -> bool:
+    """Return whether the program seems to have left the run's id to wandb."""
+    is_asked_for = os.environ.get("WANDB_RUN_ID") or run.settings.resume or run.settings.sweep_id
+    return not is_asked_for and len(run.id) == 8 and run.id.isalnum() and run.id == run.id.lower()

@@ -1,0 +1,69 @@
+"""What a trainer tells an upload, and what it hears back. Both may cross to the side process.
+
+Each says how things stand, and not what has changed. So a new side process needs only the latest.
+"""
+
+import enum
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tbshim._base.counts import Delivery
+
+
+class OwnStream(NamedTuple):
+    """A stream of the trainer's."""
+
+    name: str
+    log_folder: Path
+    written_in: Path  # the log folder; with `with_tensorboard=False`, a private one
+
+    @property
+    def path(self) -> Path:
+        return self.written_in / self.name
+
+    @property
+    def is_private(self) -> bool:
+        return self.written_in != self.log_folder
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the trainer wants. Its times are by `time.monotonic`, which a host's processes share."""
+
+    streams: tuple[OwnStream, ...] = ()  # each has its first records in the folder
+    start_at: float = 0  # the program may be about to call `wandb.init`
+    is_hurried: bool = False  # the program is waiting for the run
+    needs_run: bool = False  # no other process may be its uploader
+    was_started: bool = False  # by the process that had this upload before
+    drains: int = 0  # how often it has asked for every row so far to be sent
+    # Set once the streams are whole: send all, end the run, and wait until then for W&B to show it.
+    end_by: float | None = None
+    must_stop: bool = False  # let go of the run at once; the folder keeps what is left
+
+
+class UploadState(enum.Enum):
+    """How an upload stands. The values are the words that `stats()` uses."""
+
+    CONNECTING = "connecting"
+    RUNNING = "running"
+    FAILED = "failed"
+    CLOSED = "closed"
+    DISABLED = "disabled"
+
+
+@dataclass(frozen=True)
+class Status:
+    """How an upload stands."""
+
+    state: UploadState = UploadState.CONNECTING
+    url: str | None = None
+    run_names: dict[str, Any] = field(default_factory=dict)  # for a later stream to continue it
+    deliveries: dict[str, Delivery] = field(default_factory=dict)  # by stream
+    drains: int = 0  # how many are done
+    has_started: bool = False  # the run has, here or in the process that holds it
+    is_guest: bool = False
+    has_ended: bool = False
+    is_run_broken: bool = False  # it has ended since the trainer's Run object no longer works
+    awaits_confirmation: bool = False  # of its rows in a run that the program has yet to end
+    exit_code: int = 0  # the run's, as of the last look at the folder

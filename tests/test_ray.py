@@ -1,0 +1,43 @@
+"""Ray kills an actor's children with it. The side process is none, and finishes the run.
+
+Ray probes outside addresses when it starts, so `make test-ray` runs this with loopback alone.
+"""
+
+import socket
+
+import pytest
+from readback import losses, points, wait_until
+
+pytestmark = pytest.mark.ray
+
+ACTOR = """
+    import ray
+    ray.init(num_cpus=1, include_dashboard=False, object_store_memory=10**8,
+             _node_ip_address="127.0.0.1")
+
+    @ray.remote
+    class Trainer:
+        def train(self):
+            from tbshim import SummaryWriter
+            self.writer = SummaryWriter("logs")
+            for step in range(50):
+                self.writer.add_scalar("loss", step / 4, step)
+            self.writer.flush()
+
+    trainer = Trainer.remote()
+    ray.get(trainer.train.remote())
+    {ending}
+"""
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run make test-ray"
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+
+
+@pytest.mark.parametrize("ending", ["ray.kill(trainer)", "ray.shutdown()"])
+def test_every_row_of_an_actor_with_an_open_writer_arrives(ending, program, server):
+    program(ACTOR.format(ending=ending), fresh=True).ends()
+    wait_until(lambda: server.runs and server.run.exit_code is not None)
+    assert points(server.run.rows) == losses(range(50))
