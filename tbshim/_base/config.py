@@ -76,6 +76,7 @@ class WandBConfig:
     base_url: str | None = None
     uploader: str | None = None
     standby: bool = _UNSET
+    role: str | None = None
     _rank_and_world_size: tuple[int, int] | None = field(default=None, repr=False, kw_only=True)
     # The settings came from flags, so hints name flags and not Python arguments.
     _from_command_line: bool | None = field(default=None, repr=False, kw_only=True)
@@ -92,6 +93,7 @@ class WandBConfig:
             setattr(self, name, _text(getattr(self, name)))
         redact.remember(self.api_key)
         self.uploader = choose("uploader", self.uploader, ("thread", "process"))
+        self.role = choose("role", self.role, ("trainer", "evaluator"))
         self.mode = choose("mode", self.mode, MODES)
         self.resume = _resume_policy(self.resume)
         self.rank = _rank(self.rank)

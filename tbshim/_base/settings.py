@@ -91,6 +91,7 @@ def run_settings(config: WandBConfig) -> dict[str, Any]:
         "axes": config.axes,
         "exclude": config.exclude,
         "rename": config.rename,
+        "role": config.role,
     }
     for name, variable in _RUN_VARIABLES.items():
         settings[name] = getattr(config, name) or os.environ.get(variable)

@@ -60,4 +60,5 @@ READERS: dict[str, Callable[[str], Any]] = {
     "close_timeout": float,
     "uploader": str,
     "standby": switch,
+    "role": str,
 }

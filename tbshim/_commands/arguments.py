@@ -27,6 +27,7 @@ _SETTINGS = (
     "close_timeout",
     "uploader",
     "standby",
+    "role",
 )
 
 
@@ -74,11 +75,16 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     _add_group_and_tags(command)
     add("--name", help="the name of the W&B run")
     add("--rank", metavar="first|last|all|N", help="which rank logs; all gives each its own run")
-    add("--uploader", metavar="thread|process", help="upload from a thread or from another process")
+    add(
+        "--role",
+        metavar="trainer|evaluator",
+        help="whether the run takes this job's name and status",
+    )
+    add("--uploader", metavar="thread|process", help="always have wandb.run, or never share a run")
     add(
         "--standby",
         action=argparse.BooleanOptionalAction,
-        help="keep a small process that finishes the upload if the job crashes (on by default)",
+        help="upload from a side process, which outlives a crash of the job (on by default)",
     )
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("program", nargs=argparse.REMAINDER, help="the script and its arguments")
