@@ -43,6 +43,7 @@ class StoredRun:
     files: dict = field(default_factory=dict)
     alerts: list = field(default_factory=list)
     exit_code: int | None = None
+    is_running: bool = False
     was_preempted: bool = False
 
     @property
@@ -183,7 +184,7 @@ class StandIn:
             run.streams[name][chunk["offset"] :] = chunk["content"]
         run.was_preempted |= bool(request.get("preempting"))
         if request.get("complete"):
-            run.exit_code = request.get("exitcode")
+            run.exit_code, run.is_running = request.get("exitcode"), False
         return {"exitcode": None, "limits": {}, "stopped": self.stop_requested}
 
     def count_shown(self, run):
@@ -233,6 +234,7 @@ class StandIn:
         run_id = variables.get("name") or variables["id"]
         inserted = run_id not in self.runs
         run = self.runs.setdefault(run_id, StoredRun(variables.get("project") or "uncategorized"))
+        run.is_running = True
         run.fields.update({key: value for key, value in variables.items() if value is not None})
         if variables.get("config"):
             run.raw_config = json.loads(variables["config"])
@@ -277,7 +279,7 @@ class StandIn:
 
     def _on_RunState(self, variables):
         run = self.runs[variables["name"]]
-        state = {None: "running", 0: "finished"}.get(run.exit_code, "failed")
+        state = "running" if run.is_running else "failed" if run.exit_code else "finished"
         return {"project": {"run": {"state": state, "config": json.dumps(run.raw_config)}}}
 
     def _on_HistoryPage(self, variables):

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import wandb
+from conftest import side_processes
 from readback import counts, losses, points, status_here, sync_here, wait_until
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
@@ -47,13 +48,15 @@ def evaluate(writer, steps):
     return [("eval", step, step / 4) for step in steps]
 
 
-@pytest.mark.parametrize("how", ["no id", "fixed id", "any name", "offline", "disabled"])
+@pytest.mark.parametrize("how", ["requeued", "fixed id", "any name", "offline", "disabled"])
 def test_a_restart_continues_the_run_of_the_programs_init(how, program, server, logs, monkeypatch):
     arguments = {"id": "fixed", "resume": "allow"} if how == "fixed id" else {}
     with monkeypatch.context() as job:
         if how in ("offline", "disabled"):
             job.setenv("WANDB_MODE", how)
         first = program(MEGATRON, 0, "n", arguments).ends()
+        if how in ("requeued", "offline"):
+            job.setenv("SLURM_RESTART_COUNT", "1")
         if how == "any name":
             job.setenv("WANDB_RESUME", "allow")
         source = (
@@ -65,20 +68,24 @@ def test_a_restart_continues_the_run_of_the_programs_init(how, program, server, 
     assert series(server.run, "loss") == losses(steps)
     assert series(server.run, "theirs") == [("theirs", step, step) for step in steps]
     assert server.run.config == {"start": 3, "later": 3}
+    assert server.run.fields["displayName"] == ("other" if how == "any name" else "n")
     axes = {name.removesuffix("*"): axis for name, axis in server.run.axes.items()}
     assert axes["theirs"] == axes["nested"] == "global_step"
-    expected = {"fixed id": ["gone back"], "disabled": []}.get(how, ["continues run", "gone back"])
+    expected = {"fixed id": ["gone back"], "any name": ["gone back"], "disabled": []}.get(
+        how, ["continues run", "gone back"]
+    )
     assert (first.said(), len(second.said())) == ([], len(expected))
     assert all(second.said(text) for text in expected)
 
 
-@pytest.mark.parametrize("reason", ["never", "name", "project", "deleted", "second init"])
+@pytest.mark.parametrize("reason", ["never", "name", "config", "project", "deleted", "second init"])
 def test_when_the_programs_init_makes_a_new_run(reason, logs, server, said, program):
     program(MEGATRON, 0, "n", {}).ends()
     (first,) = server.runs
     arguments = {"project": "p", "name": "n"}
     if reason in arguments:
         arguments[reason] = "other"
+    arguments["config"] = {"start": int(reason == "config")}
     server.deleted.add(first) if reason == "deleted" else None
     with SummaryWriter(logs) as writer:
         if reason == "second init":
@@ -86,8 +93,47 @@ def test_when_the_programs_init_makes_a_new_run(reason, logs, server, said, prog
         run = wandb.init(**arguments, resume="never" if reason == "never" else None)
         evaluate(writer, [1])
     run.finish()
-    assert (run.id != first, len(server.runs[run.id].rows), said()) == (True, 1, [])
+    assert (run.id != first, len(server.runs[run.id].rows)) == (True, 1)
+    differing = {"name": "name", "config": "start"}.get(reason)
+    assert said() == said(f"differs in {differing} from run {first}") == said("WANDB_RESUME=allow")
+    assert bool(said()) == bool(differing)
     assert not list(logs.glob("*.lease"))
+
+
+NVIDIAS = """
+    import wandb, torch
+    writer, start = SummaryWriter("logs"), int(sys.argv[1])
+    wandb.init(project="p", name="n", config={"lr": 1, "dtype": torch.half, "hook": lambda: 0})
+    for name in range(12):
+        writer.add_text(f"argument{name}", str(start))
+    writer.flush(), start or pause()
+    train(writer, range(start, start + 5))
+"""
+
+
+def test_equal_settings_at_init_are_one_run_though_an_evaluator_logs_first(program, server, logs):
+    first = program(NVIDIAS, 0).wait_paused()
+    with SummaryWriter(logs, config=WandBConfig(name="eval")) as writer:
+        expected = evaluate(writer, [0])
+    first.resume().ends(), program(NVIDIAS, 5).ends()
+    assert sorted(points(server.run.rows)) == expected + losses(range(10))
+    assert server.run.fields["displayName"] == "n"
+
+
+@pytest.mark.parametrize("ending", ["wandb.finish(1)", "1 / 0"])
+def test_an_evaluators_own_init_changes_no_name_config_or_status(ending, program, server):
+    program(TRAINER, {}, 0).wait_paused().resume().ends()
+    source = f"""
+        import wandb
+        writer = SummaryWriter("logs")
+        run = wandb.init(name="eval", config={{"lr": 2, "shots": 5}}, resume="allow")
+        writer.add_scalar("eval", run.config["lr"], 3)
+        {ending}
+    """
+    job = program(source).ends(int("/" in ending))
+    wait_until(lambda: not side_processes(job.process.pid))
+    assert (server.run.fields["displayName"], server.run.config) == ("train", {"lr": 1, "shots": 5})
+    assert (series(server.run, "eval"), server.run.exit_code) == ([("eval", 3, 2)], 0)
 
 
 def test_an_init_before_the_writer_is_told_how_to_continue(logs, server, said, program):

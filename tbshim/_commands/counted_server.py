@@ -22,6 +22,9 @@ class CountedServer:
             self.progress.expect(run, count or 0)
         return count
 
+    def read_state(self, run: RunPath) -> str:
+        return self._server.read_state(run)
+
     def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         page = self._server.read_page(run, start, stop)
         pages = self._rows_read.setdefault(run, {})

@@ -9,7 +9,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._commands import output
 from tbshim._commands.run_upload import Outcome
 from tbshim._commands.survey import RunFolder
-from tbshim._folder import formats
+from tbshim._folder.streams import journals_in
 from tbshim._upload.bare_streams import new_bare_streams
 from tbshim._upload.reader import PointCount, count_points
 from tbshim._upload.registry import Registry, UnreadableRegistry
@@ -40,7 +40,7 @@ def _record_with_all_streams(run_folder: RunFolder) -> RunRecord:
     with contextlib.suppress(OSError, UnreadableRegistry, IndexError):  # it only supplies the axes
         record = Registry(run_folder.folder).read()[-1]
     record.streams.active = []
-    record.streams.add(formats.streams_in(run_folder.folder.path))
+    record.streams.add(list(journals_in(run_folder.folder.path)))
     record.streams.retired = []
     record.streams.add(new_bare_streams(run_folder.folder.path, [record], run_folder.event_files))
     return record

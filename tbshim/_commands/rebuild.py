@@ -1,9 +1,10 @@
-"""`tbshim rebuild`: makes a new W&B run that shows what TensorBoard shows of a folder."""
+"""`tbshim rebuild`: makes a new W&B run of a folder, less what training went back on."""
 
 import copy
 import secrets
 import time
 from argparse import Namespace
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,8 +22,9 @@ from tbshim._folder import leases
 from tbshim._folder.leases import LeaseState
 from tbshim._upload import acquire, run_description
 from tbshim._upload.branch_search import find_branches
-from tbshim._upload.branches import Branches, Tally
+from tbshim._upload.branches import Branches
 from tbshim._upload.client import Access
+from tbshim._upload.experiments import last_experiment
 from tbshim._upload.policy import StopSignals
 from tbshim._upload.reader import count_points
 from tbshim._upload.registry import Registry, registry_for
@@ -99,6 +101,7 @@ class _Draft(NamedTuple):
     record: RunRecord
     streams: RunStreams
     runs_seen: list[RunRecord]
+    replaced_ids: list[str]
 
 
 class Rebuilder:
@@ -119,7 +122,7 @@ class Rebuilder:
         registry = registry_for(self._folder, read_only=True)
         streams = self._draft(registry, registry.read()).streams
         count = count_points(streams)
-        return Counts(count.sent, +count.skipped, _tally_of(streams))
+        return Counts(count.sent, +count.skipped, _dropped_from(streams))
 
     def run(self, access: Access) -> Result:
         """Make the new run, or go on with one that was interrupted, and upload it."""
@@ -152,7 +155,7 @@ class Rebuilder:
             if not self.outcome.was_interrupted:
                 progress.expect(self._folder.path, 0)
         progress.close()
-        return Result(draft.record, old, _tally_of(draft.streams))
+        return Result(draft.record, old, _dropped_from(draft.streams))
 
     def stop(self) -> None:
         """Make `run` return after the current batch. A signal handler may call this."""
@@ -167,7 +170,8 @@ class Rebuilder:
         seen = copy.deepcopy(runs)
         runs = copy.deepcopy(runs)
         self._run_folder.runs_to_sync(registry, runs)
-        old_runs = sorted(_runs_to_replace(runs), key=lambda run: run.is_main)
+        experiment = last_experiment(self._folder, registry, runs)
+        old_runs = experiment.runs
         if not old_runs:
             raise output.CommandFailed(
                 f"{self._folder} has no run to rebuild: it has no points, or a run for each rank"
@@ -175,10 +179,10 @@ class Rebuilder:
         last = old_runs[-1]
         streams = self._streams_of(last, registry)
         if _is_unfinished_rebuild(last, streams) and self._request.fits(last):
-            return _Draft(last, streams, seen)
+            return _Draft(last, streams, seen, [])
         record = _successor(old_runs, self._request)
+        record.streams.add(experiment.streams)
         streams = self._streams_of(record, registry)
-        record.streams.active.sort(key=lambda name: _start_of(streams, name))
         while branch := run_description.new_branch(streams):  # they were meant for the old run
             record.streams.branches_made.append(branch.name)
         branches = self._find_branches(streams)
@@ -188,7 +192,7 @@ class Rebuilder:
             record.streams.alerted |= {stream: end, f"{stream} offline": end}
         if not record.rebuild.keeps_all_branches:
             streams.branches = branches
-        return _Draft(record, streams, seen)
+        return _Draft(record, streams, seen, [run.id for run in old_runs])
 
     def _streams_of(self, record: RunRecord, registry: Registry) -> RunStreams:
         streams = RunStreams(
@@ -234,8 +238,13 @@ class Rebuilder:
                     f"another process has just used {self._folder}; try again"
                 )
             record = draft.record
-            for run in _runs_to_replace(runs):
-                run.key = REPLACED_KEY
+            self._run_folder.runs_to_sync(registry, runs)
+            for run in runs:
+                if run.id in draft.replaced_ids:
+                    run.key = REPLACED_KEY
+                elif run.key.startswith(MAIN_KEY) and run.id != record.id:
+                    for stream in record.streams.active:
+                        run.streams.remove(stream)
             runs[:] = [*(run for run in runs if run.id != record.id), record]
             upload.open(record, draft.streams.branches)
         return [run for run in runs if run.wandb_id in record.copied_from and run.address.url]
@@ -267,18 +276,13 @@ def _only_run_folder(logdir: str) -> RunFolder:
     )
 
 
-def _runs_to_replace(runs: list[RunRecord]) -> list[RunRecord]:
-    """TensorBoard shows the whole folder, whichever runs its restarts and evaluators once got."""
-    return [run for run in runs if run.key.startswith(MAIN_KEY) and run.streams.active]
-
-
 def _is_unfinished_rebuild(record: RunRecord, streams: RunStreams) -> bool:
     is_unfinished = bool(record.streams.rebuilt_to) and not record.rebuild.is_done
     return is_unfinished and all(map(streams.is_rebuilt, streams.all()))
 
 
 def _successor(old_runs: list[RunRecord], request: RebuildRequest) -> RunRecord:
-    """Return a new run with the streams of the old ones, and the settings of the last."""
+    """Return a new run, without streams, that has the settings of the last of the old ones."""
     last = old_runs[-1]
     address = RunAddress(
         request.project or last.address.project, request.entity or last.address.entity
@@ -291,20 +295,10 @@ def _successor(old_runs: list[RunRecord], request: RebuildRequest) -> RunRecord:
         record.sync_flags.given.setdefault("name", last.address.name)
     record.rebuild = Rebuild(time=time.time(), keeps_all_branches=request.keeps_all_branches)
     for run in old_runs:
-        record.streams.add([*run.streams.retired, *run.streams.active])
         record.streams.marks |= run.streams.marks
-        record.streams.seen_live |= run.streams.seen_live
         record.copied_from += [*run.copied_from, run.wandb_id]
     return record
 
 
-def _tally_of(streams: RunStreams) -> Tally:
-    if streams.branches:
-        return streams.branches.tally
-    return Tally()
-
-
-def _start_of(streams: RunStreams, name: str) -> float:
-    if stream := streams.journals().get(name):
-        return stream.started
-    return 0
+def _dropped_from(streams: RunStreams) -> Counter[str]:
+    return streams.branches.dropped if streams.branches else Counter()

@@ -6,18 +6,19 @@ from argparse import Namespace
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tbshim._base.config import MODES
 from tbshim._base.settings import default_run_name, short_name
 from tbshim._folder import formats
 from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder
-from tbshim._upload.bare_streams import id_for_bare_streams, new_bare_streams
+from tbshim._runs.verdict import Moment
+from tbshim._upload.bare_streams import give_to_earlier_jobs, id_for_bare_streams, new_bare_streams
 from tbshim._upload.client import UploadStopped
 from tbshim._upload.discovery import event_files_of, find_run_folders
+from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.registry import Registry, UnreadableRegistry
-from tbshim._upload.run_choice import assign_new_streams, assign_stream, fork_if_copy
+from tbshim._upload.run_choice import RunChooser, assign_new_streams, fork_if_copy
 from tbshim._upload.run_ids import derived_id
 from tbshim._upload.run_record import (
     OTHER_PROJECT_KEY,
@@ -77,8 +78,8 @@ class RunFolder:
     event_files: list[str]
     # A live stream is left to its writer, unless its mode is among these.
     live_modes: Collection[str | None] = ("disabled",)
-    # The settings of streams that are written elsewhere and belong to a run of this folder.
-    streams_elsewhere: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The streams that are written elsewhere and belong to a run of this folder, by their paths.
+    streams_elsewhere: dict[str, JournalStream] = field(default_factory=dict)
     feeds_another_folder: bool = False  # the reverse: it has streams whose run is kept elsewhere
     homes_to_note: dict[str, Path] = field(default_factory=dict)  # of those, by stream
     has_live_writer_without_run: bool = False
@@ -87,9 +88,10 @@ class RunFolder:
         """Give each stream that has a journal and no run the one that its writer would have had."""
         rest = assign_new_streams(self.folder, registry, runs, self.live_modes)
         self.has_live_writer_without_run = bool(rest.live)
-        for stream, settings in self.streams_elsewhere.items():
-            if not any(stream in run.streams for run in runs):
-                assign_stream(self.folder, registry, runs, stream, settings)
+        chooser = RunChooser(self.folder, registry, runs)
+        for name, stream in self.streams_elsewhere.items():
+            if not any(name in run.streams for run in runs):
+                chooser.assign(name, stream, Moment.LATE)
 
     def runs_to_sync(
         self,
@@ -104,7 +106,9 @@ class RunFolder:
         projects, it gets one that is a copy of them all.
         """
         self.assign_streams(registry, runs)
-        without_journal = new_bare_streams(self.folder.path, runs, self.event_files)
+        new = new_bare_streams(self.folder.path, runs, self.event_files)
+        is_status = None in self.live_modes
+        without_journal = give_to_earlier_jobs(self.folder, runs, new, self.event_files, is_status)
         matching = [run for run in reversed(runs) if run.address.is_in(project, entity)]
         matching = [run for run in matching if run.key != REPLACED_KEY]
         chosen = [run for run in matching if run.key != OTHER_PROJECT_KEY] or matching[:1]
@@ -124,7 +128,7 @@ class RunFolder:
         if chosen:
             if chosen[0].key == OTHER_PROJECT_KEY:
                 _copy_streams(runs, chosen[0].streams)
-                for main in [run for run in runs if run.is_main][:1]:
+                for main in [run for run in runs if run.is_main][-1:]:
                     chosen[0].rebuild = main.rebuild
                     chosen[0].streams.rebuilt_to = main.streams.rebuilt_to
             for stream in without_journal:
@@ -142,7 +146,6 @@ def _copy_streams(runs: list[RunRecord], copy: StreamList) -> None:
             copy.add(run.streams.as_a_copy_needs_them())
             copy.cut_at |= run.streams.cut_at
             copy.marks |= run.streams.marks
-            copy.seen_live |= run.streams.seen_live
             copy.branches_made = sorted({*copy.branches_made, *run.streams.branches_made})
 
 
@@ -192,4 +195,4 @@ def _link_to_other_folders(
         if home not in found:
             found[home] = run_folder_at(home, root, event_files_of(home))
         path_from_home = os.path.relpath(source.folder.path / stream.name, home)
-        found[home].streams_elsewhere[path_from_home] = stream.spec.settings
+        found[home].streams_elsewhere[path_from_home] = stream

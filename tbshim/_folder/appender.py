@@ -16,7 +16,7 @@ from tbshim._base.counts import FileCounts
 from tbshim._base.records import Batch, CallKind, Calls, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._folder import encoder, file_names, formats, journal, moved_files
+from tbshim._folder import encoder, file_names, formats, journal, streams
 from tbshim._folder.journal import JournalLine
 from tbshim._folder.leases import Lease
 from tbshim._folder.log_folder import LogFolder
@@ -119,7 +119,6 @@ class Appender:
         self._when_written: list[Flag] = []
         self._is_timer_set = False
         self._ended_journals: list[_Journal] = []  # that still have their leases
-        self._queue.put(lambda: moved_files.bring_back(folder))
 
     @property
     def is_failing(self) -> bool:
@@ -358,11 +357,10 @@ class Appender:
             self._make_folder(path.parent)
         if isinstance(file, _Journal) and file.lease is None:
             formats.check_format(path.parent)
-            # This puts the folder's streams in order, whatever their machines' clocks say.
-            place = JournalRecord("settings", {"earlier": len(formats.streams_in(path.parent))})
+            first = [JournalLine(r, 0, 0).to_bytes() for r in streams.first_records(path.parent)]
             file.lease = Lease(self.folder, formats.stream_lease_path(path), can_take=False)
             after_header = len(journal.HEADER)
-            file.unwritten[after_header:after_header] = JournalLine(place, 0, 0).to_bytes()
+            file.unwritten[after_header:after_header] = b"".join(first)
         self.folder.machine.append(path, file.written_bytes, file.unwritten)
         if isinstance(file, _Journal) and not file.written_bytes:
             file.parts.append(path.open("ab", buffering=0))

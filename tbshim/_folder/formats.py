@@ -67,11 +67,6 @@ def streams_with_leases(folder: Path) -> list[str]:
     return [name.removeprefix("tbshim-").removesuffix(".stream.lease") for name in names]
 
 
-def streams_in(folder: Path) -> list[str]:
-    """Return the names of the streams that have their journal in a folder."""
-    return [path.stem.removeprefix("tbshim-") for path in folder.glob(JOURNALS)]
-
-
 def writer_of_stream(stream: str) -> str:
     """Return the id of the writer whose stream this is: `0123abcd` for `../val/0123abcd-2`."""
     return os.path.basename(stream).partition("-")[0]

@@ -43,7 +43,7 @@ class JournalLine(NamedTuple):
         """The position after this line's."""
         if self.record.topic == "events":
             return self.position + int(self.record.data["count"])
-        if self.record.topic == "file" or self.record.topic in SPEC_TOPICS:
+        if self.record.topic in ("file", "live") or self.record.topic in SPEC_TOPICS:
             return self.position
         return self.position + 1
 

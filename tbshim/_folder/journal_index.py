@@ -21,7 +21,7 @@ class JournalIndex:
     end: int = 0  # the position after those lines
     has_points: bool = False
     last_time: float = 0  # of the last of those lines
-    last_step: int | None = None  # of the stream's first tag
+    last_step: int | None = None  # of the series that has the most steps
     spec: RunSpec = field(default_factory=RunSpec)
     event_files: dict[int, str] = field(default_factory=dict)  # names by number
     described_bytes: dict[str, int] = field(default_factory=dict)  # by event file
@@ -74,7 +74,7 @@ class JournalIndex:
         if topic in SPEC_TOPICS:
             self.spec.apply(line.record)
             return
-        self.end = line.end
+        self.end = max(self.end, line.end)
         if data.get("is_given_up"):
             self.given_up.add(data["file"])
         elif topic in ("file", "events"):

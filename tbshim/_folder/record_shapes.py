@@ -14,7 +14,9 @@ class _Settings(msgspec.Struct):
 
     time: float = 0
     earlier: int = 0
-    first_step: int = 0
+    last_other_file: str = ""
+    went_back_to: int = 0
+    rank: int = 0
     axes: dict[str, str] = {}
     exclude: list[str] = []
     rename: dict[str, str] = {}
@@ -85,6 +87,8 @@ _SHAPES: dict[str, Any] = {
     "settings": _Settings,
     "trials": dict[str, dict[str, Any]],
     "define": dict[str, _Definition],
+    "series": dict[str, tuple[int, int | None, int, int]],
+    "live": dict[str, int],
     "end": _End,
     "file": _File,
     "events": _Events,

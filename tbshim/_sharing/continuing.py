@@ -7,15 +7,17 @@ from typing import Any
 import wandb
 
 from tbshim._base.config import LABELS
+from tbshim._base.plain import plain_config
 from tbshim._base.reporter import describe
 from tbshim._base.worker import Flag
 from tbshim._sharing.init_call import InitCall
 from tbshim._sharing.live_runs import process
-from tbshim._sharing.writers import Writer, WrittenStream
+from tbshim._sharing.writers import Continued, Writer, WrittenStream
 from tbshim._upload import acquire, standing
 from tbshim._upload.claim import Place, WriterClaim
 from tbshim._upload.client import ServerUnreachable
 from tbshim._upload.resume import Finding, Patience
+from tbshim._upload.run_choice import Asked
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.server import WandbServer
 
@@ -48,10 +50,11 @@ def continue_run(call: InitCall, writer: Writer, has_logged: bool) -> wandb.Run 
         return None
     run = None
     try:
-        run = _make(call, writer, written, claim, claim.place, has_logged)
+        run = _make(call, writer, written, claim.place, has_logged)
     finally:
         if run is not None and run.id == claim.place.record.wandb_id and not run.disabled:
-            process.claims[writer] = claim
+            held_back = _labels(call, written) if _is_held_back(claim.place, writer) else None
+            process.claims[writer] = Continued(claim, _plain_config(call), held_back)
         else:
             claim.release()
     return run
@@ -59,14 +62,12 @@ def continue_run(call: InitCall, writer: Writer, has_logged: bool) -> wandb.Run 
 
 def _claim(call: InitCall, writer: Writer, written: WrittenStream) -> WriterClaim | None:
     """Choose the run, and have any other process that uploads to it hand it over."""
-    settings = written.settings | {
-        name: call.setting(name) for name in _NAMES if call.setting(name)
+    settings = {
+        name: value for name in (*_NAMES, "name", "resume") if (value := call.setting(name))
     }
-    settings["is_asked_by_init"] = True
-    if not call.setting("resume"):
-        settings["only_with_name"] = call.setting("name")
     stop = Flag()
-    claim = WriterClaim(writer.folder, written.stream, settings, stop, writer.reporter)
+    asked = Asked(settings, _plain_config(call))
+    claim = WriterClaim(writer.folder, written.stream, stop, writer.reporter, asked)
     claim.needs_run = True
 
     def hold() -> None:
@@ -90,7 +91,6 @@ def _make(
     call: InitCall,
     writer: Writer,
     written: WrittenStream,
-    claim: WriterClaim,
     place: Place,
     has_logged: bool,
 ) -> wandb.Run | None:
@@ -113,7 +113,7 @@ def _make(
         changes["name"] = call.setting("name") or changes.get("name") or record.address.name
     if (is_continued or has_logged) and not (is_named and call.setting("resume")):
         changes["resume"] = "allow"
-    if claim.has_joined_live_run:  # it is not this process's to describe
+    if _is_held_back(place, writer):
         changes |= {label: record.last_start.labels.get(label) for label in LABELS}
         changes |= {"name": record.address.name, "config": None}
     try:
@@ -122,16 +122,36 @@ def _make(
         if is_named or not sdk.says_run_is_deleted(error):
             raise
         return None
-    if claim.has_joined_live_run:
+    if _is_held_back(place, writer):
         call.add_config_to(run)
     if changes.get("resume") or has_logged:
         compat.allow_config_changes(run)
-    if is_continued and not (is_named or has_logged):
+    if is_continued and not (is_named or has_logged or call.setting("resume")):
         writer.reporter.say(
             f"wandb.init continues run {record.wandb_id} of {writer.folder};"
             ' for a new run, pass resume="never"'
         )
     return run
+
+
+def _is_held_back(place: Place, writer: Writer) -> bool:
+    """Before its first step, nobody can tell a trainer's restart from an evaluator."""
+    record = place.record
+    has_started = record.address.url is not None
+    return has_started and len(record.streams.active) > 1 and writer.config.role != "trainer"
+
+
+def _labels(call: InitCall, written: WrittenStream) -> dict[str, Any]:
+    labels = {name: call.setting(name) or written.settings.get(name) for name in LABELS}
+    if isinstance(tags := labels["tags"], str):
+        labels["tags"] = tags.split(",")
+    return plain_config({name: value for name, value in labels.items() if value}, None)
+
+
+def _plain_config(call: InitCall) -> dict[str, Any]:
+    with contextlib.suppress(Exception):  # wandb raises that itself
+        return plain_config(call.config(), None)
+    return {}
 
 
 def _left_to_writer(call: InitCall, writer: Writer, written: WrittenStream) -> dict[str, Any]:

@@ -35,20 +35,21 @@ class InitCall:
 
     def setting(self, name: str) -> Any:
         """Return a setting as the call gives it, or else as its WANDB_* variable does."""
-        return self._given.get(name, os.environ.get(f"WANDB_{name.upper()}") or None)
+        variable = "WANDB_RUN_GROUP" if name == "group" else f"WANDB_{name.upper()}"
+        return self._given.get(name, os.environ.get(variable) or None)
 
     def names_run(self, run_id: str | None) -> bool:
         named = self._given.get("run_id") or os.environ.get("WANDB_RUN_ID")
         return named is not None and named == run_id
 
     def add_config_to(self, run: wandb.Run) -> None:
-        """For another process's run: the program reads its config, but W&B gets only new names."""
-        config = self._config()
+        """For another job's run: the program reads its config, but W&B gets only new names."""
+        config = self.config()
         held = dict(run.config)
         run.config.update({name: config[name] for name in config.keys() - held.keys()})
         compat.set_config_locally(run, config)
 
-    def _config(self) -> dict[str, Any]:
+    def config(self) -> dict[str, Any]:
         return compat.config_values(
             self._given.get("config") or {},
             include=self._given.get("config_include_keys"),

@@ -17,8 +17,7 @@ from tbshim._folder.locations import open_folder
 from tbshim._hosting.clients import import_wandb
 from tbshim._hosting.hosted_upload import HostedUpload
 from tbshim._hosting.messages import Setup, Trainer
-from tbshim._sharing.writers import Writer
-from tbshim._upload.claim import WriterClaim
+from tbshim._sharing.writers import Continued, Writer
 from tbshim._upload.client import UploadStopped
 
 if TYPE_CHECKING:
@@ -124,7 +123,7 @@ class ProcessRuns:
     without_run: dict[Writer, None] = dataclasses.field(default_factory=dict)  # an ordered set
     last_ended: dict[str, Flag] = dataclasses.field(default_factory=dict)  # by folder
     # Of a writer that is about to join the run which the program's `wandb.init` has just resumed.
-    claims: dict[Writer, WriterClaim] = dataclasses.field(default_factory=dict)
+    claims: dict[Writer, Continued] = dataclasses.field(default_factory=dict)
     last_logged_to: Writer | None = None  # by a bare `wandb.log`, which may come after `close()`
     on_change: Callable[[], None] = lambda: None
     before_joining: Callable[[], None] = lambda: None

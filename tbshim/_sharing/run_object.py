@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import wandb
 
+from tbshim._base.config import LABELS
 from tbshim._base.plain import plain_config
 from tbshim._base.records import JournalRecord
 from tbshim._base.worker import Flag
@@ -13,6 +14,7 @@ from tbshim._hosting.clients import client_options
 from tbshim._hosting.hosted_upload import InTrainer
 from tbshim._sharing.hooks import RunHooks, settings_of
 from tbshim._sharing.writers import Writer
+from tbshim._upload.orders import UploadState
 from tbshim._wandb import compat
 from tbshim._wandb.client import WandbClient
 
@@ -35,10 +37,11 @@ class RunObject:
         self._process = process
         self._hooks = RunHooks(self._queue_programs_call)
         self._prefixes: dict[str, str] = {}  # of the tags, by folder
-        # The program's call would have continued the folder's run, had tbshim been there to see it.
-        self._may_continue = False
+        self._is_id_made_up = False  # by the process's first `wandb.init`
+        self._described: dict[str, Any] = {}  # the run's settings, as the journals have them
         reporter = live.last_writer.reporter
-        claim = process.claims.pop(live.last_writer, None)
+        self._continued = process.claims.pop(live.last_writer, None)
+        claim = self._continued.claim if self._continued else None
         options = client_options(live.setup, reporter)
         if joined:
             compat.check_run(joined, to_share=True)
@@ -46,7 +49,7 @@ class RunObject:
         self.in_trainer = InTrainer(self._client, claim=claim)
         if joined:
             is_first = not process.has_seen_init or (joined.disabled and not process.last_ended)
-            self._may_continue = is_first and _has_made_up_id(joined)
+            self._is_id_made_up = is_first and _has_made_up_id(joined)
             process.has_seen_init = True
             self._hooks.attach(joined, self._on_programs_finish)
             self.is_ready.set()
@@ -65,18 +68,28 @@ class RunObject:
         return settings_of(self.run) if self.run else {}
 
     def describe_names_to(self, writer: Writer) -> None:
-        writer.describe_run(JournalRecord("settings", self.settings()))
+        changed = {k: v for k, v in self.settings().items() if self._described.get(k) != v}
+        writer.describe_run(JournalRecord("settings", changed))
 
     def describe_to(self, writer: Writer) -> None:
         """Put the program's run in a writer's journal, for a later sync."""
-        settings = self.settings()
+        self._described = self.settings()
+        settings = dict(self._described)
+        continued = self._continued
+        if continued and continued.held_back is not None:
+            settings = {name: settings[name] for name in settings if name not in LABELS}
+            settings |= continued.held_back | {"is_held_back": True}
         settings["prefix"] = self._prefix_for(writer)
         settings["home"] = os.path.relpath(self._live.folder.path, writer.folder.path)
-        if self._may_continue:
-            settings["may_continue"] = True
+        if self._is_id_made_up:
+            settings["is_id_made_up"] = True
         writer.describe_run(JournalRecord("settings", settings))
-        config = dict(self.run.config) if self.run else {}
-        writer.describe_run(JournalRecord("config", plain_config(config, None)))
+        # A run that was resumed has the config of earlier jobs too.
+        is_own = self.run is not None and not (continued and self.run.resumed)
+        config = plain_config(dict(self.run.config), None) if self.run and is_own else {}
+        writer.describe_run(
+            JournalRecord("config", config | (continued.config if continued else {}))
+        )
 
     def withdraw(self) -> None:
         """Leave wandb as it was. A Run that is superseded still passes the program's calls on."""
@@ -125,8 +138,9 @@ class RunObject:
         if not self.run.disabled and compat.is_detached(self.run):  # its core process has died
             compat.unset_global_run()
             return
-        # An evaluator that ends last must not mark the run of a failed trainer as finished.
-        finish(exit_code or live.upload.status.exit_code or exit_code)
+        status = live.upload.status
+        is_known = status.state is UploadState.CLOSED and status.exit_code != (exit_code or 0)
+        finish(status.exit_code if is_known else exit_code)  # the run's status is its trainer's
         if live.upload.has_ended.is_set and (asked := live.upload.confirm_programs_run()):
             live.last_writer.wait_at_end(asked)
 

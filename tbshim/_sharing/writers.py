@@ -7,6 +7,7 @@ from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder.log_folder import LogFolder
+from tbshim._upload.claim import WriterClaim
 from tbshim._upload.orders import OwnStream
 
 
@@ -15,6 +16,15 @@ class WrittenStream(NamedTuple):
 
     stream: OwnStream
     settings: dict[str, Any]
+
+
+class Continued(NamedTuple):
+    """The run that the program's `wandb.init` has just started for a writer."""
+
+    claim: WriterClaim
+    config: dict[str, Any]  # the call's, plain
+    # Its name and so on, if they and its config wait until it turns out to be the trainer.
+    held_back: dict[str, Any] | None
 
 
 class Writer(Protocol):

@@ -15,6 +15,12 @@ from tbshim._folder.file_names import this_origin
 from tbshim._folder.log_folder import LogFolder
 from tbshim._trainer.recorder import Opening
 
+# Together, these tell one launch from the next wherever its launcher allows that.
+_LAUNCH_VARIABLES = (
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+)
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 # With the pid, this tells one process from every other that has written in a folder.
 _INTERPRETER = secrets.token_hex(4)
 
@@ -26,21 +32,32 @@ class Rank(NamedTuple):
     world_size: int
 
 
-def opening_for(config: WandBConfig, log_folder: LogFolder, reporter: Reporter) -> Opening:
-    """Return a writer's settings and config, redacted. Raises ValueError for a wrong config."""
+def opening_for(
+    config: WandBConfig, log_folder: LogFolder, job: str, reporter: Reporter
+) -> Opening:
+    """Return a writer's settings and config, redacted. Raises ValueError for a wrong config.
+
+    Writers that a process has open on one folder at the same time have the same `job`.
+    """
     run_config = plain_config(config.config, reporter)
     folder = log_folder.path
     settings = run_settings(config)
     settings["folder"] = str(log_folder)
     settings["origin"] = this_origin()
     settings["default_name"] = default_run_name(folder)
-    settings["folder_name"] = folder.name
     settings["mode"] = config.mode
     settings["process"] = f"{_INTERPRETER}.{os.getpid()}"
+    settings["job"] = job
+    rank, world_size = process_rank(config)
+    if world_size > 1:
+        launch = [str(world_size), *(os.environ.get(name, "") for name in _LAUNCH_VARIABLES)]
+        settings |= {"launch": ",".join(launch), "rank": rank}
+    if any(os.environ.get(name, "").strip().strip("0") for name in _RESTART_COUNTS):
+        settings["is_restart"] = True
     if start := slurm.this_start():
         settings["slurm"] = start
     if config.rank == "all":
-        run_key = f"rank{process_rank(config).rank}"
+        run_key = f"rank{rank}"
         settings["slot"] = run_key
         settings.setdefault("group", folder.name)
         for name in settings.keys() & {"run_id", "name", "default_name"}:

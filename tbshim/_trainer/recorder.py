@@ -1,9 +1,9 @@
 """Gives a writer's calls their positions in its stream, and hands them to the appender."""
 
-import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 from tbshim._base import redact
@@ -15,10 +15,11 @@ from tbshim._folder import exact_values, journal
 from tbshim._folder.appender import Appender, Write
 from tbshim._folder.convert import EventConverter
 from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
+from tbshim._folder.series import SeriesCounter
 from tbshim._folder.settings_filter import SettingsFilter
 from tbshim._upload.tag_mapping import STEP_AXIS, TagMapping
 
-_FREE_SETTINGS = (*LABELS, "default_name", "first_tag")
+_FREE_SETTINGS = (*LABELS, "default_name")
 _FIRST_STREAM_ONLY = ("resume", "resume_from", "fork_from")
 # They wait only while an uploader in this process is behind, and each may hold an image.
 _MAX_HELD_RECORDS = 10_000
@@ -81,8 +82,7 @@ class Recorder:
         self._streams_opened = 0
         self._position = 0
         self._unpublished: list[Write] = []
-        self._first_tag = ""
-        self._first_tags_step = 0
+        self._series = SeriesCounter()
         self._first_step: int | None = None
         self._latest_step: int | None = None
         self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
@@ -128,6 +128,7 @@ class Recorder:
         if not (self._appender and self._appender.seconds_stuck()):
             self.streams = {}
         self._stream = self.streams[name] = OpenStream(name)
+        self._series = SeriesCounter()
         self._first_step = None
         self._add_record(JournalRecord("settings", settings))
         self._add_record(JournalRecord("config", self._opening.config))
@@ -136,12 +137,38 @@ class Recorder:
 
     def publish(self) -> None:
         """Let the disk have what has been recorded."""
-        for record in self._filter.take_records():
-            self._add_record(record)
+        self._add_settings_in_events()
+        self._add_series(is_end=False)
         if self._appender and self._unpublished:
             dropped = self._appender.put(self._unpublished)
             self.counts.overflowed += sum(write.wandb_points for write in dropped)
         self._unpublished = []
+
+    def _add_settings_in_events(self) -> None:
+        for record in self._filter.take_records():
+            self._add_record(record)
+
+    def _add_series(self, is_end: bool) -> None:
+        if self._stream is None:
+            return
+        if news := self._series.take_news(is_end):
+            self._add_record(JournalRecord("series", {tag: list(news[tag]) for tag in news}))
+        step = self._series.went_back_to
+        if step is not None and "went_back_to" not in self._stream.spec.settings:
+            self._add_record(JournalRecord("settings", {"went_back_to": step}))
+
+    def _count_steps(self, tags: list[str], steps: list[int]) -> None:
+        """Call it before scalars are added: the settings so far are those that tell jobs apart."""
+        self.open_stream()
+        if not self._series.series:
+            self._add_settings_in_events()
+        counted = {tag for tag in set(tags) if self._is_on_step_axis(tag)}
+        is_counted = list(map(counted.__contains__, tags))
+        self._series.add([*compress(tags, is_counted)], [*compress(steps, is_counted)])
+
+    def _is_on_step_axis(self, tag: str) -> bool:
+        series = self._mapping[tag]
+        return series is not None and series.axis == STEP_AXIS
 
     def _write_without_position(self, calls: Calls, media_bytes: int = 0) -> None:
         """For what concerns only the event file, such as a graph, and needs no journal line."""
@@ -156,7 +183,7 @@ class Recorder:
         tags = calls.tags
         if calls.subfolder:
             tags = [series_name(calls.subfolder, tag) for tag in calls.tags]
-        self._follow_first_tag(tags, calls.steps)
+        self._count_steps(tags, calls.steps)
         batch = self._new_batch(positions=len(tags))
         batch.tags = tags
         batch.values = calls.values
@@ -165,24 +192,13 @@ class Recorder:
         batch.ends = list(range(batch.start + 1, batch.end + 1))
         self._add_events(batch, calls, [])
 
-    def _follow_first_tag(self, tags: list[str], steps: list[int]) -> None:
-        """A stream's first tag tells one job from another, and shows when training goes back."""
-        settings = self.open_stream().spec.settings
-        if "first_tag" not in settings:
-            self._first_tag = tags[0]
-            self._first_tags_step = steps[0]
-            first = {"first_tag": tags[0], "first_step": steps[0]}
-            self._add_record(JournalRecord("settings", first))
-        for step in itertools.compress(steps, map(self._first_tag.__eq__, tags)):
-            if step < self._first_tags_step and "went_back_to" not in settings:
-                self._add_record(JournalRecord("settings", {"went_back_to": step}))
-            self._first_tags_step = step
-
     def _add_event(self, calls: Calls, to_wandb: bool) -> None:
         (event,) = calls.values
         points = []
         if to_wandb:
             points = self._filter.points_for_rows(event, calls.subfolder)
+        if scalars := [tag for tag, value in points if isinstance(value, int | float)]:
+            self._count_steps(scalars, [event.step] * len(scalars))
         batch = self._new_batch(positions=min(1, len(points)))
         batch.add_event(points, event, batch.end)
         batch.media_bytes = event.ByteSize()
@@ -196,8 +212,9 @@ class Recorder:
 
     def _add_events(self, batch: Batch, calls: Calls, replacements: list[_Replacement]) -> None:
         data: dict[str, Any] = {"count": batch.end - batch.start}
+        if batch.tags and self._series.series:
+            data["step"] = self._series.leading_step
         if batch.tags and calls.kind in SCALAR_KINDS:
-            data["step"] = self._first_tags_step
             data["exact"] = exact_values.pack(batch.values)
         if replacements:
             data["instead"] = replacements
@@ -205,7 +222,7 @@ class Recorder:
         self._add_write(Write(batch, calls, JournalRecord("events", data), points))
         if "has_second_step" not in self.open_stream().spec.settings:
             iterations = map(self._mapping.counts_iterations, batch.tags)
-            self._note_steps(set(itertools.compress(batch.steps, iterations)))
+            self._note_steps(set(compress(batch.steps, iterations)))
 
     def _note_steps(self, steps: set[int]) -> None:
         """Say once that the job is past its start, where it may yet call `wandb.init`."""
@@ -241,6 +258,7 @@ class Recorder:
             return
         self._commit_programs_row(walltime)
         self._add_record(JournalRecord("send", {}))
+        self._add_series(is_end=True)
         if self._own_summary:  # again, so that the last rows do not go over these values
             self._add_record(JournalRecord("summary", {"values": self._own_summary}))
         self.publish()  # first: an uploader that sees the end must see all that came before it
@@ -279,6 +297,9 @@ class Recorder:
             "values": values,
             "walltime": walltime,
         }
+        if step is not None:
+            scalars = [name for name, value in values.items() if isinstance(value, int | float)]
+            self._count_steps(scalars, [step] * len(scalars))
         points = sum(self._mapping.key_of(name) is not None for name in values)
         self._add_record(JournalRecord("log", data), points)
         self._note_steps({self._position if step is None else step})  # wandb counts each call

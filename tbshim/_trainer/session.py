@@ -7,6 +7,8 @@ import secrets
 import sys
 import time
 import weakref
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tbshim._base import exit_status, redact
@@ -66,9 +68,10 @@ class Session:
         writer_id = secrets.token_hex(4)
         self.folder = open_folder(log_dir)
         self.reporter = reporter
+        self._job: str = next(_jobs_open_on(self.folder.path), writer_id)
         if not prepare_wandb(config, self.folder, reporter):
             config = dataclasses.replace(config, mode="disabled")
-        opening = opening_for(config, self.folder, reporter)
+        opening = opening_for(config, self.folder, self._job, reporter)
         appender = appender_for(config, self.folder, writer_id, suffix, flush_secs, reporter)
         self._tracker = OtherTracker(str(self.folder.path), reporter)
         self.recorder = Recorder(writer_id, opening, appender, self._tracker.offer, reporter)
@@ -335,6 +338,12 @@ class Session:
         self.reporter.wait_for_lines()
         if line := "; ".join(phrases):
             self.reporter.once(line, line)
+
+
+def _jobs_open_on(folder: Path) -> Iterator[str]:
+    for other in list(process.sessions):
+        if other.folder.path == folder and other._state is not State.CLOSED:
+            yield other._job
 
 
 def _run_names(config: WandBConfig, opening: Opening) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""Tells which points of a folder TensorBoard no longer shows, since training has gone back.
+"""Tells which points of a run are of a branch that training has left.
 
-A point replaces the earlier points of its series at its step or later, and `purge_step` does so for
-every series. One reading of the folder finds these cuts, and the next leaves out what they cover.
-Memory grows with the number of cuts, and by a bit for each point if steps are repeated.
+Where a restart of the trainer goes back to a step, or `purge_step` says so, all that was logged
+before it is cut there. Within one attempt, a series that goes back replaces its own points. One
+reading of the folder finds these cuts, and the next leaves out what they cover.
 """
 
 import bisect
@@ -10,57 +10,60 @@ import dataclasses
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from tbshim._base.records import Batch, JournalRecord
-from tbshim._folder.file_identity import is_in_bytes
 from tbshim._upload.tag_mapping import TagMapping
 
 # What the program logs itself is apart from the writer's series, which may have the same values.
 _WITH_STEP = "wandb.log with a step"
 _WITHOUT_STEP = "wandb.log without a step"
-# In a bare file a position is a byte, and no event is shorter than this.
-_MIN_EVENT_BYTES = 16
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One job of the run."""
+
+    is_trainer: bool
+    streams: dict[str, str] = field(default_factory=dict)  # their processes, by names in stamps
+    purge_step: int | None = None
+    live_at_start: dict[str, int] = field(default_factory=dict)  # how far those streams had got
+    first_steps: dict[str, int] = field(default_factory=dict)  # by main series
+    highest_steps: dict[str, int] = field(default_factory=dict)
 
 
 class _Cut(NamedTuple):
-    """From here back, the points at `step` or later are replaced."""
+    """Up to a position of a stream, the points at `step` or later are replaced."""
+
+    position: float
+    step: int
+
+
+class _OwnCut(NamedTuple):
+    """A series has gone back within an attempt, which may have several streams."""
 
     step: int
-    stream: str
-    position: int  # in that stream
-    positions: dict[str, int]  # how far the others had got
-
-    def covers(self, stream: str, end: int) -> bool:
-        """Return whether the point that ends at this position came before the cut."""
-        if stream == self.stream:
-            return end <= self.position
-        return end <= self.positions.get(stream, 0)
+    positions: dict[str, int]  # how far each had got
 
 
 @dataclass(slots=True)
 class _Series:
-    """A series' latest point in the first reading, and its cuts, whose steps ascend."""
+    """A series' latest step in the first reading, and its cuts, whose steps ascend."""
 
     step: float = -math.inf
-    stream: str = ""
-    end: int = 0
-    shares_position: bool = False  # with points of other series
-    points: int = 0  # counted only if its steps are iterations
-    cuts: list[_Cut] = field(default_factory=list)
+    cuts: list[_OwnCut] = field(default_factory=list)
 
-    def add_cut(self, cut: _Cut) -> None:
+    def add_cut(self, cut: _OwnCut) -> None:
         while self.cuts and self.cuts[-1].step >= cut.step:  # the new one covers all that it did
             self.cuts.pop()
         self.cuts.append(cut)
 
-    def lowest_replaced_step(self, stream: str, end: int) -> float:
-        first = bisect.bisect_left(self.cuts, True, key=lambda cut: cut.covers(stream, end))
-        if first == len(self.cuts):
-            return math.inf
-        return self.cuts[first].step
+    def is_replaced(self, stream: str, end: int, step: int) -> bool:
+        first = bisect.bisect_left(self.cuts, True, key=lambda c: end <= c.positions.get(stream, 0))
+        return first < len(self.cuts) and step >= self.cuts[first].step
 
 
 class _Points(NamedTuple):
@@ -72,68 +75,52 @@ class _Points(NamedTuple):
     ends: list[int]
 
 
-@dataclass
-class Tally:
-    """What the second reading has met so far, in points by name.
+class Branches:
+    """Call `note` with each stream's batches in their order; after that, `without_replaced`.
 
-    `left_over` and `out_of_order` are what users may not expect. For them, training is taken to
-    have gone back wherever the series with the most points did.
+    `attempts` come oldest first, and `main` names the run's main series.
     """
 
-    dropped: Counter[str] = field(default_factory=Counter)
-    left_over: Counter[str] = field(default_factory=Counter)  # kept, though from an old branch
-    out_of_order: Counter[str] = field(default_factory=Counter)  # dropped, though training went on
-
-
-class Branches:
-    """Call `note` and `note_purge` in the order of time; after that, `without_replaced`."""
-
-    def __init__(self) -> None:
+    def __init__(self, attempts: list[Attempt], main: Collection[str]) -> None:
         self.ends: dict[str, int] = {}  # how far each stream was read
-        self.tally = Tally()
-        self._tallied_until: dict[str, int] = {}  # by stream, since a retry reads some again
-        self._series: dict[str, dict[str, _Series]] = defaultdict(lambda: defaultdict(_Series))
-        self._purges = _Series()
-        self._training = _Series()  # the one with the most points
-        # The points whose series came again at the very same step. That may be most of them.
-        self._repeated: dict[str, bytearray] = defaultdict(bytearray)  # a bit for each position
-        self._repeated_among_others: dict[str, set[tuple[int, str]]] = defaultdict(set)
+        self.dropped: Counter[str] = Counter()  # what the second reading has met so far, by name
+        self._attempts = attempts
+        self._main = main
+        self._attempt_of = {stream: attempt for attempt in attempts for stream in attempt.streams}
+        self._series: dict[tuple[str, str], dict[str, _Series]] = defaultdict(dict)
+        self._ends_by_process: dict[str, dict[str, int]] = defaultdict(dict)
+        self._restarts: list[int | None] | None = None  # by attempt: the step that it goes back to
+        self._cuts: dict[str, list[_Cut]] = {}  # by stream
+        self._counted_until: dict[str, int] = {}  # by stream, since a retry reads some again
         self._iteration: dict[str, float] = {}  # by stream, in the second reading
 
     def note(self, batch: Batch, mapping: TagMapping) -> None:
         stream = batch.stream
-        points = _points_of(batch, mapping)
-        series_by_name = self._series[points.group]
-        shares_position = len(set(points.ends)) < len(points.ends)
-        positions = None
-        for name, step, end in zip(points.names, points.steps, points.ends, strict=True):
-            series = series_by_name[name]
-            if step == series.step and points.group != _WITHOUT_STEP:
-                self._note_repeated(name, series)
-            # A process that has logged no step yet says nothing of where training stands.
-            elif step < series.step and (step or points.group != _WITHOUT_STEP):
-                positions = positions or dict(self.ends)
-                series.add_cut(_Cut(step, stream, end - 1, positions))
-            series.step = step
-            series.stream = stream
-            series.end = end
-            series.shares_position = shares_position
-        for tag, count in Counter(batch.tags).items():
-            if mapping.counts_iterations(tag):
-                series_by_name[tag].points += count
-                self._training = max(self._training, series_by_name[tag], key=lambda s: s.points)
         self.ends[stream] = max(batch.end, self.ends.get(stream, 0))
-
-    def note_purge(self, step: int) -> None:
-        self._purges.add_cut(_Cut(step, "", 0, dict(self.ends)))
+        attempt = self._attempt_of.get(stream)
+        if attempt is None or not attempt.is_trainer:
+            return
+        points = _points_of(batch, mapping)
+        process = attempt.streams[stream]
+        ends = self._ends_by_process[process]
+        by_name = self._series[process, points.group]
+        for name, step, end in zip(points.names, points.steps, points.ends, strict=True):
+            series = by_name.get(name) or by_name.setdefault(name, _Series())
+            # A process that has logged no step yet says nothing of where training stands.
+            if step < series.step and (step or points.group != _WITHOUT_STEP):
+                series.add_cut(_OwnCut(step, ends | {stream: end - 1}))
+            series.step = step
+        ends[stream] = self.ends[stream]
+        self._note_main_steps(attempt, points, mapping)
 
     def without_replaced(self, batch: Batch, mapping: TagMapping) -> Batch:
         """Return the batch less its replaced points. It keeps its positions."""
         points = _points_of(batch, mapping)
         is_kept = list(self._which_are_kept(batch, points, mapping))
-        if batch.end > self._tallied_until.get(batch.stream, 0):
-            self._tallied_until[batch.stream] = batch.end
-            self._add_to_tally(batch, points, is_kept, mapping)
+        if batch.end > self._counted_until.get(batch.stream, 0):
+            self._counted_until[batch.stream] = batch.end
+            dropped = (name for name, kept in zip(points.names, is_kept, strict=True) if not kept)
+            self.dropped.update(map(mapping.name_of, dropped))
         if all(is_kept):
             return batch
         if batch.record is None:
@@ -144,66 +131,65 @@ class Branches:
             record = JournalRecord("log", batch.record.data | {"values": values})
         return dataclasses.replace(batch, record=record)
 
+    def _note_main_steps(self, attempt: Attempt, points: _Points, mapping: TagMapping) -> None:
+        if points.group == _WITHOUT_STEP:
+            return
+        first = dict(zip(reversed(points.names), reversed(points.steps), strict=True))
+        highest = dict(sorted(zip(points.names, points.steps, strict=True), key=itemgetter(1)))
+        for tag, step in highest.items():
+            if (name := mapping.prefix + tag) in self._main:
+                attempt.first_steps.setdefault(name, first[tag])
+                attempt.highest_steps[name] = max(step, attempt.highest_steps.get(name, step))
+
     def _which_are_kept(self, batch: Batch, points: _Points, mapping: TagMapping) -> Iterator[bool]:
         stream = batch.stream
-        series_by_name = self._series[points.group]
-        # No later point of the batch is covered by more cuts than its first.
-        lowest = {
-            name: series_by_name[name].lowest_replaced_step(stream, batch.start + 1)
-            for name in set(points.names)
-        }
-        purged_from = self._purges.lowest_replaced_step(stream, batch.start + 1)
-        has_repeats = stream in self._repeated or stream in self._repeated_among_others
-        iteration = self._iteration.get(stream, -math.inf)
+        attempt = self._attempt_of.get(stream)
+        by_name = self._series[attempt.streams[stream], points.group] if attempt else {}
+        own_cuts = {name: s for name in set(points.names) if (s := by_name.get(name)) and s.cuts}
+        cuts = [cut for cut in self._cuts_of(stream) if cut.position > batch.start]
+        if not (own_cuts or cuts):
+            yield from [True] * len(points.names)
+            return
         for name, step, end in zip(points.names, points.steps, points.ends, strict=True):
-            if purged_from < math.inf and (batch.record or mapping.counts_iterations(name)):
+            # A point on another x-axis belongs to the iteration that was logged before it.
+            iteration = self._iteration.get(stream, -math.inf)
+            if batch.record or mapping.counts_iterations(name):
                 iteration = step
-                self._iteration[stream] = step
-            series = series_by_name[name]
-            is_cut = step >= lowest[name] and step >= series.lowest_replaced_step(stream, end)
-            is_repeated = has_repeats and self._is_repeated(stream, end, name)
-            yield not (is_cut or is_repeated or iteration >= purged_from)
+                if mapping.prefix + name in self._main or not (attempt and attempt.is_trainer):
+                    self._iteration[stream] = step
+            is_cut = any(end <= cut.position and iteration >= cut.step for cut in cuts)
+            yield not (
+                is_cut or (name in own_cuts and own_cuts[name].is_replaced(stream, end, step))
+            )
 
-    def _add_to_tally(
-        self, batch: Batch, points: _Points, is_kept: list[bool], mapping: TagMapping
-    ) -> None:
-        stream = batch.stream
-        gone_back_to = self._training.lowest_replaced_step(stream, batch.start + 1)
-        if all(is_kept) and max(points.steps, default=0) < gone_back_to:
-            return
-        names = {tag: mapping.name_of(tag) for tag in set(points.names)}
-        judged = {tag for tag in set(batch.tags) if mapping.counts_iterations(tag) and mapping[tag]}
-        purged_from = self._purges.lowest_replaced_step(stream, batch.start + 1)
-        columns = zip(points.names, points.steps, points.ends, is_kept, strict=True)
-        for tag, step, end, kept in columns:
-            if not kept:
-                self.tally.dropped[names[tag]] += 1
-            if tag not in judged or step >= purged_from:
-                continue
-            is_of_old_branch = step >= self._training.lowest_replaced_step(stream, end)
-            if kept and is_of_old_branch:
-                self.tally.left_over[names[tag]] += 1
-            if kept or is_of_old_branch:
-                continue
-            # Not at the very same step, where the later point is a correction.
-            if step > self._series[points.group][tag].lowest_replaced_step(stream, end):
-                self.tally.out_of_order[names[tag]] += 1
+    def _cuts_of(self, stream: str) -> list[_Cut]:
+        if stream not in self._cuts:
+            self._restarts = self._restarts or list(_restart_steps(self._attempts))
+            lowest: dict[float, int] = {}  # by position
+            is_later = False
+            for attempt, step in zip(self._attempts, self._restarts, strict=True):
+                position = attempt.live_at_start.get(stream, math.inf if is_later else 0)
+                if stream in attempt.streams:
+                    is_later = True
+                elif step is not None and position:
+                    lowest[position] = min(step, lowest.get(position, step))
+            self._cuts[stream] = list(itertools.starmap(_Cut, lowest.items()))
+        return self._cuts[stream]
 
-    def _note_repeated(self, name: str, series: _Series) -> None:
-        if series.shares_position:
-            self._repeated_among_others[series.stream].add((series.end, name))
-            return
-        bits = self._repeated[series.stream]
-        byte, bit = _place_of_bit(series.stream, series.end)
-        bits.extend(bytes(max(0, byte + 1 - len(bits))))
-        bits[byte] |= 1 << bit
 
-    def _is_repeated(self, stream: str, end: int, name: str) -> bool:
-        bits = self._repeated[stream]
-        byte, bit = _place_of_bit(stream, end)
-        if byte < len(bits) and bits[byte] & 1 << bit:
-            return True
-        return (end, name) in self._repeated_among_others[stream]
+def _restart_steps(attempts: list[Attempt]) -> Iterator[int | None]:
+    """Yield the step to which each attempt goes back, if it does."""
+    reached: dict[str, int] = {}
+    for attempt in attempts:
+        steps = [s for name, s in attempt.first_steps.items() if s <= reached.get(name, -math.inf)]
+        if attempt.purge_step is not None:
+            steps.append(attempt.purge_step)
+        yield min(steps, default=None)
+        reached = _with_highest(reached, attempt.highest_steps)
+
+
+def _with_highest(steps: Mapping[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    return {**steps, **{name: max(step, steps.get(name, step)) for name, step in more.items()}}
 
 
 def _points_of(batch: Batch, mapping: TagMapping) -> _Points:
@@ -214,14 +200,6 @@ def _points_of(batch: Batch, mapping: TagMapping) -> _Points:
         return _Points(mapping.prefix, [data["tag"]], [data["step"]], [batch.end])
     if topic != "log":
         return _Points("", [], [], [])
-    group = _WITH_STEP
-    if data["joins"]:
-        group = _WITHOUT_STEP
     names = list(data["values"])
+    group = _WITHOUT_STEP if data["joins"] else _WITH_STEP
     return _Points(group, names, [data["step"]] * len(names), [batch.end] * len(names))
-
-
-def _place_of_bit(stream: str, end: int) -> tuple[int, int]:
-    if is_in_bytes(stream):
-        end //= _MIN_EVENT_BYTES
-    return divmod(end, 8)

@@ -19,16 +19,20 @@ from tbshim._folder import formats
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder
-from tbshim._upload import acquire, run_choice, run_lease
+from tbshim._runs.verdict import NO_SETTINGS, Moment, Outcome
+from tbshim._upload import acquire, migration, run_choice, run_lease
 from tbshim._upload.client import UploadStopped
+from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.orders import OwnStream
 from tbshim._upload.registry import Registry, UnreadableRegistry, registry_for
-from tbshim._upload.run_choice import LiveWriter
+from tbshim._upload.run_choice import Asked, LiveWriter, RunChoice
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord
 
 # A holder looks every 2 s. One that has not begun to hand over by now is stuck, or cannot.
 HAND_OVER_SECONDS = 10
+
+_MAX_DIFFERENCES_NAMED = 5
 
 # wandb takes a run id once in a process. By id: the folder of the writers that have it.
 _reserved_ids: dict[str, Path] = {}
@@ -48,23 +52,25 @@ class Place:
 class WriterClaim:
     """The claim of a process's writers to one run. One thread calls it at a time.
 
-    `first` and `settings` are the first writer's. Methods that wait raise UploadStopped
-    once `stop` is set. Any may raise NewerFormat.
+    `first` is the first writer's stream. Methods that wait raise UploadStopped once `stop` is set.
+    Any may raise NewerFormat.
     """
 
     def __init__(
         self,
         folder: LogFolder,
         first: OwnStream,
-        settings: Mapping[str, Any],
         stop: Flag,
         reporter: Reporter,
+        asked: Asked | None = None,
     ) -> None:
         self.needs_run = False
-        self.has_joined_live_run = False
         self._folder = folder
         self._first = first
-        self._settings = dict(settings)
+        self.must_decide = asked is not None  # which run this is, though that is in doubt
+        self._asked = asked
+        self._journal = JournalStream(folder, os.path.relpath(first.path, folder.path))
+        self._journal.refresh()
         self.stop = stop
         self._reporter = reporter
         self._streams = [first.path]  # of all the writers
@@ -74,11 +80,8 @@ class WriterClaim:
         self._reserved: set[str] = set()
 
     @property
-    def record(self) -> RunRecord | None:
-        """The run's record, as it was at the last attempt."""
-        if self._place is None:
-            return None
-        return self._place.record
+    def _settings(self) -> dict[str, Any]:
+        return self._journal.spec.settings | (self._asked.settings if self._asked else {})
 
     @property
     def place(self) -> Place | None:
@@ -109,12 +112,13 @@ class WriterClaim:
     def try_to_hold(self) -> RunLease | None:
         """Choose the run if that has not been done. Return its lease, or None for a guest.
 
+        It is also None, and there is no `place`, while it is in doubt which run this is.
         With `needs_run` there is always a lease: of a run of its own, if that cannot be helped.
         """
         deadline = None
         while True:
             lease = self._persist(lambda: self._attempt(may_hold=True))
-            if lease or not self.needs_run:
+            if lease or not self.needs_run or self._place is None:
                 return lease
             deadline = deadline or time.monotonic() + HAND_OVER_SECONDS
             if self.has_pin and self.stop.wait(self._folder.poll_seconds):
@@ -181,8 +185,13 @@ class WriterClaim:
         try:
             with acquire.editing_unless_busy(folder, registry) as runs:
                 if not any(run_lease.is_leased(registry, run.id) for run in runs):
-                    run_choice.assign_new_streams(folder, registry, runs)  # else a holder does
-                self._place = Place(folder, registry, self._choose(folder, registry, runs))
+                    own = [stream.name for stream in self._streams]
+                    run_choice.assign_new_streams(
+                        folder, registry, runs, but=own
+                    )  # else a holder does
+                if (record := self._choose(folder, registry, runs)) is None:
+                    return None
+                self._place = Place(folder, registry, record)
                 if may_hold and self._may_hold(self._place):
                     lease = RunLease(folder, registry, self._place.record, self._reporter)
         except OSError:
@@ -204,16 +213,13 @@ class WriterClaim:
             registry = registry_for(folder)
             runs = registry.read()
             homes = run_choice.assign_new_streams(folder, registry, runs).folder_of_run
-            is_own_copy = any(
-                run_id in run.copied_from or (run.id == run_id and registry.original_of(run))
-                for run in runs
-            )
+            is_rebuilt = any(run_id in run.copied_from and run.streams.rebuilt_to for run in runs)
             is_other_writers = _reserved_ids.get(run_id, folder.path) != folder.path
             if self._keeps_apart and "home" not in self._settings:
                 return folder
             if run_id in homes:
                 return open_folder(homes[run_id], folder.machine)
-            if is_own_copy or is_other_writers or self._keeps_apart:
+            if is_rebuilt or is_other_writers or self._keeps_apart:
                 return folder
         if home := run_choice.home_of_live_run(folder, self._settings):
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -231,7 +237,9 @@ class WriterClaim:
                         run.streams.remove(os.path.relpath(stream, place.folder.path))
             note.unlink()
 
-    def _choose(self, folder: LogFolder, registry: Registry, runs: list[RunRecord]) -> RunRecord:
+    def _choose(
+        self, folder: LogFolder, registry: Registry, runs: list[RunRecord]
+    ) -> RunRecord | None:
         """A stream keeps the run that it has, unless the program has asked for another."""
         names = [os.path.relpath(stream, folder.path) for stream in self._streams]
         run = self._run_with_our_stream(folder, runs)
@@ -242,13 +250,20 @@ class WriterClaim:
                 self._keeps_apart, lambda run_id: self._reserve(run_id, folder.path)
             )
             earlier_runs = list(runs)
-            run, reason = run_choice.assign_stream(
-                folder, registry, runs, names[0], self._settings, writer
+            self._journal.is_live()
+            moment = run_choice.moment_for(self._journal, folder.machine.uptime())
+            if self.must_decide and moment is Moment.EARLY:
+                moment = Moment.AT_START
+            chooser = run_choice.RunChooser(folder, registry, runs)
+            choice = chooser.assign(names[0], self._journal, moment, writer, self._asked)
+            if choice is None:
+                return None
+            run = choice.run
+            self._reporter.debug(
+                f"stream {names[0]} in {folder} goes to run {run.id}: {choice.reason}"
             )
-            self._reporter.debug(f"stream {names[0]} in {folder} goes to run {run.id}: {reason}")
-            _say_if_run_is_unexpected(run, earlier_runs, self._settings, self._reporter)
-        if self._place is None or self._place.record.id != run.id:
-            self.has_joined_live_run = run_lease.is_busy(registry, run.id)
+            if line := _line_about(choice, earlier_runs, self._settings):
+                self._reporter.say(line)
         for other in runs:
             for name in names if other is not run else ():
                 other.streams.remove(name)
@@ -257,7 +272,7 @@ class WriterClaim:
 
     def _contradicts(self, run: RunRecord) -> bool:
         settings = self._settings
-        is_other_id = settings.get("is_asked_by_init") and settings.get("run_id", run.id) != run.id
+        is_other_id = self._asked is not None and settings.get("run_id", run.id) != run.id
         return is_other_id or not run.address.is_in(settings.get("project"), settings.get("entity"))
 
     def _run_with_our_stream(self, folder: LogFolder, runs: list[RunRecord]) -> RunRecord | None:
@@ -316,20 +331,34 @@ def _set_aside_if_unreadable(registry: Registry, reporter: Reporter) -> None:
         reporter.say(f"{error}; it is now {aside.name}, and the folder's run is found anew")
 
 
-def _say_if_run_is_unexpected(
-    run: RunRecord, earlier_runs: list[RunRecord], settings: Mapping[str, Any], reporter: Reporter
-) -> None:
+def _line_about(
+    choice: RunChoice, earlier_runs: list[RunRecord], settings: Mapping[str, Any]
+) -> str | None:
+    """Return what the user is to hear of a run that may not be the expected one."""
+    run = choice.run
     has_other_id = settings.get("run_id") not in (None, run.wandb_id, *run.copied_from)
-    last = run_choice.run_to_continue(earlier_runs, run.address.project, run.address.entity, None)
-    if run.copied_from and not (run.address.name or run.streams.rebuilt_to):
-        reporter.say(f"this folder is a copy, so it has its own W&B run, {run.id}")
-    elif has_other_id or settings.get("slot", MAIN_KEY) != run.key:
-        reporter.say(f"another writer is live, so this one has its own W&B run, {run.id}")
-    elif last and run not in earlier_runs and settings.get("may_continue"):
-        reporter.say(
-            f"wandb.init came before the writer, and made a new run. To continue this folder's"
-            f" run {last.wandb_id} next time, build the writer first, or set WANDB_RUN_ID"
+    earlier = [r for r in earlier_runs if r.is_main and r.address.is_in(run.address.project, None)]
+    if choice.nearest and choice.verdict:
+        differences = choice.verdict.differences
+        named = ", ".join(differences[:_MAX_DIFFERENCES_NAMED])
+        named += " and more" * (len(differences) > _MAX_DIFFERENCES_NAMED)
+        how = "is not the writer of" if NO_SETTINGS in differences else f"differs in {named} from"
+        if choice.verdict.outcome is Outcome.STARTS_OVER:
+            how = f"starts over, and {how}"
+        return (
+            f"this job gets a new W&B run, {run.id}, since it {how} run {choice.nearest.wandb_id}."
+            " To continue a run all the same, set WANDB_RESUME=allow"
         )
+    if run.copied_from and not (run.address.name or run.streams.rebuilt_to):
+        return f"this folder is a copy, so it has its own W&B run, {run.id}"
+    if has_other_id or settings.get("slot", MAIN_KEY) != run.key:
+        return f"another writer is live, so this one has its own W&B run, {run.id}"
+    if earlier and run not in earlier_runs and migration.has_made_up_id(settings):
+        return (
+            f"wandb.init came before the writer, and made a new run. To continue this folder's"
+            f" run {earlier[-1].wandb_id} next time, build the writer first, or set WANDB_RUN_ID"
+        )
+    return None
 
 
 os.register_at_fork(after_in_child=_reserved_ids.clear)

@@ -41,6 +41,10 @@ class WandbUnusable(UploadStopped):
         return f"only event files are written, and tbshim sync can upload them later: {self}"
 
 
+class RunLiveElsewhere(UploadStopped):
+    """The run's trainer is uploading to it from a folder that cannot be reached from here."""
+
+
 class LeaseLost(UploadStopped):
     """Another process has taken this one for dead, and the run from it."""
 
@@ -143,6 +147,12 @@ class Connection(Protocol):
         A value that wandb cannot take is left out, and counted in its row's stamp.
         """
 
+    def update_labels(self, labels: Mapping[str, Any]) -> None:
+        """Change the run's name, group, tags, notes or job type."""
+
+    def repeat_config(self) -> None:
+        """Send the config as the program reads it, with the values that were held back."""
+
     def update_config(self, values: Mapping[str, Any], overwrite: bool) -> None:
         """Set config values; without `overwrite`, only those that the run does not have."""
 
@@ -217,6 +227,9 @@ class Server(Protocol):
 
     def count_rows(self, run: RunPath) -> int | None:
         """Return how many rows the run has, or None if there is no such run."""
+
+    def read_state(self, run: RunPath) -> str:
+        """Return W&B's word for how a run stands, such as running, finished or failed."""
 
     def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         """Return the rows of these `_step`s in order; of more than PAGE_ROWS, only a sample."""

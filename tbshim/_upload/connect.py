@@ -23,6 +23,7 @@ from tbshim._upload.client import (
 from tbshim._upload.handover import Handover
 from tbshim._upload.history import History
 from tbshim._upload.notes import Checkpoint, Notes
+from tbshim._upload.other_folders import look_at_other_folders
 from tbshim._upload.resume import Finding, Patience, assume, catch_up
 from tbshim._upload.run_description import Branch
 from tbshim._upload.run_ids import derived_id
@@ -120,6 +121,8 @@ def _find_and_start(
     was_resumed = False
     for starts in itertools.count(1):
         history = _history(route)
+        if history and starts == 1:
+            look_at_other_folders(route.streams, history, notes)
         finding = catch_up(history, notes, route.patience, verify) if history else None
         if finding and was_resumed and not (finding.exists or finding.problem):
             finding.problem = RunUnreadable("W&B resumes the run, and yet says that it has none")
@@ -273,7 +276,8 @@ def _note_started(route: Route, info: RunInfo) -> None:
     last_start.is_offline = info.is_offline
     if not info.is_offline:
         address.url = info.url
-        last_start.labels = run_description.labels(route.streams)
+        if not (route.client.is_joined and last_start.labels):  # else they may be held back
+            last_start.labels = run_description.labels(route.streams)
     if info.media_folder:
         folder = route.lease.registry.folder.path
         last_start.media_folder = os.path.relpath(info.media_folder, folder)

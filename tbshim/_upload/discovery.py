@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from tbshim._base.records import scalars_folder
-from tbshim._folder import formats
+from tbshim._folder import formats, streams
 from tbshim._folder.file_names import stream_of_file, writer_of_file
 from tbshim._folder.framing import read_events
 from tbshim._folder.log_folder import LogFolder
-from tbshim._upload.registry import Registry, UnreadableRegistry
+from tbshim._upload.registry import UnreadableRegistry, registry_for
 
 _EVENTS_TO_JUDGE_BY = 2000  # more than Megatron has arguments
 _HPARAMS_PREFIX = "_hparams_/"
@@ -43,7 +43,11 @@ def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Pa
         subfolders[:] = sorted(name for name in subfolders if not _is_wandb_run(folder / name))
         files = [folder / name for name in sorted(names) if "tfevents" in name]
         files = [file for file in files if file.is_file()]
-        if formats.REGISTRY in names or fnmatch.filter(names, formats.JOURNALS):
+        has_ours = formats.REGISTRY in names or bool(fnmatch.filter(names, formats.JOURNALS))
+        if has_ours and folder != root and streams.is_aside(folder):
+            homes.add(folder.parent)
+            has_ours = False
+        if has_ours:
             homes.add(folder)
         elif home := next((parent for parent in folder.parents if parent in homes), None):
             moved = [file for file in files if stream_of_file(file.name) in known_streams(home)]
@@ -77,9 +81,9 @@ def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -
 
 def _known_streams(folder: Path) -> set[str]:
     """Return the names by which a folder's own files know streams."""
-    names = set(formats.streams_in(folder))
+    names = set(streams.journals_in(folder))
     with contextlib.suppress(OSError, UnreadableRegistry, formats.NewerFormat):
-        for run in Registry(LogFolder(folder)).read():
+        for run in registry_for(LogFolder(folder), read_only=True).read():
             names.update(os.path.basename(name) for name in run.streams.active if ".." not in name)
     return names
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from tbshim._folder import formats, stored
 from tbshim._folder.journal_index import JournalIndex
+from tbshim._folder.streams import journal_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +20,7 @@ class FinishedStream:
     """A stream whose writer has gone."""
 
     index: JournalIndex
-    is_guest: bool  # it only adds names to the config
+    is_trainers: bool  # else it only adds names to the config
     excludes: Callable[[str], bool]  # whether it leaves an argument out of W&B
 
 
@@ -36,7 +37,7 @@ def load(path: Path, logs: Path, listed: Collection[str]) -> dict[str, JournalIn
     with contextlib.suppress(OSError, *stored.DAMAGED):
         indexes = stored.decode(path.read_bytes(), dict[str, JournalIndex])
         if indexes.keys() <= set(listed) and all(
-            formats.journal_path(logs, name).stat().st_size >= index.place.offset
+            journal_of(logs, name).stat().st_size >= index.place.offset
             for name, index in indexes.items()
         ):
             return indexes
@@ -58,7 +59,7 @@ def encode(streams: Mapping[str, FinishedStream]) -> bytes:
         spec.hparams = _without(spec.hparams, config)
         spec.define = _without(spec.define, definitions)
         definitions.update(spec.define)
-        if not stream.is_guest:
+        if stream.is_trainers:
             config.update(spec.config, spec.hparams)
             config.update(argument for argument in spec.arguments if not stream.excludes(argument))
     _keep_last_summary_values(indexes)

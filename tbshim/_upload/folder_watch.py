@@ -12,8 +12,9 @@ from tbshim._folder import formats, leases
 from tbshim._folder.disk import ignore_error
 from tbshim._folder.file_names import writer_of_file
 from tbshim._folder.leases import LeaseState
+from tbshim._folder.streams import journals_in
 from tbshim._upload import run_choice
-from tbshim._upload.bare_streams import new_bare_streams
+from tbshim._upload.bare_streams import give_to_earlier_jobs, new_bare_streams
 from tbshim._upload.discovery import event_files_of
 from tbshim._upload.registry import UnreadableRegistry
 from tbshim._upload.run_lease import RunLease
@@ -52,6 +53,8 @@ class FolderWatch:
         self._searches = lease.folder.machine.queue("looking for event files", ignore_error)
         self._last_search = self._searches.put()
         self._is_running = True
+        self._is_in_doubt = False  # about a journal's run
+        self._has_files_in_doubt = False
         self._looked_at: _Listing | None = None
         self._searched: _Listing | None = None
         self._new_subfolders: set[str] = set()
@@ -89,11 +92,12 @@ class FolderWatch:
         if leases.state_of(registry.pin_path(self._lease.record.id)) is LeaseState.LIVE:
             self._on_pin()
         listing = self._list()
-        if listing != self._looked_at:
+        if listing != self._looked_at or self._is_in_doubt:
             self._assign_journals()
             self._looked_at = listing
             self.changes += 1
-        if (listing != self._searched or self._new_subfolders) and self._last_search.is_set:
+        has_news = listing != self._searched or self._new_subfolders or self._has_files_in_doubt
+        if has_news and self._last_search.is_set:
             self._last_search = self._searches.put(lambda: self._search(listing, is_thorough=False))
         registry_time = registry.streams_path.stat().st_mtime_ns
         if registry_time != self._registry_time:
@@ -131,11 +135,13 @@ class FolderWatch:
     def _assign_journals(self) -> None:
         lease = self._lease
         assigned = set(assigned_streams(self._runs()))
-        journals = [name for name in formats.streams_in(self._path) if name not in assigned]
-        self._journals_without_run = [formats.journal_path(self._path, name) for name in journals]
+        journals = {n: path for n, path in journals_in(self._path).items() if n not in assigned}
+        self._journals_without_run = list(journals.values())
+        self._is_in_doubt = False
         if journals:
             with lease.registry.editing() as stored:
-                run_choice.assign_new_streams(lease.folder, lease.registry, stored)
+                rest = run_choice.assign_new_streams(lease.folder, lease.registry, stored)
+            self._is_in_doubt = rest.is_in_doubt
             self._take_stored_streams()
 
     def _assign_files(self, event_files: list[str]) -> None:
@@ -145,11 +151,19 @@ class FolderWatch:
         # A tbshim writer's file comes before its journal, which is what counts.
         foreign_files = [file for file in event_files if not writer_of_file(file)]
         self._files_without_run = [self._path / f for f in foreign_files if f not in assigned]
-        if record.is_main and (bare := new_bare_streams(self._path, runs, foreign_files)):
-            if not record.streams.marks:
-                vars(record.without_journal).update(self._tag_settings)
-            self._lease.add_streams(bare)
-            self._lease.save()
+        self._has_files_in_doubt = False
+        if not (record.is_main and new_bare_streams(self._path, runs, foreign_files)):
+            return
+        if not record.streams.marks:
+            vars(record.without_journal).update(self._tag_settings)
+        self._lease.save()
+        with self._lease.registry.editing() as stored:
+            new = new_bare_streams(self._path, stored, foreign_files)
+            later = give_to_earlier_jobs(self._lease.folder, stored, new, foreign_files)
+            for run in stored:
+                run.streams.add(later if run.id == record.id else [])
+            self._has_files_in_doubt = not set(new) <= set(assigned_streams(stored))
+        self._take_stored_streams()
 
     def _runs(self) -> list[RunRecord]:
         record = self._lease.record

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
-from tbshim._upload import folder_watch
+from tbshim._upload import folder_watch, run_description
 from tbshim._upload.client import Client
 from tbshim._upload.folder_watch import FolderWatch
-from tbshim._upload.going_back import GoingBack
+from tbshim._upload.going_back import step_gone_back_to
 from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
@@ -67,7 +67,7 @@ class Holder:
         # By their names in stamps: those that nobody was writing at the start.
         self._earlier_streams: set[str] = set()
         self._killed_streams: set[str] = set()
-        self._going_back = GoingBack(self.streams)
+        self._version_looked_at: int | None = None
         self._may_advise = not policy.takes_over
 
     def begin(self) -> None:
@@ -141,11 +141,11 @@ class Holder:
 
     def _has_other_ranks(self) -> bool:
         """They log what we log, or are more than any evaluator."""
-        others = [stream.spec.settings for stream in self.streams.others_live()]
-        ours = self._first.spec.settings
-        others = [settings for settings in others if settings["process"] != ours["process"]]
-        is_alike = any(s.get("first_tag", "") == ours.get("first_tag") for s in others)
-        return is_alike or len({settings["process"] for settings in others}) > 2
+        ours = self._first.spec
+        others = [stream.spec for stream in self.streams.others_live()]
+        others = [spec for spec in others if spec.settings["process"] != ours.settings["process"]]
+        is_alike = any(spec.series.keys() & ours.series.keys() for spec in others)
+        return is_alike or len({spec.settings["process"] for spec in others}) > 2
 
     def _linger_for_other_ranks(self) -> None:
         self._watch.take_new_journals()
@@ -158,7 +158,9 @@ class Holder:
             self._find()
 
     def _say_if_gone_back(self) -> None:
-        step = self._going_back.new_step()
+        version = run_description.version(self.streams)
+        step = None if version == self._version_looked_at else step_gone_back_to(self.streams)
+        self._version_looked_at = version
         if step is not None:
             command = shlex.join(["tbshim", "rebuild", str(self.lease.folder)])
             self._reporter.once(

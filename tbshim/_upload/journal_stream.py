@@ -1,12 +1,11 @@
 """The stream of a tbshim writer, as its journal describes it."""
 
-import math
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tbshim._folder import formats, leases
+from tbshim._folder import formats, leases, streams
 from tbshim._folder.journal import JournalLine
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.leases import LeaseState
@@ -37,7 +36,7 @@ class JournalStream:
         index: JournalIndex | None = None,
     ) -> None:
         self.name = os.path.basename(path_in_folder)
-        self.path = formats.journal_path(folder.path, path_in_folder)
+        self.path = streams.journal_of(folder.path, path_in_folder)
         self.own: LiveStream | None = None
         self.may_grow = False  # it is being written, or just was
         self.has_writer = False  # at the last `is_live`
@@ -63,21 +62,6 @@ class JournalStream:
     def order(self) -> tuple[int, float]:
         """The key by which a folder's streams are sorted: how many it had at this one's start."""
         return self.spec.settings.get("earlier", 0), self.started
-
-    @property
-    def first_tag(self) -> str | None:
-        """The first tag that the writer logged, by which its job is known."""
-        return self.spec.settings.get("first_tag")
-
-    @property
-    def alive_until(self) -> float:
-        """The time of the writer's last sign of life; infinite while it lives."""
-        if end := self.spec.end:
-            # A brief writer may be closed before the dispatcher has recorded its start.
-            return max(self.started, float(end["time"]))
-        if self.has_writer:
-            return math.inf
-        return max(self.started, self.index.last_time)
 
     def event_path(self, name: str) -> Path:
         """Return where an event file that the journal names is now."""

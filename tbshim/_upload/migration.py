@@ -30,13 +30,12 @@ _STREAM_LIST_FIELDS = {
     "branched": "branches_made",
     "cut_at": "cut_at",
     "marks": "marks",
-    "seen_live": "seen_live",
     "alerted": "alerted",
     "rebuilt_to": "rebuilt_to",
 }
 _FIELDS_FOR_NOTES = (
     *("safe_step", "on_server", "confirmed_rows", "server_rows", "confirmed_step", "confirmed_at"),
-    *("last_error", "was_offline", "offline_file", "fingerprint"),
+    *("last_error", "was_offline", "offline_file", "fingerprint", "seen_live"),
 )
 
 
@@ -179,6 +178,16 @@ def notes_of(run: Mapping[str, Any], record: RunRecord, folder: Path, logs: Path
     if confirmed is None:
         return Notes(state)
     return Notes(state, Handed(whole))
+
+
+def has_no_counts(settings: Mapping[str, Any]) -> bool:
+    """Return whether a journal with these settings is from before the `series` record."""
+    return "job" not in settings
+
+
+def has_made_up_id(settings: Mapping[str, Any]) -> bool:
+    """Return whether wandb, and not the user, chose the id in a journal's settings."""
+    return bool(settings.get("is_id_made_up") or settings.get("may_continue"))
 
 
 def earlier_locations(folder: LogFolder) -> list[str]:

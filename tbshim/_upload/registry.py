@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tbshim._folder import formats, locks, stored
+from tbshim._folder import formats, locks, stored, streams
 from tbshim._folder.file_identity import mark_of
 from tbshim._folder.files import replacing
 from tbshim._folder.locations import open_folder, state_home
@@ -169,7 +169,7 @@ def _still_has(folder: LogFolder, run: RunRecord) -> bool:
 
 def has_stream(folder: LogFolder, stream: str) -> bool:
     """Return whether a folder has a stream's journal, or the event file that is the stream."""
-    return formats.journal_path(folder.path, stream).exists() or (folder.path / stream).exists()
+    return streams.journal_of(folder.path, stream).exists() or (folder.path / stream).exists()
 
 
 def registry_for(folder: LogFolder, read_only: bool = False) -> Registry:
@@ -188,13 +188,16 @@ def registry_for(folder: LogFolder, read_only: bool = False) -> Registry:
         others = [_registry_in_state_home(at, folder) for at in migration.earlier_locations(folder)]
     if not registry.path.exists():
         others += _registry_before_a_move(folder)
+        others += [
+            Registry(LogFolder(at, folder.machine), folder)
+            for at in streams.folders_aside(folder.path)
+        ]
     if is_read_only and not read_only:
         _note_location(folder)
-    for other in others:
-        if _is_newer(other.path, registry.path):
-            if read_only:
-                return other
-            registry.take_over(other)
+    for other in [other for other in others if _is_newer(other.path, registry.path)][-1:]:
+        if read_only:
+            return other
+        registry.take_over(other)
     return registry
 
 

@@ -1,10 +1,7 @@
-"""The one place that decides which run a stream belongs to. A folder is a run.
-
-A stream goes to the run that its settings name, and else to the folder's last run, whether or not
-another process is writing to that. docs/wandb.md has the same in the user's words.
-"""
+"""Gives streams their runs, by the rule in `_runs`, and records that in the registry."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,11 +11,27 @@ from typing import Any, NamedTuple
 
 from tbshim._folder import formats
 from tbshim._folder.log_folder import LogFolder
-from tbshim._upload import journal_stream, live_runs, run_lease
+from tbshim._folder.streams import journal_of, journals_in
+from tbshim._runs.jobs import RunJobs, StreamFacts
+from tbshim._runs.verdict import Moment, Outcome, Verdict, judge
+from tbshim._upload import finished, live_runs, migration, run_lease, stream_facts
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.registry import Registry, has_stream
 from tbshim._upload.run_ids import derived_id, id_for_journal
 from tbshim._upload.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord, assigned_streams
+
+# For so long after its first scalar, a job's points may wait for its second step.
+_DOUBT_SECONDS = 60
+
+# By journal: when this process first saw that its live writer had logged a scalar.
+_first_scalar_seen: dict[Path, float] = {}
+
+
+class Asked(NamedTuple):
+    """What the program's `wandb.init` says, which the journal does not have yet."""
+
+    settings: dict[str, Any]
+    config: dict[str, Any]
 
 
 class RunChoice(NamedTuple):
@@ -26,6 +39,8 @@ class RunChoice(NamedTuple):
 
     run: RunRecord
     reason: str
+    nearest: RunRecord | None = None  # if the job was judged to be another experiment than this
+    verdict: Verdict | None = None
 
 
 class LiveWriter(NamedTuple):
@@ -39,49 +54,143 @@ class LiveWriter(NamedTuple):
 class UnassignedStreams:
     """The streams of a folder that `assign_new_streams` could not give one of its runs."""
 
-    live: list[str] = field(default_factory=list)  # their writers are about to choose themselves
+    live: list[str] = field(default_factory=list)  # they choose themselves, or are still in doubt
+    is_in_doubt: bool = False
     # Streams of a run that another folder keeps, as a second writer's in the program's run.
     of_other_folders: list[JournalStream] = field(default_factory=list)
     folder_of_run: dict[str, Path] = field(default_factory=dict)  # those folders, by run id
 
 
-def assign_stream(
-    folder: LogFolder,
-    registry: Registry,
-    runs: list[RunRecord],
-    stream: str,
-    settings: Mapping[str, Any],
-    writer: LiveWriter | None = None,
-) -> RunChoice:
-    """Give a stream its run, which may be a new one, and change `runs` to say so."""
-    busy = [run for run in runs if run_lease.is_busy(registry, run.id)]
-    avoided = []
-    if writer and writer.keeps_apart:
-        avoided = busy
-    named_id = _named_id(runs, settings, writer)
-    run, reason = _choose(
-        runs, id_for_journal(stream, settings), settings, named_id, avoided, writer
-    )
-    written_in = settings.get("folder", folder.location())
-    if not (writer and _is_programs_run(settings)):  # else the program has that very run open
-        run = fork_if_copy(registry, runs, run, stream, written_in)
-    if "/" not in stream and not registry.original_of(run):
-        run.written_in = written_in
-    if run not in busy:  # a restart is still to find the run that is live now, and not this one
-        run.key = _free_key(settings, busy)
-    run.address.project = run.address.project or settings.get("project")
-    run.address.entity = run.address.entity or settings.get("entity")
-    if _is_programs_run(settings):
-        run.address.name = run.address.name or settings.get("name")
-    if named_id != run.id and (_is_programs_run(settings) or settings.get("mode") == "shared"):
-        run.address.part_of = named_id
-    for other in runs:
-        other.streams.remove(stream)
-    if writer:
-        _note_live_streams(folder, run, settings["time"])
-    run.streams.add([stream])
-    runs[:] = [*(other for other in runs if other.id != run.id), run]
-    return RunChoice(run, reason)
+class RunChooser:
+    """Changes `runs`, the folder's records, as it gives streams their runs."""
+
+    def __init__(self, folder: LogFolder, registry: Registry, runs: list[RunRecord]) -> None:
+        self._folder = folder
+        self._registry = registry
+        self._runs = runs
+        self._jobs: dict[str, RunJobs] = {}  # by run id, once they have been needed
+
+    def assign(
+        self,
+        name: str,
+        stream: JournalStream,
+        moment: Moment,
+        writer: LiveWriter | None = None,
+        asked: Asked | None = None,
+    ) -> RunChoice | None:
+        """Give a stream its run, which may be a new one. Return None while that is in doubt."""
+        runs = self._runs
+        settings = stream.spec.settings | (asked.settings if asked else {})
+        facts = _with_asked(stream_facts.facts_of_journal(name, stream), asked)
+        busy = [run for run in runs if run_lease.is_busy(self._registry, run.id)]
+        avoided = busy if writer and writer.keeps_apart else []
+        named_id = _named_id(runs, settings, writer)
+        choice = self._choose(facts, settings, named_id, avoided, writer, moment)
+        if choice is None:
+            return None
+        run = choice.run
+        written_in = settings.get("folder", self._folder.location())
+        if not (named_id or settings.get("resume")):
+            run = fork_if_copy(self._registry, runs, run, name, written_in)
+        if "/" not in name and not self._registry.original_of(run):
+            run.written_in = written_in
+        if run not in busy:  # a restart is not to find a run that was made only to keep apart
+            run.key = _free_key(settings, avoided)
+        run.address.project = run.address.project or settings.get("project")
+        run.address.entity = run.address.entity or settings.get("entity")
+        if named_id and named_id != run.id and _may_share_id(settings):
+            run.address.part_of = named_id
+        self._add(run, facts)
+        return choice._replace(run=run)
+
+    def jobs_of(self, run: RunRecord) -> RunJobs:
+        if run.id not in self._jobs:
+            self._jobs[run.id] = read_jobs(self._folder, self._registry.folder.path, run)
+        return self._jobs[run.id]
+
+    def _add(self, run: RunRecord, facts: StreamFacts) -> None:
+        for other in self._runs:
+            other.streams.remove(facts.key)
+            if facts.launch and other.streams.launch == facts.launch and other is not run:
+                other.streams.launch = None
+        if run.id in self._jobs:
+            self._jobs[run.id].add(facts)
+        if facts.launch:
+            ranks = run.streams.ranks if _is_of_launch(facts, run) else []
+            run.streams.launch, run.streams.ranks = facts.launch, [*ranks, facts.rank]
+        run.streams.add([facts.key])
+        self._runs[:] = [*(other for other in self._runs if other.id != run.id), run]
+
+    def _choose(
+        self,
+        facts: StreamFacts,
+        settings: Mapping[str, Any],
+        named_id: str | None,
+        avoided: list[RunRecord],
+        writer: LiveWriter | None,
+        moment: Moment,
+    ) -> RunChoice | None:
+        runs = self._runs
+        own_id = id_for_journal(facts.key, settings)
+        for run in reversed(runs):
+            is_free = not (named_id or run.streams.active or run in avoided)
+            is_free &= run.key != OTHER_PROJECT_KEY and _is_in_project(run, settings)
+            if is_free and own_id in (run.id, *run.copied_from):
+                return RunChoice(run, "that run, whose list of streams is lost, started with it")
+        if named_id:
+            run_id = _free_id(named_id, avoided, writer)
+            named = [run for run in runs if run.id == run_id and _is_in_project(run, settings)]
+            return RunChoice(next(iter(named), RunRecord(run_id)), f"it names the id {named_id}")
+        new_id = settings.get("run_id") or own_id
+        while any(new_id == run.id for run in runs):  # the stream is leaving the run that it began
+            new_id = derived_id(new_id, "again")
+        key = _free_key(settings, avoided)
+        candidates = [run for run in runs if run.key == key and _is_in_project(run, settings)]
+        candidates = [run for run in candidates if run.streams.active]
+        for run in candidates:
+            if _is_of_launch(facts, run):
+                return RunChoice(run, "another rank of its job has that run")
+        if settings.get("resume") == "never" or "fork_from" in settings:
+            return RunChoice(RunRecord(new_id), "it asks for a new run")
+        if not candidates:
+            return RunChoice(RunRecord(new_id), "the folder has no run for it yet")
+        resumes = bool(settings.get("resume"))
+        resumes |= moment is Moment.AT_START and not facts.series and "is_restart" in settings
+        verdict = judge(facts, [self.jobs_of(run) for run in candidates], moment, resumes)
+        nearest = candidates[verdict.run]
+        if verdict.outcome is Outcome.IN_DOUBT:
+            return None
+        if verdict.outcome is Outcome.CONTINUES:
+            return RunChoice(nearest, f"it continues that, and differs in {verdict.differences}")
+        return RunChoice(RunRecord(new_id), "it is another experiment", nearest, verdict)
+
+
+def read_jobs(folder: LogFolder, state_folder: Path, run: RunRecord) -> RunJobs:
+    """Return a run's jobs, for a process that does not upload to it."""
+    listed = run.streams.active
+    indexes = finished.load(finished.path_of(state_folder, run.id), folder.path, listed)
+    journals = {}
+    files = []
+    for name in listed:
+        if "tfevents" in name and "/" not in name:
+            settings = run.without_journal.tag_settings()
+            files.append(stream_facts.facts_of_file(name, folder.path / name, settings))
+        elif name in indexes or journal_of(folder.path, name).exists():
+            stream = JournalStream(folder, name, state_folder=state_folder, index=indexes.get(name))
+            if not stream.index.is_over:
+                stream.is_live()
+            journals[name] = stream
+    others = stream_facts.facts_of_other_folders(run.streams)
+    return RunJobs([*others, *stream_facts.in_order(journals, files)])
+
+
+def moment_for(stream: JournalStream, now: float) -> Moment:
+    """Return whether the verdict on a stream may wait. `now` is by a clock that is never set."""
+    if not stream.has_writer or stream.spec.end:
+        _first_scalar_seen.pop(stream.path, None)
+        return Moment.LATE
+    since = _first_scalar_seen.setdefault(stream.path, now) if stream.spec.series else now
+    return Moment.EARLY if now < since + _DOUBT_SECONDS else Moment.LATE
 
 
 def fork_if_copy(
@@ -100,34 +209,24 @@ def fork_if_copy(
     return fork
 
 
-def run_to_continue(
-    runs: list[RunRecord], project: str | None, entity: str | None, name: str | None
-) -> RunRecord | None:
-    """Return the run for a `wandb.init` without an id: the last that it does not contradict."""
-    fitting = [
-        run
-        for run in runs
-        if run.key.startswith(MAIN_KEY)
-        and _has_name(run, name)
-        and run.address.is_in(project, entity)
-    ]
-    return max(reversed(fitting), key=lambda run: run.is_main, default=None)
-
-
 def assign_new_streams(
     folder: LogFolder,
     registry: Registry,
     runs: list[RunRecord],
     live_modes: Collection[str | None] = ("disabled",),
+    but: Collection[str] = (),
 ) -> UnassignedStreams:
     """Give each stream that has no run the one that its writer would have had. Return the rest.
 
-    A live stream is left to its writer, unless that writer's mode is among `live_modes`.
+    A live stream is left to its writer, unless that writer's mode is among `live_modes`. If
+    they include None, the caller only looks, and no verdict waits. A writer's claim passes
+    its own streams as `but`.
     """
-    assigned = set(assigned_streams(runs))
-    names = [name for name in formats.streams_in(folder.path) if name not in assigned]
+    assigned = {*assigned_streams(runs), *but}
+    names = [name for name in journals_in(folder.path) if name not in assigned]
     streams = [JournalStream(folder, name) for name in names]
     rest = UnassignedStreams()
+    chooser = RunChooser(folder, registry, runs)
     for stream in streams:
         stream.refresh()
         if home := _other_folder_with_run(folder, runs, stream):
@@ -141,7 +240,12 @@ def assign_new_streams(
         elif (
             stream.index.has_points or spec.arguments or spec.hparams or "has_run" in spec.settings
         ):
-            assign_stream(folder, registry, runs, stream.name, spec.settings)
+            moment = moment_for(stream, folder.machine.uptime())
+            if not chooser.assign(
+                stream.name, stream, Moment.LATE if None in live_modes else moment
+            ):
+                rest.live.append(stream.name)
+                rest.is_in_doubt = True
     return rest
 
 
@@ -150,52 +254,27 @@ def note_home(folder: Path, stream: str, home: Path) -> None:
     formats.home_path(folder, stream).write_bytes(os.fsencode(os.path.relpath(home, folder)))
 
 
-def _choose(
-    runs: list[RunRecord],
-    own_id: str,
-    settings: Mapping[str, Any],
-    named_id: str | None,
-    avoided: list[RunRecord],
-    writer: LiveWriter | None,
-) -> RunChoice:
-    """`own_id` is for a run that starts with this stream."""
-    for run in reversed(runs):
-        is_free = not (named_id or run.streams.active or run in avoided)
-        if is_free and run.key != OTHER_PROJECT_KEY and own_id in (run.id, *run.copied_from):
-            return RunChoice(run, "that run, whose list of streams is lost, started with it")
-    run_id = own_id
-    while any(run_id == run.id for run in runs):  # the stream is leaving the run that it began
-        run_id = derived_id(run_id, "again")
-    if named_id:
-        run_id = _free_id(named_id, avoided, writer)
-        candidates = [run for run in runs if run.id == run_id]
-        reason = f"its settings name the id {named_id}"
-    elif settings.get("resume") == "never" or "fork_from" in settings:
-        candidates = []
-        reason = "its settings ask for a new run"
-    else:
-        key = _free_key(settings, avoided)
-        candidates = [run for run in runs if run.key == key]
-        if candidates and not _has_name(candidates[-1], settings.get("only_with_name")):
-            candidates = []
-        reason = f"a stream continues the folder's last run with the key {key!r}"
-    project = settings.get("project")
-    if candidates and candidates[-1].address.is_in(project, settings.get("entity")):
-        return RunChoice(candidates[-1], reason)
-    return RunChoice(RunRecord(run_id), f"{reason}, and the folder has no such run yet")
+def _with_asked(facts: StreamFacts, asked: Asked | None) -> StreamFacts:
+    if asked is None or facts.read_settings is None:
+        return facts
+    settings = {**facts.read_settings(), **asked.config}
+    name = asked.settings.get("name") or facts.name
+    return dataclasses.replace(facts, name=name, read_settings=lambda: settings)
 
 
-def _has_name(run: RunRecord, name: str | None) -> bool:
-    return name in (None, run.address.name, run.last_start.labels.get("name"))
+def _is_of_launch(facts: StreamFacts, run: RunRecord) -> bool:
+    """The verdict on a launch is in the record, so that its other ranks read no journals."""
+    is_latest = facts.launch is not None and facts.launch == run.streams.launch
+    return is_latest and facts.rank not in run.streams.ranks
 
 
-def _note_live_streams(folder: LogFolder, run: RunRecord, start: float) -> None:
-    """A writer that is killed leaves no word of how long it lived."""
-    elsewhere = [stream for stream in run.streams.active if "/" in stream]
-    for stream in (*formats.streams_with_leases(folder.path), *elsewhere):
-        journal = formats.journal_path(folder.path, stream)
-        if stream in run.streams.active and journal_stream.is_leased(journal):
-            run.streams.seen_live[stream] = max(start, run.streams.seen_live.get(stream, 0))
+def _is_in_project(run: RunRecord, settings: Mapping[str, Any]) -> bool:
+    return run.address.is_in(settings.get("project"), settings.get("entity"))
+
+
+def _may_share_id(settings: Mapping[str, Any]) -> bool:
+    """Return whether wandb itself lets this process write to a run that another is writing to."""
+    return _is_programs_run(settings) or settings.get("mode") == "shared"
 
 
 def _is_programs_run(settings: Mapping[str, Any]) -> bool:
@@ -216,10 +295,9 @@ def _other_folder_with_run(
     with contextlib.suppress(OSError):
         path_to_home = os.fsdecode(formats.home_path(folder.path, stream.name).read_bytes())
     home = Path(os.path.normpath(folder.path / path_to_home))
-    if home != folder.path and formats.streams_in(home):
+    if home != folder.path and journals_in(home):
         return home
-    is_own_copy = any(settings["run_id"] in run.copied_from for run in runs)
-    if is_own_copy or stream.is_live():
+    if _named_id(runs, settings, None) != settings["run_id"] or stream.is_live():
         return None
     return home_of_live_run(folder, settings)
 
@@ -246,16 +324,13 @@ def _named_id(
     runs: list[RunRecord], settings: Mapping[str, Any], writer: LiveWriter | None
 ) -> str | None:
     named_id: str | None = settings.get("run_id")
-    is_disabled = settings.get("mode") == "disabled"
     if writer and _is_programs_run(settings):  # the program has that very run open
         return named_id
-    # With W&B disabled, tbshim is not there to continue the run when the program calls `init`.
-    if is_disabled and settings.get("may_continue") and named_id not in [run.id for run in runs]:
-        names = [settings.get(name) for name in ("project", "entity", "name")]
-        if earlier := run_to_continue(runs, *names):
-            return earlier.id
-    # In a copy of a folder, the id of the original's run stands for the copy's own run.
-    return next((run.id for run in reversed(runs) if named_id in run.copied_from), named_id)
+    is_of_no_run = settings.get("mode") == "disabled" and migration.has_made_up_id(settings)
+    if is_of_no_run and named_id not in [run.id for run in runs]:
+        return None
+    rebuilt = [run for run in runs if run.streams.rebuilt_to and named_id in run.copied_from]
+    return rebuilt[-1].id if rebuilt else named_id
 
 
 def _free_id(named_id: str, avoided: list[RunRecord], writer: LiveWriter | None) -> str:

@@ -7,7 +7,6 @@ from tbshim._base.config import BRANCH_SETTINGS, LABELS
 from tbshim._base.records import Media
 from tbshim._upload.bare_files import BareFiles
 from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.stream import Stream
 
 
 @dataclass
@@ -43,24 +42,36 @@ def latest_settings(streams: RunStreams) -> dict[str, Any]:
 
 
 def labels(streams: RunStreams) -> dict[str, Any]:
-    """Return the run's name, group, tags, notes and job type: of each, the last that was set.
-
-    A process that has joined a live run has no say in them.
-    """
-    guests = _guests(streams)
-    hosts = [stream for stream in streams.all() if stream not in guests]
-    sources = [stream.spec.settings for stream in hosts if streams.is_rebuilt(stream)]
+    """Return the run's name, group, tags, notes and job type: of each, the trainer's last."""
+    of_trainer = streams.of_trainer()
+    trainers = [stream for stream in streams.all() if stream in of_trainer]
+    sources = [stream.spec.settings for stream in trainers if streams.is_rebuilt(stream)]
     if streams.record.streams.rebuilt_to:
         sources.append(streams.record.sync_flags.given)
-    sources += [stream.spec.settings for stream in hosts if not streams.is_rebuilt(stream)]
+    sources += [stream.spec.settings for stream in trainers if not streams.is_rebuilt(stream)]
     if not (streams.own() or streams.record.streams.rebuilt_to):
         sources.append(streams.record.sync_flags.given)
     return {name: source[name] for source in sources for name in LABELS if name in source}
 
 
-def is_only_a_guest(streams: RunStreams) -> bool:
-    """Return whether this process has joined the run while another was writing to it."""
-    return any(stream.own for stream in _guests(streams))
+def changed_labels(streams: RunStreams, sent: dict[str, Any]) -> dict[str, Any]:
+    """Return the labels that differ from those that were sent.
+
+    An evaluator that came first may have named the run. It then gets its default name back.
+    """
+    current = labels(streams)
+    if "name" in sent and "name" not in current:
+        of_trainer = streams.of_trainer()
+        names = [s.spec.settings.get("default_name") for s in streams.all() if s in of_trainer]
+        is_of_others = any(s.spec.settings.get("name") == sent["name"] for s in streams.all())
+        if is_of_others and any(names):
+            current["name"] = next(filter(None, names))
+    return {name: value for name, value in current.items() if sent.get(name) != value}
+
+
+def works_for_trainer(streams: RunStreams) -> bool:
+    """Return whether one of this uploader's own streams is the trainer's."""
+    return any(stream.own for stream in streams.of_trainer())
 
 
 def new_branch(streams: RunStreams) -> Branch | None:
@@ -84,10 +95,10 @@ def new_branch(streams: RunStreams) -> Branch | None:
 def config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
     """Return the config. In a run of the program's, only live hparams replace its own values.
 
-    A process that has joined a live run only adds names that the config does not have.
+    Any job but the trainer only adds names that the config does not have.
     """
     merged = RunConfig()
-    guests = _guests(streams)
+    of_trainer = streams.of_trainer()
     for stream in streams.all():
         excludes = streams.tag_mapping(stream, in_pass=0).excludes
         spec = stream.spec.copy()
@@ -96,7 +107,7 @@ def config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
             merged.values = earlier | merged.values
         arguments = {k: v for k, v in spec.arguments.items() if not excludes(k)}
         values = arguments | spec.config | spec.hparams
-        if stream in guests:
+        if stream not in of_trainer:
             merged.values = values | merged.values
             continue
         merged.values.update(values)
@@ -111,9 +122,10 @@ def config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
 
 
 def slurm_starts(streams: RunStreams) -> list[dict[str, Any]]:
-    """Return each Slurm attempt that has written to the run, oldest first."""
+    """Return each Slurm attempt of the trainer, oldest first."""
     starts = []
-    for stream in streams.all():
+    of_trainer = streams.of_trainer()
+    for stream in filter(of_trainer.__contains__, streams.all()):
         start = stream.spec.settings.get("slurm")
         if start and start not in starts:
             starts.append(start)
@@ -144,8 +156,3 @@ def trials_table(streams: RunStreams) -> Media | None:
 def version(streams: RunStreams) -> int:
     """Return a number that changes whenever the description may have."""
     return sum(stream.spec.version + 1 for stream in streams.all())
-
-
-def _guests(streams: RunStreams) -> set[Stream]:
-    guests = [process for process in streams.processes() if process.is_guest]
-    return {stream for process in guests for stream in process.streams}

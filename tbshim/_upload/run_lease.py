@@ -132,7 +132,7 @@ class RunLease:
             streams.add([name for name in stored.active if name not in self._stored_streams])
             for name in self._stored_streams.difference(stored.active):
                 streams.remove(name)
-            streams.seen_live = streams.seen_live | stored.seen_live
+            streams.launch, streams.ranks = stored.launch, stored.ranks
             streams.marks = stored.marks | streams.marks
             self._stored_streams = set(stored.active)
 

@@ -12,6 +12,7 @@ from typing import Any
 from tbshim._folder import stored
 from tbshim._folder.file_identity import stream_in_bytes
 from tbshim._folder.file_names import stream_of_file
+from tbshim._folder.series import Series
 from tbshim._upload.client import RunPath
 from tbshim._upload.stamps import Stamp
 
@@ -39,6 +40,14 @@ class RunAddress:
 
 
 @dataclass
+class Elsewhere:
+    """What the server has shown of the points that other folders have sent to the same run."""
+
+    series: dict[str, Series]
+    exit_code: int  # the run's, before this folder resumed it
+
+
+@dataclass
 class StreamList:
     """The streams that belong to the run, and what no row can say of them."""
 
@@ -52,8 +61,10 @@ class StreamList:
     # read in the order of steps.
     rebuilt_to: dict[str, int] = field(default_factory=dict)
     marks: dict[str, str] = field(default_factory=dict)  # by bare file; see `file_identity`
-    # By stream: the latest start of another stream at which it was still being written.
-    seen_live: dict[str, float] = field(default_factory=dict)
+    # The latest launch with several ranks that was given this run, and its ranks so far.
+    launch: str | None = None
+    ranks: list[int] = field(default_factory=list)
+    elsewhere: Elsewhere | None = None
     alerted: dict[str, int] = field(default_factory=dict)  # by stream: up to which position
     refused: list[Stamp] = field(default_factory=list)  # of the rows that the server rejects
 
@@ -208,6 +219,7 @@ class RunRecord:
         run.last_start = LastStart(labels=run.last_start.labels)
         run.streams.active = run.streams.as_a_copy_needs_them()
         run.streams.refused = []
+        run.streams.elsewhere = None
         run.copied_from.append(self.wandb_id)
         return run
 

@@ -16,7 +16,8 @@ def request_for(
 ) -> RunRequest:
     """Return the request. `default_labels` are for a new run; None if the server has this one."""
     labels = run_description.labels(streams)
-    labels_to_send = _within_limits(_labels_to_send(streams, labels, default_labels))
+    labels_to_send = within_limits(_labels_to_send(streams, labels, default_labels))
+    config = run_description.config(streams)
     name_if_new = None
     if "name" not in labels and "run_id" in run_description.latest_settings(streams):
         name_if_new = labels_to_send.pop("name", None)  # another folder may have begun the run
@@ -26,7 +27,7 @@ def request_for(
         entity=lease.record.address.entity,
         labels=labels_to_send,
         name_if_new=name_if_new,
-        config=run_description.config(streams).values,
+        config={name: config.values[name] for name in config.values if name in config.overwriting},
         resume=_resume_policy(streams, is_first),
         branch={},
         is_shared=lease.record.address.is_shared,
@@ -46,13 +47,12 @@ def _labels_to_send(
         if record.address.name:
             default_labels = default_labels | {"name": record.address.name}
         return default_labels | labels
-    if streams.own() and not run_description.is_only_a_guest(streams):
-        return dict(labels)
-    # A sync or a guest leaves alone what someone may have changed in W&B since.
-    return {k: v for k, v in labels.items() if record.last_start.labels.get(k) != v}
+    changed = run_description.changed_labels(streams, record.last_start.labels)
+    # A sync or an evaluator leaves alone what someone may have changed in W&B since.
+    return labels | changed if run_description.works_for_trainer(streams) else changed
 
 
-def _within_limits(labels: dict[str, Any]) -> dict[str, Any]:
+def within_limits(labels: dict[str, Any]) -> dict[str, Any]:
     """Of a path that is too long, the end says most. A hash keeps it apart from others."""
     shortened = dict(labels)
     for name, limit in _MAX_LABEL_CHARACTERS.items():

@@ -1,5 +1,6 @@
 """Finds the streams that belong to one run."""
 
+import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,7 +13,9 @@ from tbshim._folder.file_identity import identify, is_in_bytes, mark_of
 from tbshim._folder.file_names import stream_of_file, writer_of_file
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.log_folder import LogFolder
-from tbshim._upload import finished
+from tbshim._folder.streams import journal_of
+from tbshim._runs.jobs import RunJobs, StreamFacts
+from tbshim._upload import finished, stream_facts
 from tbshim._upload.bare_files import BareFiles
 from tbshim._upload.branches import Branches
 from tbshim._upload.discovery import first_tags
@@ -20,7 +23,6 @@ from tbshim._upload.finished import FinishedStream
 from tbshim._upload.journal_cursor import JournalCursor
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.notes import Ending
-from tbshim._upload.processes import Process, failed_process, processes_of
 from tbshim._upload.run_ids import id_for_file, id_for_journal, order_of_file
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.sent_ranges import SentRanges
@@ -62,6 +64,8 @@ class RunStreams:
         self._past_journal: dict[str, BareFiles] = {}  # by the torn journal that they continue
         self._event_files: list[str] = []
         self._listed: list[str] = []
+        self._jobs: tuple[object, RunJobs] | None = None  # and what they were worked out from
+        self._sampled: dict[str, tuple[int, StreamFacts]] = {}  # by bare file, with its size
 
     def add_live(self, name: str, live: LiveStream) -> None:
         """Add a stream of the trainer that this uploader works for."""
@@ -167,17 +171,33 @@ class RunStreams:
         """Return whether any of the streams was still being written at the last look."""
         return any(s.has_writer and not s.spec.end for s in self._journals.values())
 
-    def processes(self) -> list[Process]:
-        """Return the processes that have written journals, in the order of their starts."""
-        return processes_of(self.journals(), self.record.streams.seen_live)
+    def jobs(self) -> RunJobs:
+        """Return the run's jobs, as of the last look."""
+        journals = self.journals()
+        files = self._facts_of_bare_files()
+        versions = [(name, s.spec.version, s.has_writer) for name, s in journals.items()]
+        basis = versions, files, self.record.streams.elsewhere
+        if self._jobs is None or self._jobs[0] != basis:
+            others = stream_facts.facts_of_other_folders(self.record.streams)
+            self._jobs = basis, RunJobs([*others, *stream_facts.in_order(journals, files)])
+        return self._jobs[1]
+
+    def of_trainer(self) -> set[Stream]:
+        """Return the streams that have a say in the run's name and config."""
+        if not (self.journals() or self.record.streams.elsewhere):  # there is nobody else
+            return set(self.all())
+        keys = {stream.key for job in self.jobs().trainers() for stream in job.streams}
+        streams: set[Stream] = {s for name, s in self.journals().items() if name in keys}
+        streams.update(self._past_journal[s] for s in keys & self._past_journal.keys())
+        if self._bare_files and not keys.isdisjoint(self._bare_files.paths):
+            streams.add(self._bare_files)
+        return streams
 
     def exit_code(self) -> int | None:
-        """Return the run's status: 0 unless a process has failed it; None if that was killed."""
-        if not self.journals():
+        """Return the run's status: its trainer's exit code, or None if that was killed."""
+        if not (self.journals() or self.record.streams.elsewhere):
             return self.record.without_journal.exit_code
-        if failed := failed_process(self.processes()):
-            return failed.exit_code
-        return 0
+        return self.jobs().exit_code()
 
     def ending(self) -> Ending:
         """Return with what the run would be ended now."""
@@ -203,13 +223,29 @@ class RunStreams:
         over = {n: s for n, s in self.journals().items() if not (s.has_writer or s.own)}
         if all(stream.index.is_over for stream in over.values()):
             return None
-        guests = {s for process in self.processes() if process.is_guest for s in process.streams}
+        of_trainer = self.of_trainer()
         return finished.encode(
             {
-                name: FinishedStream(s.index, s in guests, self.tag_mapping(s, in_pass=0).excludes)
+                name: FinishedStream(
+                    s.index, s in of_trainer, self.tag_mapping(s, in_pass=0).excludes
+                )
                 for name, s in over.items()
             }
         )
+
+    def _facts_of_bare_files(self) -> list[StreamFacts]:
+        """A file is sampled again whenever it has doubled."""
+        paths = self._bare_files.paths if self._bare_files else {}
+        settings = self.record.without_journal.tag_settings()
+        for name in (name for name in paths if "/" not in name):
+            with contextlib.suppress(OSError):
+                size = paths[name].stat().st_size
+                if name not in self._sampled or size > 2 * self._sampled[name][0]:
+                    self._sampled[name] = (
+                        size,
+                        stream_facts.facts_of_file(name, paths[name], settings),
+                    )
+        return [facts for _, facts in self._sampled.values()]
 
     def _open_journals(self, listed: list[str]) -> list[JournalStream]:
         """Return the streams that are new. A second copy of a journal, elsewhere, is not one."""
@@ -220,7 +256,7 @@ class RunStreams:
         names = {stream.name for stream in self._journals.values()} | self._bare_streams
         for name in listed:
             is_new = os.path.basename(name) not in names
-            if is_new and formats.journal_path(self.folder.path, name).exists():
+            if is_new and journal_of(self.folder.path, name).exists():
                 index = self._finished.get(name)
                 stream = JournalStream(
                     self.folder, name, self.on_problem, self._state_folder, index
@@ -273,7 +309,7 @@ class RunStreams:
     def _is_guests(self, stream: str, paths: dict[str, Path]) -> bool:
         """Return whether these files are of a writer whose journal is just about to be seen."""
         has_summaries = any(map(first_tags, paths.values()))
-        return not has_summaries or formats.journal_path(self.folder.path, stream).exists()
+        return not has_summaries or journal_of(self.folder.path, stream).exists()
 
     def _find_events_past_journal(self, stream: JournalStream, paths: dict[str, Path]) -> None:
         """A crash of the machine, or a copy, can leave a journal shorter than its event files."""

@@ -13,6 +13,7 @@ from tbshim._upload.reader import RunReader
 from tbshim._upload.refusals import RefusalSearch
 from tbshim._upload.row_builder import Alert, PendingRows
 from tbshim._upload.rows import Row, number_rows
+from tbshim._upload.run_request import within_limits
 from tbshim._upload.stamps import Stamp
 from tbshim._upload.tag_mapping import STEP_AXIS
 
@@ -137,6 +138,10 @@ class Sender:
         self._next_step = max(self.handover.handed.next_step, started.connection.info.next_step)
         self._is_among_others = started.is_among_others
         self._description_version: int | None = None
+        self._labels = run_description.labels(self._streams)  # as the start has sent them
+        self._is_held_back = self._client.is_joined and any(
+            stream.own and "is_held_back" in stream.spec.settings for stream in self._streams.all()
+        )
         self._parts.monitor.watch(started.connection, started.handover, started.history)
         self._publish_counts()
 
@@ -154,12 +159,35 @@ class Sender:
         version = run_description.version(self._streams)
         if version == self._description_version:
             return
+        self._send_changed_labels()
         config = run_description.config(self._streams, self._client.is_joined)
         overwriting = {name: config.values[name] for name in config.overwriting}
         self._connection.update_config(config.values, overwrite=False)
         self._connection.update_config(overwriting, overwrite=True)
         self._connection.define_metrics(run_description.metric_definitions(self._streams))
         self._description_version = version
+
+    def _send_changed_labels(self) -> None:
+        """Which job is the trainer may only show once it has logged."""
+        record = self._lease.record
+        if self._is_held_back and run_description.works_for_trainer(self._streams):
+            self._is_held_back = False
+            self._connection.repeat_config()
+            changed = run_description.labels(self._streams)
+            changed |= run_description.changed_labels(self._streams, record.last_start.labels)
+        elif self._client.is_joined:  # the program has set them itself
+            if not (self._is_held_back or self.handover.is_offline):
+                record.last_start.labels = run_description.labels(self._streams)
+            return
+        else:
+            changed = run_description.changed_labels(self._streams, self._labels)
+        self._labels = run_description.labels(self._streams)
+        if changed:
+            self._connection.update_labels(within_limits(changed))
+            record.address.name = changed.get("name", record.address.name)
+            if not self.handover.is_offline:
+                record.last_start.labels = self._labels
+            self._lease.save()
 
     def _send_new_axes(self) -> None:
         axes = self.pending.new_axes

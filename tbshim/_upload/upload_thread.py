@@ -20,6 +20,7 @@ from tbshim._upload.client import (
     LeaseLost,
     RunBroken,
     RunCancelled,
+    RunLiveElsewhere,
     UploadStopped,
     WandbUnusable,
 )
@@ -38,6 +39,8 @@ THREAD_NAME = "W&B"
 _POLL_SECONDS = 0.25
 # A guest reads the run's lease this often, which is once for each of its heartbeats.
 _GUEST_POLL_SECONDS = 2
+# The server is asked this often whether a trainer that we cannot reach is still running.
+_ELSEWHERE_SECONDS = 15
 # Evaluation may add to a row some seconds after training. Later, a second row is better than a
 # chart that lags.
 _POLICY = UploadPolicy(idle_seconds=30)
@@ -78,6 +81,7 @@ class UploadThread:
         self._last_holder: Holder | None = None  # it stays after the end
         self._was_guest = False
         self._must_stop = False
+        self._next_try_at = 0.0
         self._worker = Worker(THREAD_NAME, self._give_up, self._tick)
 
     def give(self, order: Order) -> None:
@@ -169,11 +173,13 @@ class UploadThread:
         if self._holder and self._holder.is_asked_to_hand_over.is_set:
             self._reporter.debug("another process needs the run, and gets it")
             self._let_go()
+        if self._holder is None and time.monotonic() < self._next_try_at:
+            return
         if self._holder is None and (self._needs_run() or claim.state_of_run() is LeaseState.FREE):
             self._try_to_hold()
         if self._holder:
             self._call(self._holder, method)
-        else:
+        elif claim.place:
             self._wait_as_guest(claim)
 
     def _call(self, holder: "Holder", method: "Callable[[Holder], None]") -> None:
@@ -183,6 +189,13 @@ class UploadThread:
             method(holder)
         except RunCancelled:
             self._let_go()
+        except RunLiveElsewhere as error:
+            if self._order.end_by is not None:
+                raise
+            self._reporter.once("elsewhere", f"this job's points wait, since {error}")
+            self._next_try_at = time.monotonic() + _ELSEWHERE_SECONDS
+            self._holder = None
+            holder.release()
         except LeaseLost as error:
             self._reporter.debug(str(error))
             holder.uploader.abandon()
@@ -196,13 +209,9 @@ class UploadThread:
     def _open_claim(self) -> WriterClaim:
         if self._claim is None:
             first, *others = self._order.streams
-            journal = self._first_journal or JournalStream(
-                open_folder(first.written_in), first.name
-            )
-            journal.refresh()
             folder = open_folder(first.log_folder)
             stop = self._signals.deadline_passed
-            self._claim = WriterClaim(folder, first, journal.spec.settings, stop, self._reporter)
+            self._claim = WriterClaim(folder, first, stop, self._reporter)
             for stream in others:
                 self._claim.add_stream(stream)
         self._claim.stop = self._signals.deadline_passed
@@ -218,13 +227,14 @@ class UploadThread:
         if self._client and self._client.is_spent:
             raise RunBroken("another process has had the run")
         claim.needs_run = self._needs_run()
+        claim.must_decide |= self._order.is_hurried
         if lease := claim.try_to_hold():
             try:
                 self._hold(lease, claim)
             finally:
                 if self._holder is None:
                     lease.release()
-        elif not self._was_guest:
+        elif claim.place and not self._was_guest:
             self._reporter.debug("another process holds the run, and uploads this one's points")
             self._was_guest = True
 
@@ -301,6 +311,7 @@ class UploadThread:
         if self._must_stop:
             raise UploadStopped("its time has run out")
         claim = self._open_claim()
+        claim.must_decide = True
         if claim.place is None and self._order.was_started:
             self._wait_for_last_rows(claim)
         elif claim.place is None:

@@ -22,6 +22,7 @@ from tbshim._upload.client import (
     LeaseLost,
     RunBroken,
     RunCancelled,
+    RunLiveElsewhere,
     ServerUnreachable,
     UploadRefused,
     UploadStopped,
@@ -29,9 +30,8 @@ from tbshim._upload.client import (
 from tbshim._upload.connect import Route, Started, connect
 from tbshim._upload.history import History
 from tbshim._upload.monitor import Monitor
-from tbshim._upload.notes import RunState
+from tbshim._upload.notes import Ending, RunState
 from tbshim._upload.policy import BURST_POINTS, StopSignals, UploadPolicy
-from tbshim._upload.processes import failed_process
 from tbshim._upload.resume import Finding, Patience
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
@@ -225,7 +225,7 @@ class Uploader:
                 action(self._connected_sender())
                 return
             except UploadStopped as error:
-                if not isinstance(error, RunCancelled | LeaseLost):
+                if not isinstance(error, RunCancelled | LeaseLost | RunLiveElsewhere):
                     self._note_error(str(error))
                 raise
             except Exception as error:
@@ -271,7 +271,7 @@ class Uploader:
         is_delivered = self._client.has_ended_whole()
         self.record.without_journal.exit_code = self._streams.exit_code()
         if not self._was_interrupted:
-            handover.state.ending = self._streams.ending()
+            handover.state.ending = self._ending()
             self.record.rebuild.is_done = bool(self.record.streams.rebuilt_to)
         if self.record.address.is_shared:  # wandb's word is all that there will ever be
             handover.confirm(handover.expected())
@@ -281,6 +281,14 @@ class Uploader:
         self._close_handover(is_delivered)
         self._sum_up_finished_streams()
         self._lease.save()
+
+    def _ending(self) -> Ending:
+        """At exit, wandb ends a run of the program's with that process's own status."""
+        ending = self._streams.ending()
+        own = [s.spec.end for s in self._streams.all() if s.own and s.spec.end]
+        if self._client.is_joined and own:
+            return ending._replace(exit_code=own[-1]["exit_code"])
+        return ending
 
     def _forget_media(self) -> None:
         """wandb has uploaded the files of the run's last online start, if this was one."""
@@ -473,8 +481,10 @@ class Uploader:
         return max(0, now.points - now.left_out - self._at_start.points + self._at_start.left_out)
 
     def _was_preempted(self) -> bool:
-        failed = failed_process(self._streams.processes())
-        start = failed and failed.streams[-1].spec.settings.get("slurm")
+        if self._streams.exit_code() == 0 or not (journals := self._streams.journals()):
+            return False
+        last = journals.get(self._streams.jobs().trainers()[-1].streams[-1].key)
+        start = last.spec.settings.get("slurm") if last else None
         return bool(start and slurm.was_preempted(start))
 
     def _count_lost(self, stream: str, points: int) -> None:

@@ -57,6 +57,7 @@ class Part(enum.Enum):
     SUMMARY_CALLBACK = "summary._update_callback"
     SUMMARY_READER = "summary._get_current_summary_callback"
     INTERFACE = "_interface"
+    SETTINGS = "_settings"
     IS_FINISHED = "_is_finished"
     FINISH_TIMED_OUT = "_finish_timed_out"
     IS_ATTACHED = "_is_attached"
@@ -320,6 +321,18 @@ def is_attached(run: wandb.Run) -> bool:
 def may_have_defined_metrics(run: wandb.Run) -> bool:
     """Return whether `define_metric` may have been called. What it was given cannot be read."""
     return bool(_find_or(True, Part.HAS_DEFINED_METRICS, run))
+
+
+def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
+    """Change a run's name, group, tags, notes or job type. Only three have a public setter."""
+    settings = _find_or(None, Part.SETTINGS, run)
+    for name, value in labels.items():
+        value = tuple(value) if name == "tags" else value
+        if settings:
+            setattr(settings, f"run_{name}", value)
+        elif name in ("name", "tags", "notes"):
+            setattr(run, name, value)
+    run.name = run.name or ""  # this setter sends all of them
 
 
 def allow_config_changes(run: wandb.Run) -> None:

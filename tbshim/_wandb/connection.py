@@ -72,6 +72,14 @@ class WandbConnection:
                     self._log_row(row, logged)
         return logged
 
+    def update_labels(self, labels: Mapping[str, Any]) -> None:
+        with self._reporting_errors("a change of the run's name"):
+            compat.set_labels(self._run, labels)
+
+    def repeat_config(self) -> None:
+        with self._reporting_errors("a change of the config"):
+            self._run.config.update(dict(self._run.config), allow_val_change=True)
+
     def update_config(self, values: Mapping[str, Any], overwrite: bool) -> None:
         with self._reporting_errors("a change of the config"):
             held = dict(self._run.config)

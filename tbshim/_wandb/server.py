@@ -67,6 +67,9 @@ class WandbServer:
 
         return self._ask(_ROW_COUNT, run, {"name": run.run_id}, read)
 
+    def read_state(self, run: RunPath) -> str:
+        return self.state_and_axes(run).state
+
     def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         def read(answer: Any) -> list[dict[str, Any]]:
             rows = map(json.loads, answer["project"]["run"]["history"])
@@ -91,7 +94,7 @@ class WandbServer:
         return lacking
 
     def state_and_axes(self, run: RunPath) -> RunState:
-        """Return what only `tbshim check` asks. Raises RunUnreadable."""
+        """Raises RunUnreadable."""
 
         def read(answer: Any) -> RunState:
             stored = answer["project"]["run"]

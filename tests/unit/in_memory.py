@@ -136,6 +136,10 @@ class MemoryWandb:
         is_there = run.run_id in self.runs and run.run_id not in self.deleted
         return len(self.shown(self.runs[run.run_id])) if is_there else None
 
+    def read_state(self, run):
+        self._answer()
+        return {None: "running", 0: "finished"}.get(self.runs[run.run_id].exit_code, "failed")
+
     def read_page(self, run, start, stop):
         self._answer()
         self.pages.append(range(start, stop))
@@ -262,6 +266,9 @@ class MemoryClient:
         if self._wandb.uploads_at_once:
             self.upload()
         return logged
+
+    def update_labels(self, labels):
+        self._run.labels |= labels
 
     def update_config(self, values, overwrite):
         self._run.config = self._run.config | values if overwrite else values | self._run.config

@@ -68,7 +68,7 @@ class Job:
         writer_id = secrets.token_hex(4)
         mode = "online" if wandb else "disabled"
         settings = {"mode": mode, "process": writer_id, "default_name": logs.name} | settings
-        settings |= {"folder_name": logs.name, "folder": str(logs), "origin": this_origin()}
+        settings |= {"job": writer_id, "folder": str(logs), "origin": this_origin()}
         self._appender = Appender(self.folder, writer_id, "", 120, self.reporter)
         opening = Opening(settings, config or {})
         self._recorder = Recorder(
@@ -84,9 +84,7 @@ class Job:
         if wandb:
             self.journal("settings", has_run=True), self.flush()
             self._policy = policy or UploadPolicy(idle_seconds=3600)
-            self._claim = WriterClaim(
-                self.folder, self.own, self.stream.spec.settings, Flag(), self.reporter
-            )
+            self._claim = WriterClaim(self.folder, self.own, Flag(), self.reporter)
             self.try_to_hold()
 
     def try_to_hold(self, takes_over=False):
@@ -100,6 +98,11 @@ class Job:
             )
             self._holder.begin()
             self.uploader = self._holder.uploader
+
+    def _hold_if_judged(self):
+        if self._wandb and self._claim.place is None:
+            self.try_to_hold()
+        return self
 
     def _release(self):
         self._holder.release(), self._claim.release()
@@ -139,11 +142,11 @@ class Job:
         return self
 
     def sync_once(self):
-        self.flush().uploader.sync_once()
+        self.flush()._hold_if_judged().uploader.sync_once()
         return self
 
     def drain(self):
-        self.flush().uploader.drain()
+        self.flush()._hold_if_judged().uploader.drain()
         return self
 
     def confirm(self):
@@ -158,7 +161,7 @@ class Job:
 
     def close(self, exit_code=0):
         self.journal("end", exit_code=exit_code, time=self.machine.time())
-        self.flush()
+        self.flush()._hold_if_judged()
         if self.uploader:
             self.signals.shutdown.set()
             self._live.has_writer = False
@@ -196,8 +199,17 @@ class LiveJob(Job):
         self.client = wandb.client()
         surroundings = Surroundings(lambda: self.client, self.reporter, lambda: None)
         self.upload, self._order = UploadThread(surroundings), Order()
-        self.flush().order(streams=(self.own,), is_hurried=True)
-        wait_until(lambda: self.upload.status().state is not UploadState.CONNECTING)
+        self.journal("settings", has_run=True, has_second_step=True)
+        self.flush().order(streams=(self.own,))
+        wait_until(
+            lambda: self.upload.status().state is not UploadState.CONNECTING or self._waits()
+        )
+
+    def _waits(self):
+        """It is in doubt about its run, or that is live elsewhere."""
+        asked = self.upload._worker.put()
+        claim = self.upload._claim
+        return asked.wait(30) and claim and (claim.place is None or self.reporter.said("wait"))
 
     @property
     def run_id(self):

@@ -18,6 +18,7 @@ from tbshim._upload.policy import UploadPolicy
 ROLES = {"trainer": ("loss", "rate"), "evaluator": ("score",), "second evaluator": ("bleu",)}
 OF_A_JOB = ["log"] * 8 + ["close", "kill", "crash soon", "crash soon", "lose the core"]
 OF_THE_CLUSTER = ["pause"] * 4 + ["outage", "sync", "crashing sync", "lose notes", "check"]
+OF_THE_CLUSTER += ["second experiment"]
 
 
 class Simulation:
@@ -27,6 +28,8 @@ class Simulation:
         self.wandb.uploads_by_itself = True
         self.longest_lag = self.rng.choice([0, 3, 20, 20, 40, 60])
         self.wandb.lag = self.longest_lag * self.rng.choice([1, self.rng.random()])
+        self.experiment = "first"
+        self.names = {}  # by value: the experiment that has logged it
         self.jobs, self.steps, self.value, self.story = {}, Counter(), 0, []
 
     def run(self, actions):
@@ -55,6 +58,8 @@ class Simulation:
             self.sync(crashes=action != "sync")
         elif action == "lose notes":
             self.lose_notes()
+        elif action == "second experiment":
+            self.change_experiment()
         elif action == "check":
             self.check()
         elif job is None:
@@ -77,19 +82,34 @@ class Simulation:
             machine.steps_left = self.rng.randrange(25)
         return machine
 
+    def change_experiment(self):
+        """Only once the first has curves that no evaluator's could be taken for."""
+        logged = Counter(tag for tag, _, _ in self.written())
+        if self.experiment == "first" and logged["loss"] > 3 * max(
+            1, logged["score"], logged["bleu"]
+        ):
+            for job in self.jobs.values():
+                job.machine.kill()
+            self.experiment, self.steps = "second", Counter()
+
     def start(self, role, crashes):
         self.steps[role] = max(0, self.steps[role] - self.rng.choice([0, 0, 20]))
         policy = UploadPolicy(idle_seconds=30)
-        self.jobs[role] = Job(self.logs, self.wandb, policy, machine=self.machine(crashes))
+        name = self.experiment if role == "trainer" else role
+        given = {"role": "evaluator"} if role != "trainer" else {}
+        self.jobs[role] = Job(
+            self.logs, self.wandb, policy, machine=self.machine(crashes), name=name, **given
+        )
         self.log(role)
 
     def log(self, role):
         """No two points have the same value, so a repeat at the server is a fault."""
         job = self.jobs[role]
         for _ in range(self.rng.randint(1, 6)):
-            self.steps[role] += self.rng.choice([1, 1, 10])
+            self.steps[role] += self.rng.choice([1, 1, 10]) if self.steps[role] else 1
             for tag in ROLES[role]:
                 self.value += 1
+                self.names[self.value] = self.experiment if role == "trainer" else None
                 job.scalar(tag, float(self.value), self.steps[role])
         job.flush()
         self.take_over_if_free(job)
@@ -145,11 +165,14 @@ class Simulation:
             self.wandb.clock.advance(self.wandb.lag)
         assert not self.written() - self.held(), self.story
         if self.is_on_time:
-            assert len(self.wandb.runs) == 1, self.story
+            assert len(self.wandb.runs) <= 1 + (self.experiment == "second"), self.story
+            for run in self.wandb.runs.values():
+                trainers = {self.names[value] for _, _, value in run.points()} - {None}
+                assert trainers <= {run.labels["name"]}, self.story
             assert self.sent() == self.held(), self.story
             assert set(self.sent().values()) == {1}, self.story
             for server in (None, self.wandb):
-                assert [run.missing for run in statuses(self.logs, server)] == [0], self.story
+                assert {run.missing for run in statuses(self.logs, server)} == {0}, self.story
 
     def written(self):
         return Counter(

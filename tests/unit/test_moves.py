@@ -36,6 +36,16 @@ def test_files_that_are_moved_aside_at_each_restart(is_online, moved, logs, wand
     assert (wandb.run.points(), status(logs)) == (losses(range(30)), [("killed", 30, 0)])
 
 
+def test_no_file_is_moved_and_a_folder_from_elsewhere_stays_its_own(logs, tmp_path, wandb):
+    Job(tmp_path / "old").train([7]).close(), Job(logs).train([1]).close()
+    move_aside(logs, ["tbshim*", "*tfevents*"], "run_1")
+    (tmp_path / "old").rename(logs / "run_0")
+    before = set(logs.glob("run_1/*"))
+    Job(logs, wandb).train([2]).close(), sync(logs, wandb)
+    assert sorted(run.points() for run in wandb.runs.values()) == [losses([1, 2]), losses([7])]
+    assert set(logs.glob("run_1/*")) == before
+
+
 def test_a_run_0_that_is_a_run_of_its_own_stays_one(logs, wandb):
     Job(logs / "run_0", wandb).train([1]).close(), Job(logs / "run_1").train([2]).close()
     Job(logs, wandb).train([3]).close(), sync(logs, wandb)

@@ -11,7 +11,7 @@ from jobs import Job, LiveJob, copy_folder, losses, status, sync, wait_until, wr
 
 from tbshim._folder import leases
 from tbshim._folder.log_folder import LogFolder
-from tbshim._upload import claim, discovery, folder_watch, holder, upload_thread
+from tbshim._upload import claim, discovery, folder_watch, holder, run_choice, upload_thread
 from tbshim._upload.policy import UploadPolicy
 
 
@@ -25,6 +25,7 @@ def quick(wandb, monkeypatch):
     wandb.uploads_at_once = True
     monkeypatch.setattr(folder_watch, "LOOK_SECONDS", 0.01)
     monkeypatch.setattr(LogFolder, "poll_seconds", 0.01)
+    monkeypatch.setattr(run_choice, "_DOUBT_SECONDS", 0)
     monkeypatch.setattr(holder, "_LINGER_SECONDS", 0)
     for name in ("_POLL_SECONDS", "_GUEST_POLL_SECONDS"):
         monkeypatch.setattr(upload_thread, name, 0.01)
@@ -100,6 +101,7 @@ def test_a_guest_takes_over_and_a_requeued_trainer_continues(ending, logs, wandb
         ("T E E-ends T-fails E E-ends", "failed"),
         ("T T-fails T T-ends", "finished"),
         ("T R R-fails T-ends", "failed"),
+        ("T R T-fails R-ends", "failed"),
     ],
 )
 def test_the_run_has_failed_if_the_trainer_did(story, state, logs, wandb):
@@ -109,7 +111,8 @@ def test_the_run_has_failed_if_the_trainer_did(story, state, logs, wandb):
         who, _, what = event.partition("-")
         if not what:
             tag, steps = ("eval", [1]) if who == "E" else ("loss", range(5))
-            jobs[who] = LiveJob(logs, wandb).log(tag, steps)
+            launch = {} if who == "E" else {"launch": "l", "rank": "TR".index(who)}
+            jobs[who] = LiveJob(logs, wandb, **launch).log(tag, steps)
         else:
             jobs[who].kill() if what == "dies" else jobs[who].close(3 * (what == "fails"))
     assert wandb.run.exit_code == {"failed": 3, "killed": 1, "finished": 0}[state]
@@ -190,14 +193,16 @@ def test_a_holder_that_cannot_hand_over_is_not_waited_for(logs, wandb, monkeypat
     stuck.kill()
 
 
-@pytest.mark.parametrize("own", [{"slot": "rank1"}, {"run_id": "other"}, {"project": "other"}])
+@pytest.mark.parametrize(
+    "own", [{"slot": "rank1"}, {"run_id": "other", "name": "b"}, {"project": "q"}]
+)
 def test_who_keeps_a_run_of_their_own(own, logs, wandb):
-    trainer = LiveJob(logs, wandb, project="p").log("loss", range(3))
+    trainer = LiveJob(logs, wandb, project="p", name="a").log("loss", range(3))
     other = LiveJob(logs, wandb, **own).log("other", [1]).close()
     trainer.close()
     assert wandb.runs[other.run_id].points() == losses([1], "other")
     assert wandb.runs[trainer.run_id].points() == losses(range(3))
-    assert Job(logs, wandb).close().run_id == trainer.run_id
+    assert Job(logs, wandb, project="p", name="a").close().run_id == trainer.run_id
 
 
 def test_many_ranks_give_one_run_one_start_and_one_line(logs, wandb, monkeypatch):
@@ -272,11 +277,11 @@ def test_a_run_of_a_second_writer_from_an_earlier_release_keeps_its_stream(logs,
     )
 
 
-def test_a_copy_of_a_live_folder_does_not_join_the_original(logs, tmp_path, wandb):
+def test_a_job_in_a_copy_that_names_the_live_run_hands_its_points_over(logs, tmp_path, wandb):
     trainer = LiveJob(logs, wandb, run_id="abc").log("loss", range(3))
     assert has(wandb, losses(range(3)))
     copy = copy_folder(logs, tmp_path / "copy")
     assert sync(copy, wandb, fails=True).reporter.said("a live writer is already uploading")
     claim._reserved_ids.clear()  # as in another process
     LiveJob(copy, wandb, run_id="abc").log("loss", [3]).close(), trainer.close()
-    assert [run.points() for run in wandb.runs.values()] == [losses(range(3)), losses(range(4))]
+    assert [run.points() for run in wandb.runs.values()] == [losses(range(4))]

@@ -1,18 +1,15 @@
-"""`tbshim rebuild`: a new run that shows what TensorBoard shows."""
+"""`tbshim rebuild`: a new run without what training went back on."""
 
 import random
 import shutil
 import sys
 
 import pytest
-from jobs import Job, LiveJob, command, rebuild, scalar_event, status, sync, write_bare_file
+from jobs import Job, LiveJob, command, losses, rebuild, scalar_event, status, sync, write_bare_file
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from tbshim._commands import progress
 from tbshim._commands.output import CommandFailed
-from tbshim._upload.branch_search import find_branches
-from tbshim._upload.run_record import RunRecord
-from tbshim._upload.run_streams import RunStreams
 
 AXES = {"* vs samples": "samples"}
 
@@ -62,8 +59,7 @@ def test_later_points_replace_earlier_ones(purges, gone_back, logs, wandb):
     assert series(new, "loss") == series(new, "theirs") == kept
     assert series(new, "loss vs samples") == [(8 * step, value) for step, value in kept]
     assert series(new, "stepless") == [(step, step + value) for step, value in kept]
-    # As in TensorBoard, a series that has not come again keeps its points, unless they are purged.
-    assert series(new, "validation") == [(step, 1) for step in (5, 10, 15, 20)][: 4 - 2 * purges]
+    assert series(new, "validation") == [(step, 1) for step in (5, 10)]
     assert all(row["_step"] == row["global_step"] for row in new.rows)
     assert (new.labels, new.config) == ({"name": "n", "tags": ["t"], "group": "g"}, {"lr": 1})
     assert (new.summary["best"], new.alerts, new.exit_code, old.rows) == (2, [], 0, rows_before)
@@ -145,7 +141,7 @@ def test_a_dry_run_counts_and_writes_nothing(gone_back, logs, capsys):
     exit_code, text = command(capsys, "rebuild", logs, "--dry-run", "--exclude", "valid*")
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert exit_code == 0
-    assert {"loss 14 10", "validation 0 0 left out of W&B", "in all 56 40"} <= set(lines)
+    assert {"loss 14 10", "validation 0 2 left out of W&B", "in all 56 42"} <= set(lines)
     assert {path: path.read_bytes() for path in logs.iterdir()} == before
 
 
@@ -196,55 +192,72 @@ def test_an_evaluator_that_uploads_speaks_for_the_trainer(first_step, lines, log
     assert [line.split(",")[0] for line in said] == ["training has gone back to step 20"] * lines
 
 
-@pytest.mark.parametrize("purges", [False, True])
-def test_points_that_stay_from_an_old_branch_are_named(purges, gone_back, logs, capsys):
-    gone_back(purges)
-    _, text = command(capsys, "rebuild", logs, "--dry-run")
-    assert ("old branch, as in TensorBoard: 2 of 'validation'. " in text) != purges
-    assert ("purge_step" in text, "did not go back" in text) == (not purges, False)
-
-
-def test_evaluations_out_of_order_are_named_and_repeated_ones_are_not(logs, capsys):
+def test_an_evaluators_points_go_only_where_training_goes_back(logs, wandb):
     Job(logs).train(range(40)).close()
-    evaluate(logs, [10, 20, 20, 30]), evaluate(logs, [20])
-    _, text = command(capsys, "rebuild", logs, "--dry-run")
-    assert "training did not go back, as in TensorBoard: 1 of 'eval'. " in text
-    assert "old branch" not in text
+    evaluate(logs, [30, 20]), evaluate(logs, [10])
+    assert sorted(series(rebuild(logs, wandb), "eval")) == [(10, 1), (20, 1), (30, 1)]
+    Job(logs).train([25, 26]).close()
+    assert sorted(series(rebuild(logs, wandb), "eval")) == [(10, 1), (20, 1)]
+
+
+def test_what_a_live_evaluator_logs_after_the_restart_stays(logs, wandb):
+    Job(logs).train(range(40)).close()
+    evaluator = Job(logs)
+    evaluator.scalar("eval", 1.0, 30), evaluator.flush()
+    Job(logs).train(range(25, 40)).close()
+    evaluator.scalar("eval", 2.0, 30), evaluator.close()
+    assert series(rebuild(logs, wandb), "eval") == [(30, 2)]
+
+
+def test_several_values_of_a_tag_at_one_step_all_stay(logs, wandb):
+    job = Job(logs).train(range(5))
+    [job.scalar("validation", value, 4) for value in (1.0, 2.0, 3.0)], job.close()
+    assert series(rebuild(logs, wandb), "validation") == [(4, 1), (4, 2), (4, 3)]
+
+
+def test_only_the_last_experiment_is_rebuilt_from_all_its_runs(logs, wandb):
+    first = Job(logs, wandb, name="a").train(range(9)).close().run_id
+    Job(logs, wandb, name="b").train(range(5)).close()
+    Job(logs, wandb, name="b", config={"load": 1}, resume="never").train([4, 5]).close()
+    new = rebuild(logs, wandb)
+    assert (new.labels["name"], new.points(), len(status(logs))) == ("b", losses(range(6)), 2)
+    assert Job(logs, wandb, name="a").train([9]).close().run_id == first
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_history_gives_what_the_rule_gives(seed, logs, wandb):
-    rng, shown, value = random.Random(seed), [], 0.0
+    rng, shown, value, reached = random.Random(seed), [], 0.0, -1
+    is_bare = seed % 2
     for attempt in range(rng.randrange(1, 5)):
-        step, calls = rng.randrange(20), []
+        step, calls, own = rng.randrange(20), [], []
         purge = step if rng.random() < 0.3 else None
-        shown = [point for point in shown if purge is None or point[1] < purge]
-        for _ in range(rng.randrange(1, 40)):
-            step = max(0, step + rng.choices([0, 1, 3, -5], [6, 6, 1, 1])[0])
-            calls.append(point := (rng.choice("abc"), step, value := value + 1))
-            shown = [p for p in shown if p[0] != point[0] or p[1] < step] + [point]
-        if rng.random() < 0.5:
+        shown = [p for p in shown if p[1] < step or (purge is None and step > reached)]
+        for index in range(rng.randrange(3, 30)):
+            for tag in "a" + "b" * (index % 3 == 2):
+                calls.append(point := (tag, step, value := value + 1))
+                own = (
+                    [p for p in own if p[0] != tag or p[1] < step] if has_gone_back(calls) else own
+                )
+                own.append(point)
+            reached = max(reached, step)
+            step = max(0, step + rng.choices([1, 3, -5], [9, 1, 1])[0])
+        shown += own
+        if is_bare:
+            start = Event(step=purge, session_log=SessionLog(status=SessionLog.START))
+            events = [scalar_event(tag, value, step) for tag, step, value in calls]
+            write_bare_file(logs, [start] * (purge is not None) + events, str(attempt))
+        else:
             job = Job(logs)
             job.purge(purge) if purge is not None else None
             [job.scalar(tag, value, step) for tag, step, value in calls]
             job.close()
-        else:
-            start = Event(step=purge, session_log=SessionLog(status=SessionLog.START))
-            events = [scalar_event(tag, value, step) for tag, step, value in calls]
-            write_bare_file(logs, [start] * (purge is not None) + events, str(attempt))
     rebuild(logs, wandb, stop_after=rng.randrange(1, 6)), sync(logs, wandb)
     assert sorted(wandb.run.points()) == sorted(shown)
 
 
-def test_repeated_steps_take_a_bit_for_each_point(logs):
-    job = Job(logs).train(step // 4 for step in range(2000)).close()
-    record = RunRecord("a")
-    record.streams.add([job.stream.name])
-    streams = RunStreams(job.folder, record, job.reporter, print)
-    streams.find([])
-    branches = find_branches(streams)
-    assert len(branches._repeated[job.stream.name]) == 2000 / 8
-    assert (branches._series[""]["loss"].cuts, branches._repeated_among_others) == ([], {})
+def has_gone_back(calls):
+    steps = [step for tag, step, _ in calls if tag == calls[-1][0]]
+    return len(steps) > 1 and steps[-1] < steps[-2]
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

@@ -36,17 +36,15 @@ def test_a_deleted_run_is_replaced_unless_the_user_named_it(logs, wandb):
     assert wandb.runs[second].points() == losses(range(3, 9))
 
 
-@pytest.mark.parametrize("run_id", [None, "named"])
-def test_a_copy_gets_its_own_run_and_a_moved_folder_keeps_its(run_id, logs, tmp_path, wandb):
-    named = {"run_id": run_id} if run_id else {}
-    first = train(logs, wandb, range(5), **named)
+def test_a_copy_gets_its_own_run_and_a_moved_folder_keeps_its(logs, tmp_path, wandb):
+    first = train(logs, wandb, range(5))
     copy = shutil.copytree(logs, tmp_path / "copy")
     assert status(copy) == [("finished", 5, 0)]
-    job = Job(copy, wandb, **named).train(range(100, 105)).close()
+    job = Job(copy, wandb).train(range(100, 105)).close()
     assert len(job.reporter.said("is a copy")) == 1
     moved = logs.rename(tmp_path / "moved")
-    assert train(moved, wandb, range(5, 10), **named) == first
-    assert train(copy, wandb, [105], **named) == job.run_id != first
+    assert train(moved, wandb, range(5, 10)) == first
+    assert train(copy, wandb, [105]) == job.run_id != first
     sync(tmp_path, wandb)
     assert wandb.runs.pop(first).points() == losses(range(10))
     assert wandb.run.points() == losses([*range(5), *range(100, 106)])

@@ -168,7 +168,7 @@ def test_decisions_are_logged_at_debug_level(where, logs, wandb, caplog, capfd, 
     job = Job(logs, wandb).train([3]).close()
     job.reporter.wait_for_lines()
     text = caplog.text if where == "logger" else capfd.readouterr().err
-    assert f"goes to run {job.run_id}: a stream continues the folder's last run" in text
+    assert f"goes to run {job.run_id}: the folder has no run for it yet" in text
     for decision in ("attempt 1 failed", "resumes at _step 3", "ends: exit_code=0"):
         assert decision in text
 

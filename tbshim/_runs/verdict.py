@@ -1,0 +1,86 @@
+"""Judges whether a job continues one of its folder's runs, or is another experiment."""
+
+import enum
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tbshim._folder.series import Series
+from tbshim._runs.jobs import Job, RunJobs, StreamFacts
+
+NO_SETTINGS = "(its settings are unknown)"
+_ADDRESS = re.compile(r"\b0x[0-9a-f]+")
+
+
+class Moment(enum.Enum):
+    """When a job is judged."""
+
+    EARLY = enum.auto()  # it is live, and its points can wait for more steps
+    LATE = enum.auto()  # it has ended, or has waited for long enough
+    AT_START = enum.auto()  # it must have a run now, as for `wandb.init`
+
+
+class Outcome(enum.Enum):
+    CONTINUES = enum.auto()
+    STARTS_OVER = enum.auto()  # and differs, so it gets a new run
+    DIFFERS = enum.auto()  # before any step is known, which is enough for a new run
+    IN_DOUBT = enum.auto()
+
+
+class Verdict(NamedTuple):
+    """`run` is the index of the nearest run, and `differences` are from that one's trainer."""
+
+    outcome: Outcome
+    run: int
+    differences: list[str]
+
+
+def judge(job: StreamFacts, runs: Sequence[RunJobs], moment: Moment, resumes: bool) -> Verdict:
+    """Judge a job by its first stream, against at least one run. The runs come oldest first.
+
+    A job that `resumes` has said so itself, or its launcher has.
+    """
+    for index, run in enumerate(runs):
+        if run.job_of(job):
+            return Verdict(Outcome.CONTINUES, index, [])
+    by_run = [differences(job, run.last_trainer_with_curves()) for run in runs]
+    index = min(reversed(range(len(runs))), key=lambda index: len(by_run[index]))
+    outcome = Outcome.CONTINUES
+    if by_run[index] and not resumes and job.role != "evaluator":
+        outcome = outcome_for_different(job.series, runs[index].main_series(), moment)
+    return Verdict(outcome, index, by_run[index])
+
+
+def outcome_for_different(
+    own: Mapping[str, Series], main: Mapping[str, Series], moment: Moment
+) -> Outcome:
+    """Return what becomes of a job that differs from the trainer of a run with these curves."""
+    logged = [name for name in own if name in main]
+    if any(_starts_over(own[name], main[name]) for name in logged):
+        return Outcome.STARTS_OVER
+    if moment is Moment.AT_START and not own:
+        return Outcome.DIFFERS
+    is_known = not main or any(own[name].second is not None for name in logged)
+    return Outcome.IN_DOUBT if moment is Moment.EARLY and not is_known else Outcome.CONTINUES
+
+
+def differences(job: StreamFacts, trainer: Job | None) -> list[str]:
+    """Return "name" if the job gives another, and the settings that both have and that differ."""
+    if trainer is None:
+        return []
+    theirs = trainer.streams[0]
+    if theirs.read_settings is None or job.read_settings is None:
+        return [NO_SETTINGS]
+    old, new = theirs.read_settings(), job.read_settings()
+    names = [name for name in new if name in old and not _is_same(old[name], new[name])]
+    return ["name"] * (job.name not in (None, trainer.name)) + names
+
+
+def _starts_over(own: Series, main: Series) -> bool:
+    """A job that logs every 100 steps starts at 100, whatever the run's first step was."""
+    gap = 0 if own.second is None else own.second - own.first
+    return own.first <= main.first or (gap > 0 and own.first <= gap)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return bool(old == new) or _ADDRESS.sub("", str(old)) == _ADDRESS.sub("", str(new))

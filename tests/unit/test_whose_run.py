@@ -1,0 +1,174 @@
+"""Jobs in one folder: a live upload and a later sync give the same runs, names and statuses."""
+
+import json
+import shutil
+
+import pytest
+from in_memory import MemoryWandb
+from jobs import Job, LiveJob, losses, rebuild, status, sync, wait_until, write_bare_file
+
+from tbshim._upload import claim, run_lease, upload_thread
+
+
+@pytest.fixture(params=["live", "synced"])
+def start(request, logs, wandb):
+    """Start a job, which logs its arguments as Megatron does."""
+
+    def start(arguments=None, **settings):
+        job = Job(logs, wandb if request.param == "live" else None, **settings)
+        job.journal("arguments", **{"iteration": 0, "lr": 1} | (arguments or {}))
+        return job
+
+    return start
+
+
+def evaluate(job, steps, exit_code=0):
+    for step in steps:
+        job.scalar("eval", step / 4, step)
+    return job.close(exit_code)
+
+
+def runs(logs, wandb):
+    sync(logs, wandb)
+    held = [
+        (r.labels["name"], r.config.get("lr"), r.exit_code, r.points()) for r in wandb.runs.values()
+    ]
+    return sorted(held, key=lambda run: run[:2])
+
+
+def test_an_evaluation_after_a_crash_only_adds_its_point(start, logs, wandb):
+    start(name="a", config={"lr": 1}).train(range(9)).close(3)
+    evaluate(start({"lr": 5}, name="eval", job_type="eval", config={"lr": 5, "shots": 2}), [8])
+    assert runs(logs, wandb) == [("a", 1, 3, losses(range(9)) + losses([8], "eval"))]
+    assert (wandb.run.labels, wandb.run.config["shots"]) == ({"name": "a"}, 2)
+    assert status(logs) == [("failed", 10, 0)]
+
+
+def test_an_evaluator_that_crashes_fails_nothing(start, logs, wandb):
+    start(name="a").train(range(9)).close()
+    evaluate(start(name="eval"), [8], exit_code=1), start(name="eval").close(1)
+    assert [run[:3] for run in runs(logs, wandb)] == [("a", 1, 0)]
+
+
+@pytest.mark.parametrize("name", ["a", None])
+def test_an_evaluator_may_come_first(name, start, logs, wandb):
+    evaluate(start(name="eval", config={"lr": 5}), [0])
+    start(config={"lr": 1}, **{"name": name} if name else {}).train(range(9)).close(3)
+    assert [run[:3] for run in runs(logs, wandb)] == [(name or "logs", 1, 3)]
+
+
+def test_an_evaluator_in_another_project_splits_nothing(start, logs, wandb):
+    start(name="a", project="p").train(range(5)).close()
+    evaluate(start(name="eval", project="q"), [4])
+    start({"iteration": 5}, name="a", project="p").train(range(5, 9)).close()
+    assert [run[3] for run in runs(logs, wandb)] == [losses(range(9)), losses([4], "eval")]
+
+
+@pytest.mark.parametrize("change", [{"name": "b"}, {"name": "a", "config": {"lr": 2}}])
+def test_a_second_experiment_gets_a_run_and_each_restart_its_own(change, start, logs, wandb):
+    first = {"name": "a", "config": {"lr": 1}}
+    start(**first).train(range(5)).close()
+    second = start(**first | change).train(range(3)).close(1)
+    start({"iteration": 3}, **first | change).train([3, 4, 5]).close()
+    start({"iteration": 5}, **first).train([5, 6]).close(2)
+    other = (change["name"], change.get("config", first["config"])["lr"], 0, losses(range(6)))
+    assert runs(logs, wandb) == [("a", 1, 2, losses(range(7))), other]
+    if second.uploader:
+        (line,) = second.reporter.said()
+        assert f"starts over, and differs in {'lr' if 'config' in change else 'name'} from" in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "steps", "exit_code"),
+    [({}, range(4), 0), ({"iteration": 2, "load": "b"}, [2, 3], 0), ({"iteration": 3}, [], 1)],
+    ids=["crashed before a checkpoint", "another checkpoint", "crashes before its first scalar"],
+)
+def test_restarts_that_keep_the_run(arguments, steps, exit_code, start, logs, wandb):
+    start({"load": "a"}, name="a").train(range(3)).close(1 - exit_code)
+    start({"load": "a"} | arguments, name="a").train(steps).close(exit_code)
+    assert runs(logs, wandb) == [("a", 1, exit_code, losses(range(3)) + losses(steps))]
+
+
+@pytest.mark.parametrize("first_step", [0, 9])
+@pytest.mark.parametrize("is_synced_first", [False, True])
+def test_an_old_experiment_stays_out_if_the_job_starts_over(
+    first_step, is_synced_first, start, logs, wandb
+):
+    write_bare_file(logs, range(9))
+    sync(logs, wandb) if is_synced_first else None
+    start(name="new").train([first_step, first_step + 1]).close()
+    expected = [losses(range(11))] if first_step else [losses(range(9)), losses(range(2))]
+    assert sorted(sorted(run[3]) for run in runs(logs, wandb)) == sorted(expected)
+
+
+def test_that_holds_for_a_run_that_the_program_has_started(logs, wandb):
+    write_bare_file(logs, range(9))
+    Job(logs, wandb, run_id="theirs", home=".").train(range(2)).close(), sync(logs, wandb)
+    assert [run.points() for run in wandb.runs.values()] == [losses(range(2)), losses(range(9))]
+
+
+@pytest.mark.parametrize("given", [{"run_id": "abc", "resume": "must"}, {"resume": "allow"}])
+def test_what_the_user_gives_decides_in_a_copy_too(given, logs, tmp_path, wandb):
+    Job(logs, wandb, run_id="abc").train(range(3)).close()
+    Job(shutil.copytree(logs, tmp_path / "copy"), wandb, name="b", **given).train([0]).close()
+    assert (list(wandb.runs), len(wandb.run.rows)) == (["abc"], 4)
+
+
+def test_a_clock_that_is_behind_changes_nothing(logs, wandb):
+    Job(logs, wandb).train(range(9)).close()
+    restart = Job(logs, wandb, machine=wandb.machine(host="other", skew=-120))
+    restart.scalar("loss", 7.0, 5), restart.close(3)
+    assert (wandb.run.exit_code, status(logs)[0][0]) == (3, "failed")
+    assert rebuild(logs, wandb).points() == [*losses(range(5)), ("loss", 5, 7.0)]
+
+
+def test_points_in_doubt_wait_for_a_minute_at_most(logs, wandb):
+    Job(logs, wandb, name="a").train(range(9)).close()
+    evaluator = Job(logs, wandb, name="eval")
+    evaluator.scalar("eval", 1.0, 8)
+    has_run = []
+    for seconds in (100, 0, 59, 2):
+        wandb.clock.advance(seconds)
+        evaluator.try_to_hold(), evaluator.flush()
+        has_run.append(evaluator.uploader is not None)
+    assert has_run == [False, False, False, True]
+    evaluator.close()
+
+
+def test_later_ranks_of_a_launch_read_no_other_journal(logs, wandb, monkeypatch):
+    Job(logs, name="old").train(range(9)).close(), sync(logs, wandb)
+    ranks = [Job(logs, name="new", launch="l", rank=rank) for rank in range(3)]
+    ranks[0].train([0, 1]).close(), sync(logs, wandb)
+    monkeypatch.setattr("tbshim._upload.run_choice.read_jobs", None)
+    for rank, job in enumerate(ranks[1:], start=1):
+        job.scalar(f"rank{rank}", 1.0, 5), job.close(rank % 2)
+    sync(logs, wandb)
+    assert [(len(run.points()), run.exit_code) for run in wandb.runs.values()] == [(9, 0), (4, 1)]
+    assert json.loads((logs / "tbshim.json").read_text())["runs"][1]["name"] == "new"
+
+
+@pytest.mark.parametrize("exit_code", [0, 3])
+def test_an_evaluator_in_another_folder_leaves_name_and_status_alone(exit_code, logs, wandb):
+    Job(logs / "a", wandb, run_id="abc", name="a", config={"lr": 1}).train(range(9)).close(
+        exit_code
+    )
+    evaluator = Job(logs / "b", wandb, run_id="abc", name="eval", config={"lr": 5})
+    evaluate(evaluator, [8], exit_code=1 - bool(exit_code))
+    assert (wandb.run.labels, wandb.run.config) == ({"name": "a"}, {"lr": 1})
+    assert bool(wandb.run.exit_code) == bool(exit_code)
+
+
+def test_an_evaluator_that_cannot_reach_the_holder_waits(logs, tmp_path, monkeypatch):
+    wandb = MemoryWandb(is_real_time=True)
+    wandb.uploads_at_once = True
+    monkeypatch.setattr(upload_thread, "_POLL_SECONDS", 0.01)
+    trainer = LiveJob(logs, wandb, run_id="abc").log("loss", range(9))
+    wait_until(lambda: len(wandb.shown(wandb.run)) == 9)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "container"))
+    claim._reserved_ids.clear(), run_lease._ids_in_use.clear()  # as in another process
+    evaluator = LiveJob(tmp_path / "eval", wandb, run_id="abc").log("eval", [8]).close()
+    assert (wandb.run.starts, len(evaluator.reporter.said("cannot be reached"))) == (1, 2)
+    assert [run[2] for run in status(tmp_path / "eval")] == [1]
+    sync(tmp_path / "eval", wandb, fails=True)
+    trainer.log("loss", [9]).close(), sync(tmp_path / "eval", wandb)
+    assert wandb.run.points() == losses(range(10)) + losses([8], "eval")
