@@ -39,7 +39,7 @@ def test_a_killed_job_gets_only_the_rows_that_never_arrived(repair, arrived, log
         assert Job(logs, wandb).close().uploader.progress().sent == 10 - arrived
     assert wandb.run.points() == losses(range(10))
     assert [row["_step"] for row in wandb.run.rows] == list(range(10))
-    assert wandb.run.exit_code == int(repair == "sync")
+    assert wandb.run.exit_code == 1  # a job without a scalar says nothing of training
 
 
 @pytest.mark.parametrize("method", ["connect", "log", "check", "finish"])
@@ -168,7 +168,7 @@ def test_decisions_are_logged_at_debug_level(where, logs, wandb, caplog, capfd, 
     job = Job(logs, wandb).train([3]).close()
     job.reporter.wait_for_lines()
     text = caplog.text if where == "logger" else capfd.readouterr().err
-    assert f"goes to run {job.run_id}: the folder has no run for it yet" in text
+    assert f"goes to run {job.run_id}: it continues that" in text
     for decision in ("attempt 1 failed", "resumes at _step 3", "ends: exit_code=0"):
         assert decision in text
 
