@@ -86,7 +86,7 @@ def test_flags_win_over_variables_and_hints_name_flags(command, spawn, server, m
     assert sorted(points(server.run.rows)) == [("a vs b", 1, 1), ("train/loss", 1, 1)]
     assert (server.run.fields["groupName"], server.run.fields["tags"]) == ("g", ["x", "y z", "w"])
     (hint,) = done.said()
-    assert hint.endswith("use --megatron-axes, or name their x-axis: --axes 'c vs d=global_step'")
+    assert hint.endswith("To send them, name their x-axis: --axes 'c vs d=global_step'")
 
 
 @pytest.mark.parametrize("flag", ["--rank=middle", "--axes=samples", "--close-timeout=-1"])

@@ -177,6 +177,8 @@ def _resume_policy(value: str | bool | None) -> str | None:
 
 
 def _rank(value: str | int | None) -> str | int | None:
+    if str(value).strip() == "-1":
+        return "last"
     if str(value).strip().isdecimal():
         return int(str(value))
     return choose("rank", value, ("first", "last", "all"), " or a rank's number")

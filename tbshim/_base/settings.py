@@ -1,6 +1,5 @@
 """Fills in what a `WandBConfig` leaves unset: from `install()`, and from the environment."""
 
-import contextlib
 import dataclasses
 import difflib
 import os
@@ -58,7 +57,7 @@ def with_defaults(config: WandBConfig) -> WandBConfig:
     given = _installed_defaults | chosen_settings(config)
     for name, read in variables.READERS.items():
         variable = f"TBSHIM_{name.upper()}"
-        text = os.environ.get(variable, "").strip()
+        text = variables.unquoted(os.environ.get(variable, ""))
         if not text or name in given:
             continue
         try:
@@ -75,14 +74,14 @@ def with_defaults(config: WandBConfig) -> WandBConfig:
 
 def server_lag() -> float:
     """Return the most seconds that the server is taken to need to show a row. Raises ValueError."""
-    text = os.environ.get("TBSHIM_SERVER_LAG", "").strip()
-    with contextlib.suppress(ValueError):
-        seconds = float(text or _DEFAULT_SERVER_LAG)
-        if 0 < seconds <= _MAX_SERVER_LAG:
-            return seconds
-    raise ValueError(
-        f"TBSHIM_SERVER_LAG is {text!r}; use seconds, above 0 and up to {_MAX_SERVER_LAG}"
-    )
+    text = variables.unquoted(os.environ.get("TBSHIM_SERVER_LAG", ""))
+    try:
+        seconds = variables.duration(text) if text else _DEFAULT_SERVER_LAG
+    except ValueError as error:
+        raise ValueError(f"TBSHIM_SERVER_LAG is {text!r}: {error}") from None
+    if not 0 < seconds <= _MAX_SERVER_LAG:
+        raise ValueError(f"TBSHIM_SERVER_LAG is {text!r}; use more than 0 s, and up to an hour")
+    return seconds
 
 
 def run_settings(config: WandBConfig) -> dict[str, Any]:

@@ -1,18 +1,13 @@
 """The command line's grammar. It imports nothing heavy, so that help is quick."""
 
 import argparse
-import contextlib
-import re
-import time
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any
 
 from tbshim._base import variables
 from tbshim._base.config import MODES, WandBConfig
 from tbshim._base.version import VERSION
 
-_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _SETTINGS = (
     "project",
     "entity",
@@ -110,7 +105,7 @@ def _add_status(command: argparse.ArgumentParser) -> None:
     )
     add(
         "--max-lag",
-        type=_duration,
+        type=_checked(variables.duration),
         metavar="AGE",
         help="exit with 0 for a live job that is no further behind than this, such as 5m",
     )
@@ -146,10 +141,13 @@ def _add_settings(command: argparse.ArgumentParser) -> None:
         help='upload series such as "loss vs samples", each on its own x-axis',
     )
     add("--megatron-axes", action="store_true", help="the same as --axes megatron")
-    add("--exclude", **_list(variables.items, "GLOB"), help="tags to leave out of W&B")
+    add("--exclude", **_list(variables.globs, "GLOB"), help="tags to leave out of W&B")
     add("--rename", **_list(variables.pairs, "OLD=NEW"), help="give tags other names in W&B")
     add(
-        "--close-timeout", type=float, metavar="SECONDS", help="how long to wait for W&B at the end"
+        "--close-timeout",
+        type=_checked(variables.duration),
+        metavar="TIME",
+        help="how long to wait for W&B at the end, such as 90s or 2m",
     )
 
 
@@ -161,11 +159,11 @@ def _add_group_and_tags(command: argparse.ArgumentParser) -> None:
 def _add_folders(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("logdir", help="a folder with one or more runs, or a URL such as s3://bucket/runs")
-    add("--include", **_list(variables.items, "GLOB"), help="take only these run folders")
-    add("--exclude-runs", **_list(variables.items, "GLOB"), help="leave out these run folders")
+    add("--include", **_list(variables.globs, "GLOB"), help="take only these run folders")
+    add("--exclude-runs", **_list(variables.globs, "GLOB"), help="leave out these run folders")
     add(
         "--since",
-        type=_moment,
+        type=_checked(variables.moment),
         metavar="DATE|AGE",
         help="take only the runs written to since a date (2026-01-31) or within a time (7d)",
     )
@@ -174,30 +172,20 @@ def _add_folders(command: argparse.ArgumentParser) -> None:
 def _list(read: Callable[[str], Any], item: str = "TAG") -> dict[str, Any]:
     """Return the arguments of a flag that takes a list with commas, and may be repeated."""
 
-    def checked(text: str) -> list[Any]:
+    def listed(text: str) -> list[Any]:
+        values = read(text)
+        return list(values.items() if isinstance(values, dict) else values)
+
+    return {"type": _checked(listed), "action": "extend", "default": [], "metavar": f"{item},..."}
+
+
+def _checked(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Return a reader whose error argparse shows. It hides the words of a ValueError."""
+
+    def checked(text: str) -> Any:
         try:
-            values = read(text)
+            return read(text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
-        if isinstance(values, dict):
-            return list(values.items())
-        return list(values)
 
-    return {"type": checked, "action": "extend", "default": [], "metavar": f"{item},..."}
-
-
-def _duration(text: str) -> float:
-    age = re.fullmatch(r"(?P<count>\d+(\.\d+)?) *(?P<unit>[smhdw])", text.strip().lower())
-    if age is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is no age; use one such as 90s, 5m or 2h")
-    return float(age["count"]) * _SECONDS_IN[age["unit"]]
-
-
-def _moment(text: str) -> float:
-    with contextlib.suppress(argparse.ArgumentTypeError):
-        return time.time() - _duration(text)
-    try:
-        return datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00")).timestamp()
-    except ValueError:
-        use = "use a date such as 2026-01-31, or an age such as 12h, 7d or 2w"
-        raise argparse.ArgumentTypeError(f"{text!r} is no time; {use}") from None
+    return checked

@@ -22,9 +22,9 @@ def open_folder(location: str | os.PathLike[str], machine: Machine = THIS_MACHIN
     This does not touch the disk, which may hang.
     """
     path = _local_path(os.fspath(location))
-    _, is_mirror, rest = path.partition(f"/{_MIRRORS}/")
-    if is_mirror:
-        return StoreFolder(Path(path), rest.replace("/", "://", 1), machine)
+    # Only our own state holds mirrors. A user's folder may have the same name.
+    if f"/{_MIRRORS}/" in path and path.startswith(mirrors := f"{state_home()}/{_MIRRORS}/"):
+        return StoreFolder(Path(path), path.removeprefix(mirrors).replace("/", "://", 1), machine)
     return LogFolder(Path(path), machine)
 
 

@@ -77,17 +77,23 @@ class TagMapping(dict[str, Series | None]):
         listed = ", ".join(map(repr, tags[:_MAX_TAGS_NAMED]))
         if len(tags) > _MAX_TAGS_NAMED:
             listed += f" and {len(tags) - _MAX_TAGS_NAMED} more"
-        if self._reporter.names_flags:
-            megatron_axes = "--megatron-axes"
-            own_axis = f"--axes {shlex.quote(f'{tags[0]}={STEP_AXIS}')}"
-        else:
-            megatron_axes = "WandBConfig(axes=tbshim.MEGATRON_AXES)"
-            own_axis = f"axes={ {tags[0]: STEP_AXIS} }"
         self._reporter.once(
             "tags without an axis",
-            f'" vs " series go to TensorBoard only: {listed}.'
-            f" To send them, use {megatron_axes}, or name their x-axis: {own_axis}",
+            f'" vs " series go to TensorBoard only: {listed}. To send them, {self._advice(tags)}',
         )
+
+    def _advice(self, tags: list[str]) -> str:
+        """Return the setting that gives these tags an x-axis."""
+        others = [tag for tag in tags if not any(matches(tag, glob) for glob in MEGATRON_AXES)]
+        names_flags = self._reporter.names_flags
+        advice = []
+        if len(others) < len(tags):
+            advice.append("use --axes megatron" if names_flags else "set TBSHIM_AXES=megatron")
+        if others and names_flags:
+            advice.append(f"name their x-axis: --axes {shlex.quote(f'{others[0]}={STEP_AXIS}')}")
+        elif others:
+            advice.append(f"name their x-axis: axes={ {others[0]: STEP_AXIS} }")
+        return ", and for the others ".join(advice)
 
     def _axis_of(self, tag: str) -> str | None:
         for pattern, axis in self.axes.items():
