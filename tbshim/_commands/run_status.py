@@ -3,11 +3,13 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tbshim._base.counts import Health
 from tbshim._base.reporter import SilentReporter
 from tbshim._base.worker import Flag
+from tbshim._commands.left_out import LeftOut, find_left_out
+from tbshim._commands.offline_parts import OfflineParts
 from tbshim._commands.survey import RunFolder
 from tbshim._folder import leases
 from tbshim._folder.journal_index import JournalIndex
@@ -44,6 +46,9 @@ class RunStatus:
     state: str = ""
     needs_verify: bool = False  # the checkpoint has points that the server lacks
     is_uploaded: bool = False  # wandb says that it has uploaded the missing points
+    unsent_parts: list[str] = field(default_factory=list)  # wandb's offline parts, by path
+    part_problems: list[str] = field(default_factory=list)  # of those that a sync could not send
+    not_for_wandb: list[LeftOut] = field(default_factory=list)  # looked for only with a server
 
 
 def statuses_in(
@@ -71,8 +76,12 @@ def statuses_in(
             _report_short_event_files(stream, on_problem)
         notes = registry.notes_of(record)
         status = _status_by_notes(streams, notes)
+        parts = OfflineParts(streams, registry)
+        status.unsent_parts = [str(part.path) for part in parts.unsent()]
+        status.part_problems = parts.problems()
         if server:
             _correct_by_server(status, streams, registry, notes, server)
+            status.not_for_wandb = find_left_out(streams)
         status.state = _state(streams, registry, status.is_on_server)
         if record.id not in stored_ids:
             status.id = None

@@ -10,11 +10,13 @@ from typing import Any
 
 from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
+from tbshim._commands.left_out import with_former_excludes
+from tbshim._commands.offline_parts import OfflineParts, PartSender
 from tbshim._commands.survey import FOLDER_ERRORS, RunFolder
 from tbshim._folder.leases import LeaseState
 from tbshim._upload import live_runs, run_description, run_lease, standing
 from tbshim._upload.branches import Branches
-from tbshim._upload.client import Access, ServerUnreachable, UploadStopped
+from tbshim._upload.client import Access, RunUnreadable, ServerUnreachable, UploadStopped
 from tbshim._upload.notes import Checkpoint, Notes, RunState
 from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.reader import find_unsent
@@ -41,6 +43,7 @@ class UploadPlan:
     wait_out_outages: bool
     follows: bool = False  # the folder may still grow
     verifies: bool = False
+    part_sender: PartSender | None = None  # None if no offline part is to be sent
     axes: dict[str, str] = field(default_factory=dict)  # to add to the run's
     given: dict[str, Any] = field(default_factory=dict)  # settings that win over the journal's
     on_batch: Callable[[Path, Batch], None] = lambda folder, batch: None
@@ -113,6 +116,8 @@ class RunUpload:
             return True
         streams = self._streams_of(record)
         streams.find(self._outcome.folder.event_files)
+        if self._plan.part_sender and OfflineParts(streams, self._registry).unsent():
+            return True
         if is_left_to_original:  # a copy may be the older, and so is not to end the run
             is_needed = self._may_lack_points(streams, notes)
         else:
@@ -169,6 +174,7 @@ class RunUpload:
         if self._open:
             with self._giving_up_on_error(self._open):
                 self._open.streams.find(self._outcome.folder.event_files)
+                self._send_offline_parts(self._open)
                 self._open.uploader.sync_once()
 
     def finish(self) -> None:
@@ -179,6 +185,7 @@ class RunUpload:
                     self._open.lease.begin_finishing()
                     self._open.lease.take_in_stored_streams()
                 self._open.streams.find(self._outcome.folder.event_files)
+                self._send_offline_parts(self._open)
                 self._open.uploader.finish()
             self._ended = self._open.uploader
             self._close(self._open)
@@ -194,6 +201,18 @@ class RunUpload:
         if opened := self._open:
             media = opened.lease.record.unconfirmed_media(self._registry.folder.path)
             _remove_all_but(opened.scratch, set(media.values()))
+
+    def _send_offline_parts(self, opened: _Open) -> None:
+        """It must come before the uploader starts the run."""
+        sender = self._plan.part_sender
+        if sender is None or opened.uploader.is_connected:
+            return
+        parts = OfflineParts(opened.streams, self._registry)
+        patience = Patience.until(self._plan.signals.deadline_passed, self._registry.folder.machine)
+        try:
+            parts.send(sender, self._access.server, patience, self._reporter, self._outcome.fail)
+        except RunUnreadable as error:
+            raise UploadStopped(str(error)) from error
 
     @contextlib.contextmanager
     def _giving_up_on_error(self, opened: _Open) -> Iterator[None]:
@@ -217,7 +236,7 @@ class RunUpload:
         opened.lease.release()
 
     def _streams_of(self, record: RunRecord) -> RunStreams:
-        record.sync_flags.add(self._plan.given, self._plan.axes)
+        record.sync_flags.add(with_former_excludes(record, self._plan.given), self._plan.axes)
         return RunStreams(
             self._outcome.folder.folder,
             record,

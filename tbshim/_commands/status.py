@@ -47,7 +47,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         _print_table(statuses)
         _print_advice(statuses, options.logdir)
         if server and not problems and all(_is_fine(s, max_lag=None) for s in statuses):
-            other = " other" if any(status.left_out for status in statuses) else ""
+            other = " other" if any(map(_has_left_out_points, statuses)) else ""
             print(f"Checked against the server: W&B has every{other} point.")
     if not folders:
         problems.append(selection.describe_nothing_in(options.logdir))
@@ -59,7 +59,11 @@ def main(options: Namespace, config: WandBConfig) -> int:
 def _is_fine(status: RunStatus, max_lag: float | None) -> bool:
     if max_lag is not None and status.state == "live":
         return status.lag <= max_lag
-    return not (status.missing or status.refused)
+    return not (status.missing or status.refused or status.unsent_parts)
+
+
+def _has_left_out_points(status: RunStatus) -> bool:
+    return bool(status.left_out or status.not_for_wandb or status.part_problems)
 
 
 def _open_server(config: WandBConfig, scratch: str) -> Server:
@@ -84,7 +88,18 @@ def _as_json(status: RunStatus) -> dict[str, Any]:
         "refused": status.refused,
         "lag": round(status.lag, 1),
         **status.health.fields(),
+        **_left_out_as_json(status),
     }
+
+
+def _left_out_as_json(status: RunStatus) -> dict[str, list[str]]:
+    """A field is there only if it names something."""
+    fields = {
+        "left_out": sorted({name for kind in status.not_for_wandb for name in kind.series}),
+        "unsent_parts": status.unsent_parts,
+        "part_problems": status.part_problems,
+    }
+    return {name: names for name, names in fields.items() if names}
 
 
 def _print_table(statuses: list[RunStatus]) -> None:
@@ -102,6 +117,12 @@ def _print_table(statuses: list[RunStatus]) -> None:
             print(
                 output.printable(f"{left_out}, or wandb could not encode them. They are left out.")
             )
+        for kind in status.not_for_wandb:
+            print(output.printable(f"Left out of W&B from {status.folder}, {kind.describe()}"))
+        for path in status.unsent_parts:
+            print(output.printable(f"wandb's offline part {path} has yet to be sent."))
+        for problem in status.part_problems:
+            print(output.printable(problem))
         if error := status.health.last_error:
             print(output.printable(f"Last error for {status.folder}: {error}"))
 
@@ -114,10 +135,10 @@ def _last_confirmation(status: RunStatus) -> str:
 
 
 def _print_advice(statuses: list[RunStatus], logdir: str) -> None:
-    lacking = [status for status in statuses if status.missing]
+    lacking = [status for status in statuses if status.missing or status.unsent_parts]
     if not lacking:
         return
-    if all(status.is_uploaded for status in lacking):
+    if all(status.is_uploaded and not status.unsent_parts for status in lacking):
         ask = output.printable(shlex.join(["tbshim", "status", "--verify", logdir]))
         print(f"They were uploaded, and are not confirmed yet. To ask W&B, run: {ask}")
         return

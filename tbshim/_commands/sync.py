@@ -17,6 +17,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._commands import dry_run, interrupts, output, uploading
 from tbshim._commands.counted_server import CountedServer
+from tbshim._commands.offline_parts import PartSender
 from tbshim._commands.progress import Progress
 from tbshim._commands.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
 from tbshim._commands.survey import RunFolder, Selection, open_root, survey
@@ -63,8 +64,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
         server = CountedServer(access.server)
         if options.verify:
             access.server = server
-        sync = Sync(request, access, reporter)
-        interrupts.stop_on_signals(sync.stop, sync.remove_scratch_folders)
+        sync = Sync(request, access, reporter, access.part_sender())
+        interrupts.stop_on_signals(sync.stop, sync.clear_up)
         outcomes = sync.run(sync.find_folders())
         server.progress.close()
         sync.progress.close()
@@ -109,7 +110,13 @@ class _FolderRun(NamedTuple):
 class Sync:
     """One pass over the folders; with `--follow`, one after another until `stop`."""
 
-    def __init__(self, request: SyncRequest, access: Access, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        request: SyncRequest,
+        access: Access,
+        reporter: Reporter,
+        part_sender: PartSender | None = None,
+    ) -> None:
         self._request = request
         self._access = access
         self._reporter = reporter
@@ -125,6 +132,7 @@ class Sync:
             wait_out_outages=request.follows,  # a single pass fails at once, and can be run again
             follows=request.follows,
             verifies=request.verifies,
+            part_sender=part_sender,
             axes=dict(request.config.axes or {}),
             given=request.given,
             on_batch=self._on_batch,
@@ -157,7 +165,10 @@ class Sync:
             self._plan.signals.interrupted.set()
         self._stop.set()
 
-    def remove_scratch_folders(self) -> None:
+    def clear_up(self) -> None:
+        """Leave no process and no temporary file behind, since this process is about to die."""
+        if self._plan.part_sender:
+            self._plan.part_sender.abort()
         for upload in list(self._uploads.values()):
             upload.remove_scratch()
 

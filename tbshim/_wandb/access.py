@@ -8,6 +8,7 @@ from tbshim._upload.client import Server
 from tbshim._wandb import sdk
 from tbshim._wandb.client import WandbClient
 from tbshim._wandb.options import NOT_THE_TRAINER, lacks_key, mode_of, options_for
+from tbshim._wandb.part_sender import WandbSync
 from tbshim._wandb.server import WandbServer
 
 
@@ -30,6 +31,10 @@ class WandbAccess:
     def lacks_key(self) -> bool:
         """Return whether the runs are to be online, but there is no API key."""
         return mode_of(self._options) != "offline" and lacks_key(self._options)
+
+    def part_sender(self) -> WandbSync | None:
+        """Return None if nothing is to reach the server."""
+        return None if self.is_offline() else WandbSync(self._options)
 
     def client(self, reporter: Reporter, scratch: Path) -> WandbClient:
         return WandbClient(self._options, reporter, server=self.server, scratch=scratch)
