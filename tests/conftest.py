@@ -172,7 +172,8 @@ def train(writer, steps):
         return self
 
     def core(self):
-        (core,) = [p for p in family_of(self.process.pid) if p.name() == "wandb-core"]
+        cores = [p for p in family_of(self.process.pid) if p.name() == "wandb-core"]
+        (core,) = [p for p in cores if p.status() != psutil.STATUS_ZOMBIE]
         self._descendants.append(core)
         return core
 

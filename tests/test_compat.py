@@ -7,16 +7,16 @@ import pytest
 import wandb
 from readback import KEY, losses, points, scalars, sync_here, wait_until
 
-from tbshim import SummaryWriter
+from tbshim import SummaryWriter, WandBConfig
 from tbshim._base.version import VERSION
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.compat import Part
 
-OF_SESSION = ["ADD_ACTIVE_RUN", "REMOVE_ACTIVE_RUN", "LAST_ACTIVE_RUN", "ENVIRONMENT_CHANGED"]
+OF_SESSION = ["REMOVE_ACTIVE_RUN", "LAST_ACTIVE_RUN", "ENVIRONMENT_CHANGED"]
 OF_INTERFACE = ["PUBLISH", "ASSIGN", "EVENT_LOOP", "SOCKET"]
 WITHOUT_SUBSTITUTE = [
     *("SET_GLOBAL_RUN", "UNSET_GLOBAL_RUN", "SESSION_CREDENTIALS", "NETRC_CREDENTIALS"),
-    *("SETTINGS_FROM_VARIABLES", "SETTINGS_FROM_DICT", "ADD_ACTIVE_RUN", "REMOVE_ACTIVE_RUN"),
+    *("SETTINGS_FROM_VARIABLES", "SETTINGS_FROM_DICT", "REMOVE_ACTIVE_RUN"),
     *("LOG", "FINISH", "DEFINE_METRIC", "CONFIG_CALLBACK", "SUMMARY_CALLBACK", "SUMMARY_READER"),
     *("INTERFACE", "IS_FINISHED"),
 ]
@@ -49,10 +49,8 @@ def test_every_part_is_where_it_is_said_to_be(server):
 def test_hiding_and_showing_a_run(server):
     run = sdk.start({"run_id": "ours", "root_dir": "."}, {}, to_share=True)
     assert (wandb.run, compat.may_program_have_a_run()) == (None, False)
-    compat.show_to_program(run), compat.set_global_run(run)
-    assert wandb.init() is wandb.run is run
-    assert (wandb.log, compat.may_program_have_a_run()) == (run.log, True)
-    assert len(compat.core_processes()) == 1
+    compat.set_global_run(run)
+    assert (wandb.run, wandb.log, len(compat.core_processes())) == (run, run.log, 1)
     compat.unset_global_run()
     assert wandb.run is None
     run.finish()
@@ -153,7 +151,7 @@ def test_without_any_other_part_the_event_files_are_whole(name, logs, server, mo
 def test_a_part_that_a_run_of_our_own_lacks(logs, server, monkeypatch, said):
     with monkeypatch.context() as patch:
         hide(patch, ["SUMMARY_CALLBACK"])
-        with SummaryWriter(logs) as writer:
+        with SummaryWriter(logs, config=WandBConfig(standby=False)) as writer:
             train(writer, range(3))
         assert len(said("summary._update_callback_gone, which tbshim")) == 1
         assert said()[-1].endswith(f"tbshim sync {logs}")
@@ -164,7 +162,7 @@ def test_a_name_that_is_really_gone(program, server, sync):
     source = """
         import wandb.sdk.wandb_init
         del wandb.sdk.wandb_init._set_global_run
-        train(SummaryWriter("logs"), range(3))
+        train(SummaryWriter("logs", config=WandBConfig(uploader="thread")), range(3))
     """
     done = program(source).ends()
     assert len(done.said()) == len(done.said("has no wandb.sdk.wandb_init._set_global_run")) == 1
@@ -173,6 +171,7 @@ def test_a_name_that_is_really_gone(program, server, sync):
 
 
 def test_a_wandb_that_cannot_be_imported(program):
-    source = "sys.modules['wandb'] = None; train(SummaryWriter('logs'), range(3))"
-    assert len(program(source).ends().said("only event files are written")) == 1
+    Path("wandb.py").write_text("raise ImportError('broken')")
+    source = "train(SummaryWriter('logs'), range(3))"
+    assert len(program(source, fresh=True).ends().said("only event files are written")) == 1
     assert scalars("logs") == losses(range(3))

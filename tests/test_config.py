@@ -93,7 +93,7 @@ def test_with_no_key_the_run_is_offline_even_at_a_terminal(logs):
     [
         ({"mode": "ofline"}, "online, offline, disabled"),
         ({"resume": "yes"}, "allow, must, never"),
-        ({"rank": -1}, "first, last, all or a rank's number"),
+        ({"rank": -2}, "first, last, all or a rank's number"),
         ({"rank": 3}, "0 to 0"),
         ({"close_timeout": "soon"}, "seconds"),
         ({"axes": ["a"]}, "mapping"),

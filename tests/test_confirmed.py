@@ -16,6 +16,7 @@ SPARSE = range(0, 1000, 10)
 
 @pytest.fixture
 def quick_monitor(monkeypatch):
+    monkeypatch.setenv("TBSHIM_STANDBY", "0")  # so that this process uploads
     for name in ("_ASK_SECONDS", "_ARRIVAL_SECONDS", "BEAT_SECONDS"):
         monkeypatch.setattr(monitor, name, 0.1)
 

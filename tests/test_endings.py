@@ -3,7 +3,6 @@
 import gc
 import pickle
 import signal
-import sys
 import threading
 
 import pytest
@@ -65,7 +64,7 @@ def test_a_thread_left_in_native_code_does_not_abort_the_program(caller, work, p
 
         has_logged, is_busy = False, threading.Event()
         threading.setprofile(keep_busy)
-        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=0.5))
+        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=0.5, uploader="thread"))
         has_logged = True
         train(writer, range(2))
         is_busy.wait()
@@ -243,8 +242,8 @@ def test_closed_writers_are_freed(way, server):
     before = alive()
     for index in range(4):
         use_one(index)
-    wandb.init(mode="disabled")  # takes `wandb.log` back from the last writer
-    wait_until(lambda: alive() <= before, seconds=20)
+    kept = way == "with wandb.log"  # the last, for a `wandb.log` that comes after its close
+    wait_until(lambda: alive() <= before + kept, seconds=20)
 
 
 def test_a_writer_has_few_threads(logs, server):
@@ -390,14 +389,20 @@ def test_an_exit_that_is_not_seen_fails_only_the_last_trial(program, server):
     assert ends == {"a": 0, "b": 0, "c": 1}
 
 
-def test_sys_exit_is_as_it_was():
-    class Program:
-        leave = sys.exit
+def test_sys_exit_is_as_it_was(program):
+    source = """
+        import pickle
 
-    with pytest.raises(SystemExit) as ending:
-        Program().leave((1, 2))
-    assert (type(ending.value), ending.value.code) == (SystemExit, (1, 2))
-    assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+        class Program:
+            leave = sys.exit
+
+        assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+        try:
+            Program().leave((1, 2))
+        except SystemExit as error:
+            print(type(error).__name__, error.code)
+    """
+    assert program(source).ends().stdout == "SystemExit (1, 2)\n"
 
 
 def test_under_tbshim_run_any_system_exit_is_seen(spawn, server, tmp_path):

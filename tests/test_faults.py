@@ -110,7 +110,7 @@ def test_a_killed_core_is_replaced_and_the_run_resumed(uploading, program, serve
 def test_a_value_is_not_blamed_for_a_killed_core(program, server):
     job = program("""
         import numpy
-        writer = SummaryWriter("logs")
+        writer = SummaryWriter("logs", config=WandBConfig(project="p"))
         for step in range(2):
             writer.add_image("i", numpy.full((3, 2, 2), step / 2), step)
             writer.flush_all()

@@ -14,6 +14,7 @@ from readback import losses, offline_run, points, scalars, status_here, sync_her
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import MEGATRON_AXES, SummaryWriter, WandBConfig
+from tbshim._hosting.side_process import side_process
 
 KILLED = """
     writer = SummaryWriter("logs")
@@ -242,6 +243,8 @@ def test_a_teammate_syncs_and_continues_a_group_writable_folder(
         folder.mkdir(exist_ok=True)
         os.chown(folder, 0, 4242)
         folder.chmod(0o2775)
+    side_process.kill()  # that of an earlier test has that one's umask
+    wait_until(lambda: not side_process.is_running)
     before = os.umask(umask)
     try:
         train(logs, range(5))

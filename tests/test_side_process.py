@@ -226,6 +226,7 @@ def test_the_trainer_imports_no_wandb_has_no_child_and_lists_no_folder(program, 
     source = """
         import psutil
         writer, listed = SummaryWriter("logs"), []
+        writer.update_summary({"opens": "its files"}), writer.flush()
         is_listing = {"os.scandir", "os.listdir", "glob.glob"}.__contains__
         sys.addaudithook(lambda e, a: is_listing(e) and "logs" in str(a[0]) and listed.append(a))
         for step in range(3):

@@ -94,7 +94,7 @@ def test_a_writers_folder_keeps_its_run_axes_and_names(logs, sync, server, said)
             writer.add_scalar(tag, 0.5, step)
         writer.add_scalars("g", {"a": 1}, 1)
     sync(logs).ends()
-    assert (list(server.runs), list(by_name(server))) == ([writer.run.id], ["n"])
+    assert (set(server.runs), list(by_name(server))) == (set(offline_run(logs).ids), ["n"])
     assert set(points(server.run.rows)) == set(points(offline_run(logs).rows))
     assert server.run.rows[0]["samples"] == 512
 

@@ -55,7 +55,7 @@ def test_code_wins_even_where_it_says_the_default(monkeypatch):
         vars(with_defaults(WandBConfig.from_args(Namespace(), **chosen))).items() > chosen.items()
     )
     config = WandBConfig.from_args(Namespace())
-    assert vars(config).items() > chosen.items()
+    assert vars(config).items() > (chosen | {"uploader": None}).items()
     config.close_timeout = 7
     assert (with_defaults(config).close_timeout, with_defaults(config).rank) == (7, 0)
 

@@ -87,6 +87,7 @@ def note_end_of_child() -> None:
         if frame.f_globals.get("__name__") == "multiprocessing.process":
             exit_code = (frame.f_locals.get("exitcode") or 0) & 0xFF
             _child_ending = Ending(exit_code, is_certain=True)
+            return  # after a fork, the frames further out are the parent's
 
 
 def uncaught() -> BaseException | None:

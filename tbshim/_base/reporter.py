@@ -72,9 +72,14 @@ class Reporter:
     def failure(self, what: str, error: Exception) -> None:
         """Log `what` and its error, once for each type of error."""
         cause = (what, type(error))
-        if not self.guarded and cause not in self._causes:
-            self._unraised.append(error)
+        if cause not in self._causes:
+            self.keep_for_caller(error)
         self.once(cause, f"{what}: {describe(error)}")
+
+    def keep_for_caller(self, error: Exception) -> None:
+        """If the reporter is not guarded, have the program's next call raise this."""
+        if not self.guarded:
+            self._unraised.append(error)
 
     def raise_background_error(self) -> None:
         """If the reporter is not guarded, raise the oldest error that has not been raised."""

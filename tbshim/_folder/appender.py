@@ -164,20 +164,16 @@ class Appender:
 
         self._queue.put(add)
 
-    def after_writes(self, job: Callable[[], None]) -> Flag:
-        """Run a job that touches the disk. The flag is set afterwards."""
-        return self._queue.put(job)
+    def after_writes(self, job: Callable[[], object], done: Flag) -> None:
+        """Run a job that touches the disk, and then set `done`."""
+        self._queue.put(job, done)
 
-    def remove_folder(self) -> Flag:
-        """Remove a private folder, unless a stream is being written in it."""
-
-        def remove() -> None:
-            if self._journal is None or self._journal.spec.end:
-                shutil.rmtree(self.folder.path, ignore_errors=True)
-                self._event_files = {}
-                self._journal = None
-
-        return self._queue.put(remove)
+    def remove_folder(self) -> None:
+        """For `after_writes`: remove a private folder, unless a stream is being written in it."""
+        if self._journal is None or self._journal.spec.end:
+            shutil.rmtree(self.folder.path, ignore_errors=True)
+            self._event_files = {}
+            self._journal = None
 
     def _has_no_room_for(self, batch: Batch) -> bool:
         if self._accepted.points - self._written.points >= records.MAX_QUEUED_POINTS:

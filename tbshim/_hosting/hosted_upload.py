@@ -176,10 +176,12 @@ class HostedUpload:
         order = dataclasses.replace(self._present_order(), was_started=self.status.has_started)
         return Request(role, self._setup, order, self._reporter.wants_debug, self._reported_exits)
 
-    def take_report(self, key: int, content: Status | Line) -> None:
+    def take_report(self, key: int, content: Status | Line | Exception) -> None:
         if isinstance(content, Status):
             if key == self._key:
                 self._take_status(content)
+        elif isinstance(content, Exception):
+            self._reporter.keep_for_caller(content)
         elif content.is_debug:
             self._reporter.debug(content.text)
         else:

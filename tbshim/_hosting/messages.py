@@ -76,7 +76,7 @@ class Report(NamedTuple):
     """From the side process."""
 
     key: int
-    content: Status | Line
+    content: Status | Line | Exception
 
 
 def environment_for_side_process() -> dict[str, str]:

@@ -18,7 +18,7 @@ _MAX_BYTES = 256 * 1024
 class SideReporter(Reporter):
     """The reporter of one upload."""
 
-    def __init__(self, request: Request, send: Callable[[Line], None]) -> None:
+    def __init__(self, request: Request, send: Callable[[Line | Exception], None]) -> None:
         super().__init__(names_flags=request.setup.config._from_command_line)
         self._send = send
         self._sends_debug = request.wants_debug
@@ -30,6 +30,12 @@ class SideReporter(Reporter):
             folder / STANDBY_LOG, maxBytes=_MAX_BYTES, backupCount=1, delay=True, errors="replace"
         )
         self._file.setFormatter(logging.Formatter("%(asctime)s pid %(process)d %(message)s"))
+
+    def keep_for_caller(self, error: Exception) -> None:
+        """Only plain types are sent, since another could make the trainer import wandb."""
+        if not self._file:
+            kind = next((k for k in (ValueError, OSError) if isinstance(error, k)), RuntimeError)
+            self._send(kind(redact.scrub(str(error))))
 
     def say(self, message: str) -> None:
         if self._file:

@@ -144,7 +144,7 @@ class _Side:
         for job in unfinished:
             job.reporter.debug("the side process has finished")
 
-    def send(self, key: int, content: Status | Line) -> None:
+    def send(self, key: int, content: Status | Line | Exception) -> None:
         self._sender.put(lambda: self._pipe.send(Report(key, content)))
 
     def send_statuses(self) -> None:

@@ -1,6 +1,7 @@
 """A writer's files, as the training thread sees them: something to flush and to count."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,20 @@ class EventFiles:
             self.appender.when_written(done)
         else:
             done.set()
+        return done
+
+    def after_writes(self, job: Callable[[], object]) -> Flag:
+        """Run a job on the disk's thread, once the calls so far are written. Then set the flag."""
+        done = Flag()
+        if appender := self.appender:
+            self._queue.put_task(lambda: appender.after_writes(job, done))
+        return done
+
+    def on_dispatcher(self, job: Callable[[], object]) -> Flag:
+        """For work with an appender, whose locks a signal handler's thread must never hold."""
+        done = Flag()
+        self._queue.put_task(job)
+        self._queue.put_task(done.set)
         return done
 
     def flush(self) -> bool:

@@ -4,10 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tbshim._base.worker import do_nothing
 from tbshim._folder.appender import Appender
 from tbshim._hosting.hosted_upload import HostedUpload, InTrainer
 from tbshim._sharing.live_runs import LiveRun
 from tbshim._trainer import spill
+from tbshim._trainer.event_files import EventFiles
 from tbshim._trainer.recorder import Recorder
 from tbshim._trainer.run_binding import RunBinding
 from tbshim._trainer.shutdown import Shutdown
@@ -20,14 +22,15 @@ class Leftovers:
     """They are in a private folder, or still in memory because the disk is stuck."""
 
     def __init__(
-        self, binding: RunBinding, recorder: Recorder, shutdown: Shutdown, appender: Appender | None
+        self, binding: RunBinding, recorder: Recorder, shutdown: Shutdown, files: EventFiles
     ) -> None:
         self.upload: HostedUpload | None = None  # of what was saved from memory
         self._saved_in: Path | None = None
         self._binding = binding
         self._recorder = recorder
         self._shutdown = shutdown
-        self._appender = appender
+        self._files = files
+        self._appender = files.appender
 
     def folder_to_sync(self) -> str:
         return str(self._saved_in or (self._appender or self._binding).folder)
@@ -47,11 +50,8 @@ class Leftovers:
             run.upload.stop()
             if not run.upload.has_ended.wait(self._shutdown.patience):
                 run.upload.kill()
-        names = run.upload.status.run_names if run else {}
-        try:
-            saved = spill.spill(appender, self._recorder, names, binding.reporter)
-        except OSError as error:
-            binding.reporter.failure("what the log folder has not taken cannot be saved", error)
+        saved = self._save(appender, run.upload.status.run_names if run else {})
+        if saved is None:
             return
         self._saved_in = saved.folder
         self._shutdown.also_wait_for(saved.written)
@@ -68,12 +68,25 @@ class Leftovers:
             return
         if not stats["pending"] and stats["state"] != "failed":
             if not (run and run.upload.status.awaits_confirmation):  # else the side process does
-                appender.remove_folder().wait(_WRITE_SECONDS)
+                self._files.after_writes(appender.remove_folder).wait(_WRITE_SECONDS)
         elif run:
             names, folder = run.upload.status.run_names, self._binding.folder
-            for stream in list(self._recorder.streams)[-1:]:
-                appender.put([spill.naming(stream, names, folder)])
-            appender.after_writes(lambda: None).wait(_WRITE_SECONDS)
+            naming = [spill.naming(s, names, folder) for s in list(self._recorder.streams)[-1:]]
+            self._files.on_dispatcher(lambda: appender.put(naming))
+            self._files.after_writes(do_nothing).wait(_WRITE_SECONDS)
+
+    def _save(self, appender: Appender, names: dict[str, Any]) -> spill.Spill | None:
+        reporter = self._binding.reporter
+        saved: list[spill.Spill] = []
+
+        def save() -> None:
+            try:
+                saved.append(spill.spill(appender, self._recorder, names, reporter))
+            except OSError as error:
+                reporter.failure("what the log folder has not taken cannot be saved", error)
+
+        self._files.on_dispatcher(save).wait(_WRITE_SECONDS)
+        return saved[0] if saved else None
 
     def _upload(self, saved: spill.Spill, run: LiveRun) -> None:
         shared = None

@@ -1,12 +1,12 @@
 """Whether this rank logs, and what each of its streams opens with."""
 
+import contextlib
 import os
 import secrets
+import sys
 from typing import NamedTuple
 
-import torch.distributed
-
-from tbshim._base import slurm
+from tbshim._base import redact, slurm
 from tbshim._base.config import WandBConfig
 from tbshim._base.plain import plain_config
 from tbshim._base.reporter import Reporter
@@ -39,6 +39,7 @@ def opening_for(
 
     Writers that a process has open on one folder at the same time have the same `job`.
     """
+    _remember_keys_given_to_wandb()
     run_config = plain_config(config.config, reporter)
     folder = log_folder.path
     settings = run_settings(config)
@@ -65,12 +66,23 @@ def opening_for(
     return Opening(settings, run_config)
 
 
+def _remember_keys_given_to_wandb() -> None:
+    """A key that was passed to `wandb.login` need be in no variable or file."""
+    if sys.modules.get("wandb"):
+        with contextlib.suppress(Exception):  # a wandb that we cannot use is reported elsewhere
+            from tbshim._wandb import compat
+
+            for key in compat.keys_in_use():
+                redact.remember(key)
+
+
 def process_rank(config: WandBConfig) -> Rank:
     """Return the rank from the fork's arguments, else torch.distributed, else the launcher."""
     if config._rank_and_world_size:
         return Rank(*config._rank_and_world_size)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    distributed = sys.modules.get("torch.distributed")  # the program may have no torch
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return Rank(distributed.get_rank(), distributed.get_world_size())
     for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
         if rank in os.environ and size in os.environ:
             return Rank(int(os.environ[rank]), int(os.environ[size]))

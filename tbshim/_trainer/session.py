@@ -79,7 +79,7 @@ class Session:
         self.files = EventFiles(appender, self.queue, reporter)
         self._binding = RunBinding(self, config, _run_names(config, opening))
         self._shutdown = Shutdown(config.close_timeout, self.queue)
-        self._leftovers = Leftovers(self._binding, self.recorder, self._shutdown, appender)
+        self._leftovers = Leftovers(self._binding, self.recorder, self._shutdown, self.files)
         self._handle = weakref.ref(handle)
         self._state = State.CLOSED
         self._times_opened = 0
@@ -225,7 +225,7 @@ class Session:
         if reported is None or not (journal and appender) or appender.seconds_stuck():
             return
         path = formats.exit_path(journal)
-        appender.after_writes(lambda: exit_status.write_at_exit(path)).wait(FLUSH_SECONDS)
+        self.files.after_writes(lambda: exit_status.write_at_exit(path)).wait(FLUSH_SECONDS)
         run = self._binding.run
         if not (run and run.upload.check_exit(journal, reported)):
             self._leftovers.settle_private_folder(self.stats()["wandb"])

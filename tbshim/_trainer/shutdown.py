@@ -69,7 +69,7 @@ class Shutdown:
         if wait is None or not wait.is_recorded.wait(self.seconds_left()):
             return True
         written = Flag()
-        appender.when_written(written)
+        self._queue.put_task(lambda: appender.when_written(written))
         while self.seconds_left() and not written.wait(_STUCK_POLL_SECONDS):
             if appender.seconds_stuck() > self.patience:
                 return False
