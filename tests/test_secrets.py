@@ -1,11 +1,12 @@
-"""The API key, and other plain secrets, reach nothing that wandb writes or uploads."""
+"""The API key, and other plain secrets, reach no file and no upload."""
 
 from pathlib import Path
 
 import pytest
-from readback import KEY, offline_run
+from readback import KEY, event_files, offline_run
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
-from tbshim import SummaryWriter, WandBConfig
+from tbshim import SummaryWriter, WandBConfig, tensorboardX
 
 HF_TOKEN = "hf_madeUpTokenForATest"
 ARGUMENTS = """
@@ -29,8 +30,8 @@ ARGUMENTS = """
 """
 
 
-def wandbs_files(tmp_path):
-    files = [path for path in tmp_path.rglob("*") if path.is_file() and "tfevents" not in path.name]
+def written_files(tmp_path):
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert any(path.suffix == ".wandb" for path in files)
     return [path.read_bytes() for path in files]
 
@@ -40,7 +41,7 @@ def wandbs_files(tmp_path):
 def test_a_key_on_the_command_line(flag, config, program, server, tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY")
     program(ARGUMENTS.format(config=config), *flag, "--hf-token", HF_TOKEN).ends()
-    for content in (*wandbs_files(tmp_path), *server.bodies):
+    for content in (*written_files(tmp_path), *server.bodies):
         assert KEY.encode() not in content
         assert HF_TOKEN.encode() not in content
     assert not (Path.home() / ".netrc").exists()
@@ -61,7 +62,9 @@ def test_sync_redacts_what_torchs_writer_dumped(program, sync, server, tmp_path)
     sync("logs", "--mode=offline").ends()  # which leaves wandb's files to look at
     sync("logs").ends()
     assert server.run.config == {"command": "train.py [redacted]", "hf_token": "[redacted]"}
-    assert not any(HF_TOKEN.encode() in content for content in wandbs_files(tmp_path))
+    (torchs_own,) = tmp_path.glob("logs/*tfevents*")
+    holding_it = [content for content in written_files(tmp_path) if HF_TOKEN.encode() in content]
+    assert holding_it == [torchs_own.read_bytes()]
 
 
 def test_later_text_is_redacted_only_if_it_looks_like_a_key(logs):
@@ -71,6 +74,31 @@ def test_later_text_is_redacted_only_if_it_looks_like_a_key(logs):
         writer.add_text("hf_token", "hf_yetAnotherMadeUpToken", 1)
     (row,) = offline_run(logs).rows
     assert (row["next token"], row["hf_token"]) == ("tomorrow", "[redacted]")
+
+
+@pytest.mark.parametrize("writer_class", [SummaryWriter, tensorboardX.SummaryWriter])
+def test_event_files_hold_all_but_the_secrets(writer_class, logs):
+    issued = "sk-" + "madeUp00" * 4
+    with writer_class(str(logs), config=WandBConfig(mode="disabled", api_key=KEY)) as writer:
+        writer.add_text("db_pass", "short")
+        writer.add_text("args", '{"hub_token": "madeUpInJson", "lr": 1}')
+        writer.add_scalar(f"of_{KEY}", 1.0, 1), writer.add_scalars(KEY, {issued: 1.0}, 1)
+        writer.tb_writer.add_text("note", f"with {issued}.", 1)
+        writer.add_text("token", "tomorrow", 1)
+        writer.add_hparams({"db_pwd": "madeUpPwd", "note": KEY, "lr": 0.5}, {f"at_{KEY}": 1})
+    for path in logs.rglob("*"):
+        held = str(path).encode() + (path.read_bytes() if path.is_file() else b"")
+        assert not [s for s in (KEY, issued, "madeUpInJson", "madeUpPwd") if s.encode() in held]
+    values = [v for (file,) in event_files(logs).values() for e in file for v in e.summary.value]
+    assert [text.decode() for value in values for text in value.tensor.string_val] == [
+        "[redacted]",
+        '{"hub_token": "[redacted]", "lr": 1}',
+        "with [redacted].",
+        "tomorrow",
+    ]
+    (start,) = [value for value in values if value.tag.endswith("session_start_info")]
+    hparams = parse_session_start_info_plugin_data(start.metadata.plugin_data.content).hparams
+    assert (hparams["lr"].number_value, hparams["note"].string_value) == (0.5, "[redacted]")
 
 
 def test_which_settings_are_secrets(logs):
@@ -119,7 +147,7 @@ def test_a_known_key_under_an_innocent_flag(source, program, server, tmp_path, m
     program(code, "--key", KEY, source).ends()
     netrc.unlink(missing_ok=True)
     assert server.run.rows[0]["text"] == "with [redacted]"
-    assert not any(KEY.encode() in data for data in (*wandbs_files(tmp_path), *server.bodies))
+    assert not any(KEY.encode() in data for data in (*written_files(tmp_path), *server.bodies))
 
 
 def test_secrets_that_their_shape_gives_away(logs, server):

@@ -105,7 +105,7 @@ class _Converter:
 
     def _setting(self, name: str, value: Any, parents: tuple[int, ...]) -> Any:
         plain = self._plain(value, parents)
-        if not isinstance(plain, float) and redact.is_secret(name, plain):
+        if not isinstance(plain, float) and redact.remember_if_secret(name, plain):
             return redact.REDACTED
         return plain
 

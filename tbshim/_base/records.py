@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
 
+from tbshim._base.redact import scrub_name
+
 INT64_LIMIT = 2**63
 # The limits of each queue. A million points take about 70 MB, and last a fast job for minutes.
 MAX_QUEUED_POINTS = 2**20
@@ -127,7 +129,7 @@ class Batch:
 
 def scalars_folder(main_tag: str, key: str) -> str:
     """Return the sub-folder in which torch's `add_scalars` writes a key."""
-    return f"{main_tag.replace('/', '_')}_{key}"
+    return f"{scrub_name(main_tag).replace('/', '_')}_{scrub_name(key)}"
 
 
 def series_name(subfolder: str, tag: str) -> str:

@@ -12,12 +12,19 @@ from typing import Any, TypeVar
 
 REDACTED = "[redacted]"
 
+# `key` and `pass` are secrets only after certain words: think of `sort_key` and `forward_pass`.
 _SECRET_NAME = re.compile(
-    r"(^|_)(passw(or)?ds?|secrets?|credentials?|authorization|token"
-    r"|apikey|(api|access|private|secret|wandb)_keys?)$"
+    r"(^|_)(passw(or)?ds?|passphrase|pwd|secrets?|credentials?|creds|auth|authorization|token"
+    r"|webhook(_ur[il])?|conn(ection)?_str(ing)?|dsn|cookie|apikey"
+    r"|(api|access|account|admin|app|auth|client|encryption|license|master|private|secret|service"
+    r"|signing|ssh|subscription|anthropic|aws|azure|cohere|comet|gemini|google|groq|hf|huggingface"
+    r"|kaggle|mistral|neptune|ngc|open_?ai|openrouter|wandb)_keys?"
+    r"|(admin|auth|database|db|e?mail|ftp|login|mongo(db)?|mysql|pg|postgres|proxy|redis|root"
+    r"|smtp|sql|ssh|user)_(pass|pw))$"
 )
 _VOCABULARY_TOKEN = re.compile(
-    r"(^|_)(bos|cls|end|eod|eos|image|mask|pad|per|sep|special|start|stop|unk)_token$"
+    r"(^|_)(bos|cls|end|eod|eos|first|generated|image|last|mask|next|pad|per|predicted|sampled"
+    r"|sep|special|start|stop|target|top|unk)_token$"
 )
 _NAME_BEFORE_A_VALUE = re.compile(r"""(?<![\w-])([\w-]{1,64})["']?\s{0,8}[:=]\s{0,8}["']?""")
 _VALUE = re.compile(r"""[^\s"',;&)}]+""")
@@ -32,7 +39,25 @@ _SHAPES = [
     ),
     re.compile(r"""(authorization["']?[:=] ?["']?(?:bearer|basic|token) )[^\s"',]+""", re.I),
     re.compile(r"(Bearer )[\w.~+/=-]{20,}"),
+    re.compile(r"""((?:AccountKey|SharedAccessKey|;Password|;Pwd)=)[^\s;"']+"""),
 ]
+# Keys in the forms that their issuers give them. docs/secrets.md says whose they are.
+_ISSUED_KEY = re.compile(
+    r"(?<![A-Za-z0-9])(?:"
+    r"sk-(?:(?:admin|ant|or|proj|svcacct)-[\w-]{20,}|[A-Za-z0-9]{20}[\w-]*)"
+    r"|hf_[A-Za-z0-9]{32,}"
+    r"|wandb_v1_\w{20,}"
+    r"|gh[oprsu]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
+    r"|A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])"
+    r"|AIza[\w-]{35,}|ya29\.[\w-]{30,}"
+    r"|nvapi-[\w-]{30,}"
+    r"|xox[abeprs]-\d[\w-]{15,}"
+    r"|https://(?:hooks\.slack\.com|discord(?:app)?\.com/api/webhooks)/[\w/-]{10,}"
+    r"|(?<![_-])eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\]*(?:-----END [A-Z ]{0,20}KEY-----)?"
+    r")",
+    re.ASCII,
+)
 # Scrubbing a shorter value would mangle innocent text.
 _MIN_SCRUBBED_LENGTH = 8
 # A tag like "next token", or a variable, may well hold a word. Real keys are longer than words.
@@ -65,7 +90,7 @@ def learn_from_process() -> None:
     remember(os.environ.get("WANDB_API_KEY"))
     for name, value in os.environ.copy().items():
         if len(value) >= _MIN_KEY_LENGTH and not value.startswith("/"):
-            is_secret(name, value)
+            remember_if_secret(name, value)
     in_command_line(sys.argv)
     with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
         path = os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")
@@ -74,7 +99,7 @@ def learn_from_process() -> None:
                 remember(password)
 
 
-def is_secret(name: str, value: object) -> bool:
+def remember_if_secret(name: str, value: object) -> bool:
     """Return whether a setting is plainly a secret; if so, its texts are scrubbed from now on.
 
     The value may be a list or a dict, as `plain_config` makes them.
@@ -85,6 +110,8 @@ def is_secret(name: str, value: object) -> bool:
     parts = [part for part in _leaves(value) if part not in (None, "", "None", True, False)]
     if name.endswith("token"):
         parts = [part for part in parts if isinstance(part, str) and part[0] not in "<["]
+    if name.endswith("pwd"):  # it may be the working folder
+        parts = [part for part in parts if not str(part).startswith("/")]
     if not parts or _VOCABULARY_TOKEN.search(name):
         return False
     for part in parts:
@@ -96,7 +123,7 @@ def is_secret(name: str, value: object) -> bool:
 def learn_from_flags(argv: Sequence[str]) -> bool:
     """Remember each secret that follows its flag in a command line. Return whether there is one."""
     found = [
-        is_secret(flag, value)
+        remember_if_secret(flag, value)
         for flag, value in itertools.pairwise(argv)
         if flag.startswith("-") and not value.startswith("--")
     ]
@@ -118,13 +145,17 @@ def learn_from(text: str) -> None:
         position = name.end()
         is_named_so = _SECRET_NAME.search(_as_snake_case(name[1]))
         if is_named_so and (value := _VALUE.match(text, position)):
-            is_secret(name[1], value[0])
+            remember_if_secret(name[1], value[0])
             position = value.end()
 
 
 def logged_text(tag: str, text: str) -> str:
-    """Return the text of an `add_text` call as W&B may have it."""
-    if len(text) >= _MIN_KEY_LENGTH and " " not in text and is_secret(tag, text):
+    """Return the text of an `add_text` call as W&B and event files may have it.
+
+    Under a secret's name, that is no single word. A short "token" is taken for a model's output.
+    """
+    may_be_output = len(text) < _MIN_KEY_LENGTH and _as_snake_case(tag).endswith("token")
+    if " " not in text and not may_be_output and remember_if_secret(tag, text):
         return REDACTED
     return scrub(text)
 
@@ -138,6 +169,8 @@ def scrub(text: str) -> str:
             text = text.replace(secret, REDACTED)
     else:
         text = _without_known_secrets(text)
+    if len(text) >= _MIN_KEY_LENGTH:
+        text = _ISSUED_KEY.sub(REDACTED, text)
     if " " in text or "=" in text or "@" in text:
         for shape in _SHAPES:
             text = shape.sub(rf"\1{REDACTED}", text)
@@ -179,7 +212,9 @@ def _without_known_secrets(text: str) -> str:
 
 
 def _as_snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name.strip()[-64:]).lower()
+    return re.sub(
+        r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|\W", "_", name.strip()[-64:]
+    ).lower()
 
 
 def _leaves(value: object) -> list[object]:

@@ -1,4 +1,4 @@
-"""Encodes calls as torch's writer would."""
+"""Encodes calls as torch's writer would, less any secret."""
 
 import time
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SourceMetadata
 from tensorboard.compat.proto.types_pb2 import DT_DOUBLE, DT_FLOAT
 
 from tbshim._base.records import SCALAR_KINDS, CallKind, Calls
+from tbshim._base.redact import scrub_name
+from tbshim._folder.event_secrets import remove_secrets
 from tbshim._folder.framing import frame
 
 _TORCH_WRITER = "tensorboard.summary.writer.event_file_writer"
@@ -27,7 +29,9 @@ def encode(calls: Calls) -> bytes:
 def serialised_events(calls: Calls) -> Iterator[bytes]:
     """Yield the event of each call, without its framing."""
     if calls.kind is CallKind.EVENT:
-        yield from (event.SerializeToString() for event in calls.values)
+        for event in calls.values:
+            remove_secrets(event)
+            yield event.SerializeToString()
     elif calls.kind in SCALAR_KINDS:
         yield from _serialised_scalars(calls)
 
@@ -44,7 +48,10 @@ def _serialised_scalars(calls: Calls) -> Iterator[bytes]:
     elif calls.kind is CallKind.DOUBLE_TENSOR:
         value.tensor.dtype = DT_DOUBLE
         tensor_values = value.tensor.double_val
-    columns = zip(calls.tags, calls.values, calls.steps, calls.walltimes, strict=True)
+    tags = calls.tags
+    if any(scrub_name(tag) != tag for tag in set(tags)):
+        tags = list(map(scrub_name, tags))
+    columns = zip(tags, calls.values, calls.steps, calls.walltimes, strict=True)
     for tag, number, step, walltime in columns:
         value.tag = tag
         event.step = step

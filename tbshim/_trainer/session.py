@@ -30,7 +30,7 @@ from tbshim._trainer.run_binding import RunBinding
 from tbshim._trainer.shutdown import Shutdown
 from tbshim._trainer.stats import DISABLED, describe_losses
 from tbshim._trainer.trackers import OtherTracker
-from tbshim._trainer.wandb_use import prepare_wandb
+from tbshim._trainer.wandb_use import prepare_wandb, remember_wandbs_keys
 from tbshim._trainer.writer_queue import WriterQueue
 
 # The most that `writer.run` waits: as long as one attempt to start a run may take.
@@ -64,6 +64,7 @@ class Session:
         handle: object,
     ) -> None:
         redact.learn_from_process()
+        remember_wandbs_keys()
         report_unknown_variables()
         writer_id = secrets.token_hex(4)
         self.folder = open_folder(log_dir)
@@ -110,6 +111,8 @@ class Session:
             with process.lock:
                 if info.kind is not CallKind.RECORD:
                     self._open()
+                if info.to_wandb and not self._binding.is_bound:
+                    remember_wandbs_keys()
                 if info.to_wandb:
                     self._binding.note_call(tag, is_setting)
                 # Unguarded, every call is to come here, and raise what a thread has failed with.

@@ -1,7 +1,9 @@
 """Finds out, when a writer is built, whether it is to use W&B."""
 
+import contextlib
 import sys
 
+from tbshim._base import redact
 from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import Reporter
 from tbshim._base.settings import check_for_wandb
@@ -9,6 +11,17 @@ from tbshim._folder.log_folder import LogFolder
 from tbshim._hosting.clients import import_wandb
 from tbshim._sharing.watching import watch_for_wandb
 from tbshim._upload.client import WandbUnusable
+
+
+def remember_wandbs_keys() -> None:
+    """A key that the program has given to `wandb.login` may be in no variable and no file."""
+    if "wandb" in sys.modules:
+        with contextlib.suppress(WandbUnusable):
+            import_wandb(to_share=False)
+            from tbshim._wandb import compat
+
+            for key in compat.keys_in_use():
+                redact.remember(key)
 
 
 def prepare_wandb(config: WandBConfig, folder: LogFolder, reporter: Reporter) -> bool:

@@ -13,6 +13,7 @@ from tensorboardX.x2num import make_np
 from tbshim._base.config import WandBConfig
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.records import INT64_LIMIT, CallKind
+from tbshim._base.redact import scrub_name
 from tbshim._trainer.base_writer import checked
 from tbshim._trainer.dispatch import call_queue
 from tbshim._trainer.file_writer import QueueingFileWriter
@@ -118,6 +119,8 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         walltime: float | None = None,
     ) -> None:
         if self._tbshim_active_session():
+            main_tag = scrub_name(main_tag)  # both become names of folders
+            tag_scalar_dict = {scrub_name(key): value for key, value in tag_scalar_dict.items()}
             for key in tag_scalar_dict:  # the library finds its file writers here, by path
                 folder = checked(f"{main_tag}/{key}".lstrip("/"))
                 path = os.path.join(self._tbshim_file_writer.get_logdir(), main_tag, key)

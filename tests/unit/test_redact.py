@@ -44,11 +44,43 @@ def test_all_that_is_under_a_secrets_name_is_redacted():
         ("h/x?x-goog-signature=ab", "h/x?x-goog-signature=[redacted]"),
         ('{"authorization": "basic dTpw"}', '{"authorization": "basic [redacted]"}'),
         ("-H 'Bearer eyJhbGciOiJIUzI1NiJ9.e30'", "-H 'Bearer [redacted]'"),
+        ("AccountName=a;AccountKey=b+/==;c=d", "AccountName=a;AccountKey=[redacted];c=d"),
         ("https://host:8080/a@b?n=1, a Bearer bond, ssh://git@host", None),
     ],
 )
 def test_shapes(text, clean):
     assert redact.scrub(text) == (clean or text)
+
+
+FILLER = "madeUp00" * 5
+ISSUED = [
+    *(start + FILLER for start in ("sk-", "sk-proj-a_b-", "sk-ant-api03-", "hf_", "wandb_v1_")),
+    *(start + FILLER for start in ("ghp_", "github_pat_", "glpat-", "AIza", "ya29.", "nvapi-")),
+    *(start + FILLER for start in ("xoxb-1-", "https://hooks.slack.com/services/T0/B0/")),
+    "https://discord.com/api/webhooks/1/" + FILLER,
+    "AKIA" + "MADEUP00" * 2,
+    f"eyJ{FILLER}.eyJ{FILLER}.{FILLER}",
+    "-----BEGIN {0}-----\n{1}\n-----END {0}-----".format("RSA PRIVATE KEY", FILLER),
+]
+
+
+@pytest.mark.parametrize("key", ISSUED, ids=lambda key: key[:12])
+def test_an_issued_key_is_known_by_its_shape_under_any_name(key):
+    config = plain_config({"judge": key, "note": f"use '{key}' here"}, None)
+    assert config == {"judge": "[redacted]", "note": "use '[redacted]' here"}
+    assert redact.in_command_line(["train.py", "--judge", key])
+
+
+def test_names_of_secrets_and_their_innocent_neighbours():
+    names = "openai_key hf_auth db_pass db_pwd slack_webhook azure_connection_string sentry_dsn"
+    secret = dict.fromkeys([*names.split(), "OpenAIKey", "ssh-passphrase", "webhook_url"], "x")
+    plain = {
+        "sort_key": "length", "forward_pass": "fused", "num_pass": 3, "pwd": "/home/me/project",
+        "use_auth": True, "author": "me", "model": "sk-learn-baseline-with-more-trees",
+        "head": "hf_LlamaForSequenceClassification", "commit": "0123456789" * 4,
+        "data": "task-" + FILLER,
+    }  # fmt: skip
+    assert plain_config(secret | plain, None) == dict.fromkeys(secret, "[redacted]") | plain
 
 
 @pytest.mark.parametrize("count", [3, 300])
@@ -67,7 +99,9 @@ def test_a_password_that_is_an_ordinary_word_changes_no_name(logs, wandb):
     assert wandb.run.points() == [("the loss in training, per token", 1, 1.0)]
 
 
-@pytest.mark.parametrize("unit", ["a=", "token=", "://a:", "?sig=", "Bearer ", "a", " "])
+@pytest.mark.parametrize(
+    "unit", ["a=", "token=", "://a:", "?sig=", "Bearer ", "a", " ", "eyJ-", "sk-"]
+)
 def test_a_long_text_of_any_pattern_is_got_through(unit):
     """In quadratic time, this would take hours."""
     assert "text" in plain_config({"text": unit * (300_000 // len(unit))}, None)
