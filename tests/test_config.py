@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import os
 import pty
 import subprocess
@@ -12,9 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from readback import KEY, offline_run, scalars
+import wandb
+from readback import KEY, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, WandbTBShim
+from tbshim._trainer.dispatch import call_queue, dispatcher
 
 EPFLLM = {"wandb_entity": "e", "wandb_name": "n", "wandb_id": "i", "wandb_resume": "must"}
 NEOX = {"wandb_team": "e", "wandb_run_name": "n", "wandb_group": "g", "wandb_host": "http://h"}
@@ -187,3 +190,61 @@ def test_no_value_in_the_config_can_fail_the_run(holder, logs, server, said):
         writer.add_scalar("a", 1, 1)
     assert server.run.config == {name: sent for name, (_, sent) in given_and_sent.items()}
     assert len(server.run.rows) == len(said("'long' is left out")) == 1
+
+
+def test_only_ten_texts_at_once_stay_out_of_the_rows(logs, server, monkeypatch):
+    """The dispatcher looks at the queue when it has four of them."""
+    monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 60)
+    for prefix, count in (("few", 9), ("dump", 10)):
+        with SummaryWriter(logs) as writer:
+            for number in range(count):
+                writer.add_text(f"{prefix}{number}", "x", count)
+                if number == 3:
+                    dispatcher.wake()
+                    wait_until(lambda: dispatcher._texts_held or not call_queue)
+            writer.add_scalar("loss", 1.0, count)
+    texts = [point for point in points(server.run.rows) if point[0] != "loss"]
+    assert texts == [(f"few{number}", 9, "x") for number in range(9)]
+
+
+@pytest.mark.parametrize("starter", ["program", "writer", "program, resuming"])
+def test_the_programs_config_wins_over_our_guesses(starter, logs, server):
+    args = Namespace(betas=(0.9, 0.99), lr=1e-4, name="1", default=(1, 2))
+    if "resuming" in starter:
+        with SummaryWriter(logs, config=WandBConfig(run_id="chosen", project="p")) as writer:
+            writer.add_text("betas", "(0.9, 0.99)"), writer.add_scalar("loss", 1.0, 0)
+    if "program" in starter:
+        wandb.init(id="chosen", project="p", resume="allow")
+    with SummaryWriter(logs) as writer:
+        for name, value in vars(args).items():
+            writer.add_text(name, str(value))
+        writer.add_scalar("loss", 1.0, 1)
+        config = writer.run.config
+        wait_until(lambda: "default" in config)
+        config.setdefaults({"default": args.default})
+        assert config.default == [1, 2]
+        config.name = "1"
+        config.update(args)
+        with pytest.raises(wandb.Error, match="Attempted to change"):  # as without tbshim
+            config.update({"lr": 1.0})
+    wandb.finish()
+    assert server.run.config == {"betas": [0.9, 0.99], "lr": 1e-4, "name": "1", "default": [1, 2]}
+
+
+def test_a_later_guess_does_not_replace_a_value_of_the_programs(logs, server):
+    with SummaryWriter(logs) as writer:
+        config = writer.run.config
+        config.db_pass = "as the program set it"
+        writer.add_text("db_pass", "x"), writer.add_text("last", "1")
+        wait_until(lambda: "last" in config)
+    assert config.db_pass == "as the program set it"
+
+
+def test_a_dict_with_shared_references_is_cut_at_the_configs_limits(logs, server, said):
+    endless = functools.reduce(lambda inner, _: {"a": inner, "b": inner}, range(40), 1)
+    with SummaryWriter(logs) as writer:
+        writer.update_summary({"deep": endless, "best": {"loss": 0.5}})
+        writer.log(endless, 1)
+    summary = server.run.summary
+    assert (summary["best/loss"], summary["deep" + "/a" * 10]) == (0.5, "<dict>")
+    assert len(said("'deep' is cut off")) == len(said("log() was skipped")) == 1

@@ -75,7 +75,8 @@ def test_wandb_gets_the_tags_that_tensorboard_shows(logs, server):
         pickle.loads(pickle.dumps(writer)).add_scalar("copy", 1.0, 1)
         assert isinstance(writer, tensorboardX.SummaryWriter)
     expected = [("count", 1, 2**40 + 1), ("lm_loss", 1, 0.5), ("named", 1, 2), ("pair/a", 1, 1)]
-    assert (sync_here(logs), sorted(points(server.run.rows))) == (0, expected)
+    expected.append(("lr", 0, "0.1"))
+    assert (sync_here(logs), sorted(points(server.run.rows))) == (0, sorted(expected))
     assert (server.run.config, server.run.summary["acc"]) == ({"lr": 0.1, "batch": 8}, 0.5)
 
 

@@ -165,6 +165,26 @@ class _Converter:
         return items
 
 
+def flatten(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """Join nested keys with "/". Raises ValueError if they are more than a config may have."""
+    flat = {}
+    items_left = len(mapping) + _MAX_ITEMS  # shared references can make a small dict endless
+
+    def add(inner: Mapping[Any, Any], prefix: str) -> None:
+        nonlocal items_left
+        items_left -= len(inner)
+        if items_left < 0:
+            raise ValueError(f"it has more than {_MAX_ITEMS:,} nested items")
+        for key, value in inner.items():
+            if isinstance(value, Mapping):
+                add(value, f"{prefix}{key}/")
+            else:
+                flat[f"{prefix}{key}"] = value
+
+    add(mapping, "")
+    return flat
+
+
 def parse_argument(text: str) -> Any:
     """Return the number, flag or list that prints as `text`, so W&B can sort by it; else `text`."""
     if len(text) >= _MAX_LITERAL_CHARACTERS or "\\" in text:

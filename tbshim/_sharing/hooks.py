@@ -25,11 +25,13 @@ from tbshim._wandb.compat import Part
 
 
 @contextlib.contextmanager
-def patched(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def patched(
+    owner: object, name: str, replacement: Callable[..., Any], for_uploader: bool = False
+) -> Iterator[None]:
     """Replace a callable attribute for the length of the block.
 
     `replacement` gets the original as its first argument. The uploader's thread, and a forked
-    child, still call the original.
+    child, still call the original. A patch `for_uploader` is for that thread alone.
     """
     own_value = vars(owner).get(name)
     original = getattr(owner, name) or _ignore
@@ -37,7 +39,7 @@ def patched(owner: object, name: str, replacement: Callable[..., Any]) -> Iterat
 
     @functools.wraps(original)
     def patch(*args: Any, **kwargs: Any) -> Any:
-        if on_our_thread(THREAD_NAME) or os.getpid() != pid:
+        if on_our_thread(THREAD_NAME) != for_uploader or os.getpid() != pid:
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)
 
@@ -70,6 +72,9 @@ class RunHooks:
         self._run: wandb.Run | None = None
         self._logged: dict[str, Any] = {}  # the program's latest values; their row may be queued
         self._reductions: dict[str, Sequence[str]] = {}  # by defined name: min, max and so on
+        # Of the config. Any other name in it is ours, such as a guess from a logged text.
+        self._programs_names: set[str] = set()
+        self._resumed_names: set[str] = set()  # from an earlier attempt: the program's, or ours
         self._patches = contextlib.ExitStack()
 
     def attach(self, run: wandb.Run, on_finish: Callable[..., None]) -> None:
@@ -91,6 +96,7 @@ class RunHooks:
             hooks[Part.SUMMARY_READER] = self._on_summary_read
         for part, hook in hooks.items():
             self._patch(*compat.hook_point(run, part), hook)
+        self._let_programs_config_win(run)
 
     def detach(self) -> None:
         self._patches.close()
@@ -113,6 +119,37 @@ class RunHooks:
 
     def _patch(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         self._patches.enter_context(patched(owner, name, replacement))
+
+    def _let_programs_config_win(self, run: wandb.Run) -> None:
+        if on_our_thread(THREAD_NAME):  # we have started the run, and its config is the folder's
+            hook = patched(run.config, "update", self._on_our_config, for_uploader=True)
+            self._patches.enter_context(hook)
+        elif run.resumed:
+            self._resumed_names = set(run.config.keys())
+        else:
+            self._programs_names = set(run.config.keys())
+        self._patch(run.config, "setdefaults", self._on_config_defaults)
+        with contextlib.suppress(compat.MissingPart):
+            self._patch(*compat.hook_point(run, Part.CONFIG_CHECK), self._on_config_check)
+
+    def _on_our_config(self, update: Callable[..., None], values: Any, **options: Any) -> None:
+        update({k: v for k, v in values.items() if k not in self._programs_names}, **options)
+
+    def _on_config_check(
+        self, check: Callable[..., Any], key: str, value: Any, allow_val_change: bool | None = None
+    ) -> Any:
+        """wandb refuses a change of a value. That is to hold only for one that the program set."""
+        is_programs = str(key).strip("-") in self._programs_names
+        return check(key, value, allow_val_change if is_programs else True)
+
+    def _on_config_defaults(self, original: Callable[[Any], None], d: Any) -> None:
+        """Even a default of the program's replaces a value of ours."""
+        if run := self._run:
+            defaults = compat.config_values(d, include=None, exclude=None)
+            ours = set(run.config.keys()) - self._programs_names - self._resumed_names
+            if replacing := {name: value for name, value in defaults.items() if name in ours}:
+                run.config.update(replacing)
+        original(d)
 
     def _on_disabled_log(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -156,6 +193,7 @@ class RunHooks:
         original(**change)
         values = change.get("data") or {change.get("key"): change.get("val")}
         values = {k: v for k, v in values.items() if isinstance(k, str) and k != "_wandb"}
+        self._programs_names.update(values)
         if values:
             self._on_record(JournalRecord("config", plain_config(values, None)))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -14,7 +14,7 @@ from tbshim._base.config import WandBConfig, choose
 from tbshim._base.counts import Health
 from tbshim._base.exit_status import exit_code_of
 from tbshim._base.guard import try_catch_guard
-from tbshim._base.plain import plain_config
+from tbshim._base.plain import flatten, plain_config
 from tbshim._base.records import SCALAR_KINDS, CallKind, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.settings import with_defaults
@@ -71,14 +71,14 @@ class BaseWriter:
             step = as_step(step)
         info = CallInfo(session.recorder, CallKind.SCALAR, to_wandb=self._tbshim_to_wandb)
         # Numbers go first, so that the texts beside them are not taken for arguments.
-        for tag, value in sorted(_flatten(mapping), key=_is_text):
+        for tag, value in sorted(flatten(mapping).items(), key=_is_text):
             self._tbshim_log(tag, value, step, info, session)
 
     @try_catch_guard
     def update_summary(self, mapping: Mapping[str, Any]) -> None:
         """Set values in the W&B run's summary."""
         if self._tbshim_active_session():
-            values = plain_config(dict(_flatten(mapping)), self._tbshim_reporter)
+            values = flatten(plain_config(dict(mapping), self._tbshim_reporter))
             self._tbshim_record("summary", {"values": values})
 
     @try_catch_guard
@@ -276,11 +276,3 @@ def checked(tag: Any) -> str:
 def _is_text(item: tuple[str, Any]) -> bool:
     _, value = item
     return isinstance(value, str)
-
-
-def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value

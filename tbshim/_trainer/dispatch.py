@@ -9,6 +9,7 @@ from typing import Any
 from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Worker
+from tbshim._folder.settings_filter import TEXTS_IN_A_DUMP, is_text
 from tbshim._trainer.device import DeviceTensor
 from tbshim._trainer.recorder import Recorder
 from tbshim._trainer.snapshots import UnencodedMedia
@@ -48,6 +49,7 @@ class Dispatcher:
         self._users: set[object] = set()
         self._device_deadlines: dict[object, float] = {}
         self._touched: dict[Recorder, None] = {}  # an ordered set: those with something to publish
+        self._texts_held = 0  # by the last round
         self._worker = Worker("dispatcher", Reporter().failure, self._round)
 
     def add_user(self, user: object) -> None:
@@ -70,8 +72,8 @@ class Dispatcher:
 
     def _round(self) -> float | None:
         # What arrives meanwhile waits for the next round: small batches cost more.
-        slots_left = len(call_queue)
-        while slots_left > 0 and (taken := self._dispatch()):
+        slots_left = self._slots_to_take()
+        while slots_left > 0 and (taken := self._dispatch(slots_left)):
             slots_left -= taken
         self._publish()
         if slots_left > 0:
@@ -80,12 +82,24 @@ class Dispatcher:
             return _DISPATCH_SECONDS
         return None
 
-    def _dispatch(self) -> int:
+    def _slots_to_take(self) -> int:
+        """A few arguments at the end may begin a dump, so they wait while more keep coming."""
+        end = len(call_queue)
+        texts = 0
+        while texts < min(TEXTS_IN_A_DUMP, end // SLOTS):
+            start = end - (texts + 1) * SLOTS
+            if not _may_be_argument(call_queue[start + INFO], call_queue[start + VALUE]):
+                break
+            texts += 1
+        self._texts_held = texts if self._texts_held < texts < TEXTS_IN_A_DUMP else 0
+        return end - self._texts_held * SLOTS
+
+    def _dispatch(self, most_slots: int) -> int:
         """Record the queue's first calls, and return how many slots that were.
 
         That is none if a device has yet to compute the very first.
         """
-        slots = call_queue[: _CALLS_AT_ONCE * SLOTS]
+        slots = call_queue[: min(most_slots, _CALLS_AT_ONCE * SLOTS)]
         taken = len(slots)
         values_and_steps = slots[VALUE::SLOTS] + slots[STEP::SLOTS]
         if not _UNFINISHED_TYPES.isdisjoint(map(type, values_and_steps)):
@@ -93,8 +107,11 @@ class Dispatcher:
             taken = self._count_ready_slots(slots)
             slots = _finish_calls(slots[:taken])
         start = 0
+        foreseen_up_to = 0
         for info, group in itertools.groupby(slots[INFO::SLOTS]):
             stop = start + SLOTS * len(list(group))
+            if start >= foreseen_up_to:
+                foreseen_up_to = _foresee_texts(slots, start)
             calls = Calls(
                 kind=info.kind,
                 subfolder=info.subfolder,
@@ -137,6 +154,21 @@ class Dispatcher:
             if type(value) is UnencodedMedia:
                 return start or SLOTS
         return len(slots)
+
+
+def _may_be_argument(info: CallInfo, value: Any) -> bool:
+    if info.kind is not CallKind.EVENT or not info.recorder.settings_filter.takes_arguments:
+        return False
+    return info.to_wandb and type(value) is not UnencodedMedia and is_text(value)
+
+
+def _foresee_texts(slots: list[Any], start: int) -> int:
+    """Show the arguments that come next to their filters. Return the slot after the last."""
+    while start < len(slots) and _may_be_argument(slots[start + INFO], slots[start + VALUE]):
+        info, _, event, step, _ = slots[start : start + SLOTS]
+        info.recorder.settings_filter.foresee(event, step or 0)
+        start += SLOTS
+    return start
 
 
 def _is_pending(slot: Any) -> bool:
