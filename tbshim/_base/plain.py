@@ -105,7 +105,7 @@ class _Converter:
 
     def _setting(self, name: str, value: Any, parents: tuple[int, ...]) -> Any:
         plain = self._plain(value, parents)
-        if not isinstance(plain, float) and redact.is_secret(name, plain):
+        if not isinstance(plain, float) and redact.remember_if_secret(name, plain):
             return redact.REDACTED
         return plain
 
@@ -163,6 +163,26 @@ class _Converter:
         items = [self._plain(item, parents) for item in container]
         redact.learn_from_flags([item for item in items if isinstance(item, str)])
         return items
+
+
+def flatten(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """Join nested keys with "/". Raises ValueError if they are more than a config may have."""
+    flat = {}
+    items_left = len(mapping) + _MAX_ITEMS  # shared references can make a small dict endless
+
+    def add(inner: Mapping[Any, Any], prefix: str) -> None:
+        nonlocal items_left
+        items_left -= len(inner)
+        if items_left < 0:
+            raise ValueError(f"it has more than {_MAX_ITEMS:,} nested items")
+        for key, value in inner.items():
+            if isinstance(value, Mapping):
+                add(value, f"{prefix}{key}/")
+            else:
+                flat[f"{prefix}{key}"] = value
+
+    add(mapping, "")
+    return flat
 
 
 def parse_argument(text: str) -> Any:
