@@ -151,7 +151,7 @@ def test_a_program_that_logs_only_text_loses_none(logs):
             writer.add_text("sample", f"text {step}", step)
     run = offline_run(logs)
     assert run.config == {"sample": "text 0"}
-    assert points(run.rows) == [("sample", 1, "text 1"), ("sample", 2, "text 2")]
+    assert points(run.rows) == [("sample", step, f"text {step}") for step in range(3)]
 
 
 def test_a_value_past_the_limit_is_left_out_and_a_row_past_it_is_split(logs, server, said):

@@ -63,7 +63,7 @@ def find_left_out(streams: RunStreams) -> list[LeftOut]:
     for tag in reader.skipped():
         found[_why_skipped(tag, mappings)].add(tag)
     if streams.branches:
-        found[_REPLACED].update(+streams.branches.tally.dropped)
+        found[_REPLACED].update(+streams.branches.dropped)
     record = streams.record
     for glob in record.sync_flags.given.get("once_excluded", ()):
         tags = (tag for mapping in mappings for tag, series in mapping.items() if series)

@@ -93,6 +93,11 @@ class Recorder:
     def has_open_stream(self) -> bool:
         return self._stream is not None
 
+    @property
+    def settings_filter(self) -> SettingsFilter:
+        """For the dispatcher, which shows it the texts that are still queued."""
+        return self._filter
+
     def record(self, calls: Calls, to_wandb: bool, media_bytes: int) -> None:
         """Record calls. Only scalars come more than one at a time."""
         if calls.kind is CallKind.RECORD:

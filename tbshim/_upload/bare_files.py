@@ -105,7 +105,8 @@ class _BareCursor:
         batch = None
         subfolder = ""
         writer = None
-        for item in heapq.merge(*by_file, key=attrgetter("time")):
+        merged = heapq.merge(*by_file, key=attrgetter("time"))
+        for item in settings.foreseeing(merged, attrgetter("stored.event")):
             stored = item.stored
             name = self._files.names[item.file]
             if batch and not _continues(batch, name, stored):

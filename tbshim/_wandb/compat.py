@@ -342,6 +342,19 @@ def allow_config_changes(run: wandb.Run) -> None:
         vars(run.config)[name] = lambda key, value, allow_val_change=None: check(key, value, True)
 
 
+def add_to_config(run: wandb.Run, values: Mapping[str, Any]) -> None:
+    """As `run.config.setdefaults`, but a value that another thread sets meanwhile still wins."""
+    items = _find_or(None, Part.CONFIG_ITEMS, run)
+    publish = _find_or(None, Part.CONFIG_CALLBACK, run)
+    if items is None or publish is None:
+        run.config.setdefaults(dict(values))
+        return
+    held = {name.strip("-"): items.setdefault(name.strip("-"), values[name]) for name in values}
+    while held:
+        publish(data=held)
+        held = {name: items[name] for name in held if items[name] is not held[name]}
+
+
 def set_config_locally(run: wandb.Run, values: Mapping[str, Any]) -> None:
     """Let the program read these values in `run.config`, without sending them to W&B."""
     items = _find_or(None, Part.CONFIG_ITEMS, run)

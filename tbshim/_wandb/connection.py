@@ -88,8 +88,10 @@ class WandbConnection:
                 for name, value in values.items()
                 if name not in held or (overwrite and held[name] != value)
             }
-            if changes:
+            if changes and overwrite:
                 self._run.config.update(changes, allow_val_change=True)
+            elif changes:
+                compat.add_to_config(self._run, changes)
 
     def update_summary(self, values: Mapping[str, Any], overwrite: bool) -> None:
         if not values:

@@ -153,7 +153,8 @@ def test_texts_before_the_first_scalar_are_the_config(logs, wandb):
     job.train([1]).text("sample", "é", 1)
     job.close(), sync(logs, wandb)
     assert wandb.run.config == {"lr": 0.1, "given": 1.5}
-    assert wandb.run.points() == [*losses([1]), ("sample", 1, "é")]
+    texts = [("lr", 0, "0.1"), ("given", 0, "1")]  # too few to be a dump
+    assert wandb.run.points() == [*texts, *losses([1]), ("sample", 1, "é")]
 
 
 @pytest.mark.parametrize("where", ["logger", "variable"])
