@@ -47,10 +47,17 @@ def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig)
 
 def _run_command(parser: ArgumentParser, options: Namespace, config: WandBConfig) -> int:
     """Return the exit code."""
-    if "logdir" in options and "://" not in options.logdir:
-        options.logdir = os.path.expanduser(options.logdir)
-        if not os.path.isdir(options.logdir):
-            parser.error(f"{options.logdir} is not a folder")
+    from tbshim._commands.selection import log_locations
+
+    try:
+        if "logdirs" in options:
+            options.logdirs = log_locations(options.logdirs)
+        elif "logdir" in options:
+            options.logdir, *others = log_locations([options.logdir])
+            if others:
+                parser.error(f"{options.command} takes one folder, and this matches several")
+    except ValueError as error:
+        parser.error(str(error))
     redact.learn_from_process()
     report_unknown_variables()
     try:

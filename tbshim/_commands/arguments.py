@@ -6,6 +6,7 @@ from typing import Any
 
 from tbshim._base import variables
 from tbshim._base.config import MODES, WandBConfig
+from tbshim._base.settings import check_for_wandb
 from tbshim._base.version import VERSION
 
 _SETTINGS = (
@@ -158,15 +159,29 @@ def _add_group_and_tags(command: argparse.ArgumentParser) -> None:
 
 def _add_folders(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("logdir", help="a folder with one or more runs, or a URL such as s3://bucket/runs")
-    add("--include", **_list(variables.globs, "GLOB"), help="take only these run folders")
-    add("--exclude-runs", **_list(variables.globs, "GLOB"), help="leave out these run folders")
+    add(
+        "logdirs",
+        nargs="+",
+        metavar="logdir",
+        help="a folder with one or more runs, an event file, or a URL such as s3://bucket/runs",
+    )
+    add("--id", type=_checked(_run_id), help="take all the folders as one W&B run, with this id")
+    add("--include", **_list(variables.globs, "PATH|GLOB"), help="take only these run folders")
+    add("--exclude-runs", **_list(variables.globs, "PATH|GLOB"), help="leave out these run folders")
     add(
         "--since",
         type=_checked(variables.moment),
         metavar="DATE|AGE",
         help="take only the runs written to since a date (2026-01-31) or within a time (7d)",
     )
+
+
+def _run_id(text: str) -> str:
+    run_id = variables.unquoted(text)
+    if not run_id:
+        raise ValueError("it is empty")
+    check_for_wandb(WandBConfig(run_id=run_id))
+    return run_id
 
 
 def _list(read: Callable[[str], Any], item: str = "TAG") -> dict[str, Any]:

@@ -148,7 +148,7 @@ class RunUpload:
             wait_out_outages=plan.wait_out_outages,
             verify_first=plan.verifies,
             idle_count=plan.idle_counts.get(record.wandb_id),
-            default_labels={"name": run_folder.name, "group": run_folder.group},
+            default_labels=_default_labels(run_folder),
         )
         state = LeaseState.FINISHING
         if plan.follows:
@@ -309,6 +309,12 @@ class RunUpload:
             if finding.exists and not finding.problem:
                 return finding.checkpoint
         return None
+
+
+def _default_labels(run_folder: RunFolder) -> dict[str, Any]:
+    if run_folder.joined_id:  # no one folder is to name it
+        return {"name": run_folder.joined_id}
+    return {"name": run_folder.name, "group": run_folder.group}
 
 
 def _where(record: RunRecord) -> str:

@@ -12,8 +12,10 @@ from tbshim._base.reporter import SilentReporter
 from tbshim._commands import interrupts, output
 from tbshim._commands.counted_server import CountedServer
 from tbshim._commands.run_status import RunStatus, statuses_in
-from tbshim._commands.survey import FOLDER_ERRORS, Selection, open_root, survey
+from tbshim._commands.selection import Selection
+from tbshim._commands.survey import FOLDER_ERRORS, survey_all
 from tbshim._folder import leases
+from tbshim._folder.locations import open_folder
 from tbshim._upload.client import RunUnreadable, Server, UploadStopped
 
 
@@ -26,11 +28,12 @@ def main(options: Namespace, config: WandBConfig) -> int:
         server = None
         if options.verify:
             server = CountedServer(_open_server(config, scratch))
-        if not open_root(options.logdir).url.startswith("file://"):
+        if not all(open_folder(logdir).url.startswith("file://") for logdir in options.logdirs):
             os.environ["XDG_STATE_HOME"] = scratch  # a new mirror shows only what the store holds
-        root = open_root(options.logdir)
-        root.download()
-        folders = survey(root, selection, with_live_streams=True)
+        roots = [open_folder(logdir) for logdir in options.logdirs]
+        for root in roots:
+            root.download()
+        folders = survey_all(roots, selection, with_live_streams=True)
         for folder in folders:  # so that all dead nodes' leases are watched at the same time
             leases.states_in(folder.folder)
         statuses: list[RunStatus] = []
@@ -45,12 +48,12 @@ def main(options: Namespace, config: WandBConfig) -> int:
         print(json.dumps({"runs": [_as_json(status) for status in statuses]}))
     elif statuses:
         _print_table(statuses)
-        _print_advice(statuses, options.logdir)
+        _print_advice(statuses, [*options.logdirs, *selection.as_flags()])
         if server and not problems and all(_is_fine(s, max_lag=None) for s in statuses):
             other = " other" if any(map(_has_left_out_points, statuses)) else ""
             print(f"Checked against the server: W&B has every{other} point.")
     if not folders:
-        problems.append(selection.describe_nothing_in(options.logdir))
+        problems.append(selection.describe_nothing_in(options.logdirs))
     for problem in dict.fromkeys(problems):
         output.complain(problem)
     return int(bool(problems) or not all(_is_fine(s, options.max_lag) for s in statuses))
@@ -134,17 +137,17 @@ def _last_confirmation(status: RunStatus) -> str:
     return f"step {fields['confirmed_step']}, {output.duration(fields['confirmed_age'])} ago"
 
 
-def _print_advice(statuses: list[RunStatus], logdir: str) -> None:
+def _print_advice(statuses: list[RunStatus], arguments: list[str]) -> None:
     lacking = [status for status in statuses if status.missing or status.unsent_parts]
     if not lacking:
         return
     if all(status.is_uploaded and not status.unsent_parts for status in lacking):
-        ask = output.printable(shlex.join(["tbshim", "status", "--verify", logdir]))
+        ask = output.printable(shlex.join(["tbshim", "status", "--verify", *arguments]))
         print(f"They were uploaded, and are not confirmed yet. To ask W&B, run: {ask}")
         return
-    command = ["tbshim", "sync", logdir]
+    command = ["tbshim", "sync", *arguments]
     if any(status.needs_verify for status in lacking):
-        command.insert(-1, "--verify")
+        command.insert(2, "--verify")
     when = "To send them"
     if all(status.state == "live" for status in lacking):
         when = "If any are missing once the job has ended"

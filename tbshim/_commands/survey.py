@@ -2,20 +2,22 @@
 
 import contextlib
 import os
-from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tbshim._base.config import MODES
 from tbshim._base.settings import default_run_name, short_name
+from tbshim._commands.selection import Found, Selection, is_event_file
 from tbshim._folder import formats
 from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder
+from tbshim._folder.machine import Machine
 from tbshim._runs.verdict import Moment
+from tbshim._upload import run_lease
 from tbshim._upload.bare_streams import give_to_earlier_jobs, id_for_bare_streams, new_bare_streams
 from tbshim._upload.client import UploadStopped
-from tbshim._upload.discovery import event_files_of, find_run_folders
+from tbshim._upload.discovery import event_files_of, find_run_folders, run_folder_around
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.registry import Registry, UnreadableRegistry
 from tbshim._upload.run_choice import RunChooser, assign_new_streams, fork_if_copy
@@ -27,45 +29,9 @@ from tbshim._upload.run_record import (
     RunRecord,
     StreamList,
 )
-from tbshim._upload.tag_mapping import matches
 
 # What can go wrong with one folder, without harm to the others.
 FOLDER_ERRORS = (UploadStopped, OSError, ValueError, UnreadableRegistry, formats.NewerFormat)
-
-
-@dataclass
-class Selection:
-    """Which run folders to take. A glob that matches a folder matches all below it."""
-
-    include: list[str] = field(default_factory=list)
-    exclude: list[str] = field(default_factory=list)
-    since: float | None = None
-
-    @classmethod
-    def from_options(cls, options: Namespace) -> "Selection":
-        return cls(options.include, options.exclude_runs, options.since)
-
-    def takes(self, root: Path, path: Path, event_files: list[str]) -> bool:
-        relative = path.relative_to(root)
-        if path == root:
-            relative = Path(root.name)
-        names = [str(name) for name in (relative, *relative.parents[:-1])]
-
-        def is_among(globs: list[str]) -> bool:
-            return any(matches(name, os.path.normpath(glob)) for name in names for glob in globs)
-
-        if is_among(self.exclude) or (self.include and not is_among(self.include)):
-            return False
-        if self.since is None:
-            return True
-        return any((path / file).stat().st_mtime >= self.since for file in event_files)
-
-    def describe_nothing_in(self, logdir: str) -> str:
-        """Return the message for a command that has found no folder."""
-        message = f"there are no event files under {logdir}"
-        if self != Selection():
-            message += " that --include, --exclude-runs and --since let pass"
-        return message
 
 
 @dataclass
@@ -83,6 +49,7 @@ class RunFolder:
     feeds_another_folder: bool = False  # the reverse: it has streams whose run is kept elsewhere
     homes_to_note: dict[str, Path] = field(default_factory=dict)  # of those, by stream
     has_live_writer_without_run: bool = False
+    joined_id: str | None = None  # of the run that `--id` names
 
     def assign_streams(self, registry: Registry, runs: list[RunRecord]) -> None:
         """Give each stream that has a journal and no run the one that its writer would have had."""
@@ -103,28 +70,17 @@ class RunFolder:
         """Return the runs that the folder has in a project, after adding what `runs` lacks.
 
         The first takes the event files that have no journal. If the folder has runs only in other
-        projects, it gets one that is a copy of them all.
+        projects, it gets one that is a copy of them all. So it does for `--id`, unless its runs
+        have never been sent.
         """
         self.assign_streams(registry, runs)
         new = new_bare_streams(self.folder.path, runs, self.event_files)
         is_status = None in self.live_modes
         without_journal = give_to_earlier_jobs(self.folder, runs, new, self.event_files, is_status)
-        matching = [run for run in reversed(runs) if run.address.is_in(project, entity)]
-        matching = [run for run in matching if run.key != REPLACED_KEY]
-        chosen = [run for run in matching if run.key != OTHER_PROJECT_KEY] or matching[:1]
-        if not chosen and (runs or without_journal):
-            if runs:
-                run = RunRecord(
-                    derived_id(runs[0].id, f"{entity}/{project}".lower()), OTHER_PROJECT_KEY
-                )
-            else:
-                run = RunRecord(
-                    id_for_bare_streams(self.folder.path, without_journal, self.event_files)
-                )
-            run.address = RunAddress(project, entity)
-            runs.append(run)
-            chosen = [run]
-        chosen.sort(key=lambda run: not run.is_main)
+        if without_journal and not runs:
+            first_id = id_for_bare_streams(self.folder.path, without_journal, self.event_files)
+            runs.append(RunRecord(first_id, address=RunAddress(project, entity)))
+        chosen = self._runs_in_project(registry, runs, RunAddress(project, entity))
         if chosen:
             if chosen[0].key == OTHER_PROJECT_KEY:
                 _copy_streams(runs, chosen[0].streams)
@@ -135,6 +91,32 @@ class RunFolder:
                 chosen[0] = fork_if_copy(registry, runs, chosen[0], stream, self.folder.location())
             chosen[0].streams.add(without_journal)
         return [run for run in chosen if run.streams.active]
+
+    def _runs_in_project(
+        self, registry: Registry, runs: list[RunRecord], wanted: RunAddress
+    ) -> list[RunRecord]:
+        """Return the main run first. A copy is added to `runs` if none of them will do."""
+        matching = [
+            run for run in reversed(runs) if run.address.is_in(wanted.project, wanted.entity)
+        ]
+        own = [run for run in matching if run.key not in (OTHER_PROJECT_KEY, REPLACED_KEY)]
+        copies = [run for run in matching if run.key == OTHER_PROJECT_KEY]
+        reason = f"{wanted.entity}/{wanted.project}".lower()
+        if self.joined_id:
+            reason += f"/{self.joined_id}"
+            wanted.part_of = self.joined_id
+            copies = [run for run in copies if run.wandb_id == self.joined_id]
+            others = [run for run in own if run.wandb_id != self.joined_id]
+            if any(run.address.url or run_lease.is_busy(registry, run.id) for run in others):
+                wanted.project = wanted.project or own[0].address.project
+                wanted.entity = wanted.entity or own[0].address.entity
+                own = others = []
+            for run in others:
+                run.address.part_of = self.joined_id
+        if runs and not (own or copies):
+            copies = [RunRecord(derived_id(runs[0].id, reason), OTHER_PROJECT_KEY, wanted)]
+            runs += copies
+        return sorted(own, key=lambda run: not run.is_main) or copies[:1]
 
 
 def _copy_streams(runs: list[RunRecord], copy: StreamList) -> None:
@@ -150,41 +132,92 @@ def _copy_streams(runs: list[RunRecord], copy: StreamList) -> None:
 
 
 def open_root(logdir: str) -> LogFolder:
-    """Return the folder that a command was given."""
-    return open_folder(open_folder(logdir).path.resolve())
+    """Return the run folder, or the folder of runs, that a command's argument stands for."""
+    return _root_for(open_folder(logdir))
 
 
 def survey(
     root: LogFolder, selection: Selection | None = None, with_live_streams: bool = False
 ) -> list[RunFolder]:
-    """Return the run folders below a root, and any other that keeps a run which they feed."""
-    selection = selection or Selection()
-    found: dict[Path, RunFolder] = {}
-    for path, event_files in find_run_folders(root.path).items():
-        if selection.takes(root.path, path, event_files):
-            found[path] = run_folder_at(path, root, event_files)
-    for run_folder in list(found.values()):
+    """As `survey_all`, for one folder."""
+    return survey_all([root], selection or Selection(), with_live_streams)
+
+
+def survey_all(
+    given: Sequence[LogFolder],
+    selection: Selection,
+    with_live_streams: bool = False,
+    checks_filters: bool = True,
+) -> list[RunFolder]:
+    """Return the run folders below these, and any other that keeps a run which they feed.
+
+    If it `checks_filters`, it raises CommandFailed for one that matches no folder.
+    """
+    roots = [_root_for(folder).path for folder in given]
+    candidates = _run_folders_below(given, roots)
+    if checks_filters:
+        selection.check(list(candidates.values()), roots)
+    machine = given[0].machine
+    taken = selection.taken(list(candidates.values()), roots)
+    folders = {found.path.resolve(): _run_folder(found, machine) for found in taken}
+    for source in list(folders.values()):
         if with_live_streams:
-            run_folder.live_modes = (None, *MODES)
+            source.live_modes = (None, *MODES)
         with contextlib.suppress(*FOLDER_ERRORS):  # reported when the folder is worked on
-            _link_to_other_folders(run_folder, root, found)
-    return list(found.values())
+            for home, stream in _streams_for_other_folders(source):
+                key = home.resolve()
+                found = candidates.get(key) or Found(home, event_files_of(home), "", [])
+                if selection.not_excluded([found], roots):
+                    path_from_home = os.path.relpath(source.folder.path / stream.name, home)
+                    folders.setdefault(key, _run_folder(found, machine))
+                    folders[key].streams_elsewhere[path_from_home] = stream
+    for folder in folders.values():
+        folder.joined_id = selection.run_id
+    return list(folders.values())
 
 
-def run_folder_at(path: Path, root: LogFolder, event_files: list[str]) -> RunFolder:
+def _root_for(given: LogFolder) -> LogFolder:
+    """A run has one folder, whether it is reached through a link or by one of its files."""
+    if not given.url.startswith("file://"):
+        return given
+    folder = given.path.parent if is_event_file(given.path) else given.path
+    return open_folder(run_folder_around(folder.resolve()), given.machine)
+
+
+def _run_folders_below(given: Sequence[LogFolder], roots: Sequence[Path]) -> dict[Path, Found]:
+    """Return them by their real paths. Names start at the folder that holds all that were given.
+
+    So `runs/*` gives the same names as `runs`.
+    """
+    # A link lends its name to the folder, unless it is given alone, as `latest` may be.
+    shown = [
+        folder.path if len(given) > 1 and folder.path.resolve() == root else root
+        for folder, root in zip(given, roots, strict=True)
+    ]
+    top = Path(os.path.commonpath(shown))
+    found: dict[Path, Found] = {}
+    for folder, root, shown_root in zip(given, roots, shown, strict=True):
+        is_one_run = folder.path.resolve() != root.resolve()  # it was given by a part of it
+        for path, event_files in find_run_folders(root).items():
+            if path == root or not is_one_run:
+                below_root = path.relative_to(root)
+                below_top = (shown_root / below_root).relative_to(top)
+                names = [below_root if path != root else Path(shown_root.name), below_top]
+                found.setdefault(
+                    path.resolve(), Found(path, event_files, short_name(below_top), names)
+                )
+    return found
+
+
+def _run_folder(found: Found, machine: Machine) -> RunFolder:
     """The run is named as TensorBoard names it, and grouped by the folder above."""
-    below_root = ""
-    if root.path in path.parents:
-        below_root = short_name(path.relative_to(root.path))
-    name = below_root or default_run_name(path)
-    return RunFolder(
-        open_folder(path, root.machine), name, os.path.dirname(below_root) or None, event_files
-    )
+    name = found.run_name or default_run_name(found.path)
+    group = os.path.dirname(found.run_name) or None
+    return RunFolder(open_folder(found.path, machine), name, group, found.event_files)
 
 
-def _link_to_other_folders(
-    source: RunFolder, root: LogFolder, found: dict[Path, RunFolder]
-) -> None:
+def _streams_for_other_folders(source: RunFolder) -> Iterator[tuple[Path, JournalStream]]:
+    """Yield each stream whose run another folder keeps, after that folder; and note it."""
     registry = Registry(source.folder)
     rest = assign_new_streams(source.folder, registry, registry.read(), source.live_modes)
     for stream in rest.of_other_folders:
@@ -192,7 +225,4 @@ def _link_to_other_folders(
         if "home" not in stream.spec.settings:
             source.homes_to_note[stream.name] = home
         source.feeds_another_folder = True
-        if home not in found:
-            found[home] = run_folder_at(home, root, event_files_of(home))
-        path_from_home = os.path.relpath(source.folder.path / stream.name, home)
-        found[home].streams_elsewhere[path_from_home] = stream
+        yield home, stream

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import math
+import os
 from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -20,7 +22,10 @@ from tbshim._commands.counted_server import CountedServer
 from tbshim._commands.offline_parts import PartSender
 from tbshim._commands.progress import Progress
 from tbshim._commands.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
-from tbshim._commands.survey import RunFolder, Selection, open_root, survey
+from tbshim._commands.selection import Selection
+from tbshim._commands.survey import RunFolder, survey_all
+from tbshim._folder.framing import read_events
+from tbshim._folder.locations import open_folder
 from tbshim._folder.log_folder import LogFolder, StoreError
 from tbshim._upload import acquire, run_choice
 from tbshim._upload.client import Access
@@ -46,8 +51,14 @@ _Result = TypeVar("_Result")
 
 def main(options: Namespace, config: WandBConfig) -> int:
     """Run the command, and return its exit code."""
-    root = open_root(options.logdir)
+    roots = [open_folder(logdir) for logdir in options.logdirs]
     selection = Selection.from_options(options)
+    if (left_over := os.environ.get("WANDB_RUN_ID", "").strip()) and not options.id:
+        output.complain(
+            f"WANDB_RUN_ID is ignored, since it may be left over from a job. To join these folders"
+            f" into that run, pass --id {output.printable(left_over)}"
+        )
+    folders = _find_folders(roots, selection, checks_filters=True)
     reporter = Reporter(names_flags=True)
     given = {name: value for name in _REMEMBERED_SETTINGS if (value := getattr(config, name))}
     given = redact.scrubbed(given)
@@ -56,17 +67,16 @@ def main(options: Namespace, config: WandBConfig) -> int:
             output.complain(
                 "W&B is disabled, so nothing is uploaded; to upload, pass --mode online"
             )
-        root.download()
-        outcomes = dry_run.list_points(survey(root, selection), given, config, reporter)
+        outcomes = dry_run.list_points(folders, given, config, reporter)
     else:
-        request = SyncRequest(root, selection, config, given, options.follow, options.verify)
+        request = SyncRequest(roots, selection, config, given, options.follow, options.verify)
         access = uploading.open_access(config, reporter)
         server = CountedServer(access.server)
         if options.verify:
             access.server = server
         sync = Sync(request, access, reporter, access.part_sender())
         interrupts.stop_on_signals(sync.stop, sync.clear_up)
-        outcomes = sync.run(sync.find_folders())
+        outcomes = sync.run(folders)
         server.progress.close()
         sync.progress.close()
         reporter.wait_for_lines()
@@ -76,7 +86,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
             output.complain("interrupted; run the same command again to continue")
             return output.INTERRUPTED
     if not outcomes:
-        output.complain(selection.describe_nothing_in(options.logdir))
+        output.complain(selection.describe_nothing_in(options.logdirs))
     return int(not outcomes or any(outcome.has_failed for outcome in outcomes))
 
 
@@ -84,7 +94,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
 class SyncRequest:
     """What the user has asked for."""
 
-    root: LogFolder
+    roots: list[LogFolder]
     selection: Selection
     config: WandBConfig
     given: dict[str, Any]  # the settings that the runs are to remember
@@ -141,9 +151,8 @@ class Sync:
         self._plan.signals.shutdown.set()  # someone is waiting from the start
 
     def find_folders(self) -> list[RunFolder]:
-        """Raises StoreError."""
-        self._request.root.download()
-        return survey(self._request.root, self._request.selection)
+        """Look again. A filter's folder may have gone since the start. Raises StoreError."""
+        return _find_folders(self._request.roots, self._request.selection, checks_filters=False)
 
     def run(
         self,
@@ -287,15 +296,31 @@ class Sync:
             self._uploads[key].finish()
 
 
+def _find_folders(
+    roots: list[LogFolder], selection: Selection, checks_filters: bool
+) -> list[RunFolder]:
+    for root in roots:
+        root.download()
+    return survey_all(roots, selection, checks_filters=checks_filters)
+
+
 def _at_once(function: Callable[[Any], _Result], items: Iterable[Any]) -> list[_Result]:
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return list(pool.map(function, items))
 
 
 def _start_time(part: _FolderRun) -> float:
-    stream = JournalStream(part.folder.folder, part.record.streams.active[0])
-    stream.refresh()
-    return stream.started
+    folder, first = part.folder.folder, part.record.streams.active[0]
+    if "tfevents" not in first:
+        stream = JournalStream(folder, first)
+        stream.refresh()
+        return stream.started
+    with contextlib.suppress(OSError):  # reported when the file is read in earnest
+        path = folder.path / first
+        for stored in read_events(path, 0, path.stat().st_size, lambda problem: None):
+            if stored.event and stored.event.HasField("summary"):
+                return float(stored.event.wall_time)
+    return math.inf
 
 
 def _print_outcomes(outcomes: list[Outcome]) -> None:

@@ -51,7 +51,9 @@ class JournalLine(NamedTuple):
         """Return the line as it is stored. Values that JSON cannot hold are left out."""
         data = self.record.data
         if self.record.topic in _TOPICS_WITH_OBJECTS:
-            data = data | {"values": _storable(data["values"])}
+            values = _storable(data["values"])
+            lacks = [name for name in data["values"] if name not in values]
+            data = data | {"values": values} | ({"lacks": lacks} if lacks else {})
         line = [self.record.topic, self.position, self.time, data]
         return json.dumps(line, separators=(",", ":")).encode() + b"\n"
 

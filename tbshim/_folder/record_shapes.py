@@ -21,6 +21,7 @@ class _Settings(msgspec.Struct):
     exclude: list[str] = []
     rename: dict[str, str] = {}
     prefix: str = ""
+    logged_before: list[str] = []
 
 
 class _Definition(_Exact):
@@ -59,6 +60,7 @@ class _Log(_Exact):
     holds: bool
     values: dict[str, Any]
     walltime: float
+    lacks: list[str] = []
 
 
 class _Summary(_Exact):
@@ -66,6 +68,7 @@ class _Summary(_Exact):
     removed: list[str] = []
     by_program: bool = False
     of_trial: bool = False
+    lacks: list[str] = []
 
 
 class _Alert(_Exact):

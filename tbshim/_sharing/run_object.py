@@ -83,6 +83,8 @@ class RunObject:
         settings["home"] = os.path.relpath(self._live.folder.path, writer.folder.path)
         if self._is_id_made_up:
             settings["is_id_made_up"] = True
+        if self.run and self.run.disabled:  # only their names are left, for `status --verify`
+            settings["logged_before"] = sorted(map(str, self.run.summary.keys()))
         writer.describe_run(JournalRecord("settings", settings))
         # A run that was resumed has the config of earlier jobs too.
         is_own = self.run is not None and not (continued and self.run.resumed)

@@ -15,19 +15,23 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from tbshim._base.records import Batch
+from tbshim._base.plain import plain_config
+from tbshim._base.records import Batch, JournalRecord, Point
 from tbshim._base.reporter import Reporter
 from tbshim._folder.convert import EventConverter
 from tbshim._folder.file_identity import MAX_HEADER_EVENTS, is_in_bytes, stream_in_bytes
 from tbshim._folder.file_names import writer_of_file
 from tbshim._folder.formats import writer_of_stream
 from tbshim._folder.framing import StoredEvent, read_events
+from tbshim._folder.plugin_names import FirstMetadata
 from tbshim._folder.run_spec import RunSpec
 from tbshim._folder.settings_filter import SettingsFilter
 from tbshim._upload.sent_ranges import SentRanges
 
 # About 2,000 scalars: large enough to hide the cost of a batch, small enough to stop soon.
 _BATCH_BYTES = 100_000
+KERAS_FOLDERS = ("train", "validation")
+_HPARAMS_FILE = "hparams.yaml"
 
 
 @dataclass(slots=True)
@@ -63,14 +67,36 @@ class BareFiles:
         self.names: dict[str, str] = {}  # by file: what stamps call it
         # Config from events that were sent before. The run may hold better values for it by now.
         self.config_sent_before: dict[str, Any] = {}
+        self._hparams_file: dict[str, Any] | None = None  # None until it has been read
 
     def add(self, file: str, path: Path, mark: str, start: int = 0) -> None:
         self.names[file] = stream_in_bytes(mark)
         self.starts[file] = start
         self.paths[file] = path
+        if self._hparams_file is None and "/" not in file and not writer_of_file(file):
+            self._read_hparams_file(self.folder / _HPARAMS_FILE)
 
     def cursor(self, sent: SentRanges) -> "_BareCursor":
         return _BareCursor(self, sent)
+
+    def without_copies(self, record: JournalRecord) -> JournalRecord:
+        """Lightning repeats `hparams.yaml` in an event, flattened and partly as texts."""
+        if record.topic != "hparams" or not self._hparams_file:
+            return record
+        is_new = (name.partition("/")[0] not in self._hparams_file for name in record.data)
+        return record._replace(data=dict(itertools.compress(record.data.items(), is_new)))
+
+    def _read_hparams_file(self, path: Path) -> None:
+        if not path.is_file():
+            return
+        from tbshim._folder.hparams_file import read_hparams  # few folders need its parser
+
+        self._hparams_file = {}
+        try:
+            self._hparams_file = plain_config(read_hparams(path), None)
+        except (OSError, ValueError) as error:
+            self.on_problem(f"{path} is left out of the config: {error}")
+        self.spec.apply(JournalRecord("arguments", self._hparams_file))
 
 
 class _BareCursor:
@@ -115,7 +141,10 @@ class _BareCursor:
             if batch is None:
                 subfolder = os.path.dirname(item.file)
                 writer = writer_of_file(item.file)
-            points = settings.points_for_rows(stored.event, subfolder)
+            if subfolder and not writer:
+                points = self._points_of_other_writer(stored.event, subfolder, settings)
+            else:
+                points = settings.points_for_rows(stored.event, subfolder)
             if writer and self._passed_over[writer] < self._sent_by_position[writer]:
                 self._passed_over[writer] += bool(points)
                 continue
@@ -124,12 +153,26 @@ class _BareCursor:
         if batch:
             yield from self._with_settings(batch, settings)
 
+    def _points_of_other_writer(
+        self, event: Any, subfolder: str, settings: SettingsFilter
+    ) -> list[Point]:
+        """Return the points of an event in a sub-folder, under the names that its author meant."""
+        if subfolder in KERAS_FOLDERS:
+            points = settings.points_for_rows(event, "")
+            return [Point(f"{subfolder}/{tag}", value) for tag, value in points]
+        points = settings.points_for_rows(event, subfolder)
+        key = subfolder[: len(subfolder) // 2]
+        # tensorboardX's `add_scalars(key, {key: value})`. A series that W&B has keeps its name.
+        if subfolder == f"{key}/{key}" and subfolder not in self._sent.axes:
+            return [Point(key if tag == subfolder else tag, value) for tag, value in points]
+        return points
+
     def _with_settings(self, batch: Batch, settings: SettingsFilter) -> Iterator[Batch]:
         """Yield a batch, then apply the settings that were among its events."""
         batch.file_bytes = batch.end - batch.start
         yield batch
         was_sent = self._sent.has(batch.stream, batch.start)
-        for record in settings.take_records():
+        for record in map(self._files.without_copies, settings.take_records()):
             if record.topic == "summary":
                 if not was_sent:
                     yield Batch(batch.stream, batch.end, batch.end, batch.time, record)
@@ -162,11 +205,16 @@ class _BareCursor:
             gaps = self._sent.unsent(self._files.names[file], self._offsets[file], size)
             if self._sent_by_position[writer_of_file(file)]:  # every event is to be counted
                 gaps = [range(self._offsets[file], size)]
+            is_continued = self._sent.overlaps(self._files.names[file], 0, size)
+            first_metadata = FirstMetadata(path, size) if is_continued else None
             for gap in gaps:
                 for stored in read_events(path, gap.start, gap.stop, self._files.on_problem):
                     self._offsets[file] = stored.end
-                    if stored.event is not None:
-                        yield stored
+                    if stored.event is None:
+                        continue
+                    if first_metadata:
+                        first_metadata.complete(stored.event)
+                    yield stored
         except FileNotFoundError:
             pass  # it has been moved, and the next look at the folder finds it
         except OSError as error:

@@ -124,6 +124,7 @@ class RunInfo:
     is_shared: bool = False
     is_offline: bool = False
     media_folder: Path | None = None  # where media wait for their upload, if it is online
+    programs_part: Path | None = None  # wandb's folder, if it is offline and the program holds it
 
 
 class Connection(Protocol):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tbshim._base.reporter import Reporter
-from tbshim._upload import run_description
+from tbshim._upload import part_start, run_description
 from tbshim._upload.client import (
     Client,
     Connection,
@@ -97,6 +97,9 @@ def connect(route: Route, notes: Notes, is_first: bool, verify: bool = False) ->
     info = opened.connection.info
     lost_rows = max(0, notes.furthest.own_rows - start.own_rows)
     handover = Handover(route.lease, notes, start, is_confirmed, info.is_offline)
+    if info.programs_part and not info.is_continued:
+        sent = handover.sum_with(None, record.streams.refused, 0)
+        part_start.note_start(route.lease, info.programs_part, list(route.streams.own()), sent)
     is_among_others = route.client.is_joined or opened.branch is not None
     return Started(opened.connection, handover, _history(route), lost_rows, is_among_others)
 

@@ -13,22 +13,26 @@ from tbshim._folder import formats, streams
 from tbshim._folder.file_names import stream_of_file, writer_of_file
 from tbshim._folder.framing import read_events
 from tbshim._folder.log_folder import LogFolder
+from tbshim._upload.bare_files import KERAS_FOLDERS
 from tbshim._upload.registry import UnreadableRegistry, registry_for
 
 _EVENTS_TO_JUDGE_BY = 2000  # more than Megatron has arguments
 _HPARAMS_PREFIX = "_hparams_/"
+_HPARAMS_EXPERIMENT = "_hparams_/experiment"
 
 
 def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Path, list[str]]:
     """Return each run folder with its event files, as paths relative to it.
 
     The sub-folders of `add_scalars` and `add_hparams` belong to the run folder above them. So do
-    that folder's own event files, if they have been moved to a sub-folder. `only` names the
-    sub-folders of the root to look in.
+    that folder's own event files, if they have been moved to a sub-folder; and Keras's `train`
+    and `validation`. `only` names the sub-folders of the root to look in.
     """
     runs: dict[Path, list[str]] = {}
     homes: set[Path] = set()  # the folders that have files of tbshim's own
     known_streams = functools.cache(_known_streams)
+    is_grid = functools.cache(lambda run: _only_describes_a_grid(run, runs[run]))
+    above_others: set[Path] = set()  # the run folders that have others below them
     seen: set[str] = set()
     for path, subfolders, names in os.walk(root, followlinks=True):
         folder = Path(path)
@@ -57,10 +61,29 @@ def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Pa
         if not files:
             continue
         run = next((parent for parent in folder.parents if parent in runs), None)
-        if run is None or not _is_part_of(run, runs[run], files[0]):
+        if folder != root and _is_of_keras(folder, files, known_streams):
+            run = folder.parent
+        elif run is None:
+            run = folder
+        elif not _is_part_of(run, runs[run], files[0], known_streams, is_grid):
+            above_others.add(run)
             run = folder
         runs.setdefault(run, []).extend(str(file.relative_to(run)) for file in files)
-    return runs
+    grids = {run for run in above_others if is_grid(run) and not known_streams(run)}
+    return {run: files for run, files in runs.items() if run not in grids}
+
+
+def run_folder_around(folder: Path) -> Path:
+    """Return the run folder that takes in a folder's own event files. Mostly it is that folder."""
+    if not _has_event_files(folder):
+        return folder
+    for above in folder.parents:
+        way_down = folder.relative_to(above)
+        if str(way_down) in KERAS_FOLDERS or _has_event_files(above):
+            files = event_files_of(above, only=way_down.parts[:1])
+            if any(Path(file).parent == way_down for file in files):
+                return above
+    return folder
 
 
 def event_files_of(folder: Path, only: Collection[str] | None = None) -> list[str]:
@@ -92,12 +115,54 @@ def _is_wandb_run(folder: Path) -> bool:
     return folder.parent.name in ("wandb", ".wandb") and any(folder.glob("*.wandb"))
 
 
-def _is_part_of(run: Path, run_files: list[str], file: Path) -> bool:
+def _has_event_files(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return any(folder.glob("*tfevents*"))
+    return False
+
+
+def _is_of_keras(
+    folder: Path, files: list[Path], known_streams: Callable[[Path], set[str]]
+) -> bool:
+    """Return whether a folder is one of the two in which Keras's callback logs one run.
+
+    One that has a run of its own keeps it, and then so does the other.
+    """
+    if folder.name not in KERAS_FOLDERS or any(writer_of_file(file.name) for file in files):
+        return False
+    pair = [folder.with_name(name) for name in KERAS_FOLDERS]
+    if any(map(known_streams, pair)) or streams.journals_in(folder.parent):
+        return False
+    # There is no `validation` during the first epoch. TensorFlow 2 ends its files' names so.
+    return all(map(_has_event_files, pair)) or any(pair[0].glob("*tfevents*.v2"))
+
+
+def _only_describes_a_grid(folder: Path, files: list[str]) -> bool:
+    """Return whether these files have nothing but the list of a grid's hyperparameters."""
+    tags: set[str] = set()
+    for file in files:
+        tags.update(first_tags(folder / file))
+        if tags - {_HPARAMS_EXPERIMENT}:
+            return False
+    return bool(tags)
+
+
+def _is_part_of(
+    run: Path,
+    run_files: list[str],
+    file: Path,
+    known_streams: Callable[[Path], set[str]],
+    is_grid: Callable[[Path], bool],
+) -> bool:
     """Return whether `add_scalars` or `add_hparams` of the run's writer made this file."""
     if writer := writer_of_file(file.name):
         return any(writer_of_file(name) == writer for name in run_files)
     tags = first_tags(file)
     if tags and tags[0].startswith(_HPARAMS_PREFIX):
+        # `add_hparams` describes the experiment in each trial, and TensorFlow once, above them.
+        is_own_run = tags[0] != _HPARAMS_EXPERIMENT or is_grid(run)
+        if is_own_run and file.name not in known_streams(run):
+            return False
         return len(tags) == len(set(tags))  # a training run would repeat its tags
     if len(set(tags)) != 1:
         return False

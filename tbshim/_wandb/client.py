@@ -11,9 +11,10 @@ from typing import Any
 import wandb
 
 from tbshim._base.reporter import Reporter
-from tbshim._upload.client import RunBroken, RunInfo, RunRequest, Server
+from tbshim._upload.client import RunBroken, RunInfo, RunPath, RunRequest, Server
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.connection import WandbConnection
+from tbshim._wandb.media_copies import MediaCopies
 from tbshim._wandb.options import ClientOptions, lacks_key, mode_of
 from tbshim._wandb.runs import JoinedRun, OwnedRun
 from tbshim._wandb.server import WandbServer
@@ -50,6 +51,7 @@ class WandbClient:
         self._is_open = False  # whether the latest run can be written to
         self._has_connected = False
         self._define_as_globs = False
+        self._media_copies: MediaCopies | None = None
         if joined:
             self._latest = JoinedRun(joined)
             self._is_open = True
@@ -107,6 +109,9 @@ class WandbClient:
         connection = WandbConnection(run, info, self._define_as_globs, self._reporter)
         if not run.offline:
             connection.upload_lost_media(request.unconfirmed_media, self.server())
+            if not self._is_for_program:
+                path = RunPath(run.entity, run.project, run.id)
+                self._media_copies = MediaCopies(Path(run.dir), path, self.server(), self._reporter)
             if failed_folder:
                 self._remove_folder_of_restart(failed_folder)
         _folders_uploaded.setdefault(run, set()).add(request.files_folder)
@@ -118,6 +123,8 @@ class WandbClient:
 
     def check(self) -> None:
         self._held().check()
+        if self._media_copies:
+            self._media_copies.remove_arrived_if_due()
 
     def flush(self, exit_code: int) -> None:
         held = self._held()
@@ -132,6 +139,8 @@ class WandbClient:
             held.run.mark_preempting()
         self._is_open = self.is_joined
         held.finish(exit_code)
+        if self._media_copies:
+            self._media_copies.remove_arrived()
 
     def has_ended_whole(self) -> bool:
         return self._held().has_ended_whole()
@@ -178,6 +187,7 @@ class WandbClient:
             is_shared=run.settings.mode == "shared",
             is_offline=run.offline,
             media_folder=None if run.offline else Path(run.dir),
+            programs_part=Path(run.dir).parent if run.offline and self._is_for_program else None,
         )
 
     def _start(self, request: RunRequest) -> None:

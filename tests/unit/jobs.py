@@ -24,7 +24,8 @@ from tbshim._base.worker import Flag
 from tbshim._commands.progress import Progress
 from tbshim._commands.rebuild import Rebuilder, RebuildRequest
 from tbshim._commands.run_status import statuses_in
-from tbshim._commands.survey import Selection, survey
+from tbshim._commands.selection import Selection
+from tbshim._commands.survey import survey
 from tbshim._commands.sync import Sync, SyncRequest
 from tbshim._folder.appender import Appender
 from tbshim._folder.encoder import file_header
@@ -285,7 +286,7 @@ class SyncCommand(Sync):
         given = {k: settings[k] for k in settings.keys() & {"group", "tags", "exclude", "rename"}}
         self.machine = machine or wandb.machine()
         root, config = open_folder(logs, self.machine), WandBConfig(**settings)
-        request = SyncRequest(root, Selection(), config, given, follows, verifies)
+        request = SyncRequest([root], Selection(), config, given, follows, verifies)
         access = types.SimpleNamespace(project=None, entity=None, server=wandb)
         access.is_offline = wandb.is_offline
         access.client = lambda *_: wandb.client(machine=self.machine)
