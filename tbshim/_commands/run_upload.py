@@ -134,7 +134,8 @@ class RunUpload:
         run_folder = self._outcome.folder
         if self._is_live(record):
             raise UploadStopped(LIVE_WRITER)
-        if home := live_runs.other_folder_with(record.id, run_folder.folder):
+        run_id = run_folder.joined_id or record.id
+        if home := live_runs.other_folder_with(run_id, run_folder.folder):
             raise UploadStopped(f"its run is live in {home}; sync this folder when that has ended")
         record.address.project = record.address.project or self._access.project
         record.address.entity = record.address.entity or self._access.entity

@@ -35,8 +35,8 @@ class _Filter:
             found = [path for pattern in patterns for path in expand(pattern)]
             self._places = {form for path in found for form in _forms_of(Path(path))}
         # Such a folder counts as a match even while it has no event files.
-        self.is_below_roots = any(
-            place.is_relative_to(root) for place in self._places for root in roots
+        self.is_below_roots = not set(roots).isdisjoint(
+            above for place in self._places for above in (place, *place.parents)
         )
 
     def takes(self, folder: Found) -> bool:

@@ -17,7 +17,7 @@ from tbshim._runs.verdict import Moment
 from tbshim._upload import run_lease
 from tbshim._upload.bare_streams import give_to_earlier_jobs, id_for_bare_streams, new_bare_streams
 from tbshim._upload.client import UploadStopped
-from tbshim._upload.discovery import event_files_of, find_run_folders, run_folder_around
+from tbshim._upload.discovery import event_files_of, find_run_folders, run_folders_around
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.registry import Registry, UnreadableRegistry
 from tbshim._upload.run_choice import RunChooser, assign_new_streams, fork_if_copy
@@ -133,7 +133,8 @@ def _copy_streams(runs: list[RunRecord], copy: StreamList) -> None:
 
 def open_root(logdir: str) -> LogFolder:
     """Return the run folder, or the folder of runs, that a command's argument stands for."""
-    return _root_for(open_folder(logdir))
+    (root,) = _roots_for([open_folder(logdir)])
+    return open_folder(root)
 
 
 def survey(
@@ -153,7 +154,7 @@ def survey_all(
 
     If it `checks_filters`, it raises CommandFailed for one that matches no folder.
     """
-    roots = [_root_for(folder).path for folder in given]
+    roots = _roots_for(given)
     candidates = _run_folders_below(given, roots)
     if checks_filters:
         selection.check(list(candidates.values()), roots)
@@ -176,12 +177,13 @@ def survey_all(
     return list(folders.values())
 
 
-def _root_for(given: LogFolder) -> LogFolder:
+def _roots_for(given: Sequence[LogFolder]) -> list[Path]:
     """A run has one folder, whether it is reached through a link or by one of its files."""
-    if not given.url.startswith("file://"):
-        return given
-    folder = given.path.parent if is_event_file(given.path) else given.path
-    return open_folder(run_folder_around(folder.resolve()), given.machine)
+    paths = []
+    for folder in given:
+        path = folder.path.parent if is_event_file(folder.path) else folder.path
+        paths.append(path.resolve() if folder.url.startswith("file://") else path)
+    return run_folders_around(paths)
 
 
 def _run_folders_below(given: Sequence[LogFolder], roots: Sequence[Path]) -> dict[Path, Found]:

@@ -5,7 +5,7 @@ import fnmatch
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from tbshim._base.records import scalars_folder
@@ -73,17 +73,20 @@ def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Pa
     return {run: files for run, files in runs.items() if run not in grids}
 
 
-def run_folder_around(folder: Path) -> Path:
-    """Return the run folder that takes in a folder's own event files. Mostly it is that folder."""
-    if not _has_event_files(folder):
+def run_folders_around(folders: Sequence[Path]) -> list[Path]:
+    """Return, for each, the run folder that takes in its own event files. Mostly that is itself."""
+    has_event_files = functools.cache(_has_event_files)  # thousands may have the same parents
+
+    def around(folder: Path) -> Path:
+        for above in folder.parents if has_event_files(folder) else ():
+            way_down = folder.relative_to(above)
+            if str(way_down) in KERAS_FOLDERS or has_event_files(above):
+                files = event_files_of(above, only=way_down.parts[:1])
+                if any(Path(file).parent == way_down for file in files):
+                    return above
         return folder
-    for above in folder.parents:
-        way_down = folder.relative_to(above)
-        if str(way_down) in KERAS_FOLDERS or _has_event_files(above):
-            files = event_files_of(above, only=way_down.parts[:1])
-            if any(Path(file).parent == way_down for file in files):
-                return above
-    return folder
+
+    return [around(folder) for folder in folders]
 
 
 def event_files_of(folder: Path, only: Collection[str] | None = None) -> list[str]:
