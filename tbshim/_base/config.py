@@ -1,12 +1,14 @@
 """`WandBConfig`: a writer's settings, and the names that Megatron forks have for them."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
-from tbshim._base import redact
+from tbshim._base import redact, variables
 
 MODES = ("online", "offline", "disabled", "shared")
 RESUME_POLICIES = ("allow", "must", "never", "auto")
@@ -37,6 +39,7 @@ _FALLBACKS = {
     "try_catch_guard": True,
     "close_timeout": 60.0,
     "standby": True,
+    "alerts": True,
 }
 _UNSET: Any = object()
 
@@ -77,6 +80,9 @@ class WandBConfig:
     uploader: str | None = None
     standby: bool = _UNSET
     role: str | None = None
+    alerts: bool = _UNSET
+    max_idle: float | str | timedelta | None = None
+    every: int | None = None
     _rank_and_world_size: tuple[int, int] | None = field(default=None, repr=False, kw_only=True)
     # The settings came from flags, so hints name flags and not Python arguments.
     _from_command_line: bool | None = field(default=None, repr=False, kw_only=True)
@@ -101,8 +107,11 @@ class WandBConfig:
         self.exclude = _strings("exclude", self.exclude)
         self.axes = _axes(self.axes)
         self.rename = _names("rename", self.rename)
-        if not isinstance(self.standby, bool):
-            raise ValueError(f"standby is {self.standby!r}; use True or False")
+        self.max_idle = _max_idle(self.max_idle)
+        self.every = _every(self.every)
+        for name in ("standby", "alerts"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} is {getattr(self, name)!r}; use True or False")
         timeout = self.close_timeout
         if not isinstance(timeout, int | float) or not 0 <= timeout <= _MAX_CLOSE_TIMEOUT:
             raise ValueError(f"close_timeout is {timeout!r}; use 0 to 1e6 seconds")
@@ -182,6 +191,28 @@ def _rank(value: str | int | None) -> str | int | None:
     if str(value).strip().isdecimal():
         return int(str(value))
     return choose("rank", value, ("first", "last", "all"), " or a rank's number")
+
+
+def _max_idle(value: Any) -> float | None:
+    if value is None:
+        return None
+    try:
+        seconds = value.total_seconds() if isinstance(value, timedelta) else None
+        seconds = variables.duration(str(value)) if seconds is None else seconds
+    except ValueError as error:
+        raise ValueError(f"max_idle is {value!r}: {error}") from None
+    if seconds <= 0:
+        raise ValueError(f"max_idle is {value!r}; use a time such as 15m, or alerts=False")
+    return float(seconds)
+
+
+def _every(value: Any) -> int | None:
+    if value is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if (steps := variables.count(str(value))) > 0:
+            return steps
+    raise ValueError(f"every is {value!r}; use a number of steps, or 1 to keep all points")
 
 
 def _strings(name: str, values: Any) -> list[str] | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-class Health(NamedTuple):
+class Confirmation(NamedTuple):
     """What W&B's server has last confirmed, and what has last gone wrong with it."""
 
     confirmed_step: int | None = None
@@ -56,9 +56,10 @@ class Delivery:
     position: int = 0  # in the stream, after the last of those
     confirmed: int = 0
     refused: int = 0
+    thinned: int = 0  # left out by `every`, and so neither delivered nor dropped
     sent_for_others: int = 0  # points of earlier writers that the run lacked
     is_left_to_holder: bool = False  # another process uploads the stream
-    health: Health = field(default_factory=Health)
+    confirmation: Confirmation = field(default_factory=Confirmation)
 
 
 @dataclass
@@ -72,9 +73,12 @@ class WandbCounts:
     def refused(self) -> int:
         return sum(delivery.refused for delivery in self.deliveries.copy().values())
 
-    def health(self) -> Health:
-        known = [delivery.health for delivery in self.deliveries.copy().values()]
-        return next((health for health in reversed(known) if health != Health()), Health())
+    def confirmation(self) -> Confirmation:
+        known = [delivery.confirmation for delivery in self.deliveries.copy().values()]
+        return next(
+            (confirmation for confirmation in reversed(known) if confirmation != Confirmation()),
+            Confirmation(),
+        )
 
     def stats(self, state: str, queued: int, lost: int, only_confirmed: bool) -> dict[str, Any]:
         """As `FileCounts.stats`. With `only_confirmed`, a point that is only sent is pending."""
@@ -82,6 +86,7 @@ class WandbCounts:
         sent = 0
         for_others = 0
         for stream, delivery in self.deliveries.copy().items():
+            offered[stream] = offered.get(stream, 0) - delivery.thinned
             if only_confirmed:
                 sent += delivery.confirmed
             else:

@@ -91,6 +91,9 @@ def run_settings(config: WandBConfig) -> dict[str, Any]:
         "exclude": config.exclude,
         "rename": config.rename,
         "role": config.role,
+        "is_without_alerts": not config.alerts,
+        "max_idle": config.max_idle,
+        "every": config.every,
     }
     for name, variable in _RUN_VARIABLES.items():
         settings[name] = getattr(config, name) or os.environ.get(variable)

@@ -88,6 +88,21 @@ def duration(text: str) -> float:
     return sum(float(count) * _seconds_in(unit) for count, unit in _AMOUNT.findall(text))
 
 
+def describe_duration(seconds: float) -> str:
+    """Return a time in its largest fitting unit, such as `40 s` or `3 h`."""
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def count(text: str) -> int:
+    """Read `100`, `1,000`, `1_000` or `1e3`."""
+    if not re.fullmatch(r"\d{1,3}([,_ ]\d{3})+|\d+(\.0*)?([eE]\+?\d)?", text := unquoted(text)):
+        raise ValueError(f"{text!r} is no whole number")
+    return int(float(re.sub("[,_ ]", "", text)))
+
+
 def _seconds_in(unit: str) -> float:
     if unit == "M":
         raise ValueError("M may be minutes or months; use min or mo")
@@ -153,4 +168,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "uploader": str,
     "standby": switch,
     "role": str,
+    "alerts": switch,
+    "max_idle": duration,
+    "every": count,
 }

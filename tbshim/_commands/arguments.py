@@ -1,6 +1,7 @@
 """The command line's grammar. It imports nothing heavy, so that help is quick."""
 
 import argparse
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from tbshim._base.config import MODES, WandBConfig
 from tbshim._base.settings import check_for_wandb
 from tbshim._base.version import VERSION
 
+STATES = ("live", "finished", "failed", "killed", "never sent")
 _SETTINGS = (
     "project",
     "entity",
@@ -24,6 +26,9 @@ _SETTINGS = (
     "uploader",
     "standby",
     "role",
+    "alerts",
+    "max_idle",
+    "every",
 )
 
 
@@ -82,6 +87,17 @@ def _add_run(command: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="upload from a side process, which outlives a crash of the job (on by default)",
     )
+    add(
+        "--alerts",
+        action=argparse.BooleanOptionalAction,
+        help="send a W&B alert if the job stalls or diverges (on by default)",
+    )
+    add(
+        "--max-idle",
+        type=_checked(variables.duration),
+        metavar="TIME",
+        help="take the job for stalled once it has logged nothing for this long, such as 15m",
+    )
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("program", nargs=argparse.REMAINDER, help="the script and its arguments")
 
@@ -103,6 +119,18 @@ def _add_status(command: argparse.ArgumentParser) -> None:
         "--verify",
         action="store_true",
         help="download each run, and check every row; without this, W&B is not contacted",
+    )
+    add(
+        "--max-idle",
+        type=_checked(variables.duration),
+        metavar="TIME",
+        help="also exit with 1 if a live run has logged nothing for this long, such as 15m,"
+        " or if a run has diverged, has failed or was killed",
+    )
+    add(
+        "--state",
+        **_list(_states, "STATE"),
+        help=f"show only the runs in these states: {', '.join(STATES)}",
     )
     add(
         "--max-lag",
@@ -145,6 +173,12 @@ def _add_settings(command: argparse.ArgumentParser) -> None:
     add("--exclude", **_list(variables.globs, "GLOB"), help="tags to leave out of W&B")
     add("--rename", **_list(variables.pairs, "OLD=NEW"), help="give tags other names in W&B")
     add(
+        "--every",
+        type=_checked(variables.count),
+        metavar="N",
+        help="send W&B about one point of each series in N steps; 1 sends all",
+    )
+    add(
         "--close-timeout",
         type=_checked(variables.duration),
         metavar="TIME",
@@ -182,6 +216,15 @@ def _run_id(text: str) -> str:
         raise ValueError("it is empty")
     check_for_wandb(WandBConfig(run_id=run_id))
     return run_id
+
+
+def _states(text: str) -> list[str]:
+    """`never sent` may be typed with a hyphen or an underscore."""
+    text = re.sub(r"never[-_ ]*sent", "never-sent", text.lower())
+    states = [state.replace("-", " ") for state in re.findall(r"[\w-]+", text)]
+    if not states or not set(states) <= set(STATES):
+        raise ValueError(f"{text!r} is no state; use {', '.join(STATES)}")
+    return states
 
 
 def _list(read: Callable[[str], Any], item: str = "TAG") -> dict[str, Any]:

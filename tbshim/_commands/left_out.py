@@ -9,13 +9,14 @@ from tbshim._upload.reader import RunReader
 from tbshim._upload.row_builder import PendingRows
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.run_streams import RunStreams
-from tbshim._upload.sent_ranges import SentRanges
+from tbshim._upload.sent_ranges import SentRanges, Thinned
 from tbshim._upload.tag_mapping import TagMapping, matches
 
 _MAX_SERIES_NAMED = 20  # `--json` has them all
 _EXCLUDED = "as excluded"
 _ONCE_EXCLUDED = "at least in part, by an earlier sync's --exclude"
 _WITHOUT_AXIS = "for want of an x-axis (see tbshim sync --axes)"
+_THINNED = "in part, as thinned (tbshim rebuild --every 1 sends them all)"
 _PAST_LIMITS = "at least in part, as past W&B's limits"
 _WHILE_DISABLED = "and in no file, since the program logged them to a disabled wandb"
 _REPLACED = "at least in part, since a rebuild has dropped the points that later ones replaced"
@@ -43,9 +44,11 @@ def with_former_excludes(record: RunRecord, given: dict[str, Any]) -> dict[str, 
     return given | {"once_excluded": sorted({*stored["exclude"], *stored.get("once_excluded", ())})}
 
 
-def find_left_out(streams: RunStreams) -> list[LeftOut]:
-    """Read the whole folder, as if for an empty run."""
-    reader = RunReader(streams, SentRanges(streams.current_pass), PendingRows())
+def find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOut]:
+    """Read the whole folder, as if for an empty run that is thinned as the one with `sent` is."""
+    empty = SentRanges(streams.current_pass)
+    empty.thinned = {name: Thinned(sent.every_for(name, 1)) for name in sent.calls}
+    reader = RunReader(streams, empty, PendingRows())
     found: dict[str, set[str]] = defaultdict(set)
     disabled = set()
     for stream in streams.journals().values():
@@ -62,6 +65,7 @@ def find_left_out(streams: RunStreams) -> list[LeftOut]:
     mappings = reader.tag_mappings()
     for tag in reader.skipped():
         found[_why_skipped(tag, mappings)].add(tag)
+    found[_THINNED].update(reader.thinned_tags())
     if streams.branches:
         found[_REPLACED].update(+streams.branches.dropped)
     record = streams.record

@@ -36,11 +36,3 @@ def printable(value: object) -> str:
     if text.isprintable():
         return text
     return ascii(text)
-
-
-def duration(seconds: float) -> str:
-    """Return a time in its largest fitting unit, such as `40 s` or `3 h`."""
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s"

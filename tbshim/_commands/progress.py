@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 
-from tbshim._commands import output
+from tbshim._base.variables import describe_duration
 
 _BAR_SECONDS = 0.1
 # Often enough to see that a sync lives, and few lines for the log of one that takes hours.
@@ -75,7 +75,7 @@ class Progress:
         parts = [f"{int(100 * share)}%", f"{self._count:,} {self._unit}"]
         parts.append(f"{self._count / seconds:,.0f} a second")
         if left and self._done:
-            parts.append(f"{output.duration(seconds * left / self._done)} left")
+            parts.append(f"{describe_duration(seconds * left / self._done)} left")
         text = f"{self._label}: {', '.join(parts)}"
         if self._is_terminal:
             bar = ("#" * int(_BAR_WIDTH * share)).ljust(_BAR_WIDTH, "-")

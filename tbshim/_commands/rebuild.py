@@ -44,6 +44,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
     """Run the command, and return its exit code."""
     reporter = Reporter(names_flags=True)
     given = {name: value for name in ("name", "rename") if (value := getattr(config, name))}
+    if config.every:
+        given["rebuilt_every"] = config.every
     if options.exclude is not None:
         given |= {"exclude": options.exclude, "exclude_only_these": True}
     request = RebuildRequest(

@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tbshim._base.counts import Health
+from tbshim._base.counts import Confirmation
 from tbshim._base.reporter import SilentReporter
 from tbshim._base.worker import Flag
 from tbshim._commands.left_out import LeftOut, find_left_out
 from tbshim._commands.offline_parts import OfflineParts
 from tbshim._commands.survey import RunFolder
+from tbshim._commands.trainer_status import TrainerStatus, trainer_status
 from tbshim._folder import leases
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.leases import LeaseState
-from tbshim._upload import run_lease
+from tbshim._upload import run_description, run_lease
 from tbshim._upload.client import RunUnreadable, Server
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.notes import Checkpoint, Notes, RunState
@@ -41,8 +42,12 @@ class RunStatus:
     refused: int
     left_out: int  # values that were too large for W&B, or that wandb could not encode
     lag: float  # the age in seconds of the oldest missing point
-    health: Health
+    confirmation: Confirmation
     is_on_server: bool
+    thinned: int  # points that `every` leaves out
+    name: str | None
+    trainer: TrainerStatus
+    health: str = ""
     state: str = ""
     needs_verify: bool = False  # the checkpoint has points that the server lacks
     is_uploaded: bool = False  # wandb says that it has uploaded the missing points
@@ -81,8 +86,8 @@ def statuses_in(
         status.part_problems = parts.problems()
         if server:
             _correct_by_server(status, streams, registry, notes, server)
-            status.not_for_wandb = find_left_out(streams)
         status.state = _state(streams, registry, status.is_on_server)
+        status.name = status.name or run_folder.name
         if record.id not in stored_ids:
             status.id = None
         yield status
@@ -93,8 +98,8 @@ def _status_by_notes(streams: RunStreams, notes: Notes) -> RunStatus:
     state = notes.state or RunState()
     confirmed = _sum_with(notes.confirmed, streams, notes)
     handed = _sum_with(notes.furthest, streams, notes)
-    unsent = find_unsent(streams, handed).points
-    points = streams.points_in(handed) + unsent
+    unsent = find_unsent(streams, handed)
+    points = streams.points_in(handed) + unsent.points
     missing = max(0, points - streams.points_in(confirmed))
     lag = 0.0
     if missing and (oldest := find_unsent(streams, confirmed, only_oldest=True).oldest):
@@ -108,9 +113,12 @@ def _status_by_notes(streams: RunStreams, notes: Notes) -> RunStatus:
         refused=sum(stamp.points for stamp in record.streams.refused),
         left_out=handed.left_out,
         lag=lag,
-        health=Health(notes.confirmed.last_step, state.confirmed_at, state.last_error),
+        thinned=handed.thinned_points(handed.thinned) + unsent.thinned,
+        name=_name_of(streams),
+        trainer=trainer_status(streams),
+        confirmation=Confirmation(notes.confirmed.last_step, state.confirmed_at, state.last_error),
         is_on_server=record.address.url is not None,
-        is_uploaded=not unsent
+        is_uploaded=not unsent.points
         and not notes.exported
         and bool(notes.handed and notes.handed.is_delivered),
     )
@@ -134,7 +142,9 @@ def _correct_by_server(
     if not finding.exists:
         status.url = None
     held = _sum_with(finding.checkpoint, streams, notes)
-    missing = find_unsent(streams, held).points
+    missing, _, thinned = find_unsent(streams, held)
+    status.thinned = held.thinned_points(held.thinned) + thinned
+    status.not_for_wandb = find_left_out(streams, held)
     status.left_out = held.left_out
     status.points = streams.points_in(held) + missing
     if finding.exists:
@@ -142,6 +152,12 @@ def _correct_by_server(
         missing += len(server.lacking_files(record.path, list(media)))
     status.needs_verify = missing > status.missing
     status.missing = missing
+
+
+def _name_of(streams: RunStreams) -> str | None:
+    """Return the name that the run has, or is to get."""
+    given = run_description.labels(streams).get("name") or streams.record.address.name
+    return given or run_description.latest_settings(streams).get("default_name")
 
 
 def _sum_with(rows: Checkpoint, streams: RunStreams, notes: Notes) -> SentRanges:

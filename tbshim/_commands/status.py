@@ -1,10 +1,12 @@
 """`tbshim status`: says how each run below a folder stands. It writes nothing."""
 
 import json
+import math
 import os
-import shlex
 import tempfile
+import time
 from argparse import Namespace
+from operator import itemgetter
 from typing import Any
 
 from tbshim._base.config import WandBConfig
@@ -13,6 +15,7 @@ from tbshim._commands import interrupts, output
 from tbshim._commands.counted_server import CountedServer
 from tbshim._commands.run_status import RunStatus, statuses_in
 from tbshim._commands.selection import Selection
+from tbshim._commands.status_table import print_advice, print_statuses
 from tbshim._commands.survey import FOLDER_ERRORS, survey_all
 from tbshim._folder import leases
 from tbshim._folder.locations import open_folder
@@ -44,29 +47,54 @@ def main(options: Namespace, config: WandBConfig) -> int:
                 problems.append(f"{folder.folder}: {error}")
     if server:
         server.progress.close()
+    _judge_health(statuses, options.max_idle)
+    statuses = [s for s in statuses if not options.state or s.state in options.state]
+    # A live job always has points on their way, which a check from cron must allow for.
+    max_lag = options.max_idle if options.max_lag is None else options.max_lag
+    statuses.sort(key=lambda status: _rank_of_problem(status, max_lag))
     if options.json:
         print(json.dumps({"runs": [_as_json(status) for status in statuses]}))
     elif statuses:
-        _print_table(statuses)
-        _print_advice(statuses, [*options.logdirs, *selection.as_flags()])
-        if server and not problems and all(_is_fine(s, max_lag=None) for s in statuses):
+        print_statuses(statuses)
+        print_advice(statuses, [*options.logdirs, *selection.as_flags()])
+        if server and not problems and all(_is_uploaded(s, max_lag=None) for s in statuses):
             other = " other" if any(map(_has_left_out_points, statuses)) else ""
             print(f"Checked against the server: W&B has every{other} point.")
     if not folders:
         problems.append(selection.describe_nothing_in(options.logdirs))
     for problem in dict.fromkeys(problems):
         output.complain(problem)
-    return int(bool(problems) or not all(_is_fine(s, options.max_lag) for s in statuses))
+    is_unwell = options.max_idle is not None and not all(map(_is_well, statuses))
+    return int(bool(problems) or is_unwell or not all(_is_uploaded(s, max_lag) for s in statuses))
 
 
-def _is_fine(status: RunStatus, max_lag: float | None) -> bool:
+def _judge_health(statuses: list[RunStatus], max_idle: float | None) -> None:
+    """A process with several writers has not stalled while any of them logs."""
+    heard = sorted((p for s in statuses for p in s.trainer.heard_at.items()), key=itemgetter(1))
+    latest_by_process, now = dict(heard), time.time()
+    for status in statuses:
+        status.health = status.trainer.health(now, latest_by_process, max_idle)
+
+
+def _is_well(status: RunStatus) -> bool:
+    return status.health == "ok" and not status.trainer.has_failed
+
+
+def _rank_of_problem(status: RunStatus, max_lag: float | None) -> tuple[bool, ...]:
+    """The lower, the sooner someone should look. A job that holds GPUs comes first."""
+    is_live = status.state == "live"
+    is_behind = not _is_uploaded(status, math.inf if max_lag is None else max_lag)
+    return _is_well(status), not is_behind and _is_well(status), not is_live, status.health == "ok"
+
+
+def _is_uploaded(status: RunStatus, max_lag: float | None) -> bool:
     if max_lag is not None and status.state == "live":
         return status.lag <= max_lag
     return not (status.missing or status.refused or status.unsent_parts)
 
 
 def _has_left_out_points(status: RunStatus) -> bool:
-    return bool(status.left_out or status.not_for_wandb or status.part_problems)
+    return bool(status.left_out or status.thinned or status.not_for_wandb or status.part_problems)
 
 
 def _open_server(config: WandBConfig, scratch: str) -> Server:
@@ -81,6 +109,7 @@ def _open_server(config: WandBConfig, scratch: str) -> Server:
 
 
 def _as_json(status: RunStatus) -> dict[str, Any]:
+    logged_at = status.trainer.logged_at
     return {
         "folder": status.folder,
         "id": status.id,
@@ -90,7 +119,12 @@ def _as_json(status: RunStatus) -> dict[str, Any]:
         "missing": status.missing,
         "refused": status.refused,
         "lag": round(status.lag, 1),
-        **status.health.fields(),
+        "name": status.name,
+        "step": status.trainer.step,
+        "idle": None if logged_at is None else round(max(0, time.time() - logged_at), 1),
+        "health": status.health,
+        "thinned": status.thinned,
+        **status.confirmation.fields(),
         **_left_out_as_json(status),
     }
 
@@ -103,52 +137,3 @@ def _left_out_as_json(status: RunStatus) -> dict[str, list[str]]:
         "part_problems": status.part_problems,
     }
     return {name: names for name, names in fields.items() if names}
-
-
-def _print_table(statuses: list[RunStatus]) -> None:
-    rows: list[tuple[object, ...]] = [
-        ("folder", "state", "points", "missing", "refused", "confirmed", "run")
-    ]
-    for status in statuses:
-        counts = (status.points, status.missing, status.refused)
-        run = status.url or status.id or ""
-        rows.append((status.folder, status.state, *counts, _last_confirmation(status), run))
-    output.print_table(rows)
-    for status in statuses:
-        if status.left_out:
-            left_out = f"{status.left_out:,} values of {status.folder} are past W&B's limits"
-            print(
-                output.printable(f"{left_out}, or wandb could not encode them. They are left out.")
-            )
-        for kind in status.not_for_wandb:
-            print(output.printable(f"Left out of W&B from {status.folder}, {kind.describe()}"))
-        for path in status.unsent_parts:
-            print(output.printable(f"wandb's offline part {path} has yet to be sent."))
-        for problem in status.part_problems:
-            print(output.printable(problem))
-        if error := status.health.last_error:
-            print(output.printable(f"Last error for {status.folder}: {error}"))
-
-
-def _last_confirmation(status: RunStatus) -> str:
-    fields = status.health.fields()
-    if fields["confirmed_step"] is None or fields["confirmed_age"] is None:
-        return "-"
-    return f"step {fields['confirmed_step']}, {output.duration(fields['confirmed_age'])} ago"
-
-
-def _print_advice(statuses: list[RunStatus], arguments: list[str]) -> None:
-    lacking = [status for status in statuses if status.missing or status.unsent_parts]
-    if not lacking:
-        return
-    if all(status.is_uploaded and not status.unsent_parts for status in lacking):
-        ask = output.printable(shlex.join(["tbshim", "status", "--verify", *arguments]))
-        print(f"They were uploaded, and are not confirmed yet. To ask W&B, run: {ask}")
-        return
-    command = ["tbshim", "sync", *arguments]
-    if any(status.needs_verify for status in lacking):
-        command.insert(2, "--verify")
-    when = "To send them"
-    if all(status.state == "live" for status in lacking):
-        when = "If any are missing once the job has ended"
-    print(f"{when}, run: {output.printable(shlex.join(command))}")

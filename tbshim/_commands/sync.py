@@ -44,7 +44,7 @@ _MAX_UNCONFIRMED = 64
 # The closing table is to fit on a screen.
 _MAX_RUNS_LISTED = 10
 _MAX_PROJECTS_LISTED = 3
-_REMEMBERED_SETTINGS = ("group", "tags", "exclude", "rename")
+_REMEMBERED_SETTINGS = ("group", "tags", "exclude", "rename", "every")
 
 _Result = TypeVar("_Result")
 

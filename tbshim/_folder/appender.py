@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import stat
-import tempfile
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from tbshim._base.records import Batch, CallKind, Calls, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder import encoder, file_names, formats, journal, streams
+from tbshim._folder.files import can_write_in
 from tbshim._folder.journal import JournalLine
 from tbshim._folder.leases import Lease
 from tbshim._folder.log_folder import LogFolder
@@ -26,8 +26,6 @@ from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
 _RETRY_SECONDS = 0.5
 # For a file in a sub-folder, while the log folder itself can be written. A stray error has passed.
 _MAX_FAILURES = 20
-# More than is left in a block that a file has already.
-_PROBE_BYTES = 64 * 1024
 
 
 class Write(NamedTuple):
@@ -379,11 +377,9 @@ class Appender:
     def _can_write_in_folder(self) -> bool:
         try:
             self._make_folder(self.folder.path)
-            with tempfile.TemporaryFile(prefix=".tbshim-probe-", dir=self.folder.path) as probe:
-                probe.write(bytes(_PROBE_BYTES))
         except OSError:
             return False
-        return True
+        return can_write_in(self.folder.path)
 
     def _path_of(self, file: _File) -> Path:
         return self.folder.path / file.name

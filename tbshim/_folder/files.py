@@ -4,9 +4,13 @@ import contextlib
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+# More than is left in a block that a file has already.
+_PROBE_BYTES = 64 * 1024
 
 
 @contextlib.contextmanager
@@ -40,3 +44,12 @@ def open_to_append(path: Path) -> IO[bytes]:
         with path.open("rb") as theirs, replacing(path) as ours:
             shutil.copyfileobj(theirs, ours)
         return path.open("a+b", buffering=0)
+
+
+def can_write_in(folder: Path) -> bool:
+    try:
+        with tempfile.TemporaryFile(prefix=".tbshim-probe-", dir=folder) as probe:
+            probe.write(bytes(_PROBE_BYTES))
+    except OSError:
+        return False
+    return True

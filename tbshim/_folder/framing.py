@@ -44,6 +44,16 @@ def read_events(
     return iter(paced(_read_events(path, start, stop, on_corrupt)))
 
 
+def first_record_after(path: Path, offset: int) -> int | None:
+    """Return where a record starts at or soon after an offset, if one does. Raises OSError."""
+    buffer = _read(path, offset, _READ_BYTES)
+    for start in range(len(buffer) - _HEADER.size):
+        length, _ = _HEADER.unpack_from(buffer, start)
+        if length < _MAX_EVENT_BYTES and buffer.startswith(_header(length), start):
+            return offset + start
+    return None
+
+
 def _read_events(
     path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
 ) -> Iterator[StoredEvent]:

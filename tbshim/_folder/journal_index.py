@@ -11,6 +11,7 @@ from tbshim._folder import formats, stored
 from tbshim._folder.journal import JournalLine, JournalReader, Place
 from tbshim._folder.machine import Machine
 from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
+from tbshim._folder.thinning import ThinningState
 
 
 @dataclass
@@ -20,13 +21,16 @@ class JournalIndex:
     place: Place = field(default_factory=Place)
     end: int = 0  # the position after those lines
     has_points: bool = False
-    last_time: float = 0  # of the last of those lines
+    logged_at: float | None = None  # of the last of those lines that has a point
+    longest_pause: float = 0  # between two such lines, from the first scalar on
+    is_closed: bool = False  # the writer has been closed since, though its stream goes on
     last_step: int | None = None  # of the series that has the most steps
     spec: RunSpec = field(default_factory=RunSpec)
     event_files: dict[int, str] = field(default_factory=dict)  # names by number
     described_bytes: dict[str, int] = field(default_factory=dict)  # by event file
     summary: dict[str, JournalLine] = field(default_factory=dict)  # each name's last write
     given_up: set[str] = field(default_factory=set)  # event files that get no more of their bytes
+    thinning: ThinningState | None = None  # as of `end`
     is_over: bool = False  # its writer had gone when it was stored
 
     def reader(self, path: Path, on_corrupt: Callable[[str], None]) -> JournalReader:
@@ -70,19 +74,30 @@ class JournalIndex:
 
     def _take(self, line: JournalLine) -> None:
         topic, data = line.record
-        self.last_time = max(self.last_time, line.time)
         if topic in SPEC_TOPICS:
             self.spec.apply(line.record)
             return
         self.end = max(self.end, line.end)
+        if topic in ("events", "log", "table"):
+            self._note_point(line.time)
         if data.get("is_given_up"):
             self.given_up.add(data["file"])
         elif topic in ("file", "events"):
             self.described_bytes[data["file"]] = data.get("end", 0)
             self.last_step = data.get("step", self.last_step)
             self.has_points |= line.end > line.position
+        elif topic == "log" and not data["joins"]:
+            self.last_step = data["step"]
         elif topic == "summary":
             self._take_summary(line)
+        elif topic == "closed":
+            self.is_closed = True
+
+    def _note_point(self, time: float) -> None:
+        if self.logged_at is not None and self.last_step is not None:
+            self.longest_pause = max(self.longest_pause, time - self.logged_at)
+        self.logged_at = time
+        self.is_closed = False
 
     def _take_summary(self, line: JournalLine) -> None:
         data = line.record.data

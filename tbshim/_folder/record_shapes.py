@@ -1,6 +1,6 @@
 """What each kind of journal record must look like, so that an odd one costs only itself."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -17,6 +17,8 @@ class _Settings(msgspec.Struct):
     last_other_file: str = ""
     went_back_to: int = 0
     rank: int = 0
+    max_idle: float = 0
+    every: Annotated[int, msgspec.Meta(ge=1)] = 1
     axes: dict[str, str] = {}
     exclude: list[str] = []
     rename: dict[str, str] = {}
@@ -91,6 +93,7 @@ _SHAPES: dict[str, Any] = {
     "trials": dict[str, dict[str, Any]],
     "define": dict[str, _Definition],
     "series": dict[str, tuple[int, int | None, int, int]],
+    "not_finite": dict[str, tuple[int, int, int] | None],
     "live": dict[str, int],
     "end": _End,
     "file": _File,

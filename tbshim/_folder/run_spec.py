@@ -6,7 +6,10 @@ from typing import Any
 from tbshim._base.records import JournalRecord
 
 # Records of these topics take no position in their stream. Each is a field of RunSpec.
-SPEC_TOPICS = ("settings", "config", "arguments", "hparams", "trials", "define", "series", "end")
+SPEC_TOPICS = (
+    *("settings", "config", "arguments", "hparams", "trials", "define"),
+    *("series", "not_finite", "end"),
+)
 
 
 @dataclass
@@ -20,6 +23,7 @@ class RunSpec:
     trials: dict[str, Any] = field(default_factory=dict)  # by name: the hparams and the metrics
     define: dict[str, Any] = field(default_factory=dict)  # the program's `define_metric` calls
     series: dict[str, Any] = field(default_factory=dict)  # by tag: a `Series`, as a list
+    not_finite: dict[str, Any] = field(default_factory=dict)  # by tag: a `Divergence`, or None
     end: dict[str, Any] = field(default_factory=dict)  # `exit_code` and `time`, once it has ended
     version: int = 0  # grows with every change
 

@@ -1,10 +1,12 @@
 """One upload, as the trainer sees it. It moves between the side process and a thread."""
 
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from tbshim._base import variables
 from tbshim._base.counts import WandbCounts
@@ -14,6 +16,7 @@ from tbshim._base.worker import Flag, Worker
 from tbshim._hosting.clients import open_client
 from tbshim._hosting.messages import Line, Request, Role, Setup
 from tbshim._hosting.side_process import side_process
+from tbshim._hosting.stall_watch import StallWatch
 from tbshim._upload.claim import WriterClaim
 from tbshim._upload.client import Client
 from tbshim._upload.orders import Order, OwnStream, Status, UploadState
@@ -220,6 +223,15 @@ class HostedUpload:
             thread.give(self._present_order())
         if self._has_side_process:
             side_process.update_soon()
+        else:
+            self._watch_for_stall()
+
+    def _watch_for_stall(self) -> None:
+        if self._order.end_by is None and not self._must_stop:
+            _without_side_process[self] = self._order.streams
+            _stall_watch().start()
+        else:
+            _without_side_process.pop(self, None)
 
     def _host(self, shared: InTrainer | None) -> None:
         """Start the loop anew: on a thread if it is to share its run, or has no other place."""
@@ -324,6 +336,21 @@ class HostedUpload:
             self._has_said_address = True
             address = self.status.url or f"the offline run {self.status.run_names['run_id']}"
             self._reporter.print(f"tbshim logs to {address}")
+
+
+# The uploads whose trainer has to watch itself, and their streams.
+_without_side_process: WeakKeyDictionary[HostedUpload, tuple[OwnStream, ...]] = WeakKeyDictionary()
+
+
+@functools.cache
+def _stall_watch() -> StallWatch:
+    def streams() -> list[OwnStream]:
+        return [stream for of_one in list(_without_side_process.values()) for stream in of_one]
+
+    return StallWatch(streams, Reporter().say)
+
+
+os.register_at_fork(after_in_child=_without_side_process.clear)
 
 
 def uses_side_process(setup: Setup) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import logging.handlers
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -49,3 +50,16 @@ class SideReporter(Reporter):
                 self._file.handle(logging.makeLogRecord({"msg": redact.scrub(message)}))
         elif self._sends_debug:
             self._send(Line(message, is_debug=True))
+
+
+def write_to_output_of(pid: int, line: str) -> bool:
+    """Write to another process's standard error, on Linux. Return whether that has worked.
+
+    It is opened only now: a copy that we kept would keep a pipe from ever ending.
+    """
+    flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+    try:
+        with open(os.open(f"/proc/{pid}/fd/2", flags), "wb", buffering=0) as output:
+            return bool(output.write(line.encode()))
+    except OSError:
+        return False

@@ -23,9 +23,10 @@ from tbshim._folder.locations import open_folder
 from tbshim._folder.processes import ProcessId
 from tbshim._hosting.clients import open_client
 from tbshim._hosting.messages import Line, Report, Request, Role, Trainer
-from tbshim._hosting.side_log import SideReporter
+from tbshim._hosting.side_log import SideReporter, write_to_output_of
+from tbshim._hosting.stall_watch import StallWatch
 from tbshim._upload import acquire
-from tbshim._upload.orders import Status, UploadState
+from tbshim._upload.orders import OwnStream, Status, UploadState
 from tbshim._upload.upload_thread import Surroundings, UploadThread
 
 if TYPE_CHECKING:
@@ -111,6 +112,7 @@ class _Side:
         # A trainer that hangs reads nothing, and must not hold up the uploads.
         self._sender = Worker("reports", lambda what, error: None)
         self._temporary_folder: str | None = None
+        self._stall_watch = StallWatch(self._open_streams, self._say_in_jobs_output)
 
     def serve(self) -> None:
         """Return once the trainer has gone."""
@@ -180,6 +182,16 @@ class _Side:
         if self._temporary_folder:
             shutil.rmtree(self._temporary_folder, ignore_errors=True)
 
+    def _open_streams(self) -> list[OwnStream]:
+        orders = [job.request.order for job in self.jobs.copy().values()]
+        return [stream for order in orders if order.end_by is None for stream in order.streams]
+
+    def _say_in_jobs_output(self, text: str) -> None:
+        """A trainer that holds the GIL prints nothing for us, so this writes where it would."""
+        if not write_to_output_of(self.trainer.pid, f"tbshim: {text}\n"):
+            for key in list(self.jobs)[:1]:
+                self.send(key, Line(text, is_debug=False))
+
     def _forget_last_trainer(self, trainer: Trainer) -> None:
         if sdk := sys.modules.get("tbshim._wandb.sdk"):
             sdk.tear_down()  # it has read the variables as they were
@@ -191,6 +203,7 @@ class _Side:
             job = self.jobs.get(key) or _Job(self, key, request)
             self.jobs[key] = job
             job.take(request)
+            self._stall_watch.start()
         elif (job := self.jobs.pop(key)).upload:
             job.stop()
             self._withdrawn.append(job)

@@ -6,12 +6,22 @@ A run's name, config and status never describe anything but its trainer's curves
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from tbshim._folder.divergence import Divergence
 from tbshim._folder.series import Series
 
 # Lightning logs it with every value of training and of validation, so it has more steps than any.
 _NEVER_MAIN = ("epoch",)
+
+
+class Activity(NamedTuple):
+    """How a stream's writer has been logging."""
+
+    is_open: bool = False  # its process is alive, and has not closed it
+    logged_at: float | None = None
+    last_step: int | None = None
+    longest_pause: float = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +41,12 @@ class StreamFacts:
     exit_code: int | None = 0  # 0 while it is live, and None if it was killed
     started: float = 0  # this and the next are compared only within one process
     ended: float = 0
+    # The rest is for `health.py`.
+    activity: Activity = field(default_factory=Activity)
+    not_finite: Mapping[str, Divergence] = field(default_factory=dict)
+    process: str | None = None
+    is_interactive: bool = False
+    max_idle: float | None = None
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary as summaries
 
 from tbshim._base.config import WandBConfig, choose
-from tbshim._base.counts import Health
+from tbshim._base.counts import Confirmation
 from tbshim._base.exit_status import exit_code_of
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.plain import flatten, plain_config
@@ -122,7 +122,7 @@ class BaseWriter:
         """For "tensorboard" and "wandb": the state, and the points delivered, pending, dropped."""
         if self._tbshim_session:
             return self._tbshim_session.stats()
-        return {"tensorboard": dict(DISABLED), "wandb": DISABLED | Health().fields()}
+        return {"tensorboard": dict(DISABLED), "wandb": DISABLED | Confirmation().fields()}
 
     @_Shadowable
     def run(self) -> Any:

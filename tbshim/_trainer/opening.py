@@ -49,6 +49,8 @@ def opening_for(
     settings["mode"] = config.mode
     settings["process"] = f"{_INTERPRETER}.{os.getpid()}"
     settings["job"] = job
+    if hasattr(sys, "ps1"):  # IPython sets it too
+        settings["is_interactive"] = True
     rank, world_size = process_rank(config)
     if world_size > 1:
         launch = [str(world_size), *(os.environ.get(name, "") for name in _LAUNCH_VARIABLES)]

@@ -1,7 +1,7 @@
 """Gives a writer's calls their positions in its stream, and hands them to the appender."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
@@ -9,11 +9,20 @@ from typing import Any, NamedTuple
 from tbshim._base import redact
 from tbshim._base.config import LABELS
 from tbshim._base.counts import WandbCounts
-from tbshim._base.records import SCALAR_KINDS, Batch, CallKind, Calls, JournalRecord, series_name
+from tbshim._base.records import (
+    INT64_LIMIT,
+    SCALAR_KINDS,
+    Batch,
+    CallKind,
+    Calls,
+    JournalRecord,
+    series_name,
+)
 from tbshim._base.reporter import Reporter
 from tbshim._folder import exact_values, journal
 from tbshim._folder.appender import Appender, Write
 from tbshim._folder.convert import EventConverter
+from tbshim._folder.divergence import DivergenceFinder
 from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
 from tbshim._folder.series import SeriesCounter
 from tbshim._folder.settings_filter import SettingsFilter
@@ -83,6 +92,7 @@ class Recorder:
         self._position = 0
         self._unpublished: list[Write] = []
         self._series = SeriesCounter()
+        self._divergence = DivergenceFinder()
         self._first_step: int | None = None
         self._latest_step: int | None = None
         self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
@@ -134,6 +144,7 @@ class Recorder:
             self.streams = {}
         self._stream = self.streams[name] = OpenStream(name)
         self._series = SeriesCounter()
+        self._divergence = DivergenceFinder()
         self._first_step = None
         self._add_record(JournalRecord("settings", settings))
         self._add_record(JournalRecord("config", self._opening.config))
@@ -158,18 +169,30 @@ class Recorder:
             return
         if news := self._series.take_news(is_end):
             self._add_record(JournalRecord("series", {tag: list(news[tag]) for tag in news}))
+        if bad := self._divergence.take_news():
+            entries = {tag: entry and list(entry) for tag, entry in bad.items()}
+            self._add_record(JournalRecord("not_finite", entries))
         step = self._series.went_back_to
         if step is not None and "went_back_to" not in self._stream.spec.settings:
             self._add_record(JournalRecord("settings", {"went_back_to": step}))
 
-    def _count_steps(self, tags: list[str], steps: list[int]) -> None:
+    def _count_steps(self, tags: list[str], values: list[Any], steps: list[int]) -> None:
         """Call it before scalars are added: the settings so far are those that tell jobs apart."""
         self.open_stream()
         if not self._series.series:
             self._add_settings_in_events()
-        counted = {tag for tag in set(tags) if self._is_on_step_axis(tag)}
-        is_counted = list(map(counted.__contains__, tags))
-        self._series.add([*compress(tags, is_counted)], [*compress(steps, is_counted)])
+        distinct = set(tags)
+        counted = set(filter(self._is_on_step_axis, distinct))
+        if counted != distinct:
+            is_counted = list(map(counted.__contains__, tags))
+            tags, values = [*compress(tags, is_counted)], [*compress(values, is_counted)]
+            steps = [*compress(steps, is_counted)]
+        self._divergence.add(tags, values, steps, earlier_tags=self._series.series)
+        self._series.add(tags, steps)
+
+    def _count_numbers(self, values: Iterable[tuple[str, Any]], step: int) -> None:
+        if numbers := {tag: value for tag, value in values if _is_number(value)}:
+            self._count_steps(list(numbers), list(numbers.values()), [step] * len(numbers))
 
     def _is_on_step_axis(self, tag: str) -> bool:
         series = self._mapping[tag]
@@ -188,7 +211,7 @@ class Recorder:
         tags = calls.tags
         if calls.subfolder:
             tags = [series_name(calls.subfolder, tag) for tag in calls.tags]
-        self._count_steps(tags, calls.steps)
+        self._count_steps(tags, calls.values, calls.steps)
         batch = self._new_batch(positions=len(tags))
         batch.tags = tags
         batch.values = calls.values
@@ -202,8 +225,7 @@ class Recorder:
         points = []
         if to_wandb:
             points = self._filter.points_for_rows(event, calls.subfolder)
-        if scalars := [tag for tag, value in points if isinstance(value, int | float)]:
-            self._count_steps(scalars, [event.step] * len(scalars))
+        self._count_numbers(points, event.step)
         batch = self._new_batch(positions=min(1, len(points)))
         batch.add_event(points, event, batch.end)
         batch.media_bytes = event.ByteSize()
@@ -262,7 +284,7 @@ class Recorder:
         if self._stream is None:
             return
         self._commit_programs_row(walltime)
-        self._add_record(JournalRecord("send", {}))
+        self._add_record(JournalRecord("send", {"is_last": True}))
         self._add_series(is_end=True)
         if self._own_summary:  # again, so that the last rows do not go over these values
             self._add_record(JournalRecord("summary", {"values": self._own_summary}))
@@ -303,8 +325,7 @@ class Recorder:
             "walltime": walltime,
         }
         if step is not None:
-            scalars = [name for name, value in values.items() if isinstance(value, int | float)]
-            self._count_steps(scalars, [step] * len(scalars))
+            self._count_numbers(values.items(), step)
         points = sum(self._mapping.key_of(name) is not None for name in values)
         self._add_record(JournalRecord("log", data), points)
         self._note_steps({self._position if step is None else step})  # wandb counts each call
@@ -357,6 +378,11 @@ class Recorder:
             self._commit_programs_row(self._clock())  # as in wandb, a new step commits
             self._latest_step = step
             self._stepless_tags = set()
+
+
+def _is_number(value: Any) -> bool:
+    """The program may give wandb an integer that no float can hold."""
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < INT64_LIMIT)
 
 
 def _without_secrets(record: JournalRecord) -> JournalRecord:

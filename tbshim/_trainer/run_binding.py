@@ -122,6 +122,11 @@ class RunBinding:
         self.describe_run(JournalRecord("log", commit))
         return self._drain(self.run)
 
+    def note_closed(self) -> None:
+        """The writer is closed and its stream goes on, so its silence is no stall."""
+        if self.is_bound:
+            self.describe_run(JournalRecord("closed", {}))
+
     def wait_until_side_process_knows(self) -> None:
         """Call it after a flush. It waits briefly, and only once for each run."""
         if self.run and not self._has_told_side_process:

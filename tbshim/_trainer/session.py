@@ -149,6 +149,7 @@ class Session:
         elif self._state is State.OPEN:
             self._state = State.PAUSED
             self.queue.fast_path.close()
+            self._binding.note_closed()
             self._flush_files()
 
     def finish(self, exit_code: int) -> None:
@@ -183,6 +184,7 @@ class Session:
             self.queue.fast_path.close()
             if binding.is_in_programs_run and not leaves_programs_run:
                 uploaded = binding.drain()
+                binding.note_closed()
             else:
                 self._reported_exit = exit_code if awaits_exit and binding.is_bound else None
                 uploaded = binding.unbind(exit_code, self._reported_exit is not None)
@@ -268,7 +270,10 @@ class Session:
         if state != "disabled":
             only_confirmed = self._shutdown.has_timed_out or state == "failed"
             wandb = self.recorder.counts.stats(state, queued, lost, only_confirmed)
-        return {"tensorboard": tensorboard, "wandb": wandb | self.recorder.counts.health().fields()}
+        return {
+            "tensorboard": tensorboard,
+            "wandb": wandb | self.recorder.counts.confirmation().fields(),
+        }
 
     def is_held(self) -> bool:
         """Return whether the program can still call the writer."""

@@ -26,6 +26,7 @@ from tbshim._folder.framing import StoredEvent, read_events
 from tbshim._folder.plugin_names import FirstMetadata
 from tbshim._folder.run_spec import RunSpec
 from tbshim._folder.settings_filter import SettingsFilter
+from tbshim._folder.thinning import Thinner, ThinningState
 from tbshim._upload.sent_ranges import SentRanges
 
 # About 2,000 scalars: large enough to hide the cost of a batch, small enough to stop soon.
@@ -76,8 +77,8 @@ class BareFiles:
         if self._hparams_file is None and "/" not in file and not writer_of_file(file):
             self._read_hparams_file(self.folder / _HPARAMS_FILE)
 
-    def cursor(self, sent: SentRanges) -> "_BareCursor":
-        return _BareCursor(self, sent)
+    def cursor(self, sent: SentRanges, every_for: Callable[[str], int]) -> "_BareCursor":
+        return _BareCursor(self, sent, every_for)
 
     def without_copies(self, record: JournalRecord) -> JournalRecord:
         """Lightning repeats `hparams.yaml` in an event, flattened and partly as texts."""
@@ -102,7 +103,8 @@ class BareFiles:
 class _BareCursor:
     """See `Cursor`. It merges the files' events by their wall times."""
 
-    def __init__(self, files: BareFiles, sent: SentRanges) -> None:
+    def __init__(self, files: BareFiles, sent: SentRanges, every_for: Callable[[str], int]) -> None:
+        self._every_for = every_for
         self._files = files
         self._sent = sent
         self._offsets: dict[str, int] = {}  # by file: how far it has been read
@@ -120,6 +122,13 @@ class _BareCursor:
 
     def new_batches_apart(self) -> list[Iterator[Batch]]:
         return [self._batches_of([file], self._new_filter()) for file in self._files.starts]
+
+    def names(self) -> set[str]:
+        return set(self._files.names.values())
+
+    def thinner_for(self, name: str) -> Thinner | None:
+        state = ThinningState(self._every_for(name), self._sent.current_pass)
+        return Thinner(state, on_snapshot=lambda _: None) if state.every > 1 else None
 
     def _new_filter(self) -> SettingsFilter:
         files = self._files
@@ -203,7 +212,8 @@ class _BareCursor:
             if self._offsets[file] == 0:
                 yield from self._events_up_to_first_scalar(file, size)
             gaps = self._sent.unsent(self._files.names[file], self._offsets[file], size)
-            if self._sent_by_position[writer_of_file(file)]:  # every event is to be counted
+            is_thinned = self._every_for(self._files.names[file]) > 1
+            if is_thinned or self._sent_by_position[writer_of_file(file)]:  # every event counts
                 gaps = [range(self._offsets[file], size)]
             is_continued = self._sent.overlaps(self._files.names[file], 0, size)
             first_metadata = FirstMetadata(path, size) if is_continued else None

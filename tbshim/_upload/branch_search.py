@@ -19,6 +19,7 @@ from tbshim._upload.branches import Attempt, Branches
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sent_ranges import SentRanges
+from tbshim._upload.stream import Reading
 from tbshim._upload.stream_facts import first_file_for
 
 
@@ -32,7 +33,8 @@ def find_branches(
     branches = _branches_for(streams, ends)
     for stream in chosen:
         mapping = streams.tag_mapping(stream, streams.current_pass)
-        for batch in streams.cursor(stream, SentRanges(streams.current_pass)).new_batches():
+        cursor = streams.cursor(stream, SentRanges(streams.current_pass), Reading.WHOLE)
+        for batch in cursor.new_batches():
             on_batch(batch)
             end = batch.end if ends is None else ends.get(batch.stream, 0)
             if batch.end <= end:

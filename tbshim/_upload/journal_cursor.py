@@ -14,23 +14,27 @@ from tbshim._folder.framing import read_events
 from tbshim._folder.journal import JournalLine
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.plain_scalars import read_plain_scalars
+from tbshim._folder.thinning import Thinner, ThinningState
 from tbshim._upload.journal_stream import EVENTS_DELAY_SECONDS, JournalStream
 from tbshim._upload.sent_ranges import SentRanges
+from tbshim._upload.stream import Reading
 
 
 class JournalCursor:
-    """See `Cursor`. It starts where the stored index ends, if all before that has been sent."""
+    """See `Cursor`. It starts where the stored index ends, if all before that has been sent.
 
-    def __init__(self, stream: JournalStream, sent: SentRanges) -> None:
+    A thinner must see every point after that, so with `every` above 1 none is left out.
+    """
+
+    def __init__(
+        self, stream: JournalStream, sent: SentRanges, every: int, reading: Reading
+    ) -> None:
         self._stream = stream
         self._sent = sent
-        start = JournalIndex()
-        if stream.index.is_over and not sent.unsent(stream.name, 0, stream.index.end):
-            start = stream.index
-        else:
-            stored = stream.stored_index()
-            if not sent.unsent(stream.name, 0, stored.end):
-                start = stored
+        self._every = every
+        self._is_as_logged = reading is Reading.AS_LOGGED
+        start = self._start()
+        self._thinning = start.thinning or ThinningState(every, sent.current_pass)
         self._position = start.end
         self._journal = start.reader(stream.path, stream.on_problem)
         self._earlier_summary = start.summary_lines()
@@ -63,12 +67,36 @@ class JournalCursor:
     def new_batches_apart(self) -> list[Iterator[Batch]]:
         return [self.new_batches()]
 
+    def names(self) -> set[str]:
+        return {self._stream.name}
+
+    def thinner_for(self, name: str) -> Thinner | None:
+        if self._every == 1:
+            return None
+        snapshots = self._stream.thinning_snapshots
+        return Thinner(self._thinning, snapshots.append if self._is_as_logged else lambda _: None)
+
+    def _start(self) -> JournalIndex:
+        stream, sent = self._stream, self._sent
+        if (
+            self._every == 1
+            and stream.index.is_over
+            and not sent.unsent(stream.name, 0, stream.end)
+        ):
+            return stream.index
+        stored = stream.stored_index()
+        thinning = stored.thinning and (stored.thinning.every, stored.thinning.in_pass)
+        fits = self._is_as_logged and thinning == (self._every, sent.current_pass)
+        if (self._every == 1 or fits) and not sent.unsent(stream.name, 0, stored.end):
+            return stored
+        return JournalIndex()
+
     def _batch_of_events(self, line: JournalLine) -> Batch | None:
         """Return None if the events that the line names have yet to be written."""
         place = line.record.data
         batch = Batch(self._stream.name, line.position, line.position, line.time)
         batch.file_bytes = place["end"] - place["start"]
-        if not self._sent.unsent(batch.stream, line.position, line.end):
+        if self._every == 1 and not self._sent.unsent(batch.stream, line.position, line.end):
             return batch
         may_come = self._stream.may_grow and place["file"] not in self._stream.index.given_up
         try:

@@ -1,16 +1,18 @@
 """The stream of a tbshim writer, as its journal describes it."""
 
 import os
+import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
 from tbshim._folder import formats, leases, streams
-from tbshim._folder.journal import JournalLine
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.machine import Machine
+from tbshim._folder.thinning import ThinningState
 from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.stream import LiveStream
 
@@ -18,6 +20,8 @@ from tbshim._upload.stream import LiveStream
 EVENTS_DELAY_SECONDS = 60
 # A shorter journal is read in milliseconds, and not worth another file.
 _MIN_BYTES_TO_INDEX = 32 * 1024
+# Those of the time that W&B takes to confirm a fast job's rows.
+_MAX_SNAPSHOTS = 64
 
 
 class JournalStream:
@@ -44,6 +48,7 @@ class JournalStream:
         # For a file that was uploaded before its journal came: whether a tag of it was sent.
         self.was_sent_bare: Callable[[str], bool] = lambda tag: True
         self.on_problem = on_problem
+        self.thinning_snapshots: deque[ThinningState] = deque(maxlen=_MAX_SNAPSHOTS)
         self._index_path = formats.index_path(state_folder or folder.path, self.name)
         self._indexed_bytes = 0
         self.index = index or self.stored_index()
@@ -78,17 +83,24 @@ class JournalStream:
         return JournalIndex.load(self._index_path, self.path)
 
     def store_index(self, sent: SentRanges, machine: Machine) -> None:
-        """Index the journal as far as all of it has been sent. Raises OSError."""
+        """Index the journal as far as all of it has been sent. Raises OSError.
 
-        def is_sent(line: JournalLine) -> bool:
-            return not sent.unsent(self.name, line.position, line.end)
-
+        That of a thinned stream is indexed as far as a snapshot, which the index then holds.
+        """
         size = self.path.stat().st_size
         if size < _MIN_BYTES_TO_INDEX or size == self._indexed_bytes:
             return
         index = self.stored_index()
         place_before = index.place
-        index.read_on(self.path, lambda problem: None, may_take=is_sent)
+        gaps = sent.unsent(self.name, 0, sys.maxsize)
+        end = gaps[0].start if gaps else sys.maxsize
+        if snapshots := [*filter(None, [index.thinning]), *self.thinning_snapshots.copy()]:
+            usable = [snapshot for snapshot in snapshots if index.end < snapshot.end <= end]
+            if not usable:
+                return
+            index.thinning = usable[-1]
+            end = index.thinning.end
+        index.read_on(self.path, lambda problem: None, may_take=lambda line: line.end <= end)
         self._indexed_bytes = index.place.offset
         if index.place != place_before:
             index.save(self._index_path, machine)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tbshim._base import redact
-from tbshim._base.counts import Health
+from tbshim._base.counts import Confirmation
 from tbshim._base.pace import resting_while
 from tbshim._base.reporter import Reporter
 from tbshim._upload.client import Connection, RunUnreadable
@@ -88,7 +88,7 @@ class Monitor:
         text = " ".join(redact.scrub(message).split())[:_MAX_ERROR_CHARACTERS]
         error = self._last_error = f"{self._address()}: {text}"
         for live in self._streams.own().values():
-            live.delivery.health = live.delivery.health._replace(last_error=error)
+            live.delivery.confirmation = live.delivery.confirmation._replace(last_error=error)
         return error
 
     def take_in(self, state: RunState) -> None:
@@ -97,7 +97,9 @@ class Monitor:
         self._last_error = state.last_error
         for stream, live in self._streams.own().items():
             live.delivery.confirmed = confirmed.sent.calls.get(stream, 0)
-            live.delivery.health = Health(confirmed.last_step, state.confirmed_at, state.last_error)
+            live.delivery.confirmation = Confirmation(
+                confirmed.last_step, state.confirmed_at, state.last_error
+            )
         if confirmed.own_rows > self._own_rows_confirmed:
             self._waiting_since = None
             if self._watched and self._watched.handover.is_waiting:

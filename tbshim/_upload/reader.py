@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tbshim._base.records import Batch
+from tbshim._base.records import Batch, JournalRecord
 from tbshim._base.reporter import describe
 from tbshim._upload.branch_search import find_branches
 from tbshim._upload.branches import Branches
-from tbshim._upload.row_builder import PendingRows, RowBuilder
+from tbshim._upload.row_builder import WRITER_ENDS, PendingRows, RowBuilder
 from tbshim._upload.rows import Row
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.stamps import Span
 from tbshim._upload.step_order import Source, in_step_order
-from tbshim._upload.stream import Cursor, Stream
+from tbshim._upload.stream import Cursor, Reading, Stream
 from tbshim._upload.tag_mapping import TagMapping
 
 
@@ -87,6 +87,9 @@ class RunReader:
             Counter[str](),
         )
 
+    def thinned_tags(self) -> set[str]:
+        return {tag for stream in self._open.values() for tag in stream.builder.thinned_tags}
+
     def take_unassigned(self, is_end: bool) -> list[Span]:
         """Remove and return the positions that have been read and that no row answers for.
 
@@ -100,13 +103,15 @@ class RunReader:
         ends = self._streams.record.streams.rebuilt_to
         if self._open or self._streams.record.rebuild.keeps_all_branches:
             return
-        if not any(self._sent.unsent(name, 0, end) for name, end in ends.items()):
+        may_lack_last_points = self._sent.thinned and not self._streams.record.rebuild.is_done
+        is_unsent = (self._sent.unsent(name, 0, end) for name, end in ends.items())
+        if not (ends and (may_lack_last_points or any(is_unsent))):
             return
         branches = self._streams.branches or find_branches(self._streams, ends)
         self._streams.branches = branches
         sources: list[Source[RowBuilder]] = []
         for stream in filter(self._streams.is_rebuilt, streams):
-            opened = self._opened(stream)
+            opened = self._opened(stream, Reading.FOR_REBUILD)
             opened.has_content = True
             mapping = opened.builder.mapping
             for batches in opened.cursor.new_batches_apart():
@@ -119,15 +124,17 @@ class RunReader:
         by_stream = [self._new_batches(stream) for stream in unread]
         yield from heapq.merge(*by_stream, key=lambda item: item.batch.time)
 
-    def _opened(self, stream: Stream) -> _OpenStream:
+    def _opened(self, stream: Stream, reading: Reading = Reading.AS_LOGGED) -> _OpenStream:
         if stream not in self._open:
+            cursor = self._streams.cursor(stream, self._sent, reading)
             mapping_in_pass = functools.partial(self._streams.tag_mapping, stream)
-            builder = RowBuilder(mapping_in_pass, self._sent, self.pending)
-            self._open[stream] = _OpenStream(self._streams.cursor(stream, self._sent), builder)
+            builder = RowBuilder(mapping_in_pass, self._sent, self.pending, cursor.thinner_for)
+            self._open[stream] = _OpenStream(cursor, builder)
         return self._open[stream]
 
     def _new_batches(self, stream: Stream) -> Iterator[_NextBatch]:
         may_grow = self._streams.may_grow(stream)
+        has_lost_writer = not self._streams.may_have_writer(stream)
         opened = self._opened(stream)
         # The streams of others are read only as often as the host looks at the folder.
         is_due = stream.own is not None or opened.read_at_look != self._streams.looks
@@ -138,6 +145,9 @@ class RunReader:
             opened.has_content |= batch.end > batch.start
             if batch.start < self._cut_at.get(batch.stream, sys.maxsize):
                 yield _NextBatch(batch, opened.builder)
+        if has_lost_writer:
+            for name in opened.cursor.names() - self._cut_at.keys():
+                opened.has_content |= opened.builder.add_last_points(name)
         if not may_grow:  # nothing more will come for its last rows
             opened.is_read_whole = True
             if opened.has_content:
@@ -147,11 +157,14 @@ class RunReader:
 def _kept_by_rebuild(
     batches: Iterator[Batch], branches: Branches, mapping: TagMapping
 ) -> Iterator[Batch]:
+    batch = None
     for batch in batches:
         if batch.record and batch.record.topic == "send":  # others may have more for that row
             yield dataclasses.replace(batch, record=None)
         else:
             yield branches.without_replaced(batch, mapping)
+    if batch:
+        yield Batch(batch.stream, batch.end, batch.end, batch.time, JournalRecord(WRITER_ENDS, {}))
 
 
 class PointCount(NamedTuple):
@@ -180,32 +193,36 @@ class Unsent(NamedTuple):
 
     points: int
     oldest: float | None  # when the first of them was recorded
+    thinned: int  # further points, which are left out
 
 
 def find_unsent(streams: RunStreams, sent: SentRanges, only_oldest: bool = False) -> Unsent:
     """Count the points that `sent` does not cover. With `only_oldest`, stop at the first."""
     reader = RunReader(streams, sent, PendingRows())
     rows = reader.pending.rows
-    points = 0
+    found = SentRanges()
     oldest = None
     for batch in reader.read():
         if oldest is None and rows.has_any():
             oldest = batch.time
             if only_oldest:
                 break
-        points += _points_in(rows.take_complete(), reader)
+        _add_stamps(rows.take_complete(), reader, found)
     rows.close_all()
-    return Unsent(points + _points_in(rows.take_complete(), reader), oldest)
+    _add_stamps(rows.take_complete(), reader, found)
+    return Unsent(found.points, oldest, found.thinned_points(found.thinned))
 
 
 def has_unread_positions(streams: RunStreams, sent: SentRanges) -> bool:
     """Return whether the streams hold anything that `sent` does not cover, be it no point."""
-    batches = RunReader(streams, sent, PendingRows()).read()
-    return any(sent.unsent(batch.stream, batch.start, batch.end) for batch in batches)
+    reader = RunReader(streams, sent, PendingRows())
+    if any(sent.unsent(batch.stream, batch.start, batch.end) for batch in reader.read()):
+        return True
+    return reader.pending.rows.has_any()  # the last points of a thinned stream
 
 
-def _points_in(rows: list[Row], reader: RunReader) -> int:
+def _add_stamps(rows: list[Row], reader: RunReader, total: SentRanges) -> None:
     axes = reader.axes() if rows else set()
     for row in rows:
         row.count_repeats(axes)
-    return sum(row.stamp.points for row in rows)
+        total.add(row.stamp)

@@ -1,5 +1,6 @@
 """Builds rows, summary values and alerts from the batches that have not been sent yet."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable
@@ -8,10 +9,14 @@ from typing import Any, NamedTuple
 
 from tbshim._base.pace import paced
 from tbshim._base.records import Batch, JournalRecord, Media
+from tbshim._folder.thinning import Latest, Thinner
 from tbshim._upload.rows import Row, RowGrouper
 from tbshim._upload.sent_ranges import SentRanges
 from tbshim._upload.stamps import RecordId, Span
 from tbshim._upload.tag_mapping import MAX_NAMES, STEP_AXIS, TagMapping
+
+# In no journal. A reader makes a record of this topic where a writer's batches end.
+WRITER_ENDS = "writer ends"
 
 
 class SummaryValue(NamedTuple):
@@ -23,8 +28,8 @@ class SummaryValue(NamedTuple):
     time: float  # a rebuilt run's streams are not read in the order of time
 
 
-class Alert(NamedTuple):
-    """An alert, and the record that it came from."""
+class LoggedAlert(NamedTuple):
+    """An alert of the program's, and the record that it came from."""
 
     record: RecordId
     title: str
@@ -40,7 +45,7 @@ class PendingRows:
     new_axes: dict[str, str] = field(default_factory=dict)  # by series
     summary: dict[str, SummaryValue] = field(default_factory=dict)  # all that stand, sent or not
     new_summary_names: set[str] = field(default_factory=set)
-    alerts: list[Alert] = field(default_factory=list)
+    alerts: list[LoggedAlert] = field(default_factory=list)
     # Their programs log with `step=`. wandb would hold such a row until the next step, as we do.
     waiting_streams: set[str] = field(default_factory=set)
 
@@ -56,14 +61,21 @@ class RowBuilder:
 
     Each row is given the span of positions that it answers for. That span starts where the one
     before it ended, so it also covers any positions in between that produced no point.
+    `thinner_for` is asked once for each name that batches have.
     """
 
     def __init__(
-        self, mapping_in_pass: Callable[[int], TagMapping], sent: SentRanges, pending: PendingRows
+        self,
+        mapping_in_pass: Callable[[int], TagMapping],
+        sent: SentRanges,
+        pending: PendingRows,
+        thinner_for: Callable[[str], Thinner | None],
     ) -> None:
         self._mapping_in_pass = functools.cache(mapping_in_pass)
         self.mapping = self._mapping_in_pass(sent.current_pass)
         self.skipped: Counter[str] = Counter()  # the points that are left out of W&B, by tag
+        self.thinned_tags: set[str] = set()  # of which a point may have been left out
+        self._thinner_for = functools.cache(thinner_for)
         self._sent = sent
         self._pending = pending
         self._unassigned: dict[str, Span] = {}  # by stream: what was read since its last point
@@ -73,7 +85,9 @@ class RowBuilder:
     def add(self, batch: Batch) -> None:
         earlier = unassigned = self._unassigned.get(batch.stream)
         if unassigned is None or unassigned.end != batch.start:
+            thinner = self._thinner_for(batch.stream)
             unassigned = Span(batch.stream, batch.start, batch.start)
+            unassigned.every = thinner.every if thinner else 1
         if batch.end > batch.start:
             if earlier and earlier is not unassigned and earlier.end > earlier.start:
                 self._passed_over.append(earlier)
@@ -84,11 +98,29 @@ class RowBuilder:
         else:
             self._add_points(batch, unassigned)
 
+    def add_last_points(self, stream: str) -> bool:
+        """A thinned stream has ended. Return whether any of its series' last points is due."""
+        thinner = self._thinner_for(stream)
+        if thinner is None:
+            return False
+        thinned = self._sent.thinned.get(stream)
+        row = None
+        for tag, point in thinner.take_last_points():
+            if not (thinned and point.end - 1 in thinned.last_points):
+                row = self._add_last_point(stream, tag, point, thinner.every) or row
+        if (unassigned := self._unassigned.get(stream)) and unassigned.thinned:
+            if row:
+                row.stamp.spans.append(dataclasses.replace(unassigned))
+                unassigned.start = unassigned.end
+            unassigned.thinned = 0
+        return row is not None
+
     def take_unassigned(self) -> list[Span]:
         """Remove and return the positions that have been read and that no row answers for."""
-        spans = [*self._passed_over, *self._unassigned.values()]
+        spans = [*self._passed_over, *(s for s in self._unassigned.values() if not s.thinned)]
         self._passed_over = []
-        self._unassigned.clear()
+        # Only a row can say how many points were thinned out, and one is sure to come.
+        self._unassigned = {name: s for name, s in self._unassigned.items() if s.thinned}
         return [
             Span(span.stream, gap.start, gap.stop)
             for span in spans
@@ -99,6 +131,7 @@ class RowBuilder:
         self._note_tags(batch.tags)
         rows = self._pending.rows
         mapping = self.mapping
+        thinner = self._thinner_for(batch.stream)
         passes = [
             (self._mapping_in_pass(number), ranges)
             for number, ranges in self._sent.by_pass(batch.stream).items()
@@ -114,18 +147,46 @@ class RowBuilder:
             was_sent = passes and any(
                 end - 1 in ranges and mapping_of_pass[tag] for mapping_of_pass, ranges in passes
             )
-            if was_sent:
-                if axis == STEP_AXIS:  # a later point on another axis still belongs to this step
+            is_iteration = axis == STEP_AXIS
+            is_thinned = thinner and not thinner.keeps(
+                tag, value, step, walltime, end, is_iteration
+            )
+            if was_sent or is_thinned:
+                if is_iteration:  # a later point on another axis still belongs to this step
                     rows.step = step
-                self._pass_over(unassigned, end)
+                if was_sent:
+                    self._pass_over(unassigned, end)
+                else:
+                    unassigned.thinned += 1
+                    self.thinned_tags.add(tag)
                 continue
-            if axis == STEP_AXIS:
+            if is_iteration:
                 row = rows.add({name: value}, step, walltime)
             else:
                 row = rows.join({name: value, axis: step}, walltime)
             if next_end == end:  # an event counts as sent only with the last of its points
                 end = unassigned.start
             self._assign(row, name, unassigned, end)
+        if thinner:
+            thinner.end_batch(batch)
+
+    def _add_last_point(self, stream: str, tag: str, point: Latest, every: int) -> Row | None:
+        series = self.mapping[tag]
+        if series is None:  # it has been excluded since
+            return None
+        rows = self._pending.rows
+        if series.axis == STEP_AXIS:
+            row = rows.add({series.name: point.value}, point.step, point.walltime)
+        else:
+            row = rows.join({series.name: point.value, series.axis: point.step}, point.walltime)
+        spans = row.stamp.spans
+        before = spans[-1] if spans and spans[-1].is_last else None
+        if before and before.stream == stream and before.end >= point.end - 1:
+            before.end = point.end
+            before.points += 1
+        else:
+            spans.append(Span(stream, point.end - 1, point.end, 1, every, is_last=True))
+        return row
 
     def _note_tags(self, tags: list[str]) -> None:
         """Note the axis of each new series, and count the points that are left out."""
@@ -143,11 +204,16 @@ class RowBuilder:
     def _assign(self, row: Row, name: str, unassigned: Span, end: int) -> None:
         """Make a row answer for one more point, and for the unassigned positions up to `end`."""
         spans = row.stamp.spans
-        if spans and spans[-1].end == unassigned.start and spans[-1].stream == unassigned.stream:
-            spans[-1].end = end
-            spans[-1].points += 1
+        last = spans[-1] if spans and not spans[-1].is_last else None
+        if last and last.end == unassigned.start and last.stream == unassigned.stream:
+            last.end = end
+            last.points += 1
         else:
-            spans.append(Span(unassigned.stream, unassigned.start, end, 1))
+            last = Span(unassigned.stream, unassigned.start, end, 1, unassigned.every)
+            spans.append(last)
+        if unassigned.thinned:
+            last.thinned += unassigned.thinned
+            unassigned.thinned = 0
         unassigned.start = end
         if name in self._pending.summary:
             row.stamp.overwritten[name] = self._pending.summary.pop(name).record
@@ -158,6 +224,7 @@ class RowBuilder:
         if not gaps or gaps[-1].stop < end:  # else an earlier pass has sent the point
             self._passed_over += [Span(unassigned.stream, gap.start, gap.stop) for gap in gaps]
             unassigned.start = end
+            unassigned.thinned = 0
 
     def _add_record(self, batch: Batch, record: JournalRecord, unassigned: Span) -> None:
         """Handle one journal record.
@@ -169,9 +236,13 @@ class RowBuilder:
         if record.topic == "summary":
             self._add_summary(record_id, record.data, batch.time)
         elif record.topic == "alert":
-            self._pending.alerts.append(Alert(record_id, **record.data))
+            self._pending.alerts.append(LoggedAlert(record_id, **record.data))
         elif record.topic == "send":  # `flush_all()`, or the end of the stream
+            if record.data.get("is_last"):
+                self.add_last_points(batch.stream)
             self._pending.rows.close_all()
+        elif record.topic == WRITER_ENDS:
+            self.add_last_points(batch.stream)
         elif self._sent.has(batch.stream, batch.start):
             self._pass_over(unassigned, batch.end)
         elif record.topic == "table":

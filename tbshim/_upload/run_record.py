@@ -65,7 +65,7 @@ class StreamList:
     launch: str | None = None
     ranks: list[int] = field(default_factory=list)
     elsewhere: Elsewhere | None = None
-    alerted: dict[str, int] = field(default_factory=dict)  # by stream: up to which position
+    alerted: dict[str, int] = field(default_factory=dict)  # by stream or kind: up to which number
     refused: list[Stamp] = field(default_factory=list)  # of the rows that the server rejects
 
     def __contains__(self, stream: str) -> bool:

@@ -26,7 +26,7 @@ from tbshim._upload.notes import Ending
 from tbshim._upload.run_ids import id_for_file, id_for_journal, order_of_file
 from tbshim._upload.run_record import RunRecord
 from tbshim._upload.sent_ranges import SentRanges
-from tbshim._upload.stream import Cursor, LiveStream, Stream
+from tbshim._upload.stream import Cursor, LiveStream, Reading, Stream
 from tbshim._upload.tag_mapping import TagMapping
 
 
@@ -83,11 +83,17 @@ class RunStreams:
                 stream.is_live()
                 stream.may_grow = stream.has_writer
 
-    def cursor(self, stream: Stream, sent: SentRanges) -> Cursor:
+    def cursor(self, stream: Stream, sent: SentRanges, reading: Reading) -> Cursor:
         """Return a cursor that will yield at least all that `sent` does not cover."""
+        is_rebuilt = self.is_rebuilt(stream) and not self.record.rebuild.keeps_all_branches
+        is_whole = reading is Reading.WHOLE or (reading is Reading.AS_LOGGED and is_rebuilt)
+
+        def every_for(name: str) -> int:
+            return 1 if is_whole else sent.every_for(name, self._wanted_every(stream))
+
         if isinstance(stream, JournalStream):
-            return JournalCursor(stream, sent)
-        return cast(BareFiles, stream).cursor(sent)
+            return JournalCursor(stream, sent, every_for(stream.name), reading)
+        return cast(BareFiles, stream).cursor(sent, every_for)
 
     def find(self, event_files: list[str]) -> None:
         """Look in the folder for the record's streams, and for what they have gained."""
@@ -139,6 +145,9 @@ class RunStreams:
         if isinstance(stream, JournalStream):
             return stream.may_grow
         return self._follows and stream is self._bare_files
+
+    def may_have_writer(self, stream: Stream) -> bool:
+        return stream.has_writer if isinstance(stream, JournalStream) else self.may_grow(stream)
 
     def tag_mapping(self, stream: Stream, in_pass: int) -> TagMapping:
         """Return a stream's own mapping, with what `tbshim sync` was told to add to it."""
@@ -208,7 +217,9 @@ class RunStreams:
         """Return how many of a run's points are this folder's. Others may name the same run."""
         listed = self.record.streams
         own = listed.names_in_stamps([*listed.active, *listed.retired])
-        return sent.points_of(name for name in sent.calls if name in own or is_in_bytes(name))
+        if not self.record.address.part_of:  # what follows a torn journal has no mark in the record
+            own.update(filter(is_in_bytes, sent.calls))
+        return sent.points_of(own)
 
     def first_ids(self) -> Iterator[str]:
         """Yield the id that each stream would give a run that starts with it, oldest first."""
@@ -232,6 +243,11 @@ class RunStreams:
                 for name, s in over.items()
             }
         )
+
+    def _wanted_every(self, stream: Stream) -> int:
+        given = self.record.sync_flags.given if stream.own is None else {}
+        rebuilt = given.get("rebuilt_every") if self.is_rebuilt(stream) else None
+        return int(rebuilt or given.get("every") or stream.spec.settings.get("every", 1))
 
     def _facts_of_bare_files(self) -> list[StreamFacts]:
         """A file is sampled again whenever it has doubled."""

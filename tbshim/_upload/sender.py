@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from tbshim._base.pace import paced
 from tbshim._base.records import Media
+from tbshim._runs.alerts import Alert
 from tbshim._upload import limits, run_description
 from tbshim._upload.client import ContentRefused, LeftOut, ServerUnreachable, UploadStopped
 from tbshim._upload.connect import Route, Started
 from tbshim._upload.monitor import Monitor
 from tbshim._upload.reader import RunReader
 from tbshim._upload.refusals import RefusalSearch
-from tbshim._upload.row_builder import Alert, PendingRows
+from tbshim._upload.row_builder import PendingRows
 from tbshim._upload.rows import Row, number_rows
 from tbshim._upload.run_request import within_limits
 from tbshim._upload.stamps import Stamp
@@ -35,6 +36,7 @@ class SenderParts:
     exit_code: Callable[[], int]
     on_all_refused: Callable[[], None]  # it may pause
     on_lost: Callable[[str, int], None]  # is told the stream and the number of points
+    on_rows: Callable[[list[Row]], None]  # is told of those that are about to be sent
 
 
 class Sender:
@@ -70,6 +72,7 @@ class Sender:
             mapping.report_tags_without_axis()
         self._send_new_axes()
         rows = self._fit(self.pending.rows.take_complete())
+        self._parts.on_rows(rows)
         if self._put_off and self._machine.uptime() >= self._put_off_until:
             rows, self._put_off = self._put_off + rows, []
         if rows and self._search.is_all_refused:
@@ -79,7 +82,18 @@ class Sender:
         self.record_refused_rows()
         self._send_summary(rows)
         while self.pending.alerts:
-            self._send_alert(self.pending.alerts.pop(0))
+            record, title, text, level = self.pending.alerts.pop(0)
+            self.send_alert(record.stream, record.position, Alert(title, text, level))
+
+    def send_alert(self, key: str, number: int, alert: Alert) -> None:
+        """Send an alert at most once. W&B does not say which it has had, so the record does."""
+        streams = self._lease.record.streams
+        if self.handover.is_offline:  # an offline alert reaches nobody, so it is sent online again
+            key += " offline"
+        if number >= streams.alerted.get(key, 0):
+            self._connection.alert(*alert)
+            streams.alerted = streams.alerted | {key: number + 1}
+            self._lease.save()
 
     def read_again_if_needed(self) -> bool:
         """Go back to the rows that a search has stepped over. Return whether there are any."""
@@ -293,6 +307,7 @@ class Sender:
         for stream, live in self._streams.own().items():
             own_refused = sum(span.points for span in refused if span.stream == stream)
             live.delivery.sent = sent.calls.get(stream, 0) + own_refused
+            live.delivery.thinned = sent.thinned_points([stream])
             live.delivery.position = sent.end_of(stream)
 
     def _send_summary(self, rows: list[Row]) -> None:
@@ -311,14 +326,3 @@ class Sender:
         self._connection.update_summary(values, overwrite=True)
         values = {name: summary[name].value for name in new_names - overwriting}
         self._connection.update_summary(values, overwrite=False)
-
-    def _send_alert(self, alert: Alert) -> None:
-        """Send an alert at most once. W&B does not say which it has had, so the record does."""
-        streams = self._lease.record.streams
-        key = alert.record.stream
-        if self.handover.is_offline:  # an offline alert reaches nobody, so it is sent online again
-            key += " offline"
-        if alert.record.position >= streams.alerted.get(key, 0):
-            self._connection.alert(alert.title, alert.text, alert.level)
-            streams.alerted = streams.alerted | {key: alert.record.position + 1}
-            self._lease.save()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from tbshim._upload.stamps import RecordId, Stamp
+from tbshim._upload.stamps import RecordId, Span, Stamp
 
 # As the current pass, it keeps the ranges of all passes apart.
 EVERY_PASS = sys.maxsize
@@ -55,6 +55,21 @@ class Ranges:
 
 
 @dataclass
+class Thinned:
+    """What the stamps say of a stream that is thinned."""
+
+    every: int
+    points: int = 0  # that are left out
+    last_points: Ranges = field(default_factory=Ranges)  # the positions of those sent at its end
+
+    def add(self, span: Span) -> None:
+        self.points += span.thinned
+        if span.is_last:
+            self.points -= span.points
+            self.last_points.add(span.start, span.end)
+
+
+@dataclass
 class SentRanges:
     """A sum of stamps.
 
@@ -67,6 +82,7 @@ class SentRanges:
     calls: dict[str, int] = field(default_factory=dict)  # by stream: its points, repeats included
     repeats: dict[str, int] = field(default_factory=dict)  # by stream; see `Stamp`
     left_out: int = 0  # see `Stamp`
+    thinned: dict[str, Thinned] = field(default_factory=dict)  # by stream
     axes: dict[str, str] = field(default_factory=dict)  # the x-axis of each series
     # By name: the summary record whose value a later point has replaced.
     overwritten: dict[str, RecordId] = field(default_factory=dict)
@@ -81,6 +97,11 @@ class SentRanges:
                 whole.calls[stream] = whole.calls.get(stream, 0) + calls
             for stream, repeats in part.repeats.items():
                 whole.repeats[stream] = whole.repeats.get(stream, 0) + repeats
+            for stream, thinned in part.thinned.items():
+                total = whole.thinned.setdefault(stream, Thinned(thinned.every))
+                total.points += thinned.points
+                for last in thinned.last_points:
+                    total.last_points.add(last.start, last.stop)
             whole.left_out += part.left_out
             whole.overwritten.update(part.overwritten)
         return whole
@@ -93,9 +114,21 @@ class SentRanges:
         """Return the points of some streams. A run may also have those of other folders."""
         return sum(self.calls.get(name, 0) - self.repeats.get(name, 0) for name in streams)
 
+    def thinned_points(self, streams: Iterable[str]) -> int:
+        return sum(self.thinned[name].points for name in streams if name in self.thinned)
+
+    def every_for(self, stream: str, wanted: int) -> int:
+        """Return a stream's thinning. Once a point of it has been sent, that cannot change."""
+        if stream in self.thinned:
+            return self.thinned[stream].every
+        return 1 if self.calls.get(stream) else wanted
+
     def add(self, stamp: Stamp) -> None:
         for span in stamp.spans:
-            self.add_range(span.stream, span.start, span.end, stamp.in_pass)
+            if span.every > 1:
+                self.thinned.setdefault(span.stream, Thinned(span.every)).add(span)
+            if not span.is_last:
+                self.add_range(span.stream, span.start, span.end, stamp.in_pass)
             self.calls[span.stream] = self.calls.get(span.stream, 0) + span.points
         if stamp.repeats and stamp.spans:
             stream = stamp.spans[0].stream

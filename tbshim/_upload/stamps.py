@@ -21,6 +21,9 @@ class Span:
     start: int
     end: int
     points: int = 0
+    every: int = 1  # the stream's thinning
+    thinned: int = 0  # how many further points it holds, which that leaves out
+    is_last: bool = False  # its points were left out in another span, and are their series' last
 
 
 class RecordId(NamedTuple):
@@ -71,11 +74,21 @@ class Stamp:
 
 def _text_of_span(span: Span) -> str:
     text = f"{span.stream}:{span.start}-{span.end}"
-    return text if span.points == span.end - span.start else f"{text}/{span.points}"
+    if span.points != span.end - span.start:
+        text += f"/{span.points}"
+    if span.every > 1:
+        text += f"~{span.every}+{'last' if span.is_last else span.thinned}"
+    return text
 
 
 def _span_in(text: str) -> Span:
     stream, _, numbers = text.rpartition(":")
+    numbers, _, thinning = numbers.partition("~")
     positions, _, points = numbers.partition("/")
     start, end = map(int, positions.split("-"))
-    return Span(stream, start, end, int(points or end - start))
+    span = Span(stream, start, end, int(points or end - start))
+    if thinning:
+        every, thinned = thinning.split("+")
+        span.every, span.is_last = int(every), thinned == "last"
+        span.thinned = 0 if span.is_last else int(thinned)
+    return span

@@ -1,5 +1,6 @@
 """What the uploader needs of a stream, whether it has a journal or is only event files."""
 
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -7,7 +8,16 @@ from typing import Protocol
 from tbshim._base.counts import Delivery
 from tbshim._base.records import Batch, JournalRecord
 from tbshim._folder.run_spec import RunSpec
+from tbshim._folder.thinning import Thinner
 from tbshim._upload.orders import OwnStream
+
+
+class Reading(enum.Enum):
+    """What a cursor's batches are for, which says how they are to be thinned."""
+
+    WHOLE = enum.auto()  # not at all
+    AS_LOGGED = enum.auto()
+    FOR_REBUILD = enum.auto()  # after the points that were replaced have been taken out
 
 
 class Cursor(Protocol):
@@ -21,6 +31,12 @@ class Cursor(Protocol):
 
     def new_batches_apart(self) -> list[Iterator[Batch]]:
         """The same, with an iterator for each writer whose calls the stream holds."""
+
+    def names(self) -> set[str]:
+        """Return the names that its batches have."""
+
+    def thinner_for(self, name: str) -> Thinner | None:
+        """Return a new thinner for the batches of that name, if they are to be thinned."""
 
 
 @dataclass

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tbshim._base.reporter import SilentReporter
+from tbshim._folder.divergence import Divergence
 from tbshim._folder.journal_index import JournalIndex
 from tbshim._folder.series import Series
-from tbshim._runs.jobs import StreamFacts
+from tbshim._runs.jobs import Activity, StreamFacts
 from tbshim._upload import migration
 from tbshim._upload.journal_stream import JournalStream
 from tbshim._upload.run_record import StreamList
@@ -26,6 +27,8 @@ def facts_of_journal(key: str, stream: JournalStream) -> StreamFacts:
         spec.series = dict(_sample(paths[:1], settings))
     prefix = settings.get("prefix", "")
     exit_code = spec.end["exit_code"] if spec.end else 0 if stream.has_writer else None
+    index = stream.index
+    is_open = stream.has_writer and not (spec.end or index.is_closed)
     return StreamFacts(
         key=key,
         owner=settings.get("job") or settings.get("process") or key,
@@ -39,6 +42,11 @@ def facts_of_journal(key: str, stream: JournalStream) -> StreamFacts:
         exit_code=exit_code,
         started=stream.started,
         ended=spec.end.get("time", 0),
+        activity=Activity(is_open, index.logged_at, index.last_step, index.longest_pause),
+        not_finite={prefix + t: Divergence(*bad) for t, bad in spec.not_finite.items() if bad},
+        process=settings.get("process"),
+        is_interactive="is_interactive" in settings,
+        max_idle=settings.get("max_idle"),
     )
 
 

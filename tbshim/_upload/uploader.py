@@ -10,6 +10,7 @@ import shlex
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 
 from tbshim._base import slurm
 from tbshim._base.records import Batch
@@ -29,10 +30,13 @@ from tbshim._upload.client import (
 )
 from tbshim._upload.connect import Route, Started, connect
 from tbshim._upload.history import History
+from tbshim._upload.live_alerts import LiveAlerts
 from tbshim._upload.monitor import Monitor
 from tbshim._upload.notes import Ending, RunState
 from tbshim._upload.policy import BURST_POINTS, StopSignals, UploadPolicy
 from tbshim._upload.resume import Finding, Patience
+from tbshim._upload.row_rate import RowRate
+from tbshim._upload.rows import Row
 from tbshim._upload.run_lease import RunLease
 from tbshim._upload.run_streams import RunStreams
 from tbshim._upload.sender import Sender, SenderParts
@@ -107,7 +111,10 @@ class Uploader:
             exit_code=self.exit_code,
             on_all_refused=lambda: self._wait_before_retry(UploadRefused("it takes no row"), 0),
             on_lost=self._count_lost,
+            on_rows=self._watch_rate,
         )
+        self._alerts = LiveAlerts(streams, reporter)
+        self._row_rate = RowRate(reporter)
         self._notes = lease.notes  # as they stand while there is no connection
         self._sender: Sender | None = None  # of the latest connection
         self._history: History | None = None
@@ -418,6 +425,7 @@ class Uploader:
             return
         sender.pending.close_idle_rows(self._policy.idle_seconds, self._machine.uptime())
         self._send(sender)
+        self._send_live_alerts(sender, is_end=False)
         sender.record_positions_without_rows(is_end=False)
         sender.read_again_if_needed()
         if self._machine.uptime() >= self._next_check_at:
@@ -434,6 +442,7 @@ class Uploader:
             self._drain(sender)
             return
         sender.send_trials()
+        self._send_live_alerts(sender, is_end=True)
         sender.record_positions_without_rows(is_end=True)
         self._client.check()
 
@@ -472,6 +481,16 @@ class Uploader:
         self._stop_if_lease_is_lost()
         sender.send_complete_rows()
         self._on_sent(self._points_sent(sender.handover.handed.sent))
+
+    def _send_live_alerts(self, sender: Sender, is_end: bool) -> None:
+        if self._own_names:  # else this is a sync
+            for due in self._alerts.due(is_end):
+                sender.send_alert(*due)
+
+    def _watch_rate(self, rows: list[Row]) -> None:
+        if own := self._own_names:
+            spans = (row.stamp.spans for row in rows)
+            self._row_rate.add([*compress(rows, (s and s[0].stream in own for s in spans))])
 
     def _stop_if_lease_is_lost(self) -> None:
         if self._lease.is_lost():

@@ -283,7 +283,10 @@ class SyncCommand(Sync):
 
     def __init__(self, logs, wandb, follows=False, verifies=False, machine=None, **settings):
         self.reporter = Lines()
-        given = {k: settings[k] for k in settings.keys() & {"group", "tags", "exclude", "rename"}}
+        given = {
+            k: settings[k]
+            for k in settings.keys() & {"group", "tags", "exclude", "rename", "every"}
+        }
         self.machine = machine or wandb.machine()
         root, config = open_folder(logs, self.machine), WandBConfig(**settings)
         request = SyncRequest([root], Selection(), config, given, follows, verifies)

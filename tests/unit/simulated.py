@@ -47,7 +47,7 @@ class SimulatedMachine(Machine):
     """
 
     def __init__(self, clock, host="node", skew=0.0):
-        self.clock, self._host, self._skew = clock, host, skew
+        self.clock, self._host, self.skew = clock, host, skew
         self.steps_left = math.inf
         self.is_dead = False
 
@@ -55,7 +55,7 @@ class SimulatedMachine(Machine):
         return self._host
 
     def time(self):
-        return time.time() + self._skew
+        return time.time() + self.skew
 
     def uptime(self):
         return self.clock.now + 1000 * len(self._host)

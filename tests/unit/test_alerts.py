@@ -1,0 +1,250 @@
+"""A job that hangs or diverges gets one alert, and `status` says so. No other job gets any."""
+
+import json
+import math
+import shutil
+import socket
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+from jobs import Job, command, scalar_event, sync, write_bare_file
+
+from tbshim._base.config import WandBConfig
+from tbshim._hosting.stall_watch import StallWatch
+
+MINUTE = 60
+
+
+class Watched:
+    """The stall watch of one process, with its jobs' uploaders."""
+
+    def __init__(self, wandb, *jobs):
+        self.lines, self._jobs, self._clock = [], jobs, wandb.clock
+        self._watch = StallWatch(lambda: [j.own for j in jobs], self.lines.append, jobs[0].machine)
+
+    def wait(self, minutes):
+        for seconds in (0, minutes * MINUTE, 3):
+            self._clock.advance(seconds)
+            for job in self._jobs:
+                job.flush()
+            self._watch.look()
+        for job in self._jobs:
+            if job.uploader and not job.stream.spec.end:
+                job.sync_once()
+        return self
+
+
+def titles(wandb):
+    return [title for run in wandb.runs.values() for title, _, _ in run.alerts]
+
+
+def log(job, steps, **series):
+    for step in steps:
+        for tag, value in series.items():
+            job.scalar(tag, value, step)
+    return job.flush()
+
+
+def test_a_stall_and_its_end_get_one_alert_and_one_line_each(logs, wandb):
+    job = Job(logs, wandb).train(range(8))
+    watched = Watched(wandb, job).wait(29)
+    assert not (watched.lines or titles(wandb))
+    watched.wait(2).wait(30)
+    job.train([8]), watched.wait(1), job.close()
+    assert titles(wandb) == ["The trainer has stalled", "The trainer logs again"]
+    assert watched.lines == [text for _, text, _ in wandb.run.alerts]
+    assert "31 min, since step 7" in watched.lines[0] and socket.gethostname() in watched.lines[0]
+
+
+def test_the_limit_is_three_times_the_longest_pause_of_any_attempt(logs, wandb):
+    first = Job(logs, wandb).train(range(3)).flush()
+    first.machine.skew += 20 * MINUTE
+    first.train([3]).close()
+    watched = Watched(wandb, Job(logs, wandb).train(range(4, 7))).wait(58)
+    assert not watched.lines
+    assert len(watched.wait(3).lines) == 1
+
+
+def test_max_idle_sets_the_time(logs, wandb):
+    watched = Watched(wandb, Job(logs, wandb, max_idle=120.0).train(range(3))).wait(1)
+    assert (len(watched.lines), len(watched.wait(1).lines)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["no point yet", "first step", "evaluator", "by role", "notebook", "closed", "paused", "off"],
+)
+def test_no_false_stall(case, logs, wandb):
+    settings = {
+        "by role": {"role": "evaluator"},
+        "notebook": {"is_interactive": True},
+        "off": {"is_without_alerts": True},
+    }
+    if case == "evaluator":
+        Job(logs, wandb).train(range(20)).close()
+    job = Job(logs, wandb, max_idle=60.0, **settings.get(case, {}))
+    steps = {"no point yet": [], "first step": [0]}.get(case, [0, 10])
+    log(job, steps, **{"accuracy" if case == "evaluator" else "loss": 1.0})
+    if case == "closed":
+        job.close()
+    elif case == "paused":
+        job.journal("closed")
+    assert not (Watched(wandb, job).wait(35).lines or titles(wandb))
+
+
+def test_a_process_has_not_stalled_while_any_of_its_writers_logs(tmp_path, wandb):
+    busy, idle = (Job(tmp_path / name, wandb).train(range(3)) for name in ("train", "val"))
+    watched = Watched(wandb, idle, busy)
+    for step in range(3, 9):
+        busy.train([step]), watched.wait(9)
+    assert not watched.lines
+    assert (len(watched.wait(60).lines), len(titles(wandb))) == (1, 1)
+
+
+def test_the_holder_sends_a_guests_alert(logs, wandb):
+    holder = log(Job(logs, wandb, role="evaluator"), [0], accuracy=1.0).sync_once()
+    guest = Job(logs, wandb).train(range(5))
+    assert len(Watched(wandb, guest).wait(31).lines) == 1
+    holder._holder._look_now(), holder.drain()
+    assert (guest.uploader, titles(wandb)) == (None, ["The trainer has stalled"])
+
+
+def test_series_that_diverge_together_share_one_alert(logs, wandb):
+    job = log(Job(logs, wandb), range(10), loss=1.0, norm=1.0, lr=0.1, rare=1.0)
+    log(job, [10], loss=math.nan, norm=1.0, lr=0.1)
+    log(job, range(11, 14), loss=math.nan, norm=math.inf, lr=0.1).sync_once()
+    assert not titles(wandb)
+    for step in range(14, 80):
+        log(job, [step], loss=math.nan, norm=math.inf, lr=0.1)
+        log(job, [step] * (step % 10 == 0), rare=math.nan).sync_once()
+    job.close()
+    ((title, text, level),) = wandb.run.alerts
+    assert (title, level) == ("Training has diverged at step 10", "ERROR")
+    assert text.endswith("in 'loss', 'norm'") and job.reporter.lines == [text]
+
+
+def test_a_later_divergence_has_its_own_alert_and_a_repeated_one_has_none(logs, wandb):
+    job = Job(logs, wandb)
+    for start, ratio, loss in [
+        (0, 1, 1),
+        (10, math.nan, 1),
+        (20, 1, 1),
+        (30, math.nan, 1),
+        (40, math.nan, math.nan),
+    ]:
+        log(job, range(start, start + 10), ratio=ratio, loss=loss).sync_once()
+    assert titles(wandb) == [f"Training has diverged at step {step}" for step in (10, 40)]
+
+
+def test_a_job_that_ends_at_once_has_its_alert_and_a_restart_that_is_no_better_too(logs, wandb):
+    log(log(Job(logs, wandb), range(3), loss=1.0), range(3, 8), loss=math.nan).close(1)
+    log(Job(logs, wandb), range(8, 13), loss=math.nan).close()
+    log(Job(logs, wandb), range(13, 20), loss=1.0).close()
+    assert titles(wandb) == [f"Training has diverged at step {step}" for step in (3, 8)]
+
+
+@pytest.mark.parametrize(
+    "case", ["overflows", "never finite", "evaluator", "notebook", "off", "sync", "old"]
+)
+def test_no_false_divergence(case, logs, wandb):
+    settings = {"notebook": {"is_interactive": True}, "off": {"is_without_alerts": True}}
+    if case == "evaluator":
+        Job(logs, wandb).train(range(100)).close()
+    job = Job(logs, None if case in ("sync", "old") else wandb, **settings.get(case, {}))
+    for step in range(30):
+        is_finite = {"overflows": step % 5 == 0, "never finite": False}.get(case, step < 5)
+        log(job, [step], norm=1.0 if is_finite else math.inf)
+    job.close()
+    log(Job(logs, wandb), [31], norm=1.0).close() if case == "old" else sync(logs, wandb)
+    assert wandb.run.rows and not (titles(wandb) or job.reporter.said("diverged"))
+
+
+def runs_in(capsys, *arguments):
+    code, printed = command(capsys, "status", "--json", *arguments)
+    return code, json.loads(printed)["runs"]
+
+
+@pytest.fixture
+def lab(tmp_path, wandb):
+    Job(tmp_path / "a-done", wandb, name="n" * 120).train(range(5)).close()
+    Job(tmp_path / "failed", wandb).train(range(5)).close(1)
+    Job(tmp_path / "killed", wandb).train(range(5)).deliver().kill()
+    Job(
+        tmp_path / ("hung" + "-x" * 60), wandb, machine=wandb.machine(skew=-3600), name="hung"
+    ).train(range(7)).deliver()
+    log(Job(tmp_path / "nan", wandb).train([0]), range(1, 9), loss=math.nan).close()
+    Job(tmp_path / "busy", wandb).train(range(123_456_789, 123_456_792)).drain()
+    return tmp_path
+
+
+def test_status_shows_a_lab_with_its_problems_first(lab, capsys):
+    _, runs = runs_in(capsys, lab)
+    assert [(run["name"][:6], run["state"], run["health"], run["step"]) for run in runs] == [
+        ("hung", "live", "stalled", 6),
+        ("nan", "finished", "diverged", 8),
+        ("failed", "failed", "ok", 4),
+        ("killed", "killed", "ok", 4),
+        ("busy", "live", "ok", 123_456_791),
+        ("nnnnnn", "finished", "ok", 4),
+    ]
+    assert runs[0]["idle"] > 3000 > 600 > runs[4]["idle"]
+    table = command(capsys, "status", lab)[1].splitlines()[:7]
+    assert max(map(len, table)) <= 100
+    assert table[0].split() == [
+        "folder",
+        "name",
+        "state",
+        "health",
+        "step",
+        "idle",
+        "points",
+        "missing",
+    ]
+    assert table[1].split()[1:5] == ["hung", "live", "stalled", "6"]
+    _, runs = runs_in(capsys, lab, "--state", " Live, FAILED")
+    assert [run["name"] for run in runs] == ["hung", "failed", "busy"]
+    code, printed = command(capsys, "status", lab, "--state", "running")
+    assert (code, "use live, finished" in printed) == (2, True)
+
+
+def test_max_idle_gives_cron_its_exit_code(lab, capsys):
+    folders = [folder for folder in lab.iterdir() if folder.name != "state"]
+    codes = {f.name[:6]: runs_in(capsys, f, "--max-idle", "15m")[0] for f in folders}
+    assert codes == {"a-done": 0, "busy": 0, "failed": 1, "killed": 1, "hung-x": 1, "nan": 1}
+    assert runs_in(capsys, lab, "--state", "live", "--max-idle", "2h")[0] == 0
+    assert runs_in(capsys, lab, "--max-lag", "1h")[0] == 0
+
+
+def test_a_live_evaluator_is_not_idle_and_does_not_hide_a_failure(logs, wandb, capsys):
+    Job(logs, wandb, machine=wandb.machine(skew=-3600)).train(range(9)).close(1)
+    log(Job(logs, wandb, machine=wandb.machine(skew=-3600)), [5], accuracy=1.0).deliver()
+    code, (run,) = runs_in(capsys, logs, "--max-idle", "15m")
+    assert (code, run["state"], run["health"], run["step"]) == (1, "live", "ok", 8)
+
+
+@pytest.mark.parametrize(("finite_until", "health"), [(0, "ok"), (900, "diverged"), (997, "ok")])
+def test_the_health_of_another_writers_files(finite_until, health, logs, capsys):
+    values = [1.0 if step < finite_until else math.nan for step in range(1000)]
+    write_bare_file(logs, [scalar_event("loss", value, step) for step, value in enumerate(values)])
+    _, (run,) = runs_in(capsys, logs)
+    assert (run["health"], run["step"], run["name"] is not None) == (health, 999, True)
+
+
+def test_the_public_event_files_are_healthy(tmp_path, capsys):
+    events = Path(__file__).parents[3] / "shared" / "events"
+    if not events.is_dir():
+        pytest.skip("the public event files are not beside the checkout")
+    _, runs = runs_in(capsys, shutil.copytree(events, tmp_path / "events"))
+    assert {run["health"] for run in runs} == {"ok"}
+
+
+@pytest.mark.parametrize("value", [900, "15m", " 15 Min", timedelta(minutes=15)])
+def test_max_idle_as_people_give_it(value):
+    assert WandBConfig(max_idle=value).max_idle == 900
+
+
+@pytest.mark.parametrize("value", [0, -1, "soon"])
+def test_a_wrong_max_idle_is_refused(value):
+    with pytest.raises(ValueError, match="max_idle is"):
+        WandBConfig(max_idle=value)
