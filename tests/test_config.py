@@ -235,9 +235,10 @@ def test_a_later_guess_does_not_replace_a_value_of_the_programs(logs, server):
     with SummaryWriter(logs) as writer:
         config = writer.run.config
         config.db_pass = "as the program set it"
-        writer.add_text("db_pass", "x"), writer.add_text("last", "1")
-        wait_until(lambda: "last" in config)
-    assert config.db_pass == "as the program set it"
+        for tag in ("db_pass", "second", "third"):  # the third comes after all of the second
+            writer.add_text(tag, "x"), writer.flush()
+            wait_until(lambda tag=tag: tag in config)
+        assert config.db_pass == "as the program set it"
 
 
 def test_a_dict_with_shared_references_is_cut_at_the_configs_limits(logs, server, said):

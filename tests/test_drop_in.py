@@ -65,6 +65,32 @@ def test_several_trials_make_a_table(writer_class, logs, server):
     assert wandb.run is None
 
 
+def test_dynamo_traces_none_of_our_code(program):
+    source = """
+        import torch, tbshim.tensorboardX
+        config = WandBConfig(mode="disabled")
+        writers = SummaryWriter("logs", config=config), tbshim.tensorboardX.SummaryWriter(
+            "x", config=config
+        )
+
+        @torch.compile(backend="eager")
+        def step(x, number, writer):
+            loss = x.sum() / 4
+            writer.add_scalar("loss", loss, number), writer.add_histogram("x", x, number)
+            writer.log({"text": "a"}, number), writer.flush()
+            return loss + 1
+
+        for writer in writers:
+            for number in range(3):
+                assert step(torch.tensor([float(number)]), number, writer) == number / 4 + 1
+        print({code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen})
+    """
+    done = program(source).ends()
+    assert "program0.py" in done.stdout
+    assert "/tbshim/" not in done.stdout + done.stderr
+    assert scalars("logs") == scalars("x") == losses(range(3))
+
+
 def test_no_rank_of_several_says_that_it_built_no_writer(spawn, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "8")
     (tmp_path / "train.py").write_text("")

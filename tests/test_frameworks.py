@@ -137,13 +137,15 @@ def test_one_failed_trial_of_a_hydra_multirun_fails_alone(program, server):
     assert ended == {"trial0": 0, "trial1": 1, "trial2": 0}
 
 
-def test_clearml_is_fed(program, monkeypatch):
+@pytest.mark.parametrize("module", ["tbshim", "tbshim.tensorboardX"])
+def test_clearml_is_fed(module, program, monkeypatch):
     for name in ("API", "WEB", "FILES"):
         monkeypatch.setenv(f"CLEARML_{name}_HOST", "http://127.0.0.1:9")
     for name, value in {"OFFLINE_MODE": "1", "API_ACCESS_KEY": "a", "API_SECRET_KEY": "b"}.items():
         monkeypatch.setenv(f"CLEARML_{name}", value)
-    source = """
+    source = f"""
         import clearml
+        from {module} import SummaryWriter
         task = clearml.Task.init("project", "task", auto_resource_monitoring=False)
         with SummaryWriter("logs", config=WandBConfig(mode="disabled")) as writer:
             train(writer, range(5))
@@ -155,16 +157,31 @@ def test_clearml_is_fed(program, monkeypatch):
     assert [(e["variant"], e["iter"], e["value"]) for e in events] == losses(range(5))
 
 
-def test_mlflow_is_named_and_gets_no_second_run(program, monkeypatch, tmp_path):
+def test_mlflow_gets_what_it_gets_from_torchs_writer(program, monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     source = """
+        import json, torch.utils.tensorboard
+        ours = SummaryWriter("ours", config=WandBConfig(mode="disabled"))
+        train(ours, range(100, 103))  # the fast path is open when MLflow comes
         import mlflow.pytorch
-        mlflow.pytorch.autolog(log_every_n_step=1)
-        with mlflow.start_run(), SummaryWriter("logs", config=WandBConfig(mode="disabled")) as w:
-            train(w, range(5))
+        from mlflow.utils.autologging_utils.metrics_queue import flush_metrics_queue
+        mlflow.pytorch.autolog(log_every_n_step=2)
+        client = mlflow.MlflowClient()
+        for writer in (torch.utils.tensorboard.SummaryWriter("theirs"), ours):
+            with mlflow.start_run() as run, writer:
+                train(writer, range(5))
+                writer.add_scalars("pair", {"a": torch.tensor(0.1)}, 2), writer.add_text("t", "x")
+                writer.add_hparams({"lr": 0.1}, {"acc": 0.5})
+            flush_metrics_queue()
+            data = client.get_run(run.info.run_id).data
+            series = [client.get_metric_history(run.info.run_id, key) for key in data.metrics]
+            held = {(m.key, m.step, m.value) for history in series for m in history}
+            print(json.dumps([data.params, sorted(held)]))
         print(len(mlflow.search_runs(output_format="list")))
     """
     done = program(source).ends()
-    assert (len(done.said("mlflow has patched")), done.stdout) == (1, "1\n")
+    theirs, ours, runs = map(json.loads, done.stdout.splitlines())
+    assert (ours, runs, done.said()) == (theirs, 2, [])
+    assert (ours[0], len(ours[1])) == ({"lr": "0.1"}, 5)

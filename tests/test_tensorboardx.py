@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorboardX
 import torch
-from readback import offline_run, points, scalars, sync_here, timeless
+from readback import losses, offline_run, points, scalars, sync_here, timeless
 from test_event_files import calling, every_call, other_files, parameters, private_names_added
 
 from tbshim import WandBConfig
@@ -92,6 +92,33 @@ def test_the_folders_of_tensorboardxs_add_scalars_sync_as_one_run(logs, server):
         writer.add_scalars("pair", {"a": 1, "b": 2}, 1)
     assert sync_here(logs) == 0
     assert sorted(points(server.run.rows)) == [("pair/a", 1, 1), ("pair/b", 1, 2)]
+
+
+def test_forked_workers_log_to_their_parents_writer(program, server):
+    source = """
+        import multiprocessing, numpy, signal
+        from tbshim.tensorboardX import SummaryWriter
+        writer, forking = SummaryWriter("logs"), multiprocessing.get_context("fork")
+
+        def work(first):
+            train(writer, range(first, first + 10))
+
+        def die_after_a_large_image_and_a_grandchild():
+            writer.add_image("noise", numpy.random.rand(3, 300, 300), 0)
+            grandchild = forking.Process(target=work, args=[30])
+            grandchild.start(), grandchild.join()
+            writer.close()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        with forking.Pool(3) as pool:  # which terminates its workers
+            pool.map(work, [0, 10, 20])
+        child = forking.Process(target=die_after_a_large_image_and_a_grandchild)
+        child.start(), child.join()
+    """
+    assert not program(source).ends().said()
+    sent = [point for point in points(server.run.rows) if point[0] == "loss"]
+    assert sorted(sent) == sorted(scalars("logs")) == losses(range(40))
+    assert (sum("noise" in row for row in server.run.rows), server.run.exit_code) == (1, 0)
 
 
 def test_tbshim_run_puts_it_in_place(spawn):

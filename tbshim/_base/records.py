@@ -13,6 +13,9 @@ INT64_LIMIT = 2**63
 MAX_QUEUED_POINTS = 2**20
 # Room for some hundred large images, and little beside the memory of a trainer.
 MAX_QUEUED_BYTES = 256 * 2**20
+# A full queue waits this long for a disk that writes nothing, and then drops points. It is longer
+# than a loaded shared file system takes, and far below NCCL's timeout.
+STUCK_SECONDS = 10
 
 
 class CallKind(enum.Enum):

@@ -128,17 +128,22 @@ class Appender:
         """Return for how long writes have been waiting, with none of them done."""
         return self.folder.machine.uptime() - self._progress_at if self._unwritten else 0
 
+    def is_behind(self) -> bool:
+        """Return whether more writes should wait: the queue is full, and the disk is at work."""
+        return self._is_full(with_media=True) and not self._is_stuck()
+
     def unwritten(self) -> list[Write]:
         return list(self._unwritten.copy())
 
     def put(self, writes: list[Write]) -> list[Write]:
-        """Queue writes. Return those that were dropped, since too many wait for the disk."""
+        """Queue writes. Return those that were dropped, since too many wait for a stuck disk."""
+        is_stuck = self._is_stuck()
         accepted = []
         dropped = []
         for write in writes:
             self.counts.offered += write.points
             is_droppable = write.points or write.batch.end > write.batch.start
-            if is_droppable and self._has_no_room_for(write.batch):
+            if is_stuck and is_droppable and self._is_full(write.batch.media_bytes > 0):
                 dropped.append(write)
                 self.counts.overflowed += write.points
                 self._reporter.once("disk", "the queue for event files is full; points are dropped")
@@ -175,11 +180,14 @@ class Appender:
             self._event_files = {}
             self._journal = None
 
-    def _has_no_room_for(self, batch: Batch) -> bool:
+    def _is_stuck(self) -> bool:
+        return self.seconds_stuck() >= records.STUCK_SECONDS
+
+    def _is_full(self, with_media: bool) -> bool:
         if self._accepted.points - self._written.points >= records.MAX_QUEUED_POINTS:
             return True
         waiting_bytes = self._accepted.media_bytes - self._written.media_bytes
-        return batch.media_bytes > 0 and waiting_bytes >= records.MAX_QUEUED_BYTES
+        return with_media and waiting_bytes >= records.MAX_QUEUED_BYTES
 
     def _encode_and_write(self, writes: list[Write]) -> None:
         self._encoded += len(writes)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import summary as summaries
+from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from tbshim._base.config import WandBConfig, choose
 from tbshim._base.counts import Health
@@ -22,7 +22,7 @@ from tbshim._trainer import process
 from tbshim._trainer.dispatch import CallInfo
 from tbshim._trainer.file_writer import QueueingFileWriter
 from tbshim._trainer.opening import logs_on_this_rank
-from tbshim._trainer.session import Session
+from tbshim._trainer.session import Library, Session
 from tbshim._trainer.stats import DISABLED
 from tbshim._trainer.tensors import as_number, as_step, mean_of, walltime_or_now
 from tbshim._trainer.writer_queue import FastPath
@@ -53,6 +53,7 @@ class BaseWriter:
     """
 
     _tbshim_file_writer_class: ClassVar[type[QueueingFileWriter]] = QueueingFileWriter
+    _tbshim_library_traits: ClassVar[Library] = Library()
     _tbshim_pickled: ClassVar[tuple[str, ...]]
     log_dir: Any
     purge_step: Any
@@ -199,10 +200,8 @@ class BaseWriter:
     ) -> None:
         """Start the session, if this rank logs. The library's constructor has chosen `log_dir`."""
         if logs and logs_on_this_rank(settings):
-            reporter = self._tbshim_reporter
-            self._tbshim_session = Session(
-                settings, str(self.log_dir), suffix, flush_secs, reporter, self._tbshim_handle
-            )
+            own = self._tbshim_reporter, self._tbshim_handle, self._tbshim_library_traits
+            self._tbshim_session = Session(settings, str(self.log_dir), suffix, flush_secs, *own)
         self._tbshim_bind(to_wandb=True)
         if self._tbshim_session:
             self._tbshim_begin_event_file()
@@ -259,7 +258,7 @@ class BaseWriter:
         self, tag: str, value: Any, step: Any, info: CallInfo, session: Session
     ) -> None:
         if isinstance(value, str):
-            event = Event(summary=summaries.text(tag, value), wall_time=time.time())
+            event = Event(summary=_text_summary(tag, value), wall_time=time.time())
             info = CallInfo(session.recorder, CallKind.EVENT, "", info.to_wandb, event.ByteSize())
             session.submit(info, tag, event, step, event.wall_time)
         else:
@@ -271,6 +270,17 @@ def checked(tag: Any) -> str:
     if type(tag) is str and tag.isascii():
         return tag
     return str(Summary.Value(tag=tag).tag)
+
+
+def _text_summary(tag: str, text: str) -> Any:
+    """Return what `add_text` writes."""
+    summary = Summary()
+    value = summary.value.add(tag=f"{tag}/text_summary")
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = DT_STRING
+    value.tensor.tensor_shape.dim.add(size=1)
+    value.tensor.string_val.append(text.encode())
+    return summary
 
 
 def _is_text(item: tuple[str, Any]) -> bool:

@@ -9,16 +9,17 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+if TYPE_CHECKING:  # else each function imports it: a program without tensors may have no torch
+    import torch
 
 _CAPTURE_MODE_RELAXED = 2  # the driver's CU_STREAM_CAPTURE_MODE_RELAXED
 _SLOT_BYTES = 8  # the largest real number
 # Pinning memory is slow and may wait for the device, so scalars share blocks, which are reused.
 _SLOTS_IN_BLOCK = 4096
 
-_free_blocks: list[torch.Tensor] = []
+_free_blocks: list["torch.Tensor"] = []
 
 
 class _Block:
@@ -42,12 +43,15 @@ _current_block: _Block | None = None
 class DeviceTensor:
     """A tensor's value at the time of the call, on its way to the host.
 
-    Its methods make the tensor's device the thread's own, so only a thread of ours may call them.
+    Its methods make the tensor's device the thread's own, so only a thread of ours may call them;
+    except `wait_for_number`.
     """
 
     __slots__ = ("_block", "_copied", "_device", "_host")
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: "torch.Tensor") -> None:
+        import torch
+
         self._device = tensor.device
         with torch.cuda.device(tensor.device):
             if torch.cuda.is_current_stream_capturing():
@@ -66,7 +70,7 @@ class DeviceTensor:
             return not self._has_arrived()
         return False
 
-    def on_host(self) -> torch.Tensor:
+    def on_host(self) -> "torch.Tensor":
         """Return the value. Raises TimeoutError if it is still pending, or the device's error."""
         if not self._has_arrived():
             raise TimeoutError("the device never computed it")
@@ -76,14 +80,21 @@ class DeviceTensor:
         """As `on_host`, for a scalar. A bool becomes an int."""
         return self.on_host().item() * 1
 
+    def wait_for_number(self) -> int | float:
+        """As `number`, but it waits for the device, as torch's writer does."""
+        self._copied.synchronize()
+        return self._host.item() * 1
+
     def _has_arrived(self) -> bool:
+        import torch
+
         # A thread that has set no device would make a context on GPU 0, which may be another
         # rank's. So would a guard, when it goes back to that one.
         torch.cuda.set_device(self._device)
         with _beside_graph_capture():
             return bool(self._copied.query())
 
-    def _slot_like(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _slot_like(self, tensor: "torch.Tensor") -> "torch.Tensor":
         global _current_block
         block = _current_block
         while block is None or (offset := next(block.offsets, None)) is None:
@@ -94,7 +105,9 @@ class DeviceTensor:
         return slot.view(tensor.dtype).view(tensor.shape)
 
 
-def _pinned(size: int) -> torch.Tensor:
+def _pinned(size: int) -> "torch.Tensor":
+    import torch
+
     with torch.inference_mode(False):  # or it could not be written to outside that mode
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
@@ -113,6 +126,8 @@ def _beside_graph_capture() -> Iterator[None]:
 
 @functools.cache
 def _capture_mode_function() -> Any:
+    import torch
+
     if torch.version.hip:
         return ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
     return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode

@@ -3,12 +3,14 @@
 import itertools
 import os
 import time
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Worker
+from tbshim._folder.appender import Appender
 from tbshim._folder.settings_filter import TEXTS_IN_A_DUMP, is_text
 from tbshim._trainer.device import DeviceTensor
 from tbshim._trainer.recorder import Recorder
@@ -23,10 +25,12 @@ INFO, TAG, VALUE, STEP, WALLTIME = range(SLOTS)
 
 # Some milliseconds of work, after which training gets the GIL back.
 _CALLS_AT_ONCE = 4096
+# Under a second for the disk's thread. A much longer write would look like a disk that is stuck.
+_CALLS_IN_A_WRITE = 16 * _CALLS_AT_ONCE
 # What a kill can lose. Shorter rounds mean smaller batches, which cost more for each point.
 _DISPATCH_SECONDS = 0.25
 # A small part of a training step, which is how far a device usually lags.
-_DEVICE_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 _UNFINISHED_TYPES = frozenset((DeviceTensor, UnencodedMedia))
 
 
@@ -42,9 +46,14 @@ class CallInfo:
 
 
 class Dispatcher:
-    """Hands queued calls to their recorders. It encodes media, but waits for no disk or server."""
+    """Hands queued calls to their recorders. It encodes media, but never blocks on an output.
+
+    It leaves calls in the queue while one of the `appenders` is behind.
+    """
 
     def __init__(self) -> None:
+        self.appenders: weakref.WeakKeyDictionary[Appender, None] = weakref.WeakKeyDictionary()
+        self.slots_taken = 0  # so far
         # While there are any, the queue is looked at unasked. This also keeps them alive.
         self._users: set[object] = set()
         self._device_deadlines: dict[object, float] = {}
@@ -73,14 +82,25 @@ class Dispatcher:
     def _round(self) -> float | None:
         # What arrives meanwhile waits for the next round: small batches cost more.
         slots_left = self._slots_to_take()
-        while slots_left > 0 and (taken := self._dispatch(slots_left)):
+        unpublished = 0
+        while slots_left > 0 and not self._is_ahead() and (taken := self._dispatch(slots_left)):
             slots_left -= taken
+            self.slots_taken += taken
+            unpublished += taken
+            if unpublished >= _CALLS_IN_A_WRITE * SLOTS:
+                self._publish()
+                unpublished = 0
         self._publish()
         if slots_left > 0:
-            return _DEVICE_POLL_SECONDS
+            return _POLL_SECONDS
         if self._users or call_queue:
             return _DISPATCH_SECONDS
         return None
+
+    def _is_ahead(self) -> bool:
+        """Return whether a disk must catch up first. A close does not wait: it has a time limit."""
+        appenders = [reference() for reference in self.appenders.keyrefs()]
+        return not self._device_deadlines and any(a and a.is_behind() for a in appenders)
 
     def _slots_to_take(self) -> int:
         """A few arguments at the end may begin a dump, so they wait while more keep coming."""

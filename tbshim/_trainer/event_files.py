@@ -10,6 +10,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._base.worker import Flag
 from tbshim._folder.appender import Appender
 from tbshim._folder.log_folder import LogFolder
+from tbshim._trainer.dispatch import dispatcher
 from tbshim._trainer.stats import DISABLED
 from tbshim._trainer.writer_queue import WriterQueue
 
@@ -39,6 +40,8 @@ class EventFiles:
 
     def __init__(self, appender: Appender | None, queue: WriterQueue, reporter: Reporter) -> None:
         self.appender = appender
+        if appender:
+            dispatcher.appenders[appender] = None
         self._queue = queue
         self._reporter = reporter
         self._slow_flush: Flag | None = None

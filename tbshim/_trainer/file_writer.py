@@ -1,9 +1,8 @@
-"""The `file_writer` that torch's `add_*` methods, and some frameworks, write summaries to."""
+"""The `file_writer` that a library's `add_*` methods, and some frameworks, write summaries to."""
 
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
-from torch.utils.tensorboard import FileWriter
 
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.records import CallKind
@@ -27,8 +26,8 @@ class _EventWriter:
         self._file_writer.add_event(event, event.step, event.wall_time)
 
 
-class QueueingFileWriter(FileWriter):
-    """A FileWriter that queues its events for a writer's session.
+class QueueingFileWriter:
+    """Queues events for a writer's session. A subclass also derives from its library's FileWriter.
 
     It does not refer to the writer itself, so one that the program drops is seen to be gone.
     """

@@ -15,13 +15,14 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.plain import plain_config
 from tbshim._base.records import CallKind
-from tbshim._trainer import backlog
+from tbshim._trainer import backlog, dynamo
 from tbshim._trainer.base_writer import BaseWriter, checked
 from tbshim._trainer.dispatch import CallInfo, dispatcher
+from tbshim._trainer.file_writer import QueueingFileWriter
 from tbshim._trainer.histograms import default_histogram
+from tbshim._trainer.session import Session
 from tbshim._trainer.snapshots import MediaCall, UnencodedMedia, size_of
 from tbshim._trainer.tensors import as_step, widened
-from tbshim._trainer.writer_queue import WriterQueue
 from tbshim._upload.limits import PastLimit, check_table
 
 _MEDIA = (
@@ -72,6 +73,7 @@ class MediaWriter(BaseWriter):
             for name, method in vars(library).items():
                 if name.startswith("add_") and name not in vars(cls):
                     setattr(cls, name, _guarded(name, method))
+            dynamo.keep_out_of(cls, BaseWriter, QueueingFileWriter, cls._tbshim_file_writer_class)
 
     @staticmethod
     def _tbshim_tag(tag: Any) -> str:
@@ -89,7 +91,7 @@ class MediaWriter(BaseWriter):
             # The library writes the same empty summary, and prints a line at every call.
             self._tbshim_reporter.once("moviepy", "videos are left out: pip install 'moviepy<2'")
             summary = Summary(value=[Summary.Value(tag=tag)])
-        elif session and size and may_defer and _can_wait(name, size, session.queue):
+        elif session and size and may_defer and _can_wait(name, size, session):
             info = CallInfo(session.recorder, CallKind.EVENT, "", self._tbshim_to_wandb, size)
             step = as_step(call.step)
             media = UnencodedMedia(name, size, encode, call.arguments)
@@ -191,8 +193,10 @@ def _guarded(name: str, inherited: Callable[..., None]) -> Callable[..., None]:
     return try_catch_guard(method)
 
 
-def _can_wait(method: str, size: int, queue: WriterQueue) -> bool:
-    return queue.has_room_for_copy(size) and backlog.has_time_for(method, size)
+def _can_wait(method: str, size: int, session: Session) -> bool:
+    if session.needs_encoded_media:
+        return False
+    return session.queue.has_room_for_copy(size) and backlog.has_time_for(method, size)
 
 
 def _label_rows(metadata: Any, has_header: bool) -> list[list[str]] | None:

@@ -9,10 +9,11 @@ import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tbshim._base import exit_status, redact
 from tbshim._base.config import WandBConfig
+from tbshim._base.daemons import on_our_thread
 from tbshim._base.records import CallKind, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.settings import report_unknown_variables
@@ -20,16 +21,16 @@ from tbshim._base.worker import Flag
 from tbshim._folder import formats
 from tbshim._folder.locations import open_folder
 from tbshim._sharing import live_runs
-from tbshim._trainer import process
+from tbshim._trainer import forked_workers, process, trackers
 from tbshim._trainer.dispatch import CallInfo, dispatcher
 from tbshim._trainer.event_files import FLUSH_SECONDS, EventFiles, appender_for
+from tbshim._trainer.forked_workers import ForwardedCall
 from tbshim._trainer.leftovers import Leftovers
 from tbshim._trainer.opening import opening_for
 from tbshim._trainer.recorder import Opening, Recorder
 from tbshim._trainer.run_binding import RunBinding
 from tbshim._trainer.shutdown import Shutdown
 from tbshim._trainer.stats import DISABLED, describe_losses
-from tbshim._trainer.trackers import OtherTracker
 from tbshim._trainer.wandb_use import prepare_wandb, remember_wandbs_keys
 from tbshim._trainer.writer_queue import WriterQueue
 
@@ -47,11 +48,18 @@ class State(enum.Enum):
     DISOWNED = enum.auto()  # in a forked child: the files and the run are the parent's
 
 
+class Library(NamedTuple):
+    """What a session must know of the library whose writer it replaces."""
+
+    file_writer: type | None = None  # the class that other trackers patch
+    serves_forks: bool = False  # a forked child may log to its parent's writer
+
+
 class Session:
     """Joins a writer's queue, its event files, its run binding and its shutdown.
 
-    `process.lock` guards its state. No background thread takes that lock, and nothing waits while
-    it is held. `handle` is an object that lives as long as the program can call the writer.
+    `process.lock` guards its state. Only callers take that lock, and nothing waits while it is
+    held. `handle` is an object that lives as long as the program can call the writer.
     """
 
     def __init__(
@@ -62,6 +70,7 @@ class Session:
         flush_secs: float,
         reporter: Reporter,
         handle: object,
+        library: Library,
     ) -> None:
         redact.learn_from_process()
         remember_wandbs_keys()
@@ -74,9 +83,10 @@ class Session:
             config = dataclasses.replace(config, mode="disabled")
         opening = opening_for(config, self.folder, self._job, reporter)
         appender = appender_for(config, self.folder, writer_id, suffix, flush_secs, reporter)
-        self._tracker = OtherTracker(str(self.folder.path), reporter)
+        self._tracker = trackers.OtherTracker(library.file_writer, str(self.folder.path), reporter)
         self.recorder = Recorder(writer_id, opening, appender, self._tracker.offer, reporter)
         self.queue = WriterQueue(self.recorder, reporter)
+        self._tracker.before_it_needs_callers(self.queue.fast_path.bar)
         self.files = EventFiles(appender, self.queue, reporter)
         self._binding = RunBinding(self, config, _run_names(config, opening))
         self._shutdown = Shutdown(config.close_timeout, self.queue)
@@ -85,6 +95,9 @@ class Session:
         self._state = State.CLOSED
         self._times_opened = 0
         self._reported_exit: int | None = None  # if the last stream awaits the true one
+        self._serves_forks = library.serves_forks
+        if library.serves_forks:
+            forked_workers.receivers[id(self)] = self
         process.register(self)
         self._open()
         if self.uses_wandb:
@@ -93,6 +106,11 @@ class Session:
     @property
     def uses_wandb(self) -> bool:
         return self._binding.uses_wandb
+
+    @property
+    def needs_encoded_media(self) -> bool:
+        """Whether each call is passed on at once: to a parent process, or another tracker."""
+        return self._state is State.DISOWNED or self._tracker.is_fed_in_caller()
 
     def submit(
         self,
@@ -105,7 +123,8 @@ class Session:
     ) -> None:
         """Queue a call, after opening the writer and finding its run if need be."""
         if self._state is State.DISOWNED:
-            self.reporter.once(os.getpid(), "points logged in a forked child are not written")
+            shared = info.kind, info.subfolder, info.to_wandb, info.media_bytes
+            self._forward(ForwardedCall(*shared, tag, value, step, walltime, is_setting))
             return
         if not self.queue.fast_path.limit:
             with process.lock:
@@ -119,8 +138,15 @@ class Session:
                 if self._state is State.OPEN and self._binding.is_bound and self.reporter.guarded:
                     self.queue.fast_path.open()
         self.queue.put(info, tag, value, step, walltime)
-        if not self.reporter.guarded:
+        if self.queue.fast_path.is_barred:
+            self._tracker.offer_in_caller(info, tag, value, step, walltime)
+        if not (self.reporter.guarded or on_our_thread()):
             self.reporter.raise_background_error()
+
+    def submit_forwarded(self, call: ForwardedCall) -> None:
+        """Queue a call that a forked child has made."""
+        info = CallInfo(self.recorder, call.kind, call.subfolder, call.to_wandb, call.media_bytes)
+        self.submit(info, call.tag, call.value, call.step, call.walltime, call.is_setting)
 
     def submit_record(
         self, record: JournalRecord, is_setting: bool = False, media_bytes: int = 0
@@ -135,6 +161,7 @@ class Session:
         self.reporter.raise_background_error()
 
     def flush(self) -> None:
+        self._catch_up_with_forks()
         if self.files.appender and self._state is State.OPEN:
             self._flush_files()
         self.reporter.raise_background_error()
@@ -142,6 +169,7 @@ class Session:
     def close(self) -> None:
         """A writer that has reopened is taken to call this as a flush, so its run stays open."""
         process.note_closed(self)
+        self._catch_up_with_forks()
         if self._times_opened < 2:
             # In a `finally` block, the program may be about to die, or may carry on.
             self.begin_close(0, awaits_exit=sys.exc_info()[1] is not None)
@@ -170,6 +198,7 @@ class Session:
         """Start to close, without waiting. A run of the program's is only drained, by default."""
         if self._state is State.DISOWNED:
             return
+        self._catch_up_with_forks()
         binding = self._binding
         with process.lock:
             live_runs.forget(binding)
@@ -301,6 +330,14 @@ class Session:
             self._leftovers.forget()
             self.queue.put_new_file()
             dispatcher.add_user(self)
+
+    def _forward(self, call: ForwardedCall) -> None:
+        if not (self._serves_forks and forked_workers.send_to_parent(id(self), call)):
+            self.reporter.once(os.getpid(), "points logged in a forked child are not written")
+
+    def _catch_up_with_forks(self) -> None:
+        if self._serves_forks:
+            forked_workers.catch_up(FLUSH_SECONDS)
 
     def _flush_files(self) -> None:
         self.files.flush()

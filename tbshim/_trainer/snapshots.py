@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event
 
 from tbshim._trainer import backlog
 from tbshim._trainer.device import DeviceTensor
-from tbshim._trainer.tensors import walltime_or_now
+from tbshim._trainer.tensors import is_tensor, walltime_or_now
 
 # A module that our thread was importing at a fork would stay locked in the child.
 _IMPORTS = {
@@ -25,8 +24,6 @@ _IMPORTS = {
     "add_images": ["PIL.PngImagePlugin"],
     "add_image_with_boxes": ["PIL.PngImagePlugin", "PIL.ImageDraw", "PIL.ImageFont"],
 }
-_NUMPY_DTYPES = (torch.float32, torch.float64, torch.uint8)
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 # Below this size, malloc reuses memory by itself.
 _MIN_SPARE_BYTES = 2**18
 # What is kept for later copies: a few large images or layers.
@@ -101,12 +98,18 @@ class UnencodedMedia:
     def _copy(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return self._copy_array(value)
-        if not isinstance(value, torch.Tensor):
+        if not is_tensor(value):
             return value
+        import torch
+
         if value.is_cuda:
             self._on_device.append(DeviceTensor(value))
             return self._on_device[-1]
-        if value.device.type == "cpu" and value.dtype in _NUMPY_DTYPES:
+        if value.device.type == "cpu" and value.dtype in (
+            torch.float32,
+            torch.float64,
+            torch.uint8,
+        ):
             # Torch's own copy would wake its pool of threads, which then spin.
             return torch.from_numpy(self._copy_array(value.detach().numpy()))
         return value.detach().to("cpu", copy=True)
@@ -119,7 +122,7 @@ def size_of(arguments: dict[str, Any]) -> int | None:
     def weigh(value: Any) -> None:
         if isinstance(value, np.ndarray):
             sizes.append(value.nbytes)
-        elif isinstance(value, torch.Tensor) and (value.is_cuda or type(value) in _PLAIN_TENSORS):
+        elif is_tensor(value) and (value.is_cuda or _is_plain(value)):
             if value.is_meta or hasattr(value, "to_local"):
                 raise _NotCopyable
             sizes.append(value.numel() * value.element_size())
@@ -131,6 +134,12 @@ def size_of(arguments: dict[str, Any]) -> int | None:
     except _NotCopyable:
         return None
     return sum(sizes) + 1
+
+
+def _is_plain(tensor: Any) -> bool:
+    import torch
+
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
 def _on_host(value: Any) -> Any:

@@ -4,6 +4,7 @@ import os
 import time
 from typing import Any
 
+from torch.utils.tensorboard import FileWriter as TorchFileWriter
 from torch.utils.tensorboard import SummaryWriter as TorchSummaryWriter
 from torch.utils.tensorboard import summary as summaries
 from torch.utils.tensorboard._convert_np import make_np
@@ -11,12 +12,19 @@ from torch.utils.tensorboard._convert_np import make_np
 from tbshim._base.config import WandBConfig
 from tbshim._base.guard import try_catch_guard
 from tbshim._base.records import INT64_LIMIT, CallKind, scalars_folder
+from tbshim._trainer import trackers
 from tbshim._trainer.base_writer import checked
 from tbshim._trainer.dispatch import CallInfo, call_queue
+from tbshim._trainer.file_writer import QueueingFileWriter
 from tbshim._trainer.media_writer import MediaWriter
+from tbshim._trainer.session import Library
 from tbshim._trainer.tensors import quick_number, walltime_or_now
 
 _enqueue = call_queue.extend  # each lookup is a twentieth of a call's cost
+
+
+class _FileWriter(QueueingFileWriter, TorchFileWriter):
+    """Torch's other methods end in `add_event`."""
 
 
 class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter):
@@ -25,6 +33,8 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
     `config`, or a WandBConfig in the place of `log_dir`, sets up the W&B side.
     """
 
+    _tbshim_file_writer_class = _FileWriter
+    _tbshim_library_traits = Library(TorchFileWriter)
     _tbshim_as_array = make_np
     _tbshim_pickled = ("log_dir", "max_queue", "flush_secs", "filename_suffix", "default_bins")
 
@@ -105,6 +115,8 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
             return [(summary, global_step) for summary in made]
 
         self._tbshim_add_trial(hparam_dict, metric_dict, run_name, summarise)
+        if self._tbshim_session:
+            trackers.offer_hparams(TorchSummaryWriter.add_hparams, hparam_dict, metric_dict)
 
 
 WandbTBShim = SummaryWriter

@@ -18,6 +18,7 @@ from tbshim._trainer.base_writer import checked
 from tbshim._trainer.dispatch import call_queue
 from tbshim._trainer.file_writer import QueueingFileWriter
 from tbshim._trainer.media_writer import MediaWriter
+from tbshim._trainer.session import Library
 from tbshim._trainer.tensors import quick_number
 
 _LibraryWriter: Any = tensorboardX.SummaryWriter
@@ -29,8 +30,6 @@ class _FileWriter(QueueingFileWriter, _LibraryFileWriter):  # type: ignore[misc]
     """tensorboardX has protos of its own, with the same bytes."""
 
     _default_metadata: dict[str, Any] = {}  # noqa: RUF012  `use_metadata` replaces it
-    add_graph = _LibraryFileWriter.add_graph
-    add_onnx_graph = _LibraryFileWriter.add_onnx_graph
 
     @try_catch_guard
     def add_summary(self, summary: Any, global_step: Any = None, walltime: Any = None) -> None:
@@ -53,6 +52,7 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
     """
 
     _tbshim_file_writer_class = _FileWriter
+    _tbshim_library_traits = Library(_LibraryFileWriter, serves_forks=True)
     _tbshim_as_array = make_np
     _tbshim_pickled = ("log_dir", "logdir", "default_bins", "scalar_dict", "_comet_logger")
 
