@@ -51,7 +51,7 @@ test-slurm: .venv/dev.ok
 
 # Ray probes outside addresses when it starts, so it gets a network with loopback alone.
 test-ray: .venv/dev.ok .venv/ray.ok
-	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m ray tests/test_ray.py'
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m ray tests/test_ray.py tests/test_ray_recipes.py'
 
 chaos: .venv/dev.ok
 	$(UNIT) -m chaos

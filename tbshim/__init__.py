@@ -23,7 +23,7 @@ __all__ = [
     "try_catch_guard",
 ]
 
-# These import torch, which the commands do without, so each is imported at its first use.
+# The writer imports torch, which all else does without, so these are imported at their first use.
 _LAZY_NAMES = {
     "SummaryWriter": "tbshim._trainer.writer",
     "WandbTBShim": "tbshim._trainer.writer",

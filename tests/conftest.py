@@ -243,3 +243,11 @@ def program(spawn, tmp_path):
 @pytest.fixture
 def sync(spawn):
     return lambda *arguments: spawn("-m", "tbshim", "sync", *arguments)
+
+
+@pytest.fixture
+def no_torch(tmp_path, monkeypatch, launcher):
+    """No new interpreter can import torch. The launcher, which does, has been started before."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)

@@ -29,11 +29,11 @@ OF_SERVER = [
 ]
 
 
-def test_all_is_well(server, spawn, tmp_path, monkeypatch):
+def test_all_is_well(no_torch, server, spawn, tmp_path, monkeypatch):
     for name, value in {"PROJECT": "theirs", "RUN_ID": "theirs", "MODE": "disabled"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     (tmp_path / "folder").mkdir()
-    done = spawn("-m", "tbshim", "check", "--folder", "folder", "--json").ends()
+    done = spawn("-m", "tbshim", "check", "--folder", "folder", "--json", fresh=True).ends()
     report, lines = json.loads(done.stdout), done.stderr.splitlines()
     results = {check["name"]: check["result"] for check in report["checks"]}
     assert results == dict.fromkeys([*OF_SERVER, "locks", "rename", "lease"], "ok")

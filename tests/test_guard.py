@@ -47,7 +47,8 @@ def test_unguarded_a_bad_call_raises(method, arguments, logs):
 
 
 def test_unguarded_a_workers_error_raises_at_the_next_call(logs, said):
-    with SummaryWriter(logs, config=WandBConfig(try_catch_guard=False)) as writer:
+    config = WandBConfig(try_catch_guard=False, project="p")  # or the run would start late
+    with SummaryWriter(logs, config=config) as writer:
         writer.add_tensor("too long", torch.zeros(10_001), 1)
         writer.flush_all()
         wait_until(lambda: said("left out"))

@@ -1,6 +1,7 @@
 """`tbshim run` and `install()`: no edit at all."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -53,6 +54,63 @@ def test_under_torchrun(spawn):
     done = spawn(*torchrun, "-m", "tbshim", "run", "--project", "p", "tools/train.py", "x").ends()
     assert json.loads(done.stdout)[0] == ["tools/train.py", "x"]
     assert points(offline_run("logs").rows) == [("loss", 1, 0.5)]
+
+
+def test_a_launcher_passes_it_on_to_its_ranks(spawn):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    ranks = ["--nproc-per-node=2", "tools/train.py"]
+    options = ["--project=p", "--rank=last", "--mode=offline", "--megatron-axes"]
+    assert not spawn(TBSHIM, "run", *options, *torchrun, *ranks).ends().said()
+    run = offline_run("logs")
+    assert (run.info.project, [tag for tag, *_ in scalars("logs")].count("loss")) == ("p", 1)
+    assert ("loss vs samples", 512, 0.5) in points(run.rows, "samples")
+
+
+def test_spawned_children_get_our_writers_whatever_they_import_first(spawn):
+    Path("train.py").write_text("""
+import importlib, multiprocessing
+
+def work(first, library):
+    importlib.import_module(first)
+    importlib.import_module(library).SummaryWriter(library).add_scalar("loss", 0.5, 1)
+
+if __name__ == "__main__":
+    for imports in [("tbshim._trainer.writer", "torch.utils.tensorboard"), ("os", "tensorboardX")]:
+        multiprocessing.get_context("spawn").Process(target=work, args=imports).start()
+""")
+    assert not spawn(TBSHIM, "run", "--project=p", "--mode=offline", "train.py").ends().said()
+    for run in map(offline_run, ["torch.utils.tensorboard", "tensorboardX"]):
+        assert (run.info.project, points(run.rows)) == ("p", [("loss", 1, 0.5)])
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_a_child_without_a_writer_is_as_it_would_be(has_own, spawn, monkeypatch, tmp_path):
+    if has_own:
+        Path("tools/sitecustomize.py").write_text("print('their own')")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "tools"), prepend=os.pathsep)
+    Path("child.py").write_text("""
+import sys
+print(sys.path, getattr(sys.modules.get("sitecustomize"), "__file__", None))
+print(*sys.modules, file=sys.stderr)
+""")
+    Path("train.py").write_text("import os, sys; os.system(f'{sys.executable} child.py')")
+    plain = spawn("train.py").ends()
+    ours = spawn(TBSHIM, "run", "train.py").ends()
+    assert (ours.stdout, "their own" in ours.stdout) == (plain.stdout, has_own)
+    added = set(ours.stderr.splitlines()[0].split()) - set(plain.stderr.split())
+    assert added <= {"importlib", "importlib.machinery", "warnings", "__future__"} | {
+        "importlib._bootstrap",
+        "importlib._bootstrap_external",
+    }
+    assert len(ours.said("built no SummaryWriter")) == 1
+
+
+def test_a_child_that_cannot_import_tbshim_keeps_its_writer(spawn):
+    child = "import sys; sys.modules['tbshim'] = None; import tensorboardX as x"
+    command = [sys.executable, "-c", f"{child}; print(x.SummaryWriter.__module__)"]
+    Path("train.py").write_text(f"import subprocess; subprocess.run({command}, check=True)")
+    done = spawn(TBSHIM, "run", "train.py").ends()
+    assert (done.stdout, len(done.said("keeps its own"))) == ("tensorboardX.writer\n", 1)
 
 
 def test_a_missing_script_or_a_wrong_mode_is_named(spawn):

@@ -1,19 +1,26 @@
-"""Runs a function when the program imports a module, without importing that module itself."""
+"""Runs a function when the program imports a module, without importing that module itself.
 
-import importlib.abc
-import importlib.util
+Every process under `tbshim run` loads this file as it starts. So it imports nothing of tbshim's,
+and nothing that takes time, such as `typing` or `importlib.util`.
+"""
+
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
 
 _hooks: dict[str, list[Callable[[], None]]] = {}  # by module
 
 
 def when_imported(name: str, hook: Callable[[], None]) -> None:
     """Call `hook` now if the module is there, and else as the last step of its import."""
-    if name in sys.modules:
+    if sys.modules.get(name):
         hook()
         return
     _hooks.setdefault(name, []).append(hook)
@@ -21,7 +28,7 @@ def when_imported(name: str, hook: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _FINDER)
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
     """Lets the other finders find a module, and puts our loader around theirs."""
 
     def __init__(self) -> None:
@@ -34,26 +41,24 @@ class _Finder(importlib.abc.MetaPathFinder):
             return None
         self._searching.add(name)
         try:
-            spec = importlib.util.find_spec(name)
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         finally:
             self._searching.discard(name)
         if spec and spec.loader:
-            spec.loader = _Loader(spec, spec.loader)
+            spec.loader = _Loader(spec, spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _Loader(importlib.abc.Loader):
+class _Loader:
     """Leaves no trace: the module sees its own loader."""
 
-    def __init__(self, spec: ModuleSpec, loader: importlib.abc.Loader) -> None:
+    def __init__(self, spec: ModuleSpec, loader: Any) -> None:
         self._spec = spec
         self._loader = loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader

@@ -1,5 +1,6 @@
 """`tbshim check`: tries what tbshim assumes of W&B, and of a file system, on the user's own."""
 
+import contextlib
 import json
 import os
 import platform
@@ -112,5 +113,8 @@ def _clean(text: str) -> str:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"tbshim": VERSION} | {name: metadata.version(name) for name in _PACKAGES}
+    versions = {"tbshim": VERSION}
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):  # a login node may have no torch
+            versions[name] = metadata.version(name)
     return versions | {"Python": platform.python_version(), platform.system(): platform.release()}

@@ -39,9 +39,13 @@ _IGNORED_VARIABLES = (
     *("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_RESUME_FROM", "WANDB_FORK_FROM", "WANDB_SWEEP_ID"),
     *("WANDB_MODE", "WANDB_DIR", "WANDB_RUN_GROUP", "WANDB_SERVICE", "SLURM_JOB_ID"),
 )
+# One black pixel.
+_PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+)
 _JOB = f"""
-import os, signal, time, numpy, tbshim
-from tbshim import SummaryWriter
+import base64, os, signal, time, tbshim
+from tbshim._trainer.plain_writer import PlainWriter
 folder, project, entity, job = sys.argv[1:]
 if job == "resumed":  # with the imports done, the restart follows the kill at once
     if os.fork():
@@ -54,13 +58,13 @@ config = tbshim.WandBConfig(
     mode="disabled" if job == "long" else "online", axes=tbshim.MEGATRON_AXES,
     standby=job != "cut short",
 )
-writer = SummaryWriter(folder, config=config)
+writer = PlainWriter(folder, config)
 for step in {_STEPS!r}[job]:
-    writer.add_scalar("loss", 1 / step, step)
-    writer.add_scalar("loss vs samples", 1 / step, 8 * step)
-    writer.add_scalar("count", {_LARGE_INTEGER}, step)
+    writer.log(dict(loss=1 / step), step)
+    writer.log({{"loss vs samples": 1 / step}}, 8 * step)
+    writer.log(dict(count={_LARGE_INTEGER}), step)
 if job == "first":
-    writer.add_image("image", numpy.eye(8)[None], step)
+    writer.add_png("image", base64.b64decode({_PNG!r}), step)
 if job == "cut short":  # its rows are to be uploaded, and not yet shown
     writer.url
     time.sleep(1.5)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-# Importing torch from a cold network file system can take most of this.
+# Importing wandb from a cold network file system can take most of this.
 _CHILD_SECONDS = 180
 
 

@@ -18,7 +18,7 @@ from tbshim._base.plain import flatten, plain_config
 from tbshim._base.records import SCALAR_KINDS, CallKind, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.settings import with_defaults
-from tbshim._trainer import process
+from tbshim._trainer import writer_wanted
 from tbshim._trainer.dispatch import CallInfo
 from tbshim._trainer.file_writer import QueueingFileWriter
 from tbshim._trainer.opening import logs_on_this_rank
@@ -179,7 +179,7 @@ class BaseWriter:
             log_dir = None
         if not isinstance(config, WandBConfig | None):
             raise TypeError("config must be a WandBConfig; give yours as WandBConfig(config=...)")
-        process.has_built_a_writer.set()
+        writer_wanted.take_down()
         config = config or WandBConfig()
         settings = with_defaults(config)
         if isinstance(vars(self).get("cfg", config), WandBConfig):  # else it is a subclass's own

@@ -45,7 +45,6 @@ class _ClosedInHandler(NamedTuple):
 
 lock = threading.RLock()  # a signal handler may log while its thread holds it
 sessions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # oldest first
-has_built_a_writer = Flag()
 exiting = Flag()  # the main thread has ended
 _closing_unasked: set[Session] = set()  # this keeps them alive until they have closed
 _closed_in_handler: deque[_ClosedInHandler] = deque(maxlen=16)

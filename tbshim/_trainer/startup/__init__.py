@@ -1,0 +1,1 @@
+"""The folder that `tbshim run` puts on PYTHONPATH, for its `sitecustomize` alone."""
