@@ -8,8 +8,11 @@ import sys
 from importlib.machinery import SourceFileLoader
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-# Those of `launch.py`, which cannot be imported yet.
-_LIBRARIES = ("torch.utils.tensorboard", "tensorboardX")
+# Those that `install` watches; it cannot be imported yet.
+_MODULES_WITH_A_WRITER = (
+    *("torch.utils.tensorboard", "tbshim._trainer.writer"),
+    *("tensorboardX", "tbshim._trainer.x_writer"),
+)
 
 
 def _install() -> None:
@@ -27,8 +30,8 @@ def _install_at_import_of_a_writer() -> None:
     hooks = type(sys)("tbshim_import_hooks")
     path = os.path.join(_HERE, os.pardir, os.pardir, "_base", "import_hooks.py")
     SourceFileLoader(hooks.__name__, path).exec_module(hooks)
-    for library in _LIBRARIES:
-        hooks.when_imported(library, _install)
+    for module in _MODULES_WITH_A_WRITER:
+        hooks.when_imported(module, _install)
 
 
 def _make_way_for_the_users() -> None:
