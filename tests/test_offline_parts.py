@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from readback import losses, points, sync_here
+import pytest
+from readback import IS_OLD_WANDB, losses, points, sync_here
 
 from tbshim import SummaryWriter
 
@@ -42,6 +43,7 @@ def verify(spawn, folder, exit_code=0):
     return spawn("-m", "tbshim", "status", "--verify", folder).ends(exit_code).stdout
 
 
+@pytest.mark.skipif(IS_OLD_WANDB, reason="its sync cannot resume a run")
 def test_two_starts_arrive_whole_and_once_from_a_copy(program, server, spawn, monkeypatch):
     for first in (0, 10):
         job(program, monkeypatch, first).ends()

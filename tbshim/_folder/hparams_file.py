@@ -9,13 +9,20 @@ import yaml
 _MAX_BYTES = 2**20
 
 
+class _Pickled(str):
+    """Stands for an object that only its own code could read, such as a tensor."""
+
+
 def _construct_plain(loader: Any, tag: str, node: Any) -> Any:
     """Return a Python object as the plain data that it was written with. No code is run."""
+    if "object/apply:pathlib." in tag:
+        return str(PurePosixPath(*loader.construct_sequence(node)))
+    if "object/apply:" in tag:
+        return _Pickled(f"<{tag.rpartition(':')[2]}>")
     if isinstance(node, yaml.MappingNode):
         return loader.construct_mapping(node, deep=True)
     if isinstance(node, yaml.SequenceNode):
-        items = loader.construct_sequence(node, deep=True)
-        return str(PurePosixPath(*items)) if "pathlib." in tag else items
+        return loader.construct_sequence(node, deep=True)
     return node.value or tag.rpartition(":")[2]  # a class or a function has only its tag
 
 
@@ -34,4 +41,5 @@ def read_hparams(path: Path) -> dict[Any, Any]:
         raise ValueError("it is not valid YAML") from error
     if not isinstance(settings, dict):
         raise ValueError("it has no names and values")
-    return settings
+    # Lightning's event has a better value for those.
+    return {name: value for name, value in settings.items() if not isinstance(value, _Pickled)}

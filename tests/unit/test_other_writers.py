@@ -22,6 +22,7 @@ args: !!python/object:argparse.Namespace
   layers: 2
 activation: !!python/name:torch.nn.ReLU ''
 hf_token: hf_madeUp
+other: !!python/object/apply:numpy.core.multiarray.scalar [!!binary AAAAQA==]
 """
 
 
