@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from readback import IS_OLD_WANDB, losses, points, sync_here
+from readback import IS_OLD_WANDB, losses, points, sync_here, wait_until
 
 from tbshim import SummaryWriter
 
@@ -61,8 +61,11 @@ def test_two_starts_arrive_whole_and_once_from_a_copy(program, server, spawn, mo
     assert "W&B has every point." in verify(spawn, "login/logs")
 
 
+@pytest.mark.skipif(IS_OLD_WANDB, reason="its sync cannot resume a run")
 def test_a_killed_part_is_named_and_filled_in(program, server, spawn, monkeypatch, said):
-    job(program, monkeypatch, 0, "kill").wait_paused().kill()
+    killed = job(program, monkeypatch, 0, "kill").wait_paused()
+    wait_until(lambda: list(Path("logs").glob("*.part.json")))
+    killed.kill()
     job(program, monkeypatch, 10).ends()
     assert sync_here("logs") == sync_here("logs") == 0
     (line,) = said("ends early")
@@ -72,13 +75,21 @@ def test_a_killed_part_is_named_and_filled_in(program, server, spawn, monkeypatc
     assert "W&B has every other point." in verify(spawn, "logs")
 
 
+@pytest.mark.skipif(IS_OLD_WANDB, reason="its sync does not say that it was refused")
 def test_a_part_that_the_server_refuses_is_sent_later(program, server, monkeypatch, said):
-    source = JOB.replace("wandb.init(", "dict(").replace('wandb.log({"before": first})', "")
-    job(program, monkeypatch, 0, source=source).ends()  # tbshim makes the Run for the picture
+    job(program, monkeypatch, 0).ends()
     server.upload_fault = 403
     assert sync_here("logs") == 1
     assert said("wandb sync has failed")
     server.upload_fault = None
+    assert sync_here("logs") == 0
+    assert sorted(received(server.run, "loss")) == losses(range(10))
+    assert pictures(server.run) == [True]
+
+
+def test_the_part_of_a_run_that_tbshim_has_made_for_a_picture(program, server, monkeypatch):
+    source = JOB.replace("wandb.init(", "dict(").replace('wandb.log({"before": first})', "")
+    job(program, monkeypatch, 0, source=source).ends()
     assert sync_here("logs") == 0
     assert sorted(received(server.run, "loss")) == losses(range(10))
     assert pictures(server.run) == [True]
