@@ -11,7 +11,7 @@ import torch.utils.tensorboard
 import wandb
 
 import tbshim
-from tbshim._folder.framing import read_events
+from tbshim._folder.events.framing import read_events
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from offline_file import read_records

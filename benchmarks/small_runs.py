@@ -16,7 +16,7 @@ from standin import StandIn
 
 RUNS, STEPS = 200, 100
 _SYNC = "import tbshim.__main__ as m; m.main()"
-_ONE_AT_A_TIME = f"import tbshim._commands.sync as s; s._AT_ONCE = 1; {_SYNC}"
+_ONE_AT_A_TIME = f"import tbshim._cli.sync.command as s; s._AT_ONCE = 1; {_SYNC}"
 _WANDB_ALONE = f"""
 import sys, wandb
 from tbshim._wandb.options import NOT_THE_TRAINER

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tbshim._base import exit_status as _exit_status
-from tbshim._base.config import WandBConfig
-from tbshim._base.guard import try_catch_guard
-from tbshim._base.variables import MEGATRON_AXES
+from tbshim._settings.config import WandBConfig
+from tbshim._settings.guard import try_catch_guard
+from tbshim._settings.variables import MEGATRON_AXES
 
 if TYPE_CHECKING:
     from tbshim import health
-    from tbshim._trainer.launch import install
-    from tbshim._trainer.writer import SummaryWriter, WandbTBShim
+    from tbshim._writer.api.torch_writer import SummaryWriter, WandbTBShim
+    from tbshim._writer.launch.launcher import install
 
 __all__ = [
     "MEGATRON_AXES",
@@ -25,9 +25,9 @@ __all__ = [
 
 # The writer imports torch, which all else does without, so these are imported at their first use.
 _LAZY_NAMES = {
-    "SummaryWriter": "tbshim._trainer.writer",
-    "WandbTBShim": "tbshim._trainer.writer",
-    "install": "tbshim._trainer.launch",
+    "SummaryWriter": "tbshim._writer.api.torch_writer",
+    "WandbTBShim": "tbshim._writer.api.torch_writer",
+    "install": "tbshim._writer.launch.launcher",
 }
 
 _exit_status.watch_sys_exit()

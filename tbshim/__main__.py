@@ -10,9 +10,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from tbshim._base import redact
-from tbshim._base.config import WandBConfig
-from tbshim._base.settings import report_unknown_variables, with_defaults
-from tbshim._commands import arguments, output
+from tbshim._cli import arguments, output
+from tbshim._settings.config import WandBConfig
+from tbshim._settings.defaults import report_unknown_variables, with_defaults
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -39,7 +39,7 @@ def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig)
     target, *program_arguments = program
     if not options.is_module and not os.path.exists(target):
         parser.error(f"there is no script {target}")
-    from tbshim._trainer.launch import install, run_program
+    from tbshim._writer.launch.launcher import install, run_program
 
     install(flags)
     run_program(target, program_arguments, options.is_module)
@@ -47,7 +47,7 @@ def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig)
 
 def _run_command(parser: ArgumentParser, options: Namespace, config: WandBConfig) -> int:
     """Return the exit code."""
-    from tbshim._commands.selection import log_locations
+    from tbshim._cli.selection import log_locations
 
     try:
         if "logdirs" in options:
@@ -61,7 +61,7 @@ def _run_command(parser: ArgumentParser, options: Namespace, config: WandBConfig
     redact.learn_from_process()
     report_unknown_variables()
     try:
-        command = importlib.import_module(f"tbshim._commands.{options.command}")
+        command = importlib.import_module(f"tbshim._cli.{options.command}.command")
         return int(command.main(options, config))
     except (OSError, ValueError, output.CommandFailed) as error:
         output.complain(str(error))

@@ -14,7 +14,7 @@ from standin import StandIn
 
 from tbshim._base import redact
 from tbshim._sharing import live_runs
-from tbshim._trainer import process
+from tbshim._writer.lifetime import process
 
 NOWHERE = "http://127.0.0.1:9"
 

@@ -11,8 +11,8 @@ import pytest
 from readback import KEY, wait_until
 from standin import HISTORY
 
-from tbshim._commands import check, check_server
-from tbshim._commands.check_folder import folder_checks
+from tbshim._cli.check import check_server, command
+from tbshim._cli.check.check_folder import folder_checks
 from tbshim._folder import leases
 
 OF_SERVER = [
@@ -126,7 +126,7 @@ def test_each_check_fails_if_its_assumption_is_broken(fault, server, spawn, tmp_
     with mock.patch.dict(os.environ):
         checks = check_server.ServerChecks("p", None, tmp_path).checks()
         results = {}
-        for result in check._run_in_turn(checks):
+        for result in command._run_in_turn(checks):
             results[result.check.name] = result.result
             if result.check.name == fault:
                 break
@@ -146,5 +146,5 @@ def test_each_check_of_a_folder_fails_on_a_file_system_that_breaks_it(fault, tmp
         monkeypatch.setattr(Path, "replace", refuse_to_replace)
     else:  # the second process gets an old, empty copy of the file
         monkeypatch.setattr(leases._Content, "to_bytes", lambda content: b"")
-    results = {r.check.name: r.result for r in check._run_in_turn(folder_checks(tmp_path))}
+    results = {r.check.name: r.result for r in command._run_in_turn(folder_checks(tmp_path))}
     assert results == {"locks": "ok", "rename": "ok", "lease": "ok"} | {fault: "failed"}

@@ -17,7 +17,7 @@ import wandb
 from readback import KEY, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, WandbTBShim
-from tbshim._trainer.dispatch import call_queue, dispatcher
+from tbshim._writer.queue.dispatch import call_queue, dispatcher
 
 EPFLLM = {"wandb_entity": "e", "wandb_name": "n", "wandb_id": "i", "wandb_resume": "must"}
 NEOX = {"wandb_team": "e", "wandb_run_name": "n", "wandb_group": "g", "wandb_host": "http://h"}
@@ -194,7 +194,7 @@ def test_no_value_in_the_config_can_fail_the_run(holder, logs, server, said):
 
 def test_only_ten_texts_at_once_stay_out_of_the_rows(logs, server, monkeypatch):
     """The dispatcher looks at the queue when it has four of them."""
-    monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 60)
+    monkeypatch.setattr("tbshim._writer.queue.dispatch._DISPATCH_SECONDS", 60)
     for prefix, count in (("few", 9), ("dump", 10)):
         with SummaryWriter(logs) as writer:
             for number in range(count):

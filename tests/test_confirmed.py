@@ -9,7 +9,7 @@ from readback import counts, losses, points, status_here, sync_here, wait_until
 from standin import HISTORY
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._upload import monitor
+from tbshim._upload.send import monitor
 
 SPARSE = range(0, 1000, 10)
 

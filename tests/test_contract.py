@@ -8,7 +8,7 @@ from in_memory import MemoryWandb
 
 from tbshim import WandBConfig
 from tbshim._base.reporter import SilentReporter
-from tbshim._upload.client import (
+from tbshim._upload.protocols import (
     PAGE_ROWS,
     ContentRefused,
     RunDeleted,
@@ -16,8 +16,8 @@ from tbshim._upload.client import (
     RunRequest,
     StartRefused,
 )
-from tbshim._upload.rows import Row
-from tbshim._upload.stamps import Span, Stamp
+from tbshim._upload.rows.grouping import Row
+from tbshim._upload.rows.stamps import Span, Stamp
 from tbshim._wandb.client import WandbClient
 from tbshim._wandb.options import options_for
 

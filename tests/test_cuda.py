@@ -99,7 +99,7 @@ def test_a_rank_on_the_second_gpu_makes_no_context_on_the_first(program):
 
 def test_reading_back_does_not_break_a_graph_capture(logs, monkeypatch):
     monkeypatch.setattr(
-        "tbshim._trainer.dispatch._DISPATCH_SECONDS", 3600
+        "tbshim._writer.queue.dispatch._DISPATCH_SECONDS", 3600
     )  # only flush() reads back
     value, graph = torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
     with SummaryWriter(logs, config=STRICT) as writer:

@@ -11,8 +11,8 @@ import torch
 from readback import event_files, losses, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, health
-from tbshim._trainer import device
-from tbshim._trainer.device import DeviceTensor
+from tbshim._writer.values import device
+from tbshim._writer.values.device import DeviceTensor
 
 READS = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", "__bool__")
 
@@ -42,7 +42,7 @@ def readers():
 
 @pytest.fixture(autouse=True)
 def only_flush_dispatches(monkeypatch):
-    monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 3600)
+    monkeypatch.setattr("tbshim._writer.queue.dispatch._DISPATCH_SECONDS", 3600)
     Watched.calls.clear()
 
 
@@ -169,7 +169,7 @@ def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said, stream):
 
 
 def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, stream, monkeypatch):
-    monkeypatch.setattr("tbshim._trainer.dispatch._DISPATCH_SECONDS", 0.01)
+    monkeypatch.setattr("tbshim._writer.queue.dispatch._DISPATCH_SECONDS", 0.01)
     stream.query = lambda: False
     with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=4)) as writer:
         writer.add_scalar("before", 1.0, 1)

@@ -11,7 +11,7 @@ from conftest import side_processes
 from readback import KEY, losses, offline_run, points, scalars, status_here, sync_here, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._trainer.recorder import Recorder
+from tbshim._writer.queue.recorder import Recorder
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 from readback import losses, offline_run, points, scalars, sync_here, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._trainer.dispatch import call_queue
+from tbshim._writer.queue.dispatch import call_queue
 
 TWO_HALVES = """
     writer = SummaryWriter("logs", config=WandBConfig(close_timeout=float(sys.argv[1])))

@@ -219,7 +219,7 @@ def test_a_passing_graphql_error_at_a_restart(operation, logs, server):
 
 TEAMMATE = """
 import os, sys
-import tbshim.__main__, tbshim._commands.sync, tbshim._wandb.client, wandb
+import tbshim.__main__, tbshim._cli.sync.command, tbshim._wandb.client, wandb
 # The interpreter may lie where no other user can read, so this one keeps the right to read alone.
 import ctypes
 libc = ctypes.CDLL(None)

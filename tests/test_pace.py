@@ -6,7 +6,7 @@ import pytest
 from readback import losses, offline_run, points, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._base import pace
+from tbshim._base.threads import pace
 
 
 @pytest.fixture

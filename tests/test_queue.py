@@ -7,8 +7,8 @@ import pytest
 from readback import losses, scalars
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._folder.machine import Machine
-from tbshim._trainer.dispatch import SLOTS, call_queue
+from tbshim._folder.storage.machine import Machine
+from tbshim._writer.queue.dispatch import SLOTS, call_queue
 
 LIMIT = 100
 

@@ -122,7 +122,7 @@ def test_flush_keeps_the_row_open_and_flush_all_sends_it(logs, server):
 
 
 def test_an_idle_row_is_sent_unasked(logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._upload.upload_thread._POLICY", UploadPolicy(idle_seconds=0))
+    monkeypatch.setattr("tbshim._upload.live.upload_thread._POLICY", UploadPolicy(idle_seconds=0))
     with SummaryWriter(logs, config=WandBConfig(project="p", standby=False)) as writer:
         writer.add_scalar("a", 1.0, 7)
         wait_until(lambda: server.runs and points(server.run.rows) == [("a", 7, 1.0)])

@@ -10,8 +10,8 @@ from test_event_files import every_call
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._trainer import backlog
-from tbshim._trainer.media_writer import _MEDIA
+from tbshim._writer.api.media_writer import _MEDIA
+from tbshim._writer.values import backlog
 
 NO_WANDB = WandBConfig(mode="disabled")
 

@@ -100,7 +100,7 @@ def in_wandb(server):
 def test_an_event_file_keeps_a_last_byte_that_looks_like_a_line_end(store, spawn):
     contents = [b"checksum\r", b"checksum\n", b"checksum\r\n"]
     source = f"""
-from tbshim._folder.locations import open_folder
+from tbshim._folder.storage.locations import open_folder
 folder = open_folder({store.url!r})
 folder.path.mkdir(parents=True, exist_ok=True)
 for number, content in enumerate({contents!r}):

@@ -132,7 +132,7 @@ def test_a_refused_key_fails_the_sync(logs, sync, server):
 
 SLOW_SYNC = """
     import tbshim.__main__
-    from tbshim._upload.uploader import Uploader
+    from tbshim._upload.send.uploader import Uploader
 
     def send_and_pause(uploader, sender, send=Uploader._send):
         Uploader._send = send

@@ -10,7 +10,7 @@ from readback import REPOSITORY, offline_run, points, sync_here
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import MEGATRON_AXES, SummaryWriter, WandBConfig
-from tbshim._base.settings import with_defaults
+from tbshim._settings.defaults import with_defaults
 
 TRAIN = """
 from torch.utils.tensorboard import SummaryWriter

@@ -2,14 +2,13 @@
 
 import functools
 import logging
-import os
 import sys
 from collections.abc import Callable
 
-from tbshim._base import variables
-from tbshim._base.daemons import on_our_thread
+from tbshim._base import switches
 from tbshim._base.redact import scrub
-from tbshim._base.worker import Flag, Worker
+from tbshim._base.threads.daemons import on_our_thread
+from tbshim._base.threads.worker import Flag, Worker
 
 # A program that makes up a bad tag at every step must not fill its log, or our memory.
 _MAX_CAUSES = 1000
@@ -111,7 +110,7 @@ class SilentReporter(Reporter):
 
 
 def _default_debug_logger() -> logging.Logger:
-    if os.environ.get("TBSHIM_DEBUG", "").strip().lower() not in variables.ON:
+    if not switches.is_on("TBSHIM_DEBUG"):
         return _logger
     logger = logging.Logger("tbshim", logging.DEBUG)  # apart from the program's own handlers
     logger.addHandler(logging.StreamHandler())

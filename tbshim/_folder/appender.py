@@ -14,13 +14,15 @@ from tbshim._base import records
 from tbshim._base.counts import FileCounts
 from tbshim._base.records import Batch, CallKind, Calls, JournalRecord
 from tbshim._base.reporter import Reporter
-from tbshim._base.worker import Flag
-from tbshim._folder import encoder, file_names, formats, journal, streams
-from tbshim._folder.files import can_write_in
-from tbshim._folder.journal import JournalLine
+from tbshim._base.threads.worker import Flag
+from tbshim._folder.events import encoder, file_names
+from tbshim._folder.journal import finding, journal_file
+from tbshim._folder.journal.journal_file import JournalLine
+from tbshim._folder.journal.run_spec import SPEC_TOPICS, RunSpec
 from tbshim._folder.leases import Lease
-from tbshim._folder.log_folder import LogFolder
-from tbshim._folder.run_spec import SPEC_TOPICS, RunSpec
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.files import can_write_in
+from tbshim._folder.storage.log_folder import LogFolder
 
 # A failed write is cheap, and whoever makes room wants to see the effect.
 _RETRY_SECONDS = 0.5
@@ -257,14 +259,14 @@ class Appender:
     def _journal_of(self, stream: str) -> _Journal:
         if self._journal is None or self._journal.stream != stream:
             name = formats.journal_path("", stream).name
-            self._journal = _Journal(name, bytearray(journal.HEADER), stream=stream)
+            self._journal = _Journal(name, bytearray(journal_file.HEADER), stream=stream)
         return self._journal
 
     def _replace_deleted_files(self, subfolders: set[str]) -> None:
         file = self._journal
         if file and self._report_if_deleted(file):
             lines = [JournalLine(record, 0, 0).to_bytes() for record in file.spec.as_records()]
-            file.unwritten = bytearray().join([journal.HEADER, *lines])
+            file.unwritten = bytearray().join([journal_file.HEADER, *lines])
             file.written_bytes = 0
             file.file_numbers = {}
             self._for_wandb_alone = None
@@ -359,9 +361,9 @@ class Appender:
             self._make_folder(path.parent)
         if isinstance(file, _Journal) and file.lease is None:
             formats.check_format(path.parent)
-            first = [JournalLine(r, 0, 0).to_bytes() for r in streams.first_records(path.parent)]
+            first = [JournalLine(r, 0, 0).to_bytes() for r in finding.first_records(path.parent)]
             file.lease = Lease(self.folder, formats.stream_lease_path(path), can_take=False)
-            after_header = len(journal.HEADER)
+            after_header = len(journal_file.HEADER)
             file.unwritten[after_header:after_header] = b"".join(first)
         self.folder.machine.append(path, file.written_bytes, file.unwritten)
         if isinstance(file, _Journal) and not file.written_bytes:

@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from tbshim._folder import formats
-from tbshim._folder.disk import ignore_error
-from tbshim._folder.files import replacing
-from tbshim._folder.log_folder import LogFolder
-from tbshim._folder.machine import Machine
-from tbshim._folder.processes import ProcessId, this_host
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.disk import ignore_error
+from tbshim._folder.storage.files import replacing
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.machine import Machine
+from tbshim._folder.storage.processes import ProcessId, this_host
 
 # A busy node misses a beat or two. A restart waits for this many, so they are few.
 _MISSED_BEATS = 5

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from tbshim._folder.disk import DiskQueue, ignore_error
-from tbshim._folder.files import open_to_append
-from tbshim._folder.processes import this_host
+from tbshim._folder.storage.disk import DiskQueue, ignore_error
+from tbshim._folder.storage.files import open_to_append
+from tbshim._folder.storage.processes import this_host
 
 # A holder touches the file every second. One on another host that misses this many has died.
 _BEAT_SECONDS = 1

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from tbshim._base.reporter import Reporter, describe
 from tbshim._hosting.messages import Setup
-from tbshim._upload.client import UploadStopped, WandbUnusable
+from tbshim._upload.protocols import UploadStopped, WandbUnusable
 
 if TYPE_CHECKING:
     from tbshim._wandb.client import WandbClient

@@ -8,19 +8,19 @@ from collections.abc import Callable
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from tbshim._base import variables
+from tbshim._base import switches
 from tbshim._base.counts import WandbCounts
 from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter
-from tbshim._base.worker import Flag, Worker
+from tbshim._base.threads.worker import Flag, Worker
 from tbshim._hosting.clients import open_client
 from tbshim._hosting.messages import Line, Request, Role, Setup
 from tbshim._hosting.side_process import side_process
 from tbshim._hosting.stall_watch import StallWatch
-from tbshim._upload.claim import WriterClaim
-from tbshim._upload.client import Client
+from tbshim._upload.choose.claim import WriterClaim
+from tbshim._upload.live.upload_thread import Surroundings, UploadThread
 from tbshim._upload.orders import Order, OwnStream, Status, UploadState
-from tbshim._upload.upload_thread import Surroundings, UploadThread
+from tbshim._upload.protocols import Client
 
 # An upload that is told to stop only has to end its run. This is long enough to learn of an outage.
 STOP_SECONDS = 15
@@ -331,8 +331,7 @@ class HostedUpload:
             flag.set()
 
     def _say_address(self) -> None:
-        is_silent = os.environ.get("WANDB_SILENT", "").strip().lower() in variables.ON
-        if not (self._has_said_address or is_silent):
+        if not (self._has_said_address or switches.is_on("WANDB_SILENT")):
             self._has_said_address = True
             address = self.status.url or f"the offline run {self.status.run_names['run_id']}"
             self._reporter.print(f"tbshim logs to {address}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._base import redact
-from tbshim._base.config import WandBConfig
+from tbshim._settings.config import WandBConfig
 from tbshim._upload.orders import Order, Status
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tbshim._base import redact
 from tbshim._base.reporter import Reporter
-from tbshim._folder.formats import STANDBY_LOG
+from tbshim._folder.storage.formats import STANDBY_LOG
 from tbshim._hosting.messages import Line, Request
 
 # Some thousand lines, which is many restarts. One older file is kept besides.

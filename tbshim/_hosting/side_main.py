@@ -16,21 +16,22 @@ from typing import TYPE_CHECKING
 import psutil
 
 from tbshim._base import redact
-from tbshim._base.settings import server_lag
-from tbshim._base.worker import Flag, Worker
-from tbshim._folder import formats, leases
-from tbshim._folder.locations import open_folder
-from tbshim._folder.processes import ProcessId
+from tbshim._base.threads.worker import Flag, Worker
+from tbshim._folder import leases
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.locations import open_folder
+from tbshim._folder.storage.processes import ProcessId
 from tbshim._hosting.clients import open_client
 from tbshim._hosting.messages import Line, Report, Request, Role, Trainer
 from tbshim._hosting.side_log import SideReporter, write_to_output_of
 from tbshim._hosting.stall_watch import StallWatch
-from tbshim._upload import acquire
+from tbshim._settings.defaults import server_lag
+from tbshim._upload.choose import acquire
+from tbshim._upload.live.upload_thread import Surroundings, UploadThread
 from tbshim._upload.orders import OwnStream, Status, UploadState
-from tbshim._upload.upload_thread import Surroundings, UploadThread
 
 if TYPE_CHECKING:
-    from tbshim._upload.client import Client
+    from tbshim._upload.protocols import Client
 
 # How old the trainer's `stats()` may be. It is also how late its death is noticed, if a child of
 # it keeps the socket open.

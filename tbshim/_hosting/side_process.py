@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Protocol
 
 from tbshim._base.reporter import Reporter
-from tbshim._base.worker import Flag, Worker
+from tbshim._base.threads.worker import Flag, Worker
 from tbshim._hosting.messages import Line, Request, environment_for_side_process
 from tbshim._upload.orders import Status
 

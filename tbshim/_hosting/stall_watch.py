@@ -10,20 +10,21 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from tbshim._base.worker import Worker
-from tbshim._folder import formats, stall_notes
-from tbshim._folder.files import can_write_in
-from tbshim._folder.locations import open_folder
-from tbshim._folder.machine import THIS_MACHINE, Machine
-from tbshim._folder.stall_notes import StallNote
-from tbshim._runs import alerts, health
-from tbshim._runs.alerts import Alert
+from tbshim._base.threads.worker import Worker
+from tbshim._folder.journal import stall_notes
+from tbshim._folder.journal.stall_notes import StallNote
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.files import can_write_in
+from tbshim._folder.storage.locations import open_folder
+from tbshim._folder.storage.machine import THIS_MACHINE, Machine
+from tbshim._runs import alert_rules, alert_texts
+from tbshim._runs.alert_texts import Alert
 from tbshim._runs.jobs import RunJobs
-from tbshim._upload import stream_facts
-from tbshim._upload.journal_stream import JournalStream
+from tbshim._upload.choose.run_choice import read_jobs
 from tbshim._upload.orders import OwnStream
-from tbshim._upload.registry import UnreadableRegistry, registry_for
-from tbshim._upload.run_choice import read_jobs
+from tbshim._upload.read import stream_facts
+from tbshim._upload.read.journal_stream import JournalStream
+from tbshim._upload.state.registry import UnreadableRegistry, registry_for
 
 _LOOK_SECONDS = 2
 # While a pause is long, but not yet a stall, the run's jobs are read this often at most.
@@ -67,7 +68,7 @@ class StallWatch:
             stall, self._stall = self._stall, None
             self._logged_at = self._next_judgement_at = now
             if stall:
-                self._report(stall.stream, alerts.logs_again, now - stall.since)
+                self._report(stall.stream, alert_texts.logs_again, now - stall.since)
         elif self._stall is None and now >= self._next_judgement_at:
             self._judge(now - self._logged_at)
 
@@ -92,18 +93,18 @@ class StallWatch:
         """Of several writers, the one that has logged the most has the alert."""
         for own, journal in sorted(self._journals.items(), key=lambda item: -item[1].end):
             settings = journal.spec.settings
-            shortest = settings.get("max_idle", health.MIN_IDLE_SECONDS)
+            shortest = settings.get("max_idle", alert_rules.MIN_IDLE_SECONDS)
             if idle < shortest or journal.spec.end or "is_without_alerts" in settings:
                 continue
             self._next_judgement_at = self._machine.uptime() + min(shortest, _JUDGE_SECONDS)
             jobs = self._jobs_of(own, journal)
-            for stream in health.expected_to_log(jobs):
-                if Path(stream.key).name != own.name or not health.is_past_start(stream):
+            for stream in alert_rules.expected_to_log(jobs):
+                if Path(stream.key).name != own.name or not alert_rules.is_past_start(stream):
                     continue
                 # On a full disk the journal is silent too, though the trainer logs.
-                if idle >= health.idle_limit(jobs, stream) and can_write_in(own.written_in):
+                if idle >= alert_rules.idle_limit(jobs, stream) and can_write_in(own.written_in):
                     self._stall = _Stall(journal, self._logged_at)
-                    self._report(journal, alerts.stalled, idle)
+                    self._report(journal, alert_texts.stalled, idle)
                 return
 
     def _jobs_of(self, own: OwnStream, journal: JournalStream) -> RunJobs:

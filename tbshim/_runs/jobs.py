@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tbshim._folder.divergence import Divergence
-from tbshim._folder.series import Series
+from tbshim._folder.journal.divergence import Divergence
+from tbshim._folder.journal.series import Series
 
 # Lightning logs it with every value of training and of validation, so it has more steps than any.
 _NEVER_MAIN = ("epoch",)

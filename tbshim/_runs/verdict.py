@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tbshim._folder.series import Series
+from tbshim._folder.journal.series import Series
 from tbshim._runs.jobs import Job, RunJobs, StreamFacts
 
 NO_SETTINGS = "(its settings are unknown)"

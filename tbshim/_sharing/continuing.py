@@ -6,18 +6,19 @@ from typing import Any
 
 import wandb
 
-from tbshim._base.config import LABELS
 from tbshim._base.plain import plain_config
 from tbshim._base.reporter import describe
-from tbshim._base.worker import Flag
+from tbshim._base.threads.worker import Flag
+from tbshim._settings.config import LABELS
 from tbshim._sharing.init_call import InitCall
 from tbshim._sharing.live_runs import process
 from tbshim._sharing.writers import Continued, Writer, WrittenStream
-from tbshim._upload import acquire, standing
-from tbshim._upload.claim import Place, WriterClaim
-from tbshim._upload.client import ServerUnreachable
-from tbshim._upload.resume import Finding, Patience
-from tbshim._upload.run_choice import Asked
+from tbshim._upload.choose import acquire
+from tbshim._upload.choose.claim import Place, WriterClaim
+from tbshim._upload.choose.run_choice import Asked
+from tbshim._upload.protocols import ServerUnreachable
+from tbshim._upload.send import standing
+from tbshim._upload.send.resume import Finding, Patience
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.server import WandbServer
 

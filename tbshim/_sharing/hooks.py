@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import wandb
 
-from tbshim._base.config import BRANCH_SETTINGS, LABELS
-from tbshim._base.daemons import on_our_thread
 from tbshim._base.plain import plain_config
 from tbshim._base.records import JournalRecord
-from tbshim._upload.tag_mapping import matches
-from tbshim._upload.upload_thread import THREAD_NAME
+from tbshim._base.threads.daemons import on_our_thread
+from tbshim._settings.config import BRANCH_SETTINGS, LABELS
+from tbshim._upload.live.upload_thread import THREAD_NAME
+from tbshim._upload.rows.tag_mapping import matches
 from tbshim._wandb import compat
 from tbshim._wandb.compat import Part
 

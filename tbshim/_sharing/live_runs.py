@@ -10,15 +10,15 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import describe
-from tbshim._base.worker import Flag
-from tbshim._folder.locations import open_folder
+from tbshim._base.threads.worker import Flag
+from tbshim._folder.storage.locations import open_folder
 from tbshim._hosting.clients import import_wandb
 from tbshim._hosting.hosted_upload import HostedUpload
 from tbshim._hosting.messages import Setup, Trainer
+from tbshim._settings.config import WandBConfig
 from tbshim._sharing.writers import Continued, Writer
-from tbshim._upload.client import UploadStopped
+from tbshim._upload.protocols import UploadStopped
 
 if TYPE_CHECKING:
     import wandb

@@ -7,15 +7,15 @@ from typing import Any
 
 import wandb
 
-from tbshim._folder import journal
+from tbshim._folder.journal import journal_file
 from tbshim._hosting.hosted_upload import STOP_SECONDS
 from tbshim._sharing import continuing, tensorboard_sync
 from tbshim._sharing.hooks import log_record, patched
 from tbshim._sharing.init_call import InitCall
 from tbshim._sharing.live_runs import LiveRun, process
 from tbshim._sharing.writers import Writer
-from tbshim._upload import acquire, claim
-from tbshim._upload.registry import UnreadableRegistry
+from tbshim._upload.choose import acquire, claim
+from tbshim._upload.state.registry import UnreadableRegistry
 from tbshim._wandb import compat
 from tbshim._wandb.compat import Part
 
@@ -80,7 +80,7 @@ def _on_bare_log(original: Callable[..., None], *args: Any, **kwargs: Any) -> No
         return
     record = log_record(None, *args, **kwargs)
     process.last_logged_to = writer
-    if journal.lacks_values_of(record):  # such as an image, which only a Run here can upload
+    if journal_file.lacks_values_of(record):  # such as an image, which only a Run here can upload
         writer.join_run()
         if live := process.global_run():
             live.ask_for_run_object()

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import wandb
 
-from tbshim._base.config import LABELS
 from tbshim._base.plain import plain_config
 from tbshim._base.records import JournalRecord
-from tbshim._base.worker import Flag
+from tbshim._base.threads.worker import Flag
 from tbshim._hosting.clients import client_options
 from tbshim._hosting.hosted_upload import InTrainer
+from tbshim._settings.config import LABELS
 from tbshim._sharing.hooks import RunHooks, settings_of
 from tbshim._sharing.writers import Writer
 from tbshim._upload.orders import UploadState

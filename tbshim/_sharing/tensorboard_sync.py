@@ -13,7 +13,7 @@ from typing import Any
 
 import wandb
 
-from tbshim._folder.file_names import writer_of_file
+from tbshim._folder.events.file_names import writer_of_file
 from tbshim._sharing.live_runs import process
 from tbshim._wandb import compat
 from tbshim._wandb.compat import Part

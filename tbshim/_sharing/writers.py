@@ -1,13 +1,13 @@
-"""What a run needs of a writer. `_trainer/run_binding.py` implements it."""
+"""What a run needs of a writer. `_writer/lifetime/run_binding.py` implements it."""
 
 from typing import Any, NamedTuple, Protocol
 
-from tbshim._base.config import WandBConfig
 from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter
-from tbshim._base.worker import Flag
-from tbshim._folder.log_folder import LogFolder
-from tbshim._upload.claim import WriterClaim
+from tbshim._base.threads.worker import Flag
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._settings.config import WandBConfig
+from tbshim._upload.choose.claim import WriterClaim
 from tbshim._upload.orders import OwnStream
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tbshim._base.worker import Flag
+from tbshim._base.threads.worker import Flag
 
 # Rows are sent whenever this much has been read. It bounds memory, and is still enough for tags
 # that are logged one after another, each for a thousand steps, to share their rows.

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import Reporter
-from tbshim._upload.client import Server
+from tbshim._settings.config import WandBConfig
+from tbshim._upload.protocols import Server
 from tbshim._wandb import sdk
 from tbshim._wandb.client import WandbClient
 from tbshim._wandb.options import NOT_THE_TRAINER, lacks_key, mode_of, options_for

@@ -6,7 +6,7 @@ from typing import Any
 import wandb
 
 from tbshim._base.reporter import Reporter
-from tbshim._upload.tag_mapping import STEP_AXIS
+from tbshim._upload.rows.tag_mapping import STEP_AXIS
 
 # In wandb's core, definitions cost time by the square of their number: 500 take 0.14 s, and with
 # 20,000 no row arrives. Past the first figure, one glob stands for all series on the step axis.

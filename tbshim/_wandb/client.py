@@ -11,7 +11,7 @@ from typing import Any
 import wandb
 
 from tbshim._base.reporter import Reporter
-from tbshim._upload.client import RunBroken, RunInfo, RunPath, RunRequest, Server
+from tbshim._upload.protocols import RunBroken, RunInfo, RunPath, RunRequest, Server
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.connection import WandbConnection
 from tbshim._wandb.media_copies import MediaCopies

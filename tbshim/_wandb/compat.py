@@ -23,7 +23,7 @@ import psutil
 import wandb
 
 from tbshim._base.version import VERSION
-from tbshim._upload.client import WandbUnusable
+from tbshim._upload.protocols import WandbUnusable
 
 
 class Part(enum.Enum):

@@ -8,10 +8,10 @@ from typing import Any
 
 import wandb
 
-from tbshim._base.pace import paced
 from tbshim._base.records import Media
 from tbshim._base.reporter import Reporter
-from tbshim._upload.client import (
+from tbshim._base.threads.pace import paced
+from tbshim._upload.protocols import (
     LeftOut,
     Logged,
     RunInfo,
@@ -20,9 +20,9 @@ from tbshim._upload.client import (
     Server,
     ServerUnreachable,
 )
-from tbshim._upload.rows import Row
-from tbshim._upload.stamps import STAMP_KEY
-from tbshim._upload.tag_mapping import STEP_AXIS
+from tbshim._upload.rows.grouping import Row
+from tbshim._upload.rows.stamps import STAMP_KEY
+from tbshim._upload.rows.tag_mapping import STEP_AXIS
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.axes import AxisDefiner
 from tbshim._wandb.media import is_table, to_wandb

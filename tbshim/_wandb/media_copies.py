@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 
 from tbshim._base.reporter import Reporter
-from tbshim._folder.machine import THIS_MACHINE, Machine
-from tbshim._upload.client import RunPath, RunUnreadable, Server
+from tbshim._folder.storage.machine import THIS_MACHINE, Machine
+from tbshim._upload.protocols import RunPath, RunUnreadable, Server
 
 _ASK_SECONDS = 30  # as often as rows are confirmed
 _FILES_AT_ONCE = 500  # the server checks no more than one page of files name by name

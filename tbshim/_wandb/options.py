@@ -7,8 +7,8 @@ from typing import Any
 import wandb
 
 from tbshim._base import redact
-from tbshim._base.config import BRANCH_SETTINGS, LABELS, WandBConfig
 from tbshim._base.reporter import Reporter
+from tbshim._settings.config import BRANCH_SETTINGS, LABELS, WandBConfig
 from tbshim._wandb import compat
 
 ClientOptions = dict[str, Any]  # by the names of `wandb.Settings`

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import wandb
 
-from tbshim._upload.client import RunPath, UploadStopped
+from tbshim._upload.protocols import RunPath, UploadStopped
 from tbshim._wandb import compat
 from tbshim._wandb.options import ClientOptions
 

@@ -4,7 +4,7 @@ import re
 
 import wandb
 
-from tbshim._upload.client import ContentRefused, UploadRefused
+from tbshim._upload.protocols import ContentRefused, UploadRefused
 from tbshim._wandb import compat, sdk
 
 _STATUS = re.compile(r"failed to upload: (4\d\d)")

@@ -9,8 +9,8 @@ from typing import Any
 import psutil
 import wandb
 
-from tbshim._base.config import BRANCH_SETTINGS, LABELS
-from tbshim._upload.client import RunDeleted, ServerUnreachable, StartRefused, UploadStopped
+from tbshim._settings.config import BRANCH_SETTINGS, LABELS
+from tbshim._upload.protocols import RunDeleted, ServerUnreachable, StartRefused, UploadStopped
 from tbshim._wandb import compat
 from tbshim._wandb.options import ClientOptions, lacks_key
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import wandb
 
-from tbshim._base.settings import server_lag
-from tbshim._upload.client import (
+from tbshim._settings.defaults import server_lag
+from tbshim._upload.protocols import (
     PAGE_ROWS,
     RunPath,
     RunUnreadable,

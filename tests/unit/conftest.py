@@ -4,7 +4,7 @@ import sys
 import pytest
 from in_memory import MemoryWandb
 
-from tbshim._upload import journal_stream
+from tbshim._upload.read import journal_stream
 
 
 @pytest.fixture(autouse=True)

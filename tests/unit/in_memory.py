@@ -1,4 +1,4 @@
-"""W&B in memory: the `Access`, `Server`, `Client` and `Connection` of `_upload/client.py`.
+"""W&B in memory: the `Access`, `Server`, `Client` and `Connection` of `_upload/protocols.py`.
 
 tests/test_contract.py holds it to the behaviour of the real SDK with the stand-in.
 """
@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from simulated import Clock, SimulatedMachine
 
-from tbshim._folder.machine import THIS_MACHINE
-from tbshim._upload.client import (
+from tbshim._folder.storage.machine import THIS_MACHINE
+from tbshim._upload.protocols import (
     PAGE_ROWS,
     ContentRefused,
     Logged,
@@ -18,7 +18,7 @@ from tbshim._upload.client import (
     ServerUnreachable,
     StartRefused,
 )
-from tbshim._upload.stamps import STAMP_KEY
+from tbshim._upload.rows.stamps import STAMP_KEY
 
 UPLOAD_SECONDS = 15
 

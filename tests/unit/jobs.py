@@ -17,30 +17,30 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 
 from tbshim.__main__ import main
-from tbshim._base.config import WandBConfig
 from tbshim._base.records import CallKind, Calls, JournalRecord
 from tbshim._base.reporter import Reporter
-from tbshim._base.worker import Flag
-from tbshim._commands.progress import Progress
-from tbshim._commands.rebuild import Rebuilder, RebuildRequest
-from tbshim._commands.run_status import statuses_in
-from tbshim._commands.selection import Selection
-from tbshim._commands.survey import survey
-from tbshim._commands.sync import Sync, SyncRequest
+from tbshim._base.threads.worker import Flag
+from tbshim._cli.progress import Progress
+from tbshim._cli.rebuild.command import Rebuilder, RebuildRequest
+from tbshim._cli.selection import Selection
+from tbshim._cli.status.run_status import statuses_in
+from tbshim._cli.survey import survey
+from tbshim._cli.sync.command import Sync, SyncRequest
 from tbshim._folder.appender import Appender
-from tbshim._folder.encoder import file_header
-from tbshim._folder.file_names import this_origin
-from tbshim._folder.framing import frame
-from tbshim._folder.locations import open_folder
-from tbshim._folder.machine import THIS_MACHINE
-from tbshim._trainer.recorder import Opening, Recorder
-from tbshim._upload.claim import WriterClaim
-from tbshim._upload.client import UploadStopped
-from tbshim._upload.holder import Holder
+from tbshim._folder.events.encoder import file_header
+from tbshim._folder.events.file_names import this_origin
+from tbshim._folder.events.framing import frame
+from tbshim._folder.storage.locations import open_folder
+from tbshim._folder.storage.machine import THIS_MACHINE
+from tbshim._settings.config import WandBConfig
+from tbshim._upload.choose.claim import WriterClaim
+from tbshim._upload.live.holder import Holder
+from tbshim._upload.live.upload_thread import Surroundings, UploadThread
 from tbshim._upload.orders import Order, OwnStream, UploadState
 from tbshim._upload.policy import StopSignals, UploadPolicy
-from tbshim._upload.stream import LiveStream
-from tbshim._upload.upload_thread import Surroundings, UploadThread
+from tbshim._upload.protocols import UploadStopped
+from tbshim._upload.read.stream import LiveStream
+from tbshim._writer.queue.recorder import Opening, Recorder
 
 
 class Lines(Reporter):

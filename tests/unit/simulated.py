@@ -7,9 +7,9 @@ import threading
 import time
 
 from tbshim._folder import leases
-from tbshim._folder.disk import DiskQueue
-from tbshim._folder.machine import Machine
-from tbshim._upload import run_lease
+from tbshim._folder.storage.disk import DiskQueue
+from tbshim._folder.storage.machine import Machine
+from tbshim._upload.state import run_lease
 
 
 class Crash(BaseException):

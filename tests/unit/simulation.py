@@ -11,9 +11,9 @@ from in_memory import MemoryWandb
 from jobs import Job, SyncCommand, statuses, sync
 from simulated import Crash
 
-from tbshim._folder.framing import read_events
-from tbshim._upload.client import UploadStopped
+from tbshim._folder.events.framing import read_events
 from tbshim._upload.policy import UploadPolicy
+from tbshim._upload.protocols import UploadStopped
 
 ROLES = {"trainer": ("loss", "rate"), "evaluator": ("score",), "second evaluator": ("bleu",)}
 OF_A_JOB = ["log"] * 8 + ["close", "kill", "crash soon", "crash soon", "lose the core"]

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from jobs import Job, command, scalar_event, sync, write_bare_file
 
-from tbshim._base.config import WandBConfig
 from tbshim._hosting.stall_watch import StallWatch
+from tbshim._settings.config import WandBConfig
 
 MINUTE = 60
 

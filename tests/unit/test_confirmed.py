@@ -8,7 +8,7 @@ import sys
 import pytest
 from jobs import Job, command, losses, status, statuses, sync, write_bare_file
 
-from tbshim._folder import journal
+from tbshim._folder.journal import journal_file
 
 SPARSE = range(0, 1000, 10)
 
@@ -134,7 +134,7 @@ def lines_read(monkeypatch):
     def counting(parse):
         return lambda *arguments: lines.append(1) or parse(*arguments)
 
-    monkeypatch.setattr(journal, "JournalLine", counting(journal.JournalLine))
+    monkeypatch.setattr(journal, "JournalLine", counting(journal_file.JournalLine))
     return lines
 
 

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from tbshim._base.worker import Flag
-from tbshim._folder.disk import DiskQueue
-from tbshim._folder.files import replacing
+from tbshim._base.threads.worker import Flag
+from tbshim._folder.storage.disk import DiskQueue
+from tbshim._folder.storage.files import replacing
 
 
 def queue(errors=None):

@@ -3,8 +3,8 @@
 import pytest
 from jobs import Job, command, losses, status, statuses, sync
 
-from tbshim._upload.client import UploadStopped
 from tbshim._upload.policy import UploadPolicy
+from tbshim._upload.protocols import UploadStopped
 
 
 def is_sent_once(wandb, points):

@@ -6,9 +6,9 @@ import pytest
 from in_memory import MemoryRun
 from jobs import Job, SyncCommand, losses, rebuild, statuses, sync
 
-from tbshim._upload.client import UploadStopped
-from tbshim._upload.part_start import note_start
-from tbshim._upload.sent_ranges import SentRanges
+from tbshim._upload.protocols import UploadStopped
+from tbshim._upload.rows.sent_ranges import SentRanges
+from tbshim._upload.state.part_start import note_start
 
 
 def left_out(logs, wandb):

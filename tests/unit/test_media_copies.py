@@ -4,7 +4,7 @@ import types
 
 from jobs import Lines
 
-from tbshim._upload.client import RunPath
+from tbshim._upload.protocols import RunPath
 from tbshim._wandb.media_copies import MediaCopies
 
 

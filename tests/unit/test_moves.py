@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 from jobs import Job, losses, status, sync, wait_until, write_bare_file
 
-from tbshim._folder import files, leases, locks, machine
+from tbshim._folder import leases, locks
 from tbshim._folder.leases import Lease, LeaseState
-from tbshim._folder.log_folder import LogFolder
-from tbshim._upload import claim
+from tbshim._folder.storage import files, machine
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._upload.choose import claim
 
 EVENT_FILES, OUR_FILES = ["*tfevents*"], ["tbshim*"]
 

@@ -10,9 +10,11 @@ from in_memory import MemoryWandb
 from jobs import Job, LiveJob, copy_folder, losses, status, sync, wait_until, write_bare_file
 
 from tbshim._folder import leases
-from tbshim._folder.log_folder import LogFolder
-from tbshim._upload import claim, discovery, folder_watch, holder, run_choice, upload_thread
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._upload.choose import claim, run_choice
+from tbshim._upload.live import folder_watch, holder, upload_thread
 from tbshim._upload.policy import UploadPolicy
+from tbshim._upload.read import discovery
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from tensorboard.plugins.hparams import summary_v2 as hp
 from tensorboard.plugins.image.metadata import create_summary_metadata
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from tbshim._upload import discovery
+from tbshim._upload.read import discovery
 
 LIGHTNING = """
 lr: 1.0e-05

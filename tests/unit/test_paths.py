@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from jobs import Job, SyncCommand, command, losses, scalar_event, status, sync, write_bare_file
 
-from tbshim._commands.survey import open_root
+from tbshim._cli.survey import open_root
 
 FILE = "events.out.tfevents.a"
 

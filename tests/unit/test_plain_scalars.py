@@ -7,8 +7,8 @@ import struct
 import pytest
 from jobs import Job, losses, scalar_event, sync
 
-from tbshim._folder.framing import frame
-from tbshim._folder.plain_scalars import read_plain_scalars
+from tbshim._folder.events.framing import frame
+from tbshim._folder.events.plain_scalars import read_plain_scalars
 
 # A length of 21, and some values, hold the byte that also marks the value's field.
 TAGS = ["a", "x" * 21, "y" * 14, "é/損失 vs samples", "line\nbreak", "z" * 125, "z" * 200]

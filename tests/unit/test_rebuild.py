@@ -8,8 +8,8 @@ import pytest
 from jobs import Job, LiveJob, command, losses, rebuild, scalar_event, status, sync, write_bare_file
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from tbshim._commands import progress
-from tbshim._commands.output import CommandFailed
+from tbshim._cli import progress
+from tbshim._cli.output import CommandFailed
 
 AXES = {"* vs samples": "samples"}
 

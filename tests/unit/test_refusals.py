@@ -5,8 +5,8 @@ import json
 import pytest
 from jobs import Job, command, losses, statuses, sync
 
-from tbshim._upload.client import StartRefused, UploadRefused, UploadStopped
-from tbshim._upload.row_builder import RowBuilder
+from tbshim._upload.protocols import StartRefused, UploadRefused, UploadStopped
+from tbshim._upload.rows.row_builder import RowBuilder
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tbshim._upload.rows import RowGrouper, number_rows
-from tbshim._upload.sent_ranges import Ranges
+from tbshim._upload.rows.grouping import RowGrouper, number_rows
+from tbshim._upload.rows.sent_ranges import Ranges
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 point = st.tuples(st.sampled_from("abcd"), st.integers(0, 3), st.integers(-2, 25))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tbshim._folder.series import SeriesCounter
+from tbshim._folder.journal.series import SeriesCounter
 from tbshim._runs.jobs import RunJobs, StreamFacts
 from tbshim._runs.verdict import Moment, Outcome, judge
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from jobs import Job, losses, status, sync
 
-from tbshim._upload.client import RunDeleted
-from tbshim._upload.run_record import RunRecord
+from tbshim._upload.protocols import RunDeleted
+from tbshim._upload.state.run_record import RunRecord
 
 
 def train(logs, wandb, steps, **settings):

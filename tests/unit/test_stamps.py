@@ -5,9 +5,9 @@ import shutil
 import pytest
 from jobs import Job, losses, rebuild, scalar_event, status, sync, write_bare_file
 
-from tbshim._upload.client import RunPath
-from tbshim._upload.history import read_rows
-from tbshim._upload.stamps import STAMP_KEY, RecordId, Span, Stamp
+from tbshim._upload.protocols import RunPath
+from tbshim._upload.rows.stamps import STAMP_KEY, RecordId, Span, Stamp
+from tbshim._upload.state.history import read_rows
 
 
 def keep_only_streams(logs):

@@ -14,7 +14,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from tbshim import MEGATRON_AXES
 from tbshim.__main__ import main
-from tbshim._upload.client import UploadStopped
+from tbshim._upload.protocols import UploadStopped
 
 
 def test_several_files_purges_empty_files_and_a_half_written_record(logs, wandb):

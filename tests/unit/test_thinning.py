@@ -9,11 +9,11 @@ import pytest
 from in_memory import MemoryWandb
 from jobs import Job, command, losses, rebuild, statuses, sync, write_bare_file
 
-from tbshim._base.config import WandBConfig
 from tbshim._base.records import CallKind, Calls
-from tbshim._base.settings import with_defaults
-from tbshim._base.variables import MEGATRON_AXES
-from tbshim._folder.journal_index import JournalIndex
+from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._settings.config import WandBConfig
+from tbshim._settings.defaults import with_defaults
+from tbshim._settings.variables import MEGATRON_AXES
 
 
 def log_at_once(job, tag, steps, walltimes=None):

@@ -5,13 +5,13 @@ from datetime import datetime
 
 import pytest
 
-from tbshim._base import variables
-from tbshim._base.config import WandBConfig
 from tbshim._base.reporter import Reporter
-from tbshim._base.settings import server_lag, with_defaults
-from tbshim._commands import arguments
-from tbshim._folder.locations import open_folder
-from tbshim._upload.tag_mapping import TagMapping
+from tbshim._cli import arguments
+from tbshim._folder.storage.locations import open_folder
+from tbshim._settings import variables
+from tbshim._settings.config import WandBConfig
+from tbshim._settings.defaults import server_lag, with_defaults
+from tbshim._upload.rows.tag_mapping import TagMapping
 
 BOTH = ["prompts/*", "grad norm"]
 

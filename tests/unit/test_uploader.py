@@ -6,8 +6,8 @@ import logging
 import pytest
 from jobs import Job, losses, rebuild, status, sync
 
-from tbshim._upload.client import ServerUnreachable, UploadStopped
 from tbshim._upload.policy import UploadPolicy
+from tbshim._upload.protocols import ServerUnreachable, UploadStopped
 
 
 def test_a_row_is_sent_once_its_tag_has_moved_on(logs, wandb):

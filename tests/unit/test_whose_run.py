@@ -7,7 +7,9 @@ import pytest
 from in_memory import MemoryWandb
 from jobs import Job, LiveJob, losses, rebuild, status, sync, wait_until, write_bare_file
 
-from tbshim._upload import claim, run_lease, upload_thread
+from tbshim._upload.choose import claim
+from tbshim._upload.live import upload_thread
+from tbshim._upload.state import run_lease
 
 
 @pytest.fixture(params=["live", "synced"])
@@ -139,7 +141,7 @@ def test_later_ranks_of_a_launch_read_no_other_journal(logs, wandb, monkeypatch)
     Job(logs, name="old").train(range(9)).close(), sync(logs, wandb)
     ranks = [Job(logs, name="new", launch="l", rank=rank) for rank in range(3)]
     ranks[0].train([0, 1]).close(), sync(logs, wandb)
-    monkeypatch.setattr("tbshim._upload.run_choice.read_jobs", None)
+    monkeypatch.setattr("tbshim._upload.choose.run_choice.read_jobs", None)
     for rank, job in enumerate(ranks[1:], start=1):
         job.scalar(f"rank{rank}", 1.0, 5), job.close(rank % 2)
     sync(logs, wandb)

@@ -1,0 +1,84 @@
+"""Shows how far a command has got: a bar on a terminal, and plain lines anywhere else."""
+
+import shutil
+import sys
+import threading
+import time
+from collections import Counter
+
+from tbshim._settings.variables import describe_duration
+
+_BAR_SECONDS = 0.1
+# Often enough to see that a sync lives, and few lines for the log of one that takes hours.
+_LINE_SECONDS = 10
+_BAR_WIDTH = 10  # with it, a line fits in 80 columns
+
+
+class Progress:
+    """One kind of work, in parts that each have a size. Any thread may call it.
+
+    It prints to standard error, without escape codes, and only once some `unit` has been counted.
+    """
+
+    def __init__(self, label: str, unit: str) -> None:
+        self._label = label
+        self._unit = unit
+        self._is_terminal = sys.stderr.isatty()
+        self._lock = threading.Lock()
+        self._left: Counter[object] = Counter()  # by part
+        self._done = 0
+        self._counts: Counter[object] = Counter()
+        self._count = 0  # their sum
+        self._started_at: float | None = None
+        self._shown_at = time.monotonic()
+
+    def expect(self, part: object, size: int) -> None:
+        """Say how much of a part is left: 0 if it is done, or turns out to need no work."""
+        with self._lock:
+            self._left[part] = size
+
+    def advance(self, part: object, size: int, is_work: bool = True) -> None:
+        """Some of a part is done. What was only passed over does not count for the time left."""
+        with self._lock:
+            self._left[part] = max(0, self._left[part] - size)
+            if is_work:
+                self._started_at = self._started_at or time.monotonic()
+                self._done += size
+
+    def count(self, counter: object, units: int) -> None:
+        """Say how many units one counter has come to, in all."""
+        with self._lock:
+            self._count += units - self._counts[counter]
+            self._counts[counter] = units
+            now = time.monotonic()
+            if not self._count:
+                return
+            if self._is_terminal and now >= self._shown_at + _BAR_SECONDS:
+                self._show(now, end="")
+            elif now >= self._shown_at + _LINE_SECONDS:
+                self._show(now, end="\n")
+
+    def close(self) -> None:
+        """Print the last state."""
+        with self._lock:
+            if self._count:
+                self._show(time.monotonic(), end="\n")
+            self._count = 0
+
+    def _show(self, now: float, end: str) -> None:
+        self._shown_at = now
+        seconds = max(now - (self._started_at or now), _BAR_SECONDS)
+        left = self._left.total()
+        share = self._done / max(1, self._done + left)
+        if not left:
+            share = 1
+        parts = [f"{int(100 * share)}%", f"{self._count:,} {self._unit}"]
+        parts.append(f"{self._count / seconds:,.0f} a second")
+        if left and self._done:
+            parts.append(f"{describe_duration(seconds * left / self._done)} left")
+        text = f"{self._label}: {', '.join(parts)}"
+        if self._is_terminal:
+            bar = ("#" * int(_BAR_WIDTH * share)).ljust(_BAR_WIDTH, "-")
+            width = shutil.get_terminal_size().columns - 1
+            text = "\r" + f"[{bar}] {text}".ljust(width)[:width]
+        print(text, end=end, file=sys.stderr, flush=True)

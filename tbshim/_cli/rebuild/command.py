@@ -1,0 +1,307 @@
+"""`tbshim rebuild`: makes a new W&B run of a folder, less what training went back on."""
+
+import copy
+import secrets
+import time
+from argparse import Namespace
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tbshim._base import redact
+from tbshim._base.records import Batch
+from tbshim._base.reporter import Reporter
+from tbshim._cli import interrupts, output, uploading
+from tbshim._cli.progress import Progress
+from tbshim._cli.rebuild.rebuild_output import Counts, Result, print_counts, print_result
+from tbshim._cli.survey import FOLDER_ERRORS, RunFolder, open_root, survey
+from tbshim._cli.sync.run_upload import Outcome, RunUpload, UploadPlan
+from tbshim._folder import leases
+from tbshim._folder.leases import LeaseState
+from tbshim._settings.config import WandBConfig
+from tbshim._upload.choose import acquire
+from tbshim._upload.choose.experiments import last_experiment
+from tbshim._upload.policy import StopSignals
+from tbshim._upload.protocols import Access
+from tbshim._upload.read import run_description
+from tbshim._upload.read.branch_search import find_branches
+from tbshim._upload.read.reader import count_points
+from tbshim._upload.read.run_streams import RunStreams
+from tbshim._upload.rows.branches import Branches
+from tbshim._upload.state.registry import Registry, registry_for
+from tbshim._upload.state.run_record import (
+    MAIN_KEY,
+    REPLACED_KEY,
+    Rebuild,
+    RunAddress,
+    RunRecord,
+)
+
+_MAX_FOLDERS_NAMED = 3
+
+
+def main(options: Namespace, config: WandBConfig) -> int:
+    """Run the command, and return its exit code."""
+    reporter = Reporter(names_flags=True)
+    given = {name: value for name in ("name", "rename") if (value := getattr(config, name))}
+    if config.every:
+        given["rebuilt_every"] = config.every
+    if options.exclude is not None:
+        given |= {"exclude": options.exclude, "exclude_only_these": True}
+    request = RebuildRequest(
+        config.project,
+        config.entity,
+        dict(config.axes or {}),
+        redact.scrubbed(given),
+        options.all_branches,
+    )
+    try:
+        rebuilder = Rebuilder(_only_run_folder(options.logdir), request, reporter)
+        if options.dry_run:
+            print_counts(rebuilder.count())
+            return int(rebuilder.outcome.has_failed)
+        if config.mode == "disabled":
+            raise output.CommandFailed("W&B is disabled; pass --mode online, or --dry-run")
+        access = uploading.open_access(config, reporter)
+        interrupts.stop_on_signals(rebuilder.stop, rebuilder.remove_scratch)
+        result = rebuilder.run(access)
+    except FOLDER_ERRORS as error:
+        raise output.CommandFailed(f"{options.logdir}: {error}") from error
+    reporter.wait_for_lines()
+    print_result(result, rebuilder.outcome)
+    uploading.say_if_offline_unasked(access, options.mode)
+    if rebuilder.outcome.was_interrupted:
+        output.complain("interrupted; run the same command again to continue")
+        return output.INTERRUPTED
+    return int(rebuilder.outcome.has_failed)
+
+
+@dataclass(frozen=True)
+class RebuildRequest:
+    """What the user has asked for. What is left unset stays as the old run has it."""
+
+    project: str | None = None
+    entity: str | None = None
+    axes: dict[str, str] = field(default_factory=dict)
+    given: dict[str, Any] = field(default_factory=dict)  # the name, exclusions and renamings
+    keeps_all_branches: bool = False
+
+    def fits(self, record: RunRecord) -> bool:
+        """Return whether a rebuild that has begun is the one that is asked for."""
+        axes = next(reversed(record.sync_flags.added_axes), {})
+        return (
+            record.address.is_in(self.project, self.entity)
+            and self.axes.items() <= axes.items()
+            and all(record.sync_flags.given.get(k) == v for k, v in self.given.items())
+            and self.keeps_all_branches == record.rebuild.keeps_all_branches
+        )
+
+
+class _Draft(NamedTuple):
+    """A run that is not in the registry yet, unless an earlier rebuild was interrupted."""
+
+    record: RunRecord
+    streams: RunStreams
+    runs_seen: list[RunRecord]
+    replaced_ids: list[str]
+
+
+class Rebuilder:
+    """Rebuilds one folder's run. Its methods raise CommandFailed, and any of FOLDER_ERRORS."""
+
+    def __init__(self, run_folder: RunFolder, request: RebuildRequest, reporter: Reporter) -> None:
+        self.outcome = Outcome(run_folder, reporter)
+        self._run_folder = run_folder
+        self._folder = run_folder.folder
+        self._request = request
+        self._reporter = reporter
+        self._signals = StopSignals()
+        self._signals.shutdown.set()  # someone is waiting from the start
+        self._upload: RunUpload | None = None
+
+    def count(self) -> Counts:
+        """Return what the new run would have. This writes nothing."""
+        registry = registry_for(self._folder, read_only=True)
+        streams = self._draft(registry, registry.read()).streams
+        count = count_points(streams)
+        return Counts(count.sent, +count.skipped, _dropped_from(streams))
+
+    def run(self, access: Access) -> Result:
+        """Make the new run, or go on with one that was interrupted, and upload it."""
+        registry = registry_for(self._folder)
+
+        def read_runs() -> list[RunRecord]:
+            with acquire.editing_unless_busy(self._folder, registry) as runs:
+                self._refuse_if_live(registry)
+                return list(runs)
+
+        stop = self._signals.deadline_passed
+        draft = self._draft(
+            registry, acquire.retry_while_busy(read_runs, self._folder, stop, self._reporter)
+        )
+        progress = Progress("uploading", "points")
+        progress.expect(self._folder.path, uploading.bytes_in(self._run_folder))
+
+        def on_batch(folder: Path, batch: Batch) -> None:
+            progress.advance(folder, batch.file_bytes, is_work=bool(batch.tags))
+
+        plan = UploadPlan(
+            self._signals, wait_out_outages=False, on_batch=on_batch, on_sent=progress.count
+        )
+        upload = RunUpload(self.outcome, registry, access, plan)
+        self._upload = upload
+        old = self._put_in_place(registry, draft, upload)
+        with self.outcome.catching_errors():
+            upload.finish()
+            upload.confirm()
+            if not self.outcome.was_interrupted:
+                progress.expect(self._folder.path, 0)
+        progress.close()
+        return Result(draft.record, old, _dropped_from(draft.streams))
+
+    def stop(self) -> None:
+        """Make `run` return after the current batch. A signal handler may call this."""
+        self._signals.interrupted.set()
+        self._signals.deadline_passed.set()
+
+    def remove_scratch(self) -> None:
+        if self._upload:
+            self._upload.remove_scratch()
+
+    def _draft(self, registry: Registry, runs: list[RunRecord]) -> _Draft:
+        seen = copy.deepcopy(runs)
+        runs = copy.deepcopy(runs)
+        self._run_folder.runs_to_sync(registry, runs)
+        experiment = last_experiment(self._folder, registry, runs)
+        old_runs = experiment.runs
+        if not old_runs:
+            raise output.CommandFailed(
+                f"{self._folder} has no run to rebuild: it has no points, or a run for each rank"
+            )
+        last = old_runs[-1]
+        streams = self._streams_of(last, registry)
+        if _is_unfinished_rebuild(last, streams) and self._request.fits(last):
+            return _Draft(last, streams, seen, [])
+        record = _successor(old_runs, self._request)
+        record.streams.add(experiment.streams)
+        streams = self._streams_of(record, registry)
+        while branch := run_description.new_branch(streams):  # they were meant for the old run
+            record.streams.branches_made.append(branch.name)
+        branches = self._find_branches(streams)
+        record.streams.rebuilt_to = dict.fromkeys((s.name for s in streams.journals().values()), 0)
+        record.streams.rebuilt_to |= branches.ends
+        for stream, end in branches.ends.items():  # the old run has had its alerts
+            record.streams.alerted |= {stream: end, f"{stream} offline": end}
+        if not record.rebuild.keeps_all_branches:
+            streams.branches = branches
+        return _Draft(record, streams, seen, [run.id for run in old_runs])
+
+    def _streams_of(self, record: RunRecord, registry: Registry) -> RunStreams:
+        streams = RunStreams(
+            self._folder,
+            record,
+            self._reporter,
+            on_problem=self.outcome.fail,
+            current_pass=len(record.sync_flags.added_axes),
+            state_folder=registry.folder.path,
+        )
+        streams.find(self._run_folder.event_files)
+        return streams
+
+    def _find_branches(self, streams: RunStreams) -> Branches:
+        progress = Progress("reading", "points")
+        progress.expect(self._folder.path, uploading.bytes_in(self._run_folder))
+
+        points = 0
+
+        def on_batch(batch: Batch) -> None:
+            nonlocal points
+            if self._signals.interrupted.is_set:
+                raise KeyboardInterrupt  # nothing has been written yet
+            points += len(batch.tags)
+            progress.advance(self._folder.path, batch.file_bytes)
+            progress.count(self._folder.path, points)
+
+        try:
+            branches = find_branches(streams, on_batch=on_batch)
+            progress.expect(self._folder.path, 0)
+        finally:
+            progress.close()
+        return branches
+
+    def _put_in_place(
+        self, registry: Registry, draft: _Draft, upload: RunUpload
+    ) -> list[RunRecord]:
+        """Make the new run the folder's, and take its lease. Return the runs that it replaces."""
+        with registry.editing() as runs:
+            self._refuse_if_live(registry)
+            if runs != draft.runs_seen:
+                raise output.CommandFailed(
+                    f"another process has just used {self._folder}; try again"
+                )
+            record = draft.record
+            self._run_folder.runs_to_sync(registry, runs)
+            for run in runs:
+                if run.id in draft.replaced_ids:
+                    run.key = REPLACED_KEY
+                elif run.key.startswith(MAIN_KEY) and run.id != record.id:
+                    for stream in record.streams.active:
+                        run.streams.remove(stream)
+            runs[:] = [*(run for run in runs if run.id != record.id), record]
+            upload.open(record, draft.streams.branches)
+        return [run for run in runs if run.wandb_id in record.copied_from and run.address.url]
+
+    def _refuse_if_live(self, registry: Registry) -> None:
+        states = leases.states_in(self._folder) | leases.states_in(registry.folder)
+        held = [path for path, state in states.items() if state is not LeaseState.FREE]
+        if held:
+            lease = max(held, key=lambda path: path.name.endswith(".run.lease"))
+            raise output.CommandFailed(
+                f"{self._folder} is live: {leases.holder_of(lease)} is writing to it."
+                " Stop that job, rebuild, and then start it again"
+            )
+
+
+def _only_run_folder(logdir: str) -> RunFolder:
+    root = open_root(logdir)
+    root.download()
+    folders = survey(root)
+    if chosen := [folder for folder in folders if folder.folder.path == root.path]:
+        return chosen[0]
+    if len(folders) == 1:
+        return folders[0]
+    if not folders:
+        raise output.CommandFailed(f"there are no event files under {logdir}")
+    names = [str(folder.folder) for folder in folders[:_MAX_FOLDERS_NAMED]]
+    raise output.CommandFailed(
+        f"{logdir} holds {len(folders)} runs; name the folder of one, such as {' or '.join(names)}"
+    )
+
+
+def _is_unfinished_rebuild(record: RunRecord, streams: RunStreams) -> bool:
+    is_unfinished = bool(record.streams.rebuilt_to) and not record.rebuild.is_done
+    return is_unfinished and all(map(streams.is_rebuilt, streams.all()))
+
+
+def _successor(old_runs: list[RunRecord], request: RebuildRequest) -> RunRecord:
+    """Return a new run, without streams, that has the settings of the last of the old ones."""
+    last = old_runs[-1]
+    address = RunAddress(
+        request.project or last.address.project, request.entity or last.address.entity
+    )
+    record = RunRecord(secrets.token_hex(6), address=address)
+    record.without_journal = last.without_journal
+    record.sync_flags.add(last.last_start.labels | last.sync_flags.given | request.given, {})
+    record.sync_flags.add({}, next(reversed(last.sync_flags.added_axes), {}) | request.axes)
+    if last.address.name:
+        record.sync_flags.given.setdefault("name", last.address.name)
+    record.rebuild = Rebuild(time=time.time(), keeps_all_branches=request.keeps_all_branches)
+    for run in old_runs:
+        record.streams.marks |= run.streams.marks
+        record.copied_from += [*run.copied_from, run.wandb_id]
+    return record
+
+
+def _dropped_from(streams: RunStreams) -> Counter[str]:
+    return streams.branches.dropped if streams.branches else Counter()

@@ -1,0 +1,234 @@
+"""Finds the run folders that a command is to work on, and gives each of their streams a run."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tbshim._cli.selection import Found, Selection, is_event_file
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.locations import open_folder
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.machine import Machine
+from tbshim._runs.verdict import Moment
+from tbshim._settings.config import MODES
+from tbshim._settings.defaults import default_run_name, short_name
+from tbshim._upload.choose.bare_streams import (
+    give_to_earlier_jobs,
+    id_for_bare_streams,
+    new_bare_streams,
+)
+from tbshim._upload.choose.run_choice import RunChooser, assign_new_streams, fork_if_copy
+from tbshim._upload.protocols import UploadStopped
+from tbshim._upload.read.discovery import event_files_of, find_run_folders, run_folders_around
+from tbshim._upload.read.journal_stream import JournalStream
+from tbshim._upload.state import run_lease
+from tbshim._upload.state.registry import Registry, UnreadableRegistry
+from tbshim._upload.state.run_ids import derived_id
+from tbshim._upload.state.run_record import (
+    OTHER_PROJECT_KEY,
+    REPLACED_KEY,
+    RunAddress,
+    RunRecord,
+    StreamList,
+)
+
+# What can go wrong with one folder, without harm to the others.
+FOLDER_ERRORS = (UploadStopped, OSError, ValueError, UnreadableRegistry, formats.NewerFormat)
+
+
+@dataclass
+class RunFolder:
+    """A log folder that a survey has found."""
+
+    folder: LogFolder
+    name: str  # for a run that has none yet
+    group: str | None  # likewise
+    event_files: list[str]
+    # A live stream is left to its writer, unless its mode is among these.
+    live_modes: Collection[str | None] = ("disabled",)
+    # The streams that are written elsewhere and belong to a run of this folder, by their paths.
+    streams_elsewhere: dict[str, JournalStream] = field(default_factory=dict)
+    feeds_another_folder: bool = False  # the reverse: it has streams whose run is kept elsewhere
+    homes_to_note: dict[str, Path] = field(default_factory=dict)  # of those, by stream
+    has_live_writer_without_run: bool = False
+    joined_id: str | None = None  # of the run that `--id` names
+
+    def assign_streams(self, registry: Registry, runs: list[RunRecord]) -> None:
+        """Give each stream that has a journal and no run the one that its writer would have had."""
+        rest = assign_new_streams(self.folder, registry, runs, self.live_modes)
+        self.has_live_writer_without_run = bool(rest.live)
+        chooser = RunChooser(self.folder, registry, runs)
+        for name, stream in self.streams_elsewhere.items():
+            if not any(name in run.streams for run in runs):
+                chooser.assign(name, stream, Moment.LATE)
+
+    def runs_to_sync(
+        self,
+        registry: Registry,
+        runs: list[RunRecord],
+        project: str | None = None,
+        entity: str | None = None,
+    ) -> list[RunRecord]:
+        """Return the runs that the folder has in a project, after adding what `runs` lacks.
+
+        The first takes the event files that have no journal. If the folder has runs only in other
+        projects, it gets one that is a copy of them all. So it does for `--id`, unless its runs
+        have never been sent.
+        """
+        self.assign_streams(registry, runs)
+        new = new_bare_streams(self.folder.path, runs, self.event_files)
+        is_status = None in self.live_modes
+        without_journal = give_to_earlier_jobs(self.folder, runs, new, self.event_files, is_status)
+        if without_journal and not runs:
+            first_id = id_for_bare_streams(self.folder.path, without_journal, self.event_files)
+            runs.append(RunRecord(first_id, address=RunAddress(project, entity)))
+        chosen = self._runs_in_project(registry, runs, RunAddress(project, entity))
+        if chosen:
+            if chosen[0].key == OTHER_PROJECT_KEY:
+                _copy_streams(runs, chosen[0].streams)
+                for main in [run for run in runs if run.is_main][-1:]:
+                    chosen[0].rebuild = main.rebuild
+                    chosen[0].streams.rebuilt_to = main.streams.rebuilt_to
+            for stream in without_journal:
+                chosen[0] = fork_if_copy(registry, runs, chosen[0], stream, self.folder.location())
+            chosen[0].streams.add(without_journal)
+        return [run for run in chosen if run.streams.active]
+
+    def _runs_in_project(
+        self, registry: Registry, runs: list[RunRecord], wanted: RunAddress
+    ) -> list[RunRecord]:
+        """Return the main run first. A copy is added to `runs` if none of them will do."""
+        matching = [
+            run for run in reversed(runs) if run.address.is_in(wanted.project, wanted.entity)
+        ]
+        own = [run for run in matching if run.key not in (OTHER_PROJECT_KEY, REPLACED_KEY)]
+        copies = [run for run in matching if run.key == OTHER_PROJECT_KEY]
+        reason = f"{wanted.entity}/{wanted.project}".lower()
+        if self.joined_id:
+            reason += f"/{self.joined_id}"
+            wanted.part_of = self.joined_id
+            copies = [run for run in copies if run.wandb_id == self.joined_id]
+            others = [run for run in own if run.wandb_id != self.joined_id]
+            if any(run.address.url or run_lease.is_busy(registry, run.id) for run in others):
+                wanted.project = wanted.project or own[0].address.project
+                wanted.entity = wanted.entity or own[0].address.entity
+                own = others = []
+            for run in others:
+                run.address.part_of = self.joined_id
+        if runs and not (own or copies):
+            copies = [RunRecord(derived_id(runs[0].id, reason), OTHER_PROJECT_KEY, wanted)]
+            runs += copies
+        return sorted(own, key=lambda run: not run.is_main) or copies[:1]
+
+
+def _copy_streams(runs: list[RunRecord], copy: StreamList) -> None:
+    for run in runs:
+        if run.key != OTHER_PROJECT_KEY:
+            # What a deleted run had is not lost for that, unlike what a rewind has cut off.
+            if not run.streams.branches_made:
+                copy.add(run.streams.retired)
+            copy.add(run.streams.as_a_copy_needs_them())
+            copy.cut_at |= run.streams.cut_at
+            copy.marks |= run.streams.marks
+            copy.branches_made = sorted({*copy.branches_made, *run.streams.branches_made})
+
+
+def open_root(logdir: str) -> LogFolder:
+    """Return the run folder, or the folder of runs, that a command's argument stands for."""
+    (root,) = _roots_for([open_folder(logdir)])
+    return open_folder(root)
+
+
+def survey(
+    root: LogFolder, selection: Selection | None = None, with_live_streams: bool = False
+) -> list[RunFolder]:
+    """As `survey_all`, for one folder."""
+    return survey_all([root], selection or Selection(), with_live_streams)
+
+
+def survey_all(
+    given: Sequence[LogFolder],
+    selection: Selection,
+    with_live_streams: bool = False,
+    checks_filters: bool = True,
+) -> list[RunFolder]:
+    """Return the run folders below these, and any other that keeps a run which they feed.
+
+    If it `checks_filters`, it raises CommandFailed for one that matches no folder.
+    """
+    roots = _roots_for(given)
+    candidates = _run_folders_below(given, roots)
+    if checks_filters:
+        selection.check(list(candidates.values()), roots)
+    machine = given[0].machine
+    taken = selection.taken(list(candidates.values()), roots)
+    folders = {found.path.resolve(): _run_folder(found, machine) for found in taken}
+    for source in list(folders.values()):
+        if with_live_streams:
+            source.live_modes = (None, *MODES)
+        with contextlib.suppress(*FOLDER_ERRORS):  # reported when the folder is worked on
+            for home, stream in _streams_for_other_folders(source):
+                key = home.resolve()
+                found = candidates.get(key) or Found(home, event_files_of(home), "", [])
+                if selection.not_excluded([found], roots):
+                    path_from_home = os.path.relpath(source.folder.path / stream.name, home)
+                    folders.setdefault(key, _run_folder(found, machine))
+                    folders[key].streams_elsewhere[path_from_home] = stream
+    for folder in folders.values():
+        folder.joined_id = selection.run_id
+    return list(folders.values())
+
+
+def _roots_for(given: Sequence[LogFolder]) -> list[Path]:
+    """A run has one folder, whether it is reached through a link or by one of its files."""
+    paths = []
+    for folder in given:
+        path = folder.path.parent if is_event_file(folder.path) else folder.path
+        paths.append(path.resolve() if folder.url.startswith("file://") else path)
+    return run_folders_around(paths)
+
+
+def _run_folders_below(given: Sequence[LogFolder], roots: Sequence[Path]) -> dict[Path, Found]:
+    """Return them by their real paths. Names start at the folder that holds all that were given.
+
+    So `runs/*` gives the same names as `runs`.
+    """
+    # A link lends its name to the folder, unless it is given alone, as `latest` may be.
+    shown = [
+        folder.path if len(given) > 1 and folder.path.resolve() == root else root
+        for folder, root in zip(given, roots, strict=True)
+    ]
+    top = Path(os.path.commonpath(shown))
+    found: dict[Path, Found] = {}
+    for folder, root, shown_root in zip(given, roots, shown, strict=True):
+        is_one_run = folder.path.resolve() != root.resolve()  # it was given by a part of it
+        for path, event_files in find_run_folders(root).items():
+            if path == root or not is_one_run:
+                below_root = path.relative_to(root)
+                below_top = (shown_root / below_root).relative_to(top)
+                names = [below_root if path != root else Path(shown_root.name), below_top]
+                found.setdefault(
+                    path.resolve(), Found(path, event_files, short_name(below_top), names)
+                )
+    return found
+
+
+def _run_folder(found: Found, machine: Machine) -> RunFolder:
+    """The run is named as TensorBoard names it, and grouped by the folder above."""
+    name = found.run_name or default_run_name(found.path)
+    group = os.path.dirname(found.run_name) or None
+    return RunFolder(open_folder(found.path, machine), name, group, found.event_files)
+
+
+def _streams_for_other_folders(source: RunFolder) -> Iterator[tuple[Path, JournalStream]]:
+    """Yield each stream whose run another folder keeps, after that folder; and note it."""
+    registry = Registry(source.folder)
+    rest = assign_new_streams(source.folder, registry, registry.read(), source.live_modes)
+    for stream in rest.of_other_folders:
+        home = rest.folder_of_run[stream.spec.settings["run_id"]]
+        if "home" not in stream.spec.settings:
+            source.homes_to_note[stream.name] = home
+        source.feeds_another_folder = True
+        yield home, stream

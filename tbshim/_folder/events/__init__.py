@@ -1,0 +1,1 @@
+"""TensorBoard's event files: writing them, and reading points out of them."""

@@ -1,0 +1,124 @@
+"""The record format of event files: length, its checksum, data, its checksum."""
+
+import functools
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from google_crc32c import value as crc32c
+from tensorboard.compat.proto.event_pb2 import Event
+
+from tbshim._base.threads.pace import paced
+
+_HEADER = struct.Struct("<QI")
+_CHECKSUM = struct.Struct("<I")
+_MAX_EVENT_BYTES = 2**31  # protobuf's limit
+# About a thousand scalars. A run may have a thousand files that are read side by side.
+_READ_BYTES = 64 * 1024
+
+
+@dataclass(slots=True)
+class StoredEvent:
+    """An event, and the bytes `start` up to `end` that it takes in its file."""
+
+    start: int
+    end: int
+    event: Any  # None if the record is corrupt
+
+
+def frame(data: bytes) -> bytes:
+    """Return a serialised event as a record."""
+    return _header(len(data)) + data + _checksum(data)
+
+
+def read_events(
+    path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
+) -> Iterator[StoredEvent]:
+    """Yield each whole record between two offsets. Raises OSError if the file cannot be read.
+
+    A half-written last record ends the range quietly. Other damage is named to `on_corrupt`.
+    """
+    return iter(paced(_read_events(path, start, stop, on_corrupt)))
+
+
+def first_record_after(path: Path, offset: int) -> int | None:
+    """Return where a record starts at or soon after an offset, if one does. Raises OSError."""
+    buffer = _read(path, offset, _READ_BYTES)
+    for start in range(len(buffer) - _HEADER.size):
+        length, _ = _HEADER.unpack_from(buffer, start)
+        if length < _MAX_EVENT_BYTES and buffer.startswith(_header(length), start):
+            return offset + start
+    return None
+
+
+def _read_events(
+    path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
+) -> Iterator[StoredEvent]:
+    buffer = b""
+    buffer_start = start
+    while start + _HEADER.size <= stop:
+        if start + _HEADER.size > buffer_start + len(buffer):
+            buffer = _read(path, start, _READ_BYTES)
+            buffer_start = start
+            if len(buffer) < _HEADER.size:
+                return
+        length, _ = _HEADER.unpack_from(buffer, start - buffer_start)
+        if length >= _MAX_EVENT_BYTES or not buffer.startswith(
+            _header(length), start - buffer_start
+        ):
+            if not _is_blank_from(path, start + _HEADER.size - 1):
+                on_corrupt(f"{path}: corrupt record length at byte {start}; the rest is unreadable")
+            return
+        end = start + _HEADER.size + length + _CHECKSUM.size
+        if end > stop:
+            return
+        if end > buffer_start + len(buffer):
+            buffer = _read(path, start, max(end - start, _READ_BYTES))
+            buffer_start = start
+            if len(buffer) < end - start:
+                return
+        data_end = end - buffer_start - _CHECKSUM.size
+        data = buffer[data_end - length : data_end]
+        event = None
+        if buffer.startswith(_checksum(data), data_end):
+            try:
+                event = Event.FromString(data)
+            except DecodeError:
+                on_corrupt(f"{path}: the record at byte {start} is not an event")
+        elif _is_blank_from(path, end - 1):
+            return
+        else:
+            on_corrupt(f"{path}: corrupt record at byte {start}; it is skipped")
+        yield StoredEvent(start, end, event)
+        start = end
+
+
+def _read(path: Path, start: int, size: int) -> bytes:
+    with path.open("rb") as file:  # not held open: one run may have thousands of files
+        file.seek(start)
+        return file.read(size)
+
+
+def _is_blank_from(path: Path, start: int) -> bool:
+    """A machine that crashes can leave NUL bytes where a file's last writes should be."""
+    with path.open("rb") as file:
+        file.seek(start)
+        while block := file.read(_READ_BYTES):
+            if block.strip(b"\0"):
+                return False
+    return True
+
+
+@functools.lru_cache(maxsize=1024)  # scalars come in few lengths
+def _header(length: int) -> bytes:
+    packed = length.to_bytes(8, "little")
+    return packed + _checksum(packed)
+
+
+def _checksum(data: bytes) -> bytes:
+    """TensorFlow's masked CRC."""
+    crc = crc32c(data)
+    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

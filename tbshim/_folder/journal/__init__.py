@@ -1,0 +1,1 @@
+"""A stream's journal: its records, and what they add up to."""

@@ -1,0 +1,86 @@
+"""Finds a log folder's journals, which may have been moved aside.
+
+When a job resumes, NeMo moves the files of its log folder into `run_0/`, the next time into
+`run_1/`, and so on. They are read where they are.
+"""
+
+import contextlib
+import functools
+import json
+from pathlib import Path
+
+from tbshim._base.records import JournalRecord
+from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.storage import formats
+
+_ASIDE = "run_[0-9]*"
+
+
+def journals_in(folder: Path) -> dict[str, Path]:
+    """Return the journals of a folder's streams, by stream."""
+    places = (*folders_aside(folder), folder)
+    paths = [path for place in places for path in place.glob(formats.JOURNALS)]
+    return {path.stem.removeprefix("tbshim-"): path for path in paths}
+
+
+def journal_of(folder: Path, stream: str) -> Path:
+    """Return a stream's journal; if there is none, the path that it would have."""
+    path = formats.journal_path(folder, stream)
+    if "/" in stream or "tfevents" in stream or path.exists():
+        return path
+    return _moved_journals(folder, _modified(folder)).get(stream, path)
+
+
+def folders_aside(folder: Path) -> list[Path]:
+    """Return the sub-folders to which a folder's own files have been moved, oldest first."""
+    asides = sorted(folder.glob(_ASIDE), key=lambda aside: (len(aside.name), aside.name))
+    return [aside for aside in asides if is_aside(aside)]
+
+
+def is_aside(folder: Path) -> bool:
+    """A `run_0` may just as well be a run of its own, or a folder from elsewhere with that name."""
+    if not folder.match(_ASIDE) or (written_in := _written_in(folder)) is None:
+        return False
+    parent = folder.parent
+    # If the parent has been moved since, its own files name the same place.
+    return written_in.resolve() == parent.resolve() or written_in == _written_in(parent)
+
+
+def first_records(folder: Path) -> list[JournalRecord]:
+    """Return what a new journal notes of its folder. It orders the streams without any clock."""
+    journals = journals_in(folder)
+    settings: dict[str, int | str] = {"earlier": len(journals)}
+    others = [path.name for path in folder.glob("*tfevents*") if ".tbshim-" not in path.name]
+    settings["last_other_file"] = max(others, default="")
+    sizes = {}
+    for stream in formats.streams_with_leases(folder):
+        with contextlib.suppress(OSError, KeyError):
+            sizes[stream] = journals[stream].stat().st_size
+    return [JournalRecord("settings", settings), *([JournalRecord("live", sizes)] if sizes else [])]
+
+
+@functools.lru_cache(maxsize=16)
+def _moved_journals(folder: Path, modified: int) -> dict[str, Path]:
+    return journals_in(folder)
+
+
+def _modified(folder: Path) -> int:
+    with contextlib.suppress(OSError):
+        return folder.stat().st_mtime_ns
+    return 0
+
+
+def _written_in(folder: Path) -> Path | None:
+    for journal in folder.glob(formats.JOURNALS):
+        index = JournalIndex()
+        index.read_on(journal, _ignore, lambda line: line.record.topic in ("settings", "live"))
+        if written_in := index.spec.settings.get("folder"):
+            return Path(written_in)
+        break
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return Path(json.loads((folder / formats.REGISTRY).read_bytes())["folder"])
+    return None
+
+
+def _ignore(problem: str) -> None:
+    """It is reported when the journal is read in earnest."""

@@ -1,0 +1,164 @@
+"""A stream's journal: JSON lines with the order of its events, and all that they cannot hold."""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from tbshim._base.records import JournalRecord
+from tbshim._base.threads.pace import paced
+from tbshim._folder.journal.record_shapes import check_record
+from tbshim._folder.journal.run_spec import SPEC_TOPICS
+from tbshim._folder.storage import stored
+from tbshim._folder.storage.formats import FORMAT
+
+HEADER = b'{"version": %d}\n' % FORMAT
+# These hold what the program gave to wandb, which may be any object at all.
+_TOPICS_WITH_OBJECTS = ("log", "summary")
+_SCALAR_TYPES = frozenset((int, float, bool, str))
+# Some thousand lines: few reads, and little memory.
+_READ_BYTES = 2**20
+
+
+class _Stored(NamedTuple):
+    """A line as JSON has it."""
+
+    topic: str
+    position: int
+    time: float
+    data: dict[str, Any]
+
+
+class JournalLine(NamedTuple):
+    """A record, with its position in the stream and the time at which it was made."""
+
+    record: JournalRecord
+    position: int
+    time: float
+
+    @property
+    def end(self) -> int:
+        """The position after this line's."""
+        if self.record.topic == "events":
+            return self.position + int(self.record.data["count"])
+        if self.record.topic in ("file", "live") or self.record.topic in SPEC_TOPICS:
+            return self.position
+        return self.position + 1
+
+    def to_bytes(self) -> bytes:
+        """Return the line as it is stored. Values that JSON cannot hold are left out."""
+        data = self.record.data
+        if self.record.topic in _TOPICS_WITH_OBJECTS:
+            values = _storable(data["values"])
+            lacks = [name for name in data["values"] if name not in values]
+            data = data | {"values": values} | ({"lacks": lacks} if lacks else {})
+        line = [self.record.topic, self.position, self.time, data]
+        return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+
+
+class Place(NamedTuple):
+    """Where a reader is in a journal, and by what it knows that journal again."""
+
+    offset: int = len(HEADER)
+    line_bytes: int = 0  # of the line before
+    checksum: int = 0  # of that line
+
+    def after(self, text: bytes) -> "Place":
+        return Place(self.offset + len(text), len(text), zlib.crc32(text))
+
+    def is_in(self, file: IO[bytes]) -> bool:
+        """Return whether a file has that line here. Afterwards the file is at the offset."""
+        file.seek(self.offset - self.line_bytes)
+        return zlib.crc32(file.read(self.line_bytes)) == self.checksum
+
+
+class JournalReader:
+    """Reads a journal, which may still be growing. A corrupt line is reported and skipped.
+
+    To go on where another reader stopped, pass its `place` and `event_files`. A journal that
+    `is_over` is not opened unless its size has changed. NFS may show a live one's size late.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        on_corrupt: Callable[[str], None],
+        place: Place,
+        event_files: Mapping[int, str],
+        is_over: bool,
+    ) -> None:
+        self.place = place
+        self.event_files = dict(event_files)  # names by number
+        self._is_over = is_over
+        self._path = path
+        self._on_corrupt = on_corrupt
+
+    def new_lines(self) -> Iterator[JournalLine]:
+        """Yield the whole lines that have not been read yet.
+
+        A line counts as read when the next is asked for. So the line at which a loop breaks comes
+        again in the next call. In `file` and `events` records, `file` is the event file's name.
+        """
+        while texts := self._read_ahead():
+            for text in paced(texts):
+                try:
+                    line = self._parse(text)
+                except stored.DAMAGED:
+                    self._on_corrupt(
+                        f"{self._path}: corrupt line at byte {self.place.offset}; it is skipped"
+                    )
+                else:
+                    yield line
+                self.place = self.place.after(text)
+
+    def _parse(self, text: bytes) -> JournalLine:
+        topic, position, time, data = stored.from_plain(json.loads(text), _Stored)
+        check_record(topic, data)
+        if topic == "file":
+            self.event_files[data["file"]] = data["name"]
+        if topic in ("file", "events"):
+            data["file"] = self.event_files[data["file"]]
+        return JournalLine(JournalRecord(topic, data), position, time)
+
+    def _read_ahead(self) -> list[bytes]:
+        try:
+            if self._is_over and self._path.stat().st_size == self.place.offset:
+                return []
+            with self._path.open("rb") as file:
+                if not self.place.is_in(file):  # the folder was moved, and its writer began anew
+                    self.place = Place()
+                    file.seek(self.place.offset)
+                return [text for text in file.readlines(_READ_BYTES) if text.endswith(b"\n")]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+
+def lacks_values_of(record: JournalRecord) -> bool:
+    """Return whether a record has values that its line is going to leave out."""
+    if record.topic not in _TOPICS_WITH_OBJECTS:
+        return False
+    values = record.data["values"]
+    return not _SCALAR_TYPES.issuperset(map(type, values.values())) and (
+        len(_storable(values)) < len(values)
+    )
+
+
+def _storable(values: dict[str, Any]) -> dict[str, Any]:
+    storable = {}
+    for name, value in values.items():
+        with contextlib.suppress(TypeError, RecursionError):
+            storable[name] = _plain(value)
+    return storable
+
+
+def _plain(value: Any) -> Any:
+    """Return a copy. Raises TypeError for anything that JSON cannot hold."""
+    if isinstance(value, dict):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return value
+    raise TypeError

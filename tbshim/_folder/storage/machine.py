@@ -1,0 +1,50 @@
+"""What a process takes from the machine that it runs on: clocks, writes, and background work.
+
+Each `LogFolder` has one. The simulation in the tests passes its own, whose clocks are skewed and
+whose writes crash.
+"""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from tbshim._base.threads.worker import Flag
+from tbshim._folder.storage.disk import DiskQueue
+from tbshim._folder.storage.files import replacing
+from tbshim._folder.storage.processes import this_host
+
+
+class Machine:
+    """The real one. A method that writes may raise OSError."""
+
+    def host(self) -> str:
+        """Return a name that only processes with the same `uptime` have in common."""
+        return this_host()
+
+    def time(self) -> float:
+        return time.time()
+
+    def uptime(self) -> float:
+        """Return seconds on a clock that is never set."""
+        return time.monotonic()
+
+    def wait(self, flag: Flag, seconds: float) -> bool:
+        """Wait until a flag is set, or the time is up. Return whether it is set."""
+        return flag.wait(seconds)
+
+    def queue(self, name: str, on_error: Callable[[str, Exception], None]) -> DiskQueue:
+        """Return a queue for work that may hang."""
+        return DiskQueue(name, on_error)
+
+    def append(self, path: Path, offset: int, content: bytes | bytearray) -> None:
+        """Add to a file that had `offset` bytes. If an earlier try has left a part, go on there."""
+        with open(path, "ab") as file:
+            file.write(content[max(0, file.tell() - offset) :])
+
+    def replace(self, path: Path, content: bytes, is_durable: bool = True) -> None:
+        """Replace a file in one step. Unless it `is_durable`, a machine's crash may empty it."""
+        with replacing(path, is_durable) as file:
+            file.write(content)
+
+
+THIS_MACHINE = Machine()

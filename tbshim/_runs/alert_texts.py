@@ -1,0 +1,43 @@
+"""The words of tbshim's own alerts. Each is also a line in the job's output."""
+
+from typing import NamedTuple
+
+from tbshim._folder.journal.divergence import BAD_POINTS
+from tbshim._runs.alert_rules import Diverged
+from tbshim._settings.variables import describe_duration
+
+_MAX_SERIES_NAMED = 10
+
+
+class Alert(NamedTuple):
+    """W&B takes 64 characters of a title, and 4,096 of a text."""
+
+    title: str
+    text: str
+    level: str
+
+
+def stalled(idle: float, step: int | None, host: str) -> Alert:
+    text = (
+        f"the trainer has stalled: it is alive on {host}, and has logged nothing for"
+        f" {describe_duration(idle)}, since step {step}"
+    )
+    return Alert("The trainer has stalled", text, "ERROR")
+
+
+def logs_again(idle: float, step: int | None, host: str) -> Alert:
+    text = f"the trainer logs again on {host}, at step {step}, after {describe_duration(idle)}"
+    return Alert("The trainer logs again", text, "INFO")
+
+
+def diverged(found: Diverged) -> Alert:
+    by_step = sorted(found.series, key=lambda name: found.series[name].first_step)
+    names = ", ".join(f"{name!r:.200}" for name in by_step[:_MAX_SERIES_NAMED])
+    if len(by_step) > _MAX_SERIES_NAMED:
+        names += f" and {len(by_step) - _MAX_SERIES_NAMED:,} more"
+    step = found.series[by_step[0]].first_step
+    text = (
+        f"training has diverged: from step {step} on, {BAD_POINTS} points in a row are not finite,"
+        f" in {names}"
+    )
+    return Alert(f"Training has diverged at step {step}", text, "ERROR")

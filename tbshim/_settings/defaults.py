@@ -1,0 +1,172 @@
+"""Fills in what a `WandBConfig` leaves unset: from `install()`, and from the environment."""
+
+import dataclasses
+import difflib
+import os
+import re
+from pathlib import PurePath
+from typing import Any
+
+from tbshim._base import redact
+from tbshim._base.reporter import Reporter
+from tbshim._settings import variables
+from tbshim._settings.config import (
+    BRANCH_SETTINGS,
+    MODES,
+    RESUME_POLICIES,
+    WandBConfig,
+    choose,
+    chosen_settings,
+)
+
+_OLD_MODE_NAMES = {"dryrun": "offline", "run": "online"}
+_RUN_VARIABLES = {
+    "project": "WANDB_PROJECT",
+    "entity": "WANDB_ENTITY",
+    "run_id": "WANDB_RUN_ID",
+    "resume": "WANDB_RESUME",
+    "name": "WANDB_NAME",
+    "group": "WANDB_RUN_GROUP",
+    "tags": "WANDB_TAGS",
+    "notes": "WANDB_NOTES",
+    "job_type": "WANDB_JOB_TYPE",
+}
+_GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
+
+_FORBIDDEN_CHARACTERS = {"project": "/\\#?%:", "run_id": ":;,#?/'"}
+_MAX_PROJECT_CHARACTERS = 128
+_MAX_TAG_CHARACTERS = 64
+
+# W&B's makers say that it shows a row 2 to 4 s after its upload, on a quiet day.
+_DEFAULT_SERVER_LAG = 20.0
+_MAX_SERVER_LAG = 3600
+
+_installed_defaults: dict[str, Any] = {}
+_process_reporter = Reporter()
+
+
+def set_defaults(defaults: WandBConfig) -> None:
+    """Give every later writer these settings, where it leaves its own unset."""
+    _installed_defaults.update(chosen_settings(defaults))
+
+
+def with_defaults(config: WandBConfig) -> WandBConfig:
+    """Return a copy of `config`, filled in from `set_defaults` and then from the environment.
+
+    Raises ValueError, naming the variable, if one of them has a wrong value.
+    """
+    given = _installed_defaults | chosen_settings(config)
+    for name, read in variables.READERS.items():
+        variable = f"TBSHIM_{name.upper()}"
+        text = variables.unquoted(os.environ.get(variable, ""))
+        if not text or name in given:
+            continue
+        try:
+            given[name] = getattr(WandBConfig(**{name: read(text)}), name)
+        except ValueError as error:
+            raise ValueError(f"{variable} is {text!r}: {error}") from None
+    config = dataclasses.replace(config, **given)
+    server_lag()  # so that a wrong value raises now, and not on a thread
+    _tidy_wandb_variables()
+    if config.mode is None and (mode := os.environ.get("WANDB_MODE")):
+        config.mode = _OLD_MODE_NAMES.get(mode, mode)
+    return config
+
+
+def server_lag() -> float:
+    """Return the most seconds that the server is taken to need to show a row. Raises ValueError."""
+    text = variables.unquoted(os.environ.get("TBSHIM_SERVER_LAG", ""))
+    try:
+        seconds = variables.duration(text) if text else _DEFAULT_SERVER_LAG
+    except ValueError as error:
+        raise ValueError(f"TBSHIM_SERVER_LAG is {text!r}: {error}") from None
+    if not 0 < seconds <= _MAX_SERVER_LAG:
+        raise ValueError(f"TBSHIM_SERVER_LAG is {text!r}; use more than 0 s, and up to an hour")
+    return seconds
+
+
+def run_settings(config: WandBConfig) -> dict[str, Any]:
+    """Return what the journal says of the run: `config`, or else wandb's variables."""
+    settings: dict[str, Any] = {
+        "axes": config.axes,
+        "exclude": config.exclude,
+        "rename": config.rename,
+        "role": config.role,
+        "is_without_alerts": not config.alerts,
+        "max_idle": config.max_idle,
+        "every": config.every,
+    }
+    for name, variable in _RUN_VARIABLES.items():
+        settings[name] = getattr(config, name) or os.environ.get(variable)
+    if settings["tags"] and isinstance(settings["tags"], str):
+        settings["tags"] = settings["tags"].split(",")
+    for name in ("name", "notes"):
+        settings[name] = settings[name] and str(settings[name])
+    for name in BRANCH_SETTINGS:
+        settings[name] = os.environ.get(f"WANDB_{name.upper()}", "").strip()
+    if settings["resume_from"] and not settings["run_id"]:
+        settings["run_id"] = settings["resume_from"].partition("?")[0]
+    return {name: value for name, value in settings.items() if value}
+
+
+def check_for_wandb(config: WandBConfig) -> None:
+    """Raise ValueError for a value that wandb would refuse later, and in another process."""
+    settings = run_settings(config)
+    problems = [
+        f"{name} {settings[name]!r} cannot contain any of {characters}"
+        for name, characters in _FORBIDDEN_CHARACTERS.items()
+        if set(settings.get(name, "")).intersection(characters)
+    ]
+    if len(settings.get("project", "")) > _MAX_PROJECT_CHARACTERS:
+        problems.append(f"project has more than {_MAX_PROJECT_CHARACTERS} characters")
+    if not all(0 < len(tag) <= _MAX_TAG_CHARACTERS for tag in settings.get("tags", ())):
+        problems.append(f"each of the tags must have 1 to {_MAX_TAG_CHARACTERS} characters")
+    if config.base_url and not re.match(r"https?://\w", config.base_url):
+        problems.append(f"base_url {config.base_url!r} must start with http:// or https://")
+    if problems:
+        raise ValueError(redact.scrub(f"a W&B setting is wrong: {problems[0]}"))
+
+
+def report_unknown_variables() -> None:
+    """Say once in a process which TBSHIM_* variables mean nothing, and what was probably meant."""
+    known = [f"TBSHIM_{name.upper()}" for name in (*variables.READERS, "debug", "server_lag")]
+    for name in list(os.environ):
+        if name.upper().startswith("TBSHIM_") and name not in known:
+            names = [*known, *_RUN_VARIABLES.values(), "WANDB_MODE"]
+            endings = {other.partition("_")[2]: other for other in names}
+            ending = name.upper().partition("_")[2]
+            (nearest,) = difflib.get_close_matches(ending, endings, n=1, cutoff=0)
+            line = f"{name} is not a variable of tbshim's; did you mean {endings[nearest]}?"
+            _process_reporter.once(name, line)
+
+
+def short_name(folder: PurePath) -> str:
+    """Return a folder's path, less the last parts that say nothing, such as `tensorboard`."""
+    parts = [part for part in folder.parts if part != "/"]
+    if parts[-2:-1] == [".summary"] and parts[-1].isdecimal():  # Sample Factory's, for each policy
+        *parts, _, policy = parts
+        if parts and policy != "0":
+            parts[-1] += f"-{policy}"
+    while parts and _GENERIC_NAME.fullmatch(parts[-1]):
+        parts.pop()
+    return "/".join(parts)
+
+
+def default_run_name(folder: PurePath) -> str:
+    """Return the name of a run that has only its log folder to be named after."""
+    return os.path.basename(short_name(folder)) or "run"
+
+
+def _tidy_wandb_variables() -> None:
+    """wandb reads these variables itself, and refuses a stray capital or newline."""
+    choices = {"WANDB_MODE": (*MODES, *_OLD_MODE_NAMES), "WANDB_RESUME": RESUME_POLICIES}
+    for variable, allowed in choices.items():
+        _set_variable(variable, choose(variable, os.environ.get(variable), allowed))
+    _set_variable("WANDB_API_KEY", os.environ.get("WANDB_API_KEY", "").strip())
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if not value:
+        os.environ.pop(name, None)
+    elif value != os.environ[name]:
+        os.environ[name] = value

@@ -1,0 +1,56 @@
+"""Sorts a folder's streams into experiments, whichever runs they were once given."""
+
+from typing import NamedTuple
+
+from tbshim._folder.journal.finding import journal_of
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._runs.jobs import RunJobs, StreamFacts
+from tbshim._runs.verdict import Moment, Outcome, judge
+from tbshim._upload.read.journal_stream import JournalStream
+from tbshim._upload.read.stream_facts import facts_of_journal
+from tbshim._upload.state.registry import Registry
+from tbshim._upload.state.run_record import MAIN_KEY, RunRecord
+
+
+class Experiment(NamedTuple):
+    """Its streams, and the runs that hold its trainer or nothing else. The oldest come first."""
+
+    streams: list[str]
+    runs: list[RunRecord]
+
+
+def last_experiment(folder: LogFolder, registry: Registry, runs: list[RunRecord]) -> Experiment:
+    """Return the experiment that was last worked on. Only starting over makes another one."""
+    runs = [run for run in runs if run.key.startswith(MAIN_KEY) and run.streams.active]
+    runs.sort(key=lambda run: run.is_main)
+    listed = {run.id: [*run.streams.retired, *run.streams.active] for run in runs}
+    journals = {}
+    for name in (name for names in listed.values() for name in names):
+        if journal_of(folder.path, name).exists():
+            journals[name] = JournalStream(folder, name, state_folder=registry.folder.path)
+            journals[name].is_live()
+    if not journals:
+        return Experiment([name for run in runs[-1:] for name in listed[run.id]], runs[-1:])
+    names = list(journals)
+    if len(runs) > 1:
+        names.sort(key=lambda name: journals[name].order)
+    jobs = _last_of([facts_of_journal(name, journals[name]) for name in names])
+    taken = {stream.key for job in jobs.jobs for stream in job.streams}
+    of_trainer = {stream.key for job in jobs.trainers() for stream in job.streams}
+    replaced = []
+    for run in runs:
+        own = journals.keys() & listed[run.id]
+        if own & of_trainer or (own and own <= taken):
+            replaced.append(run)
+    without_journal = [name for run in replaced for name in listed[run.id] if name not in journals]
+    return Experiment([*without_journal, *(name for name in names if name in taken)], replaced)
+
+
+def _last_of(streams: list[StreamFacts]) -> RunJobs:
+    experiments = [RunJobs()]  # the latest last
+    for stream in streams:
+        verdict = judge(stream, experiments, Moment.LATE, resumes=False)
+        is_continued = verdict.outcome is Outcome.CONTINUES
+        experiments.append(experiments.pop(verdict.run) if is_continued else RunJobs())
+        experiments[-1].add(stream)
+    return experiments[-1]

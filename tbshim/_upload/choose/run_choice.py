@@ -1,0 +1,348 @@
+"""Gives streams their runs, by the rule in `_runs`, and records that in the registry."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tbshim._folder.journal.finding import journal_of, journals_in
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._runs.jobs import RunJobs, StreamFacts
+from tbshim._runs.verdict import Moment, Outcome, Verdict, judge
+from tbshim._upload.read import stream_facts
+from tbshim._upload.read.journal_stream import JournalStream
+from tbshim._upload.state import finished, live_folders, migration, run_lease
+from tbshim._upload.state.registry import Registry, has_stream
+from tbshim._upload.state.run_ids import derived_id, id_for_journal
+from tbshim._upload.state.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord, assigned_streams
+
+# For so long after its first scalar, a job's points may wait for its second step.
+_DOUBT_SECONDS = 60
+
+# By journal: when this process first saw that its live writer had logged a scalar.
+_first_scalar_seen: dict[Path, float] = {}
+
+
+class Asked(NamedTuple):
+    """What the program's `wandb.init` says, which the journal does not have yet."""
+
+    settings: dict[str, Any]
+    config: dict[str, Any]
+
+
+class RunChoice(NamedTuple):
+    """The run that a stream was given, and why, in words for the debug log."""
+
+    run: RunRecord
+    reason: str
+    nearest: RunRecord | None = None  # if the job was judged to be another experiment than this
+    verdict: Verdict | None = None
+
+
+class LiveWriter(NamedTuple):
+    """What only a writer that chooses its own run has to say."""
+
+    keeps_apart: bool  # it cannot share a run that another process is using
+    reserve: Callable[[str], bool]  # by run id; False if a writer on another folder has it here
+
+
+@dataclass
+class UnassignedStreams:
+    """The streams of a folder that `assign_new_streams` could not give one of its runs."""
+
+    live: list[str] = field(default_factory=list)  # they choose themselves, or are still in doubt
+    is_in_doubt: bool = False
+    # Streams of a run that another folder keeps, as a second writer's in the program's run.
+    of_other_folders: list[JournalStream] = field(default_factory=list)
+    folder_of_run: dict[str, Path] = field(default_factory=dict)  # those folders, by run id
+
+
+class RunChooser:
+    """Changes `runs`, the folder's records, as it gives streams their runs."""
+
+    def __init__(self, folder: LogFolder, registry: Registry, runs: list[RunRecord]) -> None:
+        self._folder = folder
+        self._registry = registry
+        self._runs = runs
+        self._jobs: dict[str, RunJobs] = {}  # by run id, once they have been needed
+
+    def assign(
+        self,
+        name: str,
+        stream: JournalStream,
+        moment: Moment,
+        writer: LiveWriter | None = None,
+        asked: Asked | None = None,
+    ) -> RunChoice | None:
+        """Give a stream its run, which may be a new one. Return None while that is in doubt."""
+        runs = self._runs
+        settings = stream.spec.settings | (asked.settings if asked else {})
+        facts = _with_asked(stream_facts.facts_of_journal(name, stream), asked)
+        busy = [run for run in runs if run_lease.is_busy(self._registry, run.id)]
+        avoided = busy if writer and writer.keeps_apart else []
+        named_id = _named_id(runs, settings, writer)
+        choice = self._choose(facts, settings, named_id, avoided, writer, moment)
+        if choice is None:
+            return None
+        run = choice.run
+        written_in = settings.get("folder", self._folder.location())
+        if not (named_id or settings.get("resume")):
+            run = fork_if_copy(self._registry, runs, run, name, written_in)
+        if "/" not in name and not self._registry.original_of(run):
+            run.written_in = written_in
+        if run not in busy:  # a restart is not to find a run that was made only to keep apart
+            run.key = _free_key(settings, avoided)
+        run.address.project = run.address.project or settings.get("project")
+        run.address.entity = run.address.entity or settings.get("entity")
+        if named_id and named_id != run.id and _may_share_id(settings):
+            run.address.part_of = named_id
+        self._add(run, facts)
+        return choice._replace(run=run)
+
+    def jobs_of(self, run: RunRecord) -> RunJobs:
+        if run.id not in self._jobs:
+            self._jobs[run.id] = read_jobs(self._folder, self._registry.folder.path, run)
+        return self._jobs[run.id]
+
+    def _add(self, run: RunRecord, facts: StreamFacts) -> None:
+        for other in self._runs:
+            other.streams.remove(facts.key)
+            if facts.launch and other.streams.launch == facts.launch and other is not run:
+                other.streams.launch = None
+        if run.id in self._jobs:
+            self._jobs[run.id].add(facts)
+        if facts.launch:
+            ranks = run.streams.ranks if _is_of_launch(facts, run) else []
+            run.streams.launch, run.streams.ranks = facts.launch, [*ranks, facts.rank]
+        run.streams.add([facts.key])
+        self._runs[:] = [*(other for other in self._runs if other.id != run.id), run]
+
+    def _choose(
+        self,
+        facts: StreamFacts,
+        settings: Mapping[str, Any],
+        named_id: str | None,
+        avoided: list[RunRecord],
+        writer: LiveWriter | None,
+        moment: Moment,
+    ) -> RunChoice | None:
+        runs = self._runs
+        own_id = id_for_journal(facts.key, settings)
+        for run in reversed(runs):
+            is_free = not (named_id or run.streams.active or run in avoided)
+            is_free &= run.key != OTHER_PROJECT_KEY and _is_in_project(run, settings)
+            if is_free and own_id in (run.id, *run.copied_from):
+                return RunChoice(run, "that run, whose list of streams is lost, started with it")
+        if named_id:
+            run_id = _free_id(named_id, avoided, writer)
+            named = [run for run in runs if run.id == run_id and _is_in_project(run, settings)]
+            return RunChoice(next(iter(named), RunRecord(run_id)), f"it names the id {named_id}")
+        new_id = settings.get("run_id") or own_id
+        while any(new_id == run.id for run in runs):  # the stream is leaving the run that it began
+            new_id = derived_id(new_id, "again")
+        key = _free_key(settings, avoided)
+        candidates = [run for run in runs if run.key == key and _is_in_project(run, settings)]
+        candidates = [run for run in candidates if run.streams.active]
+        for run in candidates:
+            if _is_of_launch(facts, run):
+                return RunChoice(run, "another rank of its job has that run")
+        if settings.get("resume") == "never" or "fork_from" in settings:
+            return RunChoice(RunRecord(new_id), "it asks for a new run")
+        if not candidates:
+            return RunChoice(RunRecord(new_id), "the folder has no run for it yet")
+        resumes = bool(settings.get("resume"))
+        resumes |= moment is Moment.AT_START and not facts.series and "is_restart" in settings
+        verdict = judge(facts, [self.jobs_of(run) for run in candidates], moment, resumes)
+        nearest = candidates[verdict.run]
+        if verdict.outcome is Outcome.IN_DOUBT:
+            return None
+        if verdict.outcome is Outcome.CONTINUES:
+            return RunChoice(nearest, f"it continues that, and differs in {verdict.differences}")
+        return RunChoice(RunRecord(new_id), "it is another experiment", nearest, verdict)
+
+
+def read_jobs(folder: LogFolder, state_folder: Path, run: RunRecord) -> RunJobs:
+    """Return a run's jobs, for a process that does not upload to it."""
+    listed = run.streams.active
+    indexes = finished.load(finished.path_of(state_folder, run.id), folder.path, listed)
+    journals = {}
+    files = []
+    for name in listed:
+        if "tfevents" in name and "/" not in name:
+            settings = run.without_journal.tag_settings()
+            files.append(stream_facts.facts_of_file(name, folder.path / name, settings))
+        elif name in indexes or journal_of(folder.path, name).exists():
+            stream = JournalStream(folder, name, state_folder=state_folder, index=indexes.get(name))
+            if not stream.index.is_over:
+                stream.is_live()
+            journals[name] = stream
+    others = stream_facts.facts_of_other_folders(run.streams)
+    return RunJobs([*others, *stream_facts.in_order(journals, files)])
+
+
+def moment_for(stream: JournalStream, now: float) -> Moment:
+    """Return whether the verdict on a stream may wait. `now` is by a clock that is never set."""
+    if not stream.has_writer or stream.spec.end:
+        _first_scalar_seen.pop(stream.path, None)
+        return Moment.LATE
+    since = _first_scalar_seen.setdefault(stream.path, now) if stream.spec.series else now
+    return Moment.EARLY if now < since + _DOUBT_SECONDS else Moment.LATE
+
+
+def fork_if_copy(
+    registry: Registry, runs: list[RunRecord], run: RunRecord, stream: str, written_in: str
+) -> RunRecord:
+    """Return the run that is to get a stream: this one, unless the folder has gone its own way.
+
+    A copy of a folder shares the original's run, until it has a stream that the original lacks.
+    Then a new run, with all the streams so far, takes that run's place in `runs`.
+    """
+    original = registry.original_of(run)
+    if original is None or run.written_in == written_in or has_stream(original, stream):
+        return run
+    fork = run.forked(derived_id(run.id, stream), written_in)
+    runs[:] = [fork if other is run else other for other in runs]
+    return fork
+
+
+def assign_new_streams(
+    folder: LogFolder,
+    registry: Registry,
+    runs: list[RunRecord],
+    live_modes: Collection[str | None] = ("disabled",),
+    but: Collection[str] = (),
+) -> UnassignedStreams:
+    """Give each stream that has no run the one that its writer would have had. Return the rest.
+
+    A live stream is left to its writer, unless that writer's mode is among `live_modes`. If
+    they include None, the caller only looks, and no verdict waits. A writer's claim passes
+    its own streams as `but`.
+    """
+    assigned = {*assigned_streams(runs), *but}
+    names = [name for name in journals_in(folder.path) if name not in assigned]
+    streams = [JournalStream(folder, name) for name in names]
+    rest = UnassignedStreams()
+    chooser = RunChooser(folder, registry, runs)
+    for stream in streams:
+        stream.refresh()
+        if home := _other_folder_with_run(folder, runs, stream):
+            rest.folder_of_run[stream.spec.settings["run_id"]] = home
+    for stream in sorted(streams, key=lambda stream: stream.order):
+        spec = stream.spec
+        if stream.is_live() and spec.settings.get("mode") not in live_modes:
+            rest.live.append(stream.name)
+        elif spec.settings.get("run_id") in rest.folder_of_run:
+            rest.of_other_folders.append(stream)
+        elif (
+            stream.index.has_points or spec.arguments or spec.hparams or "has_run" in spec.settings
+        ):
+            moment = moment_for(stream, folder.machine.uptime())
+            if not chooser.assign(
+                stream.name, stream, Moment.LATE if None in live_modes else moment
+            ):
+                rest.live.append(stream.name)
+                rest.is_in_doubt = True
+    return rest
+
+
+def note_home(folder: Path, stream: str, home: Path) -> None:
+    """Record that a stream belongs to a run which another folder keeps. Raises OSError."""
+    formats.home_path(folder, stream).write_bytes(os.fsencode(os.path.relpath(home, folder)))
+
+
+def _with_asked(facts: StreamFacts, asked: Asked | None) -> StreamFacts:
+    if asked is None or facts.read_settings is None:
+        return facts
+    settings = {**facts.read_settings(), **asked.config}
+    name = asked.settings.get("name") or facts.name
+    return dataclasses.replace(facts, name=name, read_settings=lambda: settings)
+
+
+def _is_of_launch(facts: StreamFacts, run: RunRecord) -> bool:
+    """The verdict on a launch is in the record, so that its other ranks read no journals."""
+    is_latest = facts.launch is not None and facts.launch == run.streams.launch
+    return is_latest and facts.rank not in run.streams.ranks
+
+
+def _is_in_project(run: RunRecord, settings: Mapping[str, Any]) -> bool:
+    return run.address.is_in(settings.get("project"), settings.get("entity"))
+
+
+def _may_share_id(settings: Mapping[str, Any]) -> bool:
+    """Return whether wandb itself lets this process write to a run that another is writing to."""
+    return _is_programs_run(settings) or settings.get("mode") == "shared"
+
+
+def _is_programs_run(settings: Mapping[str, Any]) -> bool:
+    """Only the stream of a run that the program started says which folder keeps that run."""
+    return "home" in settings
+
+
+def _other_folder_with_run(
+    folder: LogFolder, runs: list[RunRecord], stream: JournalStream
+) -> Path | None:
+    settings = stream.spec.settings
+    if "run_id" not in settings:
+        return None
+    is_kept_here = any(run.id == settings["run_id"] and run.streams.active for run in runs)
+    path_to_home = "."
+    if not is_kept_here:
+        path_to_home = settings.get("home", ".")
+    with contextlib.suppress(OSError):
+        path_to_home = os.fsdecode(formats.home_path(folder.path, stream.name).read_bytes())
+    home = Path(os.path.normpath(folder.path / path_to_home))
+    if home != folder.path and journals_in(home):
+        return home
+    if _named_id(runs, settings, None) != settings["run_id"] or stream.is_live():
+        return None
+    return home_of_live_run(folder, settings)
+
+
+def home_of_live_run(folder: LogFolder, settings: Mapping[str, Any]) -> Path | None:
+    """Return another folder from which the run that the settings name is being uploaded now."""
+    home = live_folders.other_folder_with(settings.get("run_id", ""), folder)
+    if home is None or settings.get("mode") == "shared":
+        return None
+    with contextlib.suppress(Exception):  # another folder's trouble is not this one's
+        for run in Registry(LogFolder(home, folder.machine)).read():
+            is_in_project = run.address.is_in(settings.get("project"), settings.get("entity"))
+            if run.id == settings["run_id"] and is_in_project:
+                return home
+    return None
+
+
+def _free_key(settings: Mapping[str, Any], taken: list[RunRecord]) -> str:
+    keys = {run.key for run in taken} | {OTHER_PROJECT_KEY}
+    return next(key for key in _numbered(settings.get("slot", MAIN_KEY)) if key not in keys)
+
+
+def _named_id(
+    runs: list[RunRecord], settings: Mapping[str, Any], writer: LiveWriter | None
+) -> str | None:
+    named_id: str | None = settings.get("run_id")
+    if writer and _is_programs_run(settings):  # the program has that very run open
+        return named_id
+    is_of_no_run = settings.get("mode") == "disabled" and migration.has_made_up_id(settings)
+    if is_of_no_run and named_id not in [run.id for run in runs]:
+        return None
+    rebuilt = [run for run in runs if run.streams.rebuilt_to and named_id in run.copied_from]
+    return rebuilt[-1].id if rebuilt else named_id
+
+
+def _free_id(named_id: str, avoided: list[RunRecord], writer: LiveWriter | None) -> str:
+    if writer is None:
+        return named_id
+    taken = {run.id for run in avoided}
+    return next(i for i in _numbered(named_id) if i not in taken and writer.reserve(i))
+
+
+def _numbered(name: str) -> Iterator[str]:
+    """Yield `name`, `name-2`, `name-3` and so on."""
+    yield name
+    for number in itertools.count(2):
+        yield f"{name}-{number}"

@@ -1,0 +1,1 @@
+"""Keeps the uploader going for a job that is still writing."""

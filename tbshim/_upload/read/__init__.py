@@ -1,0 +1,1 @@
+"""Reads a run's streams out of the folder."""

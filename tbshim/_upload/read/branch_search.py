@@ -1,0 +1,115 @@
+"""Reads a run's streams once, to find where training has gone back."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import SessionLog
+
+from tbshim._base.records import Batch
+from tbshim._folder.events.file_identity import MAX_HEADER_EVENTS
+from tbshim._folder.events.file_names import writer_of_file
+from tbshim._folder.events.framing import read_events
+from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.storage.formats import writer_of_stream
+from tbshim._runs.jobs import RunJobs
+from tbshim._upload.read.bare_files import BareFiles
+from tbshim._upload.read.journal_stream import JournalStream
+from tbshim._upload.read.run_streams import RunStreams
+from tbshim._upload.read.stream import Reading
+from tbshim._upload.read.stream_facts import first_file_for
+from tbshim._upload.rows.branches import Attempt, Branches
+from tbshim._upload.rows.sent_ranges import SentRanges
+
+
+def find_branches(
+    streams: RunStreams,
+    ends: Mapping[str, int] | None = None,
+    on_batch: Callable[[Batch], None] = lambda batch: None,
+) -> Branches:
+    """Return the cuts of all streams; with `ends`, of what they held at an earlier rebuild."""
+    chosen = [stream for stream in streams.all() if ends is None or streams.is_rebuilt(stream)]
+    branches = _branches_for(streams, ends)
+    for stream in chosen:
+        mapping = streams.tag_mapping(stream, streams.current_pass)
+        cursor = streams.cursor(stream, SentRanges(streams.current_pass), Reading.WHOLE)
+        for batch in cursor.new_batches():
+            on_batch(batch)
+            end = batch.end if ends is None else ends.get(batch.stream, 0)
+            if batch.end <= end:
+                branches.note(batch, mapping)
+            elif batch.start < end:  # a bare file has grown since
+                branches.note(batch.with_only([e <= end for e in batch.ends]), mapping)
+    return branches
+
+
+def _branches_for(streams: RunStreams, ends: Mapping[str, int] | None) -> Branches:
+    journals = streams.journals()
+    names = _names_in_stamps(streams)
+    facts = [stream for job in streams.jobs().jobs for stream in job.streams if stream.key in names]
+    jobs = RunJobs(s for s in facts if ends is None or not ends.keys().isdisjoint(names[s.key]))
+    trainers = set(jobs.trainers())
+    purges = {
+        file: _purge_in(path)
+        for file, path in streams.event_paths().items()
+        if "/" not in file or writer_of_file(file)
+    }
+    by_writer = {writer_of_file(f) or f: step for f, step in purges.items() if step is not None}
+    by_name = {stream.name: stream for stream in journals.values()}
+    attempts = []
+    for job in jobs.jobs:
+        attempt = Attempt(job in trainers)
+        for stream in job.streams:
+            attempt.streams |= dict.fromkeys(names[stream.key], stream.owner)
+        first = job.streams[0].key
+        writer = writer_of_stream(first) if first in journals else writer_of_file(first) or first
+        attempt.purge_step = by_writer.get(writer)
+        if first in journals:
+            attempt.live_at_start = _live_at_start(journals[first], by_name)
+        attempts.append(attempt)
+    return Branches(attempts, jobs.main_series())
+
+
+def _names_in_stamps(streams: RunStreams) -> dict[str, list[str]]:
+    """Return, by the key of a stream's facts, all the streams that count as it."""
+    names = {key: [stream.name] for key, stream in streams.journals().items()}
+    for bare in (stream for stream in streams.all() if isinstance(stream, BareFiles)):
+        for file, name in bare.names.items():
+            writer = writer_of_file(file)
+            key = writer if writer and writer in names else first_file_for(file, bare.names)
+            names.setdefault(key, []).append(name)
+    return names
+
+
+def _live_at_start(stream: JournalStream, others: Mapping[str, JournalStream]) -> dict[str, int]:
+    """Return how far the streams had got that were being written when this one began."""
+    lines = JournalIndex().reader(stream.path, _ignore).new_lines()
+    sizes = [line.record.data for line in itertools.islice(lines, 2) if line.record.topic == "live"]
+    positions = {}
+    for name, size in next(iter(sizes), {}).items():
+        if (other := others.get(name)) and size < other.index.place.offset:
+            positions[name] = _position_at(other.path, size)
+    return positions
+
+
+def _position_at(journal: Path, size: int) -> int:
+    reader = JournalIndex().reader(journal, _ignore)
+    earlier = itertools.takewhile(lambda line: reader.place.offset < size, reader.new_lines())
+    return max((line.end for line in earlier), default=0)
+
+
+def _purge_in(path: Path) -> int | None:
+    """The writers of torch and tensorboardX put `purge_step` at the start of their file."""
+    with contextlib.suppress(OSError):
+        events = read_events(path, 0, path.stat().st_size, _ignore)
+        for event in (stored.event for stored in itertools.islice(events, MAX_HEADER_EVENTS)):
+            if event and event.session_log.status == SessionLog.START:
+                return int(event.step)
+            if event and event.HasField("summary"):
+                break
+    return None
+
+
+def _ignore(problem: str) -> None:
+    """It is reported when the file is read in earnest."""

@@ -1,0 +1,171 @@
+"""Reads the batches of a stream: its journal's records, and the events that those name."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tbshim._base.records import Batch, Point
+from tbshim._folder.events.convert import EventConverter
+from tbshim._folder.events.file_identity import is_in_bytes, mark_of, stream_in_bytes
+from tbshim._folder.events.framing import read_events
+from tbshim._folder.events.plain_scalars import read_plain_scalars
+from tbshim._folder.journal import exact_values
+from tbshim._folder.journal.journal_file import JournalLine
+from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.thinning import Thinner, ThinningState
+from tbshim._upload.read.journal_stream import EVENTS_DELAY_SECONDS, JournalStream
+from tbshim._upload.read.stream import Reading
+from tbshim._upload.rows.sent_ranges import SentRanges
+
+
+class JournalCursor:
+    """See `Cursor`. It starts where the stored index ends, if all before that has been sent.
+
+    A thinner must see every point after that, so with `every` above 1 none is left out.
+    """
+
+    def __init__(
+        self, stream: JournalStream, sent: SentRanges, every: int, reading: Reading
+    ) -> None:
+        self._stream = stream
+        self._sent = sent
+        self._every = every
+        self._is_as_logged = reading is Reading.AS_LOGGED
+        start = self._start()
+        self._thinning = start.thinning or ThinningState(every, sent.current_pass)
+        self._position = start.end
+        self._journal = start.reader(stream.path, stream.on_problem)
+        self._earlier_summary = start.summary_lines()
+        self._bytes_passed_over = sum(start.described_bytes.values())
+        self._converter = EventConverter(self._report_bad_value)
+        self._names_in_bytes: dict[Path, str] = {}
+        self._missing_since: dict[str, float] = {}  # by event file
+
+    def new_batches(self) -> Iterator[Batch]:
+        if self._bytes_passed_over:  # for the progress bar
+            yield Batch(self._stream.name, 0, 0, time=0, file_bytes=self._bytes_passed_over)
+            self._bytes_passed_over = 0
+        while self._earlier_summary:  # the summary is written again at each connection
+            line = self._earlier_summary.pop(0)
+            yield Batch(self._stream.name, line.position, line.end, line.time, line.record)
+        held = self._stream.own.held if self._stream.own else {}
+        for line in self._journal.new_lines():
+            if line.position < self._position or line.end == line.position:
+                continue
+            if line.record.topic == "events":
+                batch = self._batch_of_events(line)
+            else:
+                record = held.pop(line.position, line.record)
+                batch = Batch(self._stream.name, line.position, line.end, line.time, record)
+            if batch is None:
+                return
+            self._position = line.end
+            yield batch
+
+    def new_batches_apart(self) -> list[Iterator[Batch]]:
+        return [self.new_batches()]
+
+    def names(self) -> set[str]:
+        return {self._stream.name}
+
+    def thinner_for(self, name: str) -> Thinner | None:
+        if self._every == 1:
+            return None
+        snapshots = self._stream.thinning_snapshots
+        return Thinner(self._thinning, snapshots.append if self._is_as_logged else lambda _: None)
+
+    def _start(self) -> JournalIndex:
+        stream, sent = self._stream, self._sent
+        if (
+            self._every == 1
+            and stream.index.is_over
+            and not sent.unsent(stream.name, 0, stream.end)
+        ):
+            return stream.index
+        stored = stream.stored_index()
+        thinning = stored.thinning and (stored.thinning.every, stored.thinning.in_pass)
+        fits = self._is_as_logged and thinning == (self._every, sent.current_pass)
+        if (self._every == 1 or fits) and not sent.unsent(stream.name, 0, stored.end):
+            return stored
+        return JournalIndex()
+
+    def _batch_of_events(self, line: JournalLine) -> Batch | None:
+        """Return None if the events that the line names have yet to be written."""
+        place = line.record.data
+        batch = Batch(self._stream.name, line.position, line.position, line.time)
+        batch.file_bytes = place["end"] - place["start"]
+        if self._every == 1 and not self._sent.unsent(batch.stream, line.position, line.end):
+            return batch
+        may_come = self._stream.may_grow and place["file"] not in self._stream.index.given_up
+        try:
+            self._read_events(line, batch)
+        except FileNotFoundError:  # it is deleted, or its writer has not got to it
+            since = self._missing_since.setdefault(place["file"], time.monotonic())
+            may_come &= time.monotonic() < since + EVENTS_DELAY_SECONDS
+        except OSError as error:
+            self._stream.on_problem(str(error))
+            may_come = False
+        return None if batch.end < line.end and may_come else batch
+
+    def _read_events(self, line: JournalLine, batch: Batch) -> None:
+        place = line.record.data
+        path = self._stream.event_path(place["file"])
+        subfolder = place.get("subfolder") or os.path.dirname(place["file"])
+        exact = self._exact_values(place)
+        # The journal has redacted texts. None means that a point is left out.
+        instead = {(index, tag): value for index, tag, value in place.get("instead", ())}
+        # A copy of the folder may have been synced before its journal had arrived.
+        in_bytes = self._name_in_bytes(path)
+        is_partly_sent = self._sent.overlaps(in_bytes, place["start"], place["end"])
+        scalars = None
+        if not (instead or subfolder or is_partly_sent):
+            scalars = read_plain_scalars(path, place["start"], place["end"], place["count"])
+        if scalars:
+            batch.tags = scalars.tags
+            batch.values = exact or scalars.values
+            batch.steps = scalars.steps
+            batch.walltimes = scalars.walltimes
+            batch.ends = list(range(line.position + 1, line.end + 1))
+            batch.end = line.end
+            return
+        events = read_events(path, place["start"], place["end"], self._stream.on_problem)
+        for index, stored in enumerate(events):
+            points = []
+            if stored.event:
+                points = self._converter.points(stored.event, subfolder)
+            if exact:
+                points = [Point(point.tag, exact[index]) for point in points]
+            if instead:
+                points = [Point(tag, instead.get((index, tag), value)) for tag, value in points]
+                points = [point for point in points if point.value is not None]
+            if is_partly_sent and self._sent.has(in_bytes, stored.start):
+                points = self._not_sent_bare(points, in_bytes)
+            batch.add_event(points, stored.event, batch.end + 1)
+
+    def _exact_values(self, place: dict[str, Any]) -> list[int | float]:
+        """Return none if the line has none, or they are damaged. The event file's then count."""
+        try:
+            return exact_values.unpack(place["exact"], place["count"]) if "exact" in place else []
+        except ValueError as error:
+            self._stream.on_problem(f"{self._stream.path}: values are rounded to float32: {error}")
+            return []
+
+    def _name_in_bytes(self, path: Path) -> str:
+        """Return what stamps call an event file that was sent without its journal, if any was."""
+        if path not in self._names_in_bytes:
+            is_worth_a_look = any(map(is_in_bytes, self._sent.ranges))
+            mark = mark_of(path) if is_worth_a_look else ""
+            if mark is None:  # it has yet to be written
+                return ""
+            self._names_in_bytes[path] = stream_in_bytes(mark)
+        return self._names_in_bytes[path]
+
+    def _not_sent_bare(self, points: list[Point], in_bytes: str) -> list[Point]:
+        if not self._sent.has(in_bytes, 0):  # past a short journal, whose settings were known
+            return []
+        return [point for point in points if not self._stream.was_sent_bare(point.tag)]
+
+    def _report_bad_value(self, problem: str) -> None:
+        self._stream.on_problem(f"{self._stream.path.parent}: {problem}")

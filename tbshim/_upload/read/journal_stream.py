@@ -1,0 +1,124 @@
+"""The stream of a tbshim writer, as its journal describes it."""
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from tbshim._folder import leases
+from tbshim._folder.journal import finding
+from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.thinning import ThinningState
+from tbshim._folder.leases import LeaseState
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.machine import Machine
+from tbshim._upload.read.stream import LiveStream
+from tbshim._upload.rows.sent_ranges import SentRanges
+
+# A journal line is written just before its events. NFS may show the two up to a minute apart.
+EVENTS_DELAY_SECONDS = 60
+# A shorter journal is read in milliseconds, and not worth another file.
+_MIN_BYTES_TO_INDEX = 32 * 1024
+# Those of the time that W&B takes to confirm a fast job's rows.
+_MAX_SNAPSHOTS = 64
+
+
+class JournalStream:
+    """One stream. `index` describes its journal as far as `refresh` has read it.
+
+    `path_in_folder` is the stream's name or, if it is written in another folder, the path to it.
+    `state_folder` may hold a stored index; a stream that has finished is given its `index`.
+    """
+
+    def __init__(
+        self,
+        folder: LogFolder,
+        path_in_folder: str,
+        on_problem: Callable[[str], None] = lambda problem: None,
+        state_folder: Path | None = None,
+        index: JournalIndex | None = None,
+    ) -> None:
+        self.name = os.path.basename(path_in_folder)
+        self.path = finding.journal_of(folder.path, path_in_folder)
+        self.own: LiveStream | None = None
+        self.may_grow = False  # it is being written, or just was
+        self.has_writer = False  # at the last `is_live`
+        self.event_paths: dict[str, Path] = {}  # of the event files that have been moved
+        # For a file that was uploaded before its journal came: whether a tag of it was sent.
+        self.was_sent_bare: Callable[[str], bool] = lambda tag: True
+        self.on_problem = on_problem
+        self.thinning_snapshots: deque[ThinningState] = deque(maxlen=_MAX_SNAPSHOTS)
+        self._index_path = formats.index_path(state_folder or folder.path, self.name)
+        self._indexed_bytes = 0
+        self.index = index or self.stored_index()
+        self.spec = self.index.spec
+
+    @property
+    def end(self) -> int:
+        """The position after the last."""
+        return self.index.end
+
+    @property
+    def started(self) -> float:
+        return float(self.spec.settings.get("time", 0))
+
+    @property
+    def order(self) -> tuple[int, float]:
+        """The key by which a folder's streams are sorted: how many it had at this one's start."""
+        return self.spec.settings.get("earlier", 0), self.started
+
+    def event_path(self, name: str) -> Path:
+        """Return where an event file that the journal names is now."""
+        return self.event_paths.get(name) or self.path.parent / name
+
+    def has_just_changed(self) -> bool:
+        """Return whether events that the journal names may have yet to be seen here."""
+        try:
+            return time.time() < self.path.stat().st_mtime + EVENTS_DELAY_SECONDS
+        except OSError:
+            return False
+
+    def stored_index(self) -> JournalIndex:
+        return JournalIndex.load(self._index_path, self.path)
+
+    def store_index(self, sent: SentRanges, machine: Machine) -> None:
+        """Index the journal as far as all of it has been sent. Raises OSError.
+
+        That of a thinned stream is indexed as far as a snapshot, which the index then holds.
+        """
+        size = self.path.stat().st_size
+        if size < _MIN_BYTES_TO_INDEX or size == self._indexed_bytes:
+            return
+        index = self.stored_index()
+        place_before = index.place
+        gaps = sent.unsent(self.name, 0, sys.maxsize)
+        end = gaps[0].start if gaps else sys.maxsize
+        if snapshots := [*filter(None, [index.thinning]), *self.thinning_snapshots.copy()]:
+            usable = [snapshot for snapshot in snapshots if index.end < snapshot.end <= end]
+            if not usable:
+                return
+            index.thinning = usable[-1]
+            end = index.thinning.end
+        index.read_on(self.path, lambda problem: None, may_take=lambda line: line.end <= end)
+        self._indexed_bytes = index.place.offset
+        if index.place != place_before:
+            index.save(self._index_path, machine)
+
+    def refresh(self) -> None:
+        """Read what has been added to the journal."""
+        self.index.read_on(self.path, self.on_problem)
+
+    def is_live(self) -> bool:
+        """Return whether the stream's writer is alive and has not ended it."""
+        self.has_writer = self.own.has_writer if self.own else is_leased(self.path)
+        self.refresh()  # after the lease, or a stream that ends in between would look killed
+        return self.has_writer and not self.spec.end
+
+
+def is_leased(journal: Path) -> bool:
+    """Return whether some process holds the lease on a journal's stream."""
+    lease = formats.stream_lease_path(journal)
+    return lease.exists() and leases.state_of(lease) is not LeaseState.FREE

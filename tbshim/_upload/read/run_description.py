@@ -1,0 +1,158 @@
+"""What the specs of a run's streams say of the run together: its labels, config and so on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tbshim._base.records import Media
+from tbshim._settings.config import BRANCH_SETTINGS, LABELS
+from tbshim._upload.read.bare_files import BareFiles
+from tbshim._upload.read.run_streams import RunStreams
+
+
+@dataclass
+class RunConfig:
+    """A run's config."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    overwriting: set[str] = field(default_factory=set)  # the names that replace what the run has
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A rewind or a fork that a writer has asked for."""
+
+    name: str  # under which the run's record remembers that it was made
+    settings: dict[str, str]  # `resume_from` or `fork_from`
+    kept_streams: list[str]  # that writer's stream and the later ones
+
+    @property
+    def last_step(self) -> int | None:
+        """The last `_step` that a rewind leaves; None for a fork. wandb has checked its form."""
+        moment = self.settings.get("resume_from")
+        return int(float(moment.rpartition("=")[2])) if moment else None
+
+
+def latest_settings(streams: RunStreams) -> dict[str, Any]:
+    """Return the settings of the last stream; of this process's, if it has any."""
+    all_streams = streams.all()
+    own_streams = [stream for stream in all_streams if stream.own]
+    if candidates := own_streams or all_streams:
+        return candidates[-1].spec.settings
+    return {}
+
+
+def labels(streams: RunStreams) -> dict[str, Any]:
+    """Return the run's name, group, tags, notes and job type: of each, the trainer's last."""
+    of_trainer = streams.of_trainer()
+    trainers = [stream for stream in streams.all() if stream in of_trainer]
+    sources = [stream.spec.settings for stream in trainers if streams.is_rebuilt(stream)]
+    if streams.record.streams.rebuilt_to:
+        sources.append(streams.record.sync_flags.given)
+    sources += [stream.spec.settings for stream in trainers if not streams.is_rebuilt(stream)]
+    if not (streams.own() or streams.record.streams.rebuilt_to):
+        sources.append(streams.record.sync_flags.given)
+    return {name: source[name] for source in sources for name in LABELS if name in source}
+
+
+def changed_labels(streams: RunStreams, sent: dict[str, Any]) -> dict[str, Any]:
+    """Return the labels that differ from those that were sent.
+
+    An evaluator that came first may have named the run. It then gets its default name back.
+    """
+    current = labels(streams)
+    if "name" in sent and "name" not in current:
+        of_trainer = streams.of_trainer()
+        names = [s.spec.settings.get("default_name") for s in streams.all() if s in of_trainer]
+        is_of_others = any(s.spec.settings.get("name") == sent["name"] for s in streams.all())
+        if is_of_others and any(names):
+            current["name"] = next(filter(None, names))
+    return {name: value for name, value in current.items() if sent.get(name) != value}
+
+
+def works_for_trainer(streams: RunStreams) -> bool:
+    """Return whether one of this uploader's own streams is the trainer's."""
+    return any(stream.own for stream in streams.of_trainer())
+
+
+def new_branch(streams: RunStreams) -> Branch | None:
+    """Return the last rewind or fork that has not been made yet."""
+    journals = streams.journals()
+    first_to_ask: dict[str, str] = {}  # by branch: a stream
+    for name, stream in journals.items():
+        settings = stream.spec.settings
+        if moment := settings.get("resume_from") or settings.get("fork_from"):
+            # All the writers of a process ask for the same one.
+            first_to_ask.setdefault(f"{settings['process']} {moment}", name)
+    for branch, name in reversed(first_to_ask.items()):
+        if branch not in streams.record.streams.branches_made:
+            settings = journals[name].spec.settings
+            asked = {key: settings[key] for key in BRANCH_SETTINGS if settings.get(key)}
+            names = list(journals)
+            return Branch(branch, asked, names[names.index(name) :])
+    return None
+
+
+def config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
+    """Return the config. In a run of the program's, only live hparams replace its own values.
+
+    Any job but the trainer only adds names that the config does not have.
+    """
+    merged = RunConfig()
+    of_trainer = streams.of_trainer()
+    for stream in streams.all():
+        excludes = streams.tag_mapping(stream, in_pass=0).excludes
+        spec = stream.spec.copy()
+        if isinstance(stream, BareFiles):
+            earlier = {k: v for k, v in stream.config_sent_before.items() if not excludes(k)}
+            merged.values = earlier | merged.values
+        arguments = {k: v for k, v in spec.arguments.items() if not excludes(k)}
+        values = arguments | spec.config | spec.hparams
+        if stream not in of_trainer:
+            merged.values = values | merged.values
+            continue
+        merged.values.update(values)
+        if not is_joined:
+            merged.overwriting.update(values)
+        elif stream.own:
+            merged.overwriting.update(spec.hparams)
+    if starts := slurm_starts(streams):
+        merged.values["slurm_starts"] = starts
+        merged.overwriting.add("slurm_starts")
+    return merged
+
+
+def slurm_starts(streams: RunStreams) -> list[dict[str, Any]]:
+    """Return each Slurm attempt of the trainer, oldest first."""
+    starts = []
+    of_trainer = streams.of_trainer()
+    for stream in filter(of_trainer.__contains__, streams.all()):
+        start = stream.spec.settings.get("slurm")
+        if start and start not in starts:
+            starts.append(start)
+    return starts
+
+
+def metric_definitions(streams: RunStreams) -> dict[str, Any]:
+    """Return the arguments of the program's `define_metric` calls, by name."""
+    definitions: dict[str, Any] = {}
+    for stream in streams.all():
+        renamed = streams.tag_mapping(stream, in_pass=0).key_of
+        for name, arguments in stream.spec.define.copy().items():
+            axis = arguments.get("step_metric")
+            definitions[renamed(name) or name] = arguments | {"step_metric": axis and renamed(axis)}
+    return definitions
+
+
+def trials_table(streams: RunStreams) -> Media | None:
+    """Return a table of the calls of `add_hparams`, if there are several."""
+    trials: dict[str, dict[str, Any]] = {}
+    for stream in streams.all():
+        trials |= stream.spec.trials.copy()
+    if len(trials) < 2:
+        return None
+    return Media("trials", (trials,), size=0)
+
+
+def version(streams: RunStreams) -> int:
+    """Return a number that changes whenever the description may have."""
+    return sum(stream.spec.version + 1 for stream in streams.all())

@@ -1,0 +1,346 @@
+"""Finds the streams that belong to one run."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import cast
+
+from tbshim._base.reporter import Reporter, SilentReporter
+from tbshim._folder.events.file_identity import identify, is_in_bytes, mark_of
+from tbshim._folder.events.file_names import stream_of_file, writer_of_file
+from tbshim._folder.journal.finding import journal_of
+from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._runs.jobs import RunJobs, StreamFacts
+from tbshim._upload.read import stream_facts
+from tbshim._upload.read.bare_files import BareFiles
+from tbshim._upload.read.discovery import first_tags
+from tbshim._upload.read.journal_cursor import JournalCursor
+from tbshim._upload.read.journal_stream import JournalStream
+from tbshim._upload.read.stream import Cursor, LiveStream, Reading, Stream
+from tbshim._upload.rows.branches import Branches
+from tbshim._upload.rows.sent_ranges import SentRanges
+from tbshim._upload.rows.tag_mapping import TagMapping
+from tbshim._upload.state import finished
+from tbshim._upload.state.finished import FinishedStream
+from tbshim._upload.state.notes import Ending
+from tbshim._upload.state.run_ids import id_for_file, id_for_journal, order_of_file
+from tbshim._upload.state.run_record import RunRecord
+
+
+class RunStreams:
+    """The streams that a run's record lists, as far as `find` and `add_live` have found them.
+
+    Damage in a file is named to `on_problem`. `current_pass` is explained in `SentRanges`. If the
+    host `follows` the folder, it calls `find` again and again, and bare files may still grow.
+    `state_folder` is the registry's, if that is not the log folder.
+    """
+
+    def __init__(
+        self,
+        folder: LogFolder,
+        record: RunRecord,
+        reporter: Reporter,
+        on_problem: Callable[[str], None],
+        current_pass: int = 0,
+        follows: bool = False,
+        state_folder: Path | None = None,
+    ) -> None:
+        self.folder = folder
+        self.record = record
+        self.current_pass = current_pass
+        self.branches: Branches | None = None  # of a rebuilt run, once they have been needed
+        self.looks = 0  # how often `find` has been called
+        self._reporter = reporter
+        self.on_problem = on_problem
+        self._follows = follows
+        self._state_folder = state_folder or folder.path
+        self._finished: dict[str, JournalIndex] | None = None  # as stored; read at the first look
+        self._journals: dict[str, JournalStream] = {}  # by the name that the record lists
+        self._bare_files: BareFiles | None = None  # those of writers that keep no journal
+        self._bare_streams: set[str] = set()  # their names in the record
+        self._past_journal: dict[str, BareFiles] = {}  # by the torn journal that they continue
+        self._event_files: list[str] = []
+        self._listed: list[str] = []
+        self._jobs: tuple[object, RunJobs] | None = None  # and what they were worked out from
+        self._sampled: dict[str, tuple[int, StreamFacts]] = {}  # by bare file, with its size
+
+    def add_live(self, name: str, live: LiveStream) -> None:
+        """Add a stream of the trainer that this uploader works for."""
+        if name not in self._journals:  # else it was found in the folder first
+            self._journals[name] = JournalStream(
+                self.folder, name, self.on_problem, self._state_folder
+            )
+        self._journals[name].own = live
+        self.refresh_own()
+
+    def refresh_own(self) -> None:
+        """Look at what the trainer's own streams have gained."""
+        for stream in self._journals.values():
+            if stream.own:
+                stream.is_live()
+                stream.may_grow = stream.has_writer
+
+    def cursor(self, stream: Stream, sent: SentRanges, reading: Reading) -> Cursor:
+        """Return a cursor that will yield at least all that `sent` does not cover."""
+        is_rebuilt = self.is_rebuilt(stream) and not self.record.rebuild.keeps_all_branches
+        is_whole = reading is Reading.WHOLE or (reading is Reading.AS_LOGGED and is_rebuilt)
+
+        def every_for(name: str) -> int:
+            return 1 if is_whole else sent.every_for(name, self._wanted_every(stream))
+
+        if isinstance(stream, JournalStream):
+            return JournalCursor(stream, sent, every_for(stream.name), reading)
+        return cast(BareFiles, stream).cursor(sent, every_for)
+
+    def find(self, event_files: list[str]) -> None:
+        """Look in the folder for the record's streams, and for what they have gained."""
+        listed = self.record.streams.active
+        growing = [s for s in self._journals.values() if s.may_grow and not s.own]
+        growing += self._open_journals(listed)
+        for stream in growing:
+            stream.is_live()
+            # Without `follows`, a stream that has ended by now is read just once.
+            may_lag = self._follows and (self.looks > 0 or not stream.spec.end)
+            stream.may_grow = stream.has_writer or (may_lag and stream.has_just_changed())
+        self.looks += 1
+        has_settled = any(not stream.may_grow for stream in growing)
+        if has_settled or event_files != self._event_files or listed != self._listed:
+            self._event_files = event_files
+            self._listed = list(listed)
+            self._find_files(event_files)
+
+    def has_streams_of_others(self) -> bool:
+        """Return whether anything may grow besides the trainer's own streams."""
+        may_grow = any(stream.may_grow and not stream.own for stream in self._journals.values())
+        return may_grow or self._bare_files is not None
+
+    def others_live(self) -> list[JournalStream]:
+        """Return the streams that other processes were writing at the last look."""
+        return [s for s in self.journals().values() if s.has_writer and not (s.own or s.spec.end)]
+
+    def all(self) -> list[Stream]:
+        """Return the streams, oldest first."""
+        streams: list[Stream] = []
+        if self._bare_files:
+            streams.append(self._bare_files)
+        for name, stream in self.journals().items():
+            streams.append(stream)
+            if name in self._past_journal:
+                streams.append(self._past_journal[name])
+        return streams
+
+    def journals(self) -> dict[str, JournalStream]:
+        """Return the streams that have a journal, oldest first, by the name in the record."""
+        listed = self.record.streams.active
+        return {name: self._journals[name] for name in listed if name in self._journals}
+
+    def own(self) -> dict[str, LiveStream]:
+        """Return the streams of the trainer that this uploader works for, by name."""
+        return {s.name: s.own for s in list(self._journals.values()) if s.own}
+
+    def may_grow(self, stream: Stream) -> bool:
+        if isinstance(stream, JournalStream):
+            return stream.may_grow
+        return self._follows and stream is self._bare_files
+
+    def may_have_writer(self, stream: Stream) -> bool:
+        return stream.has_writer if isinstance(stream, JournalStream) else self.may_grow(stream)
+
+    def tag_mapping(self, stream: Stream, in_pass: int) -> TagMapping:
+        """Return a stream's own mapping, with what `tbshim sync` was told to add to it."""
+        flags = self.record.sync_flags
+        settings = dict(stream.spec.settings)
+        if in_pass > 0:
+            settings["axes"] = settings.get("axes", {}) | flags.added_axes[in_pass - 1]
+        if flags.given.get("exclude_only_these") and self.is_rebuilt(stream):
+            settings["exclude"] = []
+        if stream.own is None:  # a live writer goes by its own settings alone
+            settings["exclude"] = [*settings.get("exclude", ()), *flags.given.get("exclude", ())]
+            settings["rename"] = settings.get("rename", {}) | flags.given.get("rename", {})
+        return TagMapping(settings, self._reporter)
+
+    def is_rebuilt(self, stream: Stream) -> bool:
+        """Return whether a stream was in the folder when the run was rebuilt."""
+        ends = self.record.streams.rebuilt_to
+        if isinstance(stream, JournalStream):
+            return stream.name in ends
+        return isinstance(stream, BareFiles) and not ends.keys().isdisjoint(stream.names.values())
+
+    def event_paths(self) -> dict[str, Path]:
+        """Return where each of the folder's event files is, by its name."""
+        paths = {file: self.folder.path / file for file in self._event_files}
+        if self._bare_files:
+            paths |= self._bare_files.paths
+        return paths
+
+    def is_live(self) -> bool:
+        """Return whether any of the streams was still being written at the last look."""
+        return any(s.has_writer and not s.spec.end for s in self._journals.values())
+
+    def jobs(self) -> RunJobs:
+        """Return the run's jobs, as of the last look."""
+        journals = self.journals()
+        files = self._facts_of_bare_files()
+        versions = [(name, s.spec.version, s.has_writer) for name, s in journals.items()]
+        basis = versions, files, self.record.streams.elsewhere
+        if self._jobs is None or self._jobs[0] != basis:
+            others = stream_facts.facts_of_other_folders(self.record.streams)
+            self._jobs = basis, RunJobs([*others, *stream_facts.in_order(journals, files)])
+        return self._jobs[1]
+
+    def of_trainer(self) -> set[Stream]:
+        """Return the streams that have a say in the run's name and config."""
+        if not (self.journals() or self.record.streams.elsewhere):  # there is nobody else
+            return set(self.all())
+        keys = {stream.key for job in self.jobs().trainers() for stream in job.streams}
+        streams: set[Stream] = {s for name, s in self.journals().items() if name in keys}
+        streams.update(self._past_journal[s] for s in keys & self._past_journal.keys())
+        if self._bare_files and not keys.isdisjoint(self._bare_files.paths):
+            streams.add(self._bare_files)
+        return streams
+
+    def exit_code(self) -> int | None:
+        """Return the run's status: its trainer's exit code, or None if that was killed."""
+        if not (self.journals() or self.record.streams.elsewhere):
+            return self.record.without_journal.exit_code
+        return self.jobs().exit_code()
+
+    def ending(self) -> Ending:
+        """Return with what the run would be ended now."""
+        over = [s for s in self.journals().values() if s.spec.end or not s.has_writer]
+        return Ending(self.exit_code(), len(over) + len(self._bare_streams))
+
+    def points_in(self, sent: SentRanges) -> int:
+        """Return how many of a run's points are this folder's. Others may name the same run."""
+        listed = self.record.streams
+        own = listed.names_in_stamps([*listed.active, *listed.retired])
+        if not self.record.address.part_of:  # what follows a torn journal has no mark in the record
+            own.update(filter(is_in_bytes, sent.calls))
+        return sent.points_of(own)
+
+    def first_ids(self) -> Iterator[str]:
+        """Yield the id that each stream would give a run that starts with it, oldest first."""
+        if self._bare_files:
+            first = min(self._bare_files.paths, key=order_of_file)
+            yield id_for_file(first, self.record.streams.marks[first])
+        for name, stream in self.journals().items():
+            yield id_for_journal(name, stream.spec.settings)
+
+    def summed_up(self) -> bytes | None:
+        """Return the content for the file of finished streams, or None if it has them all."""
+        over = {n: s for n, s in self.journals().items() if not (s.has_writer or s.own)}
+        if all(stream.index.is_over for stream in over.values()):
+            return None
+        of_trainer = self.of_trainer()
+        return finished.encode(
+            {
+                name: FinishedStream(
+                    s.index, s in of_trainer, self.tag_mapping(s, in_pass=0).excludes
+                )
+                for name, s in over.items()
+            }
+        )
+
+    def _wanted_every(self, stream: Stream) -> int:
+        given = self.record.sync_flags.given if stream.own is None else {}
+        rebuilt = given.get("rebuilt_every") if self.is_rebuilt(stream) else None
+        return int(rebuilt or given.get("every") or stream.spec.settings.get("every", 1))
+
+    def _facts_of_bare_files(self) -> list[StreamFacts]:
+        """A file is sampled again whenever it has doubled."""
+        paths = self._bare_files.paths if self._bare_files else {}
+        settings = self.record.without_journal.tag_settings()
+        for name in (name for name in paths if "/" not in name):
+            with contextlib.suppress(OSError):
+                size = paths[name].stat().st_size
+                if name not in self._sampled or size > 2 * self._sampled[name][0]:
+                    self._sampled[name] = (
+                        size,
+                        stream_facts.facts_of_file(name, paths[name], settings),
+                    )
+        return [facts for _, facts in self._sampled.values()]
+
+    def _open_journals(self, listed: list[str]) -> list[JournalStream]:
+        """Return the streams that are new. A second copy of a journal, elsewhere, is not one."""
+        if self._finished is None:
+            path = finished.path_of(self._state_folder, self.record.id)
+            self._finished = finished.load(path, self.folder.path, listed)
+        opened = []
+        names = {stream.name for stream in self._journals.values()} | self._bare_streams
+        for name in listed:
+            is_new = os.path.basename(name) not in names
+            if is_new and journal_of(self.folder.path, name).exists():
+                index = self._finished.get(name)
+                stream = JournalStream(
+                    self.folder, name, self.on_problem, self._state_folder, index
+                )
+                stream.was_sent_bare = self._is_sent_without_journal
+                self._journals[name] = stream
+                names.add(stream.name)
+                opened.append(stream)
+        return opened
+
+    def _is_sent_without_journal(self, tag: str) -> bool:
+        settings = self.record.without_journal.tag_settings()
+        return TagMapping(settings, SilentReporter())[tag] is not None
+
+    def _find_files(self, event_files: list[str]) -> None:
+        streams = self.record.streams
+        read_here = {n: s for n, s in self.journals().items() if not (s.own or "/" in n)}
+        known: dict[str, str | None] = dict.fromkeys(streams.active)
+        for stream in read_here.values():
+            known |= dict.fromkeys(stream.index.described_bytes)
+        without_journal = set(streams.active) - self._journals.keys()
+        writers = {None, *map(formats.writer_of_stream, (*read_here, *without_journal))}
+        files = [file for file in event_files if writer_of_file(file) in writers]
+        found = identify(self.folder.path, files, known | streams.marks)
+        by_stream: dict[str, dict[str, Path]] = defaultdict(dict)
+        for name, file in found.items():
+            by_stream[stream_of_file(name)][name] = self.folder.path / file.path
+        for name in without_journal:
+            self._add_bare_files(name, by_stream[name])
+        for name, stream in read_here.items():
+            stream.event_paths = by_stream[formats.writer_of_stream(name)]
+            if not (stream.may_grow or stream.spec.end):
+                self._find_events_past_journal(stream, by_stream[name])
+
+    def _add_bare_files(self, stream: str, paths: dict[str, Path]) -> None:
+        marks = self.record.streams.marks
+        marks = marks | {n: m for n in paths.keys() - marks.keys() if (m := mark_of(paths[n]))}
+        paths = {name: path for name, path in paths.items() if name in marks}  # else it is empty
+        is_guest = stream not in self._bare_streams and self._is_guests(stream, paths)
+        if is_guest or not paths:
+            return
+        if self._bare_files is None:
+            settings = self.record.without_journal.tag_settings()
+            self._bare_files = BareFiles(self.folder.path, settings, self.on_problem)
+        self.record.streams.marks = marks
+        self._bare_streams.add(stream)
+        for name, path in paths.items():
+            self._bare_files.add(name, path, marks[name])
+
+    def _is_guests(self, stream: str, paths: dict[str, Path]) -> bool:
+        """Return whether these files are of a writer whose journal is just about to be seen."""
+        has_summaries = any(map(first_tags, paths.values()))
+        return not has_summaries or journal_of(self.folder.path, stream).exists()
+
+    def _find_events_past_journal(self, stream: JournalStream, paths: dict[str, Path]) -> None:
+        """A crash of the machine, or a copy, can leave a journal shorter than its event files."""
+        paths = {name: stream.event_path(name) for name in stream.index.described_bytes} | paths
+        sizes = {name: path.stat().st_size for name, path in paths.items() if path.exists()}
+        stream.refresh()  # after the sizes, in case the writer lives where its lease is not seen
+        for name, size in sizes.items():
+            start = stream.index.described_bytes.get(name, 0)
+            mark = mark_of(paths[name]) if start < size else None
+            if mark is None:
+                continue
+            if stream.name not in self._past_journal:
+                past = BareFiles(
+                    self.folder.path, stream.spec.settings, self.on_problem, stream.end
+                )
+                self._past_journal[stream.name] = past
+            self._past_journal[stream.name].add(name, paths[name], mark, start)

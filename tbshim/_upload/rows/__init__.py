@@ -1,0 +1,1 @@
+"""Turns batches of points into stamped rows. Nothing here touches a file or the network."""

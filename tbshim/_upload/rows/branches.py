@@ -1,0 +1,205 @@
+"""Tells which points of a run are of a branch that training has left.
+
+Where a restart of the trainer goes back to a step, or `purge_step` says so, all that was logged
+before it is cut there. Within one attempt, a series that goes back replaces its own points. One
+reading of the folder finds these cuts, and the next leaves out what they cover.
+"""
+
+import bisect
+import dataclasses
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import NamedTuple
+
+from tbshim._base.records import Batch, JournalRecord
+from tbshim._upload.rows.tag_mapping import TagMapping
+
+# What the program logs itself is apart from the writer's series, which may have the same values.
+_WITH_STEP = "wandb.log with a step"
+_WITHOUT_STEP = "wandb.log without a step"
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One job of the run."""
+
+    is_trainer: bool
+    streams: dict[str, str] = field(default_factory=dict)  # their processes, by names in stamps
+    purge_step: int | None = None
+    live_at_start: dict[str, int] = field(default_factory=dict)  # how far those streams had got
+    first_steps: dict[str, int] = field(default_factory=dict)  # by main series
+    highest_steps: dict[str, int] = field(default_factory=dict)
+
+
+class _Cut(NamedTuple):
+    """Up to a position of a stream, the points at `step` or later are replaced."""
+
+    position: float
+    step: int
+
+
+class _OwnCut(NamedTuple):
+    """A series has gone back within an attempt, which may have several streams."""
+
+    step: int
+    positions: dict[str, int]  # how far each had got
+
+
+@dataclass(slots=True)
+class _Series:
+    """A series' latest step in the first reading, and its cuts, whose steps ascend."""
+
+    step: float = -math.inf
+    cuts: list[_OwnCut] = field(default_factory=list)
+
+    def add_cut(self, cut: _OwnCut) -> None:
+        while self.cuts and self.cuts[-1].step >= cut.step:  # the new one covers all that it did
+            self.cuts.pop()
+        self.cuts.append(cut)
+
+    def is_replaced(self, stream: str, end: int, step: int) -> bool:
+        first = bisect.bisect_left(self.cuts, True, key=lambda c: end <= c.positions.get(stream, 0))
+        return first < len(self.cuts) and step >= self.cuts[first].step
+
+
+class _Points(NamedTuple):
+    """The points of a batch or of a journal record, as columns."""
+
+    group: str  # series of the same name in different groups are different series
+    names: list[str]
+    steps: list[int]
+    ends: list[int]
+
+
+class Branches:
+    """Call `note` with each stream's batches in their order; after that, `without_replaced`.
+
+    `attempts` come oldest first, and `main` names the run's main series.
+    """
+
+    def __init__(self, attempts: list[Attempt], main: Collection[str]) -> None:
+        self.ends: dict[str, int] = {}  # how far each stream was read
+        self.dropped: Counter[str] = Counter()  # what the second reading has met so far, by name
+        self._attempts = attempts
+        self._main = main
+        self._attempt_of = {stream: attempt for attempt in attempts for stream in attempt.streams}
+        self._series: dict[tuple[str, str], dict[str, _Series]] = defaultdict(dict)
+        self._ends_by_process: dict[str, dict[str, int]] = defaultdict(dict)
+        self._restarts: list[int | None] | None = None  # by attempt: the step that it goes back to
+        self._cuts: dict[str, list[_Cut]] = {}  # by stream
+        self._counted_until: dict[str, int] = {}  # by stream, since a retry reads some again
+        self._iteration: dict[str, float] = {}  # by stream, in the second reading
+
+    def note(self, batch: Batch, mapping: TagMapping) -> None:
+        stream = batch.stream
+        self.ends[stream] = max(batch.end, self.ends.get(stream, 0))
+        attempt = self._attempt_of.get(stream)
+        if attempt is None or not attempt.is_trainer:
+            return
+        points = _points_of(batch, mapping)
+        process = attempt.streams[stream]
+        ends = self._ends_by_process[process]
+        by_name = self._series[process, points.group]
+        for name, step, end in zip(points.names, points.steps, points.ends, strict=True):
+            series = by_name.get(name) or by_name.setdefault(name, _Series())
+            # A process that has logged no step yet says nothing of where training stands.
+            if step < series.step and (step or points.group != _WITHOUT_STEP):
+                series.add_cut(_OwnCut(step, ends | {stream: end - 1}))
+            series.step = step
+        ends[stream] = self.ends[stream]
+        self._note_main_steps(attempt, points, mapping)
+
+    def without_replaced(self, batch: Batch, mapping: TagMapping) -> Batch:
+        """Return the batch less its replaced points. It keeps its positions."""
+        points = _points_of(batch, mapping)
+        is_kept = list(self._which_are_kept(batch, points, mapping))
+        if batch.end > self._counted_until.get(batch.stream, 0):
+            self._counted_until[batch.stream] = batch.end
+            dropped = (name for name, kept in zip(points.names, is_kept, strict=True) if not kept)
+            self.dropped.update(map(mapping.name_of, dropped))
+        if all(is_kept):
+            return batch
+        if batch.record is None:
+            return batch.with_only(is_kept)
+        record = None
+        if batch.record.topic == "log":
+            values = dict(itertools.compress(batch.record.data["values"].items(), is_kept))
+            record = JournalRecord("log", batch.record.data | {"values": values})
+        return dataclasses.replace(batch, record=record)
+
+    def _note_main_steps(self, attempt: Attempt, points: _Points, mapping: TagMapping) -> None:
+        if points.group == _WITHOUT_STEP:
+            return
+        first = dict(zip(reversed(points.names), reversed(points.steps), strict=True))
+        highest = dict(sorted(zip(points.names, points.steps, strict=True), key=itemgetter(1)))
+        for tag, step in highest.items():
+            if (name := mapping.prefix + tag) in self._main:
+                attempt.first_steps.setdefault(name, first[tag])
+                attempt.highest_steps[name] = max(step, attempt.highest_steps.get(name, step))
+
+    def _which_are_kept(self, batch: Batch, points: _Points, mapping: TagMapping) -> Iterator[bool]:
+        stream = batch.stream
+        attempt = self._attempt_of.get(stream)
+        by_name = self._series[attempt.streams[stream], points.group] if attempt else {}
+        own_cuts = {name: s for name in set(points.names) if (s := by_name.get(name)) and s.cuts}
+        cuts = [cut for cut in self._cuts_of(stream) if cut.position > batch.start]
+        if not (own_cuts or cuts):
+            yield from [True] * len(points.names)
+            return
+        for name, step, end in zip(points.names, points.steps, points.ends, strict=True):
+            # A point on another x-axis belongs to the iteration that was logged before it.
+            iteration = self._iteration.get(stream, -math.inf)
+            if batch.record or mapping.counts_iterations(name):
+                iteration = step
+                if mapping.prefix + name in self._main or not (attempt and attempt.is_trainer):
+                    self._iteration[stream] = step
+            is_cut = any(end <= cut.position and iteration >= cut.step for cut in cuts)
+            yield not (
+                is_cut or (name in own_cuts and own_cuts[name].is_replaced(stream, end, step))
+            )
+
+    def _cuts_of(self, stream: str) -> list[_Cut]:
+        if stream not in self._cuts:
+            self._restarts = self._restarts or list(_restart_steps(self._attempts))
+            lowest: dict[float, int] = {}  # by position
+            is_later = False
+            for attempt, step in zip(self._attempts, self._restarts, strict=True):
+                position = attempt.live_at_start.get(stream, math.inf if is_later else 0)
+                if stream in attempt.streams:
+                    is_later = True
+                elif step is not None and position:
+                    lowest[position] = min(step, lowest.get(position, step))
+            self._cuts[stream] = list(itertools.starmap(_Cut, lowest.items()))
+        return self._cuts[stream]
+
+
+def _restart_steps(attempts: list[Attempt]) -> Iterator[int | None]:
+    """Yield the step to which each attempt goes back, if it does."""
+    reached: dict[str, int] = {}
+    for attempt in attempts:
+        steps = [s for name, s in attempt.first_steps.items() if s <= reached.get(name, -math.inf)]
+        if attempt.purge_step is not None:
+            steps.append(attempt.purge_step)
+        yield min(steps, default=None)
+        reached = _with_highest(reached, attempt.highest_steps)
+
+
+def _with_highest(steps: Mapping[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    return {**steps, **{name: max(step, steps.get(name, step)) for name, step in more.items()}}
+
+
+def _points_of(batch: Batch, mapping: TagMapping) -> _Points:
+    if batch.record is None:
+        return _Points(mapping.prefix, batch.tags, batch.steps, batch.ends)
+    topic, data = batch.record
+    if topic == "table":
+        return _Points(mapping.prefix, [data["tag"]], [data["step"]], [batch.end])
+    if topic != "log":
+        return _Points("", [], [], [])
+    names = list(data["values"])
+    group = _WITHOUT_STEP if data["joins"] else _WITH_STEP
+    return _Points(group, names, [data["step"]] * len(names), [batch.end] * len(names))

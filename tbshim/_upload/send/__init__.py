@@ -1,0 +1,1 @@
+"""The uploader: finds out what W&B has, and sends the rest."""

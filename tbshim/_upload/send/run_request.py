@@ -1,0 +1,84 @@
+"""Says how the W&B run of a record is to be started."""
+
+import hashlib
+from typing import Any
+
+from tbshim._upload.protocols import RunRequest
+from tbshim._upload.read import run_description
+from tbshim._upload.read.run_streams import RunStreams
+from tbshim._upload.state.run_lease import RunLease
+
+_MAX_LABEL_CHARACTERS = {"name": 128, "group": 128, "job_type": 64}  # W&B's limits
+
+
+def request_for(
+    lease: RunLease, streams: RunStreams, default_labels: dict[str, Any] | None, is_first: bool
+) -> RunRequest:
+    """Return the request. `default_labels` are for a new run; None if the server has this one."""
+    labels = run_description.labels(streams)
+    labels_to_send = within_limits(_labels_to_send(streams, labels, default_labels))
+    config = run_description.config(streams)
+    name_if_new = None
+    if "name" not in labels and "run_id" in run_description.latest_settings(streams):
+        name_if_new = labels_to_send.pop("name", None)  # another folder may have begun the run
+    return RunRequest(
+        run_id=lease.record.wandb_id,
+        project=lease.record.address.project,
+        entity=lease.record.address.entity,
+        labels=labels_to_send,
+        name_if_new=name_if_new,
+        config={name: config.values[name] for name in config.values if name in config.overwriting},
+        resume=_resume_policy(streams, is_first),
+        branch={},
+        is_shared=lease.record.address.is_shared,
+        files_folder=lease.registry.folder.path,
+        unconfirmed_media=lease.record.unconfirmed_media(lease.registry.folder.path),
+        log_folder=_folder_to_sync(streams),
+    )
+
+
+def _labels_to_send(
+    streams: RunStreams, labels: dict[str, Any], default_labels: dict[str, Any] | None
+) -> dict[str, Any]:
+    record = streams.record
+    if record.address.url is None and default_labels is not None:
+        if writers_default := run_description.latest_settings(streams).get("default_name"):
+            default_labels = {"name": writers_default}
+        if record.address.name:
+            default_labels = default_labels | {"name": record.address.name}
+        return default_labels | labels
+    changed = run_description.changed_labels(streams, record.last_start.labels)
+    # A sync or an evaluator leaves alone what someone may have changed in W&B since.
+    return labels | changed if run_description.works_for_trainer(streams) else changed
+
+
+def within_limits(labels: dict[str, Any]) -> dict[str, Any]:
+    """Of a path that is too long, the end says most. A hash keeps it apart from others."""
+    shortened = dict(labels)
+    for name, limit in _MAX_LABEL_CHARACTERS.items():
+        text = labels.get(name) or ""
+        if len(text) > limit:
+            start = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8] + "..."
+            shortened[name] = start + text[len(start) - limit :]
+    return shortened
+
+
+def is_named_by_user(streams: RunStreams) -> bool:
+    """Return whether a live writer has asked for this very run."""
+    settings = run_description.latest_settings(streams)
+    names_run = "run_id" in settings or settings.get("resume") == "must"
+    return names_run and bool(streams.own()) and not streams.record.copied_from
+
+
+def _resume_policy(streams: RunStreams, is_first_connection: bool) -> str:
+    """The user's `must` or `never` holds for the first start, not for one after a fault."""
+    policy = run_description.latest_settings(streams).get("resume")
+    if policy in ("must", "never") and is_first_connection and is_named_by_user(streams):
+        return str(policy)
+    return "allow"
+
+
+def _folder_to_sync(streams: RunStreams) -> str | None:
+    if not any(live.stream.is_private for live in streams.own().values()):
+        return str(streams.folder)
+    return None

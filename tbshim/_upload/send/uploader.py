@@ -1,0 +1,516 @@
+"""The uploader: it compares a log folder with its W&B run, and sends what the run lacks.
+
+Live logging, a restart, a crash, a dead core process and `tbshim sync` are all this one loop.
+They differ in their policy, and in who calls it when.
+"""
+
+import math
+import os
+import shlex
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import compress
+
+from tbshim._base import slurm
+from tbshim._base.records import Batch
+from tbshim._base.reporter import Reporter, describe
+from tbshim._folder.storage import stored
+from tbshim._upload.policy import BURST_POINTS, StopSignals, UploadPolicy
+from tbshim._upload.protocols import (
+    Client,
+    ContentRefused,
+    LeaseLost,
+    RunBroken,
+    RunCancelled,
+    RunLiveElsewhere,
+    ServerUnreachable,
+    UploadRefused,
+    UploadStopped,
+)
+from tbshim._upload.read.run_streams import RunStreams
+from tbshim._upload.read.stream import LiveStream
+from tbshim._upload.rows.grouping import Row
+from tbshim._upload.rows.sent_ranges import SentRanges
+from tbshim._upload.send import standing
+from tbshim._upload.send.connect import Route, Started, connect
+from tbshim._upload.send.live_alerts import LiveAlerts
+from tbshim._upload.send.monitor import Monitor
+from tbshim._upload.send.resume import Finding, Patience
+from tbshim._upload.send.row_rate import RowRate
+from tbshim._upload.send.sender import Sender, SenderParts
+from tbshim._upload.state import finished
+from tbshim._upload.state.history import History
+from tbshim._upload.state.notes import Ending, RunState
+from tbshim._upload.state.run_lease import RunLease
+
+# As BURST_POINTS, for media.
+_BURST_BYTES = 64 * 2**20
+# A check is a round trip to wandb's core, which uploads only every 15 s anyway.
+_CHECK_SECONDS = 5
+# The pause between attempts starts below the time that a restart of wandb takes. It doubles up to
+# 10 s, so we reconnect within that time once an outage is over.
+_FIRST_RETRY_SECONDS = 0.25
+_MAX_RETRY_SECONDS = 10
+# Few, because the caller is waiting; but enough for a stray error or a dead core process.
+_ATTEMPTS_AT_SHUTDOWN = 4
+# How late a wait for the server's count notices that it is to stop.
+_STOP_POLL_SECONDS = 0.25
+# A refusal may last, so the pause after each one in a row is longer. The first may be a stray one.
+_PAUSES_AFTER_REFUSALS = (0.25, 5, 60, 300, 600)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What an uploader has done so far, in points."""
+
+    sent: int
+    calls: Counter[str]  # the same by stream, with a value that is logged both ways as two
+    lost: int  # refused by the server, or too large for it
+    skipped: int  # excluded, or without an x-axis
+    was_interrupted: bool  # there may be batches that it has not read
+
+
+class Uploader:
+    """Sends a folder's points to one W&B run, each once. One thread calls it at a time.
+
+    The methods that reach W&B connect if need be, and retry after a fault. They raise
+    UploadStopped once W&B has refused the run or the signals allow no more retries. The host must
+    then call `abandon`; and it releases the lease in any case. After `finish` and that release, it
+    calls `confirm`. `on_batch` is told of each batch that has been read, and `on_sent` of the
+    points that have been sent in all.
+    """
+
+    def __init__(
+        self,
+        lease: RunLease,
+        streams: RunStreams,
+        client: Client,
+        policy: UploadPolicy,
+        signals: StopSignals,
+        reporter: Reporter,
+        on_batch: Callable[[Batch], None] = lambda batch: None,
+        on_sent: Callable[[int], None] = lambda points: None,
+    ) -> None:
+        self.record = lease.record
+        self._lease = lease
+        self._streams = streams
+        self._client = client
+        self._policy = policy
+        self._signals = signals
+        self._reporter = reporter
+        self._on_batch = on_batch
+        self._on_sent = on_sent
+        self._machine = lease.folder.machine
+        self._monitor = Monitor(streams, lambda: client.address, self._may_rest, reporter)
+        patience = Patience(self._machine, self._pause_for_count, policy.idle_count)
+        self._route = Route(client, lease, streams, patience, policy.default_labels, reporter)
+        self._sender_parts = SenderParts(
+            route=self._route,
+            monitor=self._monitor,
+            reconnect=self._reconnect,
+            exit_code=self.exit_code,
+            on_all_refused=lambda: self._wait_before_retry(UploadRefused("it takes no row"), 0),
+            on_lost=self._count_lost,
+            on_rows=self._watch_rate,
+        )
+        self._alerts = LiveAlerts(streams, reporter)
+        self._row_rate = RowRate(reporter)
+        self._notes = lease.notes  # as they stand while there is no connection
+        self._sender: Sender | None = None  # of the latest connection
+        self._history: History | None = None
+        self._is_connected = False
+        self._was_refused = False  # the last connection, for what an upload held
+        self._at_start = SentRanges()
+        self._own_names: set[str] = set()
+        self._lost = 0
+        self._refusals_in_a_row = 0
+        self._settled_at_refusal: int | None = None
+        self._was_interrupted = False
+        self._next_check_at = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return self._is_connected
+
+    def add_stream(self, live: LiveStream) -> None:
+        """Upload a stream of the trainer that this uploader works for, too."""
+        name = os.path.relpath(live.stream.path, self._lease.folder.path)
+        self._streams.add_live(name, live)
+        self._own_names.add(live.stream.name)
+        self._lease.add_streams([name])
+        self.record.without_journal.exit_code = None
+        self._lease.save()
+
+    def connect(self) -> None:
+        """Start or resume the run, if that has not been done."""
+        self._with_retries(lambda sender: None)
+
+    def sync_once(self) -> Progress:
+        """Read all that is new, and send the rows that are complete."""
+        self._with_retries(self._sync)
+        return self.progress()
+
+    def drain(self) -> Progress:
+        """Read all that is new, and send every row, open ones too."""
+        self._with_retries(self._drain)
+        return self.progress()
+
+    def interrupt(self) -> None:
+        """Have `finish` read no more."""
+        self._was_interrupted = True
+
+    def finish(self) -> Progress:
+        """Send everything, and end the run.
+
+        After an interruption nothing more is read. Open rows are then left for the next uploader,
+        which sends them whole.
+        """
+        self._with_retries(self._drain_and_end_run)
+        self._monitor.stop()
+        self._note_end()
+        progress = self.progress()
+        self._reporter.debug(f"run {self.record.id} is done: {progress}")
+        return progress
+
+    def abandon(self) -> None:
+        """Give up the run after an error."""
+        self._reporter.debug(f"run {self.record.id} is given up: {self.progress()}")
+        self._monitor.stop()
+        self._disconnect()
+
+    def confirm(self, seconds: float = math.inf) -> int | None:
+        """Wait, at most so long, for the server to show the rows of a run that has ended.
+
+        A line says so if it does not. Return the run's row count if it does. For a run of the
+        program's, call it once the program has ended that.
+        """
+        state = self._notes.state
+        if self._sender is None or state is None or not self._client.has_ended_whole():
+            return None
+        if self._client.is_joined:
+            self._forget_media()
+            self._lease.save()
+        handed = self._notes.furthest
+        confirmed = handed
+        if self._history and self._notes.handed:
+            finding = self._wait_for_last_rows(self._history, seconds)
+            if finding.problem and self._client.is_joined:  # as after the program's `teardown`
+                return None  # the side process asks again
+            confirmed = finding.checkpoint
+            state.confirm(confirmed, self._machine.time())
+            self._monitor.take_in(state)
+        self._monitor.index_journals(state.sum_with(confirmed, self.record.streams.refused, 0))
+        if (waiting := handed.sent.points - confirmed.sent.points) <= 0:
+            return confirmed.rows
+        command = shlex.join(["tbshim", "status", "--verify", str(self._streams.folder)])
+        self._reporter.say(
+            f"the last {waiting:,} points were uploaded, and are not confirmed yet; to ask W&B"
+            f" again, run: {command}"
+        )
+        return None
+
+    def progress(self) -> Progress:
+        if self._sender is None:
+            return Progress(0, Counter(), self._lost, 0, self._was_interrupted)
+        now = self._sender.handover.handed.sent
+        calls = Counter(now.calls) - Counter(self._at_start.calls)
+        skipped = self._sender.reader.skipped().total()
+        return Progress(self._points_sent(now), calls, self._lost, skipped, self._was_interrupted)
+
+    def exit_code(self) -> int:
+        """Return the status with which the run would end now."""
+        exit_code = self._streams.exit_code()
+        if exit_code is None:  # the writer was killed
+            return 1
+        return exit_code
+
+    def _with_retries(self, action: Callable[[Sender], None]) -> None:
+        attempts = 0
+        while True:
+            try:
+                self._streams.refresh_own()
+                action(self._connected_sender())
+                return
+            except UploadStopped as error:
+                if not isinstance(error, RunCancelled | LeaseLost | RunLiveElsewhere):
+                    self._note_error(str(error))
+                raise
+            except Exception as error:
+                self._note_error(describe(error))
+                self._disconnect()
+                if self._client.is_spent:
+                    raise RunBroken(describe(error)) from error
+                self._was_refused |= isinstance(error, ContentRefused)
+                if isinstance(error, ContentRefused) and self._has_progressed_since_refusal():
+                    self._reporter.debug(f"searching for a refused row: {error}")
+                    continue
+                attempts += 1
+                if not self._should_retry(error, attempts):
+                    raise UploadStopped(str(error)) from error
+                self._wait_before_retry(error, attempts)
+
+    def _note_error(self, message: str) -> None:
+        error = self._monitor.describe_error(message)
+        if self._sender and not self._sender.handover.is_closed:
+            self._sender.handover.note_error(error)
+            return
+        state = self._notes.state = self._notes.state or RunState()
+        if error != state.last_error:
+            state.last_error = error
+            self._lease.note_writer.put(self._lease.note_files.state, stored.encode(state), True)
+
+    def _disconnect(self) -> None:
+        self._is_connected = False
+        self._monitor.disconnect()
+        self._client.disconnect(self.exit_code())
+        self._close_handover(is_delivered=False)
+
+    def _close_handover(self, is_delivered: bool) -> None:
+        if self._sender and not self._sender.handover.is_closed:
+            self._sender.handover.close(is_delivered)
+            self._notes = self._sender.handover.notes()
+
+    def _note_end(self) -> None:
+        self._is_connected = False
+        if self._sender is None:
+            return
+        handover = self._sender.handover
+        is_delivered = self._client.has_ended_whole()
+        self.record.without_journal.exit_code = self._streams.exit_code()
+        if not self._was_interrupted:
+            handover.state.ending = self._ending()
+            self.record.rebuild.is_done = bool(self.record.streams.rebuilt_to)
+        if self.record.address.is_shared:  # wandb's word is all that there will ever be
+            handover.confirm(handover.expected())
+            self._monitor.take_in(handover.state)
+        if is_delivered:
+            self._forget_media()
+        self._close_handover(is_delivered)
+        self._sum_up_finished_streams()
+        self._lease.save()
+
+    def _ending(self) -> Ending:
+        """At exit, wandb ends a run of the program's with that process's own status."""
+        ending = self._streams.ending()
+        own = [s.spec.end for s in self._streams.all() if s.own and s.spec.end]
+        if self._client.is_joined and own:
+            return ending._replace(exit_code=own[-1]["exit_code"])
+        return ending
+
+    def _forget_media(self) -> None:
+        """wandb has uploaded the files of the run's last online start, if this was one."""
+        if not self.record.last_start.is_offline:
+            self.record.last_start.media_folder = None
+
+    def _wait_for_last_rows(self, history: History, seconds: float) -> Finding:
+        deadline = self._machine.uptime() + seconds
+
+        def pause(wanted: float) -> bool:
+            left = deadline - self._machine.uptime()
+            is_cut_short = self._machine.wait(self._signals.interrupted, max(0, min(wanted, left)))
+            return wanted <= left and not is_cut_short
+
+        patience = Patience(self._machine, pause)
+        registry = self._lease.registry
+        try:
+            return standing.confirm(
+                registry, self.record, self._notes, history.server, patience, gives_up=False
+            )
+        except ServerUnreachable as error:
+            return Finding(self._notes.confirmed, problem=error)
+
+    def _pause_for_count(self, seconds: float) -> bool:
+        """See `Patience`. An uploader never starts the run too soon: it raises instead."""
+        end = self._machine.uptime() + seconds
+        while (left := end - self._machine.uptime()) > 0:
+            if self._signals.interrupted.is_set:
+                self._was_interrupted = True
+                raise RunCancelled("it was interrupted before it had started the run")
+            if self._machine.wait(self._signals.deadline_passed, min(left, _STOP_POLL_SECONDS)):
+                raise UploadStopped("W&B had yet to show the rows that were sent before")
+        return True
+
+    def _has_progressed_since_refusal(self) -> bool:
+        """Return whether a row has arrived or been given up since then, and count from now."""
+        settled = self._notes.confirmed.own_rows + len(self.record.streams.refused)
+        if settled == self._settled_at_refusal:
+            return False
+        self._settled_at_refusal = settled
+        self._refusals_in_a_row = 0
+        return not self._signals.deadline_passed.is_set
+
+    def _should_retry(self, error: Exception, attempts: int) -> bool:
+        """Retry for ever while training runs. During shutdown, retry an outage until the
+        deadline, and any other error a few times.
+        """
+        if self._signals.deadline_passed.is_set:
+            return False
+        if not self._signals.shutdown.is_set:
+            return True
+        if isinstance(error, ServerUnreachable):
+            return self._policy.wait_out_outages
+        return attempts < _ATTEMPTS_AT_SHUTDOWN
+
+    def _wait_out_outage(self) -> bool:
+        """Pause, and return True; or return False if there is no time for that."""
+        if not self._policy.wait_out_outages:
+            return False
+        return not self._machine.wait(self._signals.deadline_passed, _MAX_RETRY_SECONDS)
+
+    def _wait_before_retry(self, error: Exception, attempts: int) -> None:
+        if isinstance(error, UploadRefused):
+            pause = self._pause_after_refusal()
+            self._reporter.failure("W&B has refused an upload; retrying in the background", error)
+        else:
+            doublings = min(attempts - 1, 32)
+            pause = min(_FIRST_RETRY_SECONDS * 2**doublings, _MAX_RETRY_SECONDS)
+            self._reporter.failure("cannot upload to W&B; retrying in the background", error)
+        self._reporter.debug(f"attempt {attempts} failed, retrying in {pause} s: {describe(error)}")
+        if isinstance(error, ServerUnreachable):
+            self._machine.wait(self._signals.deadline_passed, pause)
+        else:
+            self._machine.wait(self._signals.shutdown, pause)
+
+    def _pause_after_refusal(self) -> float:
+        """Starting the run works each time, so only a row that arrives ends a series of these."""
+        self._has_progressed_since_refusal()
+        pause = _PAUSES_AFTER_REFUSALS[
+            min(self._refusals_in_a_row, len(_PAUSES_AFTER_REFUSALS) - 1)
+        ]
+        self._refusals_in_a_row += 1
+        return pause
+
+    def _connected_sender(self) -> Sender:
+        """Connect if need be. Reading then starts again, after what the run turns out to have."""
+        if self._sender and self._is_connected:
+            return self._sender
+        is_first = self._sender is None
+        is_start = is_first and not self._policy.takes_over
+        started = self._connect(is_start, verify=self._policy.verify_first and is_first)
+        if is_first:
+            self._at_start = SentRanges.union([started.handover.handed.sent])
+            self._sum_up_finished_streams()
+        suspects = max(1, started.lost_rows) if self._was_refused else 0
+        self._was_refused = False
+        self._sender = Sender(self._sender_parts, started, suspects)
+        self._sender.send_description()
+        self._is_connected = True
+        self._next_check_at = 0.0
+        return self._sender
+
+    def _reconnect(self) -> Started:
+        if self._sender:
+            self._notes = self._sender.handover.notes()
+        return self._connect(is_start=False, verify=False)
+
+    def _connect(self, is_start: bool, verify: bool) -> Started:
+        self._stop_if_lease_is_lost()
+        started = connect(self._route, self._notes, is_start, verify)
+        self._history = started.history
+        handed = started.handover.handed
+        self._reporter.debug(
+            f"run {self.record.id} resumes at _step {handed.next_step}, with {handed.sent.points}"
+            f" points in {handed.own_rows} rows; {started.lost_rows} rows had not arrived"
+        )
+        return started
+
+    def _sum_up_finished_streams(self) -> None:
+        if content := self._streams.summed_up():
+            path = finished.path_of(self._lease.registry.folder.path, self.record.id)
+            self._lease.note_writer.put(path, content, is_durable=True)
+
+    def _sync(self, sender: Sender) -> None:
+        self._read_and_send(sender)
+        if self._was_interrupted:
+            return
+        sender.pending.close_idle_rows(self._policy.idle_seconds, self._machine.uptime())
+        self._send(sender)
+        self._send_live_alerts(sender, is_end=False)
+        sender.record_positions_without_rows(is_end=False)
+        sender.read_again_if_needed()
+        if self._machine.uptime() >= self._next_check_at:
+            self._next_check_at = self._machine.uptime() + _CHECK_SECONDS
+            self._client.check()
+
+    def _drain(self, sender: Sender) -> None:
+        self._read_and_send(sender)
+        if self._was_interrupted:
+            return
+        sender.pending.rows.close_all()
+        self._send(sender)
+        if sender.read_again_if_needed():
+            self._drain(sender)
+            return
+        sender.send_trials()
+        self._send_live_alerts(sender, is_end=True)
+        sender.record_positions_without_rows(is_end=True)
+        self._client.check()
+
+    def _drain_and_end_run(self, sender: Sender) -> None:
+        if not self._was_interrupted:
+            self._drain(sender)
+            sender.send_last_rows(self._wait_out_outage)
+        exit_code = self.exit_code()
+        was_preempted = self._was_preempted()
+        self._reporter.debug(f"run {self.record.id} ends: {exit_code=}, {was_preempted=}")
+        self._client.finish(exit_code, was_preempted)
+        sender.record_refused_rows()
+
+    def _read_and_send(self, sender: Sender) -> None:
+        """Read every new batch, and send the complete rows after each burst of them."""
+        points = 0
+        media_bytes = 0
+        for batch in sender.reader.read():
+            self._on_batch(batch)
+            if self._signals.interrupted.is_set:
+                self._was_interrupted = True
+                return
+            points += len(batch.tags) + 1
+            media_bytes += batch.media_bytes
+            if points >= self._burst_points(batch) or media_bytes >= _BURST_BYTES:
+                self._send(sender)
+                points = 0
+                media_bytes = 0
+
+    def _burst_points(self, batch: Batch) -> int:
+        if batch.file_bytes and batch.stream not in self._own_names:
+            return self._policy.backlog_burst_points
+        return BURST_POINTS
+
+    def _send(self, sender: Sender) -> None:
+        self._stop_if_lease_is_lost()
+        sender.send_complete_rows()
+        self._on_sent(self._points_sent(sender.handover.handed.sent))
+
+    def _send_live_alerts(self, sender: Sender, is_end: bool) -> None:
+        if self._own_names:  # else this is a sync
+            for due in self._alerts.due(is_end):
+                sender.send_alert(*due)
+
+    def _watch_rate(self, rows: list[Row]) -> None:
+        if own := self._own_names:
+            spans = (row.stamp.spans for row in rows)
+            self._row_rate.add([*compress(rows, (s and s[0].stream in own for s in spans))])
+
+    def _stop_if_lease_is_lost(self) -> None:
+        if self._lease.is_lost():
+            raise LeaseLost("another process took the run over while this one was paused")
+
+    def _points_sent(self, now: SentRanges) -> int:
+        return max(0, now.points - now.left_out - self._at_start.points + self._at_start.left_out)
+
+    def _was_preempted(self) -> bool:
+        if self._streams.exit_code() == 0 or not (journals := self._streams.journals()):
+            return False
+        last = journals.get(self._streams.jobs().trainers()[-1].streams[-1].key)
+        start = last.spec.settings.get("slurm") if last else None
+        return bool(start and slurm.was_preempted(start))
+
+    def _count_lost(self, stream: str, points: int) -> None:
+        self._lost += points
+        if live := self._streams.own().get(stream):
+            live.delivery.refused += points
+
+    def _may_rest(self) -> bool:
+        return self._policy.shares_gil and not self._signals.shutdown.is_set

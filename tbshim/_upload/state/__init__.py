@@ -1,0 +1,1 @@
+"""What a folder stores of its runs: their records, notes and leases."""

@@ -1,0 +1,195 @@
+"""Opens folders of formats 1 to 3. No other module knows of them.
+
+Their rows carry no stamps. Instead, a ledger has a line for each row, with the spans that went into
+it. The ledger stays in the folder, and is asked whenever such a row is read back.
+"""
+
+import bisect
+import contextlib
+import functools
+import glob
+import json
+from array import array
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tbshim._folder.events.file_identity import mark_of, stream_in_bytes
+from tbshim._folder.storage import formats, stored
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._upload.rows.stamps import RecordId, Span, Stamp
+from tbshim._upload.rows.tag_mapping import STEP_AXIS
+from tbshim._upload.state.notes import Checkpoint, Ending, Handed, Notes, RunState
+from tbshim._upload.state.run_record import RunRecord, StreamList
+
+# Format 1 did not record the axes of its rows. With a pass of their own, its events are read again.
+_FORMAT_1_PASS = -1
+_STREAM_LIST_FIELDS = {
+    "owners": "active",
+    "retired": "retired",
+    "branched": "branches_made",
+    "cut_at": "cut_at",
+    "marks": "marks",
+    "alerted": "alerted",
+    "rebuilt_to": "rebuilt_to",
+}
+_FIELDS_FOR_NOTES = (
+    *("safe_step", "on_server", "confirmed_rows", "server_rows", "confirmed_step", "confirmed_at"),
+    *("last_error", "was_offline", "offline_file", "fingerprint", "seen_live"),
+)
+
+
+class _Line(NamedTuple):
+    """A line of a ledger. One without a row has the `_step` of the row before it."""
+
+    offset: int
+    number: int  # the row's `_step`
+    step: int | None  # its `global_step`, from format 3 on
+    is_row: bool
+    is_refused: bool  # the server would not take its spans
+    stamp: Stamp
+
+
+class Ledger:
+    """The ledger of one run, if it has one. `logs` is the log folder, `folder` the registry's."""
+
+    def __init__(self, folder: Path, logs: Path, record: RunRecord) -> None:
+        self._path = formats.run_file(folder, record.id, "ledger")
+        self._logs = logs
+        self._marks = record.streams.marks
+        self._streams: dict[str, str] = {}
+
+    def stamp_of(self, row: Mapping[str, Any]) -> Stamp | None:
+        """Return the stamp that a row would have had, or None if it is not one of ours."""
+        if not isinstance(row.get(STEP_AXIS), int | float):
+            return None
+        numbers, offsets = self._places
+        place = bisect.bisect_left(numbers, row["_step"])
+        if place == len(numbers) or numbers[place] != row["_step"]:
+            return None
+        axes: dict[str, str] = {}
+        for line in self.lines(offsets[place]):
+            axes |= line.stamp.axes
+            if line.is_row:
+                line.stamp.axes = axes
+                # Someone else may have logged a row under the `_step` of one of ours that was lost.
+                is_same = line.step is None or float(line.step) == float(row[STEP_AXIS])
+                return line.stamp if is_same else None
+        return None
+
+    def lines(self, offset: int = 0, having: bytes = b"") -> Iterator[_Line]:
+        """Yield the lines from an offset on that have some text. Torn ones are passed over."""
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(offset)
+            for text in file:
+                if having in text:
+                    with contextlib.suppress(*stored.DAMAGED):
+                        yield self._parse(text.rstrip(b"\n").strip(b"\0"), offset)
+                offset += len(text)
+
+    def stream_for(self, name: str) -> str:
+        """These formats knew an event file without a journal by its first path, not by its mark."""
+        if "tfevents" not in name:
+            return name
+        if name not in self._streams:
+            path = self._logs / name
+            if not path.exists():  # it may have been moved to a sub-folder
+                path = next(self._logs.glob(f"*/{glob.escape(name)}"), path)
+            self._streams[name] = stream_in_bytes(self._marks.get(name) or mark_of(path) or name)
+        return self._streams[name]
+
+    @functools.cached_property
+    def _places(self) -> tuple["array[int]", "array[int]"]:
+        """The `_step` of each row, and the offset of the first line after the row before it."""
+        numbers, offsets = array("q"), array("q")
+        start = None
+        for line in self.lines():
+            start = line.offset if start is None else start
+            if line.is_row:
+                numbers.append(line.number)
+                offsets.append(start)
+                start = None
+        return numbers, offsets
+
+    def _parse(self, text: bytes, offset: int) -> _Line:
+        number, points, spans, *rest = json.loads(text.decode())
+        marks: dict[str, Any] = rest[0] if rest else {"pass": _FORMAT_1_PASS}
+        stamp = Stamp(in_pass=marks.get("pass", 0), axes=marks.get("axes", {}))
+        stamp.spans = [Span(self.stream_for(name), *numbers) for name, *numbers in spans]
+        if not rest and stamp.spans:  # format 1 counted only the points of the whole row
+            for span in stamp.spans[1:points]:
+                span.points = 1
+            stamp.spans[0].points = points - stamp.points
+        for name, (stream, position) in marks.get("overwritten", {}).items():
+            stamp.overwritten[name] = RecordId(self.stream_for(stream), position)
+        refused, refused_in_row = marks.get("refused", (0, None))
+        if refused_in_row is not None:
+            stamp.left_out = refused
+        # The first parts of a split row have no points either, but also nothing else.
+        is_row = not refused and bool(points or not (spans or stamp.axes))
+        return _Line(offset, number, marks.get("x"), is_row, bool(refused and spans), stamp)
+
+
+def is_earlier(registry: Mapping[str, Any]) -> bool:
+    """Return whether a `tbshim.json` is of an earlier format."""
+    return registry.get("version") in (1, 2, 3)
+
+
+def record_of(run: dict[str, Any], written_in: str | None, folder: Path, logs: Path) -> RunRecord:
+    """Return an entry of such a `tbshim.json` as a record. Raises one of `stored.DAMAGED`."""
+    dropped = (*_STREAM_LIST_FIELDS, *_FIELDS_FOR_NOTES)
+    kept = {name: run[name] for name in run if name not in dropped}
+    is_offline = bool(run.get("offline_file"))
+    record = RunRecord.from_stored(kept | {"written_in": written_in, "is_offline": is_offline})
+    lists = {new: run[old] for old, new in _STREAM_LIST_FIELDS.items() if old in run}
+    streams = record.streams = stored.from_plain(lists, StreamList)
+    ledger = Ledger(folder, logs, record)
+    for positions in (streams.cut_at, streams.rebuilt_to):
+        for name in list(positions):
+            positions[ledger.stream_for(name)] = positions.pop(name)
+    streams.refused = [line.stamp for line in ledger.lines(having=b'"refused"') if line.is_refused]
+    return record
+
+
+def notes_of(run: Mapping[str, Any], record: RunRecord, folder: Path, logs: Path) -> Notes:
+    """Return the notes for the same entry. This reads its whole ledger."""
+    server_rows = run.get("server_rows")
+    confirmed_below = run.get(
+        "on_server", 0 if run.get("offline_file") else run.get("safe_step", 0)
+    )
+    state = RunState(confirmed_at=run.get("confirmed_at"), last_error=run.get("last_error"))
+    whole = Checkpoint()
+    confirmed = None
+    for line in Ledger(folder, logs, record).lines():
+        if line.is_row and line.number >= confirmed_below and confirmed is None:
+            confirmed = whole.copy()
+        if line.is_row:
+            whole.add(line.number, line.stamp, line.step)
+        elif not line.is_refused:
+            state.add_without_row(line.stamp, whole.sent)
+    state.confirmed = confirmed or whole.copy()
+    if server_rows is not None:  # with the rows that others have logged
+        whole.rows += server_rows - state.confirmed.rows
+        state.confirmed.rows = server_rows
+    if run.get("fingerprint"):
+        state.ending = Ending(record.without_journal.exit_code, len(record.streams.active))
+    if run.get("offline_file") or run.get("was_offline"):
+        return Notes(state, exported=Handed(whole))
+    if confirmed is None:
+        return Notes(state)
+    return Notes(state, Handed(whole))
+
+
+def has_no_counts(settings: Mapping[str, Any]) -> bool:
+    """Return whether a journal with these settings is from before the `series` record."""
+    return "job" not in settings
+
+
+def has_made_up_id(settings: Mapping[str, Any]) -> bool:
+    """Return whether wandb, and not the user, chose the id in a journal's settings."""
+    return bool(settings.get("is_id_made_up") or settings.get("may_continue"))
+
+
+def earlier_locations(folder: LogFolder) -> list[str]:
+    """Return the names under which format 1 may have kept a folder's runs in the state folder."""
+    return [folder.url, f"{folder.url}/"]

@@ -1,0 +1,251 @@
+"""The registry: a log folder's W&B runs in `tbshim.json`, and their streams in a file beside it."""
+
+import contextlib
+import glob
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tbshim._folder import locks
+from tbshim._folder.events.file_identity import mark_of
+from tbshim._folder.journal import finding
+from tbshim._folder.storage import formats, stored
+from tbshim._folder.storage.files import replacing
+from tbshim._folder.storage.locations import open_folder, state_home
+from tbshim._folder.storage.log_folder import LogFolder, StoreError
+from tbshim._upload.protocols import Server
+from tbshim._upload.state import migration
+from tbshim._upload.state.history import History
+from tbshim._upload.state.notes import NoteFiles, Notes
+from tbshim._upload.state.run_record import RunRecord, StreamList
+
+
+class UnreadableRegistry(Exception):
+    """`tbshim.json` is there, but damaged."""
+
+
+class Registry:
+    """The registry in one folder. The notes and leases of its runs lie beside it.
+
+    `logs` is the log folder, if that is another. Every method may raise OSError or NewerFormat,
+    and those that read the registry UnreadableRegistry.
+    """
+
+    def __init__(self, folder: LogFolder, logs: LogFolder | None = None) -> None:
+        self.folder = folder
+        self.path = folder.path / formats.REGISTRY
+        self._logs = logs or folder
+        self.streams_path = folder.path / formats.STREAM_LISTS
+        # Of the file as it was last read:
+        self._other_fields: dict[str, Any] = {}
+        self._to_migrate: dict[str, dict[str, Any]] = {}  # the entries of an earlier format, by id
+
+    def read(self) -> list[RunRecord]:
+        formats.check_format(self.folder.path)
+        return self._read()
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[list[RunRecord]]:
+        """Hold the registry lock and yield the runs. They are stored unless the block raises."""
+        formats.check_format(self.folder.path)
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        with locks.exclusively(self.folder.path / formats.REGISTRY_LOCK):
+            runs = self._read()
+            for run in runs:
+                if run.id in self._to_migrate:
+                    NoteFiles(self.folder, run.id).save(self.notes_of(run))
+            self._to_migrate = {}
+            yield runs
+            self._write(runs)
+
+    def notes_of(self, run: RunRecord) -> Notes:
+        """Return the notes of a run that this object has read."""
+        if entry := self._to_migrate.get(run.id):
+            return migration.notes_of(entry, run, self.folder.path, self._logs.path)
+        return NoteFiles(self.folder, run.id).load()
+
+    def history_of(self, run: RunRecord, server: Server) -> History:
+        ledger = migration.Ledger(self.folder.path, self._logs.path, run)
+        return History(server, run.path, ledger.stamp_of)
+
+    def original_of(self, run: RunRecord) -> LogFolder | None:
+        """Return the folder in which a run's streams are written, if this one is a copy of it."""
+        if run.written_in in (None, self._logs.location()):
+            return None
+        original = open_folder(str(run.written_in), self.folder.machine)
+        with contextlib.suppress(OSError, *stored.DAMAGED):
+            if self._logs.is_distinct_from(original) and _still_has(original, run):
+                return original
+        return None
+
+    def lease_path(self, run_id: str) -> Path:
+        return formats.run_lease_path(self.folder.path, run_id)
+
+    def pin_path(self, run_id: str) -> Path:
+        return formats.pin_path(self.folder.path, run_id)
+
+    def take_over(self, other: "Registry") -> None:
+        """Copy the runs and notes of another registry of the same log folder."""
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        runs = other.read()
+        for run in runs:
+            self._copy_files_of(run.id, other)
+            NoteFiles(self.folder, run.id).save(other.notes_of(run))
+        self._write(runs)
+
+    def _copy_files_of(self, run_id: str, other: "Registry") -> None:
+        """Copy all that another registry of the same log folder keeps for a run, but its leases."""
+        pattern = formats.run_file(Path(), glob.escape(run_id), "*").name
+        for path in other.folder.path.glob(pattern):
+            if not path.match(formats.LEASES):
+                with path.open("rb") as theirs, replacing(self.folder.path / path.name) as ours:
+                    shutil.copyfileobj(theirs, ours)
+
+    def _read(self) -> list[RunRecord]:
+        self._other_fields = {}
+        self._to_migrate = {}
+        try:
+            content = json.loads(self.path.read_bytes())
+            entries = stored.from_plain(content["runs"], list[dict[str, Any]])
+            runs = self._migrated(content) if migration.is_earlier(content) else self._runs(entries)
+        except FileNotFoundError:
+            return []
+        except stored.DAMAGED as error:
+            raise UnreadableRegistry(
+                f"cannot read {self.folder}/{self.path.name}: {error}"
+            ) from error
+        self._other_fields = content | {"runs": None}
+        return runs
+
+    def _runs(self, entries: list[dict[str, Any]]) -> list[RunRecord]:
+        lists: dict[str, StreamList] = {}
+        # Without the lists, each stream is given its run anew.
+        with contextlib.suppress(FileNotFoundError, *stored.DAMAGED):
+            lists = stored.decode(self.streams_path.read_bytes(), dict[str, StreamList])
+        runs = [RunRecord.from_stored(entry) for entry in entries]
+        for run in runs:
+            run.streams = lists.get(run.id, run.streams)
+        return runs
+
+    def _migrated(self, content: dict[str, Any]) -> list[RunRecord]:
+        places = content.get("folder"), self.folder.path, self._logs.path
+        runs = [migration.record_of(entry, *places) for entry in content["runs"]]
+        self._to_migrate = {entry["id"]: entry for entry in content["runs"]}
+        return runs
+
+    def _write(self, runs: list[RunRecord]) -> None:
+        if not runs:
+            return
+        location = self._logs.location()
+        for run in runs:
+            if not self.original_of(run):  # it may have been moved here
+                run.written_in = location
+        content = {"version": None} | self._other_fields
+        content |= {
+            "version": formats.FORMAT,
+            "folder": location,
+            "runs": [run.to_stored() for run in runs],
+        }
+        # The lists first: one without a run does no harm.
+        self._replace(self.streams_path, stored.encode({run.id: run.streams for run in runs}))
+        self._replace(self.path, json.dumps(content, indent=1).encode())
+        with contextlib.suppress(StoreError):  # the next edit tries again
+            self.folder.upload([self.streams_path, self.path])
+
+    def _replace(self, path: Path, content: bytes) -> None:
+        if not (path.exists() and path.read_bytes() == content):
+            self.folder.machine.replace(path, content)
+
+
+def _still_has(folder: LogFolder, run: RunRecord) -> bool:
+    """Return whether a folder has a run's first stream, or lists the run."""
+    if any(has_stream(folder, stream) for stream in run.streams.active[:1]):
+        return True
+    runs = json.loads(folder.read(formats.REGISTRY) or b"")["runs"]
+    return any(other["id"] == run.id for other in runs)
+
+
+def has_stream(folder: LogFolder, stream: str) -> bool:
+    """Return whether a folder has a stream's journal, or the event file that is the stream."""
+    return finding.journal_of(folder.path, stream).exists() or (folder.path / stream).exists()
+
+
+def registry_for(folder: LogFolder, read_only: bool = False) -> Registry:
+    """Return a log folder's registry: in the folder, or in the user's state folder if need be.
+
+    A newer registry in the other place is copied first; with `read_only`, it is returned instead.
+    """
+    registry = Registry(folder)
+    is_read_only = _is_read_only(folder.path)
+    others = []
+    if is_read_only:
+        formats.check_format(folder.path)
+        others = [registry]
+        registry = _registry_in_state_home(folder.location(), folder)
+    elif not registry.path.exists():
+        others = [_registry_in_state_home(at, folder) for at in migration.earlier_locations(folder)]
+    if not registry.path.exists():
+        others += _registry_before_a_move(folder)
+        others += [
+            Registry(LogFolder(at, folder.machine), folder)
+            for at in finding.folders_aside(folder.path)
+        ]
+    if is_read_only and not read_only:
+        _note_location(folder)
+    for other in [other for other in others if _is_newer(other.path, registry.path)][-1:]:
+        if read_only:
+            return other
+        registry.take_over(other)
+    return registry
+
+
+def _note_location(folder: LogFolder) -> None:
+    """A read-only folder cannot carry its runs along, so its first event file leads to them."""
+    if file := _first_event_file(folder):
+        note = _note_about(file)
+        note.parent.mkdir(parents=True, exist_ok=True)
+        if not note.exists() or _registry_before_a_move(folder):
+            note.write_bytes(os.fsencode(folder.location()))
+
+
+def _registry_before_a_move(folder: LogFolder) -> list[Registry]:
+    """Return the registry that the folder had when it was synced read-only, if it has one."""
+    with contextlib.suppress(OSError):
+        if file := _first_event_file(folder):
+            location = os.fsdecode(_note_about(file).read_bytes())
+            is_copy = location != folder.location() and Path(location, file.name).exists()
+            if not is_copy:
+                return [_registry_in_state_home(location, folder)]
+    return []
+
+
+def _first_event_file(folder: LogFolder) -> Path | None:
+    return min(folder.path.glob("*tfevents*"), default=None)
+
+
+def _note_about(file: Path) -> Path:
+    name = hashlib.sha256(os.fsencode(f"{file.name} {mark_of(file)}")).hexdigest()[:16]
+    return state_home() / "read-only" / name
+
+
+def _is_read_only(folder: Path) -> bool:
+    """A folder that is not there is read-only if it cannot be made."""
+    if not folder.exists():
+        return not os.access(next(filter(Path.exists, folder.parents)), os.W_OK, effective_ids=True)
+    has_write_bit = folder.stat().st_mode & 0o222  # root may write anyway, but should not
+    return not (has_write_bit and os.access(folder, os.W_OK, effective_ids=True))
+
+
+def _is_newer(path: Path, other: Path) -> bool:
+    if not path.exists():
+        return False
+    return not other.exists() or path.stat().st_mtime > other.stat().st_mtime
+
+
+def _registry_in_state_home(location: str, logs: LogFolder) -> Registry:
+    name = hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
+    return Registry(LogFolder(state_home() / name, logs.machine), logs)

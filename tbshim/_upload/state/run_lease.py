@@ -1,0 +1,172 @@
+"""The sole right to upload to a run, and with it the right to change its record and notes."""
+
+import copy
+import dataclasses
+import os
+import threading
+from pathlib import Path
+
+from tbshim._base.reporter import Reporter
+from tbshim._folder import leases
+from tbshim._folder.leases import Lease, LeaseState
+from tbshim._folder.storage.disk import ignore_error
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.machine import Machine
+from tbshim._upload.state import live_folders
+from tbshim._upload.state.note_writer import NoteWriter
+from tbshim._upload.state.notes import NoteFiles
+from tbshim._upload.state.registry import Registry, UnreadableRegistry
+from tbshim._upload.state.run_record import RunRecord
+
+# A write takes milliseconds. A disk that needs this long is hanging, and W&B goes on without it.
+_SAVE_SECONDS = 2
+
+# wandb takes a run id once in a process, whatever the folder.
+_ids_in_use: dict[str, Machine] = {}
+
+
+class RunLease:
+    """Holds a run's lease until `release`. Create it while holding the registry lock.
+
+    `folder` is the log folder. The constructor may raise OSError.
+    """
+
+    def __init__(
+        self,
+        folder: LogFolder,
+        registry: Registry,
+        record: RunRecord,
+        reporter: Reporter,
+        state: LeaseState = LeaseState.LIVE,
+    ) -> None:
+        self.folder = folder
+        self.registry = registry
+        self.record = record
+        self.notes = registry.notes_of(record)  # as the last holder has left them
+        self._reporter = reporter
+        self._stored_streams = set(record.streams.active)  # as they were last read or written
+        self._merging = threading.Lock()
+        self._storing = threading.Lock()  # keeps a reading from being older than the last writing
+        self._saves = folder.machine.queue(registry.path.name, reporter.failure)
+        self._announcements = folder.machine.queue("the note of a live run", ignore_error)
+        self._take(state)
+
+    def save(self) -> None:
+        """Store the record as it is now. If the disk fails, the next call makes up for it."""
+        self._save_in_place_of(self.record.id)
+
+    def change_id(self, run_id: str) -> None:
+        """Give the record to another run, with notes and a lease of its own, and store it."""
+        old_id = self.record.id
+        self.release()
+        self.record.id = run_id
+        self._take(self._lease.state)
+        self._save_in_place_of(old_id)
+
+    def add_streams(self, streams: list[str]) -> None:
+        """Add to the record's streams. Any thread may call it."""
+        with self._merging:
+            self.record.streams.add(streams)
+
+    def take_in_stored_streams(self) -> None:
+        """Learn of the streams that others have given the run, or taken from it.
+
+        Raises OSError or UnreadableRegistry.
+        """
+        with self._storing:
+            self._merge_streams(self.registry.read(), self.record.id)
+
+    def begin_finishing(self) -> None:
+        """From now on, other writers wait for the lease, and do not count on this holder."""
+        self._lease.change_state(LeaseState.FINISHING)
+
+    def is_lost(self) -> bool:
+        """Return whether another process has taken this one for dead, and the run over."""
+        return self._lease.is_lost()
+
+    def release(self) -> None:
+        self._is_released = True
+        self.note_writer.close()
+        if note := self._note:
+            self._announcements.put(note.unlink).wait(_SAVE_SECONDS)
+        self._lease.release()
+        _ids_in_use.pop(self.record.id, None)
+
+    def _take(self, state: LeaseState) -> None:
+        run_id = self.record.id
+        state_folder = self.registry.folder
+        self._lease = Lease(state_folder, self.registry.lease_path(run_id), state)
+        self.note_files = NoteFiles(state_folder, run_id)
+        self.note_writer = NoteWriter(state_folder, self._lease.is_lost, self._reporter)
+        self._is_released = False
+        _ids_in_use[run_id] = self.folder.machine
+        self._note: Path | None = None
+        if state is LeaseState.LIVE and state_folder is self.folder and self.folder.can_be_shared:
+            note = live_folders.note_path(run_id)
+            self._note = note
+            self._announcements.put(lambda: live_folders.announce(note, self.folder))
+
+    def _save_in_place_of(self, stored_id: str) -> None:
+        self._saves.put(lambda: self._store(stored_id)).wait(_SAVE_SECONDS)
+
+    def _store(self, stored_id: str) -> None:
+        try:
+            with self._storing:
+                with self.registry.editing() as runs:
+                    if self._is_released and is_leased(self.registry, stored_id):
+                        return  # the record is another uploader's now
+                    self._merge_streams(runs, stored_id)
+                    streams = copy.copy(self.record.streams)  # its lists are replaced, not changed
+                    _put(dataclasses.replace(self.record, streams=streams), runs, stored_id)
+                self._stored_streams = set(streams.active)
+        except (OSError, UnreadableRegistry) as error:
+            self._reporter.failure(f"cannot update {self.registry.path}", error)
+
+    def _merge_streams(self, runs: list[RunRecord], stored_id: str) -> None:
+        """Other writers add their streams to the stored record, and may move them on later."""
+        streams = self.record.streams
+        stored = next((run.streams for run in runs if run.id == stored_id), None)
+        if stored is None:
+            return
+        with self._merging:
+            streams.add([name for name in stored.active if name not in self._stored_streams])
+            for name in self._stored_streams.difference(stored.active):
+                streams.remove(name)
+            streams.launch, streams.ranks = stored.launch, stored.ranks
+            streams.marks = stored.marks | streams.marks
+            self._stored_streams = set(stored.active)
+
+
+def _put(record: RunRecord, runs: list[RunRecord], stored_id: str) -> None:
+    ids = [run.id for run in runs]
+    if stored_id in ids:
+        runs[ids.index(stored_id)] = record
+    else:
+        runs.append(record)
+
+
+def state_of_run(registry: Registry, run_id: str) -> LeaseState:
+    """Return who is uploading to a run."""
+    if run_id in _ids_in_use:
+        return LeaseState.LIVE
+    return leases.state_of(registry.lease_path(run_id))
+
+
+def is_leased(registry: Registry, run_id: str) -> bool:
+    return state_of_run(registry, run_id) is not LeaseState.FREE
+
+
+def is_finishing_elsewhere(registry: Registry, run_id: str) -> bool:
+    return state_of_run(registry, run_id).is_worth_waiting_for
+
+
+def is_pinned(registry: Registry, run_id: str) -> bool:
+    """Return whether some process needs the run for itself. See `WriterClaim`."""
+    return leases.state_of(registry.pin_path(run_id)) is not LeaseState.FREE
+
+
+def is_busy(registry: Registry, run_id: str) -> bool:
+    return is_leased(registry, run_id) or is_pinned(registry, run_id)
+
+
+os.register_at_fork(after_in_child=_ids_in_use.clear)

@@ -1,0 +1,277 @@
+"""A run's entries in `tbshim.json` and `tbshim-streams.json`. docs/formats.md has each field."""
+
+import copy
+import dataclasses
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tbshim._folder.events.file_identity import stream_in_bytes
+from tbshim._folder.events.file_names import stream_of_file
+from tbshim._folder.journal.series import Series
+from tbshim._folder.storage import stored
+from tbshim._upload.protocols import RunPath
+from tbshim._upload.rows.stamps import Stamp
+
+MAIN_KEY = "main"
+OTHER_PROJECT_KEY = "copy"  # of a run that a sync made there from all of the folder's streams
+REPLACED_KEY = "replaced"  # of a run whose streams `tbshim rebuild` has given to a new one
+
+
+@dataclass
+class RunAddress:
+    """Where the run is in W&B, and what it is called there."""
+
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    url: str | None = None  # None until the run has been online
+    is_shared: bool = False  # wandb's `mode="shared"`
+    # The id in W&B, if this record has a local one such as `abc-2` because another uploader holds
+    # `abc` and both write to the same run.
+    part_of: str | None = None
+
+    def is_in(self, project: str | None, entity: str | None) -> bool:
+        """Return whether the run may be in this project and entity. None stands for any."""
+        return _may_be_same(self.project, project) and _may_be_same(self.entity, entity)
+
+
+@dataclass
+class Elsewhere:
+    """What the server has shown of the points that other folders have sent to the same run."""
+
+    series: dict[str, Series]
+    exit_code: int  # the run's, before this folder resumed it
+
+
+@dataclass
+class StreamList:
+    """The streams that belong to the run, and what no row can say of them."""
+
+    active: list[str] = field(default_factory=list)  # oldest first
+    retired: list[str] = field(default_factory=list)  # cut off by a rewind or by a deleted run
+    branches_made: list[str] = field(default_factory=list)  # rewinds and forks
+    # The next two are by the names that stamps use.
+    # For what a rewind has retired: the position up to which the run has it.
+    cut_at: dict[str, int] = field(default_factory=dict)
+    # For a run that `tbshim rebuild` has made: how far each stream had got. All before that is
+    # read in the order of steps.
+    rebuilt_to: dict[str, int] = field(default_factory=dict)
+    marks: dict[str, str] = field(default_factory=dict)  # by bare file; see `file_identity`
+    # The latest launch with several ranks that was given this run, and its ranks so far.
+    launch: str | None = None
+    ranks: list[int] = field(default_factory=list)
+    elsewhere: Elsewhere | None = None
+    alerted: dict[str, int] = field(default_factory=dict)  # by stream or kind: up to which number
+    refused: list[Stamp] = field(default_factory=list)  # of the rows that the server rejects
+
+    def __contains__(self, stream: str) -> bool:
+        return stream in self.active or stream in self.retired
+
+    def add(self, streams: list[str]) -> None:
+        self.active = list(dict.fromkeys([*self.active, *streams]))
+
+    def remove(self, stream: str) -> None:
+        self.active = [other for other in self.active if other != stream]
+
+    def retire_all_but(self, kept: list[str]) -> None:
+        self.retired += [stream for stream in self.active if stream not in kept]
+        self.active = list(kept)
+
+    def as_a_copy_needs_them(self) -> list[str]:
+        """A new run must also be sent what this one had before a rewind."""
+        cut = [name for name in self.retired if self.cut_at.keys() & self.names_in_stamps([name])]
+        return [*cut, *self.active]
+
+    def names_in_stamps(self, streams: Iterable[str]) -> set[str]:
+        """Return the names under which stamps may know some of the streams."""
+        wanted = set(streams)
+        marks = [mark for file, mark in self.marks.items() if stream_of_file(file) in wanted]
+        return {*map(os.path.basename, wanted), *map(stream_in_bytes, marks)}
+
+
+@dataclass
+class SyncFlags:
+    """The flags of earlier `tbshim sync` commands, which later ones keep to."""
+
+    given: dict[str, Any] = field(default_factory=dict)  # labels, exclude and rename
+    added_axes: list[dict[str, str]] = field(default_factory=list)  # for pass 1, 2 and so on
+
+    def add(self, given: dict[str, Any], axes: dict[str, str]) -> None:
+        """Remember a command's flags. Axes that are new start another pass."""
+        self.given.update(given)
+        so_far = {}
+        if self.added_axes:
+            so_far = self.added_axes[-1]
+        if not axes.items() <= so_far.items():
+            self.added_axes.append(so_far | axes)
+
+
+@dataclass
+class WithoutJournal:
+    """What a journal would say, for the streams that have none."""
+
+    axes: dict[str, str] = field(default_factory=dict)
+    exclude: list[str] = field(default_factory=list)
+    rename: dict[str, str] = field(default_factory=dict)
+    exit_code: int | None = 0  # None if the last writer was killed
+
+    def tag_settings(self) -> dict[str, Any]:
+        return {"axes": self.axes, "exclude": self.exclude, "rename": self.rename}
+
+
+@dataclass
+class LastStart:
+    """How the run was last started."""
+
+    is_offline: bool = False
+    media_folder: str | None = None  # wandb's folder with files that may not have been uploaded
+    labels: dict[str, Any] = field(default_factory=dict)  # as last sent
+
+
+@dataclass
+class Rebuild:
+    """How `tbshim rebuild` has made the run, if `StreamList.rebuilt_to` says that it has."""
+
+    time: float = 0
+    keeps_all_branches: bool = False
+    is_done: bool = False
+
+
+@dataclass
+class _Stored:
+    """A run as `tbshim.json` holds it. These names never change."""
+
+    id: str
+    seat: str = MAIN_KEY
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    url: str | None = None
+    is_shared: bool = False
+    part_of: str | None = None
+    written_in: str | None = None
+    labels: dict[str, Any] = field(default_factory=dict)
+    is_offline: bool = False
+    unconfirmed_files: str | None = None
+    given: dict[str, Any] = field(default_factory=dict)
+    added_axes: list[dict[str, str]] = field(default_factory=list)
+    axes: dict[str, str] = field(default_factory=dict)
+    exclude: list[str] = field(default_factory=list)
+    rename: dict[str, str] = field(default_factory=dict)
+    exit_code: int | None = 0
+    copied_from: list[str] = field(default_factory=list)
+    rebuilt_at: float = 0
+    all_branches: bool = False
+    is_rebuilt: bool = False
+
+
+@dataclass
+class RunRecord:
+    """One run of a log folder. Paths in it are relative to the folder of `tbshim.json`."""
+
+    id: str
+    # A restart continues the last run with its key. Stored as `seat`, and in journals as `slot`.
+    key: str = MAIN_KEY
+    address: RunAddress = field(default_factory=RunAddress)
+    streams: StreamList = field(default_factory=StreamList)
+    sync_flags: SyncFlags = field(default_factory=SyncFlags)
+    without_journal: WithoutJournal = field(default_factory=WithoutJournal)
+    last_start: LastStart = field(default_factory=LastStart)
+    rebuild: Rebuild = field(default_factory=Rebuild)
+    # The folder in which its streams are written. If that is another and still there, this one is
+    # a copy.
+    written_in: str | None = None
+    # The runs of the original folders, and those that a rebuild has replaced.
+    copied_from: list[str] = field(default_factory=list)
+    unknown: dict[str, Any] = field(default_factory=dict)  # stored fields of a later release
+
+    @property
+    def is_main(self) -> bool:
+        return self.key == MAIN_KEY
+
+    @property
+    def wandb_id(self) -> str:
+        return self.address.part_of or self.id
+
+    @property
+    def path(self) -> RunPath:
+        return RunPath(self.address.entity, self.address.project, self.wandb_id)
+
+    def unconfirmed_media(self, folder: Path) -> dict[str, Path]:
+        """Return the files that may not have been uploaded, newest first, by name in the run."""
+        if self.last_start.media_folder is None:
+            return {}
+        files = Path(os.path.normpath(folder / self.last_start.media_folder))
+        paths = [path for path in files.glob("media/**/*") if path.is_file()]
+        paths.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+        return {str(path.relative_to(files)): path for path in paths}
+
+    def forked(self, run_id: str, written_in: str) -> "RunRecord":
+        """Return a new run with the same streams, for a folder's copy that goes its own way."""
+        run = copy.deepcopy(self)
+        run.id = run_id
+        run.written_in = written_in
+        run.address = RunAddress(self.address.project, self.address.entity)
+        run.last_start = LastStart(labels=run.last_start.labels)
+        run.streams.active = run.streams.as_a_copy_needs_them()
+        run.streams.refused = []
+        run.streams.elsewhere = None
+        run.copied_from.append(self.wandb_id)
+        return run
+
+    def to_stored(self) -> dict[str, Any]:
+        """Return the record, less its streams, as `tbshim.json` holds it."""
+        entry = _Stored(
+            id=self.id,
+            seat=self.key,
+            **vars(self.address),
+            written_in=self.written_in,
+            labels=self.last_start.labels,
+            is_offline=self.last_start.is_offline,
+            unconfirmed_files=self.last_start.media_folder,
+            **vars(self.sync_flags),
+            **vars(self.without_journal),
+            copied_from=self.copied_from,
+            rebuilt_at=self.rebuild.time,
+            all_branches=self.rebuild.keeps_all_branches,
+            is_rebuilt=self.rebuild.is_done,
+        )
+        return self.unknown | vars(entry)
+
+    @classmethod
+    def from_stored(cls, plain: dict[str, Any]) -> "RunRecord":
+        """The reverse of `to_stored`. Raises one of `stored.DAMAGED` if it is no such record."""
+        entry = stored.from_plain(plain, _Stored)
+        if re.search("[/\0]", entry.id):
+            raise ValueError(f"{entry.id!r:.80} is no run id")
+        known = {known.name for known in dataclasses.fields(_Stored)}
+        return cls(
+            id=entry.id,
+            key=entry.seat,
+            address=RunAddress(
+                entry.project, entry.entity, entry.name, entry.url, entry.is_shared, entry.part_of
+            ),
+            sync_flags=SyncFlags(entry.given, entry.added_axes),
+            without_journal=WithoutJournal(
+                entry.axes, entry.exclude, entry.rename, entry.exit_code
+            ),
+            last_start=LastStart(entry.is_offline, entry.unconfirmed_files, entry.labels),
+            rebuild=Rebuild(entry.rebuilt_at, entry.all_branches, entry.is_rebuilt),
+            written_in=entry.written_in,
+            copied_from=entry.copied_from,
+            unknown={name: value for name, value in plain.items() if name not in known},
+        )
+
+
+def assigned_streams(runs: list[RunRecord]) -> list[str]:
+    """Return the streams that have been given a run."""
+    own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
+    return [stream for run in own_runs for stream in (*run.streams.active, *run.streams.retired)]
+
+
+def _may_be_same(one: str | None, other: str | None) -> bool:
+    return not one or not other or one.lower() == other.lower()

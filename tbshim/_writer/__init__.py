@@ -1,0 +1,1 @@
+"""The trainer's side: the writers, and all between a call and the log folder."""

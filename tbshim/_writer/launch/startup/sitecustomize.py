@@ -1,0 +1,47 @@
+"""Python runs this as each process under `tbshim run` starts. It then runs the user's own.
+
+It imports tbshim only once the process imports a writer. It may find itself in any Python 3.
+"""
+
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+# Those that `install` watches; it cannot be imported yet.
+_MODULES_WITH_A_WRITER = (
+    *("torch.utils.tensorboard", "tbshim._writer.api.torch_writer"),
+    *("tensorboardX", "tbshim._writer.api.x_writer"),
+)
+
+
+def _install() -> None:
+    try:
+        from tbshim._writer.launch.launcher import install_as_in_parent
+
+        install_as_in_parent()
+    except Exception as error:
+        line = "tbshim: {} keeps its own SummaryWriter, and W&B gets nothing from it: {!r}\n"
+        sys.stderr.write(line.format(sys.executable, error))
+
+
+def _install_at_import_of_a_writer() -> None:
+    """The hooks are loaded by their path, since importing the package would take 50 ms."""
+    hooks = type(sys)("tbshim_import_hooks")
+    path = os.path.join(_HERE, os.pardir, os.pardir, os.pardir, "_base", "import_hooks.py")
+    SourceFileLoader(hooks.__name__, path).exec_module(hooks)
+    for module in _MODULES_WITH_A_WRITER:
+        hooks.when_imported(module, _install)
+
+
+def _make_way_for_the_users() -> None:
+    """If there is none, this raises the ImportError that Python expects."""
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    del sys.modules[__name__]
+    __import__(__name__)
+
+
+if __name__ == "sitecustomize":
+    if sys.version_info >= (3, 7):  # noqa: UP036  an older one could not read the hooks
+        _install_at_import_of_a_writer()
+    _make_way_for_the_users()

@@ -1,0 +1,1 @@
+"""Opens a writer, binds it to a run, and closes it, also at exit."""

@@ -1,0 +1,235 @@
+"""The run binding: which run a writer feeds now, and how it moves from one to the next."""
+
+import time
+from pathlib import Path
+from typing import Any, Protocol
+
+from tbshim._base.records import JournalRecord
+from tbshim._base.reporter import Reporter
+from tbshim._base.threads.worker import Flag
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._settings.config import WandBConfig
+from tbshim._sharing import live_runs
+from tbshim._sharing.live_runs import LiveRun
+from tbshim._sharing.writers import WrittenStream
+from tbshim._upload.orders import OwnStream
+from tbshim._upload.protocols import UploadStopped, WandbUnusable
+from tbshim._writer.lifetime import process
+from tbshim._writer.queue.dispatch import dispatcher
+from tbshim._writer.queue.event_files import EventFiles
+from tbshim._writer.queue.recorder import Recorder
+from tbshim._writer.queue.writer_queue import WriterQueue
+
+
+class Session(Protocol):
+    """What a binding needs of its writer's session."""
+
+    folder: LogFolder
+    reporter: Reporter
+    recorder: Recorder
+    queue: WriterQueue
+    files: EventFiles
+
+    def submit_record(self, record: JournalRecord) -> None: ...
+    def is_second_writer(self) -> bool: ...
+    def end_stream(self, exit_code: int) -> None: ...
+
+
+class RunBinding:
+    """Implements `_sharing.writers.Writer`.
+
+    Hold `process.lock` to call `note_call`, `bind` and `unbind`. A signal handler may log between
+    any two of their lines.
+    """
+
+    def __init__(self, session: Session, config: WandBConfig, names: dict[str, Any]) -> None:
+        self.folder = session.folder
+        self.reporter = session.reporter
+        self.config = config
+        self.names = names
+        self.uses_wandb = config.mode != "disabled"
+        self.has_program_finished_its_run = False
+        self.last_run_id: str | None = None
+        self.is_bound = False
+        self.has_been_bound = False
+        self.wants_run = False  # a call for W&B has come since the writer was last unbound
+        self.run: LiveRun | None = None  # the latest, which may have ended
+        self.endings: list[Flag] = []  # of the runs that this writer was the last to leave
+        self.ended_journal: Path | None = None  # of the last stream that has ended
+        self._session = session
+        self._queue = session.queue
+        self._setting_tags: set[str] = set()
+        self._is_aside = False
+        self._has_told_side_process = True
+
+    @property
+    def is_in_programs_run(self) -> bool:
+        return self.is_bound and self.run is not None and self.run.is_programs
+
+    def note_call(self, tag: str, is_setting: bool) -> None:
+        """Bind for a call that goes to W&B, unless it is a setting that comes for the first time.
+
+        Programs log their arguments before they call `wandb.init`, which may choose the run.
+        """
+        self.wants_run = True
+        if is_setting and tag not in self._setting_tags:
+            self._setting_tags.add(tag)
+        else:
+            self.bind()
+
+    def bind(self, may_join: bool = True) -> None:
+        """Find a run for the writer, if it has none."""
+        if self.is_bound:
+            return
+        self.is_bound = True
+        self.has_been_bound = True
+        dispatcher.add_user(self)
+        settings: dict[str, Any] = {"has_run": True}
+        self.last_run_id = None
+        if self.run:
+            settings.update(self.run.upload.status.run_names)
+            self.last_run_id = settings.get("run_id")
+        self.describe_run(JournalRecord("settings", settings))
+        self.run = run = self._find_run(may_join)
+        if run:
+            self._queue.put_task(lambda: self._add_stream_to(run))
+            self._has_told_side_process = False
+            run.upload.wait_for_start_of_side_process()
+
+    def unbind(self, exit_code: int, awaits_exit: bool = False) -> Flag:
+        """End the stream. Return a flag that is set once the run has all that it is to get.
+
+        If it `awaits_exit`, the process's true exit status may yet take the place of `exit_code`.
+        """
+        self.wants_run = False
+        run = self._leave_run()
+        end: dict[str, Any] = {"exit_code": exit_code, "time": time.time()}
+        self._queue.put_task(self._note_journal)
+        self.describe_run(
+            JournalRecord("end", end | ({"awaits_exit": True} if awaits_exit else {}))
+        )
+        done = self._finish_with(run)
+        dispatcher.remove_user(self)
+        self.is_bound = False
+        self._queue.fast_path.close()
+        return done
+
+    def drain(self) -> Flag:
+        """Send every row so far, and stay bound. Return a flag that is set once that is done."""
+        # This commits a row that the program has begun.
+        commit: dict[str, Any] = {"values": {}, "step": None, "commit": True}
+        self.describe_run(JournalRecord("log", commit))
+        return self._drain(self.run)
+
+    def note_closed(self) -> None:
+        """The writer is closed and its stream goes on, so its silence is no stall."""
+        if self.is_bound:
+            self.describe_run(JournalRecord("closed", {}))
+
+    def wait_until_side_process_knows(self) -> None:
+        """Call it after a flush. It waits briefly, and only once for each run."""
+        if self.run and not self._has_told_side_process:
+            self._has_told_side_process = True
+            self.run.upload.wait_until_side_process_knows()
+
+    def log_for_program(self, record: JournalRecord) -> None:
+        self._session.submit_record(record)
+
+    def describe_run(self, record: JournalRecord) -> None:
+        self._queue.put_record(record)
+
+    def is_second_writer(self) -> bool:
+        return self._session.is_second_writer()
+
+    def join_run(self) -> None:
+        with process.lock:
+            if self._is_aside:
+                self._is_aside = self.is_bound = False
+                self.run = None
+            self.bind()
+
+    def step_aside(self) -> None:
+        with process.lock:
+            self._leave_run()
+            self._is_aside = True
+
+    def end_stream_in_its_run(self) -> None:
+        with process.lock:
+            self._is_aside = self.is_bound = False
+            self.bind(may_join=False)
+            self.unbind(exit_code=0)
+            self._is_aside = self.is_bound = True
+
+    def written_stream(self) -> WrittenStream | None:
+        found: list[WrittenStream] = []
+
+        def note() -> None:
+            stream = self._session.recorder.open_stream()
+            found.append(WrittenStream(self._own_stream(stream.name), dict(stream.spec.settings)))
+
+        self._queue.put_task(note)
+        files = self._session.files
+        is_written = files.flush() and not (files.appender and files.appender.is_failing)
+        return found[0] if is_written else None
+
+    def end_with_programs_run(self, exit_code: int) -> None:
+        self.has_program_finished_its_run = True
+        self._session.end_stream(exit_code)
+
+    def wait_at_end(self, flag: Flag) -> None:
+        self.endings.append(flag)
+        process.wait_at_exit(flag, self.config.close_timeout)
+
+    def _find_run(self, may_join: bool) -> LiveRun | None:
+        # Without W&B, a disabled run of the program's still says what a later sync is to make.
+        has_disabled_run = getattr(live_runs.process.programs_run(), "disabled", False)
+        if not (self.uses_wandb or (has_disabled_run and self._session.files.appender)):
+            return None
+        try:
+            return live_runs.run_for(self, may_join)
+        except UploadStopped as error:
+            self.reporter.once("wandb", WandbUnusable(error).line())
+            self.uses_wandb = False
+            return None
+
+    def _leave_run(self) -> LiveRun | None:
+        if not (self.is_bound and self.run) or self._is_aside:
+            return None
+        self.run.remove_writer(self)
+        return self.run
+
+    def _own_stream(self, name: str) -> OwnStream:
+        appender = self._session.files.appender
+        return OwnStream(name, self.folder.path, (appender or self).folder.path)
+
+    def _add_stream_to(self, run: LiveRun) -> None:
+        recorder = self._session.recorder
+        stream = recorder.open_stream()
+        recorder.publish()
+        written = self._session.files.written()
+        run.upload.add(self._own_stream(stream.name), written, stream.held, recorder.counts)
+
+    def _note_journal(self) -> None:
+        recorder = self._session.recorder
+        if recorder.has_open_stream:
+            stream = self._own_stream(recorder.open_stream().name)
+            self.ended_journal = formats.journal_path(stream.written_in, stream.name)
+
+    def _finish_with(self, run: LiveRun | None) -> Flag:
+        """The last writer to leave a run ends it."""
+        if run is None or run.writers:
+            return self._drain(run)
+        self.endings = [flag for flag in self.endings if not flag.is_set]
+        self.endings.append(run.upload.has_ended)
+        began = time.monotonic()
+        self._queue.put_task(lambda: run.upload.end(self._session.files.written(), began))
+        return run.upload.has_ended
+
+    def _drain(self, run: LiveRun | None) -> Flag:
+        done = Flag()
+        if run:
+            self._queue.put_task(lambda: run.upload.drain(self._session.files.written(), done))
+        else:
+            done.set()
+        return done

@@ -1,0 +1,403 @@
+"""The life of one writer on a rank that logs: open, closed, and open again."""
+
+import dataclasses
+import enum
+import os
+import secrets
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tbshim._base import exit_status, redact
+from tbshim._base.records import CallKind, JournalRecord
+from tbshim._base.reporter import Reporter
+from tbshim._base.threads.daemons import on_our_thread
+from tbshim._base.threads.worker import Flag
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.locations import open_folder
+from tbshim._settings.config import WandBConfig
+from tbshim._settings.defaults import report_unknown_variables
+from tbshim._sharing import live_runs
+from tbshim._writer.lifetime import process
+from tbshim._writer.lifetime.leftovers import Leftovers
+from tbshim._writer.lifetime.run_binding import RunBinding
+from tbshim._writer.lifetime.shutdown import Shutdown
+from tbshim._writer.lifetime.wandb_use import prepare_wandb, remember_wandbs_keys
+from tbshim._writer.queue import forked_workers, trackers
+from tbshim._writer.queue.dispatch import CallInfo, dispatcher
+from tbshim._writer.queue.event_files import FLUSH_SECONDS, EventFiles, appender_for
+from tbshim._writer.queue.forked_workers import ForwardedCall
+from tbshim._writer.queue.opening import opening_for
+from tbshim._writer.queue.recorder import Opening, Recorder
+from tbshim._writer.queue.stats import DISABLED, describe_losses
+from tbshim._writer.queue.writer_queue import WriterQueue
+
+# The most that `writer.run` waits: as long as one attempt to start a run may take.
+_RUN_START_SECONDS = 30
+_RUN_POLL_SECONDS = 0.1
+
+
+class State(enum.Enum):
+    """What a call and `close()` do."""
+
+    OPEN = enum.auto()
+    PAUSED = enum.auto()  # closed after it had reopened: its stream and its run go on
+    CLOSED = enum.auto()  # the next call opens it again
+    DISOWNED = enum.auto()  # in a forked child: the files and the run are the parent's
+
+
+class Library(NamedTuple):
+    """What a session must know of the library whose writer it replaces."""
+
+    file_writer: type | None = None  # the class that other trackers patch
+    serves_forks: bool = False  # a forked child may log to its parent's writer
+
+
+class Session:
+    """Joins a writer's queue, its event files, its run binding and its shutdown.
+
+    `process.lock` guards its state. Only callers take that lock, and nothing waits while it is
+    held. `handle` is an object that lives as long as the program can call the writer.
+    """
+
+    def __init__(
+        self,
+        config: WandBConfig,
+        log_dir: str,
+        suffix: str,
+        flush_secs: float,
+        reporter: Reporter,
+        handle: object,
+        library: Library,
+    ) -> None:
+        redact.learn_from_process()
+        remember_wandbs_keys()
+        report_unknown_variables()
+        writer_id = secrets.token_hex(4)
+        self.folder = open_folder(log_dir)
+        self.reporter = reporter
+        self._job: str = next(_jobs_open_on(self.folder.path), writer_id)
+        if not prepare_wandb(config, self.folder, reporter):
+            config = dataclasses.replace(config, mode="disabled")
+        opening = opening_for(config, self.folder, self._job, reporter)
+        appender = appender_for(config, self.folder, writer_id, suffix, flush_secs, reporter)
+        self._tracker = trackers.OtherTracker(library.file_writer, str(self.folder.path), reporter)
+        self.recorder = Recorder(writer_id, opening, appender, self._tracker.offer, reporter)
+        self.queue = WriterQueue(self.recorder, reporter)
+        self._tracker.before_it_needs_callers(self.queue.fast_path.bar)
+        self.files = EventFiles(appender, self.queue, reporter)
+        self._binding = RunBinding(self, config, _run_names(config, opening))
+        self._shutdown = Shutdown(config.close_timeout, self.queue)
+        self._leftovers = Leftovers(self._binding, self.recorder, self._shutdown, self.files)
+        self._handle = weakref.ref(handle)
+        self._state = State.CLOSED
+        self._times_opened = 0
+        self._reported_exit: int | None = None  # if the last stream awaits the true one
+        self._serves_forks = library.serves_forks
+        if library.serves_forks:
+            forked_workers.receivers[id(self)] = self
+        process.register(self)
+        self._open()
+        if self.uses_wandb:
+            live_runs.watch_program(self._binding)
+
+    @property
+    def uses_wandb(self) -> bool:
+        return self._binding.uses_wandb
+
+    @property
+    def needs_encoded_media(self) -> bool:
+        """Whether each call is passed on at once: to a parent process, or another tracker."""
+        return self._state is State.DISOWNED or self._tracker.is_fed_in_caller()
+
+    def submit(
+        self,
+        info: CallInfo,
+        tag: str,
+        value: Any,
+        step: Any,
+        walltime: float,
+        is_setting: bool = False,
+    ) -> None:
+        """Queue a call, after opening the writer and finding its run if need be."""
+        if self._state is State.DISOWNED:
+            shared = info.kind, info.subfolder, info.to_wandb, info.media_bytes
+            self._forward(ForwardedCall(*shared, tag, value, step, walltime, is_setting))
+            return
+        if not self.queue.fast_path.limit:
+            with process.lock:
+                if info.kind is not CallKind.RECORD:
+                    self._open()
+                if info.to_wandb and not self._binding.is_bound:
+                    remember_wandbs_keys()
+                if info.to_wandb:
+                    self._binding.note_call(tag, is_setting)
+                # Unguarded, every call is to come here, and raise what a thread has failed with.
+                if self._state is State.OPEN and self._binding.is_bound and self.reporter.guarded:
+                    self.queue.fast_path.open()
+        self.queue.put(info, tag, value, step, walltime)
+        if self.queue.fast_path.is_barred:
+            self._tracker.offer_in_caller(info, tag, value, step, walltime)
+        if not (self.reporter.guarded or on_our_thread()):
+            self.reporter.raise_background_error()
+
+    def submit_forwarded(self, call: ForwardedCall) -> None:
+        """Queue a call that a forked child has made."""
+        info = CallInfo(self.recorder, call.kind, call.subfolder, call.to_wandb, call.media_bytes)
+        self.submit(info, call.tag, call.value, call.step, call.walltime, call.is_setting)
+
+    def submit_record(
+        self, record: JournalRecord, is_setting: bool = False, media_bytes: int = 0
+    ) -> None:
+        """Queue a call that is for W&B alone."""
+        info = CallInfo(self.recorder, CallKind.RECORD, media_bytes=media_bytes)
+        self.submit(info, record.topic, record, 0, time.time(), is_setting)
+
+    def send_open_rows(self) -> None:
+        if self._binding.is_bound:
+            self.submit_record(JournalRecord("send", {}))
+        self.reporter.raise_background_error()
+
+    def flush(self) -> None:
+        self._catch_up_with_forks()
+        if self.files.appender and self._state is State.OPEN:
+            self._flush_files()
+        self.reporter.raise_background_error()
+
+    def close(self) -> None:
+        """A writer that has reopened is taken to call this as a flush, so its run stays open."""
+        process.note_closed(self)
+        self._catch_up_with_forks()
+        if self._times_opened < 2:
+            # In a `finally` block, the program may be about to die, or may carry on.
+            self.begin_close(0, awaits_exit=sys.exc_info()[1] is not None)
+            self.wait_closed()
+        elif self._state is State.OPEN:
+            self._state = State.PAUSED
+            self.queue.fast_path.close()
+            self._binding.note_closed()
+            self._flush_files()
+
+    def finish(self, exit_code: int) -> None:
+        self.begin_close(exit_code)
+        self.wait_closed()
+
+    def end_stream(self, exit_code: int) -> None:
+        """The program has finished the run. The event files go on."""
+        self.begin_close(exit_code, leaves_programs_run=True, keeps_files_open=True)
+        self.wait_closed()
+
+    def begin_close(
+        self,
+        exit_code: int,
+        leaves_programs_run: bool = False,
+        keeps_files_open: bool = False,
+        awaits_exit: bool = False,
+    ) -> None:
+        """Start to close, without waiting. A run of the program's is only drained, by default."""
+        if self._state is State.DISOWNED:
+            return
+        self._catch_up_with_forks()
+        binding = self._binding
+        with process.lock:
+            live_runs.forget(binding)
+            if binding.wants_run or self._has_late_calls():
+                binding.bind()
+            if self._state is State.CLOSED and not binding.is_bound:
+                return
+            if not (keeps_files_open and self._state is State.OPEN):
+                dispatcher.remove_user(self)
+                self._state = State.CLOSED
+            self.queue.fast_path.close()
+            if binding.is_in_programs_run and not leaves_programs_run:
+                uploaded = binding.drain()
+                binding.note_closed()
+            else:
+                self._reported_exit = exit_code if awaits_exit and binding.is_bound else None
+                uploaded = binding.unbind(exit_code, self._reported_exit is not None)
+            fed_tracker = Flag()
+            self.queue.put_task(lambda: self._tracker.flush(fed_tracker))
+            flushed = self.files.begin_flush()
+            self._shutdown.begin([flushed, uploaded, fed_tracker, *binding.endings])
+
+    def reopen_to_fail(self) -> None:
+        """The exception in whose handler the writer was closed has turned out to be fatal."""
+        if self._state is State.CLOSED and self._binding.has_been_bound:
+            with process.lock:
+                self._binding.bind()
+
+    def is_closing(self) -> bool:
+        """Return whether `wait_closed` would have to wait."""
+        return self._shutdown.has_work_left()
+
+    def wait_closed(self) -> None:
+        """Wait for the close that has begun, clear up, and say what was lost."""
+        if self._state is State.DISOWNED:
+            return
+        self._leftovers.save_if_disk_is_stuck()
+        if not self._shutdown.wait():
+            return
+        run = self._binding.run
+        if run and not run.writers:
+            run.upload.stop()
+        is_over = self._state is State.CLOSED and not self._binding.is_bound
+        is_needed_at_exit = self._reported_exit is not None and process.exiting.is_set
+        if is_over and not is_needed_at_exit:
+            self._leftovers.settle_private_folder(self.stats()["wandb"])
+        self._report_losses()
+
+    def keep_reported_status(self) -> None:
+        """The process's exit has nothing to do with the last stream."""
+        self._reported_exit = None
+
+    def keep_exit_status(self) -> None:
+        """At exit: have the process's true status written beside the last stream's journal."""
+        reported, self._reported_exit = self._reported_exit, None
+        journal, appender = self._binding.ended_journal, self.files.appender
+        if reported is None or not (journal and appender) or appender.seconds_stuck():
+            return
+        path = formats.exit_path(journal)
+        self.files.after_writes(lambda: exit_status.write_at_exit(path)).wait(FLUSH_SECONDS)
+        run = self._binding.run
+        if not (run and run.upload.check_exit(journal, reported)):
+            self._leftovers.settle_private_folder(self.stats()["wandb"])
+
+    def run_object(self) -> Any:
+        """Return the run's Run object or None, after asking for it and waiting if this is open."""
+        if not (self.uses_wandb and live_runs.may_share(self._binding)):
+            return None
+        is_open = self._state is State.OPEN
+        if is_open:
+            self._binding.join_run()
+        run = self._binding.run
+        if run and is_open and (asked := run.ask_for_run_object()):
+            deadline = time.monotonic() + min(_RUN_START_SECONDS, self._shutdown.timeout)
+            while not asked.is_ready.wait(_RUN_POLL_SECONDS):
+                if run.upload.has_ended.is_set or time.monotonic() > deadline:
+                    break
+        return run.run_object.run if run and run.run_object else None
+
+    def url(self) -> str | None:
+        """Return the run's page, after starting the run and waiting for that if this is open."""
+        is_open = self.uses_wandb and self._state is State.OPEN
+        if is_open:
+            self._binding.join_run()
+        run = self._binding.run
+        if run and is_open:
+            run.upload.hurry()
+            run.upload.has_started.wait(min(_RUN_START_SECONDS, self._shutdown.timeout))
+        return run.upload.status.url if run else None
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        queued = self.queue.queued_points()
+        lost = self.queue.lost_points()
+        tensorboard = self.files.stats(self._state is State.OPEN, queued, lost)
+        wandb = dict(DISABLED)
+        state = self._wandb_state()
+        if state != "disabled":
+            only_confirmed = self._shutdown.has_timed_out or state == "failed"
+            wandb = self.recorder.counts.stats(state, queued, lost, only_confirmed)
+        return {
+            "tensorboard": tensorboard,
+            "wandb": wandb | self.recorder.counts.confirmation().fields(),
+        }
+
+    def is_held(self) -> bool:
+        """Return whether the program can still call the writer."""
+        return self._handle() is not None
+
+    def is_second_writer(self) -> bool:
+        """Return whether a writer on another folder was built first, and has yet to log."""
+        for other in list(process.sessions):
+            if other is self:
+                break
+            is_unused = other._state is State.OPEN and other._binding.run is None
+            if is_unused and other.is_held() and other.folder.path != self.folder.path:
+                return True
+        return False
+
+    def kill_core_if_stuck(self) -> None:
+        run = self._binding.run
+        sdk = sys.modules.get("tbshim._wandb.sdk")
+        if sdk and run and self._shutdown.has_timed_out and run.upload.is_stuck_in_trainer:
+            sdk.kill_core()
+
+    def disown(self) -> None:
+        self._state = State.DISOWNED
+        self.queue.fast_path.close()
+
+    def _open(self) -> None:
+        if self._state in (State.CLOSED, State.PAUSED):
+            self._state = State.OPEN
+            self._times_opened += 1
+            self._leftovers.forget()
+            self.queue.put_new_file()
+            dispatcher.add_user(self)
+
+    def _forward(self, call: ForwardedCall) -> None:
+        if not (self._serves_forks and forked_workers.send_to_parent(id(self), call)):
+            self.reporter.once(os.getpid(), "points logged in a forked child are not written")
+
+    def _catch_up_with_forks(self) -> None:
+        if self._serves_forks:
+            forked_workers.catch_up(FLUSH_SECONDS)
+
+    def _flush_files(self) -> None:
+        self.files.flush()
+        self._binding.wait_until_side_process_knows()
+
+    def _has_late_calls(self) -> bool:
+        """Return whether another thread's call slipped into the queue behind the last close."""
+        if self._state is not State.CLOSED or self._binding.is_bound:
+            return False
+        if self._shutdown.is_under_way or self._shutdown.has_timed_out:
+            return False
+        return self.recorder.has_open_stream or self.queue.queued_points() > 0
+
+    def _wandb_state(self) -> str:
+        if not self.uses_wandb:
+            return "disabled"
+        binding = self._binding
+        state = "waiting"
+        if binding.run:
+            state = (self._leftovers.upload or binding.run.upload).state.value
+        # The run may well go on, for the program or another writer, after this one has closed.
+        is_feeding = binding.is_bound and not binding.is_in_programs_run
+        has_closed = not (self._state is State.OPEN or is_feeding or self._shutdown.has_timed_out)
+        if has_closed and state in ("waiting", "running"):
+            return "closed"
+        return state
+
+    def _report_losses(self) -> None:
+        phrases = []
+        if self._shutdown.has_timed_out:
+            phrases.append(f"close_timeout ({self._shutdown.timeout:g} s) ran out")
+        has_reopened = self._state is State.OPEN and self._binding.is_bound
+        is_pending_lost = self._shutdown.has_timed_out or not has_reopened
+        folder = self._leftovers.folder_to_sync()
+        phrases += describe_losses(
+            self.stats(), self.recorder.counts.refused(), is_pending_lost, folder
+        )
+        self.reporter.wait_for_lines()
+        if line := "; ".join(phrases):
+            self.reporter.once(line, line)
+
+
+def _jobs_open_on(folder: Path) -> Iterator[str]:
+    for other in list(process.sessions):
+        if other.folder.path == folder and other._state is not State.CLOSED:
+            yield other._job
+
+
+def _run_names(config: WandBConfig, opening: Opening) -> dict[str, Any]:
+    """Return what the writer's own code, as opposed to a variable, says of which run it wants."""
+    names = {
+        "project": config.project,
+        "entity": config.entity,
+        "run_id": config.run_id,
+        "slot": opening.settings.get("slot"),
+    }
+    return {name: value for name, value in names.items() if value}

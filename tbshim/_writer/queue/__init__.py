@@ -1,0 +1,1 @@
+"""The queue of calls, and the thread that records them."""

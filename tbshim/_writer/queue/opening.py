@@ -1,0 +1,108 @@
+"""Whether this rank logs, and what each of its streams opens with."""
+
+import contextlib
+import os
+import secrets
+import sys
+from typing import NamedTuple
+
+from tbshim._base import redact, slurm
+from tbshim._base.plain import plain_config
+from tbshim._base.reporter import Reporter
+from tbshim._folder.events.file_names import this_origin
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._settings.config import WandBConfig
+from tbshim._settings.defaults import default_run_name, run_settings
+from tbshim._writer.queue.recorder import Opening
+
+# Together, these tell one launch from the next wherever its launcher allows that.
+_LAUNCH_VARIABLES = (
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+)
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+# With the pid, this tells one process from every other that has written in a folder.
+_INTERPRETER = secrets.token_hex(4)
+
+
+class Rank(NamedTuple):
+    """Where a process stands in its job."""
+
+    rank: int
+    world_size: int
+
+
+def opening_for(
+    config: WandBConfig, log_folder: LogFolder, job: str, reporter: Reporter
+) -> Opening:
+    """Return a writer's settings and config, redacted. Raises ValueError for a wrong config.
+
+    Writers that a process has open on one folder at the same time have the same `job`.
+    """
+    _remember_keys_given_to_wandb()
+    run_config = plain_config(config.config, reporter)
+    folder = log_folder.path
+    settings = run_settings(config)
+    settings["folder"] = str(log_folder)
+    settings["origin"] = this_origin()
+    settings["default_name"] = default_run_name(folder)
+    settings["mode"] = config.mode
+    settings["process"] = f"{_INTERPRETER}.{os.getpid()}"
+    settings["job"] = job
+    if hasattr(sys, "ps1"):  # IPython sets it too
+        settings["is_interactive"] = True
+    rank, world_size = process_rank(config)
+    if world_size > 1:
+        launch = [str(world_size), *(os.environ.get(name, "") for name in _LAUNCH_VARIABLES)]
+        settings |= {"launch": ",".join(launch), "rank": rank}
+    if any(os.environ.get(name, "").strip().strip("0") for name in _RESTART_COUNTS):
+        settings["is_restart"] = True
+    if start := slurm.this_start():
+        settings["slurm"] = start
+    if config.rank == "all":
+        run_key = f"rank{rank}"
+        settings["slot"] = run_key
+        settings.setdefault("group", folder.name)
+        for name in settings.keys() & {"run_id", "name", "default_name"}:
+            settings[name] += f"-{run_key}"
+    return Opening(settings, run_config)
+
+
+def _remember_keys_given_to_wandb() -> None:
+    """A key that was passed to `wandb.login` need be in no variable or file."""
+    if sys.modules.get("wandb"):
+        with contextlib.suppress(Exception):  # a wandb that we cannot use is reported elsewhere
+            from tbshim._wandb import compat
+
+            for key in compat.keys_in_use():
+                redact.remember(key)
+
+
+def process_rank(config: WandBConfig) -> Rank:
+    """Return the rank from the fork's arguments, else torch.distributed, else the launcher."""
+    if config._rank_and_world_size:
+        return Rank(*config._rank_and_world_size)
+    distributed = sys.modules.get("torch.distributed")  # the program may have no torch
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return Rank(distributed.get_rank(), distributed.get_world_size())
+    for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
+        if rank in os.environ and size in os.environ:
+            return Rank(int(os.environ[rank]), int(os.environ[size]))
+    return Rank(0, 1)
+
+
+def logs_on_this_rank(config: WandBConfig) -> bool:
+    """Raises ValueError if the config names a rank that the job does not have."""
+    if config.rank in (None, "all"):
+        return True
+    rank, world_size = process_rank(config)
+    if config.rank == "first":
+        return rank == 0
+    if config.rank == "last":
+        return rank == world_size - 1
+    if isinstance(config.rank, int) and config.rank >= world_size:
+        name = "rank"
+        if os.environ.get("TBSHIM_RANK", "").strip() == str(config.rank):
+            name = "TBSHIM_RANK"
+        raise ValueError(f"{name} is {config.rank}; use first, last, all or 0 to {world_size - 1}")
+    return rank == config.rank

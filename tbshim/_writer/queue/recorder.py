@@ -1,0 +1,393 @@
+"""Gives a writer's calls their positions in its stream, and hands them to the appender."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any, NamedTuple
+
+from tbshim._base import redact
+from tbshim._base.counts import WandbCounts
+from tbshim._base.records import (
+    INT64_LIMIT,
+    SCALAR_KINDS,
+    Batch,
+    CallKind,
+    Calls,
+    JournalRecord,
+    series_name,
+)
+from tbshim._base.reporter import Reporter
+from tbshim._folder.appender import Appender, Write
+from tbshim._folder.events.convert import EventConverter
+from tbshim._folder.events.settings_filter import SettingsFilter
+from tbshim._folder.journal import exact_values, journal_file
+from tbshim._folder.journal.divergence import DivergenceFinder
+from tbshim._folder.journal.run_spec import SPEC_TOPICS, RunSpec
+from tbshim._folder.journal.series import SeriesCounter
+from tbshim._settings.config import LABELS
+from tbshim._upload.rows.tag_mapping import STEP_AXIS, TagMapping
+
+_FREE_SETTINGS = (*LABELS, "default_name")
+_FIRST_STREAM_ONLY = ("resume", "resume_from", "fork_from")
+# They wait only while an uploader in this process is behind, and each may hold an image.
+_MAX_HELD_RECORDS = 10_000
+
+
+@dataclass
+class OpenStream:
+    """The stream that a writer is writing."""
+
+    name: str
+    spec: RunSpec = field(default_factory=RunSpec)
+    held: dict[int, JournalRecord] = field(default_factory=dict)  # see `LiveStream.held`
+
+
+class Opening(NamedTuple):
+    """The first records of each of a writer's streams."""
+
+    settings: dict[str, Any]
+    config: dict[str, Any]
+
+
+class _Replacement(NamedTuple):
+    """A value that W&B is to get in the place of the event file's. The journal holds it."""
+
+    event_index: int
+    tag: str
+    value: Any  # None to leave the point out
+
+
+class Recorder:
+    """Turns calls into batches, and hands each to the appender.
+
+    Only the dispatcher's thread calls it. `on_calls` is shown all that goes to an event file.
+    """
+
+    def __init__(
+        self,
+        writer_id: str,
+        opening: Opening,
+        appender: Appender | None,
+        on_calls: Callable[[Calls], None],
+        reporter: Reporter,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._clock = clock
+        self.counts = WandbCounts()
+        self.streams: dict[str, OpenStream] = {}  # the open one, and those that may be unwritten
+        self.media_bytes_taken = 0  # from the queue
+        self.failed_calls = 0
+        self._writer_id = writer_id
+        self._opening = opening
+        self._appender = appender
+        self._on_calls = on_calls
+        self._reporter = reporter
+        self._mapping = TagMapping(opening.settings, reporter)
+        self._converter = EventConverter(lambda problem: reporter.once(problem, problem))
+        self._filter = SettingsFilter(self._converter, reporter)
+        self._filter.begin_arguments()
+        self._stream: OpenStream | None = None
+        self._streams_opened = 0
+        self._position = 0
+        self._unpublished: list[Write] = []
+        self._series = SeriesCounter()
+        self._divergence = DivergenceFinder()
+        self._first_step: int | None = None
+        self._latest_step: int | None = None
+        self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
+        self._uncommitted: dict[str, Any] = {}  # of the program's `wandb.log(commit=False)`
+        self._own_summary: dict[str, Any] = {}  # of `update_summary`
+
+    @property
+    def has_open_stream(self) -> bool:
+        return self._stream is not None
+
+    @property
+    def settings_filter(self) -> SettingsFilter:
+        """For the dispatcher, which shows it the texts that are still queued."""
+        return self._filter
+
+    def record(self, calls: Calls, to_wandb: bool, media_bytes: int) -> None:
+        """Record calls. Only scalars come more than one at a time."""
+        if calls.kind is CallKind.RECORD:
+            self._take_record(calls.values[0], calls.walltimes[0], media_bytes)
+            return
+        if calls.kind is CallKind.NEW_FILE:
+            self._write_without_position(calls)
+            return
+        self._fill_in_steps(calls, to_wandb)
+        self._on_calls(calls)
+        if calls.kind in SCALAR_KINDS:
+            self._add_scalars(calls, to_wandb)
+        elif calls.values[0].summary.value:
+            self._add_event(calls, to_wandb)
+        else:
+            self._write_without_position(calls, media_bytes=calls.values[0].ByteSize())
+
+    def count_failure(self, what: str, error: Exception, calls: int = 1) -> None:
+        self._reporter.failure(what, error)
+        self.failed_calls += calls
+
+    def open_stream(self) -> OpenStream:
+        """Return the writer's stream. If the last one has ended, start another."""
+        if self._stream:
+            return self._stream
+        self._streams_opened += 1
+        self._position = 0
+        name = self._writer_id
+        settings = self._opening.settings
+        if self._streams_opened > 1:
+            name += f"-{self._streams_opened}"
+            settings = {k: v for k, v in settings.items() if k not in _FIRST_STREAM_ONLY}
+        if not (self._appender and self._appender.seconds_stuck()):
+            self.streams = {}
+        self._stream = self.streams[name] = OpenStream(name)
+        self._series = SeriesCounter()
+        self._divergence = DivergenceFinder()
+        self._first_step = None
+        self._add_record(JournalRecord("settings", settings))
+        self._add_record(JournalRecord("config", self._opening.config))
+        self._add_record(JournalRecord("settings", {"time": self._clock()}))
+        return self._stream
+
+    def publish(self) -> None:
+        """Let the disk have what has been recorded."""
+        self._add_settings_in_events()
+        self._add_series(is_end=False)
+        if self._appender and self._unpublished:
+            dropped = self._appender.put(self._unpublished)
+            self.counts.overflowed += sum(write.wandb_points for write in dropped)
+        self._unpublished = []
+
+    def _add_settings_in_events(self) -> None:
+        for record in self._filter.take_records():
+            self._add_record(record)
+
+    def _add_series(self, is_end: bool) -> None:
+        if self._stream is None:
+            return
+        if news := self._series.take_news(is_end):
+            self._add_record(JournalRecord("series", {tag: list(news[tag]) for tag in news}))
+        if bad := self._divergence.take_news():
+            entries = {tag: entry and list(entry) for tag, entry in bad.items()}
+            self._add_record(JournalRecord("not_finite", entries))
+        step = self._series.went_back_to
+        if step is not None and "went_back_to" not in self._stream.spec.settings:
+            self._add_record(JournalRecord("settings", {"went_back_to": step}))
+
+    def _count_steps(self, tags: list[str], values: list[Any], steps: list[int]) -> None:
+        """Call it before scalars are added: the settings so far are those that tell jobs apart."""
+        self.open_stream()
+        if not self._series.series:
+            self._add_settings_in_events()
+        distinct = set(tags)
+        counted = set(filter(self._is_on_step_axis, distinct))
+        if counted != distinct:
+            is_counted = list(map(counted.__contains__, tags))
+            tags, values = [*compress(tags, is_counted)], [*compress(values, is_counted)]
+            steps = [*compress(steps, is_counted)]
+        self._divergence.add(tags, values, steps, earlier_tags=self._series.series)
+        self._series.add(tags, steps)
+
+    def _count_numbers(self, values: Iterable[tuple[str, Any]], step: int) -> None:
+        if numbers := {tag: value for tag, value in values if _is_number(value)}:
+            self._count_steps(list(numbers), list(numbers.values()), [step] * len(numbers))
+
+    def _is_on_step_axis(self, tag: str) -> bool:
+        series = self._mapping[tag]
+        return series is not None and series.axis == STEP_AXIS
+
+    def _write_without_position(self, calls: Calls, media_bytes: int = 0) -> None:
+        """For what concerns only the event file, such as a graph, and needs no journal line."""
+        batch = Batch(stream="", start=0, end=0, time=0, media_bytes=media_bytes)
+        self._unpublished.append(Write(batch, calls, record=None))
+
+    def _add_scalars(self, calls: Calls, to_wandb: bool) -> None:
+        if not to_wandb:
+            self._add_events(self._new_batch(positions=0), calls, [])
+            return
+        self._filter.end_arguments()
+        tags = calls.tags
+        if calls.subfolder:
+            tags = [series_name(calls.subfolder, tag) for tag in calls.tags]
+        self._count_steps(tags, calls.values, calls.steps)
+        batch = self._new_batch(positions=len(tags))
+        batch.tags = tags
+        batch.values = calls.values
+        batch.steps = calls.steps
+        batch.walltimes = calls.walltimes
+        batch.ends = list(range(batch.start + 1, batch.end + 1))
+        self._add_events(batch, calls, [])
+
+    def _add_event(self, calls: Calls, to_wandb: bool) -> None:
+        (event,) = calls.values
+        points = []
+        if to_wandb:
+            points = self._filter.points_for_rows(event, calls.subfolder)
+        self._count_numbers(points, event.step)
+        batch = self._new_batch(positions=min(1, len(points)))
+        batch.add_event(points, event, batch.end)
+        batch.media_bytes = event.ByteSize()
+        replacements = []
+        if points:  # a text may have been redacted, or have gone to the config
+            for_wandb = dict(points)
+            for tag, value in self._converter.points(event, calls.subfolder):
+                if isinstance(value, str | dict) and for_wandb.get(tag) != value:
+                    replacements.append(_Replacement(0, tag, for_wandb.get(tag)))
+        self._add_events(batch, calls, replacements)
+
+    def _add_events(self, batch: Batch, calls: Calls, replacements: list[_Replacement]) -> None:
+        data: dict[str, Any] = {"count": batch.end - batch.start}
+        if batch.tags and self._series.series:
+            data["step"] = self._series.leading_step
+        if batch.tags and calls.kind in SCALAR_KINDS:
+            data["exact"] = exact_values.pack(batch.values)
+        if replacements:
+            data["instead"] = replacements
+        points = sum(map(bool, map(self._mapping.__getitem__, batch.tags)))
+        self._add_write(Write(batch, calls, JournalRecord("events", data), points))
+        if "has_second_step" not in self.open_stream().spec.settings:
+            iterations = map(self._mapping.counts_iterations, batch.tags)
+            self._note_steps(set(compress(batch.steps, iterations)))
+
+    def _note_steps(self, steps: set[int]) -> None:
+        """Say once that the job is past its start, where it may yet call `wandb.init`."""
+        if self._first_step is None:
+            self._first_step = min(steps, default=None)
+        if steps - {self._first_step} and "has_second_step" not in self.open_stream().spec.settings:
+            self._add_record(JournalRecord("settings", {"has_second_step": True}))
+
+    def _take_record(self, record: JournalRecord, walltime: float, media_bytes: int) -> None:
+        topic, data = record
+        if topic == "log":
+            self._take_programs_log(data["values"], data["step"], data["commit"], walltime)
+        elif topic == "table":
+            points = int(self._mapping[data["tag"]] is not None)
+            self._add_record(record, points, media_bytes)
+        elif topic == "summary":
+            self._take_summary(record)
+        elif topic == "end":
+            self._end_stream(record, walltime)
+        else:
+            self._add_record(record)
+
+    def _take_summary(self, record: JournalRecord) -> None:
+        if record.data.get("by_program"):
+            for name in record.data["values"]:
+                self._own_summary.pop(name, None)
+        elif not record.data.get("of_trial"):  # a later point of a trial's metric is to win
+            self._own_summary.update(record.data["values"])
+        self._add_record(record)
+
+    def _end_stream(self, end: JournalRecord, walltime: float) -> None:
+        if self._stream is None:
+            return
+        self._commit_programs_row(walltime)
+        self._add_record(JournalRecord("send", {"is_last": True}))
+        self._add_series(is_end=True)
+        if self._own_summary:  # again, so that the last rows do not go over these values
+            self._add_record(JournalRecord("summary", {"values": self._own_summary}))
+        self.publish()  # first: an uploader that sees the end must see all that came before it
+        self._add_record(end)
+        self.publish()
+        self._stream = None
+        self._own_summary = {}
+
+    def _commit_programs_row(self, walltime: float) -> None:
+        self._take_programs_log({}, step=None, commit=True, walltime=walltime)
+
+    def _take_programs_log(
+        self, given: dict[str, Any], step: int | None, commit: bool | None, walltime: float
+    ) -> None:
+        """Record a `wandb.log` call, with the meaning that wandb gives to `step` and `commit`."""
+        values = self._uncommitted | given
+        self._uncommitted = {}
+        if step is None and commit is False:
+            self._uncommitted = values
+            return
+        waits_for_next_step = step is not None and not commit
+        if STEP_AXIS in values:
+            own_step = values.pop(STEP_AXIS)
+            if step is None and isinstance(own_step, int):
+                step = own_step
+            if own_step != step:
+                values[f"tb/{STEP_AXIS}"] = own_step
+        if not values:
+            return
+        if step is not None:
+            self._latest_step = step
+        data = {
+            "step": self._latest_step or 0,
+            "joins": step is None,
+            "holds": waits_for_next_step,
+            "values": values,
+            "walltime": walltime,
+        }
+        if step is not None:
+            self._count_numbers(values.items(), step)
+        points = sum(self._mapping.key_of(name) is not None for name in values)
+        self._add_record(JournalRecord("log", data), points)
+        self._note_steps({self._position if step is None else step})  # wandb counts each call
+
+    def _add_record(self, record: JournalRecord, points: int = 0, media_bytes: int = 0) -> None:
+        """Every record passes here, on its way to the journal and to W&B."""
+        record = _without_secrets(record)
+        if record.topic in SPEC_TOPICS:
+            batch = self._new_batch(positions=0)
+            self.open_stream().spec.apply(record)
+        else:
+            batch = self._new_batch(positions=1)
+        batch.record = record
+        batch.media_bytes = media_bytes
+        self._add_write(Write(batch, None, record, points))
+        held = self.open_stream().held
+        if journal_file.lacks_values_of(record) and len(held) < _MAX_HELD_RECORDS:
+            held[batch.start] = record
+
+    def _new_batch(self, positions: int) -> Batch:
+        stream = self.open_stream().name
+        start = self._position
+        self._position += positions
+        return Batch(stream, start, self._position, self._clock())
+
+    def _add_write(self, write: Write) -> None:
+        self._unpublished.append(write)
+        offered = self.counts.offered
+        offered[write.batch.stream] = offered.get(write.batch.stream, 0) + write.wandb_points
+
+    def _fill_in_steps(self, calls: Calls, to_wandb: bool) -> None:
+        """`log` without a step takes the latest one, and moves on when a tag comes again."""
+        if calls.steps[0] is None:
+            step = self._latest_step or 0
+            if not self._stepless_tags.isdisjoint(calls.tags):
+                step += 1
+            self._move_to(step)
+            self._stepless_tags.update(calls.tags)
+            calls.steps[:] = [step] * len(calls.tags)
+        elif calls.kind in SCALAR_KINDS and to_wandb:
+            for tag, step in zip(reversed(calls.tags), reversed(calls.steps), strict=True):
+                if self._mapping.counts_iterations(tag):
+                    self._move_to(step)
+                    break
+        if calls.kind is CallKind.EVENT:
+            calls.values[0].step = calls.steps[0]
+
+    def _move_to(self, step: int) -> None:
+        if step != self._latest_step:
+            self._commit_programs_row(self._clock())  # as in wandb, a new step commits
+            self._latest_step = step
+            self._stepless_tags = set()
+
+
+def _is_number(value: Any) -> bool:
+    """The program may give wandb an integer that no float can hold."""
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < INT64_LIMIT)
+
+
+def _without_secrets(record: JournalRecord) -> JournalRecord:
+    if record.topic != "settings":
+        return JournalRecord(record.topic, redact.scrubbed(record.data))
+    # The others say which run this is, and a password may happen to be the project's name.
+    free_texts = {name: record.data[name] for name in record.data.keys() & _FREE_SETTINGS}
+    return JournalRecord(record.topic, record.data | redact.scrubbed(free_texts))

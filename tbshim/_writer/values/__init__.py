@@ -1,0 +1,1 @@
+"""Takes tensors and media from the caller, without waiting for a device."""
