@@ -33,7 +33,7 @@ test-frameworks: .venv/dev.ok .venv/frameworks.ok
 	$(PYTEST) -m frameworks
 
 test-oldest: .venv/dev.ok .venv/oldest.ok
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) $(CORE_TESTS:%=tests/test_%.py)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) $(foreach name,$(CORE_TESTS),$(wildcard tests/[!u]*/test_$(name).py))
 
 # Each gets an environment of its own, with whichever torch installs there.
 NEWEST ?= python3.12 python3.13
@@ -51,7 +51,7 @@ test-slurm: .venv/dev.ok
 
 # Ray probes outside addresses when it starts, so it gets a network with loopback alone.
 test-ray: .venv/dev.ok .venv/ray.ok
-	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m ray tests/test_ray.py tests/test_ray_recipes.py'
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m ray tests/acceptance'
 
 chaos: .venv/dev.ok
 	$(UNIT) -m chaos

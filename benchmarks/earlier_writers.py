@@ -10,7 +10,7 @@ from pathlib import Path
 import family
 from trials import Figures
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 from standin import StandIn
 
 _STEPS = 10

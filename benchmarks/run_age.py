@@ -14,7 +14,7 @@ import family
 import psutil
 from trials import Figures
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 from standin import HISTORY, StandIn
 
 # The killed job's last rows, which the server never gets.

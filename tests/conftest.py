@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -92,6 +93,12 @@ def isolated(tmp_path, monkeypatch):
         with contextlib.suppress(OSError):
             wandb.finish()
             wandb.teardown()
+
+
+@pytest.fixture
+def only_loopback(monkeypatch):
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run make test-ray"
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
 
 
 @pytest.fixture

@@ -5,13 +5,13 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 
-from tbshim._settings.variables import describe_duration
+from tqdm import tqdm
 
 _BAR_SECONDS = 0.1
 # Often enough to see that a sync lives, and few lines for the log of one that takes hours.
 _LINE_SECONDS = 10
-_BAR_WIDTH = 10  # with it, a line fits in 80 columns
 
 
 class Progress:
@@ -20,7 +20,8 @@ class Progress:
     It prints to standard error, without escape codes, and only once some `unit` has been counted.
     """
 
-    def __init__(self, label: str, unit: str) -> None:
+    def __init__(self, label: str, unit: str, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._label = label
         self._unit = unit
         self._is_terminal = sys.stderr.isatty()
@@ -30,7 +31,7 @@ class Progress:
         self._counts: Counter[object] = Counter()
         self._count = 0  # their sum
         self._started_at: float | None = None
-        self._shown_at = time.monotonic()
+        self._shown_at = self._clock()
 
     def expect(self, part: object, size: int) -> None:
         """Say how much of a part is left: 0 if it is done, or turns out to need no work."""
@@ -42,7 +43,7 @@ class Progress:
         with self._lock:
             self._left[part] = max(0, self._left[part] - size)
             if is_work:
-                self._started_at = self._started_at or time.monotonic()
+                self._started_at = self._started_at or self._clock()
                 self._done += size
 
     def count(self, counter: object, units: int) -> None:
@@ -50,7 +51,7 @@ class Progress:
         with self._lock:
             self._count += units - self._counts[counter]
             self._counts[counter] = units
-            now = time.monotonic()
+            now = self._clock()
             if not self._count:
                 return
             if self._is_terminal and now >= self._shown_at + _BAR_SECONDS:
@@ -62,23 +63,23 @@ class Progress:
         """Print the last state."""
         with self._lock:
             if self._count:
-                self._show(time.monotonic(), end="\n")
+                self._show(self._clock(), end="\n")
             self._count = 0
 
     def _show(self, now: float, end: str) -> None:
         self._shown_at = now
         seconds = max(now - (self._started_at or now), _BAR_SECONDS)
         left = self._left.total()
-        share = self._done / max(1, self._done + left)
-        if not left:
-            share = 1
-        parts = [f"{int(100 * share)}%", f"{self._count:,} {self._unit}"]
-        parts.append(f"{self._count / seconds:,.0f} a second")
+        details = f"{self._count:,} {self._unit}, {self._count / seconds:,.0f} a second"
         if left and self._done:
-            parts.append(f"{describe_duration(seconds * left / self._done)} left")
-        text = f"{self._label}: {', '.join(parts)}"
-        if self._is_terminal:
-            bar = ("#" * int(_BAR_WIDTH * share)).ljust(_BAR_WIDTH, "-")
-            width = shutil.get_terminal_size().columns - 1
-            text = "\r" + f"[{bar}] {text}".ljust(width)[:width]
-        print(text, end=end, file=sys.stderr, flush=True)
+            details += ", {remaining} left"
+        bar = "|{bar}|" if self._is_terminal else ","
+        text = tqdm.format_meter(
+            n=self._done if left else 1,
+            total=self._done + left if left else 1,
+            elapsed=seconds,
+            ncols=shutil.get_terminal_size().columns - 1 if self._is_terminal else None,
+            ascii=True,
+            bar_format=f"{self._label}: {{percentage:.0f}}%{bar} {details}",
+        )
+        print("\r" + text if self._is_terminal else text, end=end, file=sys.stderr, flush=True)

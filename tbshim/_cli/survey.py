@@ -227,8 +227,8 @@ def _streams_for_other_folders(source: RunFolder) -> Iterator[tuple[Path, Journa
     registry = Registry(source.folder)
     rest = assign_new_streams(source.folder, registry, registry.read(), source.live_modes)
     for stream in rest.of_other_folders:
-        home = rest.folder_of_run[stream.spec.settings["run_id"]]
-        if "home" not in stream.spec.settings:
+        home = rest.folder_of_run[stream.spec.settings.run_id or ""]
+        if not stream.spec.settings.is_in_programs_run:
             source.homes_to_note[stream.name] = home
         source.feeds_another_folder = True
         yield home, stream

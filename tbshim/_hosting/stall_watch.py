@@ -93,8 +93,8 @@ class StallWatch:
         """Of several writers, the one that has logged the most has the alert."""
         for own, journal in sorted(self._journals.items(), key=lambda item: -item[1].end):
             settings = journal.spec.settings
-            shortest = settings.get("max_idle", alert_rules.MIN_IDLE_SECONDS)
-            if idle < shortest or journal.spec.end or "is_without_alerts" in settings:
+            shortest = settings.max_idle or alert_rules.MIN_IDLE_SECONDS
+            if idle < shortest or journal.spec.end or settings.is_without_alerts:
                 continue
             self._next_judgement_at = self._machine.uptime() + min(shortest, _JUDGE_SECONDS)
             jobs = self._jobs_of(own, journal)

@@ -104,7 +104,7 @@ def _make(
     if is_continued or has_logged:
         finding = _wait_for_count(place, call, changes)
     if has_logged and not (is_continued or call.setting("name")):
-        changes.setdefault("name", written.settings["default_name"])
+        changes.setdefault("name", written.settings.default_name)
     if not is_named:
         # wandb would try to resume a deleted run until its time is up, and then raise.
         if record.address.url and finding and not (finding.exists or finding.problem):
@@ -143,7 +143,7 @@ def _is_held_back(place: Place, writer: Writer) -> bool:
 
 
 def _labels(call: InitCall, written: WrittenStream) -> dict[str, Any]:
-    labels = {name: call.setting(name) or written.settings.get(name) for name in LABELS}
+    labels = {name: call.setting(name) or getattr(written.settings, name) for name in LABELS}
     if isinstance(tags := labels["tags"], str):
         labels["tags"] = tags.split(",")
     return plain_config({name: value for name, value in labels.items() if value}, None)
@@ -157,8 +157,8 @@ def _plain_config(call: InitCall) -> dict[str, Any]:
 
 def _left_to_writer(call: InitCall, writer: Writer, written: WrittenStream) -> dict[str, Any]:
     """Return the writer's own settings, as arguments, where the call has none."""
-    ours = {name: written.settings.get(name) for name in (*LABELS, "mode")}
-    changes = {name: value for name, value in ours.items() if value and not call.setting(name)}
+    ours = written.settings.given([*LABELS, "mode"])
+    changes = {name: value for name, value in ours.items() if not call.setting(name)}
     server = {name: value for name in _SERVER_SETTINGS if (value := getattr(writer.config, name))}
     return changes | ({"settings": server} if server else {})
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._settings.config import WandBConfig
 from tbshim._upload.choose.claim import WriterClaim
@@ -15,7 +16,7 @@ class WrittenStream(NamedTuple):
     """A writer's open stream, and the settings in its journal."""
 
     stream: OwnStream
-    settings: dict[str, Any]
+    settings: StreamSettings
 
 
 class Continued(NamedTuple):

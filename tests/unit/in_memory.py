@@ -1,6 +1,6 @@
 """W&B in memory: the `Access`, `Server`, `Client` and `Connection` of `_upload/protocols.py`.
 
-tests/test_contract.py holds it to the behaviour of the real SDK with the stand-in.
+tests/faults/test_contract.py holds it to the behaviour of the real SDK with the stand-in.
 """
 
 from dataclasses import dataclass, field

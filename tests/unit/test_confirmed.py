@@ -134,7 +134,7 @@ def lines_read(monkeypatch):
     def counting(parse):
         return lambda *arguments: lines.append(1) or parse(*arguments)
 
-    monkeypatch.setattr(journal, "JournalLine", counting(journal_file.JournalLine))
+    monkeypatch.setattr(journal_file, "JournalLine", counting(journal_file.JournalLine))
     return lines
 
 

@@ -1,6 +1,7 @@
 """`tbshim rebuild`: a new run without what training went back on."""
 
 import random
+import re
 import shutil
 import sys
 
@@ -263,9 +264,8 @@ def has_gone_back(calls):
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_progress_has_a_rate_and_the_time_left(is_terminal, capsys, monkeypatch):
     clock = [100.0]
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    shown = progress.Progress("uploading", "points")
+    shown = progress.Progress("uploading", "points", lambda: clock[0])
     shown.expect("a", 500), shown.advance("a", 100, is_work=False)
     for thousands, seconds in enumerate((0, 1, 19), start=1):
         clock[0] += seconds
@@ -273,9 +273,10 @@ def test_progress_has_a_rate_and_the_time_left(is_terminal, capsys, monkeypatch)
     shown.expect("a", 0), shown.close()
     text = capsys.readouterr().err
     lines = [line.strip() for line in text.splitlines() if line]
-    middle = "uploading: 37%, 3,000 points, 150 a second, 33 s left"
+    middle = "uploading: 38%, 3,000 points, 150 a second, 00:33 left"
     last = "uploading: 100%, 3,000 points, 150 a second"
     if is_terminal:
-        assert (len(lines), lines[1:]) == (3, [f"[###-------] {middle}", f"[##########] {last}"])
+        assert [re.sub(r"\|#+[\d ]*\|", ",", line) for line in lines[1:]] == [middle, last]
+        assert (len(lines), lines[1].count("#") < lines[2].count("#")) == (3, True)
     else:
         assert text == f"{middle}\n{last}\n"

@@ -7,6 +7,7 @@ import pytest
 
 from tbshim._base.reporter import Reporter
 from tbshim._cli import arguments
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage.locations import open_folder
 from tbshim._settings import variables
 from tbshim._settings.config import WandBConfig
@@ -99,7 +100,7 @@ def test_the_last_rank(text, monkeypatch):
 
 
 def test_the_hint_for_megatrons_series(caplog):
-    mapping = TagMapping({}, Reporter())
+    mapping = TagMapping(StreamSettings(), Reporter())
     assert mapping["loss vs samples"] is None
     mapping.report_tags_without_axis()
     assert caplog.text.endswith("To send them, set TBSHIM_AXES=megatron\n")

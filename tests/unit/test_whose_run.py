@@ -174,3 +174,12 @@ def test_an_evaluator_that_cannot_reach_the_holder_waits(logs, tmp_path, monkeyp
     sync(tmp_path / "eval", wandb, fails=True)
     trainer.log("loss", [9]).close(), sync(tmp_path / "eval", wandb)
     assert wandb.run.points() == losses(range(10)) + losses([8], "eval")
+
+
+def test_a_first_sample_that_differs_makes_no_other_experiment(logs, wandb):
+    for attempt in range(2):
+        job = Job(logs, wandb)
+        for step in range(3):
+            job.text("sample", f"text {attempt}.{step}", step), job.train([step])
+        job.close(1)
+    assert len(wandb.runs) == 1

@@ -158,7 +158,7 @@ def _correct_by_server(
 def _name_of(streams: RunStreams) -> str | None:
     """Return the name that the run has, or is to get."""
     given = run_description.labels(streams).get("name") or streams.record.address.name
-    return given or run_description.latest_settings(streams).get("default_name")
+    return given or run_description.latest_settings(streams).default_name
 
 
 def _sum_with(rows: Checkpoint, streams: RunStreams, notes: Notes) -> SentRanges:

@@ -52,9 +52,9 @@ def find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOut]:
     found: dict[str, set[str]] = defaultdict(set)
     disabled = set()
     for stream in streams.journals().values():
-        if stream.spec.settings.get("mode") == "disabled":
+        if stream.spec.settings.mode == "disabled":
             disabled.add(stream.name)
-            found[_WHILE_DISABLED].update(stream.spec.settings.get("logged_before", ()))
+            found[_WHILE_DISABLED].update(stream.spec.settings.logged_before)
     for batch in reader.read():
         if batch.stream in disabled:
             found[_WHILE_DISABLED].update(_without_values(batch))

@@ -37,6 +37,8 @@ class SettingsFilter:
         self._argument_tags: set[str] | None = None  # None while texts are not arguments
         self._argument_tags_by_step: dict[int, set[str]] = defaultdict(set)  # and those foreseen
         self._arguments: dict[str, Any] = {}
+        self._once_only: set[str] = set()  # arguments that are in rows too, and may be samples
+        self._repeated: list[str] = []
         self._records: list[JournalRecord] = []
         self._trials: dict[str, dict[str, Any]] = {}  # the values of `add_hparams`, by sub-folder
 
@@ -134,9 +136,17 @@ class SettingsFilter:
         self._argument_tags_by_step[step].add(tag)
         plain_config({tag: parse_argument(text)}, None)  # which learns the secrets in it
 
+    def _note_repeat(self, tag: str) -> None:
+        """A sample differs at each start, and must not make a restart look like another job."""
+        if tag in self._once_only and len(self._repeated) < _MAX_FORESEEN:
+            self._once_only.remove(tag)
+            self._repeated.append(tag)
+            self._records.append(JournalRecord("settings", {"repeated_texts": [*self._repeated]}))
+
     def _text_for_row(self, tag: str, text: str, step: int) -> str | None:
         """Keep a text if it is an argument. Return it redacted, or None if it is of a dump."""
         if self._argument_tags is None or not self._is_argument(tag):
+            self._note_repeat(tag)
             return redact.logged_text(tag, text)
         self._argument_tags.add(tag)
         if tag not in self._argument_tags_by_step[step]:
@@ -150,6 +160,7 @@ class SettingsFilter:
                 self._arguments[name] = parse_argument(value)
         if dumped or table or len(self._argument_tags_by_step[step]) >= TEXTS_IN_A_DUMP:
             return None
+        self._once_only.add(tag)
         if redact.remember_if_secret(tag, parse_argument(text)):
             return redact.REDACTED
         return redact.scrub(text)

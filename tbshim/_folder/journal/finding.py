@@ -74,7 +74,7 @@ def _written_in(folder: Path) -> Path | None:
     for journal in folder.glob(formats.JOURNALS):
         index = JournalIndex()
         index.read_on(journal, _ignore, lambda line: line.record.topic in ("settings", "live"))
-        if written_in := index.spec.settings.get("folder"):
+        if written_in := index.spec.settings.folder:
             return Path(written_in)
         break
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):

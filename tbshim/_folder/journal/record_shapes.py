@@ -1,29 +1,14 @@
 """What each kind of journal record must look like, so that an odd one costs only itself."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
+
+from tbshim._folder.journal.stream_settings import StreamSettings
 
 
 class _Exact(msgspec.Struct, forbid_unknown_fields=True):
     """A record whose meaning might change with a field that we do not know."""
-
-
-class _Settings(msgspec.Struct):
-    """Only those that are computed with. Others are passed on as they are."""
-
-    time: float = 0
-    earlier: int = 0
-    last_other_file: str = ""
-    went_back_to: int = 0
-    rank: int = 0
-    max_idle: float = 0
-    every: Annotated[int, msgspec.Meta(ge=1)] = 1
-    axes: dict[str, str] = {}
-    exclude: list[str] = []
-    rename: dict[str, str] = {}
-    prefix: str = ""
-    logged_before: list[str] = []
 
 
 class _Definition(_Exact):
@@ -89,7 +74,7 @@ class _Table(_Exact):
 
 
 _SHAPES: dict[str, Any] = {
-    "settings": _Settings,
+    "settings": StreamSettings,
     "trials": dict[str, dict[str, Any]],
     "define": dict[str, _Definition],
     "series": dict[str, tuple[int, int | None, int, int]],

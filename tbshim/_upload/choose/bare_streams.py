@@ -77,7 +77,7 @@ def _first_to_find(
         for name in (name for name in run.streams.active if "/" not in name):
             stream = JournalStream(folder, name)
             is_telling = stream.is_live() or stream.spec.series
-            if is_telling and file <= stream.spec.settings.get("last_other_file", ""):
+            if is_telling and file <= (stream.spec.settings.last_other_file or ""):
                 found.append((run, stream))
                 break
     return min(found, key=lambda finder: finder[1].order, default=None)

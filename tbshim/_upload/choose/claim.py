@@ -8,13 +8,13 @@ object, pins it. The holder then hands the lease over, and nobody else takes it.
 import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
@@ -81,8 +81,8 @@ class WriterClaim:
         self._reserved: set[str] = set()
 
     @property
-    def _settings(self) -> dict[str, Any]:
-        return self._journal.spec.settings | (self._asked.settings if self._asked else {})
+    def _settings(self) -> StreamSettings:
+        return self._journal.spec.settings.updated(self._asked.settings if self._asked else {})
 
     @property
     def place(self) -> Place | None:
@@ -91,7 +91,7 @@ class WriterClaim:
     @property
     def is_shared(self) -> bool:
         """Whether the run is in wandb's mode for several writers."""
-        return self._settings.get("mode") == "shared"
+        return self._settings.mode == "shared"
 
     @property
     def poll_seconds(self) -> float:
@@ -207,8 +207,8 @@ class WriterClaim:
         if self._place and not self._keeps_apart:
             return self._place.folder
         folder = self._folder
-        run_id = self._settings.get("run_id")
-        if run_id is None or "stands_in_for" in self._settings:
+        run_id = self._settings.run_id
+        if run_id is None or self._settings.stands_in_for:
             return folder
         with contextlib.suppress(UnreadableRegistry):
             registry = registry_for(folder)
@@ -216,7 +216,7 @@ class WriterClaim:
             homes = run_choice.assign_new_streams(folder, registry, runs).folder_of_run
             is_rebuilt = any(run_id in run.copied_from and run.streams.rebuilt_to for run in runs)
             is_other_writers = _reserved_ids.get(run_id, folder.path) != folder.path
-            if self._keeps_apart and "home" not in self._settings:
+            if self._keeps_apart and not self._settings.is_in_programs_run:
                 return folder
             if run_id in homes:
                 return open_folder(homes[run_id], folder.machine)
@@ -273,8 +273,8 @@ class WriterClaim:
 
     def _contradicts(self, run: RunRecord) -> bool:
         settings = self._settings
-        is_other_id = self._asked is not None and settings.get("run_id", run.id) != run.id
-        return is_other_id or not run.address.is_in(settings.get("project"), settings.get("entity"))
+        is_other_id = self._asked is not None and settings.run_id not in (None, run.id)
+        return is_other_id or not run.address.is_in(settings.project, settings.entity)
 
     def _run_with_our_stream(self, folder: LogFolder, runs: list[RunRecord]) -> RunRecord | None:
         names = {os.path.relpath(path, folder.path) for path in self._streams}
@@ -333,11 +333,11 @@ def _set_aside_if_unreadable(registry: Registry, reporter: Reporter) -> None:
 
 
 def _line_about(
-    choice: RunChoice, earlier_runs: list[RunRecord], settings: Mapping[str, Any]
+    choice: RunChoice, earlier_runs: list[RunRecord], settings: StreamSettings
 ) -> str | None:
     """Return what the user is to hear of a run that may not be the expected one."""
     run = choice.run
-    has_other_id = settings.get("run_id") not in (None, run.wandb_id, *run.copied_from)
+    has_other_id = settings.run_id not in (None, run.wandb_id, *run.copied_from)
     earlier = [r for r in earlier_runs if r.is_main and r.address.is_in(run.address.project, None)]
     if choice.nearest and choice.verdict:
         differences = choice.verdict.differences
@@ -352,7 +352,7 @@ def _line_about(
         )
     if run.copied_from and not (run.address.name or run.streams.rebuilt_to):
         return f"this folder is a copy, so it has its own W&B run, {run.id}"
-    if has_other_id or settings.get("slot", MAIN_KEY) != run.key:
+    if has_other_id or (settings.slot or MAIN_KEY) != run.key:
         return f"another writer is live, so this one has its own W&B run, {run.id}"
     if earlier and run not in earlier_runs and migration.has_made_up_id(settings):
         return (

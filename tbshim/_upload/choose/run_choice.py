@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._folder.journal.finding import journal_of, journals_in
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._runs.jobs import RunJobs, StreamFacts
@@ -81,7 +82,7 @@ class RunChooser:
     ) -> RunChoice | None:
         """Give a stream its run, which may be a new one. Return None while that is in doubt."""
         runs = self._runs
-        settings = stream.spec.settings | (asked.settings if asked else {})
+        settings = stream.spec.settings.updated(asked.settings if asked else {})
         facts = _with_asked(stream_facts.facts_of_journal(name, stream), asked)
         busy = [run for run in runs if run_lease.is_busy(self._registry, run.id)]
         avoided = busy if writer and writer.keeps_apart else []
@@ -90,15 +91,15 @@ class RunChooser:
         if choice is None:
             return None
         run = choice.run
-        written_in = settings.get("folder", self._folder.location())
-        if not (named_id or settings.get("resume")):
+        written_in = settings.folder or self._folder.location()
+        if not (named_id or settings.resume):
             run = fork_if_copy(self._registry, runs, run, name, written_in)
         if "/" not in name and not self._registry.original_of(run):
             run.written_in = written_in
         if run not in busy:  # a restart is not to find a run that was made only to keep apart
             run.key = _free_key(settings, avoided)
-        run.address.project = run.address.project or settings.get("project")
-        run.address.entity = run.address.entity or settings.get("entity")
+        run.address.project = run.address.project or settings.project
+        run.address.entity = run.address.entity or settings.entity
         if named_id and named_id != run.id and _may_share_id(settings):
             run.address.part_of = named_id
         self._add(run, facts)
@@ -125,7 +126,7 @@ class RunChooser:
     def _choose(
         self,
         facts: StreamFacts,
-        settings: Mapping[str, Any],
+        settings: StreamSettings,
         named_id: str | None,
         avoided: list[RunRecord],
         writer: LiveWriter | None,
@@ -142,7 +143,7 @@ class RunChooser:
             run_id = _free_id(named_id, avoided, writer)
             named = [run for run in runs if run.id == run_id and _is_in_project(run, settings)]
             return RunChoice(next(iter(named), RunRecord(run_id)), f"it names the id {named_id}")
-        new_id = settings.get("run_id") or own_id
+        new_id = settings.run_id or own_id
         while any(new_id == run.id for run in runs):  # the stream is leaving the run that it began
             new_id = derived_id(new_id, "again")
         key = _free_key(settings, avoided)
@@ -151,12 +152,12 @@ class RunChooser:
         for run in candidates:
             if _is_of_launch(facts, run):
                 return RunChoice(run, "another rank of its job has that run")
-        if settings.get("resume") == "never" or "fork_from" in settings:
+        if settings.resume == "never" or settings.fork_from:
             return RunChoice(RunRecord(new_id), "it asks for a new run")
         if not candidates:
             return RunChoice(RunRecord(new_id), "the folder has no run for it yet")
-        resumes = bool(settings.get("resume"))
-        resumes |= moment is Moment.AT_START and not facts.series and "is_restart" in settings
+        resumes = bool(settings.resume)
+        resumes |= moment is Moment.AT_START and not facts.series and settings.is_restart
         verdict = judge(facts, [self.jobs_of(run) for run in candidates], moment, resumes)
         nearest = candidates[verdict.run]
         if verdict.outcome is Outcome.IN_DOUBT:
@@ -230,17 +231,16 @@ def assign_new_streams(
     chooser = RunChooser(folder, registry, runs)
     for stream in streams:
         stream.refresh()
-        if home := _other_folder_with_run(folder, runs, stream):
-            rest.folder_of_run[stream.spec.settings["run_id"]] = home
+        run_id = stream.spec.settings.run_id
+        if run_id and (home := _other_folder_with_run(folder, runs, stream)):
+            rest.folder_of_run[run_id] = home
     for stream in sorted(streams, key=lambda stream: stream.order):
         spec = stream.spec
-        if stream.is_live() and spec.settings.get("mode") not in live_modes:
+        if stream.is_live() and spec.settings.mode not in live_modes:
             rest.live.append(stream.name)
-        elif spec.settings.get("run_id") in rest.folder_of_run:
+        elif spec.settings.run_id in rest.folder_of_run:
             rest.of_other_folders.append(stream)
-        elif (
-            stream.index.has_points or spec.arguments or spec.hparams or "has_run" in spec.settings
-        ):
+        elif stream.index.has_points or spec.arguments or spec.hparams or spec.settings.has_run:
             moment = moment_for(stream, folder.machine.uptime())
             if not chooser.assign(
                 stream.name, stream, Moment.LATE if None in live_modes else moment
@@ -269,65 +269,58 @@ def _is_of_launch(facts: StreamFacts, run: RunRecord) -> bool:
     return is_latest and facts.rank not in run.streams.ranks
 
 
-def _is_in_project(run: RunRecord, settings: Mapping[str, Any]) -> bool:
-    return run.address.is_in(settings.get("project"), settings.get("entity"))
+def _is_in_project(run: RunRecord, settings: StreamSettings) -> bool:
+    return run.address.is_in(settings.project, settings.entity)
 
 
-def _may_share_id(settings: Mapping[str, Any]) -> bool:
+def _may_share_id(settings: StreamSettings) -> bool:
     """Return whether wandb itself lets this process write to a run that another is writing to."""
-    return _is_programs_run(settings) or settings.get("mode") == "shared"
-
-
-def _is_programs_run(settings: Mapping[str, Any]) -> bool:
-    """Only the stream of a run that the program started says which folder keeps that run."""
-    return "home" in settings
+    return settings.is_in_programs_run or settings.mode == "shared"
 
 
 def _other_folder_with_run(
     folder: LogFolder, runs: list[RunRecord], stream: JournalStream
 ) -> Path | None:
     settings = stream.spec.settings
-    if "run_id" not in settings:
-        return None
-    is_kept_here = any(run.id == settings["run_id"] and run.streams.active for run in runs)
+    is_kept_here = any(run.id == settings.run_id and run.streams.active for run in runs)
     path_to_home = "."
     if not is_kept_here:
-        path_to_home = settings.get("home", ".")
+        path_to_home = settings.home or "."
     with contextlib.suppress(OSError):
         path_to_home = os.fsdecode(formats.home_path(folder.path, stream.name).read_bytes())
     home = Path(os.path.normpath(folder.path / path_to_home))
     if home != folder.path and journals_in(home):
         return home
-    if _named_id(runs, settings, None) != settings["run_id"] or stream.is_live():
+    if _named_id(runs, settings, None) != settings.run_id or stream.is_live():
         return None
     return home_of_live_run(folder, settings)
 
 
-def home_of_live_run(folder: LogFolder, settings: Mapping[str, Any]) -> Path | None:
+def home_of_live_run(folder: LogFolder, settings: StreamSettings) -> Path | None:
     """Return another folder from which the run that the settings name is being uploaded now."""
-    home = live_folders.other_folder_with(settings.get("run_id", ""), folder)
-    if home is None or settings.get("mode") == "shared":
+    home = live_folders.other_folder_with(settings.run_id or "", folder)
+    if home is None or settings.mode == "shared":
         return None
     with contextlib.suppress(Exception):  # another folder's trouble is not this one's
         for run in Registry(LogFolder(home, folder.machine)).read():
-            is_in_project = run.address.is_in(settings.get("project"), settings.get("entity"))
-            if run.id == settings["run_id"] and is_in_project:
+            is_in_project = run.address.is_in(settings.project, settings.entity)
+            if run.id == settings.run_id and is_in_project:
                 return home
     return None
 
 
-def _free_key(settings: Mapping[str, Any], taken: list[RunRecord]) -> str:
+def _free_key(settings: StreamSettings, taken: list[RunRecord]) -> str:
     keys = {run.key for run in taken} | {OTHER_PROJECT_KEY}
-    return next(key for key in _numbered(settings.get("slot", MAIN_KEY)) if key not in keys)
+    return next(key for key in _numbered(settings.slot or MAIN_KEY) if key not in keys)
 
 
 def _named_id(
-    runs: list[RunRecord], settings: Mapping[str, Any], writer: LiveWriter | None
+    runs: list[RunRecord], settings: StreamSettings, writer: LiveWriter | None
 ) -> str | None:
-    named_id: str | None = settings.get("run_id")
-    if writer and _is_programs_run(settings):  # the program has that very run open
+    named_id = settings.run_id
+    if writer and settings.is_in_programs_run:  # the program has that very run open
         return named_id
-    is_of_no_run = settings.get("mode") == "disabled" and migration.has_made_up_id(settings)
+    is_of_no_run = settings.mode == "disabled" and migration.has_made_up_id(settings)
     if is_of_no_run and named_id not in [run.id for run in runs]:
         return None
     rebuilt = [run for run in runs if run.streams.rebuilt_to and named_id in run.copied_from]

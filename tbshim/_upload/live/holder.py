@@ -60,8 +60,7 @@ class Holder:
         for live in own_streams:
             self.uploader.add_stream(live)
         (self._first, *_) = [s for s in self.streams.journals().values() if s.own is own_streams[0]]
-        settings = self._first.spec.settings
-        tag_settings = {name: settings[name] for name in _TAG_SETTINGS if name in settings}
+        tag_settings = self._first.spec.settings.given(_TAG_SETTINGS)
         self._watch = FolderWatch(lease, tag_settings, self._on_pin)
         self._changes_seen = 0
         self._next_look_at = 0.0
@@ -144,9 +143,9 @@ class Holder:
         """They log what we log, or are more than any evaluator."""
         ours = self._first.spec
         others = [stream.spec for stream in self.streams.others_live()]
-        others = [spec for spec in others if spec.settings["process"] != ours.settings["process"]]
+        others = [spec for spec in others if spec.settings.process != ours.settings.process]
         is_alike = any(spec.series.keys() & ours.series.keys() for spec in others)
-        return is_alike or len({spec.settings["process"] for spec in others}) > 2
+        return is_alike or len({spec.settings.process for spec in others}) > 2
 
     def _linger_for_other_ranks(self) -> None:
         self._watch.take_new_journals()

@@ -161,7 +161,7 @@ class UploadThread:
         self._first_journal.refresh()
         settings = self._first_journal.spec.settings
         has_run = (self._order.streams[0].log_folder / formats.REGISTRY).exists()
-        return has_run or "project" in settings or "has_second_step" in settings
+        return has_run or bool(settings.project) or settings.has_second_step
 
     def _work(self, method: "Callable[[Holder], None]") -> None:
         """Call a method of the holder, if this process is that or can become it."""

@@ -25,6 +25,7 @@ from tbshim._folder.events.framing import StoredEvent, read_events
 from tbshim._folder.events.plugin_names import FirstMetadata
 from tbshim._folder.events.settings_filter import SettingsFilter
 from tbshim._folder.journal.run_spec import RunSpec
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.journal.thinning import Thinner, ThinningState
 from tbshim._folder.storage.formats import writer_of_stream
 from tbshim._upload.rows.sent_ranges import SentRanges
@@ -55,7 +56,7 @@ class BareFiles:
     def __init__(
         self,
         folder: Path,
-        settings: dict[str, Any],
+        settings: StreamSettings,
         on_problem: Callable[[str], None],
         journal_end: int = 0,
     ) -> None:
@@ -185,7 +186,7 @@ class _BareCursor:
             if record.topic == "summary":
                 if not was_sent:
                     yield Batch(batch.stream, batch.end, batch.end, batch.time, record)
-            elif was_sent and record.topic != "trials":
+            elif was_sent and record.topic in ("arguments", "hparams"):
                 self._files.config_sent_before.update(record.data)
                 self._files.spec.version += 1
             else:

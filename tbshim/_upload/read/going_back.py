@@ -15,7 +15,7 @@ def step_gone_back_to(streams: RunStreams) -> int | None:
     *earlier, last = jobs.trainers() or [Job()]
     live = [journals[s.key] for s in last.streams if s.key in journals]
     live = [s for s in live if (not s.own.stream.is_private if s.own else s.has_writer)]
-    if not live or any(name in live[0].spec.settings for name in BRANCH_SETTINGS):
+    if not live or live[0].spec.settings.given(BRANCH_SETTINGS):
         return None  # in the latter case, W&B itself drops the old branch
     main = jobs.main_series()
     before = [journals[s.key] for job in earlier for s in job.streams if s.key in journals]
@@ -23,5 +23,5 @@ def step_gone_back_to(streams: RunStreams) -> int | None:
     first_steps = [s.series[name].first for s in last.streams for name in main.keys() & s.series]
     if reached and first_steps and min(first_steps) < (reached[-1] or 0):
         return min(first_steps)
-    steps = [s.spec.settings["went_back_to"] for s in live if "went_back_to" in s.spec.settings]
+    steps = [step for s in live if (step := s.spec.settings.went_back_to) is not None]
     return min(steps, default=None)

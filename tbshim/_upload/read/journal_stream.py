@@ -63,12 +63,12 @@ class JournalStream:
 
     @property
     def started(self) -> float:
-        return float(self.spec.settings.get("time", 0))
+        return self.spec.settings.time
 
     @property
     def order(self) -> tuple[int, float]:
         """The key by which a folder's streams are sorted: how many it had at this one's start."""
-        return self.spec.settings.get("earlier", 0), self.started
+        return self.spec.settings.earlier, self.started
 
     def event_path(self, name: str) -> Path:
         """Return where an event file that the journal names is now."""

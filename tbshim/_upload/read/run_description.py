@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tbshim._base.records import Media
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._settings.config import BRANCH_SETTINGS, LABELS
 from tbshim._upload.read.bare_files import BareFiles
 from tbshim._upload.read.run_streams import RunStreams
@@ -32,23 +33,23 @@ class Branch:
         return int(float(moment.rpartition("=")[2])) if moment else None
 
 
-def latest_settings(streams: RunStreams) -> dict[str, Any]:
+def latest_settings(streams: RunStreams) -> StreamSettings:
     """Return the settings of the last stream; of this process's, if it has any."""
     all_streams = streams.all()
     own_streams = [stream for stream in all_streams if stream.own]
     if candidates := own_streams or all_streams:
         return candidates[-1].spec.settings
-    return {}
+    return StreamSettings()
 
 
 def labels(streams: RunStreams) -> dict[str, Any]:
     """Return the run's name, group, tags, notes and job type: of each, the trainer's last."""
     of_trainer = streams.of_trainer()
     trainers = [stream for stream in streams.all() if stream in of_trainer]
-    sources = [stream.spec.settings for stream in trainers if streams.is_rebuilt(stream)]
+    sources = [s.spec.settings.given(LABELS) for s in trainers if streams.is_rebuilt(s)]
     if streams.record.streams.rebuilt_to:
         sources.append(streams.record.sync_flags.given)
-    sources += [stream.spec.settings for stream in trainers if not streams.is_rebuilt(stream)]
+    sources += [s.spec.settings.given(LABELS) for s in trainers if not streams.is_rebuilt(s)]
     if not (streams.own() or streams.record.streams.rebuilt_to):
         sources.append(streams.record.sync_flags.given)
     return {name: source[name] for source in sources for name in LABELS if name in source}
@@ -62,8 +63,8 @@ def changed_labels(streams: RunStreams, sent: dict[str, Any]) -> dict[str, Any]:
     current = labels(streams)
     if "name" in sent and "name" not in current:
         of_trainer = streams.of_trainer()
-        names = [s.spec.settings.get("default_name") for s in streams.all() if s in of_trainer]
-        is_of_others = any(s.spec.settings.get("name") == sent["name"] for s in streams.all())
+        names = [s.spec.settings.default_name for s in streams.all() if s in of_trainer]
+        is_of_others = any(s.spec.settings.name == sent["name"] for s in streams.all())
         if is_of_others and any(names):
             current["name"] = next(filter(None, names))
     return {name: value for name, value in current.items() if sent.get(name) != value}
@@ -80,13 +81,12 @@ def new_branch(streams: RunStreams) -> Branch | None:
     first_to_ask: dict[str, str] = {}  # by branch: a stream
     for name, stream in journals.items():
         settings = stream.spec.settings
-        if moment := settings.get("resume_from") or settings.get("fork_from"):
+        if moment := settings.resume_from or settings.fork_from:
             # All the writers of a process ask for the same one.
-            first_to_ask.setdefault(f"{settings['process']} {moment}", name)
+            first_to_ask.setdefault(f"{settings.process} {moment}", name)
     for branch, name in reversed(first_to_ask.items()):
         if branch not in streams.record.streams.branches_made:
-            settings = journals[name].spec.settings
-            asked = {key: settings[key] for key in BRANCH_SETTINGS if settings.get(key)}
+            asked = journals[name].spec.settings.given(BRANCH_SETTINGS)
             names = list(journals)
             return Branch(branch, asked, names[names.index(name) :])
     return None
@@ -126,7 +126,7 @@ def slurm_starts(streams: RunStreams) -> list[dict[str, Any]]:
     starts = []
     of_trainer = streams.of_trainer()
     for stream in filter(of_trainer.__contains__, streams.all()):
-        start = stream.spec.settings.get("slurm")
+        start = stream.spec.settings.slurm
         if start and start not in starts:
             starts.append(start)
     return starts

@@ -12,6 +12,7 @@ from tbshim._folder.events.file_identity import identify, is_in_bytes, mark_of
 from tbshim._folder.events.file_names import stream_of_file, writer_of_file
 from tbshim._folder.journal.finding import journal_of
 from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._runs.jobs import RunJobs, StreamFacts
@@ -153,14 +154,16 @@ class RunStreams:
     def tag_mapping(self, stream: Stream, in_pass: int) -> TagMapping:
         """Return a stream's own mapping, with what `tbshim sync` was told to add to it."""
         flags = self.record.sync_flags
-        settings = dict(stream.spec.settings)
+        own = stream.spec.settings
+        axes, exclude, rename = own.axes, own.exclude, own.rename
         if in_pass > 0:
-            settings["axes"] = settings.get("axes", {}) | flags.added_axes[in_pass - 1]
+            axes = axes | flags.added_axes[in_pass - 1]
         if flags.given.get("exclude_only_these") and self.is_rebuilt(stream):
-            settings["exclude"] = []
+            exclude = []
         if stream.own is None:  # a live writer goes by its own settings alone
-            settings["exclude"] = [*settings.get("exclude", ()), *flags.given.get("exclude", ())]
-            settings["rename"] = settings.get("rename", {}) | flags.given.get("rename", {})
+            exclude = [*exclude, *flags.given.get("exclude", ())]
+            rename = rename | flags.given.get("rename", {})
+        settings = StreamSettings(axes=axes, exclude=exclude, rename=rename, prefix=own.prefix)
         return TagMapping(settings, self._reporter)
 
     def is_rebuilt(self, stream: Stream) -> bool:
@@ -248,7 +251,7 @@ class RunStreams:
     def _wanted_every(self, stream: Stream) -> int:
         given = self.record.sync_flags.given if stream.own is None else {}
         rebuilt = given.get("rebuilt_every") if self.is_rebuilt(stream) else None
-        return int(rebuilt or given.get("every") or stream.spec.settings.get("every", 1))
+        return int(rebuilt or given.get("every") or stream.spec.settings.every)
 
     def _facts_of_bare_files(self) -> list[StreamFacts]:
         """A file is sampled again whenever it has doubled."""

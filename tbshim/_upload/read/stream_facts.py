@@ -11,6 +11,7 @@ from tbshim._base.reporter import SilentReporter
 from tbshim._folder.journal.divergence import Divergence
 from tbshim._folder.journal.journal_index import JournalIndex
 from tbshim._folder.journal.series import Series
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._runs.jobs import Activity, StreamFacts
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.rows.tag_mapping import TagMapping
@@ -25,32 +26,32 @@ def facts_of_journal(key: str, stream: JournalStream) -> StreamFacts:
     if migration.has_no_counts(settings) and stream.index.has_points and not spec.series:
         paths = [_moved_or_not(stream.event_path(name)) for name in stream.index.described_bytes]
         spec.series = dict(_sample(paths[:1], settings))
-    prefix = settings.get("prefix", "")
+    prefix = settings.prefix
     exit_code = spec.end["exit_code"] if spec.end else 0 if stream.has_writer else None
     index = stream.index
     is_open = stream.has_writer and not (spec.end or index.is_closed)
     return StreamFacts(
         key=key,
-        owner=settings.get("job") or settings.get("process") or key,
+        owner=settings.job or settings.process or key,
         series={prefix + tag: Series(*series) for tag, series in spec.series.copy().items()},
-        read_settings=functools.cache(lambda: _settings_by_first_scalar(stream.path)),
-        name=settings.get("name"),
-        default_name=settings.get("default_name"),
-        role=settings.get("role"),
-        launch=settings.get("launch"),
-        rank=settings.get("rank", 0),
+        read_settings=functools.cache(lambda: _settings_by_first_scalar(stream)),
+        name=settings.name,
+        default_name=settings.default_name,
+        role=settings.role,
+        launch=settings.launch,
+        rank=settings.rank,
         exit_code=exit_code,
         started=stream.started,
         ended=spec.end.get("time", 0),
         activity=Activity(is_open, index.logged_at, index.last_step, index.longest_pause),
         not_finite={prefix + t: Divergence(*bad) for t, bad in spec.not_finite.items() if bad},
-        process=settings.get("process"),
-        is_interactive="is_interactive" in settings,
-        max_idle=settings.get("max_idle"),
+        process=settings.process,
+        is_interactive=settings.is_interactive,
+        max_idle=settings.max_idle,
     )
 
 
-def facts_of_file(key: str, path: Path, settings: Mapping[str, Any]) -> StreamFacts:
+def facts_of_file(key: str, path: Path, settings: StreamSettings) -> StreamFacts:
     """For an event file that has no journal. `settings` are those of its tag mapping."""
     return StreamFacts(key, owner=key, series=_sample([path], settings))
 
@@ -77,7 +78,7 @@ def in_order(
 
 def has_found(stream: JournalStream, file: str) -> bool:
     """Return whether another writer's file was in the folder when a stream began."""
-    last: str | None = stream.spec.settings.get("last_other_file")
+    last = stream.spec.settings.last_other_file
     return last is None or os.path.basename(file) <= last
 
 
@@ -88,10 +89,12 @@ def first_file_for(file: str, files: Iterable[str]) -> str:
     return max((other for other in top if other <= name), default=min(top, default=file))
 
 
-def _settings_by_first_scalar(journal: Path) -> dict[str, Any]:
+def _settings_by_first_scalar(stream: JournalStream) -> dict[str, Any]:
     index = JournalIndex()
-    index.read_on(journal, lambda problem: None, lambda line: not _is_first_scalar(*line.record))
-    return index.spec.arguments | index.spec.config | index.spec.hparams
+    index.read_on(stream.path, lambda _: None, lambda line: not _is_first_scalar(*line.record))
+    samples = stream.spec.settings.repeated_texts
+    arguments = {name: value for name, value in index.spec.arguments.items() if name not in samples}
+    return arguments | index.spec.config | index.spec.hparams
 
 
 def _is_first_scalar(topic: str, data: Mapping[str, Any]) -> bool:
@@ -102,7 +105,7 @@ def _moved_or_not(path: Path) -> Path:
     return path if path.exists() else next(path.parent.glob(f"*/{glob.escape(path.name)}"), path)
 
 
-def _sample(paths: list[Path], settings: Mapping[str, Any]) -> dict[str, Series]:
+def _sample(paths: list[Path], settings: StreamSettings) -> dict[str, Series]:
     from tbshim._upload.read.sampling import (
         series_in_files,  # a guest seldom needs it, and it is large
     )

@@ -1,12 +1,12 @@
 """Decides each tag's name and x-axis in W&B, or that it stays in TensorBoard."""
 
 import shlex
-from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tbshim._base import redact
 from tbshim._base.reporter import Reporter
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._settings.variables import MEGATRON_AXES
 from tbshim._upload.rows.stamps import STAMP_KEY
 
@@ -27,14 +27,13 @@ class TagMapping(dict[str, Series | None]):
     """Maps a tag to its series, or to None if it is left out of W&B.
 
     It is a dict, filled in at each tag's first lookup, since every point is looked up in it.
-    `settings` may have `axes`, `exclude`, `rename` and `prefix`.
     """
 
-    def __init__(self, settings: Mapping[str, Any], reporter: Reporter) -> None:
-        self.axes: dict[str, str] = settings.get("axes", {})  # by glob
-        self._exclude: list[str] = settings.get("exclude", [])
-        self._rename: dict[str, str] = settings.get("rename", {})
-        self.prefix: str = settings.get("prefix", "")
+    def __init__(self, settings: StreamSettings, reporter: Reporter) -> None:
+        self.axes = settings.axes  # by glob
+        self._exclude = settings.exclude
+        self._rename = settings.rename
+        self.prefix = settings.prefix
         self._reserved_names = {*_OWN_NAMES, STEP_AXIS, *self.axes.values()}
         self._tags_without_axis: list[str] = []
         self._counts_iterations: dict[str, bool] = {}

@@ -64,7 +64,7 @@ class LiveAlerts:
             job = jobs.job_of(found.stream)
             job_key = job.streams[0].key if job else key
             series = {(job_key, name) for name in found.series}
-            if "is_without_alerts" in journals[key].spec.settings or series <= self._named:
+            if journals[key].spec.settings.is_without_alerts or series <= self._named:
                 continue
             self._named |= series
             # Group 0 may be found after any other.

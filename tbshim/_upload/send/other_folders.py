@@ -20,7 +20,7 @@ def look_at_other_folders(streams: RunStreams, history: History, notes: Notes) -
     Raises ServerUnreachable, and RunLiveElsewhere if that trainer is uploading now.
     """
     listed = streams.record.streams
-    if not any("run_id" in stream.spec.settings for stream in streams.all()):
+    if not any(stream.spec.settings.run_id for stream in streams.all()):
         return
     try:
         count = history.count()

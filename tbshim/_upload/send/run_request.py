@@ -19,7 +19,7 @@ def request_for(
     labels_to_send = within_limits(_labels_to_send(streams, labels, default_labels))
     config = run_description.config(streams)
     name_if_new = None
-    if "name" not in labels and "run_id" in run_description.latest_settings(streams):
+    if "name" not in labels and run_description.latest_settings(streams).run_id:
         name_if_new = labels_to_send.pop("name", None)  # another folder may have begun the run
     return RunRequest(
         run_id=lease.record.wandb_id,
@@ -42,7 +42,7 @@ def _labels_to_send(
 ) -> dict[str, Any]:
     record = streams.record
     if record.address.url is None and default_labels is not None:
-        if writers_default := run_description.latest_settings(streams).get("default_name"):
+        if writers_default := run_description.latest_settings(streams).default_name:
             default_labels = {"name": writers_default}
         if record.address.name:
             default_labels = default_labels | {"name": record.address.name}
@@ -66,13 +66,13 @@ def within_limits(labels: dict[str, Any]) -> dict[str, Any]:
 def is_named_by_user(streams: RunStreams) -> bool:
     """Return whether a live writer has asked for this very run."""
     settings = run_description.latest_settings(streams)
-    names_run = "run_id" in settings or settings.get("resume") == "must"
+    names_run = settings.run_id is not None or settings.resume == "must"
     return names_run and bool(streams.own()) and not streams.record.copied_from
 
 
 def _resume_policy(streams: RunStreams, is_first_connection: bool) -> str:
     """The user's `must` or `never` holds for the first start, not for one after a fault."""
-    policy = run_description.latest_settings(streams).get("resume")
+    policy = run_description.latest_settings(streams).resume
     if policy in ("must", "never") and is_first_connection and is_named_by_user(streams):
         return str(policy)
     return "allow"

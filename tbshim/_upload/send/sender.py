@@ -155,7 +155,7 @@ class Sender:
         self._description_version: int | None = None
         self._labels = run_description.labels(self._streams)  # as the start has sent them
         self._is_held_back = self._client.is_joined and any(
-            stream.own and "is_held_back" in stream.spec.settings for stream in self._streams.all()
+            stream.own and stream.spec.settings.is_held_back for stream in self._streams.all()
         )
         self._parts.monitor.watch(started.connection, started.handover, started.history)
         self._publish_counts()

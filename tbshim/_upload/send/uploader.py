@@ -504,7 +504,7 @@ class Uploader:
         if self._streams.exit_code() == 0 or not (journals := self._streams.journals()):
             return False
         last = journals.get(self._streams.jobs().trainers()[-1].streams[-1].key)
-        start = last.spec.settings.get("slurm") if last else None
+        start = last.spec.settings.slurm if last else None
         return bool(start and slurm.was_preempted(start))
 
     def _count_lost(self, stream: str, points: int) -> None:

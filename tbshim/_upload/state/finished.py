@@ -68,7 +68,7 @@ def encode(streams: Mapping[str, FinishedStream]) -> bytes:
 
 def _keep_last_summary_values(indexes: Mapping[str, JournalIndex]) -> None:
     def series(name: str, index: JournalIndex) -> tuple[str, str]:
-        return index.spec.settings.get("prefix", ""), name
+        return index.spec.settings.prefix, name
 
     last: dict[tuple[str, str], float] = {}
     for index in indexes.values():

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._folder.events.file_identity import mark_of, stream_in_bytes
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import formats, stored
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._upload.rows.stamps import RecordId, Span, Stamp
@@ -180,14 +181,14 @@ def notes_of(run: Mapping[str, Any], record: RunRecord, folder: Path, logs: Path
     return Notes(state, Handed(whole))
 
 
-def has_no_counts(settings: Mapping[str, Any]) -> bool:
+def has_no_counts(settings: StreamSettings) -> bool:
     """Return whether a journal with these settings is from before the `series` record."""
-    return "job" not in settings
+    return settings.job is None
 
 
-def has_made_up_id(settings: Mapping[str, Any]) -> bool:
+def has_made_up_id(settings: StreamSettings) -> bool:
     """Return whether wandb, and not the user, chose the id in a journal's settings."""
-    return bool(settings.get("is_id_made_up") or settings.get("may_continue"))
+    return settings.is_id_made_up or bool(settings.others.get("may_continue"))
 
 
 def earlier_locations(folder: LogFolder) -> list[str]:

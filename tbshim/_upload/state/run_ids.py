@@ -5,21 +5,20 @@ So a folder that has lost `tbshim.json` finds its run again, and so does a copy 
 
 import hashlib
 import os
-from collections.abc import Mapping
-from typing import Any
 
 from tbshim._folder.events.file_names import origin_of_file, writer_of_file
+from tbshim._folder.journal.stream_settings import StreamSettings
 
 
-def id_for_journal(stream: str, settings: Mapping[str, Any]) -> str:
+def id_for_journal(stream: str, settings: StreamSettings) -> str:
     """A writer's id has only 32 bits, so its host and process go with it."""
-    return derived_id(os.path.basename(stream), settings.get("origin", ""))
+    return derived_id(os.path.basename(stream), settings.origin)
 
 
 def id_for_file(name: str, mark: str | None) -> str:
     """For an event file without a journal. A tbshim writer's gives the id that its journal will."""
     if writer := writer_of_file(name):
-        return id_for_journal(writer, {"origin": origin_of_file(name)})
+        return id_for_journal(writer, StreamSettings(origin=origin_of_file(name)))
     return derived_id(os.path.basename(name), mark or "")
 
 

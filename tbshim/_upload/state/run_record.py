@@ -12,6 +12,7 @@ from typing import Any
 from tbshim._folder.events.file_identity import stream_in_bytes
 from tbshim._folder.events.file_names import stream_of_file
 from tbshim._folder.journal.series import Series
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import stored
 from tbshim._upload.protocols import RunPath
 from tbshim._upload.rows.stamps import Stamp
@@ -119,8 +120,8 @@ class WithoutJournal:
     rename: dict[str, str] = field(default_factory=dict)
     exit_code: int | None = 0  # None if the last writer was killed
 
-    def tag_settings(self) -> dict[str, Any]:
-        return {"axes": self.axes, "exclude": self.exclude, "rename": self.rename}
+    def tag_settings(self) -> StreamSettings:
+        return StreamSettings(axes=self.axes, exclude=self.exclude, rename=self.rename)
 
 
 @dataclass

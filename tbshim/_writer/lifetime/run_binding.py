@@ -166,7 +166,7 @@ class RunBinding:
 
         def note() -> None:
             stream = self._session.recorder.open_stream()
-            found.append(WrittenStream(self._own_stream(stream.name), dict(stream.spec.settings)))
+            found.append(WrittenStream(self._own_stream(stream.name), stream.spec.settings))
 
         self._queue.put_task(note)
         files = self._session.files

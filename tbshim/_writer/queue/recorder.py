@@ -25,6 +25,7 @@ from tbshim._folder.journal import exact_values, journal_file
 from tbshim._folder.journal.divergence import DivergenceFinder
 from tbshim._folder.journal.run_spec import SPEC_TOPICS, RunSpec
 from tbshim._folder.journal.series import SeriesCounter
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._settings.config import LABELS
 from tbshim._upload.rows.tag_mapping import STEP_AXIS, TagMapping
 
@@ -83,7 +84,7 @@ class Recorder:
         self._appender = appender
         self._on_calls = on_calls
         self._reporter = reporter
-        self._mapping = TagMapping(opening.settings, reporter)
+        self._mapping = TagMapping(StreamSettings().updated(opening.settings), reporter)
         self._converter = EventConverter(lambda problem: reporter.once(problem, problem))
         self._filter = SettingsFilter(self._converter, reporter)
         self._filter.begin_arguments()
@@ -173,7 +174,7 @@ class Recorder:
             entries = {tag: entry and list(entry) for tag, entry in bad.items()}
             self._add_record(JournalRecord("not_finite", entries))
         step = self._series.went_back_to
-        if step is not None and "went_back_to" not in self._stream.spec.settings:
+        if step is not None and self._stream.spec.settings.went_back_to is None:
             self._add_record(JournalRecord("settings", {"went_back_to": step}))
 
     def _count_steps(self, tags: list[str], values: list[Any], steps: list[int]) -> None:
@@ -247,7 +248,7 @@ class Recorder:
             data["instead"] = replacements
         points = sum(map(bool, map(self._mapping.__getitem__, batch.tags)))
         self._add_write(Write(batch, calls, JournalRecord("events", data), points))
-        if "has_second_step" not in self.open_stream().spec.settings:
+        if not self.open_stream().spec.settings.has_second_step:
             iterations = map(self._mapping.counts_iterations, batch.tags)
             self._note_steps(set(compress(batch.steps, iterations)))
 
@@ -255,7 +256,7 @@ class Recorder:
         """Say once that the job is past its start, where it may yet call `wandb.init`."""
         if self._first_step is None:
             self._first_step = min(steps, default=None)
-        if steps - {self._first_step} and "has_second_step" not in self.open_stream().spec.settings:
+        if steps - {self._first_step} and not self.open_stream().spec.settings.has_second_step:
             self._add_record(JournalRecord("settings", {"has_second_step": True}))
 
     def _take_record(self, record: JournalRecord, walltime: float, media_bytes: int) -> None:

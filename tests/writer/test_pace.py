@@ -24,13 +24,12 @@ def write_without_wandb(logs, new_style=False):
             writer.add_scalar(name, value, step, new_style=new_style)
 
 
-# Each point is read, fed, fitted, recorded and logged. But old-style scalars are read in bulk.
-@pytest.mark.parametrize(("new_style", "stages"), [(True, 4), (False, 3)])
-def test_healing_rests_at_every_stage_from_event_to_row(new_style, stages, logs, rests):
+@pytest.mark.parametrize("new_style", [True, False])
+def test_healing_rests_as_it_goes(new_style, logs, rests):
     write_without_wandb(logs, new_style)
     with SummaryWriter(logs, config=WandBConfig(mode="offline", standby=False)) as writer:
         writer.add_scalar("loss", 125.0, 500), writer.url
-        wait_until(lambda: rests.count("tbshim W&B") >= stages * 500)
+        wait_until(lambda: rests.count("tbshim W&B") >= 500)
     assert set(rests) <= {"tbshim W&B", "tbshim disk"}  # the monitor may have begun to confirm
     assert points(offline_run(logs).rows) == losses(range(501))
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tensorboardX
 import torch
+from every_method import calling, every_call, other_files, parameters, private_names_added
 from readback import losses, offline_run, points, scalars, sync_here, timeless
-from test_event_files import calling, every_call, other_files, parameters, private_names_added
 
 from tbshim import WandBConfig
 from tbshim.tensorboardX import SummaryWriter

@@ -8,8 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from conftest import family_of, side_processes
-from readback import event_files, points, scalars, status_here, sync_here, wait_until
-from test_side_process import is_gone
+from readback import event_files, is_gone, points, scalars, status_here, sync_here, wait_until
 
 pytestmark = pytest.mark.chaos
 

@@ -4,8 +4,8 @@ import configparser
 import shlex
 from pathlib import Path
 
+from manual import blocks
 from readback import REPOSITORY, losses, points, scalars
-from test_docs import blocks
 
 TRAIN = """
 import numpy

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from offline_file import read_records
@@ -21,7 +22,7 @@ from tbshim.__main__ import main
 
 KEY = "0123456789abcdef" * 2 + "madeup00"
 IS_OLD_WANDB = version("wandb").startswith("0.2")
-REPOSITORY = Path(__file__).parent.parent
+REPOSITORY = Path(__file__).parents[2]
 FORKS = ["epfllm", "nvidia", "bigscience", "deepspeedai"]
 
 
@@ -144,7 +145,7 @@ def trace(name):
             return item
         return torch.tensor(item["tensor"], dtype=getattr(torch, item["dtype"])).view(item["shape"])
 
-    lines = (REPOSITORY / "tests" / "traces" / f"{name}.jsonl").read_text().splitlines()
+    lines = (REPOSITORY / "tests" / "data" / "traces" / f"{name}.jsonl").read_text().splitlines()
     return [json.loads(line, object_hook=tensors) for line in lines]
 
 
@@ -216,3 +217,13 @@ def status_here(*arguments):
     runs = json.loads(printed.getvalue())["runs"]
     assert ending.value.code == int(any(run["missing"] for run in runs))
     return [(run["state"], run["points"], run["missing"]) for run in runs]
+
+
+def named(rows, name):
+    return [point for point in points(rows) if point[0] == name]
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True

@@ -7,8 +7,7 @@ from collections import Counter
 import pytest
 import torch
 import wandb
-from readback import losses, points, status_here, sync_here, wait_until
-from test_sharing import named
+from readback import losses, named, points, status_here, sync_here, wait_until
 from torch.utils.tensorboard import FileWriter
 
 from tbshim import SummaryWriter, WandBConfig

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from manual import blocks
 from readback import REPOSITORY, losses, points, scalars, status_here, sync_here, wait_until
-from test_docs import blocks
 
 pytestmark = pytest.mark.slurm
 

@@ -75,7 +75,8 @@ def work(first, library):
     importlib.import_module(library).SummaryWriter(library).add_scalar("loss", 0.5, 1)
 
 if __name__ == "__main__":
-    for imports in [("tbshim._writer.api.torch_writer", "torch.utils.tensorboard"), ("os", "tensorboardX")]:
+    ours = "tbshim._writer.api.torch_writer"
+    for imports in [(ours, "torch.utils.tensorboard"), ("os", "tensorboardX")]:
         multiprocessing.get_context("spawn").Process(target=work, args=imports).start()
 """)
     assert not spawn(TBSHIM, "run", "--project=p", "--mode=offline", "train.py").ends().said()

@@ -1,6 +1,5 @@
 """The trainer only writes files. Its side process uploads them, also once it has died."""
 
-import contextlib
 import json
 import os
 import signal
@@ -12,6 +11,7 @@ import pytest
 from conftest import side_processes
 from readback import (
     KEY,
+    is_gone,
     losses,
     offline_run,
     points,
@@ -44,12 +44,6 @@ DYING = """
 def dying(program, death="SIGKILL", settings="", before=""):
     job = program(DYING.format(settings=settings, before=before, death=DEATHS[death]))
     return job.wait_paused()
-
-
-def is_gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def outlived(job, side):

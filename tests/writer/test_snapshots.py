@@ -5,8 +5,8 @@ import threading
 import numpy as np
 import pytest
 import torch
+from every_method import every_call
 from readback import event_files, timeless
-from test_event_files import every_call
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import SummaryWriter, WandBConfig

@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 from readback import REPOSITORY, counts, losses, offline_run, points, scalars, wait_until
+from syncing import by_name, table, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
@@ -17,21 +18,6 @@ from torch.utils.tensorboard import SummaryWriter as TorchWriter
 from tbshim import MEGATRON_AXES, SummaryWriter, WandBConfig
 
 PUBLIC_EVENTS = REPOSITORY.parent / "shared" / "events"
-
-
-def write(folder, steps, writer=TorchWriter, **options):
-    with writer(folder, **options) as opened:
-        for step in steps:
-            opened.add_scalar("loss", step / 4, step)
-    return next(folder.glob(f"*tfevents*{options.get('filename_suffix', '')}"))
-
-
-def by_name(server):
-    return {run.fields["displayName"]: run for run in server.runs.values()}
-
-
-def table(done):
-    return [line.split() for line in done.stdout.splitlines()]
 
 
 @pytest.mark.skipif(not PUBLIC_EVENTS.is_dir(), reason="the public event files are not here")

@@ -3,12 +3,10 @@
 Ray probes outside addresses when it starts, so `make test-ray` runs this with loopback alone.
 """
 
-import socket
-
 import pytest
 from readback import losses, points, wait_until
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("only_loopback")]
 
 ACTOR = """
     import ray
@@ -28,12 +26,6 @@ ACTOR = """
     ray.get(trainer.train.remote())
     {ending}
 """
-
-
-@pytest.fixture(autouse=True)
-def only_loopback(monkeypatch):
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run make test-ray"
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
 
 
 @pytest.mark.parametrize("ending", ["ray.kill(trainer)", "ray.shutdown()"])

@@ -4,11 +4,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+from manual import blocks
 from readback import REPOSITORY, losses, points, wait_until
-from test_docs import blocks
-from test_ray import only_loopback  # noqa: F401
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("only_loopback")]
 
 PAGE = REPOSITORY / "docs" / "ray.md"
 SMALL_NODE = """ray.init(

@@ -2,7 +2,7 @@
 
 import pytest
 from readback import losses, points, sync_here
-from test_sync import by_name, table, write
+from syncing import by_name, table, write
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import SummaryWriter

@@ -6,8 +6,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from manual import commands, follow
 from readback import REPOSITORY, losses, points, wait_until
-from test_docs import commands, follow
 
 NOWHERE = "127.0.0.1:9"
 TRAIN = """

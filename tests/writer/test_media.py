@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 import torch
+from every_method import every_call
 from readback import event_files, offline_run, points, scalars
-from test_event_files import every_call
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 from torch.utils.tensorboard.summary import hparams
 

@@ -3,13 +3,9 @@
 import pytest
 import torch
 import wandb
-from readback import losses, points
+from readback import losses, named, points
 
 from tbshim import SummaryWriter
-
-
-def named(rows, name):
-    return [point for point in points(rows) if point[0] == name]
 
 
 @pytest.mark.parametrize("first_to_end", ["close", "finish"])
