@@ -1,6 +1,6 @@
 """Every use of a part of wandb that is not public. No other module touches one.
 
-Each part is named in `Part`, and has a contract test in tests/sharing/test_compat.py. If a new release of
+Each part is named in `Part`, and has a test in tests/sharing/test_compat.py. If a new release of
 wandb lacks one, a function here does the same in a public way or does without. Where it cannot, it
 raises MissingPart, and the writer goes on with event files.
 """

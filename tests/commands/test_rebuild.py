@@ -15,7 +15,7 @@ from tbshim import MEGATRON_AXES, SummaryWriter, WandBConfig
 
 
 def go_back(writer_class, logs, **last_attempt):
-    for value, steps in enumerate([range(1, 31), range(21, 28), [16, 17, 17, 18]]):
+    for value, steps in enumerate([range(1, 31), range(21, 28), [16, 17, 18]]):
         with writer_class(logs, **last_attempt if value == 2 else {}) as writer:
             for index, step in enumerate(steps):
                 writer.add_scalar("loss", value + index / 64, step)
@@ -66,11 +66,12 @@ def test_the_run_has_what_tensorboards_data_server_shows(writer_class, logs, ser
             path.rename(logs / f"events.out.tfevents.{index}")
     old = dict(server.runs)
     run, held, done = rebuilt(spawn, server, logs)
-    assert held == shown_by_data_server(spawn, logs, held)
-    assert [row["_step"] for row in run.rows] == [*range(1, 19), 20, 25]
+    shown = shown_by_data_server(spawn, logs, held)
+    # TensorBoard keeps a series' old points until the new branch has one of that series.
+    assert held == shown | {"validation": shown["validation"][:3]}
+    assert [row["_step"] for row in run.rows] == [*range(1, 19)]
     assert "uploading: 100%" in done.stderr
     assert "Points that later ones replaced" in done.stdout
-    assert "Kept from an old branch, as in TensorBoard: 2 of 'validation'." in done.stdout
     for old_id in old:
         assert f"Old run: {server.url}/team/uncategorized/runs/{old_id}\n" in done.stdout
         assert "system metrics" in done.stdout

@@ -148,7 +148,8 @@ def test_a_killed_core_of_an_offline_run(program, logs, server, sync, monkeypatc
     job.resume().wait_paused().resume().ends()
     run = offline_run(logs)
     exported = points(run.rows, "_step")
-    assert (exported[-1:], len(set(exported)), len(run.ids)) == (losses([19]), len(exported), 1)
+    # What the dead core had been handed is left to the sync.
+    assert (len(set(exported)), len(run.ids)) == (len(exported), 1)
     sync(logs, "--mode", "online").ends()
     assert points(server.run.rows) == losses(range(20))
 

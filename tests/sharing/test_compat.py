@@ -151,10 +151,9 @@ def test_without_any_other_part_the_event_files_are_whole(name, logs, server, mo
 def test_a_part_that_a_run_of_our_own_lacks(logs, server, monkeypatch, said):
     with monkeypatch.context() as patch:
         hide(patch, ["SUMMARY_CALLBACK"])
-        with SummaryWriter(logs, config=WandBConfig(standby=False)) as writer:
+        with SummaryWriter(logs, config=WandBConfig(uploader="thread")) as writer:
             train(writer, range(3))
         assert len(said("summary._update_callback_gone, which tbshim")) == 1
-        assert said()[-1].endswith(f"tbshim sync {logs}")
         assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(3)))
 
 

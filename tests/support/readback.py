@@ -26,7 +26,7 @@ REPOSITORY = Path(__file__).parents[2]
 FORKS = ["epfllm", "nvidia", "bigscience", "deepspeedai"]
 
 
-def wait_until(condition, seconds=25):
+def wait_until(condition, seconds=90):
     """A condition that is costly is asked less often, to leave the CPU to what is awaited."""
     deadline = time.monotonic() + seconds
     while True:

@@ -52,14 +52,14 @@ def test_a_live_job_lacks_only_what_is_not_confirmed(logs, wandb):
     assert status(logs) == [("live", 10, 10)]
     job.confirm()
     (run,) = statuses(logs)
-    assert (run.missing, run.health.confirmed_step) == (3, 6)
-    assert job.delivery.health == run.health
+    assert (run.missing, run.confirmation.confirmed_step) == (3, 6)
+    assert job.delivery.confirmation == run.confirmation
     job.kill()
 
 
 def test_the_server_is_asked_only_while_rows_are_waiting(logs, wandb):
     job = Job(logs, wandb).train(range(10)).deliver()
-    assert job.delivery.health.confirmed_step == 9
+    assert job.delivery.confirmation.confirmed_step == 9
     asked = wandb.counts_asked
     wandb.clock.advance(600)
     assert (wandb.counts_asked, wandb.rows_read) == (asked, 0)
@@ -71,7 +71,7 @@ def test_a_busy_job_is_confirmed_by_the_count_alone(logs, wandb):
     job = Job(logs, wandb)
     for step in range(200):
         job.train([step]).sync_once(), wandb.clock.advance(1)
-    assert 200 - 60 < job.delivery.health.confirmed_step < len(wandb.run.rows)
+    assert 200 - 60 < job.delivery.confirmation.confirmed_step < len(wandb.run.rows)
     assert (wandb.counts_asked <= 8, wandb.rows_read) == (True, 0)
     job.kill()
 
@@ -82,11 +82,11 @@ def test_a_stall_is_said_once_and_so_is_its_end(logs, wandb):
     wandb.clock.advance(290)
     assert not job.reporter.lines
     wandb.clock.advance(600)
-    assert statuses(logs)[0].health.last_error == "memory: HTTP 429: slow down"
+    assert statuses(logs)[0].confirmation.last_error == "memory: HTTP 429: slow down"
     stall, recovery = job.deliver().close().reporter.lines
     assert stall.startswith("W&B has confirmed no row for 5 minutes")
     assert recovery == "W&B confirms rows again, up to step 2"
-    assert statuses(logs)[0].health.last_error is None
+    assert statuses(logs)[0].confirmation.last_error is None
 
 
 def test_an_end_that_wandb_calls_whole_is_checked(logs, wandb):

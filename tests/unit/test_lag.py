@@ -16,7 +16,7 @@ def test_a_clean_job_waits_for_its_confirmation_and_no_longer(lag, logs, wandb, 
     wandb.lag = lag
     job = Job(logs, wandb).train(range(20)).close()
     assert lag <= wandb.now <= lag + 0.5
-    assert (job.reporter.said(), job.delivery.health.confirmed_step) == ([], 19)
+    assert (job.reporter.said(), job.delivery.confirmation.confirmed_step) == ([], 19)
     assert (command(capsys, "status", logs)[0], wandb.rows_read) == (0, 0)
 
 

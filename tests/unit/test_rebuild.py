@@ -164,7 +164,7 @@ def test_going_back_within_a_job_is_said_once_and_going_on_is_not(logs, wandb):
 def test_a_writer_that_is_closed_before_its_start_is_recorded_still_says_it(logs, wandb):
     Job(logs, wandb).train(range(9)).close()
     job = Job(logs, wandb).train([4])
-    job.journal("end", exit_code=0, time=job.stream.spec.settings["time"] - 0.001)
+    job.journal("end", exit_code=0, time=job.stream.spec.settings.time - 0.001)
     job.flush()._holder.sync_once()
     assert len(job.close().reporter.said("gone back to step 4")) == 1
 

@@ -67,7 +67,7 @@ def test_a_server_that_refuses_every_row_leaves_them_missing(rows, logs, wandb):
         Job(logs, wandb).train(range(rows)).close()
     (run,) = statuses(logs)
     assert (run.missing, run.refused) == (rows, 0)
-    assert "400 Bad Request" in run.health.last_error
+    assert "400 Bad Request" in run.confirmation.last_error
 
 
 def test_the_pause_after_a_refusal_grows_to_minutes(logs, wandb):

@@ -71,13 +71,19 @@ def give_to_earlier_jobs(
 def _first_to_find(
     folder: LogFolder, runs: list[RunRecord], file: str
 ) -> tuple[RunRecord, JournalStream] | None:
-    """Return the first job that began beside a file and has logged a scalar, or may yet."""
+    """Return the first job that began beside a file and has logged a scalar, or may yet.
+
+    There is none if the file has come while a job was live, since it is then that job's.
+    """
     found = []
     for run in (run for run in runs if run.key == MAIN_KEY):
         for name in (name for name in run.streams.active if "/" not in name):
             stream = JournalStream(folder, name)
-            is_telling = stream.is_live() or stream.spec.series
-            if is_telling and file <= (stream.spec.settings.last_other_file or ""):
+            is_live = stream.is_live()
+            has_found = file <= (stream.spec.settings.last_other_file or "")
+            if is_live and not has_found:
+                return None
+            if has_found and (is_live or stream.spec.series):
                 found.append((run, stream))
                 break
     return min(found, key=lambda finder: finder[1].order, default=None)

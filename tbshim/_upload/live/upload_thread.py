@@ -11,6 +11,7 @@ from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter, describe
 from tbshim._base.threads.pace import resting_while
 from tbshim._base.threads.worker import Flag, Worker
+from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
@@ -156,12 +157,18 @@ class UploadThread:
         """With no project named, the program may be about to name one, or to disable W&B."""
         if self._order.is_hurried or self._order.was_started:
             return True
-        if self._first_journal is None or time.monotonic() < self._order.start_at:
+        if time.monotonic() < self._order.start_at:
             return False
-        self._first_journal.refresh()
-        settings = self._first_journal.spec.settings
+        settings = self._settings()
         has_run = (self._order.streams[0].log_folder / formats.REGISTRY).exists()
         return has_run or bool(settings.project) or settings.has_second_step
+
+    def _settings(self) -> StreamSettings:
+        """Return those of the first stream, as they stand."""
+        if self._first_journal is None:
+            return StreamSettings()
+        self._first_journal.refresh()
+        return self._first_journal.spec.settings
 
     def _work(self, method: "Callable[[Holder], None]") -> None:
         """Call a method of the holder, if this process is that or can become it."""
@@ -208,6 +215,8 @@ class UploadThread:
 
     def _open_claim(self) -> WriterClaim:
         if self._claim is None:
+            if self._settings().mode == "disabled":  # by the program; a sync chooses its run
+                raise WandbUnusable("")
             first, *others = self._order.streams
             folder = open_folder(first.log_folder)
             stop = self._signals.deadline_passed
