@@ -48,8 +48,10 @@ def parser() -> argparse.ArgumentParser:
 
     _add_run(command("run", "run a training script, and log its TensorBoard calls to W&B too"))
     _add_sync(command("sync", "upload the points that W&B does not have yet"))
-    _add_status(command("status", "show whether all points have reached W&B"))
-    _add_rebuild(command("rebuild", "make a new W&B run that shows what TensorBoard shows"))
+    _add_status(
+        command("status", "show how each run is doing, and whether all its points have reached W&B")
+    )
+    _add_rebuild(command("rebuild", "make a new W&B run, less what training went back on"))
     _add_check(command("check", "test that tbshim works with your W&B server"))
     return top
 

@@ -12,6 +12,7 @@ from readback import REPOSITORY, points
 from tbshim import SummaryWriter, WandBConfig
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+TESTED_APART = ("object-stores.md", "recipes.md", "ray.md")
 GIVEN = """
 import argparse, torch
 args = argparse.Namespace(tensorboard_dir="runs/megatron", rank=0, world_size=1)
@@ -32,18 +33,52 @@ def test_python_snippets(page, spawn, server):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if commands(p) and p.name != "object-stores.md"], ids=lambda p: p.name
+    "page", [p for p in PAGES if commands(p) and p.name not in TESTED_APART], ids=lambda p: p.name
 )
 def test_commands(page, server):
     Path("train.py").write_text(TRAIN)
     rebuilds = page.name == "going-back.md"
-    if rebuilds:
+    if rebuilds or page.name == "watching.md":
         exec(TRAIN.replace("torch.utils.tensorboard", "tbshim") + "writer.close()", {})
     elif not any("train.py" in line for line in commands(page)):
         exec(TRAIN + "writer.close()", {})
     follow(commands(page))
     held = [(set(points(run.rows)), run.exit_code) for run in server.runs.values()]
     assert held == [({("loss", 1, 0.5)}, 0)] * (1 + rebuilds)
+
+
+RECIPES_SCRIPT = """
+import argparse, os, time
+from torch.utils.tensorboard import SummaryWriter
+parser = argparse.ArgumentParser()
+is_dated = "WANDB_RUN_ID" in os.environ  # as the folders of those two recipes are
+parser.add_argument("--logdir", default=f"runs/{time.time() if is_dated else 'train'}")
+SummaryWriter(parser.parse_args().logdir).add_scalar("loss", 0.5, int(os.environ["START"]))
+"""
+RECIPES = {  # the names of the runs that each is to make
+    "Lightning": ["gpt"],
+    "Hugging Face": ["bert-ft"],
+    "torchtitan": ["llama-8b"],
+    "Sweeps": ["lr-0.1", "lr-0.01"],
+    "Containers": ["train"],
+    "A shared account's folder": ["train"],
+    "TensorBoard alone": [],
+}
+
+
+@pytest.mark.parametrize("title", RECIPES)
+def test_recipes(title, server, monkeypatch):
+    _, *sections = (REPOSITORY / "docs" / "recipes.md").read_text().split("\n## ")
+    texts = {section.partition("\n")[0]: section for section in sections}
+    assert texts.keys() == RECIPES.keys()
+    Path("train.py").write_text(RECIPES_SCRIPT), Path("recipe.md").write_text(texts[title])
+    starts = [1, 2] if "WANDB_RUN_ID" in texts[title] else [1]
+    for start in starts:
+        monkeypatch.setenv("START", str(start))
+        follow(commands(Path("recipe.md")))
+    held = [(run.fields["displayName"], points(run.rows)) for run in server.runs.values()]
+    assert held == [(name, [("loss", step, 0.5) for step in starts]) for name in RECIPES[title]]
+    assert list(Path("runs").rglob("*tfevents*"))
 
 
 def test_the_reference_names_every_method_and_setting():

@@ -217,7 +217,7 @@ def test_a_damaged_registry_is_named_and_hides_no_other_folder(value, logs, wand
     for content in [*map(json.dumps, [*damaged, value]), "[" * 10**5]:
         path.write_text(content)
         _, text = command(capsys, "status", logs)
-        assert f"{logs / 'sound'} " in text
+        assert "/sound " in text
     assert f"cannot read {path}" in text
 
 

@@ -21,7 +21,7 @@ from tbshim._wandb.access import WandbAccess
 from tbshim._wandb.options import options_for
 from tbshim._wandb.server import WandbServer
 
-# How long a standby or W&B may take, besides twice the lag that is allowed for.
+# How long a side process or W&B may take, besides twice the lag that is allowed for.
 _WAIT_SECONDS = 20
 _POLL_SECONDS = 0.25
 _ANSWER_SECONDS = 10
