@@ -71,7 +71,7 @@ def test_the_run_has_what_tensorboards_data_server_shows(writer_class, logs, ser
     assert held == shown | {"validation": shown["validation"][:3]}
     assert [row["_step"] for row in run.rows] == [*range(1, 19)]
     assert "uploading: 100%" in done.stderr
-    assert "Points that later ones replaced" in done.stdout
+    assert "Points that training went back on" in done.stdout
     for old_id in old:
         assert f"Old run: {server.url}/team/uncategorized/runs/{old_id}\n" in done.stdout
         assert "system metrics" in done.stdout

@@ -6,7 +6,10 @@ import struct
 
 import pytest
 from jobs import Job, losses, scalar_event, sync
+from tensorboard.compat.proto.event_pb2 import Event
 
+from tbshim._base.records import CallKind, Calls
+from tbshim._folder.events.encoder import encode
 from tbshim._folder.events.framing import frame
 from tbshim._folder.events.plain_scalars import read_plain_scalars
 
@@ -69,3 +72,14 @@ def test_a_tag_that_is_left_alone_still_arrives(logs, wandb):
     job.close()
     sync(logs, wandb)
     assert wandb.run.points() == losses([1]) + losses([2], "z" * 300)
+
+
+@pytest.mark.parametrize("value", [0.0, -0.0, 0.1, 2**62 + 1, 1e39, -1e300, 1e-50, float("nan")])
+@pytest.mark.parametrize("step", [0, 1, 300, -1, 2**63 - 1])
+@pytest.mark.parametrize("tag", ["", "loss", "é" * 100])
+def test_scalars_are_written_as_protobuf_writes_them(tag, step, value):
+    for walltime in (1.5, 0.0):
+        event = Event(wall_time=walltime, step=step)
+        event.summary.value.add(tag=tag, simple_value=float(value))
+        calls = Calls(CallKind.SCALAR, "", [tag], [value], [step], [walltime])
+        assert encode(calls) == frame(event.SerializeToString())

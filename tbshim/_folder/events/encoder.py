@@ -9,7 +9,8 @@ from tensorboard.compat.proto.types_pb2 import DT_DOUBLE, DT_FLOAT
 from tbshim._base.records import SCALAR_KINDS, CallKind, Calls
 from tbshim._base.redact import scrub_name
 from tbshim._folder.events.event_secrets import remove_secrets
-from tbshim._folder.events.framing import frame
+from tbshim._folder.events.framing import frame, frame_all
+from tbshim._folder.events.plain_scalars import PlainScalars, serialise
 
 _TORCH_WRITER = "tensorboard.summary.writer.event_file_writer"
 
@@ -23,17 +24,22 @@ def file_header() -> bytes:
 
 def encode(calls: Calls) -> bytes:
     """Return the records that these calls add to an event file."""
-    return b"".join(map(frame, serialised_events(calls)))
+    return frame_all(serialised_events(calls))
 
 
-def serialised_events(calls: Calls) -> Iterator[bytes]:
-    """Yield the event of each call, without its framing."""
+def serialised_events(calls: Calls) -> list[bytes]:
+    """Return the event of each call, without its framing."""
     if calls.kind is CallKind.EVENT:
         for event in calls.values:
             remove_secrets(event)
-            yield event.SerializeToString()
-    elif calls.kind in SCALAR_KINDS:
-        yield from _serialised_scalars(calls)
+        return [event.SerializeToString() for event in calls.values]
+    if calls.kind not in SCALAR_KINDS:
+        return []
+    if any(scrub_name(tag) != tag for tag in set(calls.tags)):
+        calls = calls._replace(tags=list(map(scrub_name, calls.tags)))
+    if calls.kind is CallKind.SCALAR and all(calls.walltimes):
+        return serialise(PlainScalars(calls.tags, calls.values, calls.steps, calls.walltimes))
+    return list(_serialised_scalars(calls))
 
 
 def _serialised_scalars(calls: Calls) -> Iterator[bytes]:
@@ -48,10 +54,7 @@ def _serialised_scalars(calls: Calls) -> Iterator[bytes]:
     elif calls.kind is CallKind.DOUBLE_TENSOR:
         value.tensor.dtype = DT_DOUBLE
         tensor_values = value.tensor.double_val
-    tags = calls.tags
-    if any(scrub_name(tag) != tag for tag in set(tags)):
-        tags = list(map(scrub_name, tags))
-    columns = zip(tags, calls.values, calls.steps, calls.walltimes, strict=True)
+    columns = zip(calls.tags, calls.values, calls.steps, calls.walltimes, strict=True)
     for tag, number, step, walltime in columns:
         value.tag = tag
         event.step = step

@@ -15,6 +15,7 @@ from tbshim._base.threads.pace import paced
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
+_CRC_OFFSET = 0xA282EAD8
 _MAX_EVENT_BYTES = 2**31  # protobuf's limit
 # About a thousand scalars. A run may have a thousand files that are read side by side.
 _READ_BYTES = 64 * 1024
@@ -32,6 +33,16 @@ class StoredEvent:
 def frame(data: bytes) -> bytes:
     """Return a serialised event as a record."""
     return _header(len(data)) + data + _checksum(data)
+
+
+def frame_all(events: list[bytes]) -> bytes:
+    """As `frame` for each, with no call of a Python function for each."""
+    masked = [((c >> 15 | c << 17) + _CRC_OFFSET) & 0xFFFFFFFF for c in map(crc32c, events)]
+    parts = [b""] * (3 * len(events))
+    parts[0::3] = map(_header, map(len, events))
+    parts[1::3] = events
+    parts[2::3] = map(_CHECKSUM.pack, masked)
+    return b"".join(parts)
 
 
 def read_events(
@@ -121,4 +132,4 @@ def _header(length: int) -> bytes:
 def _checksum(data: bytes) -> bytes:
     """TensorFlow's masked CRC."""
     crc = crc32c(data)
-    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + _CRC_OFFSET) & 0xFFFFFFFF)

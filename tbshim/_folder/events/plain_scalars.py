@@ -1,4 +1,4 @@
-"""Reads many events of the commonest kind at once, several times faster than one by one.
+"""Writes and reads many events of the commonest kind at once, far faster than one by one.
 
 A plain scalar is an event with a time, a step, one tag and its `simple_value`, and nothing else.
 """
@@ -6,13 +6,14 @@ A plain scalar is an event with a time, a step, one tag and its `simple_value`, 
 import functools
 import re
 import struct
+from array import array
 from pathlib import Path
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
-from tbshim._folder.events.framing import frame
+from tbshim._folder.events.framing import frame_all
 
 # Enough for a tag of 200 bytes. Anything longer is likely to be media, and is not read twice.
 _MAX_RECORD_BYTES = 256
@@ -37,6 +38,8 @@ _RECORD = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _ZERO_AS_FLOAT = bytes(4)
+_pack_walltime = functools.partial(struct.Struct("<Bd").pack, 0x09)
+_pack_value = struct.Struct("<f").pack
 # More tags than nearly any run has, in a few MB at most.
 _CACHED_TAGS = 2**15
 
@@ -48,6 +51,19 @@ class PlainScalars(NamedTuple):
     values: list[float]
     steps: list[int]
     walltimes: list[float]
+
+
+def serialise(scalars: PlainScalars) -> list[bytes]:
+    """Return the events as protobuf would write them. No wall time may be 0, which it omits."""
+    step_fields = {step: Event(step=step).SerializeToString() for step in set(scalars.steps)}
+    fields = zip(
+        map(_pack_walltime, scalars.walltimes),
+        map(step_fields.__getitem__, scalars.steps),
+        map(_summary_up_to_value, scalars.tags),
+        map(_pack_value, array("f", scalars.values)),  # the array makes a huge value infinite
+        strict=True,
+    )
+    return list(map(b"".join, fields))
 
 
 def read_plain_scalars(path: Path, start: int, stop: int, count: int) -> PlainScalars | None:
@@ -68,7 +84,7 @@ def read_plain_scalars(path: Path, start: int, stop: int, count: int) -> PlainSc
 
     events = column("event")
     # Framing them again tests every length and checksum, and that nothing lies between them.
-    if len(events) != count or b"".join(map(frame, events)) != content:
+    if len(events) != count or frame_all(events) != content:
         return None
     try:
         return PlainScalars(
@@ -82,13 +98,17 @@ def read_plain_scalars(path: Path, start: int, stop: int, count: int) -> PlainSc
 
 
 @functools.lru_cache(maxsize=_CACHED_TAGS)
+def _summary_up_to_value(tag: str) -> bytes:
+    event = Event()
+    event.summary.value.add(tag=tag, simple_value=0)
+    return bytes(event.SerializeToString()).removesuffix(_ZERO_AS_FLOAT)
+
+
+@functools.lru_cache(maxsize=_CACHED_TAGS)
 def _tag_of(summary_up_to_value: bytes) -> str:
     """Raises DecodeError or ValueError if the bytes only look like a plain scalar's."""
-    serialised = summary_up_to_value + _ZERO_AS_FLOAT
-    (item,) = Event.FromString(serialised).summary.value
-    plain = Event()
-    plain.summary.value.add(tag=item.tag, simple_value=0)
-    if plain.SerializeToString() != serialised:
+    (item,) = Event.FromString(summary_up_to_value + _ZERO_AS_FLOAT).summary.value
+    if _summary_up_to_value(item.tag) != summary_up_to_value:
         raise ValueError("not a plain scalar")
     return str(item.tag)
 

@@ -1,9 +1,7 @@
 """Counts the steps of each of a stream's series, for its journal. They tell trainer from others."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import compress
-from operator import itemgetter
 from typing import NamedTuple
 
 # All counts are written again once the points have grown by this factor: 93 times for a billion.
@@ -37,10 +35,12 @@ class SeriesCounter:
         if not tags:
             return
         self._points += len(tags)
-        distinct = set(zip(tags, steps, strict=True))
-        distinct -= {(tag, self._latest.get(tag)) for tag in set(tags)}
-        counts = Counter(map(itemgetter(0), distinct))
-        latest = dict(zip(tags, steps, strict=True))
+        # Not a set of pairs: so many tuples would set off garbage collections in the trainer.
+        by_tag: dict[str, list[int]] = defaultdict(list)
+        for tag, step in zip(tags, steps, strict=True):
+            by_tag[tag].append(step)
+        counts = {tag: len({*own} - {self._latest.get(tag)}) for tag, own in by_tag.items()}
+        latest = {tag: own[-1] for tag, own in by_tag.items()}
         if not self._with_second.issuperset(latest):
             self._note_first_steps(tags, steps)
         for tag, count in counts.items():
@@ -48,7 +48,7 @@ class SeriesCounter:
             self.series[tag] = Series(first, second, so_far + count, max(last, latest[tag]))
             if tag != self._leader and so_far + count > self._steps_of_leader():
                 self._leader = tag
-        self._follow_leader(tags, steps)
+        self._follow_leader(by_tag[self._leader])
         self._latest.update(latest)
 
     def take_news(self, is_end: bool = False) -> dict[str, Series]:
@@ -76,9 +76,9 @@ class SeriesCounter:
                 self._with_second.add(tag)
                 self._news.add(tag)
 
-    def _follow_leader(self, tags: Sequence[str], steps: Sequence[int]) -> None:
+    def _follow_leader(self, steps: list[int]) -> None:
         before = self._latest.get(self._leader)
-        for step in compress(steps, map(self._leader.__eq__, tags)):
+        for step in steps:
             if before is not None and step < before and self.went_back_to is None:
                 self.went_back_to = step
             self.leading_step = before = step
