@@ -33,13 +33,12 @@ class Reporter:
         self,
         guarded: bool = True,
         names_flags: bool | None = None,
-        debug_logger: logging.Logger | None = None,
     ) -> None:
         self.guarded = guarded
         self.names_flags = names_flags
         self._causes: set[object] = set()
         self._unraised: list[Exception] = []
-        self._debug_logger = debug_logger or _default_debug_logger()
+        self._debug_logger = _debug_logger()
 
     def say(self, message: str) -> None:
         """Log a warning."""
@@ -109,7 +108,7 @@ class SilentReporter(Reporter):
         pass
 
 
-def _default_debug_logger() -> logging.Logger:
+def _debug_logger() -> logging.Logger:
     if not switches.is_on("TBSHIM_DEBUG"):
         return _logger
     logger = logging.Logger("tbshim", logging.DEBUG)  # apart from the program's own handlers

@@ -141,11 +141,9 @@ def open_root(logdir: str) -> LogFolder:
     return open_folder(root)
 
 
-def survey(
-    root: LogFolder, selection: Selection | None = None, with_live_streams: bool = False
-) -> list[RunFolder]:
+def survey(root: LogFolder) -> list[RunFolder]:
     """As `survey_all`, for one folder."""
-    return survey_all([root], selection or Selection(), with_live_streams)
+    return survey_all([root], Selection())
 
 
 def survey_all(

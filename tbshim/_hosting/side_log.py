@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 from tbshim._base import redact
 from tbshim._base.reporter import Reporter
 from tbshim._folder.storage.formats import STANDBY_LOG
@@ -53,13 +55,18 @@ class SideReporter(Reporter):
 
 
 def write_to_output_of(pid: int, line: str) -> bool:
-    """Write to another process's standard error, on Linux. Return whether that has worked.
+    """Write to another process's standard error, on Linux. Return whether the line will stay.
 
     It is opened only now: a copy that we kept would keep a pipe from ever ending.
     """
     flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
     try:
         with open(os.open(f"/proc/{pid}/fd/2", flags), "wb", buffering=0) as output:
-            return bool(output.write(line.encode()))
-    except OSError:
+            is_written = bool(output.write(line.encode()))
+            if not output.seekable():
+                return is_written
+        # After `> log`, the process goes on writing where it was, over this line.
+        (descriptor,) = (file for file in psutil.Process(pid).open_files() if file.fd == 2)
+        return bool(descriptor.flags & os.O_APPEND)
+    except (OSError, ValueError, psutil.Error):
         return False

@@ -53,6 +53,7 @@ class StallWatch:
         self._journals: dict[OwnStream, JournalStream] = {}
         self._points_seen: dict[OwnStream, float | None] = {}  # as the times of the latest
         self._logged_at = machine.uptime()  # when we saw it, so that no clock can be set meanwhile
+        self._looked_at = self._logged_at
         self._next_judgement_at = 0.0
         self._stall: _Stall | None = None
         self._alerts = 0
@@ -73,6 +74,10 @@ class StallWatch:
             self._judge(now - self._logged_at)
 
     def _tick(self) -> float | None:
+        late = self._machine.uptime() - self._looked_at
+        if late > _JUDGE_SECONDS:  # the whole job has been suspended, or its disk has hung
+            self._logged_at += late
+        self._looked_at = self._machine.uptime()
         self.look()
         return _LOOK_SECONDS if self._journals else None
 
@@ -101,8 +106,10 @@ class StallWatch:
             for stream in alert_rules.expected_to_log(jobs):
                 if Path(stream.key).name != own.name or not alert_rules.is_past_start(stream):
                     continue
+                of_ranks = self._machine.time() - alert_rules.others_logged_at(jobs, stream)
+                is_too_long = min(idle, of_ranks) >= alert_rules.idle_limit(jobs, stream)
                 # On a full disk the journal is silent too, though the trainer logs.
-                if idle >= alert_rules.idle_limit(jobs, stream) and can_write_in(own.written_in):
+                if is_too_long and can_write_in(own.written_in):
                     self._stall = _Stall(journal, self._logged_at)
                     self._report(journal, alert_texts.stalled, idle)
                 return

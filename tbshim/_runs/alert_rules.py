@@ -1,6 +1,6 @@
 """Says whether a run's trainer has stalled or diverged. Alerts and `status` both go by it.
 
-A new kind of alert gets its rule here, and its words in `alerts.py`.
+A new kind of alert gets its rule here, and its words in `alert_texts.py`.
 """
 
 from collections.abc import Iterator
@@ -46,6 +46,12 @@ def idle_limit(jobs: RunJobs, stream: StreamFacts) -> float:
     return stream.max_idle or max(MIN_IDLE_SECONDS, _PAUSES * max(pauses, default=0))
 
 
+def others_logged_at(jobs: RunJobs, stream: StreamFacts) -> float:
+    """Return when the trainer's other ranks last logged. One that is quiet has not stalled."""
+    others = [other for other in expected_to_log(jobs) if other.process != stream.process]
+    return max((other.activity.logged_at or 0 for other in others), default=0)
+
+
 def diverged(jobs: RunJobs) -> Iterator[Diverged]:
     """Yield what was finite, in any attempt, and has not been in its last points."""
     attempts = [job for job in jobs.trainers() if job.series]
@@ -61,5 +67,6 @@ def diverged(jobs: RunJobs) -> Iterator[Diverged]:
 
 
 def _was_finite(stream: StreamFacts, name: str) -> bool:
+    """Nothing is known of the values of a stream that has no journal, and so no process."""
     bad = stream.not_finite.get(name)
-    return bad.group > 0 if bad else name in stream.series
+    return bad.group > 0 if bad else name in stream.series and stream.process is not None

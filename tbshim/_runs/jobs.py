@@ -41,7 +41,7 @@ class StreamFacts:
     exit_code: int | None = 0  # 0 while it is live, and None if it was killed
     started: float = 0  # this and the next are compared only within one process
     ended: float = 0
-    # The rest is for `health.py`.
+    # The rest is for `alert_rules.py`.
     activity: Activity = field(default_factory=Activity)
     not_finite: Mapping[str, Divergence] = field(default_factory=dict)
     process: str | None = None

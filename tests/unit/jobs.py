@@ -24,7 +24,7 @@ from tbshim._cli.progress import Progress
 from tbshim._cli.rebuild.command import Rebuilder, RebuildRequest
 from tbshim._cli.selection import Selection
 from tbshim._cli.status.run_status import statuses_in
-from tbshim._cli.survey import survey
+from tbshim._cli.survey import survey, survey_all
 from tbshim._cli.sync.command import Sync, SyncRequest
 from tbshim._folder.appender import Appender
 from tbshim._folder.events.encoder import file_header
@@ -311,9 +311,8 @@ def sync(logs, wandb, fails=False, **settings):
 def statuses(logs, server=None):
     """With a server, it is `--verify`."""
     problems = []
-    folders = survey(
-        open_folder(logs, server.machine() if server else THIS_MACHINE), with_live_streams=True
-    )
+    root = open_folder(logs, server.machine() if server else THIS_MACHINE)
+    folders = survey_all([root], Selection(), with_live_streams=True)
     found = [run for folder in folders for run in statuses_in(folder, server, problems.append)]
     assert not problems, problems
     return found

@@ -4,12 +4,14 @@ import json
 import math
 import shutil
 import socket
+import subprocess
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from jobs import Job, command, scalar_event, sync, write_bare_file
 
+from tbshim._hosting.side_log import write_to_output_of
 from tbshim._hosting.stall_watch import StallWatch
 from tbshim._settings.config import WandBConfig
 
@@ -248,3 +250,31 @@ def test_max_idle_as_people_give_it(value):
 def test_a_wrong_max_idle_is_refused(value):
     with pytest.raises(ValueError, match="max_idle is"):
         WandBConfig(max_idle=value)
+
+
+@pytest.mark.parametrize("first", ["ours", "torch's"])
+def test_a_series_that_was_finite_in_no_attempt(first, logs, wandb):
+    if first == "ours":
+        log(Job(logs, wandb), range(3), auc=math.nan).close()
+    else:
+        write_bare_file(logs, [scalar_event("auc", math.nan, step) for step in range(3)])
+    log(Job(logs, wandb), range(3, 12), auc=math.nan).close()
+    assert (len(wandb.run.rows), titles(wandb)) == (12, [])
+
+
+def test_a_quiet_rank_has_not_stalled_while_another_logs(logs, wandb):
+    busy, quiet = (Job(logs, wandb, launch="a", rank=rank).train(range(3)) for rank in range(2))
+    busy.flush()
+    watched = Watched(wandb, quiet)
+    assert not watched.wait(31).lines
+    quiet.machine.skew += 31 * MINUTE
+    assert len(watched.wait(2).lines) == 1
+
+
+@pytest.mark.parametrize(("mode", "stays"), [("a", True), ("w", False)])
+def test_the_trainer_is_to_repeat_a_line_that_it_would_write_over(mode, stays, tmp_path):
+    with (tmp_path / "log").open(mode) as output:
+        trainer = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stderr=output)
+    with trainer:
+        assert write_to_output_of(trainer.pid, "line\n") == stays
+    assert (tmp_path / "log").read_text() == "line\n"

@@ -8,6 +8,8 @@ import time
 import pytest
 from in_memory import MemoryWandb
 from jobs import Job, command, losses, rebuild, statuses, sync, write_bare_file
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from tbshim._base.records import CallKind, Calls
 from tbshim._folder.journal.journal_index import JournalIndex
@@ -175,3 +177,31 @@ def test_every_as_people_type_it(text, monkeypatch):
 def test_a_wrong_every_is_refused(value):
     with pytest.raises(ValueError, match="every is"):
         WandBConfig(every=value)
+
+
+def test_a_writer_without_a_step_axis_and_one_that_goes_back(tmp_path, wandb):
+    Job(tmp_path / "a", wandb, every=10, axes={"loss": "frames"}).train(range(35)).close()
+    Job(tmp_path / "b", wandb, every=10).train([*range(25), *range(15)]).close()
+    steps = [[step for _, step, _ in run.points()] for run in wandb.runs.values()]
+    assert steps == [[0, 10, 20, 30, 34], [0, 10, 20, 0, 10, 14]]
+
+
+def test_the_last_of_some_media_arrives_though_no_snapshot_holds_it(logs, wandb):
+    job = Job(logs, wandb, every=1000)
+    for step in range(2):
+        image = Summary.Image(encoded_image_string=b"picture %d" % step)
+        event = Event(summary=Summary(value=[Summary.Value(tag="image", image=image)]))
+        job._record(CallKind.EVENT, "image", event, step)
+    log_at_once(job, "loss", range(100_000)), log_at_once(job, "loss", range(100_000, 103_000))
+    job.deliver().kill()
+    (journal,) = logs.glob("*.journal")
+    job_index = JournalIndex.load(journal.with_suffix(".index"), journal)
+    assert job_index.thinning.latest["image"].value is None
+    sync(logs, wandb)
+    images = [value.parts[0] for name, _, value in wandb.run.points() if name == "image"]
+    assert images == [b"picture 0", b"picture 1"]
+
+
+def test_a_wall_time_that_is_no_number_stops_nothing(logs, wandb):
+    log_at_once(Job(logs, wandb), "loss", range(3), [1.0, math.nan, math.inf]).close()
+    assert wandb.run.points() == losses(range(3))

@@ -114,7 +114,7 @@ def _status_by_notes(streams: RunStreams, notes: Notes) -> RunStatus:
         refused=sum(stamp.points for stamp in record.streams.refused),
         left_out=handed.left_out,
         lag=lag,
-        thinned=handed.thinned_points(handed.thinned) + unsent.thinned,
+        thinned=handed.thinned_points + unsent.thinned,
         name=_name_of(streams),
         trainer=trainer_status(streams),
         confirmation=Confirmation(notes.confirmed.last_step, state.confirmed_at, state.last_error),
@@ -144,7 +144,7 @@ def _correct_by_server(
         status.url = None
     held = _sum_with(finding.checkpoint, streams, notes)
     missing, _, thinned = find_unsent(streams, held)
-    status.thinned = held.thinned_points(held.thinned) + thinned
+    status.thinned = held.thinned_points + thinned
     status.not_for_wandb = find_left_out(streams, held)
     status.left_out = held.left_out
     status.points = streams.points_in(held) + missing

@@ -77,9 +77,10 @@ class DivergenceFinder:
         before = self._bad.get(tag, Divergence(step, 0))
         if before.is_sure:
             return
-        if not has_earlier_point:
-            self._never_finite.add(tag)
         self._bad[tag] = bad = before._replace(points=before.points + 1)
+        if not has_earlier_point:  # or a restart would take it to have been finite here
+            self._never_finite.add(tag)
+            self._write(tag, bad)
         if not bad.is_sure:
             return
         if bad.group or tag in self._never_finite:

@@ -20,7 +20,7 @@ class Latest(NamedTuple):
     value: Any  # None in a snapshot, if it is media
     step: int
     walltime: float
-    window: int
+    window: tuple[int, int]  # by the writer's highest step, and by its own
     is_kept: bool
 
 
@@ -40,13 +40,19 @@ class Thinner:
 
     A series keeps its first point in each window, the first at which it stops being finite, and
     its last. `on_snapshot` gets states from which another `Thinner` would decide the same.
+    `read_again` returns the value of a tag at a position, for media that a snapshot lacks.
     """
 
-    def __init__(self, state: ThinningState, on_snapshot: Callable[[ThinningState], None]) -> None:
+    def __init__(
+        self,
+        state: ThinningState,
+        on_snapshot: Callable[[ThinningState], None] = lambda state: None,
+        read_again: Callable[[str, int], Any] = lambda tag, position: None,
+    ) -> None:
         self.every = state.every
         self._state = state
         self._on_snapshot = on_snapshot
-        self._snapshot: ThinningState | None = None  # it may lack media that is still needed
+        self._read_again = read_again
         self._work = 0
 
     def keeps(
@@ -55,7 +61,9 @@ class Thinner:
         state = self._state
         if is_iteration and (state.highest_step is None or step > state.highest_step):
             state.highest_step = step
-        window = (state.highest_step or 0) // state.every
+        # Its own step counts too where it has gone back, or the writer has no step to go by.
+        own_step = step if is_iteration or state.highest_step is None else 0
+        window = (state.highest_step or 0) // state.every, own_step // state.every
         before = state.latest.get(tag)
         is_kept = before is None or before.window != window
         if before and _is_not_finite(value):
@@ -69,34 +77,28 @@ class Thinner:
         if self._work >= _WORK_BETWEEN_SNAPSHOTS:
             self._take_snapshot()
 
-    def take_last_points(self) -> list[tuple[str, Latest]]:
-        """The writer has ended. Return, in order, the last points that had been left out."""
+    def take_last_points(self, is_sent: Callable[[int], bool]) -> list[tuple[str, Latest]]:
+        """The writer has ended. Return, in order, the last points that had been left out.
+
+        `is_sent` says, by its position, whether W&B has got one since.
+        """
         if self._work:
             self._take_snapshot()
-        latest = self._state.latest
-        left_out = [(tag, point) for tag, point in latest.items() if not point.is_kept]
-        latest.update((tag, point._replace(is_kept=True)) for tag, point in left_out)
-        return sorted(left_out, key=lambda item: item[1].end)
+        due = []
+        for tag, point in self._state.latest.items():
+            if not (point.is_kept or is_sent(point.end - 1)):
+                value = self._read_again(tag, point.end - 1) if point.value is None else point.value
+                due.append((tag, point._replace(value=value, is_kept=True)))
+        self._state.latest.update(due)
+        return sorted((item for item in due if item[1].value is not None), key=lambda i: i[1].end)
 
     def _take_snapshot(self) -> None:
         self._work = 0
-        self._pass_on_snapshot()
         latest = {
             tag: point._replace(value=None) if type(point.value) is Media else point
             for tag, point in self._state.latest.items()
         }
-        self._snapshot = dataclasses.replace(self._state, latest=latest)
-        self._pass_on_snapshot()
-
-    def _pass_on_snapshot(self) -> None:
-        """Media that a later point has followed is no series' last, and so is not needed."""
-        snapshot, now = self._snapshot, self._state.latest
-        if snapshot and all(
-            point.is_kept or point.value is not None or now.get(tag, point).end > point.end
-            for tag, point in snapshot.latest.items()
-        ):
-            self._snapshot = None
-            self._on_snapshot(snapshot)
+        self._on_snapshot(dataclasses.replace(self._state, latest=latest))
 
 
 def _is_not_finite(value: Any) -> bool:

@@ -129,7 +129,7 @@ class _BareCursor:
 
     def thinner_for(self, name: str) -> Thinner | None:
         state = ThinningState(self._every_for(name), self._sent.current_pass)
-        return Thinner(state, on_snapshot=lambda _: None) if state.every > 1 else None
+        return Thinner(state) if state.every > 1 else None
 
     def _new_filter(self) -> SettingsFilter:
         files = self._files

@@ -73,8 +73,17 @@ class JournalCursor:
     def thinner_for(self, name: str) -> Thinner | None:
         if self._every == 1:
             return None
-        snapshots = self._stream.thinning_snapshots
-        return Thinner(self._thinning, snapshots.append if self._is_as_logged else lambda _: None)
+        if not self._is_as_logged:
+            return Thinner(self._thinning)
+        return Thinner(self._thinning, self._stream.thinning_snapshots.append, self._value_at)
+
+    def _value_at(self, tag: str, position: int) -> Any:
+        """This reads the journal from its start. It is needed once in a stream, if at all."""
+        for line in JournalIndex().reader(self._stream.path, lambda problem: None).new_lines():
+            is_there = line.record.topic == "events" and line.position <= position < line.end
+            if is_there and (batch := self._batch_of_events(line)):
+                return dict(zip(batch.tags, batch.values, strict=True)).get(tag)
+        return None
 
     def _start(self) -> JournalIndex:
         stream, sent = self._stream, self._sent

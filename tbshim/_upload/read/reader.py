@@ -210,7 +210,7 @@ def find_unsent(streams: RunStreams, sent: SentRanges, only_oldest: bool = False
         _add_stamps(rows.take_complete(), reader, found)
     rows.close_all()
     _add_stamps(rows.take_complete(), reader, found)
-    return Unsent(found.points, oldest, found.thinned_points(found.thinned))
+    return Unsent(found.points, oldest, found.thinned_points)
 
 
 def has_unread_positions(streams: RunStreams, sent: SentRanges) -> bool:

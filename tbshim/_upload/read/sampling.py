@@ -52,7 +52,7 @@ def end_of_file(path: Path, is_counted: Callable[[str], bool]) -> tuple[int | No
     were_finite = set(itertools.compress(first.tags, map(math.isfinite, first.values)))
     finder = DivergenceFinder()
     finder.add(*_last_numbers_in(path, _SAMPLED_BYTES, is_counted), earlier_tags=were_finite)
-    return step, [tag for tag, bad in finder.take_news().items() if bad and bad.group]
+    return step, [t for t, bad in finder.take_news().items() if bad and bad.group and bad.is_sure]
 
 
 def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> dict[str, Series]:

@@ -11,7 +11,7 @@ from tbshim._base.records import Batch, JournalRecord, Media
 from tbshim._base.threads.pace import paced
 from tbshim._folder.journal.thinning import Latest, Thinner
 from tbshim._upload.rows.grouping import Row, RowGrouper
-from tbshim._upload.rows.sent_ranges import SentRanges
+from tbshim._upload.rows.sent_ranges import Ranges, SentRanges
 from tbshim._upload.rows.stamps import RecordId, Span
 from tbshim._upload.rows.tag_mapping import MAX_NAMES, STEP_AXIS, TagMapping
 
@@ -105,9 +105,9 @@ class RowBuilder:
             return False
         thinned = self._sent.thinned.get(stream)
         row = None
-        for tag, point in thinner.take_last_points():
-            if not (thinned and point.end - 1 in thinned.last_points):
-                row = self._add_last_point(stream, tag, point, thinner.every) or row
+        sent = thinned.last_points if thinned else Ranges()
+        for tag, point in thinner.take_last_points(sent.__contains__):
+            row = self._add_last_point(stream, tag, point, thinner.every) or row
         if (unassigned := self._unassigned.get(stream)) and unassigned.thinned:
             if row:
                 row.stamp.spans.append(dataclasses.replace(unassigned))

@@ -114,8 +114,9 @@ class SentRanges:
         """Return the points of some streams. A run may also have those of other folders."""
         return sum(self.calls.get(name, 0) - self.repeats.get(name, 0) for name in streams)
 
-    def thinned_points(self, streams: Iterable[str]) -> int:
-        return sum(self.thinned[name].points for name in streams if name in self.thinned)
+    @property
+    def thinned_points(self) -> int:
+        return sum(thinned.points for thinned in self.thinned.values())
 
     def every_for(self, stream: str, wanted: int) -> int:
         """Return a stream's thinning. Once a point of it has been sent, that cannot change."""

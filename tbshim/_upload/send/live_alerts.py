@@ -38,8 +38,8 @@ class LiveAlerts:
             self._next_look_at = now + _LOOK_SECONDS
             yield from self._stalls()
         if (version := run_description.version(self._streams)) != self._version:
-            self._version = version
             yield from self._divergences()
+            self._version = version  # only now, since sending an alert may fail
 
     def _stalls(self) -> Iterator[DueAlert]:
         for key, stream in self._streams.journals().items():
@@ -59,17 +59,23 @@ class LiveAlerts:
         jobs = self._streams.jobs()
         for found in alert_rules.diverged(jobs):
             key = found.stream.key
-            if key not in self._watched or found.stream.is_interactive:
+            if not self._wants_alerts(key):
                 continue
             job = jobs.job_of(found.stream)
             job_key = job.streams[0].key if job else key
             series = {(job_key, name) for name in found.series}
-            if journals[key].spec.settings.is_without_alerts or series <= self._named:
+            if series <= self._named:
                 continue
-            self._named |= series
             # Group 0 may be found after any other.
             kind = "diverged" if found.group else "diverged again"
-            due = DueAlert(f"{job_key} {kind}", found.group, alert_texts.diverged(found))
+            due = DueAlert(f"{key} {kind}", found.group, alert_texts.diverged(found))
             if due.number >= self._streams.record.streams.alerted.get(due.key, 0):
                 self._reporter.once(due[:2], due.alert.text)
                 yield due
+            self._named |= series
+
+    def _wants_alerts(self, key: str) -> bool:
+        if key not in self._watched:
+            return False
+        settings = self._streams.journals()[key].spec.settings
+        return not (settings.is_without_alerts or settings.is_interactive)

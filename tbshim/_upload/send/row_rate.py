@@ -1,6 +1,7 @@
 """Notices a job that keeps sending more rows than W&B advises, and says what would do."""
 
 import itertools
+import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -33,6 +34,9 @@ class RowRate:
         if self._has_advised:
             return
         for row in rows:
+            # The program's own rows cannot be thinned, and a wall time is its to choose.
+            if row.names_with_step or row.stepless_names or not math.isfinite(row.walltime):
+                continue
             number = int(row.walltime // 60)
             if not self._minutes or number > self._minutes[-1].number:
                 self._minutes.append(_Minute(number, row.step, row.step))

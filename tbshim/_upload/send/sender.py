@@ -308,7 +308,7 @@ class Sender:
         for stream, live in self._streams.own().items():
             own_refused = sum(span.points for span in refused if span.stream == stream)
             live.delivery.sent = sent.calls.get(stream, 0) + own_refused
-            live.delivery.thinned = sent.thinned_points([stream])
+            live.delivery.thinned = sent.thinned[stream].points if stream in sent.thinned else 0
             live.delivery.position = sent.end_of(stream)
 
     def _send_summary(self, rows: list[Row]) -> None:

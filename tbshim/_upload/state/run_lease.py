@@ -156,10 +156,6 @@ def is_leased(registry: Registry, run_id: str) -> bool:
     return state_of_run(registry, run_id) is not LeaseState.FREE
 
 
-def is_finishing_elsewhere(registry: Registry, run_id: str) -> bool:
-    return state_of_run(registry, run_id).is_worth_waiting_for
-
-
 def is_pinned(registry: Registry, run_id: str) -> bool:
     """Return whether some process needs the run for itself. See `WriterClaim`."""
     return leases.state_of(registry.pin_path(run_id)) is not LeaseState.FREE
