@@ -25,6 +25,7 @@ from earlier_writers import by_earlier_writers
 from run_age import by_age
 from small_runs import RUNS, STEPS, small_runs
 from trials import Figures
+from whole_lab import by_number_of_runs
 
 NO_LOGGING = "no logging"
 TBSHIM = [name for name in CONTENDERS if name.startswith("tbshim")]
@@ -148,6 +149,11 @@ def writers(options: argparse.Namespace) -> None:
     print_table("800 arguments", columns, by_earlier_writers(counts, options.rounds))
 
 
+def lab(options: argparse.Namespace) -> None:
+    samples = by_number_of_runs([1, 1000], options.rounds)
+    print_table("runs of 10,000 points", {"seconds": "tbshim status, s"}, samples)
+
+
 def store(options: argparse.Namespace) -> None:
     samples = interleaved(["memory://bucket/run"], options.rounds, trials.flushes)
     columns = {"first": "the first hundred, ms", "last": "after 1,000, ms"}
@@ -198,7 +204,7 @@ def rebuild(options: argparse.Namespace) -> None:
 
 def main() -> None:
     in_order = (cost, loop, steady, media, tags, sync, rebuild, tree, heal)
-    in_order += (age, writers, store, cuda, long)
+    in_order += (age, writers, lab, store, cuda, long)
     parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts)

@@ -115,11 +115,9 @@ def test_a_row_that_is_always_refused(logs, server, said, spawn):
     assert said()[0] == "tbshim: W&B refuses the row of step 6 ('poison'); the rest goes on"
     assert not said("tbshim sync")  # it would not help
     assert len(list(logs.glob("wandb/run-*"))) == 1
-    header, run = spawn("-m", "tbshim", "status", logs).ends(1).stdout.splitlines()
-    assert (header.split()[2:5], run.split()[2:5]) == (
-        ["points", "missing", "refused"],
-        ["12", "0", "1"],
-    )
+    header, run, *_, refused = spawn("-m", "tbshim", "status", logs).ends(1).stdout.splitlines()
+    assert (header.split()[-2:], run.split()[-2:]) == (["points", "missing"], ["12", "0"])
+    assert refused == f"W&B has refused 1 points of {logs}."
 
 
 def test_verifying_twice_changes_nothing_for_any_kind_of_value(logs, server):

@@ -68,7 +68,7 @@ def test_a_confirmation_that_does_not_come_in_time_is_no_failure(server, logs, s
 
 
 HALF_A_TRACE = """
-    sys.path[:0] = [f"{sys.argv[1]}/tests", f"{sys.argv[1]}/examples"]
+    sys.path[:0] = [f"{sys.argv[1]}/tests/support", f"{sys.argv[1]}/examples"]
     from readback import play, trace
     from tbshim import MEGATRON_AXES
     calls = trace(sys.argv[2])
