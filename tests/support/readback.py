@@ -205,7 +205,7 @@ def sync_here(*arguments):
 
 
 def status_here(*arguments):
-    """Each run's state, points and missing points, from `tbshim status --json`."""
+    """Each run's state, points and missing points, from `tbshim status --json`, by folder."""
     printed, environment = io.StringIO(), dict(os.environ)
     handler = signal.getsignal(signal.SIGTERM)
     with contextlib.redirect_stdout(printed), pytest.raises(SystemExit) as ending:
@@ -214,7 +214,7 @@ def status_here(*arguments):
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)
-    runs = json.loads(printed.getvalue())["runs"]
+    runs = sorted(json.loads(printed.getvalue())["runs"], key=lambda run: run["folder"])
     assert ending.value.code == int(any(run["missing"] for run in runs))
     return [(run["state"], run["points"], run["missing"]) for run in runs]
 
