@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from google_crc32c import value as crc32c
-from tensorboard.compat.proto.event_pb2 import Event
 
 from tbshim._base.threads.pace import paced
 
@@ -68,6 +66,10 @@ def first_record_after(path: Path, offset: int) -> int | None:
 def _read_events(
     path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
 ) -> Iterator[StoredEvent]:
+    # A guest's side process reads no events, and these are a sixth of its memory.
+    from google.protobuf.message import DecodeError
+    from tensorboard.compat.proto.event_pb2 import Event
+
     buffer = b""
     buffer_start = start
     while start + _HEADER.size <= stop:
