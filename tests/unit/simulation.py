@@ -94,6 +94,9 @@ class Simulation:
 
     def start(self, role, crashes):
         self.steps[role] = max(0, self.steps[role] - self.rng.choice([0, 0, 20]))
+        has_logged = self.experiment in {self.names[value] for _, _, value in self.written()}
+        if role == "trainer" and not has_logged:  # then it has no checkpoint either
+            self.steps[role] = 0
         policy = UploadPolicy(idle_seconds=30)
         name = self.experiment if role == "trainer" else role
         given = {"role": "evaluator"} if role != "trainer" else {}
