@@ -41,6 +41,7 @@ class StreamFacts:
     exit_code: int | None = 0  # 0 while it is live, and None if it was killed
     started: float = 0  # this and the next are compared only within one process
     ended: float = 0
+    earlier: int = 0  # how many journals its folder had when it began
     # The rest is for `alert_rules.py`.
     activity: Activity = field(default_factory=Activity)
     not_finite: Mapping[str, Divergence] = field(default_factory=dict)
@@ -122,6 +123,8 @@ class RunJobs:
         for job in self.jobs:
             has_failed_early = not job.series and job.exit_code() != 0 and job.role is None
             is_restart = has_failed_early and bool(trainers) and job.name == trainers[-1].name
+            # One that died before it had a run may have been given that after a later one.
+            is_restart = is_restart and job.streams[0].earlier >= trainers[-1].streams[0].earlier
             if is_restart or _trains(job, main):
                 trainers.append(job)
         return trainers

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tbshim._folder.journal.series import SeriesCounter
+from tbshim._folder.journal.series import Series, SeriesCounter
 from tbshim._runs.jobs import RunJobs, StreamFacts
 from tbshim._runs.verdict import Moment, Outcome, judge
 
@@ -106,3 +106,10 @@ def test_steps_are_counted_alike_in_any_batches():
             counter.add(["a"] * len(steps[start : start + size]), steps[start : start + size])
         first, second, distinct, _ = counter.series["a"]
         assert (first, second, distinct, counter.went_back_to) == (3, 5, 5, 4)
+
+
+@pytest.mark.parametrize(("earlier", "exit_code"), [(1, 0), (3, None)])
+def test_a_start_that_died_early_fails_the_run_only_if_it_came_last(earlier, exit_code):
+    trained = StreamFacts("a", "a", {"loss": Series(0, 1, 9, 8)}, name="n", earlier=2)
+    died = StreamFacts("b", "b", name="n", earlier=earlier, exit_code=None)
+    assert RunJobs([trained, died]).exit_code() == exit_code

@@ -40,6 +40,7 @@ def facts_of_journal(key: str, stream: JournalStream) -> StreamFacts:
         role=settings.role,
         launch=settings.launch,
         rank=settings.rank,
+        earlier=settings.earlier,
         exit_code=exit_code,
         started=stream.started,
         ended=spec.end.get("time", 0),
