@@ -118,6 +118,7 @@ class Cluster:
         self.stop_all()
         if action == "rename":
             self.folder = self.folder.rename(f"{self.folder}+")
+            self.start("trainer")  # files that no job has written here would be another run's
             return
         aside = self.folder / f"run_{len(list(self.folder.glob('run_*')))}"
         aside.mkdir()
@@ -137,7 +138,9 @@ class Cluster:
                 )
                 command.kill()
             else:
-                command.ends()
+                # An offline part whose rows the run has in part is named, which fails one sync.
+                exit_code = command.process.wait()
+                assert command.ends(exit_code) and exit_code == bool(command.said("W&B may lack"))
 
     def check(self):
         """Rows may arrive meanwhile, so the answer lies between two looks at the server."""
@@ -166,6 +169,7 @@ def test_every_point_arrives_once(seed, program, sync, server):
     cluster.stop_all()
     cluster.check()
     folder = cluster.folder
+    cluster.sync(is_killed=False)
     assert sync_here(folder) == 0
     assert sorted(points(server.run.rows)) == sorted(cluster.written())
     assert [run[2] for run in status_here(folder) + status_here(folder, "--verify")] == [0, 0]

@@ -215,7 +215,7 @@ def status_here(*arguments):
         del os.environ[name]
     os.environ.update(environment)
     runs = sorted(json.loads(printed.getvalue())["runs"], key=lambda run: run["folder"])
-    assert ending.value.code == int(any(run["missing"] for run in runs))
+    assert ending.value.code == int(any(run["missing"] or "unsent_parts" in run for run in runs))
     return [(run["state"], run["points"], run["missing"]) for run in runs]
 
 

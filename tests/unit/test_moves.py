@@ -221,3 +221,17 @@ def test_the_registry_lock_is_broken_only_for_the_dead(host, is_beating, tmp_pat
     wait_until(lambda: taken.is_set() or len(attempts) > 30)
     assert taken.is_set() == (host == "other" and not is_beating)
     taken.set(), waiter.join()
+
+
+def test_files_that_are_moved_aside_between_renamings_keep_their_run(logs, wandb):
+    for attempt in range(6):
+        Job(logs, wandb).train([attempt]).close()
+        if attempt % 2:
+            files = [path for path in logs.iterdir() if path.is_file()]
+            (aside := logs / f"run_{attempt // 2}").mkdir()
+            for path in files:
+                path.rename(aside / path.name)
+        else:
+            logs = logs.rename(f"{logs}+")
+    Job(logs, wandb).train([6]).close(), sync(logs, wandb)
+    assert wandb.run.points() == losses(range(7))

@@ -7,6 +7,7 @@ When a job resumes, NeMo moves the files of its log folder into `run_0/`, the ne
 import contextlib
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from tbshim._base.records import JournalRecord
@@ -39,11 +40,20 @@ def folders_aside(folder: Path) -> list[Path]:
 
 def is_aside(folder: Path) -> bool:
     """A `run_0` may just as well be a run of its own, or a folder from elsewhere with that name."""
-    if not folder.match(_ASIDE) or (written_in := _written_in(folder)) is None:
+    if not folder.match(_ASIDE):
         return False
-    parent = folder.parent
-    # If the parent has been moved since, its own files name the same place.
-    return written_in.resolve() == parent.resolve() or written_in == _written_in(parent)
+    parent = folder.parent.resolve()
+    places = set()
+    for place in _places_written_in(folder):
+        if place.resolve() == parent:
+            return True
+        places.add(place)
+    # If the parent has been moved since, the files of the job that came next name the same place.
+    number = folder.name.removeprefix("run_")
+    following = folder.with_name(f"run_{int(number) + 1}") if number.isdecimal() else parent
+    if places and following != parent and not places.isdisjoint(_places_written_in(following)):
+        return is_aside(following)
+    return bool(places) and not places.isdisjoint(_places_written_in(parent))
 
 
 def first_records(folder: Path) -> list[JournalRecord]:
@@ -70,16 +80,15 @@ def _modified(folder: Path) -> int:
     return 0
 
 
-def _written_in(folder: Path) -> Path | None:
+def _places_written_in(folder: Path) -> Iterator[Path]:
+    """There are several if the folder was moved between two jobs. The latest comes first."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        yield Path(json.loads((folder / formats.REGISTRY).read_bytes())["folder"])
     for journal in folder.glob(formats.JOURNALS):
         index = JournalIndex()
         index.read_on(journal, _ignore, lambda line: line.record.topic in ("settings", "live"))
         if written_in := index.spec.settings.folder:
-            return Path(written_in)
-        break
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        return Path(json.loads((folder / formats.REGISTRY).read_bytes())["folder"])
-    return None
+            yield Path(written_in)
 
 
 def _ignore(problem: str) -> None:
