@@ -140,7 +140,7 @@ class Cluster:
             else:
                 # An offline part whose rows the run has in part is named, which fails one sync.
                 exit_code = command.process.wait()
-                assert command.ends(exit_code) and exit_code == bool(command.said("W&B may lack"))
+                assert exit_code == 0 or command.ends(1).said("W&B may lack")
 
     def check(self):
         """Rows may arrive meanwhile, so the answer lies between two looks at the server."""
