@@ -322,6 +322,7 @@ class HostedUpload:
 
     def _finish(self, status: Status) -> None:
         self.status = status
+        _without_side_process.pop(self, None)
         if status.has_started:
             self._say_address()
         self._reporter.wait_for_lines()

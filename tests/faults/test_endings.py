@@ -188,6 +188,19 @@ def test_a_pickled_writer_holds_no_key(logs):
         assert KEY.encode() not in pickle.dumps(writer)
 
 
+@pytest.mark.parametrize("standby", [True, False])
+def test_a_closed_writer_leaves_no_thread_at_work(standby, program, server):
+    source = f"""
+        import threading
+        with SummaryWriter("logs", config=WandBConfig(standby={standby})) as writer:
+            train(writer, range(2))
+        is_at_work = lambda thread: "tbshim" in thread.name and "side process" not in thread.name
+        while any(map(is_at_work, threading.enumerate())):
+            time.sleep(0.05)
+    """
+    assert not program(source).ends().said()
+
+
 def test_closing_twice_and_logging_after_close(logs, server):
     writer = SummaryWriter(logs, config=WandBConfig(resume="never"))
     writer.add_scalar("loss", 0.0, 0)
@@ -195,9 +208,6 @@ def test_closing_twice_and_logging_after_close(logs, server):
     requests = len(server.bodies)
     writer.close(), writer.flush(), writer.flush_all()
     assert len(server.bodies) == requests
-    wait_until(
-        lambda: all("side process" in t.name for t in threading.enumerate() if "tbshim" in t.name)
-    )
     writer.add_scalar("loss", 0.25, 1)
     writer.finish()
     assert scalars(logs) == points(server.run.rows) == losses(range(2))
