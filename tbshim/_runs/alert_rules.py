@@ -22,11 +22,6 @@ class Diverged(NamedTuple):
     series: dict[str, Divergence]
 
 
-def trainer_streams(jobs: RunJobs) -> list[StreamFacts]:
-    """Return the streams of all the trainer's attempts, oldest first."""
-    return [stream for job in jobs.trainers() for stream in job.streams]
-
-
 def expected_to_log(jobs: RunJobs) -> list[StreamFacts]:
     """Return the open streams of the trainer, and of a job that is starting and may be it."""
     trainers = jobs.trainers()
@@ -42,7 +37,7 @@ def is_past_start(stream: StreamFacts) -> bool:
 
 def idle_limit(jobs: RunJobs, stream: StreamFacts) -> float:
     """Return the seconds without a point after which a stream's trainer has stalled."""
-    pauses = [other.activity.longest_pause for other in trainer_streams(jobs)]
+    pauses = [other.activity.longest_pause for other in jobs.trainer_streams()]
     return stream.max_idle or max(MIN_IDLE_SECONDS, _PAUSES * max(pauses, default=0))
 
 

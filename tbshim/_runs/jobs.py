@@ -129,6 +129,10 @@ class RunJobs:
                 trainers.append(job)
         return trainers
 
+    def trainer_streams(self) -> list[StreamFacts]:
+        """Return the streams of all the trainer's attempts, oldest first."""
+        return [stream for job in self.trainers() for stream in job.streams]
+
     def last_trainer_with_curves(self) -> Job | None:
         main = self.main_series()
         return next((job for job in reversed(self.jobs) if _trains(job, main)), None)

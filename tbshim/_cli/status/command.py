@@ -82,9 +82,9 @@ def _is_well(status: RunStatus) -> bool:
 
 def _rank_of_problem(status: RunStatus, max_lag: float | None) -> tuple[bool, ...]:
     """The lower, the sooner someone should look. A job that holds GPUs comes first."""
-    is_live = status.state == "live"
-    is_behind = not _is_uploaded(status, math.inf if max_lag is None else max_lag)
-    return _is_well(status), not is_behind and _is_well(status), not is_live, status.health == "ok"
+    is_well = _is_well(status)
+    is_fine = is_well and _is_uploaded(status, math.inf if max_lag is None else max_lag)
+    return is_well, is_fine, status.state != "live", status.health == "ok"
 
 
 def _is_uploaded(status: RunStatus, max_lag: float | None) -> bool:

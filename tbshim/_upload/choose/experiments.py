@@ -36,7 +36,7 @@ def last_experiment(folder: LogFolder, registry: Registry, runs: list[RunRecord]
         names.sort(key=lambda name: journals[name].order)
     jobs = _last_of([facts_of_journal(name, journals[name]) for name in names])
     taken = {stream.key for job in jobs.jobs for stream in job.streams}
-    of_trainer = {stream.key for job in jobs.trainers() for stream in job.streams}
+    of_trainer = {stream.key for stream in jobs.trainer_streams()}
     replaced = []
     for run in runs:
         own = journals.keys() & listed[run.id]

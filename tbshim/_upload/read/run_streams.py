@@ -199,7 +199,7 @@ class RunStreams:
         """Return the streams that have a say in the run's name and config."""
         if not (self.journals() or self.record.streams.elsewhere):  # there is nobody else
             return set(self.all())
-        keys = {stream.key for job in self.jobs().trainers() for stream in job.streams}
+        keys = {stream.key for stream in self.jobs().trainer_streams()}
         streams: set[Stream] = {s for name, s in self.journals().items() if name in keys}
         streams.update(self._past_journal[s] for s in keys & self._past_journal.keys())
         if self._bare_files and not keys.isdisjoint(self._bare_files.paths):

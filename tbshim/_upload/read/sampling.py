@@ -62,7 +62,9 @@ def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> dict[str, Series]:
             if isinstance(value, int | float) and name != STEP_AXIS and not name.startswith("_"):
                 tags.append(name)
                 steps.append(int(row[STEP_AXIS]))
-    return _counted(tags, steps)
+    counter = SeriesCounter()
+    counter.add(tags, steps)
+    return counter.series
 
 
 def _last_numbers_in(path: Path, size: int, is_counted: Callable[[str], bool]) -> Numbers:
@@ -82,9 +84,3 @@ def _numbers_in(path: Path, start: int, is_counted: Callable[[str], bool]) -> Nu
                     numbers.values.append(value)
                     numbers.steps.append(stored.event.step)
     return numbers
-
-
-def _counted(tags: list[str], steps: list[int]) -> dict[str, Series]:
-    counter = SeriesCounter()
-    counter.add(tags, steps)
-    return counter.series

@@ -503,7 +503,7 @@ class Uploader:
     def _was_preempted(self) -> bool:
         if self._streams.exit_code() == 0 or not (journals := self._streams.journals()):
             return False
-        last = journals.get(self._streams.jobs().trainers()[-1].streams[-1].key)
+        last = journals.get(self._streams.jobs().trainer_streams()[-1].key)
         start = last.spec.settings.slurm if last else None
         return bool(start and slurm.was_preempted(start))
 
