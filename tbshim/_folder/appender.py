@@ -10,15 +10,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import msgspec
+
 from tbshim._base import records
 from tbshim._base.counts import FileCounts
-from tbshim._base.records import Batch, CallKind, Calls, JournalRecord
+from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
 from tbshim._folder.events import encoder, file_names
 from tbshim._folder.journal import finding, journal_file
+from tbshim._folder.journal.batch import Batch
 from tbshim._folder.journal.journal_file import JournalLine
-from tbshim._folder.journal.run_spec import SPEC_TOPICS, RunSpec
+from tbshim._folder.journal.record_kinds import End, EventFile, Events, JournalRecord, SpecRecord
+from tbshim._folder.journal.run_spec import RunSpec
 from tbshim._folder.leases import Lease
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.files import can_write_in
@@ -202,23 +206,26 @@ class Appender:
 
     def _add_events(self, write: Write, calls: Calls, unwritable: set[str]) -> None:
         """`unwritable` has the sub-folders that have been tried in this round."""
-        place: dict[str, int | str] = {}
+        meant_for = ""
         if calls.subfolder not in unwritable and (file := self._event_file_for(calls)):
             file.unwritten_points += write.points
         else:
             unwritable.add(calls.subfolder)
             self.counts.unwritable += write.points
-            place["subfolder"] = calls.subfolder
+            meant_for = calls.subfolder
             if self._for_wandb_alone is None:
                 name = file_names.new_name_for_wandb_alone(self._writer_id)
                 self._for_wandb_alone = _File(name, bytearray())
             file = self._for_wandb_alone
-        place["start"] = file.size
+        start = file.size
         file.unwritten += encoder.encode(calls)
         self._dirty[file] = None
-        if write.record:
-            place |= {"file": self._number_of(file, write.batch), "end": file.size}
-            self._add_line(write.batch, JournalRecord("events", place | write.record.data))
+        if isinstance(write.record, Events):
+            number = self._number_of(file, write.batch)
+            events = msgspec.structs.replace(
+                write.record, file=number, start=start, end=file.size, subfolder=meant_for
+            )
+            self._add_line(write.batch, events)
 
     def _event_file_for(self, calls: Calls) -> _File | None:
         """Return None if the calls' sub-folder cannot be written, and the log folder can."""
@@ -243,17 +250,16 @@ class Appender:
         numbers = self._journal_of(batch.stream).file_numbers
         if file.name not in numbers:
             numbers[file.name] = len(numbers)
-            naming = JournalRecord("file", {"file": numbers[file.name], "name": file.name})
-            self._add_line(batch, naming)
+            self._add_line(batch, EventFile(numbers[file.name], file.name))
         return numbers[file.name]
 
     def _add_line(self, batch: Batch, record: JournalRecord) -> None:
         file = self._journal_of(batch.stream)
         file.unwritten += JournalLine(record, batch.start, batch.time).to_bytes()
         self._dirty[file] = None
-        if record.topic in SPEC_TOPICS:
+        if isinstance(record, SpecRecord):
             file.spec.apply(record)
-        if record.topic == "end":
+        if isinstance(record, End):
             self._ended_journals.append(file)
 
     def _journal_of(self, stream: str) -> _Journal:
@@ -290,7 +296,7 @@ class Appender:
         self._event_files = {key: f for key, f in self._event_files.items() if f is not file}
         if self._journal and file.name in self._journal.file_numbers:
             number = self._journal.file_numbers[file.name]
-            record = JournalRecord("file", {"file": number, "name": file.name, "is_given_up": True})
+            record = EventFile(number, file.name, is_given_up=True)
             self._add_line(Batch(self._journal.stream, 0, 0, time=0), record)
 
     def _flush(self, done: Flag) -> None:
@@ -397,10 +403,9 @@ class Appender:
 
 def _let_go(ended: _Journal) -> None:
     """Call it once the events are written too, since readers then take the stream for whole."""
-    line = JournalLine(JournalRecord("end", ended.spec.end), 0, 0).to_bytes()
     for part in ended.parts:
         with part, contextlib.suppress(OSError):
-            if part is not ended.parts[-1]:
-                part.write(line)
+            if part is not ended.parts[-1] and ended.spec.end:
+                part.write(JournalLine(ended.spec.end, 0, 0).to_bytes())
     if ended.lease:
         ended.lease.release()

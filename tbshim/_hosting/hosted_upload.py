@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 
 from tbshim._base import switches
 from tbshim._base.counts import WandbCounts
-from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag, Worker
+from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._hosting.clients import open_client
 from tbshim._hosting.messages import Line, Request, Role, Setup
 from tbshim._hosting.side_process import side_process

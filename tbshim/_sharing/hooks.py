@@ -15,8 +15,15 @@ import numpy as np
 import wandb
 
 from tbshim._base.plain import plain_config
-from tbshim._base.records import JournalRecord
 from tbshim._base.threads.daemons import on_our_thread
+from tbshim._folder.journal.record_kinds import (
+    Config,
+    Definition,
+    Definitions,
+    JournalRecord,
+    LogCall,
+    SummaryChange,
+)
 from tbshim._settings.config import BRANCH_SETTINGS, LABELS
 from tbshim._upload.live.upload_thread import THREAD_NAME
 from tbshim._upload.rows.tag_mapping import matches
@@ -107,7 +114,7 @@ class RunHooks:
     ) -> None:
         """Takes the place of `Run.log`."""
         record = log_record(self._run, data, step, commit)
-        self._logged.update(_plain_values(record.data["values"]))
+        self._logged.update(_plain_values(record.values))
         self._on_record(record)
 
     def record_disabled_summary(self) -> None:
@@ -115,7 +122,7 @@ class RunHooks:
         if self._run and self._run.disabled:
             held = _plain_values(_snapshot(dict(self._run.summary), "", self._run))
             written = {k: v for k, v in held.items() if v != self._logged.get(k)}
-            self._on_record(JournalRecord("summary", {"values": written, "by_program": True}))
+            self._on_record(SummaryChange(written, by_program=True))
 
     def _patch(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         self._patches.enter_context(patched(owner, name, replacement))
@@ -172,12 +179,11 @@ class RunHooks:
         removed = [item.key[0] for item in change.remove if len(item.key) == 1]
         for name in (*values, *removed):
             self._logged.pop(name, None)
-        data = {"values": _snapshot(values, "", self._run), "removed": removed, "by_program": True}
-        self._on_record(JournalRecord("summary", data))
+        self._on_record(SummaryChange(_snapshot(values, "", self._run), removed, by_program=True))
 
     def _on_define_metric(self, original: Callable[..., Any], name: str, *args: Any) -> Any:
         metric = original(name, *args)
-        arguments = {
+        arguments: Definition = {
             "step_metric": metric.step_metric,
             "step_sync": metric.step_sync,
             "hidden": metric.hidden,
@@ -186,7 +192,7 @@ class RunHooks:
         if metric.summary:
             self._reductions = self._reductions | {name: metric.summary}
             arguments["summary"] = ",".join(metric.summary)
-        self._on_record(JournalRecord("define", {name: arguments}))
+        self._on_record(Definitions({name: arguments}))
         return metric
 
     def _on_config(self, original: Callable[..., None], **change: Any) -> None:
@@ -195,19 +201,17 @@ class RunHooks:
         values = {k: v for k, v in values.items() if isinstance(k, str) and k != "_wandb"}
         self._programs_names.update(values)
         if values:
-            self._on_record(JournalRecord("config", plain_config(values, None)))
+            self._on_record(Config(plain_config(values, None)))
 
 
 def log_record(
     run: wandb.Run | None, data: dict[str, Any], step: int | None = None, commit: bool | None = None
-) -> JournalRecord:
+) -> LogCall:
     """Return the record for a call of `wandb.log`. Raises TypeError where wandb would."""
     if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
         raise TypeError("wandb.log takes a mapping whose keys are strings")
     step = None if step is None else int(step)
-    return JournalRecord(
-        "log", {"values": _snapshot(data, "", run), "step": step, "commit": commit}
-    )
+    return LogCall(_snapshot(data, "", run), step, commit)
 
 
 def _snapshot(value: Any, key: str, run: wandb.Run | None) -> Any:

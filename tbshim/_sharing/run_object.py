@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import wandb
 
 from tbshim._base.plain import plain_config
-from tbshim._base.records import JournalRecord
 from tbshim._base.threads.worker import Flag
+from tbshim._folder.journal.record_kinds import Config, JournalRecord, Settings
 from tbshim._hosting.clients import client_options
 from tbshim._hosting.hosted_upload import InTrainer
 from tbshim._settings.config import LABELS
@@ -69,7 +69,7 @@ class RunObject:
 
     def describe_names_to(self, writer: Writer) -> None:
         changed = {k: v for k, v in self.settings().items() if self._described.get(k) != v}
-        writer.describe_run(JournalRecord("settings", changed))
+        writer.describe_run(Settings(changed))
 
     def describe_to(self, writer: Writer) -> None:
         """Put the program's run in a writer's journal, for a later sync."""
@@ -85,13 +85,11 @@ class RunObject:
             settings["is_id_made_up"] = True
         if self.run and self.run.disabled:  # only their names are left, for `status --verify`
             settings["logged_before"] = sorted(map(str, self.run.summary.keys()))
-        writer.describe_run(JournalRecord("settings", settings))
+        writer.describe_run(Settings(settings))
         # A run that was resumed has the config of earlier jobs too.
         is_own = self.run is not None and not (continued and self.run.resumed)
         config = plain_config(dict(self.run.config), None) if self.run and is_own else {}
-        writer.describe_run(
-            JournalRecord("config", config | (continued.config if continued else {}))
-        )
+        writer.describe_run(Config(config | (continued.config if continued else {})))
 
     def withdraw(self) -> None:
         """Leave wandb as it was. A Run that is superseded still passes the program's calls on."""

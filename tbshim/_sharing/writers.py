@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
+from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._settings.config import WandBConfig

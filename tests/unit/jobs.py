@@ -17,7 +17,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 
 from tbshim.__main__ import main
-from tbshim._base.records import CallKind, Calls, JournalRecord
+from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
 from tbshim._cli.progress import Progress
@@ -30,6 +30,7 @@ from tbshim._folder.appender import Appender
 from tbshim._folder.events.encoder import file_header
 from tbshim._folder.events.file_names import this_origin
 from tbshim._folder.events.framing import frame
+from tbshim._folder.journal import record_kinds as kinds
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._settings.config import WandBConfig
@@ -83,7 +84,7 @@ class Job:
         self.counts.deliveries[self.own.name] = self.delivery = self._live.delivery
         self.signals, self.uploader = StopSignals(), None
         if wandb:
-            self.journal("settings", has_run=True), self.flush()
+            self.journal(kinds.Settings({"has_run": True})), self.flush()
             self._policy = policy or UploadPolicy(idle_seconds=3600)
             self._claim = WriterClaim(self.folder, self.own, Flag(), self.reporter)
             self.try_to_hold()
@@ -130,11 +131,11 @@ class Job:
         self._record(CallKind.EVENT, "", event, step)
         return self
 
-    def journal(self, topic, **data):
-        self._record(CallKind.RECORD, topic, JournalRecord(topic, data), 0)
+    def journal(self, record):
+        self._record(CallKind.RECORD, "", record, 0)
 
     def wandb_log(self, values, step=None, commit=None):
-        self.journal("log", values=values, step=step, commit=commit)
+        self.journal(kinds.LogCall(values, step, commit))
 
     def flush(self):
         self._recorder.publish()
@@ -161,7 +162,7 @@ class Job:
         return self.confirm()
 
     def close(self, exit_code=0):
-        self.journal("end", exit_code=exit_code, time=self.machine.time())
+        self.journal(kinds.End(exit_code=exit_code, time=self.machine.time()))
         self.flush()._hold_if_judged()
         if self.uploader:
             self.signals.shutdown.set()
@@ -200,7 +201,7 @@ class LiveJob(Job):
         self.client = wandb.client()
         surroundings = Surroundings(lambda: self.client, self.reporter, lambda: None)
         self.upload, self._order = UploadThread(surroundings), Order()
-        self.journal("settings", has_run=True, has_second_step=True)
+        self.journal(kinds.Settings({"has_run": True, "has_second_step": True}))
         self.flush().order(streams=(self.own,))
         wait_until(
             lambda: self.upload.status().state is not UploadState.CONNECTING or self._waits()
@@ -228,7 +229,7 @@ class LiveJob(Job):
     def log(self, tag, steps):
         for step in steps:
             self.scalar(tag, step / 4, step)
-        self.journal("send")
+        self.journal(kinds.Send())
         return self.flush()
 
     def need_run(self):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from jobs import Job, command, scalar_event, sync, write_bare_file
 
+from tbshim._folder.journal import record_kinds as kinds
 from tbshim._hosting.side_log import write_to_output_of
 from tbshim._hosting.stall_watch import StallWatch
 from tbshim._settings.config import WandBConfig
@@ -91,7 +92,7 @@ def test_no_false_stall(case, logs, wandb):
     if case == "closed":
         job.close()
     elif case == "paused":
-        job.journal("closed")
+        job.journal(kinds.Closed())
     assert not (Watched(wandb, job).wait(35).lines or titles(wandb))
 
 

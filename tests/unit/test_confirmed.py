@@ -9,6 +9,7 @@ import pytest
 from jobs import Job, command, losses, status, statuses, sync, write_bare_file
 
 from tbshim._folder.journal import journal_file
+from tbshim._folder.journal import record_kinds as kinds
 
 SPARSE = range(0, 1000, 10)
 
@@ -109,7 +110,10 @@ def test_no_work_grows_with_the_number_of_earlier_writers(ending, tmp_path, wand
         logs = tmp_path / str(writers)
         for step in range(writers):
             job = Job(logs, config={f"argument {n}": step for n in range(20)}, name=f"n{step}")
-            job.journal("summary", values={"best": step}), getattr(job.train([step]), ending)()
+            (
+                job.journal(kinds.SummaryChange(values={"best": step})),
+                getattr(job.train([step]), ending)(),
+            )
         sync(logs, wandb)
         _opened.clear()
         job = Job(logs, wandb).train([writers]).close()
@@ -165,7 +169,7 @@ def test_a_bad_checkpoint_costs_only_time(pattern, damage, logs, tmp_path, wandb
     other = Job(tmp_path / "other", wandb).train(range(50, 53)).close()
     del wandb.runs[other.run_id]
     job = Job(logs, wandb, config={"lr": 1}, axes={"m": "micro"})
-    job.scalar("m", 1.0, 7), job.journal("summary", values={"best": 2})
+    job.scalar("m", 1.0, 7), job.journal(kinds.SummaryChange(values={"best": 2}))
     job.train(range(5)).deliver()
     (path,) = logs.glob(pattern)
     old = path.read_bytes()

@@ -7,6 +7,8 @@ from collections import Counter
 import pytest
 from jobs import Job, status, sync
 
+from tbshim._folder.journal import record_kinds as kinds
+
 SETTINGS = {"axes": {"* vs samples": "samples"}, "exclude": ["noise"], "rename": {"c": "renamed"}}
 FAULTS = [("log", ConnectionError()), ("check", ConnectionError()), ("connect", RuntimeError())]
 
@@ -39,9 +41,9 @@ class Training:
         elif kind == "skipped":
             job.scalar(rng.choice(["noise", "d vs e"]), value, step)
         elif rng.random() < 0.5:
-            job.journal("send")
+            job.journal(kinds.Send())
         else:
-            job.journal("summary", values={"best": value})
+            job.journal(kinds.SummaryChange(values={"best": value}))
             self.summary["best"] = value
 
     def _expect(self, name, x, value):

@@ -10,6 +10,7 @@ from in_memory import MemoryWandb
 from jobs import Job, LiveJob, copy_folder, losses, status, sync, wait_until, write_bare_file
 
 from tbshim._folder import leases
+from tbshim._folder.journal import record_kinds as kinds
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._upload.choose import claim, run_choice
 from tbshim._upload.live import folder_watch, holder, upload_thread
@@ -68,7 +69,7 @@ def test_files_of_other_libraries_and_of_disabled_writers_are_uploaded_too(logs,
     write_bare_file(logs, [], "later")
     assert has(wandb, losses([0]) + losses([1], "own"))
     disabled.scalar("disabled", 0.5, 2), disabled.scalar("noise", 1.0, 2, subfolder="")
-    disabled.journal("send"), disabled.flush()
+    disabled.journal(kinds.Send()), disabled.flush()
     write_bare_file(logs, [3, 4], "later"), write_bare_file(logs, [5])
     wait_until(lambda: {("loss", 3, 0.75), ("disabled", 2, 0.5)} <= set(wandb.run.points()))
     disabled.close(), trainer.close()

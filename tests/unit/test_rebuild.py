@@ -11,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from tbshim._cli import progress
 from tbshim._cli.output import CommandFailed
+from tbshim._folder.journal import record_kinds as kinds
 
 AXES = {"* vs samples": "samples"}
 
@@ -21,7 +22,7 @@ def train(job, steps, value):
         job.wandb_log({"theirs": value}, step), job.wandb_log({"stepless": value + step})
         if step % 5 == 0:
             job.scalar("validation", value, step)
-        job.journal("send") if step % 3 == 0 else None
+        job.journal(kinds.Send()) if step % 3 == 0 else None
     return job
 
 
@@ -36,15 +37,15 @@ def gone_back(logs, wandb):
         Job(logs, wandb, axes=AXES, name="n", config={"lr": 1}, tags=["t"]), range(1, 21), 1.0
     )
     (
-        first.journal("summary", values={"best": 1}),
-        first.journal("alert", title="a", text="", level="INFO"),
+        first.journal(kinds.SummaryChange(values={"best": 1})),
+        first.journal(kinds.AlertCall(title="a", text="", level="INFO")),
     )
     first.kill()
 
     def restart(purges=False):
         job = Job(logs, wandb, axes=AXES, group="g")
         job.purge(11) if purges else None
-        train(job, range(11, 15), 2.0).journal("summary", values={"best": 2})
+        train(job, range(11, 15), 2.0).journal(kinds.SummaryChange(values={"best": 2}))
         return job.close()
 
     return restart
@@ -164,7 +165,7 @@ def test_going_back_within_a_job_is_said_once_and_going_on_is_not(logs, wandb):
 def test_a_writer_that_is_closed_before_its_start_is_recorded_still_says_it(logs, wandb):
     Job(logs, wandb).train(range(9)).close()
     job = Job(logs, wandb).train([4])
-    job.journal("end", exit_code=0, time=job.stream.spec.settings.time - 0.001)
+    job.journal(kinds.End(exit_code=0, time=job.stream.spec.settings.time - 0.001))
     job.flush()._holder.sync_once()
     assert len(job.close().reporter.said("gone back to step 4")) == 1
 

@@ -5,6 +5,7 @@ import json
 import pytest
 from jobs import Job, command, losses, statuses, sync
 
+from tbshim._folder.journal import record_kinds as kinds
 from tbshim._upload.protocols import StartRefused, UploadRefused, UploadStopped
 from tbshim._upload.rows.row_builder import RowBuilder
 
@@ -110,14 +111,14 @@ def test_one_passing_error_does_not_cost_a_rewind(logs, wandb):
         ["events", 3, 1.0, {"file": 0, "start": "x", "end": 9, "count": 1}],
         ["config", 3, 1.0, [1, 2]],
         ["settings", 3, 1.0, {"axes": 5}],
-        ["define", 3, 1.0, {"a": {"step_metric": "b", "one too many": 1}}],
+        ["define", 3, 1.0, {"a": {"step_metric": 5}}],
         ["end", 3, 1.0, {}],
     ],
     ids=lambda line: line[0],
 )
 def test_an_odd_record_is_named_and_skipped(line, logs, wandb):
     job = Job(logs).train(range(3))
-    job.journal("send"), job.train(range(3, 6)).close()
+    job.journal(kinds.Send()), job.train(range(3, 6)).close()
     (journal,) = logs.glob("*.journal")
     lines = journal.read_text().splitlines()
     lines[[text.startswith('["send"') for text in lines].index(True)] = json.dumps(line)
@@ -141,7 +142,7 @@ def test_a_table_that_meets_an_outage_is_sent_afterwards(then, logs, wandb):
     job = Job(logs, wandb).train([0]).deliver()
     wandb.down_until = wandb.now + 75
     table = {"tag": "table", "step": 1, "walltime": 1.0, "header": [], "labels": None}
-    job.journal("table", cells=[[1]], **table), job.train([2, 3]).sync_once()
+    job.journal(kinds.Table(cells=[[1]], **table)), job.train([2, 3]).sync_once()
     if then == "goes on":
         wandb.clock.advance(75)
         assert "table" in job.sync_once().client.in_flight[-1]

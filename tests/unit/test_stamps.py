@@ -5,6 +5,7 @@ import shutil
 import pytest
 from jobs import Job, losses, rebuild, scalar_event, status, sync, write_bare_file
 
+from tbshim._folder.journal import record_kinds as kinds
 from tbshim._upload.protocols import RunPath
 from tbshim._upload.rows.stamps import STAMP_KEY, RecordId, Span, Stamp
 from tbshim._upload.state.history import read_rows
@@ -52,8 +53,8 @@ def test_a_tag_cannot_take_the_place_of_the_stamp(logs, wandb):
 @pytest.mark.parametrize("ending", ["close", "kill"])
 def test_all_is_deleted_but_event_files_and_journals(ending, then, logs, wandb):
     first = Job(logs, wandb, axes={"m": "micro"}, name="n")
-    first.journal("summary", values={"loss": 9, "best": 1}, by_program=True)
-    first.journal("alert", title="t", text="", level="WARN")
+    first.journal(kinds.SummaryChange(values={"loss": 9, "best": 1}, by_program=True))
+    first.journal(kinds.AlertCall(title="t", text="", level="WARN"))
     first.scalar("m", 1.0, 7), first.train(range(5)).close()
     second = Job(logs, wandb).train(range(5, 10)).drain()
     second.client.upload(3), getattr(second, ending)()

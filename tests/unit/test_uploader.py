@@ -6,6 +6,7 @@ import logging
 import pytest
 from jobs import Job, losses, rebuild, status, sync
 
+from tbshim._folder.journal import record_kinds as kinds
 from tbshim._upload.policy import UploadPolicy
 from tbshim._upload.protocols import ServerUnreachable, UploadStopped
 
@@ -123,7 +124,7 @@ def test_a_file_that_fails_later_is_given_up_and_holds_up_no_other(logs, wandb):
 def test_a_summary_value_stands_until_its_name_gets_a_later_point(logs, wandb):
     job = Job(logs, wandb)
     job.scalar("earlier", 1.0, 1)
-    job.journal("summary", values={"earlier": 5, "later": 5}, by_program=True)
+    job.journal(kinds.SummaryChange(values={"earlier": 5, "later": 5}, by_program=True))
     job.scalar("later", 2.0, 1)
     job.close()
     for _ in range(2):
@@ -133,7 +134,7 @@ def test_a_summary_value_stands_until_its_name_gets_a_later_point(logs, wandb):
 
 def test_an_alert_is_sent_once(logs, wandb):
     job = Job(logs, wandb)
-    job.journal("alert", title="t", text="x", level="WARN")
+    job.journal(kinds.AlertCall(title="t", text="x", level="WARN"))
     job.sync_once().kill()
     Job(logs, wandb).close()
     assert wandb.run.alerts == [("t", "x", "WARN")]
@@ -220,7 +221,7 @@ def test_a_stream_that_was_found_in_the_folder_before_it_was_handed_over(logs, w
 
 def test_exclude_and_rename_apply_to_the_programs_keys_too(logs, wandb):
     job = Job(logs, wandb, exclude=["*-time"], rename={"lm loss": "loss"})
-    job.journal("define", **{"lm loss": {"step_metric": "global_step"}})
+    job.journal(kinds.Definitions({"lm loss": {"step_metric": "global_step"}}))
     job.scalar("lm loss", 0.5, 1), job.wandb_log({"lm loss": 0.5, "step-time": 3, "own": 1}, 1)
     job.wandb_log({"step-time": 3}, 2), job.close()
     assert wandb.run.points() == [("loss", 1, 0.5), ("own", 1, 1)]

@@ -7,6 +7,7 @@ import pytest
 from in_memory import MemoryWandb
 from jobs import Job, LiveJob, losses, rebuild, status, sync, wait_until, write_bare_file
 
+from tbshim._folder.journal import record_kinds as kinds
 from tbshim._upload.choose import claim
 from tbshim._upload.live import upload_thread
 from tbshim._upload.state import run_lease
@@ -18,7 +19,7 @@ def start(request, logs, wandb):
 
     def start(arguments=None, **settings):
         job = Job(logs, wandb if request.param == "live" else None, **settings)
-        job.journal("arguments", **{"iteration": 0, "lr": 1} | (arguments or {}))
+        job.journal(kinds.Arguments({"iteration": 0, "lr": 1} | (arguments or {})))
         return job
 
     return start

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._base import redact
-from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._cli import interrupts, output, uploading
 from tbshim._cli.progress import Progress
@@ -18,6 +17,7 @@ from tbshim._cli.rebuild.rebuild_output import Counts, Result, print_counts, pri
 from tbshim._cli.survey import FOLDER_ERRORS, RunFolder, open_root, survey
 from tbshim._cli.sync.run_upload import Outcome, RunUpload, UploadPlan
 from tbshim._folder import leases
+from tbshim._folder.journal.batch import Batch
 from tbshim._folder.leases import LeaseState
 from tbshim._settings.config import WandBConfig
 from tbshim._upload.choose import acquire

@@ -13,7 +13,8 @@ from tbshim._cli.survey import RunFolder
 from tbshim._cli.sync.left_out import LeftOut, find_left_out
 from tbshim._cli.sync.offline_parts import OfflineParts
 from tbshim._folder import leases
-from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.journal_file import lines_of
+from tbshim._folder.journal.record_kinds import Events
 from tbshim._folder.leases import LeaseState
 from tbshim._upload.protocols import RunUnreadable, Server
 from tbshim._upload.read import run_description
@@ -199,9 +200,8 @@ def _lacks_earlier_events(stream: JournalStream, name: str, size: int) -> bool:
     """Return whether a killed writer's file lacks more than what it was about to write."""
     first_lost = math.inf
     last_line = 0.0
-    for line in JournalIndex().reader(stream.path, lambda problem: None).new_lines():
-        topic, data = line.record
+    for line in lines_of(stream.path):
         last_line = line.time
-        if topic == "events" and data["file"] == name and data["end"] > size:
+        if isinstance(line.record, Events) and line.event_file == name and line.record.end > size:
             first_lost = min(first_lost, line.time)
     return last_line - first_lost > _LAST_WRITE_SECONDS

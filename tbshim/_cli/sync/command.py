@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from tbshim._base import redact
-from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
 from tbshim._cli import interrupts, output, uploading
@@ -25,6 +24,7 @@ from tbshim._cli.sync import dry_run
 from tbshim._cli.sync.offline_parts import PartSender
 from tbshim._cli.sync.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
 from tbshim._folder.events.framing import read_events
+from tbshim._folder.journal.batch import Batch
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.log_folder import LogFolder, StoreError
 from tbshim._settings.config import WandBConfig

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from tbshim._base.records import Batch
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.record_kinds import Log, SummaryChange
 from tbshim._upload.read.reader import RunReader
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.rows.row_builder import PendingRows
@@ -88,7 +89,7 @@ def _why_skipped(tag: str, mappings: list[TagMapping]) -> str:
 
 def _without_values(batch: Batch) -> list[str]:
     """Return the names of what a journal could not hold of a call, such as an image."""
-    return list(batch.record.data.get("lacks", ())) if batch.record else []
+    return batch.record.lacks if isinstance(batch.record, Log | SummaryChange) else []
 
 
 def _too_large(reader: RunReader) -> list[str]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter
 from tbshim._cli.survey import FOLDER_ERRORS, RunFolder
 from tbshim._cli.sync.left_out import with_former_excludes
 from tbshim._cli.sync.offline_parts import OfflineParts, PartSender
+from tbshim._folder.journal.batch import Batch
 from tbshim._folder.leases import LeaseState
 from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.protocols import Access, RunUnreadable, ServerUnreachable, UploadStopped

@@ -9,9 +9,17 @@ from typing import Any, TypeVar
 
 from tbshim._base import redact
 from tbshim._base.plain import parse_argument, plain_config
-from tbshim._base.records import JournalRecord, Media, Point
+from tbshim._base.records import Media, Point
 from tbshim._base.reporter import Reporter
 from tbshim._folder.events.convert import EventConverter
+from tbshim._folder.journal.record_kinds import (
+    Arguments,
+    Hparams,
+    JournalRecord,
+    Settings,
+    SummaryChange,
+    Trials,
+)
 
 _TWO_COLUMN_RULE = re.compile(r" *:?-+:? *\| *:?-+:? *")
 # The first two are Hugging Face Trainer's. Under any other tag, JSON is one argument's value.
@@ -106,26 +114,24 @@ class SettingsFilter:
         records = self._records
         self._records = []
         if self._arguments:  # together, since one may quote a secret that a later one names
-            records.append(
-                JournalRecord("arguments", plain_config(self._arguments, self._reporter))
-            )
+            records.append(Arguments(plain_config(self._arguments, self._reporter)))
             self._arguments = {}
         return records
 
     def _keep_hparams(self, hparams: dict[str, Any], subfolder: str) -> None:
         hparams = plain_config(hparams, self._reporter)
-        self._records.append(JournalRecord("hparams", hparams))
+        self._records.append(Hparams(hparams))
         if subfolder:
             self._add_to_trial(subfolder, hparams)
 
     def _add_to_trial(self, subfolder: str, values: dict[str, Any]) -> None:
         self._trials[subfolder] = self._trials.get(subfolder, {}) | values
-        self._records.append(JournalRecord("trials", {subfolder: self._trials[subfolder]}))
+        self._records.append(Trials({subfolder: self._trials[subfolder]}))
 
     def _keep_metrics(self, event: Any, subfolder: str) -> None:
         points = self._converter.points(event)
         if metrics := {tag: value for tag, value in points if isinstance(value, float)}:
-            self._records.append(JournalRecord("summary", {"values": metrics}))
+            self._records.append(SummaryChange(metrics))
             self._add_to_trial(subfolder, metrics)
 
     def _is_argument(self, tag: str) -> bool:
@@ -141,7 +147,7 @@ class SettingsFilter:
         if tag in self._once_only and len(self._repeated) < _MAX_FORESEEN:
             self._once_only.remove(tag)
             self._repeated.append(tag)
-            self._records.append(JournalRecord("settings", {"repeated_texts": [*self._repeated]}))
+            self._records.append(Settings({"repeated_texts": [*self._repeated]}))
 
     def _text_for_row(self, tag: str, text: str, step: int) -> str | None:
         """Keep a text if it is an argument. Return it redacted, or None if it is of a dump."""

@@ -10,8 +10,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from tbshim._base.records import JournalRecord
 from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.record_kinds import LiveJournals, Settings, SpecRecord
 from tbshim._folder.storage import formats
 
 _ASIDE = "run_[0-9]*"
@@ -56,7 +56,7 @@ def is_aside(folder: Path) -> bool:
     return bool(places) and not places.isdisjoint(_places_written_in(parent))
 
 
-def first_records(folder: Path) -> list[JournalRecord]:
+def first_records(folder: Path) -> list[SpecRecord]:
     """Return what a new journal notes of its folder. It orders the streams without any clock."""
     journals = journals_in(folder)
     settings: dict[str, int | str] = {"earlier": len(journals)}
@@ -66,7 +66,7 @@ def first_records(folder: Path) -> list[JournalRecord]:
     for stream in formats.streams_with_leases(folder):
         with contextlib.suppress(OSError, KeyError):
             sizes[stream] = journals[stream].stat().st_size
-    return [JournalRecord("settings", settings), *([JournalRecord("live", sizes)] if sizes else [])]
+    return [Settings(settings), LiveJournals(sizes)] if sizes else [Settings(settings)]
 
 
 @functools.lru_cache(maxsize=16)
@@ -86,7 +86,9 @@ def _places_written_in(folder: Path) -> Iterator[Path]:
         yield Path(json.loads((folder / formats.REGISTRY).read_bytes())["folder"])
     for journal in folder.glob(formats.JOURNALS):
         index = JournalIndex()
-        index.read_on(journal, _ignore, lambda line: line.record.topic in ("settings", "live"))
+        index.read_on(
+            journal, _ignore, lambda line: isinstance(line.record, Settings | LiveJournals)
+        )
         if written_in := index.spec.settings.folder:
             yield Path(written_in)
 

@@ -7,16 +7,22 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from tbshim._base.records import JournalRecord
+import msgspec
+
 from tbshim._base.threads.pace import paced
-from tbshim._folder.journal.record_shapes import check_record
-from tbshim._folder.journal.run_spec import SPEC_TOPICS
+from tbshim._folder.journal.record_kinds import (
+    EventFile,
+    Events,
+    JournalRecord,
+    Log,
+    LogCall,
+    SummaryChange,
+    record_of,
+)
 from tbshim._folder.storage import stored
 from tbshim._folder.storage.formats import FORMAT
 
 HEADER = b'{"version": %d}\n' % FORMAT
-# These hold what the program gave to wandb, which may be any object at all.
-_TOPICS_WITH_OBJECTS = ("log", "summary")
 _SCALAR_TYPES = frozenset((int, float, bool, str))
 # Some thousand lines: few reads, and little memory.
 _READ_BYTES = 2**20
@@ -37,24 +43,21 @@ class JournalLine(NamedTuple):
     record: JournalRecord
     position: int
     time: float
+    event_file: str = ""  # a reader fills in the name of the one that the record gives by number
 
     @property
     def end(self) -> int:
         """The position after this line's."""
-        if self.record.topic == "events":
-            return self.position + int(self.record.data["count"])
-        if self.record.topic in ("file", "live") or self.record.topic in SPEC_TOPICS:
-            return self.position
-        return self.position + 1
+        return self.position + self.record.positions
 
     def to_bytes(self) -> bytes:
         """Return the line as it is stored. Values that JSON cannot hold are left out."""
-        data = self.record.data
-        if self.record.topic in _TOPICS_WITH_OBJECTS:
-            values = _storable(data["values"])
-            lacks = [name for name in data["values"] if name not in values]
-            data = data | {"values": values} | ({"lacks": lacks} if lacks else {})
-        line = [self.record.topic, self.position, self.time, data]
+        record = self.record
+        if isinstance(record, Log | SummaryChange):  # the program may give wandb any object
+            values = _storable(record.values)
+            lacks = [name for name in record.values if name not in values]
+            record = msgspec.structs.replace(record, values=values, lacks=lacks)
+        line = _Stored(record.topic, self.position, self.time, record.to_data())
         return json.dumps(line, separators=(",", ":")).encode() + b"\n"
 
 
@@ -99,7 +102,7 @@ class JournalReader:
         """Yield the whole lines that have not been read yet.
 
         A line counts as read when the next is asked for. So the line at which a loop breaks comes
-        again in the next call. In `file` and `events` records, `file` is the event file's name.
+        again in the next call.
         """
         while texts := self._read_ahead():
             for text in paced(texts):
@@ -115,12 +118,11 @@ class JournalReader:
 
     def _parse(self, text: bytes) -> JournalLine:
         topic, position, time, data = stored.from_plain(json.loads(text), _Stored)
-        check_record(topic, data)
-        if topic == "file":
-            self.event_files[data["file"]] = data["name"]
-        if topic in ("file", "events"):
-            data["file"] = self.event_files[data["file"]]
-        return JournalLine(JournalRecord(topic, data), position, time)
+        record = record_of(topic, data)
+        if isinstance(record, EventFile):
+            self.event_files[record.file] = record.name
+        name = self.event_files[record.file] if isinstance(record, EventFile | Events) else ""
+        return JournalLine(record, position, time, name)
 
     def _read_ahead(self) -> list[bytes]:
         try:
@@ -135,11 +137,16 @@ class JournalReader:
             return []
 
 
+def lines_of(path: Path) -> Iterator[JournalLine]:
+    """Yield a journal's lines from its start. Damage is left to the reader that uploads it."""
+    return JournalReader(path, lambda problem: None, Place(), {}, is_over=False).new_lines()
+
+
 def lacks_values_of(record: JournalRecord) -> bool:
     """Return whether a record has values that its line is going to leave out."""
-    if record.topic not in _TOPICS_WITH_OBJECTS:
+    if not isinstance(record, LogCall | Log | SummaryChange):
         return False
-    values = record.data["values"]
+    values = record.values
     return not _SCALAR_TYPES.issuperset(map(type, values.values())) and (
         len(_storable(values)) < len(values)
     )

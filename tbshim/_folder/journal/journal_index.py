@@ -4,14 +4,22 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from tbshim._base.records import JournalRecord
+from tbshim._folder.journal import record_kinds as kinds
 from tbshim._folder.journal.journal_file import JournalLine, JournalReader, Place
-from tbshim._folder.journal.run_spec import SPEC_TOPICS, RunSpec
+from tbshim._folder.journal.run_spec import RunSpec
 from tbshim._folder.journal.thinning import ThinningState
 from tbshim._folder.storage import formats, stored
 from tbshim._folder.storage.machine import Machine
+
+
+class _SummaryLine(NamedTuple):
+    """A journal line that changes one name in the summary."""
+
+    record: kinds.SummaryChange
+    position: int
+    time: float
 
 
 @dataclass
@@ -28,7 +36,7 @@ class JournalIndex:
     spec: RunSpec = field(default_factory=RunSpec)
     event_files: dict[int, str] = field(default_factory=dict)  # names by number
     described_bytes: dict[str, int] = field(default_factory=dict)  # by event file
-    summary: dict[str, JournalLine] = field(default_factory=dict)  # each name's last write
+    summary: dict[str, _SummaryLine] = field(default_factory=dict)  # each name's last write
     given_up: set[str] = field(default_factory=set)  # event files that get no more of their bytes
     thinning: ThinningState | None = None  # as of `end`
     is_over: bool = False  # its writer had gone when it was stored
@@ -51,12 +59,15 @@ class JournalIndex:
             self._take(line)
         self.place = reader.place
         self.event_files = reader.event_files
-        if self.spec.end.get("awaits_exit") and (code := formats.true_exit_code(path)) is not None:
-            self.spec.apply(JournalRecord("end", {"exit_code": code, "awaits_exit": False}))
+        end = self.spec.end
+        if end and end.awaits_exit and (code := formats.true_exit_code(path)) is not None:
+            self.spec.apply(kinds.End(code, end.time))
 
     def summary_lines(self) -> list[JournalLine]:
         """Return records that leave the summary as all of those lines together would."""
-        return sorted(self.summary.values(), key=lambda line: line.position)
+        return sorted(
+            (JournalLine(*line) for line in self.summary.values()), key=lambda line: line.position
+        )
 
     def save(self, path: Path, machine: Machine) -> None:
         """Raises OSError."""
@@ -73,39 +84,38 @@ class JournalIndex:
         return cls()
 
     def _take(self, line: JournalLine) -> None:
-        topic, data = line.record
-        if topic in SPEC_TOPICS:
-            self.spec.apply(line.record)
-            return
+        match line.record:
+            case kinds.SpecRecord() as record:
+                self.spec.apply(record)
+                return
+            case kinds.EventFile(is_given_up=True):
+                self.given_up.add(line.event_file)
+            case kinds.EventFile():
+                self.described_bytes[line.event_file] = 0
+            case kinds.Events() as events:
+                self._note_point(line.time, events.step)
+                self.described_bytes[line.event_file] = events.end
+                self.has_points |= events.count > 0
+            case kinds.Log() as log:
+                self._note_point(line.time, None if log.joins else log.step)
+            case kinds.Table():
+                self._note_point(line.time, None)
+            case kinds.SummaryChange() as change:
+                self._take_summary(change, line)
+            case kinds.Closed():
+                self.is_closed = True
         self.end = max(self.end, line.end)
-        if topic in ("events", "log", "table"):
-            self._note_point(line.time)
-        if data.get("is_given_up"):
-            self.given_up.add(data["file"])
-        elif topic in ("file", "events"):
-            self.described_bytes[data["file"]] = data.get("end", 0)
-            self.last_step = data.get("step", self.last_step)
-            self.has_points |= line.end > line.position
-        elif topic == "log" and not data["joins"]:
-            self.last_step = data["step"]
-        elif topic == "summary":
-            self._take_summary(line)
-        elif topic == "closed":
-            self.is_closed = True
 
-    def _note_point(self, time: float) -> None:
+    def _note_point(self, time: float, step: int | None) -> None:
         if self.logged_at is not None and self.last_step is not None:
             self.longest_pause = max(self.longest_pause, time - self.logged_at)
         self.logged_at = time
+        self.last_step = self.last_step if step is None else step
         self.is_closed = False
 
-    def _take_summary(self, line: JournalLine) -> None:
-        data = line.record.data
-        changes: dict[str, dict[str, Any]] = {}
-        for name in data.get("removed", ()):
-            changes[name] = {"values": {}, "removed": [name]}
-        for name, value in data["values"].items():
-            changes[name] = {"values": {name: value}}
-        for name, change in changes.items():
-            record = JournalRecord("summary", change | {"by_program": data.get("by_program")})
-            self.summary[name] = line._replace(record=record)
+    def _take_summary(self, change: kinds.SummaryChange, line: JournalLine) -> None:
+        by_name = {name: kinds.SummaryChange({}, [name]) for name in change.removed}
+        for name, value in change.values.items():
+            by_name[name] = kinds.SummaryChange({name: value}, by_program=change.by_program)
+        for name, record in by_name.items():
+            self.summary[name] = _SummaryLine(record, line.position, line.time)

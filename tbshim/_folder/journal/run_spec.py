@@ -1,52 +1,71 @@
 """The run spec: what a stream's journal says of its run as a whole, such as its name and config."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from tbshim._base.records import JournalRecord
+from tbshim._folder.journal import record_kinds as kinds
+from tbshim._folder.journal.divergence import Divergence
+from tbshim._folder.journal.series import Series
 from tbshim._folder.journal.stream_settings import StreamSettings
-
-# Records of these topics take no position in their stream. Each is a field of RunSpec.
-SPEC_TOPICS = (
-    *("settings", "config", "arguments", "hparams", "trials", "define"),
-    *("series", "not_finite", "end"),
-)
 
 
 @dataclass
 class RunSpec:
-    """The records of each topic, merged so that later values win."""
+    """The `SpecRecord`s of each kind, merged so that later values win."""
 
     settings: StreamSettings = field(default_factory=StreamSettings)
     config: dict[str, Any] = field(default_factory=dict)
-    arguments: dict[str, Any] = field(default_factory=dict)  # config that was logged as text
+    arguments: dict[str, Any] = field(default_factory=dict)
     hparams: dict[str, Any] = field(default_factory=dict)
-    trials: dict[str, Any] = field(default_factory=dict)  # by name: the hparams and the metrics
-    define: dict[str, Any] = field(default_factory=dict)  # the program's `define_metric` calls
-    series: dict[str, Any] = field(default_factory=dict)  # by tag: a `Series`, as a list
-    not_finite: dict[str, Any] = field(default_factory=dict)  # by tag: a `Divergence`, or None
-    end: dict[str, Any] = field(default_factory=dict)  # `exit_code` and `time`, once it has ended
+    trials: dict[str, dict[str, Any]] = field(default_factory=dict)
+    define: dict[str, kinds.Definition] = field(default_factory=dict)
+    series: dict[str, Series] = field(default_factory=dict)
+    not_finite: dict[str, Divergence | None] = field(default_factory=dict)
+    end: kinds.End | None = None
     version: int = 0  # grows with every change
 
-    def apply(self, record: JournalRecord) -> None:
-        """Merge in a record of one of the SPEC_TOPICS."""
-        if record.topic == "settings":
-            self.settings = self.settings.updated(record.data)
-        else:
-            getattr(self, record.topic).update(record.data)
-        if record.topic == "config":  # hparams win over the config, but not over a later change
-            self.hparams.update({k: v for k, v in record.data.items() if k in self.hparams})
+    def apply(self, record: kinds.SpecRecord) -> None:
+        """Merge in a record."""
+        match record:
+            case kinds.Settings(values):
+                self.settings = self.settings.updated(values)
+            case kinds.Config(values):
+                self.config.update(values)
+                # Hparams win over the config, but not over a later change.
+                self.hparams.update({k: v for k, v in values.items() if k in self.hparams})
+            case kinds.Arguments(values):
+                self.arguments.update(values)
+            case kinds.Hparams(values):
+                self.hparams.update(values)
+            case kinds.Trials(trials):
+                self.trials.update(trials)
+            case kinds.Definitions(definitions):
+                self.define.update(definitions)
+            case kinds.StepCounts(series):
+                self.series.update(series)
+            case kinds.NotFinite(divergences):
+                self.not_finite.update(divergences)
+            case kinds.End():
+                self.end = record
         self.version += 1
 
-    def as_records(self) -> list[JournalRecord]:
+    def as_records(self) -> list[kinds.SpecRecord]:
         """Return records that hold a copy of the whole spec."""
-        by_topic = {"settings": self.settings.as_data(), **self._copy_mappings()}
-        return [JournalRecord(topic, data) for topic, data in by_topic.items() if data]
+        spec = self.copy()
+        records: list[kinds.SpecValues] = [
+            kinds.Settings(spec.settings.as_data()),
+            kinds.Config(spec.config),
+            kinds.Arguments(spec.arguments),
+            kinds.Hparams(spec.hparams),
+            kinds.Trials(spec.trials),
+            kinds.Definitions(spec.define),
+            kinds.StepCounts(spec.series),
+            kinds.NotFinite(spec.not_finite),
+        ]
+        return [*(record for record in records if record.values), *filter(None, [spec.end])]
 
     def copy(self) -> "RunSpec":
         """Return a copy. Another thread may be changing the original."""
-        version = self.version  # first, so that a change made meanwhile is seen as one
-        return RunSpec(self.settings, **self._copy_mappings(), version=version)
-
-    def _copy_mappings(self) -> dict[str, dict[str, Any]]:
-        return {topic: dict(getattr(self, topic)) for topic in SPEC_TOPICS if topic != "settings"}
+        fields = vars(self).copy()  # first, so that a change made meanwhile is a new version
+        return RunSpec(**{name: copy.copy(value) for name, value in fields.items()})

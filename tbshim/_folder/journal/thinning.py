@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tbshim._base.records import Batch, Media
+from tbshim._base.records import Media
+from tbshim._folder.journal.batch import Batch
 
 # So much is read again after a restart, which takes a fraction of a second.
 _WORK_BETWEEN_SNAPSHOTS = 100_000

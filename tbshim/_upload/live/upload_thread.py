@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter, describe
 from tbshim._base.threads.pace import resting_while
 from tbshim._base.threads.worker import Flag, Worker
+from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.storage import formats

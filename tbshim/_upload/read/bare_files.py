@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tbshim._base.plain import plain_config
-from tbshim._base.records import Batch, JournalRecord, Point
+from tbshim._base.records import Point
 from tbshim._base.reporter import Reporter
 from tbshim._folder.events.convert import EventConverter
 from tbshim._folder.events.file_identity import MAX_HEADER_EVENTS, is_in_bytes, stream_in_bytes
@@ -24,6 +24,14 @@ from tbshim._folder.events.file_names import writer_of_file
 from tbshim._folder.events.framing import StoredEvent, read_events
 from tbshim._folder.events.plugin_names import FirstMetadata
 from tbshim._folder.events.settings_filter import SettingsFilter
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.record_kinds import (
+    Arguments,
+    Hparams,
+    JournalRecord,
+    SpecRecord,
+    SummaryChange,
+)
 from tbshim._folder.journal.run_spec import RunSpec
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.journal.thinning import Thinner, ThinningState
@@ -83,10 +91,10 @@ class BareFiles:
 
     def without_copies(self, record: JournalRecord) -> JournalRecord:
         """Lightning repeats `hparams.yaml` in an event, flattened and partly as texts."""
-        if record.topic != "hparams" or not self._hparams_file:
+        if not (isinstance(record, Hparams) and self._hparams_file):
             return record
-        is_new = (name.partition("/")[0] not in self._hparams_file for name in record.data)
-        return record._replace(data=dict(itertools.compress(record.data.items(), is_new)))
+        is_new = (name.partition("/")[0] not in self._hparams_file for name in record.values)
+        return Hparams(dict(itertools.compress(record.values.items(), is_new)))
 
     def _read_hparams_file(self, path: Path) -> None:
         if not path.is_file():
@@ -98,7 +106,7 @@ class BareFiles:
             self._hparams_file = plain_config(read_hparams(path), None)
         except (OSError, ValueError) as error:
             self.on_problem(f"{path} is left out of the config: {error}")
-        self.spec.apply(JournalRecord("arguments", self._hparams_file))
+        self.spec.apply(Arguments(self._hparams_file))
 
 
 class _BareCursor:
@@ -183,13 +191,12 @@ class _BareCursor:
         yield batch
         was_sent = self._sent.has(batch.stream, batch.start)
         for record in map(self._files.without_copies, settings.take_records()):
-            if record.topic == "summary":
-                if not was_sent:
-                    yield Batch(batch.stream, batch.end, batch.end, batch.time, record)
-            elif was_sent and record.topic in ("arguments", "hparams"):
-                self._files.config_sent_before.update(record.data)
+            if isinstance(record, SummaryChange) and not was_sent:
+                yield Batch(batch.stream, batch.end, batch.end, batch.time, record)
+            elif isinstance(record, Arguments | Hparams) and was_sent:
+                self._files.config_sent_before.update(record.values)
                 self._files.spec.version += 1
-            else:
+            elif isinstance(record, SpecRecord):
                 self._files.spec.apply(record)
 
     def _timed_events(self, file: str) -> Iterator[_TimedEvent]:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import SessionLog
 
-from tbshim._base.records import Batch
 from tbshim._folder.events.file_identity import MAX_HEADER_EVENTS
 from tbshim._folder.events.file_names import writer_of_file
 from tbshim._folder.events.framing import read_events
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.journal_file import lines_of
 from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.record_kinds import LiveJournals
 from tbshim._folder.storage.formats import writer_of_stream
 from tbshim._runs.jobs import RunJobs
 from tbshim._upload.read.bare_files import BareFiles
@@ -84,10 +86,10 @@ def _names_in_stamps(streams: RunStreams) -> dict[str, list[str]]:
 
 def _live_at_start(stream: JournalStream, others: Mapping[str, JournalStream]) -> dict[str, int]:
     """Return how far the streams had got that were being written when this one began."""
-    lines = JournalIndex().reader(stream.path, _ignore).new_lines()
-    sizes = [line.record.data for line in itertools.islice(lines, 2) if line.record.topic == "live"]
+    first_records = (line.record for line in itertools.islice(lines_of(stream.path), 2))
+    sizes = next((r.values for r in first_records if isinstance(r, LiveJournals)), {})
     positions = {}
-    for name, size in next(iter(sizes), {}).items():
+    for name, size in sizes.items():
         if (other := others.get(name)) and size < other.index.place.offset:
             positions[name] = _position_at(other.path, size)
     return positions

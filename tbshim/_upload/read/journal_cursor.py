@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tbshim._base.records import Batch, Point
+from tbshim._base.records import Point
 from tbshim._folder.events.convert import EventConverter
 from tbshim._folder.events.file_identity import is_in_bytes, mark_of, stream_in_bytes
 from tbshim._folder.events.framing import read_events
 from tbshim._folder.events.plain_scalars import read_plain_scalars
 from tbshim._folder.journal import exact_values
-from tbshim._folder.journal.journal_file import JournalLine
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.journal_file import JournalLine, lines_of
 from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.record_kinds import Events
 from tbshim._folder.journal.thinning import Thinner, ThinningState
 from tbshim._upload.read.journal_stream import EVENTS_DELAY_SECONDS, JournalStream
 from tbshim._upload.read.stream import Reading
@@ -54,8 +56,8 @@ class JournalCursor:
         for line in self._journal.new_lines():
             if line.position < self._position or line.end == line.position:
                 continue
-            if line.record.topic == "events":
-                batch = self._batch_of_events(line)
+            if isinstance(line.record, Events):
+                batch = self._batch_of_events(line, line.record)
             else:
                 record = held.pop(line.position, line.record)
                 batch = Batch(self._stream.name, line.position, line.end, line.time, record)
@@ -79,10 +81,10 @@ class JournalCursor:
 
     def _value_at(self, tag: str, position: int) -> Any:
         """This reads the journal from its start. It is needed once in a stream, if at all."""
-        for line in JournalIndex().reader(self._stream.path, lambda problem: None).new_lines():
-            is_there = line.record.topic == "events" and line.position <= position < line.end
-            if is_there and (batch := self._batch_of_events(line)):
-                return dict(zip(batch.tags, batch.values, strict=True)).get(tag)
+        for line in lines_of(self._stream.path):
+            if isinstance(line.record, Events) and line.position <= position < line.end:
+                batch = self._batch_of_events(line, line.record)
+                return batch and dict(zip(batch.tags, batch.values, strict=True)).get(tag)
         return None
 
     def _start(self) -> JournalIndex:
@@ -100,37 +102,35 @@ class JournalCursor:
             return stored
         return JournalIndex()
 
-    def _batch_of_events(self, line: JournalLine) -> Batch | None:
+    def _batch_of_events(self, line: JournalLine, place: Events) -> Batch | None:
         """Return None if the events that the line names have yet to be written."""
-        place = line.record.data
         batch = Batch(self._stream.name, line.position, line.position, line.time)
-        batch.file_bytes = place["end"] - place["start"]
+        batch.file_bytes = place.end - place.start
         if self._every == 1 and not self._sent.unsent(batch.stream, line.position, line.end):
             return batch
-        may_come = self._stream.may_grow and place["file"] not in self._stream.index.given_up
+        may_come = self._stream.may_grow and line.event_file not in self._stream.index.given_up
         try:
-            self._read_events(line, batch)
+            self._read_events(line, place, batch)
         except FileNotFoundError:  # it is deleted, or its writer has not got to it
-            since = self._missing_since.setdefault(place["file"], time.monotonic())
+            since = self._missing_since.setdefault(line.event_file, time.monotonic())
             may_come &= time.monotonic() < since + EVENTS_DELAY_SECONDS
         except OSError as error:
             self._stream.on_problem(str(error))
             may_come = False
         return None if batch.end < line.end and may_come else batch
 
-    def _read_events(self, line: JournalLine, batch: Batch) -> None:
-        place = line.record.data
-        path = self._stream.event_path(place["file"])
-        subfolder = place.get("subfolder") or os.path.dirname(place["file"])
+    def _read_events(self, line: JournalLine, place: Events, batch: Batch) -> None:
+        path = self._stream.event_path(line.event_file)
+        subfolder = place.subfolder or os.path.dirname(line.event_file)
         exact = self._exact_values(place)
         # The journal has redacted texts. None means that a point is left out.
-        instead = {(index, tag): value for index, tag, value in place.get("instead", ())}
+        instead = {(index, tag): value for index, tag, value in place.instead}
         # A copy of the folder may have been synced before its journal had arrived.
         in_bytes = self._name_in_bytes(path)
-        is_partly_sent = self._sent.overlaps(in_bytes, place["start"], place["end"])
+        is_partly_sent = self._sent.overlaps(in_bytes, place.start, place.end)
         scalars = None
         if not (instead or subfolder or is_partly_sent):
-            scalars = read_plain_scalars(path, place["start"], place["end"], place["count"])
+            scalars = read_plain_scalars(path, place.start, place.end, place.count)
         if scalars:
             batch.tags = scalars.tags
             batch.values = exact or scalars.values
@@ -139,7 +139,7 @@ class JournalCursor:
             batch.ends = list(range(line.position + 1, line.end + 1))
             batch.end = line.end
             return
-        events = read_events(path, place["start"], place["end"], self._stream.on_problem)
+        events = read_events(path, place.start, place.end, self._stream.on_problem)
         for index, stored in enumerate(events):
             points = []
             if stored.event:
@@ -153,10 +153,10 @@ class JournalCursor:
                 points = self._not_sent_bare(points, in_bytes)
             batch.add_event(points, stored.event, batch.end + 1)
 
-    def _exact_values(self, place: dict[str, Any]) -> list[int | float]:
+    def _exact_values(self, place: Events) -> list[int | float]:
         """Return none if the line has none, or they are damaged. The event file's then count."""
         try:
-            return exact_values.unpack(place["exact"], place["count"]) if "exact" in place else []
+            return exact_values.unpack(place.exact, place.count) if place.exact else []
         except ValueError as error:
             self._stream.on_problem(f"{self._stream.path}: values are rounded to float32: {error}")
             return []

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tbshim._base.records import Batch, JournalRecord
 from tbshim._base.reporter import describe
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.record_kinds import Send, WriterEnds
 from tbshim._upload.read.branch_search import find_branches
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.read.stream import Cursor, Reading, Stream
 from tbshim._upload.rows.branches import Branches
 from tbshim._upload.rows.grouping import Row
-from tbshim._upload.rows.row_builder import WRITER_ENDS, PendingRows, RowBuilder
+from tbshim._upload.rows.row_builder import PendingRows, RowBuilder
 from tbshim._upload.rows.sent_ranges import SentRanges
 from tbshim._upload.rows.stamps import Span
 from tbshim._upload.rows.step_order import Source, in_step_order
@@ -159,12 +160,12 @@ def _kept_by_rebuild(
 ) -> Iterator[Batch]:
     batch = None
     for batch in batches:
-        if batch.record and batch.record.topic == "send":  # others may have more for that row
+        if isinstance(batch.record, Send):  # others may have more for that row
             yield dataclasses.replace(batch, record=None)
         else:
             yield branches.without_replaced(batch, mapping)
     if batch:
-        yield Batch(batch.stream, batch.end, batch.end, batch.time, JournalRecord(WRITER_ENDS, {}))
+        yield Batch(batch.stream, batch.end, batch.end, batch.time, WriterEnds())
 
 
 class PointCount(NamedTuple):

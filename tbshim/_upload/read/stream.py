@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tbshim._base.counts import Delivery
-from tbshim._base.records import Batch, JournalRecord
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._folder.journal.run_spec import RunSpec
 from tbshim._folder.journal.thinning import Thinner
 from tbshim._upload.orders import OwnStream

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tbshim._base.reporter import SilentReporter
-from tbshim._folder.journal.divergence import Divergence
 from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.record_kinds import Events, JournalRecord, Log, StepCounts
 from tbshim._folder.journal.series import Series
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._runs.jobs import Activity, StreamFacts
@@ -27,13 +27,13 @@ def facts_of_journal(key: str, stream: JournalStream) -> StreamFacts:
         paths = [_moved_or_not(stream.event_path(name)) for name in stream.index.described_bytes]
         spec.series = dict(_sample(paths[:1], settings))
     prefix = settings.prefix
-    exit_code = spec.end["exit_code"] if spec.end else 0 if stream.has_writer else None
+    exit_code = 0 if stream.has_writer else None
     index = stream.index
     is_open = stream.has_writer and not (spec.end or index.is_closed)
     return StreamFacts(
         key=key,
         owner=settings.job or settings.process or key,
-        series={prefix + tag: Series(*series) for tag, series in spec.series.copy().items()},
+        series={prefix + tag: series for tag, series in spec.series.copy().items()},
         read_settings=functools.cache(lambda: _settings_by_first_scalar(stream)),
         name=settings.name,
         default_name=settings.default_name,
@@ -41,11 +41,11 @@ def facts_of_journal(key: str, stream: JournalStream) -> StreamFacts:
         launch=settings.launch,
         rank=settings.rank,
         earlier=settings.earlier,
-        exit_code=exit_code,
+        exit_code=spec.end.exit_code if spec.end else exit_code,
         started=stream.started,
-        ended=spec.end.get("time", 0),
+        ended=spec.end.time if spec.end else 0,
         activity=Activity(is_open, index.logged_at, index.last_step, index.longest_pause),
-        not_finite={prefix + t: Divergence(*bad) for t, bad in spec.not_finite.items() if bad},
+        not_finite={prefix + t: bad for t, bad in spec.not_finite.items() if bad},
         process=settings.process,
         is_interactive=settings.is_interactive,
         max_idle=settings.max_idle,
@@ -92,14 +92,16 @@ def first_file_for(file: str, files: Iterable[str]) -> str:
 
 def _settings_by_first_scalar(stream: JournalStream) -> dict[str, Any]:
     index = JournalIndex()
-    index.read_on(stream.path, lambda _: None, lambda line: not _is_first_scalar(*line.record))
+    index.read_on(stream.path, lambda _: None, lambda line: not _has_a_step(line.record))
     samples = stream.spec.settings.repeated_texts
     arguments = {name: value for name, value in index.spec.arguments.items() if name not in samples}
     return arguments | index.spec.config | index.spec.hparams
 
 
-def _is_first_scalar(topic: str, data: Mapping[str, Any]) -> bool:
-    return topic == "series" or (topic in ("events", "log") and "step" in data)
+def _has_a_step(record: JournalRecord) -> bool:
+    if isinstance(record, Events):
+        return record.step is not None
+    return isinstance(record, StepCounts | Log)
 
 
 def _moved_or_not(path: Path) -> Path:

@@ -15,7 +15,10 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
-from tbshim._base.records import Batch, JournalRecord
+import msgspec
+
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.record_kinds import Log, Table
 from tbshim._upload.rows.tag_mapping import TagMapping
 
 # What the program logs itself is apart from the writer's series, which may have the same values.
@@ -126,9 +129,9 @@ class Branches:
         if batch.record is None:
             return batch.with_only(is_kept)
         record = None
-        if batch.record.topic == "log":
-            values = dict(itertools.compress(batch.record.data["values"].items(), is_kept))
-            record = JournalRecord("log", batch.record.data | {"values": values})
+        if isinstance(batch.record, Log):
+            values = dict(itertools.compress(batch.record.values.items(), is_kept))
+            record = msgspec.structs.replace(batch.record, values=values)
         return dataclasses.replace(batch, record=record)
 
     def _note_main_steps(self, attempt: Attempt, points: _Points, mapping: TagMapping) -> None:
@@ -193,13 +196,13 @@ def _with_highest(steps: Mapping[str, int], more: Mapping[str, int]) -> dict[str
 
 
 def _points_of(batch: Batch, mapping: TagMapping) -> _Points:
-    if batch.record is None:
-        return _Points(mapping.prefix, batch.tags, batch.steps, batch.ends)
-    topic, data = batch.record
-    if topic == "table":
-        return _Points(mapping.prefix, [data["tag"]], [data["step"]], [batch.end])
-    if topic != "log":
-        return _Points("", [], [], [])
-    names = list(data["values"])
-    group = _WITHOUT_STEP if data["joins"] else _WITH_STEP
-    return _Points(group, names, [data["step"]] * len(names), [batch.end] * len(names))
+    match batch.record:
+        case None:
+            return _Points(mapping.prefix, batch.tags, batch.steps, batch.ends)
+        case Table() as table:
+            return _Points(mapping.prefix, [table.tag], [table.step], [batch.end])
+        case Log() as log:
+            names = list(log.values)
+            group = _WITHOUT_STEP if log.joins else _WITH_STEP
+            return _Points(group, names, [log.step] * len(names), [batch.end] * len(names))
+    return _Points("", [], [], [])

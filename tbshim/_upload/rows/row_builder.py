@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tbshim._base.records import Batch, JournalRecord, Media
+from tbshim._base.records import Media
 from tbshim._base.threads.pace import paced
+from tbshim._folder.journal import record_kinds as kinds
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._folder.journal.thinning import Latest, Thinner
 from tbshim._upload.rows.grouping import Row, RowGrouper
 from tbshim._upload.rows.sent_ranges import Ranges, SentRanges
 from tbshim._upload.rows.stamps import RecordId, Span
 from tbshim._upload.rows.tag_mapping import MAX_NAMES, STEP_AXIS, TagMapping
-
-# In no journal. A reader makes a record of this topic where a writer's batches end.
-WRITER_ENDS = "writer ends"
 
 
 class SummaryValue(NamedTuple):
@@ -32,9 +32,7 @@ class LoggedAlert(NamedTuple):
     """An alert of the program's, and the record that it came from."""
 
     record: RecordId
-    title: str
-    text: str
-    level: str
+    alert: kinds.AlertCall
 
 
 @dataclass
@@ -229,33 +227,36 @@ class RowBuilder:
     def _add_record(self, batch: Batch, record: JournalRecord, unassigned: Span) -> None:
         """Handle one journal record.
 
-        After each reconnection, records come again that have been sent. A topic that makes points
+        After each reconnection, records come again that have been sent. A kind that makes points
         belongs below the test for that. One above it must be harmless to repeat.
         """
         record_id = RecordId(batch.stream, batch.start)
-        if record.topic == "summary":
-            self._add_summary(record_id, record.data, batch.time)
-        elif record.topic == "alert":
-            self._pending.alerts.append(LoggedAlert(record_id, **record.data))
-        elif record.topic == "send":  # `flush_all()`, or the end of the stream
-            if record.data.get("is_last"):
+        match record:
+            case kinds.SummaryChange():
+                self._add_summary(record_id, record, batch.time)
+            case kinds.AlertCall():
+                self._pending.alerts.append(LoggedAlert(record_id, record))
+            case kinds.Send():
+                if record.is_last:
+                    self.add_last_points(batch.stream)
+                self._pending.rows.close_all()
+            case kinds.WriterEnds():
                 self.add_last_points(batch.stream)
-            self._pending.rows.close_all()
-        elif record.topic == WRITER_ENDS:
-            self.add_last_points(batch.stream)
-        elif self._sent.has(batch.stream, batch.start):
-            self._pass_over(unassigned, batch.end)
-        elif record.topic == "table":
-            self._add_table(record.data, unassigned)
-        elif record.topic == "log":
-            self._add_programs_log(record.data, unassigned)
+            case _ if self._sent.has(batch.stream, batch.start):
+                self._pass_over(unassigned, batch.end)
+            case kinds.Table():
+                self._add_table(record, unassigned)
+            case kinds.Log():
+                self._add_programs_log(record, unassigned)
 
-    def _add_summary(self, record_id: RecordId, data: dict[str, Any], written: float) -> None:
+    def _add_summary(
+        self, record_id: RecordId, change: kinds.SummaryChange, written: float
+    ) -> None:
         summary = self._pending.summary
-        is_programs = bool(data.get("by_program"))
-        for name in data.get("removed", ()):
+        is_programs = change.by_program
+        for name in change.removed:
             summary.pop(name, None)
-        for name, value in data["values"].items():
+        for name, value in change.values.items():
             if not is_programs:
                 if self.mapping.excludes(name):
                     continue
@@ -268,17 +269,17 @@ class RowBuilder:
                 summary[name] = SummaryValue(value, record_id, is_programs, written)
                 self._pending.new_summary_names.add(name)
 
-    def _add_table(self, data: dict[str, Any], unassigned: Span) -> None:
-        self._note_tags([data["tag"]])
-        if series := self.mapping[data["tag"]]:
-            table = Media("table", (data["cells"], data["labels"], data["header"]), 0)
-            row = self._pending.rows.add({series.name: table}, data["step"], data["walltime"])
+    def _add_table(self, table: kinds.Table, unassigned: Span) -> None:
+        self._note_tags([table.tag])
+        if series := self.mapping[table.tag]:
+            media = Media("table", (table.cells, table.labels, table.header), 0)
+            row = self._pending.rows.add({series.name: media}, table.step, table.walltime)
             self._assign(row, series.name, unassigned, unassigned.end)
 
-    def _add_programs_log(self, data: dict[str, Any], unassigned: Span) -> None:
+    def _add_programs_log(self, log: kinds.Log, unassigned: Span) -> None:
         """Add the values of one `wandb.log` call."""
         values = {}
-        for key, value in data["values"].items():
+        for key, value in log.values.items():
             if (name := self.mapping.key_of(key)) is None:
                 self.skipped[key] += 1
             else:
@@ -286,13 +287,13 @@ class RowBuilder:
         if not values:
             return
         rows = self._pending.rows
-        if data["holds"]:  # it had a step, and did not commit
+        if log.holds:
             self._pending.waiting_streams.add(unassigned.stream)
-        if data["joins"]:  # it had no step
-            rows.step = data["step"]
-            row = rows.join(values, data["walltime"], is_stepless=True)
+        if log.joins:
+            rows.step = log.step
+            row = rows.join(values, log.walltime, is_stepless=True)
         else:
-            row = rows.add(values, data["step"], data["walltime"])
+            row = rows.add(values, log.step, log.walltime)
             row.names_with_step = row.names_with_step.union(values)
         for name in values:
             self._assign(row, name, unassigned, unassigned.end)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from tbshim._base.records import Batch
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.record_kinds import Log, Table
 from tbshim._upload.rows.tag_mapping import TagMapping
 
 _Owner = TypeVar("_Owner")
@@ -26,8 +27,8 @@ class Source(Generic[_Owner]):
     def move_to(self, batch: Batch | None) -> None:
         """A batch that has no point on the step axis belongs to the step before it."""
         self.next_batch = batch
-        if batch and batch.record and batch.record.topic in ("log", "table"):
-            self.step = batch.record.data["step"]
+        if batch and isinstance(batch.record, Log | Table):
+            self.step = batch.record.step
         elif batch and (index := self.first_point_after(batch, -math.inf)) is not None:
             self.step = batch.steps[index]
 

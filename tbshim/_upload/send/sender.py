@@ -83,8 +83,10 @@ class Sender:
         self.record_refused_rows()
         self._send_summary(rows)
         while self.pending.alerts:
-            record, title, text, level = self.pending.alerts.pop(0)
-            self.send_alert(record.stream, record.position, Alert(title, text, level))
+            record, call = self.pending.alerts.pop(0)
+            self.send_alert(
+                record.stream, record.position, Alert(call.title, call.text, call.level)
+            )
 
     def send_alert(self, key: str, number: int, alert: Alert) -> None:
         """Send an alert at most once. W&B does not say which it has had, so the record does."""

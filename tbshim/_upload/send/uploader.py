@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from itertools import compress
 
 from tbshim._base import slurm
-from tbshim._base.records import Batch
 from tbshim._base.reporter import Reporter, describe
+from tbshim._folder.journal.batch import Batch
 from tbshim._folder.storage import stored
 from tbshim._upload.policy import BURST_POINTS, StopSignals, UploadPolicy
 from tbshim._upload.protocols import (
@@ -295,7 +295,7 @@ class Uploader:
         ending = self._streams.ending()
         own = [s.spec.end for s in self._streams.all() if s.own and s.spec.end]
         if self._client.is_joined and own:
-            return ending._replace(exit_code=own[-1]["exit_code"])
+            return ending._replace(exit_code=own[-1].exit_code)
         return ending
 
     def _forget_media(self) -> None:

@@ -13,8 +13,9 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tbshim._base.counts import Confirmation
 from tbshim._base.exit_status import exit_code_of
 from tbshim._base.plain import flatten, plain_config
-from tbshim._base.records import SCALAR_KINDS, CallKind, JournalRecord
+from tbshim._base.records import SCALAR_KINDS, CallKind
 from tbshim._base.reporter import Reporter
+from tbshim._folder.journal.record_kinds import AlertCall, JournalRecord, SummaryChange
 from tbshim._settings.config import WandBConfig, choose
 from tbshim._settings.defaults import with_defaults
 from tbshim._settings.guard import try_catch_guard
@@ -80,7 +81,7 @@ class BaseWriter:
         """Set values in the W&B run's summary."""
         if self._tbshim_active_session():
             values = flatten(plain_config(dict(mapping), self._tbshim_reporter))
-            self._tbshim_record("summary", {"values": values})
+            self._tbshim_record(SummaryChange(values))
 
     @try_catch_guard
     def alert(self, title: str, text: str, level: str = "warn") -> None:
@@ -90,7 +91,7 @@ class BaseWriter:
             title = checked(str(title))
             text = checked(str(text))
             level = chosen.removesuffix("ing").upper()
-            self._tbshim_record("alert", {"title": title, "text": text, "level": level})
+            self._tbshim_record(AlertCall(title, text, level))
 
     @try_catch_guard
     def flush_all(self) -> None:
@@ -230,11 +231,11 @@ class BaseWriter:
         return self._tbshim_file_writer
 
     def _tbshim_record(
-        self, topic: str, data: dict[str, Any], is_setting: bool = False, media_bytes: int = 0
+        self, record: JournalRecord, is_setting: bool = False, media_bytes: int = 0
     ) -> None:
         """Queue a journal record, which is for W&B alone."""
         if self._tbshim_session and self._tbshim_to_wandb:
-            self._tbshim_session.submit_record(JournalRecord(topic, data), is_setting, media_bytes)
+            self._tbshim_session.submit_record(record, is_setting, media_bytes)
 
     @try_catch_guard
     def _tbshim_begin_event_file(self) -> None:

@@ -14,6 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from tbshim._base.plain import plain_config
 from tbshim._base.records import CallKind
+from tbshim._folder.journal.record_kinds import Hparams, SummaryChange, Table, Trials
 from tbshim._settings.guard import try_catch_guard
 from tbshim._upload.send.limits import PastLimit, check_table
 from tbshim._writer.api.base_writer import BaseWriter, checked
@@ -142,15 +143,15 @@ class MediaWriter(BaseWriter):
             if self._tbshim_session and self._tbshim_session.uses_wandb and self._tbshim_to_wandb:
                 self._tbshim_reporter.failure(f"{tag!r} is left out of W&B", error)
             return
-        table = {
-            "tag": checked(tag),
-            "step": int(global_step or 0),
-            "walltime": time.time(),
-            "header": list(map(str, metadata_header or ["label"])),
-            "labels": _label_rows(metadata, has_header=bool(metadata_header)),
-            "cells": mat.tolist(),
-        }
-        self._tbshim_record("table", table, media_bytes=_BYTES_PER_CELL * mat.size)
+        table = Table(
+            tag=checked(tag),
+            step=int(global_step or 0),
+            walltime=time.time(),
+            header=list(map(str, metadata_header or ["label"])),
+            labels=_label_rows(metadata, has_header=bool(metadata_header)),
+            cells=mat.tolist(),
+        )
+        self._tbshim_record(table, media_bytes=_BYTES_PER_CELL * mat.size)
 
     def _tbshim_add_trial(
         self, hparam_dict: Any, metric_dict: Any, name: Any, summarise: Callable[..., Any]
@@ -171,9 +172,9 @@ class MediaWriter(BaseWriter):
             reporter = self._tbshim_reporter
             hparams = plain_config(hparams, reporter)
             metrics = plain_config(metrics, reporter)
-            self._tbshim_record("hparams", hparams, is_setting=True)
-            self._tbshim_record("summary", {"values": metrics, "of_trial": True}, is_setting=True)
-            self._tbshim_record("trials", {str(folder): hparams | metrics}, is_setting=True)
+            self._tbshim_record(Hparams(hparams), is_setting=True)
+            self._tbshim_record(SummaryChange(metrics, of_trial=True), is_setting=True)
+            self._tbshim_record(Trials({str(folder): hparams | metrics}), is_setting=True)
 
     def _tbshim_call(self, name: str, args: Any, kwargs: Any) -> None:
         if name in _MEDIA:

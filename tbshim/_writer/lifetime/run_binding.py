@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 from typing import Any, Protocol
 
-from tbshim._base.records import JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
+from tbshim._folder.journal.record_kinds import Closed, End, JournalRecord, LogCall, Settings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._settings.config import WandBConfig
@@ -90,7 +90,7 @@ class RunBinding:
         if self.run:
             settings.update(self.run.upload.status.run_names)
             self.last_run_id = settings.get("run_id")
-        self.describe_run(JournalRecord("settings", settings))
+        self.describe_run(Settings(settings))
         self.run = run = self._find_run(may_join)
         if run:
             self._queue.put_task(lambda: self._add_stream_to(run))
@@ -104,11 +104,8 @@ class RunBinding:
         """
         self.wants_run = False
         run = self._leave_run()
-        end: dict[str, Any] = {"exit_code": exit_code, "time": time.time()}
         self._queue.put_task(self._note_journal)
-        self.describe_run(
-            JournalRecord("end", end | ({"awaits_exit": True} if awaits_exit else {}))
-        )
+        self.describe_run(End(exit_code, time.time(), awaits_exit))
         done = self._finish_with(run)
         dispatcher.remove_user(self)
         self.is_bound = False
@@ -117,15 +114,13 @@ class RunBinding:
 
     def drain(self) -> Flag:
         """Send every row so far, and stay bound. Return a flag that is set once that is done."""
-        # This commits a row that the program has begun.
-        commit: dict[str, Any] = {"values": {}, "step": None, "commit": True}
-        self.describe_run(JournalRecord("log", commit))
+        self.describe_run(LogCall({}, commit=True))  # a row that the program may have begun
         return self._drain(self.run)
 
     def note_closed(self) -> None:
         """The writer is closed and its stream goes on, so its silence is no stall."""
         if self.is_bound:
-            self.describe_run(JournalRecord("closed", {}))
+            self.describe_run(Closed())
 
     def wait_until_side_process_knows(self) -> None:
         """Call it after a flush. It waits briefly, and only once for each run."""

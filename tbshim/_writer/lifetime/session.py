@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._base import exit_status, redact
-from tbshim._base.records import CallKind, JournalRecord
+from tbshim._base.records import CallKind
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.daemons import on_our_thread
 from tbshim._base.threads.worker import Flag
+from tbshim._folder.journal.record_kinds import JournalRecord, Send
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
 from tbshim._settings.config import WandBConfig
@@ -154,11 +155,11 @@ class Session:
     ) -> None:
         """Queue a call that is for W&B alone."""
         info = CallInfo(self.recorder, CallKind.RECORD, media_bytes=media_bytes)
-        self.submit(info, record.topic, record, 0, time.time(), is_setting)
+        self.submit(info, type(record).__name__, record, 0, time.time(), is_setting)
 
     def send_open_rows(self) -> None:
         if self._binding.is_bound:
-            self.submit_record(JournalRecord("send", {}))
+            self.submit_record(Send())
         self.reporter.raise_background_error()
 
     def flush(self) -> None:

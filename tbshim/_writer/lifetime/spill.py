@@ -5,10 +5,11 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tbshim._base.records import Batch, JournalRecord
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
 from tbshim._folder.appender import Appender, Write
+from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.record_kinds import JournalRecord, Settings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._upload.orders import OwnStream
@@ -41,10 +42,10 @@ def spill(
         handed = delivery.position if delivery else 0
         appender.put(
             [
-                *(_setting(name, r) for r in spec.as_records() if r.topic != "end"),
+                *(_setting(name, r) for r in spec.as_records() if r is not spec.end),
                 naming(name, run_names, stuck.folder),
                 *(write for write in of_stream if _is_left(write, handed)),
-                *([_setting(name, JournalRecord("end", spec.end))] if spec.end else []),
+                *([_setting(name, spec.end)] if spec.end else []),
             ]
         )
     written = Flag()
@@ -55,7 +56,7 @@ def spill(
 def naming(stream: str, run_names: dict[str, Any], log_folder: LogFolder) -> Write:
     """Return the record with which a stream that is kept elsewhere names its log folder's run."""
     settings = run_names | {"resume": "allow", "stands_in_for": str(log_folder)}
-    return _setting(stream, JournalRecord("settings", settings))
+    return _setting(stream, Settings(settings))
 
 
 def _is_left(write: Write, handed: int) -> bool:

@@ -6,24 +6,21 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
 
+import msgspec
+
 from tbshim._base import redact
 from tbshim._base.counts import WandbCounts
-from tbshim._base.records import (
-    INT64_LIMIT,
-    SCALAR_KINDS,
-    Batch,
-    CallKind,
-    Calls,
-    JournalRecord,
-    series_name,
-)
+from tbshim._base.records import INT64_LIMIT, SCALAR_KINDS, CallKind, Calls, series_name
 from tbshim._base.reporter import Reporter
 from tbshim._folder.appender import Appender, Write
 from tbshim._folder.events.convert import EventConverter
 from tbshim._folder.events.settings_filter import SettingsFilter
 from tbshim._folder.journal import exact_values, journal_file
+from tbshim._folder.journal import record_kinds as kinds
+from tbshim._folder.journal.batch import Batch
 from tbshim._folder.journal.divergence import DivergenceFinder
-from tbshim._folder.journal.run_spec import SPEC_TOPICS, RunSpec
+from tbshim._folder.journal.record_kinds import JournalRecord
+from tbshim._folder.journal.run_spec import RunSpec
 from tbshim._folder.journal.series import SeriesCounter
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._settings.config import LABELS
@@ -49,14 +46,6 @@ class Opening(NamedTuple):
 
     settings: dict[str, Any]
     config: dict[str, Any]
-
-
-class _Replacement(NamedTuple):
-    """A value that W&B is to get in the place of the event file's. The journal holds it."""
-
-    event_index: int
-    tag: str
-    value: Any  # None to leave the point out
 
 
 class Recorder:
@@ -147,9 +136,9 @@ class Recorder:
         self._series = SeriesCounter()
         self._divergence = DivergenceFinder()
         self._first_step = None
-        self._add_record(JournalRecord("settings", settings))
-        self._add_record(JournalRecord("config", self._opening.config))
-        self._add_record(JournalRecord("settings", {"time": self._clock()}))
+        self._add_record(kinds.Settings(settings))
+        self._add_record(kinds.Config(self._opening.config))
+        self._add_record(kinds.Settings({"time": self._clock()}))
         return self._stream
 
     def publish(self) -> None:
@@ -169,13 +158,12 @@ class Recorder:
         if self._stream is None:
             return
         if news := self._series.take_news(is_end):
-            self._add_record(JournalRecord("series", {tag: list(news[tag]) for tag in news}))
+            self._add_record(kinds.StepCounts(news))
         if bad := self._divergence.take_news():
-            entries = {tag: entry and list(entry) for tag, entry in bad.items()}
-            self._add_record(JournalRecord("not_finite", entries))
+            self._add_record(kinds.NotFinite(bad))
         step = self._series.went_back_to
         if step is not None and self._stream.spec.settings.went_back_to is None:
-            self._add_record(JournalRecord("settings", {"went_back_to": step}))
+            self._add_record(kinds.Settings({"went_back_to": step}))
 
     def _count_steps(self, tags: list[str], values: list[Any], steps: list[int]) -> None:
         """Call it before scalars are added: the settings so far are those that tell jobs apart."""
@@ -235,19 +223,22 @@ class Recorder:
             for_wandb = dict(points)
             for tag, value in self._converter.points(event, calls.subfolder):
                 if isinstance(value, str | dict) and for_wandb.get(tag) != value:
-                    replacements.append(_Replacement(0, tag, for_wandb.get(tag)))
+                    replacements.append((0, tag, for_wandb.get(tag)))
         self._add_events(batch, calls, replacements)
 
-    def _add_events(self, batch: Batch, calls: Calls, replacements: list[_Replacement]) -> None:
-        data: dict[str, Any] = {"count": batch.end - batch.start}
-        if batch.tags and self._series.series:
-            data["step"] = self._series.leading_step
-        if batch.tags and calls.kind in SCALAR_KINDS:
-            data["exact"] = exact_values.pack(batch.values)
-        if replacements:
-            data["instead"] = replacements
+    def _add_events(self, batch: Batch, calls: Calls, instead: list[tuple[int, str, Any]]) -> None:
+        has_scalars = batch.tags and calls.kind in SCALAR_KINDS
+        events = kinds.Events(
+            file=0,  # the appender knows this, and the two offsets
+            start=0,
+            end=0,
+            count=batch.end - batch.start,
+            step=self._series.leading_step if batch.tags and self._series.series else None,
+            exact=exact_values.pack(batch.values) if has_scalars else "",
+            instead=instead,
+        )
         points = sum(map(bool, map(self._mapping.__getitem__, batch.tags)))
-        self._add_write(Write(batch, calls, JournalRecord("events", data), points))
+        self._add_write(Write(batch, calls, events, points))
         if not self.open_stream().spec.settings.has_second_step:
             iterations = map(self._mapping.counts_iterations, batch.tags)
             self._note_steps(set(compress(batch.steps, iterations)))
@@ -257,38 +248,37 @@ class Recorder:
         if self._first_step is None:
             self._first_step = min(steps, default=None)
         if steps - {self._first_step} and not self.open_stream().spec.settings.has_second_step:
-            self._add_record(JournalRecord("settings", {"has_second_step": True}))
+            self._add_record(kinds.Settings({"has_second_step": True}))
 
     def _take_record(self, record: JournalRecord, walltime: float, media_bytes: int) -> None:
-        topic, data = record
-        if topic == "log":
-            self._take_programs_log(data["values"], data["step"], data["commit"], walltime)
-        elif topic == "table":
-            points = int(self._mapping[data["tag"]] is not None)
-            self._add_record(record, points, media_bytes)
-        elif topic == "summary":
-            self._take_summary(record)
-        elif topic == "end":
-            self._end_stream(record, walltime)
-        else:
-            self._add_record(record)
+        match record:
+            case kinds.LogCall():
+                self._take_programs_log(record, walltime)
+            case kinds.Table():
+                self._add_record(record, int(self._mapping[record.tag] is not None), media_bytes)
+            case kinds.SummaryChange():
+                self._take_summary(record)
+            case kinds.End():
+                self._end_stream(record, walltime)
+            case _:
+                self._add_record(record)
 
-    def _take_summary(self, record: JournalRecord) -> None:
-        if record.data.get("by_program"):
-            for name in record.data["values"]:
+    def _take_summary(self, record: kinds.SummaryChange) -> None:
+        if record.by_program:
+            for name in record.values:
                 self._own_summary.pop(name, None)
-        elif not record.data.get("of_trial"):  # a later point of a trial's metric is to win
-            self._own_summary.update(record.data["values"])
+        elif not record.of_trial:  # a later point of a trial's metric is to win
+            self._own_summary.update(record.values)
         self._add_record(record)
 
-    def _end_stream(self, end: JournalRecord, walltime: float) -> None:
+    def _end_stream(self, end: kinds.End, walltime: float) -> None:
         if self._stream is None:
             return
         self._commit_programs_row(walltime)
-        self._add_record(JournalRecord("send", {"is_last": True}))
+        self._add_record(kinds.Send(is_last=True))
         self._add_series(is_end=True)
         if self._own_summary:  # again, so that the last rows do not go over these values
-            self._add_record(JournalRecord("summary", {"values": self._own_summary}))
+            self._add_record(kinds.SummaryChange(self._own_summary))
         self.publish()  # first: an uploader that sees the end must see all that came before it
         self._add_record(end)
         self.publish()
@@ -296,13 +286,12 @@ class Recorder:
         self._own_summary = {}
 
     def _commit_programs_row(self, walltime: float) -> None:
-        self._take_programs_log({}, step=None, commit=True, walltime=walltime)
+        self._take_programs_log(kinds.LogCall({}, commit=True), walltime)
 
-    def _take_programs_log(
-        self, given: dict[str, Any], step: int | None, commit: bool | None, walltime: float
-    ) -> None:
+    def _take_programs_log(self, call: kinds.LogCall, walltime: float) -> None:
         """Record a `wandb.log` call, with the meaning that wandb gives to `step` and `commit`."""
-        values = self._uncommitted | given
+        step, commit = call.step, call.commit
+        values = self._uncommitted | call.values
         self._uncommitted = {}
         if step is None and commit is False:
             self._uncommitted = values
@@ -318,27 +307,25 @@ class Recorder:
             return
         if step is not None:
             self._latest_step = step
-        data = {
-            "step": self._latest_step or 0,
-            "joins": step is None,
-            "holds": waits_for_next_step,
-            "values": values,
-            "walltime": walltime,
-        }
+        log = kinds.Log(
+            step=self._latest_step or 0,
+            joins=step is None,
+            holds=waits_for_next_step,
+            values=values,
+            walltime=walltime,
+        )
         if step is not None:
             self._count_numbers(values.items(), step)
         points = sum(self._mapping.key_of(name) is not None for name in values)
-        self._add_record(JournalRecord("log", data), points)
+        self._add_record(log, points)
         self._note_steps({self._position if step is None else step})  # wandb counts each call
 
     def _add_record(self, record: JournalRecord, points: int = 0, media_bytes: int = 0) -> None:
         """Every record passes here, on its way to the journal and to W&B."""
         record = _without_secrets(record)
-        if record.topic in SPEC_TOPICS:
-            batch = self._new_batch(positions=0)
+        batch = self._new_batch(record.positions)
+        if isinstance(record, kinds.SpecRecord):
             self.open_stream().spec.apply(record)
-        else:
-            batch = self._new_batch(positions=1)
         batch.record = record
         batch.media_bytes = media_bytes
         self._add_write(Write(batch, None, record, points))
@@ -387,8 +374,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _without_secrets(record: JournalRecord) -> JournalRecord:
-    if record.topic != "settings":
-        return JournalRecord(record.topic, redact.scrubbed(record.data))
+    if not isinstance(record, kinds.Settings):
+        return msgspec.structs.replace(record, **redact.scrubbed(msgspec.structs.asdict(record)))
     # The others say which run this is, and a password may happen to be the project's name.
-    free_texts = {name: record.data[name] for name in record.data.keys() & _FREE_SETTINGS}
-    return JournalRecord(record.topic, record.data | redact.scrubbed(free_texts))
+    free_texts = {name: record.values[name] for name in record.values.keys() & _FREE_SETTINGS}
+    return kinds.Settings(record.values | redact.scrubbed(free_texts))

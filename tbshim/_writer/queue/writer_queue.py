@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tbshim._base import records
-from tbshim._base.records import CallKind, JournalRecord
+from tbshim._base.records import CallKind
 from tbshim._base.reporter import Reporter
+from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._writer.queue.dispatch import INFO, SLOTS, CallInfo, call_queue, dispatcher
 from tbshim._writer.queue.recorder import Recorder
 
@@ -65,7 +66,7 @@ class WriterQueue:
     def put_record(self, record: JournalRecord) -> None:
         """Queue a record of our own, which always fits."""
         info = CallInfo(self._recorder, CallKind.RECORD)
-        call_queue.extend((info, record.topic, record, 0, time.time()))
+        call_queue.extend((info, type(record).__name__, record, 0, time.time()))
 
     def put_new_file(self) -> None:
         """Have the later calls go to a new event file."""
