@@ -14,7 +14,7 @@ from typing import Any
 
 from tbshim._base import redact
 from tbshim._base.records import INT64_LIMIT
-from tbshim._base.reporter import Reporter
+from tbshim._base.reporter import Reporter, first_few
 
 MAX_VALUE_BYTES = 1_000_000  # W&B's limit
 _MAX_CONFIG_BYTES = 9_000_000  # W&B's limit is 10 MB, and wandb adds keys of its own
@@ -62,13 +62,19 @@ def plain_config(settings: Any, reporter: Reporter | None) -> dict[str, Any]:
             f"a value may have 1 MB and {_MAX_ITEMS_IN_VALUE:,} items,"
             f" and a config 9 MB and {_MAX_ITEMS:,}"
         )
-        line = f"{_first_few(too_large)} is left out of W&B: {limits}"
+        line = f"{first_few(too_large, _MAX_NAMES_IN_LINE)} is left out of W&B: {limits}"
         reporter.once(line, line)
     if reporter and converter.too_deep:
-        line = f"{_first_few(converter.too_deep)} is cut off in W&B below {_MAX_DEPTH} levels"
+        names = first_few(converter.too_deep, _MAX_NAMES_IN_LINE)
+        line = f"{names} is cut off in W&B below {_MAX_DEPTH} levels"
         reporter.once(line, line)
     # Last, since a value may quote a secret that only a later one names.
     return dict(redact.scrubbed(config))
+
+
+def learn_secrets(settings: Mapping[str, Any]) -> None:
+    """Remember the secrets that `plain_config` would find in these settings."""
+    plain_config(settings, None)
 
 
 class _Converter:
@@ -215,9 +221,3 @@ def _text(value: Any) -> str:
     if text.startswith("wandb-artifact://") or text == "artifactVersion":
         return repr(text)  # wandb would try to download an artifact for either of these
     return text
-
-
-def _first_few(names: list[str]) -> str:
-    if len(names) > _MAX_NAMES_IN_LINE:
-        return f"{', '.join(names[:_MAX_NAMES_IN_LINE])} and more"
-    return ", ".join(names)

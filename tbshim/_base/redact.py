@@ -91,7 +91,7 @@ def learn_from_process() -> None:
     for name, value in os.environ.copy().items():
         if len(value) >= _MIN_KEY_LENGTH and not value.startswith("/"):
             remember_if_secret(name, value)
-    in_command_line(sys.argv)
+    learn_from_command_line(sys.argv)
     with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
         path = os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")
         for _, _, password in netrc.netrc(path).hosts.values():
@@ -130,8 +130,8 @@ def learn_from_flags(argv: Sequence[str]) -> bool:
     return any(found)
 
 
-def in_command_line(argv: Sequence[str]) -> bool:
-    """Return whether a command line has a secret: `--flag value`, `name=value`, a known one."""
+def learn_from_command_line(argv: Sequence[str]) -> bool:
+    """Remember those in `--flag value` and `name=value`. Return whether it has any secret."""
     is_flagged = learn_from_flags(argv)
     for argument in argv:
         learn_from(argument)

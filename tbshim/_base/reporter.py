@@ -3,7 +3,7 @@
 import functools
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tbshim._base import switches
 from tbshim._base.redact import scrub
@@ -114,6 +114,12 @@ def _debug_logger() -> logging.Logger:
     logger = logging.Logger("tbshim", logging.DEBUG)  # apart from the program's own handlers
     logger.addHandler(logging.StreamHandler())
     return logger
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """Return `a, b and 3 more`."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def describe(error: BaseException) -> str:

@@ -127,12 +127,14 @@ def _copy_streams(runs: list[RunRecord], copy: StreamList) -> None:
     for run in runs:
         if run.key != OTHER_PROJECT_KEY:
             # What a deleted run had is not lost for that, unlike what a rewind has cut off.
-            if not run.streams.branches_made:
+            if not run.streams.start_points_used:
                 copy.add(run.streams.retired)
             copy.add(run.streams.as_a_copy_needs_them())
             copy.cut_at |= run.streams.cut_at
             copy.marks |= run.streams.marks
-            copy.branches_made = sorted({*copy.branches_made, *run.streams.branches_made})
+            copy.start_points_used = sorted(
+                {*copy.start_points_used, *run.streams.start_points_used}
+            )
 
 
 def open_root(logdir: str) -> LogFolder:

@@ -8,14 +8,15 @@ import contextlib
 import fcntl
 import os
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from tbshim._base.threads.worker import Flag
 from tbshim._folder.storage.disk import DiskQueue, ignore_error
 from tbshim._folder.storage.files import open_to_append
+from tbshim._folder.storage.machine import THIS_MACHINE, Machine
 from tbshim._folder.storage.processes import this_host
 
 # A holder touches the file every second. One on another host that misses this many has died.
@@ -32,9 +33,9 @@ _thread_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
 @contextlib.contextmanager
-def exclusively(path: Path) -> Iterator[None]:
+def exclusively(path: Path, machine: Machine = THIS_MACHINE) -> Iterator[None]:
     """Hold a POSIX lock on a file, which exists only meanwhile."""
-    with _thread_locks[os.path.realpath(path)], _acquire(path) as file:
+    with _thread_locks[os.path.realpath(path)], _acquire(path, machine) as file:
         _touch_while_open(file, DiskQueue("a lock", ignore_error))
         try:
             yield
@@ -42,7 +43,7 @@ def exclusively(path: Path) -> Iterator[None]:
             _remove(path, file)
 
 
-def _acquire(path: Path) -> IO[bytes]:
+def _acquire(path: Path, machine: Machine) -> IO[bytes]:
     """Return the file, locked. Closing it releases the lock."""
     last_beat = None
     deadline = 0.0
@@ -55,8 +56,8 @@ def _acquire(path: Path) -> IO[bytes]:
             beat = os.fstat(file.fileno()).st_mtime_ns
             if beat != last_beat or _content(file) == this_host().encode():
                 last_beat = beat
-                deadline = time.monotonic() + _STALE_SECONDS
-            elif time.monotonic() > deadline:
+                deadline = machine.uptime() + _STALE_SECONDS
+            elif machine.uptime() > deadline:
                 _remove(path, file)
         except OSError:  # a file system without locks
             return file
@@ -66,7 +67,7 @@ def _acquire(path: Path) -> IO[bytes]:
                 _replace_content(file, this_host().encode())
                 return file
         file.close()
-        time.sleep(pause)
+        machine.wait(Flag(), pause)
         pause = min(2 * pause, _MAX_RETRY_SECONDS)
 
 

@@ -261,7 +261,9 @@ class HostedUpload:
         def client() -> Client:
             return shared.client if shared else open_client(self._setup, self._reporter)
 
-        surroundings = Surroundings(client, self._reporter, on_change, True, self._held)
+        surroundings = Surroundings(
+            client, self._reporter, on_change, is_in_trainer=True, held=self._held
+        )
         thread = UploadThread(surroundings, shared.claim if shared else None)
         return thread
 

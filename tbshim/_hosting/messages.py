@@ -42,9 +42,7 @@ class Setup:
     config: WandBConfig  # without any class of the program's
     trainer: Trainer
     session_options: dict[str, Any]  # of the program's wandb, for what `config` leaves open
-    programs_options: dict[str, Any] | None = (
-        None  # if the run is the program's: how it reaches W&B
-    )
+    programs_options: dict[str, Any] | None = None  # how the program's own run reaches W&B
 
 
 class Role(enum.Enum):

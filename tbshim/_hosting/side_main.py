@@ -43,7 +43,7 @@ _DEATH_SECONDS = 15
 _EXIT_SECONDS = 1
 
 
-class _Job:
+class _Assignment:
     """One request, and its upload if it has one."""
 
     def __init__(self, side: "_Side", key: int, request: Request) -> None:
@@ -107,9 +107,9 @@ class _Side:
 
     def __init__(self, pipe: Connection, trainer: ProcessId) -> None:
         self.trainer = trainer
-        self.jobs: dict[int, _Job] = {}
+        self.assignments: dict[int, _Assignment] = {}
         self._pipe = pipe
-        self._withdrawn: list[_Job] = []  # whose uploads may have yet to end
+        self._withdrawn: list[_Assignment] = []  # whose uploads may have yet to end
         # A trainer that hangs reads nothing, and must not hold up the uploads.
         self._sender = Worker("reports", lambda what, error: None)
         self._temporary_folder: str | None = None
@@ -127,38 +127,47 @@ class _Side:
 
     def finish_runs(self) -> None:
         """Finish what the trainer has left, within `close_timeout` and the server's lag."""
-        jobs = list(self.jobs.values())
-        if not jobs:
+        assignments = list(self.assignments.values())
+        if not assignments:
             return
-        os.environ.update(jobs[-1].request.setup.trainer.environment)
-        seconds = max(job.request.setup.config.close_timeout for job in jobs) + server_lag()
+        os.environ.update(assignments[-1].request.setup.trainer.environment)
+        seconds = (
+            max(assignment.request.setup.config.close_timeout for assignment in assignments)
+            + server_lag()
+        )
         deadline = time.monotonic() + seconds - _EXIT_SECONDS
         _exit_after(seconds - _EXIT_SECONDS / 2)
         give_up_at = time.monotonic() + _DEATH_SECONDS
         while self.trainer.is_running() and time.monotonic() < give_up_at:
             time.sleep(_DEATH_POLL_SECONDS)
-        unfinished = [job for job in jobs if job.has_work_after_trainer()]
-        for job in unfinished:
-            job.end(deadline)
-        for job in unfinished:
-            job.has_ended.wait()
-        for job in jobs:
-            job.clear_up()
-        for job in unfinished:
-            job.reporter.debug("the side process has finished")
+        unfinished = [
+            assignment for assignment in assignments if assignment.has_work_after_trainer()
+        ]
+        for assignment in unfinished:
+            assignment.end(deadline)
+        for assignment in unfinished:
+            assignment.has_ended.wait()
+        for assignment in assignments:
+            assignment.clear_up()
+        for assignment in unfinished:
+            assignment.reporter.debug("the side process has finished")
 
     def send(self, key: int, content: Status | Line | Exception) -> None:
         self._sender.put(lambda: self._pipe.send(Report(key, content)))
 
     def send_statuses(self) -> None:
-        if self.jobs and not self._sender.has_jobs_waiting():
+        if self.assignments and not self._sender.has_tasks_waiting():
             self._sender.put(self._send_statuses)
 
     def become(self, trainer: Trainer) -> None:
         """wandb describes the process that it runs in, and takes its settings from there."""
-        self._withdrawn = [job for job in self._withdrawn if not job.has_ended.is_set]
-        jobs = [*self.jobs.values(), *self._withdrawn]
-        if not any(job.upload and not job.has_ended.is_set for job in jobs):
+        self._withdrawn = [
+            assignment for assignment in self._withdrawn if not assignment.has_ended.is_set
+        ]
+        assignments = [*self.assignments.values(), *self._withdrawn]
+        if not any(
+            assignment.upload and not assignment.has_ended.is_set for assignment in assignments
+        ):
             self._forget_last_trainer(trainer)
         os.environ.update(trainer.environment)
         with contextlib.suppress(OSError):
@@ -184,13 +193,13 @@ class _Side:
             shutil.rmtree(self._temporary_folder, ignore_errors=True)
 
     def _open_streams(self) -> list[OwnStream]:
-        orders = [job.request.order for job in self.jobs.copy().values()]
+        orders = [assignment.request.order for assignment in self.assignments.copy().values()]
         return [stream for order in orders if order.end_by is None for stream in order.streams]
 
     def _say_in_jobs_output(self, text: str) -> None:
         """A trainer that holds the GIL prints nothing for us, so this writes where it would."""
         if not write_to_output_of(self.trainer.pid, f"tbshim: {text}\n"):
-            for key in list(self.jobs)[:1]:
+            for key in list(self.assignments)[:1]:
                 self.send(key, Line(text, is_debug=False))
 
     def _forget_last_trainer(self, trainer: Trainer) -> None:
@@ -201,18 +210,21 @@ class _Side:
 
     def _take(self, key: int, request: Request | None) -> None:
         if request:
-            job = self.jobs.get(key) or _Job(self, key, request)
-            self.jobs[key] = job
-            job.take(request)
+            assignment = self.assignments.get(key) or _Assignment(self, key, request)
+            self.assignments[key] = assignment
+            assignment.take(request)
             self._stall_watch.start()
-        elif (job := self.jobs.pop(key)).upload:
-            job.stop()
-            self._withdrawn.append(job)
+        elif (assignment := self.assignments.pop(key)).upload:
+            assignment.stop()
+            self._withdrawn.append(assignment)
 
     def _send_statuses(self) -> None:
-        for key, job in self.jobs.copy().items():
-            if job.upload and (status := job.upload.status()) != job.last_status:
-                job.last_status = status
+        for key, assignment in self.assignments.copy().items():
+            if (
+                assignment.upload
+                and (status := assignment.upload.status()) != assignment.last_status
+            ):
+                assignment.last_status = status
                 self._pipe.send(Report(key, status))
 
 
@@ -226,10 +238,10 @@ def main() -> None:
         side.serve()
         side.finish_runs()
     except Exception:
-        for job in side.jobs.values():
-            for stream in job.request.order.streams[:1]:
-                job.reporter.write_to_file_in(stream.log_folder)
-                job.reporter.debug(f"the side process has failed:\n{traceback.format_exc()}")
+        for assignment in side.assignments.values():
+            for stream in assignment.request.order.streams[:1]:
+                assignment.reporter.write_to_file_in(stream.log_folder)
+                assignment.reporter.debug(f"the side process has failed:\n{traceback.format_exc()}")
     finally:
         try:
             side.clear_up()

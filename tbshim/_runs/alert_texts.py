@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tbshim._base.reporter import first_few
 from tbshim._folder.journal.divergence import BAD_POINTS
 from tbshim._runs.alert_rules import Diverged
 from tbshim._settings.variables import describe_duration
@@ -32,9 +33,7 @@ def logs_again(idle: float, step: int | None, host: str) -> Alert:
 
 def diverged(found: Diverged) -> Alert:
     by_step = sorted(found.series, key=lambda name: found.series[name].first_step)
-    names = ", ".join(f"{name!r:.200}" for name in by_step[:_MAX_SERIES_NAMED])
-    if len(by_step) > _MAX_SERIES_NAMED:
-        names += f" and {len(by_step) - _MAX_SERIES_NAMED:,} more"
+    names = first_few([f"{name!r:.200}" for name in by_step], _MAX_SERIES_NAMED)
     step = found.series[by_step[0]].first_step
     text = (
         f"training has diverged: from step {step} on, {BAD_POINTS} points in a row are not finite,"

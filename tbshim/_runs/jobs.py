@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tbshim._folder.journal.divergence import Divergence
-from tbshim._folder.journal.series import Series
+from tbshim._folder.journal.series import SeriesSteps
 
 # Lightning logs it with every value of training and of validation, so it has more steps than any.
 _NEVER_MAIN = ("epoch",)
@@ -30,7 +30,7 @@ class StreamFacts:
 
     key: str  # its name in the run's record
     owner: str  # the streams of one process's job have the same
-    series: Mapping[str, Series] = field(default_factory=dict)
+    series: Mapping[str, SeriesSteps] = field(default_factory=dict)
     # Its config by its first scalar. None if it has none to compare, like another writer's files.
     read_settings: Callable[[], Mapping[str, Any]] | None = None
     name: str | None = None  # as given
@@ -82,8 +82,8 @@ class RunJobs:
         self.jobs: list[Job] = []
         self._by_owner: dict[str, Job] = {}
         self._by_launch: dict[str, Job] = {}
-        self._curves: dict[str, Series] = {}
-        self._curves_of_declared: dict[str, Series] = {}  # of the jobs with `role="trainer"`
+        self._curves: dict[str, SeriesSteps] = {}
+        self._curves_of_declared: dict[str, SeriesSteps] = {}  # of the jobs with `role="trainer"`
         for stream in streams:
             self.add(stream)
 
@@ -110,7 +110,7 @@ class RunJobs:
         job = self._by_launch.get(stream.launch or "")
         return job if job and stream.rank not in job.ranks else None
 
-    def main_series(self) -> dict[str, Series]:
+    def main_series(self) -> dict[str, SeriesSteps]:
         """Return the series that have the most distinct steps."""
         curves = self._curves_of_declared or self._curves
         most = max((series.steps for series in curves.values()), default=0)
@@ -143,14 +143,14 @@ class RunJobs:
         return trainers[-1].exit_code() if trainers else 0
 
 
-def _trains(job: Job, main: Mapping[str, Series]) -> bool:
+def _trains(job: Job, main: Mapping[str, SeriesSteps]) -> bool:
     """While a run has no curves, there is nothing that a job's name could be untrue of."""
     if job.role:
         return job.role == "trainer"
     return not main or not job.series.isdisjoint(main)
 
 
-def _extend(curves: dict[str, Series], more: Mapping[str, Series]) -> None:
+def _extend(curves: dict[str, SeriesSteps], more: Mapping[str, SeriesSteps]) -> None:
     """Steps that are logged again count once. A stream's are taken to be evenly spaced."""
     for name, new in more.items():
         if name.rpartition("/")[2] in _NEVER_MAIN:
@@ -162,7 +162,7 @@ def _extend(curves: dict[str, Series], more: Mapping[str, Series]) -> None:
         shared = max(0, min(old.last, new.last) - max(old.first, new.first) + 1)
         share_of_new = 1 - shared / (new.last - new.first + 1)
         steps = max(new.steps, old.steps + int(new.steps * share_of_new))
-        curves[name] = Series(min(old.first, new.first), None, steps, max(old.last, new.last))
+        curves[name] = SeriesSteps(min(old.first, new.first), None, steps, max(old.last, new.last))
 
 
 def _exit_code(streams: list[StreamFacts]) -> int | None:

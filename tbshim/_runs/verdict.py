@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tbshim._folder.journal.series import Series
+from tbshim._folder.journal.series import SeriesSteps
 from tbshim._runs.jobs import Job, RunJobs, StreamFacts
 
 NO_SETTINGS = "(its settings are unknown)"
@@ -20,7 +20,7 @@ class Moment(enum.Enum):
     AT_START = enum.auto()  # it must have a run now, as for `wandb.init`
 
 
-class Outcome(enum.Enum):
+class Decision(enum.Enum):
     CONTINUES = enum.auto()
     STARTS_OVER = enum.auto()  # and differs, so it gets a new run
     DIFFERS = enum.auto()  # before any step is known, which is enough for a new run
@@ -30,7 +30,7 @@ class Outcome(enum.Enum):
 class Verdict(NamedTuple):
     """`run` is the index of the nearest run, and `differences` are from that one's trainer."""
 
-    outcome: Outcome
+    decision: Decision
     run: int
     differences: list[str]
 
@@ -42,26 +42,26 @@ def judge(job: StreamFacts, runs: Sequence[RunJobs], moment: Moment, resumes: bo
     """
     for index, run in enumerate(runs):
         if run.job_of(job):
-            return Verdict(Outcome.CONTINUES, index, [])
+            return Verdict(Decision.CONTINUES, index, [])
     by_run = [differences(job, run.last_trainer_with_curves()) for run in runs]
     index = min(reversed(range(len(runs))), key=lambda index: len(by_run[index]))
-    outcome = Outcome.CONTINUES
+    decision = Decision.CONTINUES
     if by_run[index] and not resumes and job.role != "evaluator":
-        outcome = outcome_for_different(job.series, runs[index].main_series(), moment)
-    return Verdict(outcome, index, by_run[index])
+        decision = decision_for_different(job.series, runs[index].main_series(), moment)
+    return Verdict(decision, index, by_run[index])
 
 
-def outcome_for_different(
-    own: Mapping[str, Series], main: Mapping[str, Series], moment: Moment
-) -> Outcome:
+def decision_for_different(
+    own: Mapping[str, SeriesSteps], main: Mapping[str, SeriesSteps], moment: Moment
+) -> Decision:
     """Return what becomes of a job that differs from the trainer of a run with these curves."""
     logged = [name for name in own if name in main]
     if any(_starts_over(own[name], main[name]) for name in logged):
-        return Outcome.STARTS_OVER
+        return Decision.STARTS_OVER
     if moment is Moment.AT_START and not own:
-        return Outcome.DIFFERS
+        return Decision.DIFFERS
     is_known = not main or any(own[name].second is not None for name in logged)
-    return Outcome.IN_DOUBT if moment is Moment.EARLY and not is_known else Outcome.CONTINUES
+    return Decision.IN_DOUBT if moment is Moment.EARLY and not is_known else Decision.CONTINUES
 
 
 def differences(job: StreamFacts, trainer: Job | None) -> list[str]:
@@ -76,7 +76,7 @@ def differences(job: StreamFacts, trainer: Job | None) -> list[str]:
     return ["name"] * (job.name not in (None, trainer.name)) + names
 
 
-def _starts_over(own: Series, main: Series) -> bool:
+def _starts_over(own: SeriesSteps, main: SeriesSteps) -> bool:
     """A job that logs every 100 steps starts at 100, whatever the run's first step was."""
     gap = 0 if own.second is None else own.second - own.first
     return own.first <= main.first or (gap > 0 and own.first <= gap)

@@ -16,7 +16,7 @@ RESUME_POLICIES = ("allow", "must", "never", "auto")
 # The settings that describe a run to its readers, and that can be edited in W&B.
 LABELS = ("name", "group", "tags", "notes", "job_type")
 # The settings that start a run from an earlier step: of itself, or of another run.
-BRANCH_SETTINGS = ("resume_from", "fork_from")
+START_POINT_SETTINGS = ("resume_from", "fork_from")
 
 _TEXT_FIELDS = ("entity", "project", "name", "run_id", "api_key", "group", "job_type", "base_url")
 # Eleven days. Much larger timeouts overflow the system's timers.

@@ -11,9 +11,9 @@ from tbshim._base import redact
 from tbshim._base.reporter import Reporter
 from tbshim._settings import variables
 from tbshim._settings.config import (
-    BRANCH_SETTINGS,
     MODES,
     RESUME_POLICIES,
+    START_POINT_SETTINGS,
     WandBConfig,
     choose,
     chosen_settings,
@@ -102,7 +102,7 @@ def run_settings(config: WandBConfig) -> dict[str, Any]:
         settings["tags"] = settings["tags"].split(",")
     for name in ("name", "notes"):
         settings[name] = settings[name] and str(settings[name])
-    for name in BRANCH_SETTINGS:
+    for name in START_POINT_SETTINGS:
         settings[name] = os.environ.get(f"WANDB_{name.upper()}", "").strip()
     if settings["resume_from"] and not settings["run_id"]:
         settings["run_id"] = settings["resume_from"].partition("?")[0]

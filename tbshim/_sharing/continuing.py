@@ -14,7 +14,7 @@ from tbshim._sharing.init_call import InitCall
 from tbshim._sharing.live_runs import process
 from tbshim._sharing.writers import Continued, Writer, WrittenStream
 from tbshim._upload.choose import acquire
-from tbshim._upload.choose.claim import Place, WriterClaim
+from tbshim._upload.choose.claim import Home, WriterClaim
 from tbshim._upload.choose.run_choice import Asked
 from tbshim._upload.protocols import ServerUnreachable
 from tbshim._upload.send import standing
@@ -30,14 +30,14 @@ _NAMES = ("project", "entity", "run_id")
 _SERVER_SETTINGS = ("base_url", "api_key")
 
 
-def may_continue(call: InitCall, writer: Writer) -> bool:
-    """Return False if the call, or the writer, asks for a run of its own."""
+def asks_for_own_run(call: InitCall, writer: Writer) -> bool:
+    """Return whether the call, or the writer, wants another run than the folder's."""
     for name in _NAMES:
         if call.setting(name) and writer.names.get(name) not in (None, call.setting(name)):
-            return False
+            return True
     is_own = any(map(call.setting, ("resume_from", "fork_from", "sweep_id")))
     is_own |= "slot" in writer.names or call.setting("mode") in ("disabled", "shared")
-    return call.can_be_changed and not (is_own or call.setting("resume") in ("never", False))
+    return is_own or call.setting("resume") in ("never", False) or not call.can_be_changed
 
 
 def continue_run(call: InitCall, writer: Writer, has_logged: bool) -> wandb.Run | None:
@@ -47,14 +47,14 @@ def continue_run(call: InitCall, writer: Writer, has_logged: bool) -> wandb.Run 
     """
     written = writer.written_stream()
     claim = written and _claim(call, writer, written)
-    if not (written and claim and claim.place):
+    if not (written and claim and claim.home):
         return None
     run = None
     try:
-        run = _make(call, writer, written, claim.place, has_logged)
+        run = _make(call, writer, written, claim.home, has_logged)
     finally:
-        if run is not None and run.id == claim.place.record.wandb_id and not run.disabled:
-            held_back = _labels(call, written) if _is_held_back(claim.place, writer) else None
+        if run is not None and run.id == claim.home.record.wandb_id and not run.disabled:
+            held_back = _labels(call, written) if _is_held_back(claim.home, writer) else None
             process.claims[writer] = Continued(claim, _plain_config(call), held_back)
         else:
             claim.release()
@@ -92,17 +92,15 @@ def _make(
     call: InitCall,
     writer: Writer,
     written: WrittenStream,
-    place: Place,
+    home: Home,
     has_logged: bool,
 ) -> wandb.Run | None:
     """Return None if the run has been deleted, so that the call is to make a new one."""
-    record = place.record
+    record = home.record
     is_named = call.setting("run_id") is not None
     is_continued = len(record.streams.active) > 1
     changes = _left_to_writer(call, writer, written)
-    finding = None
-    if is_continued or has_logged:
-        finding = _wait_for_count(place, call, changes)
+    finding = _wait_for_count(home, call, changes) if is_continued or has_logged else None
     if has_logged and not (is_continued or call.setting("name")):
         changes.setdefault("name", written.settings.default_name)
     if not is_named:
@@ -114,7 +112,7 @@ def _make(
         changes["name"] = call.setting("name") or changes.get("name") or record.address.name
     if (is_continued or has_logged) and not (is_named and call.setting("resume")):
         changes["resume"] = "allow"
-    if _is_held_back(place, writer):
+    if _is_held_back(home, writer):
         changes |= {label: record.last_start.labels.get(label) for label in LABELS}
         changes |= {"name": record.address.name, "config": None}
     try:
@@ -123,7 +121,7 @@ def _make(
         if is_named or not sdk.says_run_is_deleted(error):
             raise
         return None
-    if _is_held_back(place, writer):
+    if _is_held_back(home, writer):
         call.add_config_to(run)
     if changes.get("resume") or has_logged:
         compat.allow_config_changes(run)
@@ -135,9 +133,9 @@ def _make(
     return run
 
 
-def _is_held_back(place: Place, writer: Writer) -> bool:
+def _is_held_back(home: Home, writer: Writer) -> bool:
     """Before its first step, nobody can tell a trainer's restart from an evaluator."""
-    record = place.record
+    record = home.record
     has_started = record.address.url is not None
     return has_started and len(record.streams.active) > 1 and writer.config.role != "trainer"
 
@@ -163,7 +161,7 @@ def _left_to_writer(call: InitCall, writer: Writer, written: WrittenStream) -> d
     return changes | ({"settings": server} if server else {})
 
 
-def _wait_for_count(place: Place, call: InitCall, changes: dict[str, Any]) -> Finding | None:
+def _wait_for_count(home: Home, call: InitCall, changes: dict[str, Any]) -> Finding | None:
     """wandb uploads at the offset that the server counts now, over any rows that show up later."""
     mode = call.setting("mode") or changes.get("mode") or compat.default_mode()
     if mode in ("offline", "dryrun", "disabled"):
@@ -178,7 +176,7 @@ def _wait_for_count(place: Place, call: InitCall, changes: dict[str, Any]) -> Fi
         seconds_left -= seconds
         return seconds_left >= 0
 
-    registry, record = place.registry, place.record
+    registry, record = home.registry, home.record
     patience = Patience(registry.folder.machine, pause)
     with contextlib.suppress(ServerUnreachable, OSError):
         return standing.confirm(registry, record, registry.notes_of(record), server, patience)

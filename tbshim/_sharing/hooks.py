@@ -24,7 +24,7 @@ from tbshim._folder.journal.record_kinds import (
     LogCall,
     SummaryChange,
 )
-from tbshim._settings.config import BRANCH_SETTINGS, LABELS
+from tbshim._settings.config import LABELS, START_POINT_SETTINGS
 from tbshim._upload.live.upload_thread import THREAD_NAME
 from tbshim._upload.rows.tag_mapping import matches
 from tbshim._wandb import compat
@@ -62,12 +62,10 @@ def settings_of(run: wandb.Run) -> dict[str, Any]:
     """Return the journal's settings for a run of the program's."""
     settings = {name: getattr(run, name) for name in ("project", "entity", *LABELS)}
     settings |= {"run_id": run.id, "tags": list(run.tags or ()), "mode": run.settings.mode}
-    for name in BRANCH_SETTINGS:
+    for name in START_POINT_SETTINGS:
         if moment := getattr(run.settings, name):
             settings[name] = f"{moment.run}?{moment.metric}={int(moment.value)}"
-    placeholders = []
-    if run.disabled:
-        placeholders = ["dummy", f"dummy-{run.id}"]
+    placeholders = ["dummy", f"dummy-{run.id}"] if run.disabled else []
     return {name: value for name, value in settings.items() if value and value not in placeholders}
 
 

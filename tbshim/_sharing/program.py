@@ -117,7 +117,7 @@ def _on_init(init: Callable[..., wandb.Run], *args: Any, **kwargs: Any) -> wandb
             others = [run for run in ours if run.names.items() <= main.names.items()]
             return _take_over(call, main, others if is_for_writers else [])
         writer = next(iter(process.without_run), None)
-        if is_first and writer and continuing.may_continue(call, writer):
+        if is_first and writer and not continuing.asks_for_own_run(call, writer):
             return _make_before_first_point(call, writer)
         return call.make()
     finally:
@@ -161,7 +161,7 @@ def _take_over(call: InitCall, main: LiveRun, others: list[LiveRun]) -> wandb.Ru
 
 def _make_for(call: InitCall, main: LiveRun, first: Writer, writers: list[Writer]) -> wandb.Run:
     run = None
-    if not main.is_continuation and continuing.may_continue(call, first):
+    if not main.is_continuation and not continuing.asks_for_own_run(call, first):
         run = continuing.continue_run(call, first, has_logged=True)
     if run is None and main.is_continuation and _is_named(main, call):
         process.last_ended[str(main.folder)].wait(STOP_SECONDS)

@@ -101,7 +101,7 @@ class RunRequest:
     name_if_new: str | None  # for a run without a name, unless W&B turns out to have it already
     config: dict[str, Any]
     resume: str  # allow, must or never, as in wandb
-    branch: dict[str, str]  # `resume_from` or `fork_from`, which take the place of `resume`
+    start_point: dict[str, str]  # `resume_from` or `fork_from`, which take the place of `resume`
     is_shared: bool  # wandb's mode for a run that several processes write to
     files_folder: Path  # where wandb's own files go, unless the user has chosen a place
     unconfirmed_media: dict[str, Path]  # files that may not have been uploaded, by name in the run

@@ -7,7 +7,13 @@ from tbshim._settings.config import WandBConfig
 from tbshim._upload.protocols import Server
 from tbshim._wandb import sdk
 from tbshim._wandb.client import WandbClient
-from tbshim._wandb.options import NOT_THE_TRAINER, lacks_key, mode_of, options_for
+from tbshim._wandb.options import (
+    NOT_THE_TRAINER,
+    is_offline_for_want_of_key,
+    lacks_key,
+    mode_of,
+    options_for,
+)
 from tbshim._wandb.part_sender import WandbSync
 from tbshim._wandb.server import WandbServer
 
@@ -30,7 +36,7 @@ class WandbAccess:
 
     def lacks_key(self) -> bool:
         """Return whether the runs are to be online, but there is no API key."""
-        return mode_of(self._options) != "offline" and lacks_key(self._options)
+        return is_offline_for_want_of_key(self._options)
 
     def part_sender(self) -> WandbSync | None:
         """Return None if nothing is to reach the server."""

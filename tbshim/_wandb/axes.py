@@ -7,13 +7,14 @@ import wandb
 
 from tbshim._base.reporter import Reporter
 from tbshim._upload.rows.tag_mapping import STEP_AXIS
+from tbshim._wandb.compat import WANDB_RELEASE
 
 # In wandb's core, definitions cost time by the square of their number: 500 take 0.14 s, and with
 # 20,000 no row arrives. Past the first figure, one glob stands for all series on the step axis.
 _MAX_ON_STEP_AXIS = 500
 _MAX_DEFINITIONS = 3000
 # Before 0.32, a glob costs as much as one definition for each name that it matches.
-_GLOBS_ARE_CHEAP = tuple(map(int, wandb.__version__.split(".")[:2])) >= (0, 32)
+_GLOBS_ARE_CHEAP = WANDB_RELEASE >= (0, 32)
 
 
 class AxisDefiner:

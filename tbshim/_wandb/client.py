@@ -15,7 +15,7 @@ from tbshim._upload.protocols import RunBroken, RunInfo, RunPath, RunRequest, Se
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.connection import WandbConnection
 from tbshim._wandb.media_copies import MediaCopies
-from tbshim._wandb.options import ClientOptions, lacks_key, mode_of
+from tbshim._wandb.options import ClientOptions, is_offline_for_want_of_key, mode_of
 from tbshim._wandb.runs import JoinedRun, OwnedRun
 from tbshim._wandb.server import WandbServer
 
@@ -85,9 +85,8 @@ class WandbClient:
         return mode_of(self.options) == "disabled"
 
     def mode(self) -> str:
-        mode = mode_of(self.options)
-        is_keyless = mode != "offline" and not self._is_open and lacks_key(self.options)
-        return "offline" if is_keyless else mode
+        is_keyless = not self._is_open and is_offline_for_want_of_key(self.options)
+        return "offline" if is_keyless else mode_of(self.options)
 
     def server(self) -> Server:
         """A server object is bound to one core process, and the next run's may be a new one."""
@@ -192,7 +191,7 @@ class WandbClient:
 
     def _start(self, request: RunRequest) -> None:
         """With no API key, the run is offline."""
-        is_keyless = mode_of(self.options) != "offline" and lacks_key(self.options)
+        is_keyless = is_offline_for_want_of_key(self.options)
         if is_keyless:
             self.options["mode"] = "offline"
         elif request.is_shared and self.options["mode"] != "offline":
@@ -225,7 +224,7 @@ class WandbClient:
             settings["run_name"] = request.name_if_new
         settings |= {f"run_{name}": value for name, value in request.labels.items()}
         settings |= {"run_id": request.run_id, "project": request.project, "entity": request.entity}
-        return settings | (request.branch or {"resume": request.resume})
+        return settings | (request.start_point or {"resume": request.resume})
 
 
 def _upload_command(request: RunRequest, run: wandb.Run) -> list[str]:

@@ -72,6 +72,8 @@ class Part(enum.Enum):
     GRAPHQL = "_service_api.execute_graphql"
 
 
+WANDB_RELEASE = tuple(map(int, re.findall(r"\d+", wandb.__version__)[:2]))
+
 # The parts that have no public substitute: to upload at all, and to share a run with the program.
 _MODULE_PARTS_TO_UPLOAD = (
     Part.SESSION_CREDENTIALS,
@@ -302,10 +304,6 @@ def detach_for_finish(run: wandb.Run) -> wandb.Run:
 
 def is_detached(run: wandb.Run) -> bool:
     return find(Part.INTERFACE, run) is None
-
-
-def mark_finished(run: wandb.Run) -> None:
-    setattr(run, path_of(Part.IS_FINISHED), True)
 
 
 def has_finished_in_time(run: wandb.Run) -> bool:

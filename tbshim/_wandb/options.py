@@ -8,7 +8,7 @@ import wandb
 
 from tbshim._base import redact
 from tbshim._base.reporter import Reporter
-from tbshim._settings.config import BRANCH_SETTINGS, LABELS, WandBConfig
+from tbshim._settings.config import LABELS, START_POINT_SETTINGS, WandBConfig
 from tbshim._wandb import compat
 
 ClientOptions = dict[str, Any]  # by the names of `wandb.Settings`
@@ -66,9 +66,9 @@ def options_for(config: WandBConfig, reporter: Reporter) -> ClientOptions:
     redact.learn_from_process()  # in a command, no writer has done so
     for key in (config.api_key, *compat.keys_in_use()):
         redact.remember(key)
-    if redact.in_command_line(sys.argv):
+    if redact.learn_from_command_line(sys.argv):
         settings.x_disable_meta = True  # the metadata holds the command line
-    names = settings.model_fields_set - {*of_run, *BRANCH_SETTINGS}
+    names = settings.model_fields_set - {*of_run, *START_POINT_SETTINGS}
     return {name: getattr(settings, name) for name in names}
 
 
@@ -90,12 +90,14 @@ def mode_of(options: ClientOptions) -> str:
     return str(options["mode"])
 
 
+def is_offline_for_want_of_key(options: ClientOptions) -> bool:
+    return mode_of(options) != "offline" and lacks_key(options)
+
+
 def lacks_key(options: ClientOptions) -> bool:
     """Return whether `wandb.init` would have to ask for a key."""
     if options.get("api_key") or options.get("identity_token_file"):
         return False
-    server = None
-    if "base_url" in options:
-        server = wandb.Settings(base_url=options["base_url"])
+    server = wandb.Settings(base_url=options["base_url"]) if "base_url" in options else None
     session = wandb.setup(server).settings
     return not (session.api_key or compat.has_stored_key(options.get("base_url", session.base_url)))

@@ -8,8 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import wandb
-
 from tbshim._upload.protocols import RunPath, UploadStopped
 from tbshim._wandb import compat
 from tbshim._wandb.options import ClientOptions
@@ -24,8 +22,7 @@ class WandbSync:
     """See `PartSender`. Any thread may call it."""
 
     def __init__(self, options: ClientOptions) -> None:
-        version = tuple(map(int, re.findall(r"\d+", wandb.__version__)[:2]))
-        self.can_resume = version >= _FIRST_TO_RESUME
+        self.can_resume = compat.WANDB_RELEASE >= _FIRST_TO_RESUME
         self._running: set[subprocess.Popen[str]] = set()
         self._environment = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"} | {
             "WANDB_MODE": "online",

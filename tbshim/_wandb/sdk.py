@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import wandb
 
-from tbshim._settings.config import BRANCH_SETTINGS, LABELS
+from tbshim._settings.config import LABELS, START_POINT_SETTINGS
 from tbshim._upload.protocols import RunDeleted, ServerUnreachable, StartRefused, UploadStopped
 from tbshim._wandb import compat
 from tbshim._wandb.options import ClientOptions, lacks_key
@@ -69,7 +69,7 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool
     session = wandb.setup().settings
     # WANDB_RESUME_FROM and its like are for one start alone, and WANDB_NAME and its like are not
     # for a run that this process has only joined. `settings` has them where they apply.
-    names = (*BRANCH_SETTINGS, "resume", *(f"run_{label}" for label in LABELS))
+    names = (*START_POINT_SETTINGS, "resume", *(f"run_{label}" for label in LABELS))
     from_variables = {name: getattr(session, name) for name in names}
     try:
         vars(session).update(dict.fromkeys(from_variables))
@@ -163,7 +163,9 @@ def _diagnose(error: Exception, settings: Mapping[str, Any]) -> Exception:
         return StartRefused(f"wandb.init failed: {type(error).__name__}: {text}")
     if _NO_ANSWER.search(text):
         return ServerUnreachable(str(error))
-    has_branch = not settings.keys().isdisjoint(BRANCH_SETTINGS)  # it alone may be forbidden
-    if (isinstance(error, wandb.errors.UsageError) or 403 in statuses) and not has_branch:
+    has_start_point = not settings.keys().isdisjoint(
+        START_POINT_SETTINGS
+    )  # it alone may be forbidden
+    if (isinstance(error, wandb.errors.UsageError) or 403 in statuses) and not has_start_point:
         return UploadStopped(f"W&B refused the run: {error}")
     return StartRefused(f"W&B did not take the run: {error}")

@@ -42,7 +42,7 @@ _FILES = """query RunFiles($entity: String!, $project: String!, $name: String!,
 _Answer = TypeVar("_Answer")
 
 
-class RunState(NamedTuple):
+class StateAndAxes(NamedTuple):
     """A run's state, in W&B's word, and the x-axis of each series that has one."""
 
     state: str
@@ -93,17 +93,17 @@ class WandbServer:
             lacking += [name for name in page if name not in held]
         return lacking
 
-    def state_and_axes(self, run: RunPath) -> RunState:
+    def state_and_axes(self, run: RunPath) -> StateAndAxes:
         """Raises RunUnreadable."""
 
-        def read(answer: Any) -> RunState:
+        def read(answer: Any) -> StateAndAxes:
             stored = answer["project"]["run"]
             wandbs_own = json.loads(stored["config"]).get("_wandb", {}).get("value", {})
             # wandb stores a definition by the numbers of its fields: a name, and an axis's place.
             definitions = wandbs_own.get("m", [])
             names = [definition.get("1") for definition in definitions]
             axes = {d["1"]: names[d["5"] - 1] for d in definitions if "1" in d and "5" in d}
-            return RunState(stored["state"], axes)
+            return StateAndAxes(stored["state"], axes)
 
         return self._ask(_RUN, run, {"name": run.run_id}, read)
 

@@ -138,7 +138,7 @@ def test_a_refused_upload_loses_all_its_rows(world, start):
 
 def test_a_rewind_cuts_by_step_unless_it_is_refused(world, start):
     job(world, start, range(5))
-    rewind = dataclasses.replace(start, branch={"resume_from": "a?_step=2"})
+    rewind = dataclasses.replace(start, start_point={"resume_from": "a?_step=2"})
     world.server.can_rewind = False
     with pytest.raises(StartRefused):
         world.client().connect(rewind)

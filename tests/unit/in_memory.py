@@ -5,9 +5,10 @@ tests/faults/test_contract.py holds it to the behaviour of the real SDK with the
 
 from dataclasses import dataclass, field
 
+from hurried import HurriedMachine
+from jobs import wait_until
 from simulated import Clock, SimulatedMachine
 
-from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._upload.protocols import (
     PAGE_ROWS,
     ContentRefused,
@@ -58,6 +59,7 @@ class MemoryWandb:
 
     def __init__(self, is_real_time=False):
         self.clock = None if is_real_time else Clock()
+        self._hurried = HurriedMachine()
         self.lag = 0.02 if is_real_time else 3  # until any query shows a row
         self.max_lag = 0.05 if is_real_time else 20
         self.mode = "online"
@@ -85,7 +87,7 @@ class MemoryWandb:
 
     @property
     def now(self):
-        return self.clock.now if self.clock else THIS_MACHINE.uptime()
+        return self.clock.now if self.clock else self._hurried.uptime()
 
     @property
     def is_down(self):
@@ -93,7 +95,11 @@ class MemoryWandb:
 
     def machine(self, **how):
         """Return one for a new process."""
-        return SimulatedMachine(self.clock, **how) if self.clock else THIS_MACHINE
+        return SimulatedMachine(self.clock, **how) if self.clock else self._hurried
+
+    def let_time_fly_until(self, condition):
+        """In real time: the clock gains a second at each look."""
+        wait_until(lambda: condition() or self._hurried.skip(1))
 
     def fail_if_due(self, method):
         if self.faults and self.faults[0][0] == method:
@@ -197,7 +203,7 @@ class MemoryClient:
     def connect(self, request):
         self._step("connect")
         is_resumed = self._mode != "offline" and request.run_id in self._wandb.runs
-        run = self._start(request.run_id, request.project, request.branch)
+        run = self._start(request.run_id, request.project, request.start_point)
         run.labels |= request.labels
         if request.name_if_new and not is_resumed:
             run.labels["name"] = request.name_if_new

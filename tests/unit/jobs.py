@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import secrets
 import shutil
@@ -12,6 +13,7 @@ import types
 from unittest import mock
 
 import pytest
+from simulated import SimulatedMachine
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
@@ -102,7 +104,7 @@ class Job:
             self.uploader = self._holder.uploader
 
     def _hold_if_judged(self):
-        if self._wandb and self._claim.place is None:
+        if self._wandb and self._claim.home is None:
             self.try_to_hold()
         return self
 
@@ -180,7 +182,7 @@ class Job:
     def kill(self):
         """What is in the folder and on the server stays. The leases go, as if they had expired."""
         self.flush()
-        if self.machine is not THIS_MACHINE:
+        if isinstance(self.machine, SimulatedMachine):
             self.machine.kill()
             return self
         self._appender._journal.lease.release()
@@ -198,8 +200,11 @@ class LiveJob(Job):
 
     def __init__(self, logs, wandb, **settings):
         super().__init__(logs, mode="online", **settings)
+        self._server = wandb
         self.client = wandb.client()
-        surroundings = Surroundings(lambda: self.client, self.reporter, lambda: None)
+        surroundings = Surroundings(
+            lambda: self.client, self.reporter, lambda: None, machine=wandb.machine()
+        )
         self.upload, self._order = UploadThread(surroundings), Order()
         self.journal(kinds.Settings({"has_run": True, "has_second_step": True}))
         self.flush().order(streams=(self.own,))
@@ -211,7 +216,7 @@ class LiveJob(Job):
         """It is in doubt about its run, or that is live elsewhere."""
         asked = self.upload._worker.put()
         claim = self.upload._claim
-        return asked.wait(30) and claim and (claim.place is None or self.reporter.said("wait"))
+        return asked.wait(30) and claim and (claim.home is None or self.reporter.said("wait"))
 
     @property
     def run_id(self):
@@ -230,7 +235,10 @@ class LiveJob(Job):
         for step in steps:
             self.scalar(tag, step / 4, step)
         self.journal(kinds.Send())
-        return self.flush()
+        self.flush()._server.let_time_fly_until(
+            lambda: self.upload._claim.home
+        )  # it has been judged
+        return self
 
     def need_run(self):
         self.order(needs_run=True)
@@ -238,8 +246,8 @@ class LiveJob(Job):
         return self
 
     def close(self, exit_code=0):
-        super().close(exit_code).order(end_by=time.monotonic() + 30)
-        wait_until(lambda: self.upload.status().has_ended)
+        super().close(exit_code).order(end_by=math.inf)
+        self._server.let_time_fly_until(lambda: self.upload.status().has_ended)
         return self
 
     def kill(self):
@@ -284,13 +292,9 @@ class SyncCommand(Sync):
 
     def __init__(self, logs, wandb, follows=False, verifies=False, machine=None, **settings):
         self.reporter = Lines()
-        given = {
-            k: settings[k]
-            for k in settings.keys() & {"group", "tags", "exclude", "rename", "every"}
-        }
         self.machine = machine or wandb.machine()
         root, config = open_folder(logs, self.machine), WandBConfig(**settings)
-        request = SyncRequest([root], Selection(), config, given, follows, verifies)
+        request = SyncRequest([root], Selection(), config, follows, verifies)
         access = types.SimpleNamespace(project=None, entity=None, server=wandb)
         access.is_offline = wandb.is_offline
         access.client = lambda *_: wandb.client(machine=self.machine)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import socket
 import subprocess
@@ -217,6 +218,17 @@ def test_max_idle_gives_cron_its_exit_code(lab, capsys):
     assert codes == {"a-done": 0, "busy": 0, "failed": 1, "killed": 1, "hung-x": 1, "nan": 1}
     assert runs_in(capsys, lab, "--state", "live", "--max-idle", "2h")[0] == 0
     assert runs_in(capsys, lab, "--max-lag", "1h")[0] == 0
+
+
+def test_since_passes_over_an_earlier_experiment_in_a_folder_that_is_in_use(logs, wandb, capsys):
+    Job(logs, wandb, config={"lr": 1}).train(range(3)).close(1)
+    for path in logs.glob("*tfevents*"):
+        os.utime(path, (1.5e9, 1.5e9))
+    Job(logs, wandb, config={"lr": 2}).train(range(3)).deliver()
+    code, runs = runs_in(capsys, logs, "--max-idle", "15m")
+    assert (code, [run["state"] for run in runs]) == (1, ["failed", "live"])
+    code, runs = runs_in(capsys, logs, "--max-idle", "15m", "--since", "1d")
+    assert (code, [run["state"] for run in runs]) == (0, ["live"])
 
 
 def test_a_live_evaluator_is_not_idle_and_does_not_hide_a_failure(logs, wandb, capsys):

@@ -4,17 +4,15 @@ import errno
 import json
 import os
 import shutil
-import threading
-from pathlib import Path
 
 import pytest
-from jobs import Job, losses, status, sync, wait_until, write_bare_file
+from jobs import Job, losses, status, sync, write_bare_file
+from simulated import Clock, SimulatedMachine
 
 from tbshim._folder import leases, locks
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.storage import files, machine
 from tbshim._folder.storage.log_folder import LogFolder
-from tbshim._upload.choose import claim
 
 EVENT_FILES, OUR_FILES = ["*tfevents*"], ["tbshim*"]
 
@@ -144,7 +142,6 @@ def test_a_full_disk_at_the_start_makes_no_second_run(start, module, logs, wandb
 
     earlier = losses([0]) if start == "restart" and Job(logs, wandb).train([0]).close() else []
     failures = [1] * 3
-    monkeypatch.setattr(claim, "_RETRY_SECONDS", 0)
     monkeypatch.setattr(module, "replacing", replacing)
     job = Job(logs, wandb, **{"run_id": "abc"} if start == "named" else {}).train([1]).deliver()
     assert not failures
@@ -186,12 +183,13 @@ def test_inodes_that_change_at_each_look(logs, wandb, monkeypatch):
     assert not list(logs.glob("*.lease"))
 
 
-def test_a_holder_notices_that_its_lease_was_taken(tmp_path, monkeypatch):
-    monkeypatch.setattr(LogFolder, "heartbeat_seconds", 0.01)
-    monkeypatch.setattr(leases, "_MISSED_BEATS", 10**6)
-    first = Lease(LogFolder(tmp_path), path := tmp_path / "tbshim-a.run.lease")
-    second = Lease(LogFolder(tmp_path), path, LeaseState.FINISHING)
-    wait_until(first.is_lost)
+def test_a_holder_notices_that_its_lease_was_taken(tmp_path):
+    folder = LogFolder(tmp_path, SimulatedMachine(clock := Clock()))
+    first = Lease(folder, path := tmp_path / "tbshim-a.run.lease")
+    second = Lease(folder, path, LeaseState.FINISHING)
+    assert not first.is_lost()
+    clock.advance(folder.heartbeat_seconds)
+    assert first.is_lost()
     first.release()
     assert (path.exists(), second.is_lost()) == (True, False)
     second.release()
@@ -203,24 +201,18 @@ def test_a_holder_notices_that_its_lease_was_taken(tmp_path, monkeypatch):
 )
 def test_the_registry_lock_is_broken_only_for_the_dead(host, is_beating, tmp_path, monkeypatch):
     def lockf(file, how):
-        if not taken.is_set() and os.pread(file.fileno(), 99, 0) == holder:
-            attempts.append(os.utime(path) if is_beating else None)
+        """The holder lets go after a minute."""
+        if clock.now < 60 and os.pread(file.fileno(), 999, 0) == holder:
+            if is_beating:
+                os.utime(path, (clock.now, clock.now))
             raise BlockingIOError
 
-    def lock():
-        with locks.exclusively(path):
-            taken.set()
-
-    holder = locks.this_host().encode()[:99] if host == "this" else b"another host"
-    path, taken, attempts = Path(tmp_path, "lock"), threading.Event(), []
-    path.write_bytes(locks.this_host().encode() if host == "this" else holder)
+    holder = locks.this_host().encode() if host == "this" else b"another host"
+    path, clock = tmp_path / "lock", Clock()
+    path.write_bytes(holder)
     monkeypatch.setattr(locks.fcntl, "lockf", lockf)
-    monkeypatch.setattr(locks, "_STALE_SECONDS", 0.05)
-    monkeypatch.setattr(locks, "_MAX_RETRY_SECONDS", 0.005)
-    (waiter := threading.Thread(target=lock)).start()
-    wait_until(lambda: taken.is_set() or len(attempts) > 30)
-    assert taken.is_set() == (host == "other" and not is_beating)
-    taken.set(), waiter.join()
+    with locks.exclusively(path, SimulatedMachine(clock)):
+        assert (clock.now < 60) == (host == "other" and not is_beating)
 
 
 def test_files_that_are_moved_aside_between_renamings_keep_their_run(logs, wandb):

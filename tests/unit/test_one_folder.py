@@ -11,10 +11,7 @@ from jobs import Job, LiveJob, copy_folder, losses, status, sync, wait_until, wr
 
 from tbshim._folder import leases
 from tbshim._folder.journal import record_kinds as kinds
-from tbshim._folder.storage.log_folder import LogFolder
-from tbshim._upload.choose import claim, run_choice
-from tbshim._upload.live import folder_watch, holder, upload_thread
-from tbshim._upload.policy import UploadPolicy
+from tbshim._upload.choose import claim
 from tbshim._upload.read import discovery
 
 
@@ -24,18 +21,12 @@ def wandb():
 
 
 @pytest.fixture(autouse=True)
-def quick(wandb, monkeypatch):
+def quick(wandb):
     wandb.uploads_at_once = True
-    monkeypatch.setattr(folder_watch, "LOOK_SECONDS", 0.01)
-    monkeypatch.setattr(LogFolder, "poll_seconds", 0.01)
-    monkeypatch.setattr(run_choice, "_DOUBT_SECONDS", 0)
-    monkeypatch.setattr(holder, "_LINGER_SECONDS", 0)
-    for name in ("_POLL_SECONDS", "_GUEST_POLL_SECONDS"):
-        monkeypatch.setattr(upload_thread, name, 0.01)
 
 
 def has(wandb, points):
-    wait_until(lambda: wandb.runs and sorted(wandb.run.points()) == sorted(points))
+    wandb.let_time_fly_until(lambda: wandb.runs and sorted(wandb.run.points()) == sorted(points))
     return True
 
 
@@ -53,12 +44,12 @@ def test_the_holder_uploads_a_guests_points_on_their_own_steps(logs, wandb):
     assert trainer.reporter.said() == evaluator.reporter.said() == []
 
 
-def test_a_row_that_is_ahead_of_the_trainer_does_not_wait_for_it(logs, wandb, monkeypatch):
-    monkeypatch.setattr(upload_thread, "_POLICY", UploadPolicy(idle_seconds=0.05))
+def test_a_row_that_is_ahead_of_the_trainer_does_not_wait_for_it(logs, wandb):
     trainer, evaluator = LiveJob(logs, wandb), LiveJob(logs, wandb)
     trainer.wandb_log({"held": 1}, step=3), trainer.flush()
     evaluator.scalar("eval", 2.0, 900), evaluator.flush()
-    assert has(wandb, [("eval", 900, 2.0)])
+    wandb.let_time_fly_until(lambda: wandb.run.rows)
+    assert wandb.run.points() == [("eval", 900, 2.0)]
     evaluator.close(), trainer.close()
 
 
@@ -71,7 +62,9 @@ def test_files_of_other_libraries_and_of_disabled_writers_are_uploaded_too(logs,
     disabled.scalar("disabled", 0.5, 2), disabled.scalar("noise", 1.0, 2, subfolder="")
     disabled.journal(kinds.Send()), disabled.flush()
     write_bare_file(logs, [3, 4], "later"), write_bare_file(logs, [5])
-    wait_until(lambda: {("loss", 3, 0.75), ("disabled", 2, 0.5)} <= set(wandb.run.points()))
+    wandb.let_time_fly_until(
+        lambda: {("loss", 3, 0.75), ("disabled", 2, 0.5)} <= set(wandb.run.points())
+    )
     disabled.close(), trainer.close()
     assert len(wandb.run.points()) == 7
     assert (status(logs), sync(logs, wandb).outcomes[0].sent) == ([("finished", 7, 0)], 0)
@@ -182,17 +175,18 @@ def test_a_lease_that_keeps_changing_is_live_whatever_its_clock_says(logs):
 def test_a_guest_is_uploaded_though_the_search_for_files_never_ends(logs, wandb, monkeypatch):
     trainer, searching = LiveJob(logs, wandb).log("loss", [1]), threading.Event()
     assert has(wandb, losses([1]))
-    monkeypatch.setattr(holder, "_SEARCH_SECONDS", 0)
     monkeypatch.setattr(discovery, "find_run_folders", lambda *_: searching.wait() and {})
     LiveJob(logs, wandb).log("eval", [1]).close(), trainer.close()
     searching.set()
     assert sorted(wandb.run.points()) == losses([1], "eval") + losses([1])
 
 
-def test_a_holder_that_cannot_hand_over_is_not_waited_for(logs, wandb, monkeypatch):
-    monkeypatch.setattr(claim, "HAND_OVER_SECONDS", 0.05)
+def test_a_holder_that_cannot_hand_over_is_not_waited_for(logs, wandb):
     stuck = Job(logs, wandb).train([1]).flush()
-    assert LiveJob(logs, wandb).need_run().close().run_id != stuck.run_id
+    waiting = LiveJob(logs, wandb)
+    waiting.order(needs_run=True)
+    wandb.let_time_fly_until(lambda: waiting.is_holder)
+    assert waiting.close().run_id != stuck.run_id
     stuck.kill()
 
 
@@ -208,8 +202,7 @@ def test_who_keeps_a_run_of_their_own(own, logs, wandb):
     assert Job(logs, wandb, project="p", name="a").close().run_id == trainer.run_id
 
 
-def test_many_ranks_give_one_run_one_start_and_one_line(logs, wandb, monkeypatch):
-    monkeypatch.setattr(upload_thread, "_GUEST_POLL_SECONDS", 1)
+def test_many_ranks_give_one_run_one_start_and_one_line(logs, wandb):
     ranks = [LiveJob(logs, wandb).log("loss", [rank]) for rank in range(16)]
     assert has(wandb, losses(range(16)))
     for rank in reversed(ranks):
@@ -218,18 +211,14 @@ def test_many_ranks_give_one_run_one_start_and_one_line(logs, wandb, monkeypatch
     assert ("rank=" in line, wandb.run.starts, wandb.run.exit_code) == (True, 1, 0)
 
 
-def test_an_unchanged_folder_costs_a_listing_and_no_search(logs, wandb, monkeypatch):
+def test_an_unchanged_folder_costs_a_listing_and_no_search(logs, monkeypatch):
     (logs / "checkpoint").mkdir(parents=True)
-    trainer = LiveJob(logs, wandb).log("loss", [1])
-    assert has(wandb, losses([1]))
-    watch, looks, searches = trainer.upload._holder._watch, [], []
-    look = watch._look
-    monkeypatch.setattr(watch, "_look", lambda: looks.append(look()))
-    wait_until(lambda: len(looks) > 3)
-    monkeypatch.setattr(discovery, "find_run_folders", lambda *how: searches.append(how) or {})
-    wait_until(lambda: len(looks) > 10)
-    assert searches == []
-    trainer.close()
+    job = Job(logs, wandb := MemoryWandb()).train([1]).deliver()
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+    wandb.clock.advance(60)
+    assert set(listed) == {str(logs)}
+    job.close()
 
 
 def test_one_id_in_several_folders_is_sent_in_turn(logs, wandb):

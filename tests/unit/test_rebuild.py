@@ -12,6 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tbshim._cli import progress
 from tbshim._cli.output import CommandFailed
 from tbshim._folder.journal import record_kinds as kinds
+from tbshim._upload.state.run_record import Given
 
 AXES = {"* vs samples": "samples"}
 
@@ -70,7 +71,7 @@ def test_later_points_replace_earlier_ones(purges, gone_back, logs, wandb):
 
 def test_restarts_and_syncs_continue_the_new_run(gone_back, logs, wandb):
     old_id = gone_back().run_id
-    rows_before, new = list(wandb.run.rows), rebuild(logs, wandb, given={"name": "new"})
+    rows_before, new = list(wandb.run.rows), rebuild(logs, wandb, given=Given(name="new"))
     for named in ({}, {"run_id": old_id}):
         step = len(series(new, "loss")) + 1
         assert not Job(logs, wandb, **named).train([step]).close().reporter.said()
@@ -111,7 +112,7 @@ def test_it_mends_a_project_a_deleted_run_and_tags_that_were_left_out(logs, wand
     job = Job(logs, wandb, project="wrong", exclude=["loss", "noise"])
     job.train([1]).scalar("noise", 1.0, 1), job.scalar("rate vs samples", 1.0, 8), job.close()
     wandb.deleted.add(job.run_id)
-    given = {"exclude": ["noise"], "exclude_only_these": True, "rename": {"loss": "train/loss"}}
+    given = Given(exclude=["noise"], exclude_only_these=True, rename={"loss": "train/loss"})
     new = rebuild(logs, wandb, project="right", axes=AXES, given=given)
     assert (new.project, new.labels["name"]) == ("right", "logs")
     assert new.points() == [("train/loss", 1, 0.25), ("rate vs samples", 8, 1)]

@@ -68,7 +68,7 @@ ISSUED = [
 def test_an_issued_key_is_known_by_its_shape_under_any_name(key):
     config = plain_config({"judge": key, "note": f"use '{key}' here"}, None)
     assert config == {"judge": "[redacted]", "note": "use '[redacted]' here"}
-    assert redact.in_command_line(["train.py", "--judge", key])
+    assert redact.learn_from_command_line(["train.py", "--judge", key])
 
 
 def test_names_of_secrets_and_their_innocent_neighbours():

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tbshim._folder.journal.series import Series, SeriesCounter
+from tbshim._folder.journal.series import SeriesCounter, SeriesSteps
 from tbshim._runs.jobs import RunJobs, StreamFacts
-from tbshim._runs.verdict import Moment, Outcome, judge
+from tbshim._runs.verdict import Decision, Moment, judge
 
 
 def job(
@@ -24,12 +24,12 @@ job.kept = []
 FIRST = job(
     {"lr": 1, "f": "<function f at 0x7f01>"}, name="a", loss=range(10, 110, 10), val=[0, 50]
 )
-CONTINUES, STARTS_OVER, DIFFERS, IN_DOUBT = Outcome
+CONTINUES, STARTS_OVER, DIFFERS, IN_DOUBT = Decision
 EARLY, LATE, AT_START = Moment
 
 
 @pytest.mark.parametrize(
-    ("second", "moment", "outcome"),
+    ("second", "moment", "decision"),
     [
         (job({"lr": 1}, name="a", loss=[10, 20]), EARLY, CONTINUES),
         (job({"lr": 1, "new": 1, "f": "<function f at 0x7f99>"}, loss=[10]), EARLY, CONTINUES),
@@ -48,9 +48,9 @@ EARLY, LATE, AT_START = Moment
         (job({"lr": 2}, loss=[60]), AT_START, CONTINUES),
     ],
 )
-def test_which_run(second, moment, outcome):
-    assert judge(second, [RunJobs([FIRST])], moment, resumes=False).outcome is outcome
-    assert judge(second, [RunJobs([FIRST])], moment, resumes=True).outcome is CONTINUES
+def test_which_run(second, moment, decision):
+    assert judge(second, [RunJobs([FIRST])], moment, resumes=False).decision is decision
+    assert judge(second, [RunJobs([FIRST])], moment, resumes=True).decision is CONTINUES
 
 
 def test_the_run_that_differs_least_and_of_equals_the_latest():
@@ -61,7 +61,7 @@ def test_the_run_that_differs_least_and_of_equals_the_latest():
 
 def test_any_job_differs_from_files_that_have_no_settings():
     runs = [RunJobs([job(has_settings=False, loss=range(9))])]
-    outcomes = [judge(job(loss=steps), runs, LATE, False).outcome for steps in ([0], [9, 10])]
+    outcomes = [judge(job(loss=steps), runs, LATE, False).decision for steps in ([0], [9, 10])]
     assert outcomes == [STARTS_OVER, CONTINUES]
 
 
@@ -110,6 +110,6 @@ def test_steps_are_counted_alike_in_any_batches():
 
 @pytest.mark.parametrize(("earlier", "exit_code"), [(1, 0), (3, None)])
 def test_a_start_that_died_early_fails_the_run_only_if_it_came_last(earlier, exit_code):
-    trained = StreamFacts("a", "a", {"loss": Series(0, 1, 9, 8)}, name="n", earlier=2)
+    trained = StreamFacts("a", "a", {"loss": SeriesSteps(0, 1, 9, 8)}, name="n", earlier=2)
     died = StreamFacts("b", "b", name="n", earlier=earlier, exit_code=None)
     assert RunJobs([trained, died]).exit_code() == exit_code

@@ -14,6 +14,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from tbshim import MEGATRON_AXES
 from tbshim.__main__ import main
+from tbshim._cli.sync.outcome_table import print_outcomes
 from tbshim._upload.protocols import UploadStopped
 
 
@@ -206,6 +207,14 @@ def test_choosing_runs(flags, taken, logs, capsys):
     for folder in ("gpt/seed1/tensorboard", "gpt/seed2", "gpt/debug", "t5/seed1", "alone"):
         os.utime(write_bare_file(logs / folder, [1]), (1.5e9, 1.5e9) if "t5" in folder else None)
     assert [row[0] for row in dry_run(capsys, logs, *flags)[::2]] == taken
+
+
+def test_two_experiments_in_one_folder_are_listed_by_name(logs, wandb, capsys):
+    for name in ("first", "second"):
+        Job(logs, name=name).train(range(3)).close()
+    print_outcomes(sync(logs, wandb).outcomes)
+    listed = [line.split()[1:3] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert sorted(listed) == [["(first)", "3"], ["(second)", "3"]]
 
 
 @pytest.mark.parametrize("value", [5, "x", None, [5], {"a": []}, [[]]])

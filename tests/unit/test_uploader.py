@@ -37,7 +37,7 @@ def test_a_killed_job_gets_only_the_rows_that_never_arrived(repair, arrived, log
     if repair == "sync":
         assert sync(logs, wandb).outcomes[0].sent == 10 - arrived
     else:
-        assert Job(logs, wandb).close().uploader.progress().sent == 10 - arrived
+        assert Job(logs, wandb).close().uploader.totals().sent == 10 - arrived
     assert wandb.run.points() == losses(range(10))
     assert [row["_step"] for row in wandb.run.rows] == list(range(10))
     assert wandb.run.exit_code == 1  # a job without a scalar says nothing of training

@@ -9,7 +9,6 @@ from jobs import Job, LiveJob, losses, rebuild, status, sync, wait_until, write_
 
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._upload.choose import claim
-from tbshim._upload.live import upload_thread
 from tbshim._upload.state import run_lease
 
 
@@ -164,7 +163,6 @@ def test_an_evaluator_in_another_folder_leaves_name_and_status_alone(exit_code, 
 def test_an_evaluator_that_cannot_reach_the_holder_waits(logs, tmp_path, monkeypatch):
     wandb = MemoryWandb(is_real_time=True)
     wandb.uploads_at_once = True
-    monkeypatch.setattr(upload_thread, "_POLL_SECONDS", 0.01)
     trainer = LiveJob(logs, wandb, run_id="abc").log("loss", range(9))
     wait_until(lambda: len(wandb.shown(wandb.run)) == 9)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "container"))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tbshim._base.threads.daemons import Daemon
 
-# How long an idle thread stays. It is longer than any regular pause between jobs.
+# How long an idle thread stays. It is longer than any regular pause between tasks.
 LINGER_SECONDS = 1
 
 
@@ -33,7 +33,7 @@ class Flag:
         return self.is_set
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
     """A function to run, and the flag to set afterwards."""
 
     run: Callable[[], object]
@@ -41,14 +41,14 @@ class Job(NamedTuple):
 
 
 def do_nothing() -> None:
-    """An empty job. Its flag tells when the jobs before it are done."""
+    """An empty task. Its flag tells when the tasks before it are done."""
 
 
 class Worker:
-    """Runs jobs in order, on a thread that exists while there is work.
+    """Runs tasks in order, on a thread that exists while there is work.
 
-    `tick` runs whenever the jobs are done. It returns the seconds until it is to run again, or
-    None to wait for the next job. An exception in either goes to `on_error`.
+    `tick` runs whenever the tasks are done. It returns the seconds until it is to run again, or
+    None to wait for the next task. An exception in either goes to `on_error`.
     """
 
     def __init__(
@@ -63,30 +63,30 @@ class Worker:
         self._pid = 0
         self._reset_after_fork()
 
-    def put(self, job: Callable[[], object] = do_nothing, done: Flag | None = None) -> Flag:
-        """Queue a job, without waiting. Return `done`, or a new flag, which is set after it."""
+    def put(self, task: Callable[[], object] = do_nothing, done: Flag | None = None) -> Flag:
+        """Queue a task, without waiting. Return `done`, or a new flag, which is set after it."""
         self._reset_after_fork()
         done = done or Flag()
-        self._jobs.put(Job(job, done))
+        self._tasks.put(Task(task, done))
         if not self._running.locked():  # if two threads start, one of them ends at once
             Daemon(self._name, self._run, self._wake).start()
         return done
 
-    def has_jobs_waiting(self) -> bool:
-        return not self._jobs.empty()
+    def has_tasks_waiting(self) -> bool:
+        return not self._tasks.empty()
 
     def _wake(self) -> None:
-        self._jobs.put(Job(do_nothing, Flag()))
+        self._tasks.put(Task(do_nothing, Flag()))
 
     def _reset_after_fork(self) -> None:
         if self._pid != os.getpid():
-            self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+            self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
             self._running = threading.Lock()
             self._pid = os.getpid()
 
     def _run(self) -> None:
-        # A job may arrive just as the thread gives up, so it looks once more.
-        while not self._jobs.empty() and self._running.acquire(blocking=False):
+        # A task may arrive just as the thread gives up, so it looks once more.
+        while not self._tasks.empty() and self._running.acquire(blocking=False):
             self._serve_until_idle()
             self._running.release()
 
@@ -94,19 +94,19 @@ class Worker:
         pause: float | None = None
         while True:
             try:
-                self._run_job(self._jobs.get(timeout=pause or LINGER_SECONDS))
+                self._run_task(self._tasks.get(timeout=pause or LINGER_SECONDS))
             except queue.Empty:
                 if pause is None:
                     return
-            if self._jobs.empty():
+            if self._tasks.empty():
                 pause = self._run_tick()
 
-    def _run_job(self, job: Job) -> None:
+    def _run_task(self, task: Task) -> None:
         try:
-            job.run()
+            task.run()
         except Exception as error:
             self._on_error(f"the thread for {self._name} failed", error)
-        job.done.set()
+        task.done.set()
 
     def _run_tick(self) -> float | None:
         try:

@@ -40,9 +40,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     folder = options.folder and os.path.expanduser(options.folder)
     if folder and not os.path.isdir(folder):
         raise output.CommandFailed(f"{folder} is not a folder")
-    lines = sys.stdout
-    if options.json:
-        lines = sys.stderr
+    lines = sys.stderr if options.json else sys.stdout
     results = []
     with tempfile.TemporaryDirectory(prefix="tbshim-check-", ignore_cleanup_errors=True) as scratch:
         server = ServerChecks(options.project, options.entity, Path(scratch))
@@ -97,9 +95,7 @@ def _as_line(result: _Result) -> str:
 
 
 def _as_json(result: _Result) -> dict[str, Any]:
-    consequence = None
-    if result.result == "failed":
-        consequence = result.check.consequence
+    consequence = result.check.consequence if result.result == "failed" else None
     return {
         "name": result.check.name,
         "result": result.result,

@@ -7,9 +7,8 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tbshim._base import redact
 from tbshim._base.reporter import Reporter
 from tbshim._cli import interrupts, output, uploading
 from tbshim._cli.progress import Progress
@@ -19,6 +18,7 @@ from tbshim._cli.sync.run_upload import Outcome, RunUpload, UploadPlan
 from tbshim._folder import leases
 from tbshim._folder.journal.batch import Batch
 from tbshim._folder.leases import LeaseState
+from tbshim._folder.storage import stored
 from tbshim._settings.config import WandBConfig
 from tbshim._upload.choose import acquire
 from tbshim._upload.choose.experiments import last_experiment
@@ -33,6 +33,7 @@ from tbshim._upload.state.registry import Registry, registry_for
 from tbshim._upload.state.run_record import (
     MAIN_KEY,
     REPLACED_KEY,
+    Given,
     Rebuild,
     RunAddress,
     RunRecord,
@@ -44,16 +45,18 @@ _MAX_FOLDERS_NAMED = 3
 def main(options: Namespace, config: WandBConfig) -> int:
     """Run the command, and return its exit code."""
     reporter = Reporter(names_flags=True)
-    given = {name: value for name in ("name", "rename") if (value := getattr(config, name))}
-    if config.every:
-        given["rebuilt_every"] = config.every
-    if options.exclude is not None:
-        given |= {"exclude": options.exclude, "exclude_only_these": True}
+    given = Given(
+        name=config.name,
+        rename=dict(config.rename or {}) or None,
+        rebuilt_every=config.every,
+        exclude=options.exclude,
+        exclude_only_these=options.exclude is not None,
+    )
     request = RebuildRequest(
         config.project,
         config.entity,
         dict(config.axes or {}),
-        redact.scrubbed(given),
+        given.without_secrets(),
         options.all_branches,
     )
     try:
@@ -84,16 +87,16 @@ class RebuildRequest:
     project: str | None = None
     entity: str | None = None
     axes: dict[str, str] = field(default_factory=dict)
-    given: dict[str, Any] = field(default_factory=dict)  # the name, exclusions and renamings
+    given: Given = field(default_factory=Given)
     keeps_all_branches: bool = False
 
     def fits(self, record: RunRecord) -> bool:
         """Return whether a rebuild that has begun is the one that is asked for."""
-        axes = next(reversed(record.sync_flags.added_axes), {})
+        flags = record.sync_flags
         return (
             record.address.is_in(self.project, self.entity)
-            and self.axes.items() <= axes.items()
-            and all(record.sync_flags.given.get(k) == v for k, v in self.given.items())
+            and self.axes.items() <= flags.axes.items()
+            and flags.given.updated(self.given) == flags.given
             and self.keeps_all_branches == record.rebuild.keeps_all_branches
         )
 
@@ -186,8 +189,10 @@ class Rebuilder:
         record = _successor(old_runs, self._request)
         record.streams.add(experiment.streams)
         streams = self._streams_of(record, registry)
-        while branch := run_description.new_branch(streams):  # they were meant for the old run
-            record.streams.branches_made.append(branch.name)
+        while start_point := run_description.new_start_point(
+            streams
+        ):  # they were meant for the old run
+            record.streams.start_points_used.append(start_point.name)
         branches = self._find_branches(streams)
         record.streams.rebuilt_to = dict.fromkeys((s.name for s in streams.journals().values()), 0)
         record.streams.rebuilt_to |= branches.ends
@@ -203,7 +208,7 @@ class Rebuilder:
             record,
             self._reporter,
             on_problem=self.outcome.fail,
-            current_pass=len(record.sync_flags.added_axes),
+            current_pass=record.sync_flags.last_pass,
             state_folder=registry.folder.path,
         )
         streams.find(self._run_folder.event_files)
@@ -292,10 +297,9 @@ def _successor(old_runs: list[RunRecord], request: RebuildRequest) -> RunRecord:
     )
     record = RunRecord(secrets.token_hex(6), address=address)
     record.without_journal = last.without_journal
-    record.sync_flags.add(last.last_start.labels | last.sync_flags.given | request.given, {})
-    record.sync_flags.add({}, next(reversed(last.sync_flags.added_axes), {}) | request.axes)
-    if last.address.name:
-        record.sync_flags.given.setdefault("name", last.address.name)
+    given = Given(name=last.address.name).updated(stored.from_plain(last.last_start.labels, Given))
+    given = given.updated(last.sync_flags.given).updated(request.given)
+    record.sync_flags.add(given, last.sync_flags.axes | request.axes)
     record.rebuild = Rebuild(time=time.time(), keeps_all_branches=request.keeps_all_branches)
     for run in old_runs:
         record.streams.marks |= run.streams.marks

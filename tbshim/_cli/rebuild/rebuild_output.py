@@ -35,9 +35,7 @@ def print_counts(counts: Counts) -> None:
     dropped = counts.dropped
     rows: list[tuple[object, ...]] = [("series", "kept", "dropped", "")]
     for name in sorted({*counts.kept, *dropped, *counts.left_out}):
-        remark = ""
-        if name in counts.left_out:
-            remark = "left out of W&B"
+        remark = "left out of W&B" if name in counts.left_out else ""
         rows.append((name, counts.kept.get(name, 0), dropped[name], remark))
     rows.append(("in all", sum(counts.kept.values()), dropped.total(), ""))
     output.print_table(rows)

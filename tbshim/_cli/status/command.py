@@ -28,9 +28,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     selection = Selection.from_options(options)
     problems: list[str] = []
     with tempfile.TemporaryDirectory(prefix="tbshim-status-") as scratch:
-        server = None
-        if options.verify:
-            server = CountedServer(_open_server(config, scratch))
+        server = CountedServer(_open_server(config, scratch)) if options.verify else None
         if not all(open_folder(logdir).url.startswith("file://") for logdir in options.logdirs):
             os.environ["XDG_STATE_HOME"] = scratch  # a new mirror shows only what the store holds
         roots = [open_folder(logdir) for logdir in options.logdirs]
@@ -47,6 +45,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
                 problems.append(f"{folder.folder}: {error}")
     if server:
         server.progress.close()
+    # A folder that is still in use may hold earlier experiments.
+    statuses = [s for s in statuses if s.written_at >= (selection.since or 0)]
     _judge_health(statuses, options.max_idle)
     statuses = [s for s in statuses if not options.state or s.state in options.state]
     # A live job always has points on their way, which a check from cron must allow for.

@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tbshim._base.counts import Confirmation
 from tbshim._base.reporter import SilentReporter
 from tbshim._base.threads.worker import Flag
 from tbshim._cli.status.trainer_status import TrainerStatus, trainer_status
 from tbshim._cli.survey import RunFolder
-from tbshim._cli.sync.left_out import LeftOut, find_left_out
+from tbshim._cli.sync.left_out import LeftOutSeries, find_left_out
 from tbshim._cli.sync.offline_parts import OfflineParts
 from tbshim._folder import leases
 from tbshim._folder.journal.journal_file import lines_of
@@ -18,13 +19,13 @@ from tbshim._folder.journal.record_kinds import Events
 from tbshim._folder.leases import LeaseState
 from tbshim._upload.protocols import RunUnreadable, Server
 from tbshim._upload.read import run_description
+from tbshim._upload.read.bare_files import BareFiles
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.read.reader import find_unsent
 from tbshim._upload.read.run_streams import RunStreams
-from tbshim._upload.rows.sent_ranges import SentRanges
 from tbshim._upload.send.resume import Patience, catch_up
 from tbshim._upload.state import run_lease
-from tbshim._upload.state.notes import Checkpoint, Notes, RunState
+from tbshim._upload.state.notes import Notes, RunState
 from tbshim._upload.state.registry import Registry, registry_for
 
 # A journal is written just before its events, so a kill can come between the two. What a writer
@@ -49,13 +50,16 @@ class RunStatus:
     thinned: int  # points that `every` leaves out
     name: str | None
     trainer: TrainerStatus
+    written_at: float  # when one of its event files was last modified
     health: str = ""
     state: str = ""
     needs_verify: bool = False  # the checkpoint has points that the server lacks
     is_uploaded: bool = False  # wandb says that it has uploaded the missing points
     unsent_parts: list[str] = field(default_factory=list)  # wandb's offline parts, by path
     part_problems: list[str] = field(default_factory=list)  # of those that a sync could not send
-    not_for_wandb: list[LeftOut] = field(default_factory=list)  # looked for only with a server
+    not_for_wandb: list[LeftOutSeries] = field(
+        default_factory=list
+    )  # looked for only with a server
 
 
 def statuses_in(
@@ -75,7 +79,7 @@ def statuses_in(
             record,
             SilentReporter(),
             on_problem,
-            current_pass=len(record.sync_flags.added_axes),
+            current_pass=record.sync_flags.last_pass,
             state_folder=registry.folder.path,
         )
         streams.find(run_folder.event_files)
@@ -98,8 +102,8 @@ def statuses_in(
 def _status_by_notes(streams: RunStreams, notes: Notes) -> RunStatus:
     record = streams.record
     state = notes.state or RunState()
-    confirmed = _sum_with(notes.confirmed, streams, notes)
-    handed = _sum_with(notes.furthest, streams, notes)
+    confirmed = streams.covered_by(notes.confirmed, notes)
+    handed = streams.covered_by(notes.furthest, notes)
     unsent = find_unsent(streams, handed)
     points = streams.points_in(handed) + unsent.points
     missing = max(0, points - streams.points_in(confirmed))
@@ -118,6 +122,7 @@ def _status_by_notes(streams: RunStreams, notes: Notes) -> RunStatus:
         thinned=handed.thinned_points + unsent.thinned,
         name=_name_of(streams),
         trainer=trainer_status(streams),
+        written_at=_written_at(streams),
         confirmation=Confirmation(notes.confirmed.last_step, state.confirmed_at, state.last_error),
         is_on_server=record.address.url is not None,
         is_uploaded=not unsent.points
@@ -143,7 +148,7 @@ def _correct_by_server(
     status.is_uploaded = False
     if not finding.exists:
         status.url = None
-    held = _sum_with(finding.checkpoint, streams, notes)
+    held = streams.covered_by(finding.checkpoint, notes)
     missing, _, thinned = find_unsent(streams, held)
     status.thinned = held.thinned_points + thinned
     status.not_for_wandb = find_left_out(streams, held)
@@ -162,9 +167,14 @@ def _name_of(streams: RunStreams) -> str | None:
     return given or run_description.latest_settings(streams).default_name
 
 
-def _sum_with(rows: Checkpoint, streams: RunStreams, notes: Notes) -> SentRanges:
-    state = notes.state or RunState()
-    return state.sum_with(rows, streams.record.streams.refused, streams.current_pass)
+def _written_at(streams: RunStreams) -> float:
+    paths: list[Path] = []
+    for stream in streams.all():
+        if isinstance(stream, BareFiles):
+            paths += stream.paths.values()
+        elif isinstance(stream, JournalStream):
+            paths += map(stream.event_path, stream.index.described_bytes)
+    return max((path.stat().st_mtime for path in paths if path.exists()), default=math.inf)
 
 
 def _state(streams: RunStreams, registry: Registry, is_on_server: bool) -> str:
@@ -182,13 +192,11 @@ def _state(streams: RunStreams, registry: Registry, is_on_server: bool) -> str:
 
 def _report_short_event_files(stream: JournalStream, on_problem: Callable[[str], None]) -> None:
     """Name each event file that is shorter than its journal says."""
-    if stream.is_live():
+    if stream.is_live:
         return
     for name, described in stream.index.described_bytes.items():
         path = stream.event_path(name)
-        size = 0
-        if path.exists():
-            size = path.stat().st_size
+        size = path.stat().st_size if path.exists() else 0
         if size < described and (stream.spec.end or _lacks_earlier_events(stream, name, size)):
             on_problem(
                 f"{path} is damaged: {described:,} bytes were written to it,"

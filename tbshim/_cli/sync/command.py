@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tbshim._base import redact
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
 from tbshim._cli import interrupts, output, uploading
@@ -22,8 +21,9 @@ from tbshim._cli.selection import Selection
 from tbshim._cli.survey import RunFolder, survey_all
 from tbshim._cli.sync import dry_run
 from tbshim._cli.sync.offline_parts import PartSender
+from tbshim._cli.sync.outcome_table import print_outcomes
 from tbshim._cli.sync.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
-from tbshim._folder.events.framing import read_events
+from tbshim._folder.events.framing import events_in
 from tbshim._folder.journal.batch import Batch
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.log_folder import LogFolder, StoreError
@@ -34,7 +34,7 @@ from tbshim._upload.protocols import Access
 from tbshim._upload.read.discovery import first_tags
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.state.registry import Registry, registry_for
-from tbshim._upload.state.run_record import RunRecord
+from tbshim._upload.state.run_record import Given, RunRecord
 
 # Each look lists the whole tree, and wandb uploads only every 15 s.
 _FOLLOW_SECONDS = 2
@@ -42,11 +42,6 @@ _FOLLOW_SECONDS = 2
 _AT_ONCE = 8
 # Each keeps its run's description in memory. This many take longer to upload than a server lags.
 _MAX_UNCONFIRMED = 64
-# The closing table is to fit on a screen.
-_MAX_RUNS_LISTED = 10
-_MAX_PROJECTS_LISTED = 3
-_REMEMBERED_SETTINGS = ("group", "tags", "exclude", "rename", "every")
-
 _Result = TypeVar("_Result")
 
 
@@ -61,16 +56,16 @@ def main(options: Namespace, config: WandBConfig) -> int:
         )
     folders = _find_folders(roots, selection, checks_filters=True)
     reporter = Reporter(names_flags=True)
-    given = {name: value for name in _REMEMBERED_SETTINGS if (value := getattr(config, name))}
-    given = redact.scrubbed(given)
     if options.dry_run or config.mode == "disabled":
         if not options.dry_run:
             output.complain(
                 "W&B is disabled, so nothing is uploaded; to upload, pass --mode online"
             )
-        outcomes = dry_run.list_points(folders, given, config, reporter)
+        outcomes = dry_run.list_points(folders, given_by(config), config, reporter)
     else:
-        request = SyncRequest(roots, selection, config, given, options.follow, options.verify)
+        request = SyncRequest(
+            roots, selection, config, follows=options.follow, verifies=options.verify
+        )
         access = uploading.open_access(config, reporter)
         server = CountedServer(access.server)
         if options.verify:
@@ -81,7 +76,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         server.progress.close()
         sync.progress.close()
         reporter.wait_for_lines()
-        _print_outcomes(outcomes)
+        print_outcomes(outcomes)
         uploading.say_if_offline_unasked(access, options.mode)
         if sync.was_cut_short():
             output.complain("interrupted; run the same command again to continue")
@@ -91,6 +86,17 @@ def main(options: Namespace, config: WandBConfig) -> int:
     return int(not outcomes or any(outcome.has_failed for outcome in outcomes))
 
 
+def given_by(config: WandBConfig) -> Given:
+    """Return the settings that the runs are to remember."""
+    return Given(
+        group=config.group,
+        tags=list(config.tags or ()) or None,
+        exclude=list(config.exclude or ()) or None,
+        rename=dict(config.rename or {}) or None,
+        every=config.every,
+    ).without_secrets()
+
+
 @dataclass(frozen=True)
 class SyncRequest:
     """What the user has asked for."""
@@ -98,7 +104,6 @@ class SyncRequest:
     roots: list[LogFolder]
     selection: Selection
     config: WandBConfig
-    given: dict[str, Any]  # the settings that the runs are to remember
     follows: bool = False
     verifies: bool = False
 
@@ -145,7 +150,7 @@ class Sync:
             verifies=request.verifies,
             part_sender=part_sender,
             axes=dict(request.config.axes or {}),
-            given=request.given,
+            given=given_by(request.config),
             on_batch=self._on_batch,
             on_sent=self.progress.count,
         )
@@ -316,38 +321,5 @@ def _start_time(part: _FolderRun) -> float:
         stream = JournalStream(folder, first)
         stream.refresh()
         return stream.started
-    with contextlib.suppress(OSError):  # reported when the file is read in earnest
-        path = folder.path / first
-        for stored in read_events(path, 0, path.stat().st_size, lambda problem: None):
-            if stored.event and stored.event.HasField("summary"):
-                return float(stored.event.wall_time)
-    return math.inf
-
-
-def _print_outcomes(outcomes: list[Outcome]) -> None:
-    """Of many runs, only the first failures are listed, and then the total."""
-    if not outcomes:
-        return
-    is_long = len(outcomes) > _MAX_RUNS_LISTED
-    listed = outcomes
-    if is_long:
-        listed = [outcome for outcome in outcomes if outcome.has_failed][:_MAX_RUNS_LISTED]
-    rows: list[tuple[object, ...]] = [("run", "sent", "skipped", "result")]
-    for outcome in listed:
-        result = outcome.where
-        if outcome.has_failed:
-            result = "FAILED"
-        rows.append((outcome.folder.name, outcome.sent, outcome.skipped, result))
-    if is_long:
-        sent = sum(outcome.sent for outcome in outcomes)
-        skipped = sum(outcome.skipped for outcome in outcomes)
-        rows.append((f"all {len(outcomes):,} runs", sent, skipped, _overall_result(outcomes)))
-    output.print_table(rows)
-
-
-def _overall_result(outcomes: list[Outcome]) -> str:
-    if failures := sum(outcome.has_failed for outcome in outcomes):
-        return f"{failures:,} FAILED"
-    urls = [outcome.where for outcome in outcomes if "/runs/" in outcome.where]
-    projects = sorted({url.partition("/runs/")[0] for url in urls})
-    return " ".join(projects[:_MAX_PROJECTS_LISTED]) or "offline"
+    summaries = (event for event in events_in(folder.path / first) if event.HasField("summary"))
+    return next((float(event.wall_time) for event in summaries), math.inf)

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-from typing import Any
 
 from tbshim._base.reporter import Reporter
 from tbshim._cli import output
@@ -14,11 +13,11 @@ from tbshim._upload.choose.bare_streams import new_bare_streams
 from tbshim._upload.read.reader import PointCount, count_points
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.state.registry import Registry, UnreadableRegistry
-from tbshim._upload.state.run_record import RunRecord
+from tbshim._upload.state.run_record import Given, RunRecord
 
 
 def list_points(
-    folders: list[RunFolder], given: dict[str, Any], config: WandBConfig, reporter: Reporter
+    folders: list[RunFolder], given: Given, config: WandBConfig, reporter: Reporter
 ) -> list[Outcome]:
     """Print a table for each folder. Return the outcomes, which say whether it could be read."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the list may be piped to `head`
@@ -27,7 +26,7 @@ def list_points(
         with outcome.catching_errors():
             record = _record_with_all_streams(outcome.folder)
             record.sync_flags.add(given, dict(config.axes or {}))
-            current_pass = len(record.sync_flags.added_axes)
+            current_pass = record.sync_flags.last_pass
             folder = outcome.folder.folder
             streams = RunStreams(folder, record, reporter, outcome.fail, current_pass)
             streams.find(outcome.folder.event_files)

@@ -1,8 +1,9 @@
 """Names what a folder has and its run is not meant to get. People delete folders on our word."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tbshim._base.reporter import first_few
 from tbshim._folder.journal.batch import Batch
 from tbshim._folder.journal.record_kinds import Log, SummaryChange
 from tbshim._upload.read.reader import RunReader
@@ -11,7 +12,7 @@ from tbshim._upload.rows.row_builder import PendingRows
 from tbshim._upload.rows.sent_ranges import SentRanges, Thinned
 from tbshim._upload.rows.tag_mapping import TagMapping, matches
 from tbshim._upload.send import limits
-from tbshim._upload.state.run_record import RunRecord
+from tbshim._upload.state.run_record import Given, RunRecord
 
 _MAX_SERIES_NAMED = 20  # `--json` has them all
 _EXCLUDED = "as excluded"
@@ -24,28 +25,29 @@ _REPLACED = "at least in part, since a rebuild has dropped the points that later
 _RETIRED = "all that a rewind has cut off, or that went to a run which has been deleted"
 
 
-class LeftOut(NamedTuple):
+class LeftOutSeries(NamedTuple):
     """The series that are left out for one reason."""
 
     reason: str
     series: list[str]
 
     def describe(self) -> str:
-        listed = ", ".join(map(repr, self.series[:_MAX_SERIES_NAMED]))
+        listed = first_few(list(map(repr, self.series)), _MAX_SERIES_NAMED)
         if len(self.series) > _MAX_SERIES_NAMED:
-            listed += f" and {len(self.series) - _MAX_SERIES_NAMED:,} more (see --json)"
+            listed += " (see --json)"
         return f"{self.reason}: {listed}" if listed else self.reason
 
 
-def with_former_excludes(record: RunRecord, given: dict[str, Any]) -> dict[str, Any]:
+def with_former_excludes(record: RunRecord, given: Given) -> Given:
     """Return a sync's flags, with the globs that its `--exclude` replaces. Their holes stay."""
     stored = record.sync_flags.given
-    if "exclude" not in given or set(stored.get("exclude", ())) <= set(given["exclude"]):
+    former = set(stored.exclude or ())
+    if given.exclude is None or former <= set(given.exclude):
         return given
-    return given | {"once_excluded": sorted({*stored["exclude"], *stored.get("once_excluded", ())})}
+    return given.updated(Given(once_excluded=sorted(former.union(stored.once_excluded or ()))))
 
 
-def find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOut]:
+def find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOutSeries]:
     """Read the whole folder, as if for an empty run that is thinned as the one with `sent` is."""
     empty = SentRanges(streams.current_pass)
     empty.thinned = {name: Thinned(sent.every_for(name, 1)) for name in sent.calls}
@@ -70,13 +72,13 @@ def find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOut]:
     if streams.branches:
         found[_REPLACED].update(+streams.branches.dropped)
     record = streams.record
-    for glob in record.sync_flags.given.get("once_excluded", ()):
+    for glob in record.sync_flags.given.once_excluded or ():
         tags = (tag for mapping in mappings for tag, series in mapping.items() if series)
         found[_ONCE_EXCLUDED].update(tag for tag in tags if matches(tag, glob))
 
-    left_out = [LeftOut(reason, sorted(series)) for reason, series in found.items() if series]
+    left_out = [LeftOutSeries(reason, sorted(series)) for reason, series in found.items() if series]
     if record.streams.retired:
-        left_out.append(LeftOut(_RETIRED, []))
+        left_out.append(LeftOutSeries(_RETIRED, []))
     return left_out
 
 

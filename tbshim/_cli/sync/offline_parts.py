@@ -150,8 +150,8 @@ class OfflineParts:
             return "wandb before 0.31 cannot add it to a run that has rows"
         given = self._streams.record.sync_flags.given
         for settings in (stream.spec.settings for stream in part.writers):
-            excludes_more = not set(given.get("exclude", ())) <= set(settings.exclude)
-            renames_more = not given.get("rename", {}).items() <= settings.rename.items()
+            excludes_more = not set(given.exclude or ()) <= set(settings.exclude)
+            renames_more = not (given.rename or {}).items() <= settings.rename.items()
             if excludes_more or renames_more:
                 return "wandb sync cannot apply --exclude or --rename to it"
         return None

@@ -24,10 +24,10 @@ from tbshim._upload.send import standing
 from tbshim._upload.send.resume import Patience, catch_up
 from tbshim._upload.send.uploader import Uploader
 from tbshim._upload.state import live_folders, run_lease
-from tbshim._upload.state.notes import Checkpoint, Notes, RunState
+from tbshim._upload.state.notes import Checkpoint, Notes
 from tbshim._upload.state.registry import Registry
 from tbshim._upload.state.run_lease import RunLease
-from tbshim._upload.state.run_record import RunRecord
+from tbshim._upload.state.run_record import Given, RunRecord
 
 LIVE_WRITER = (
     "a live writer is already uploading this run, so it needs no sync now."
@@ -47,7 +47,7 @@ class UploadPlan:
     verifies: bool = False
     part_sender: PartSender | None = None  # None if no offline part is to be sent
     axes: dict[str, str] = field(default_factory=dict)  # to add to the run's
-    given: dict[str, Any] = field(default_factory=dict)  # settings that win over the journal's
+    given: Given = field(default_factory=Given)
     on_batch: Callable[[Path, Batch], None] = lambda folder, batch: None
     on_sent: Callable[[object, int], None] = lambda upload, points: None  # all so far of an upload
     # By run: the row count at which this command has seen it come to rest.
@@ -62,9 +62,15 @@ class Outcome:
     reporter: Reporter
     sent: int = 0
     skipped: int = 0
+    run_name: str | None = None  # in W&B
     where: str = "no summaries"
     has_failed: bool = False
     was_interrupted: bool = False
+
+    def describe(self, record: RunRecord) -> None:
+        self.run_name = record.address.name
+        is_offline = record.last_start.is_offline
+        self.where = f"offline run {record.id}" if is_offline else str(record.address.url)
 
     def fail(self, problem: str) -> None:
         self.has_failed = True
@@ -109,7 +115,7 @@ class RunUpload:
 
     def is_needed(self, record: RunRecord) -> bool:
         """Return False if the run has all that the folder has, and need not be started."""
-        self._outcome.where = _where(record)
+        self._outcome.describe(record)
         if self._plan.verifies or self._is_live(record):
             return True
         notes = self._registry.notes_of(record)
@@ -153,9 +159,7 @@ class RunUpload:
             idle_count=plan.idle_counts.get(record.wandb_id),
             default_labels=_default_labels(run_folder),
         )
-        state = LeaseState.FINISHING
-        if plan.follows:
-            state = LeaseState.LIVE
+        state = LeaseState.LIVE if plan.follows else LeaseState.FINISHING
         self._reporter.debug(f"run {record.id} in {run_folder.folder} has {record.streams.active}")
         streams = self._streams_of(record)
         streams.branches = branches
@@ -227,13 +231,13 @@ class RunUpload:
             raise
 
     def _close(self, opened: _Open) -> None:
-        progress = opened.uploader.progress()
+        totals = opened.uploader.totals()
         outcome = self._outcome
-        outcome.sent += progress.sent
-        outcome.skipped += progress.skipped + progress.lost
-        outcome.where = _where(opened.lease.record)
-        outcome.was_interrupted = progress.was_interrupted
-        outcome.has_failed |= bool(progress.lost) or progress.was_interrupted
+        outcome.sent += totals.sent
+        outcome.skipped += totals.skipped + totals.lost
+        outcome.describe(opened.lease.record)
+        outcome.was_interrupted = totals.was_interrupted
+        outcome.has_failed |= bool(totals.lost) or totals.was_interrupted
         self.remove_scratch()
         self._open = None
         opened.lease.release()
@@ -245,7 +249,7 @@ class RunUpload:
             record,
             self._reporter,
             on_problem=self._outcome.fail,
-            current_pass=len(record.sync_flags.added_axes),
+            current_pass=record.sync_flags.last_pass,
             follows=self._plan.follows,
             state_folder=self._registry.folder.path,
         )
@@ -269,14 +273,12 @@ class RunUpload:
         rows = self._rows_in_run(streams.record, notes, may_be_behind=True)
         if rows is None:
             return True
-        state = notes.state or RunState()
-        sent = state.sum_with(rows, streams.record.streams.refused, streams.current_pass)
-        return find_unsent(streams, sent, only_oldest=True).points > 0
+        return find_unsent(streams, streams.covered_by(rows, notes), only_oldest=True).points > 0
 
     def _is_as_it_was_left(self, streams: RunStreams, notes: Notes) -> bool:
         """Return whether neither the folder nor the run has changed since the run was ended."""
         record = streams.record
-        if not standing.is_ended_with_all(streams, notes.state, notes.furthest):
+        if not standing.is_ended_with_all(streams, notes, notes.furthest):
             return False
         if self._access.is_offline():
             return True
@@ -290,7 +292,7 @@ class RunUpload:
         rows = self._rows_in_run(record, notes, may_be_behind=False)
         if rows is None:
             return False
-        return rows == notes.furthest or standing.is_ended_with_all(streams, notes.state, rows)
+        return rows == notes.furthest or standing.is_ended_with_all(streams, notes, rows)
 
     def _rows_in_run(
         self, record: RunRecord, notes: Notes, may_be_behind: bool
@@ -318,12 +320,6 @@ def _default_labels(run_folder: RunFolder) -> dict[str, Any]:
     if run_folder.joined_id:  # no one folder is to name it
         return {"name": run_folder.joined_id}
     return {"name": run_folder.name, "group": run_folder.group}
-
-
-def _where(record: RunRecord) -> str:
-    if record.last_start.is_offline:
-        return f"offline run {record.id}"
-    return str(record.address.url)
 
 
 def _remove_all_but(folder: Path, kept: set[Path]) -> None:

@@ -1,5 +1,6 @@
 """The record format of event files: length, its checksum, data, its checksum."""
 
+import contextlib
 import functools
 import struct
 from collections.abc import Callable, Iterator
@@ -51,6 +52,14 @@ def read_events(
     A half-written last record ends the range quietly. Other damage is named to `on_corrupt`.
     """
     return iter(paced(_read_events(path, start, stop, on_corrupt)))
+
+
+def events_in(path: Path) -> Iterator[Any]:
+    """Yield a file's events, for a look at them. Whoever uploads it reports any damage or error."""
+    with contextlib.suppress(OSError):
+        for stored in read_events(path, 0, path.stat().st_size, lambda problem: None):
+            if stored.event:
+                yield stored.event
 
 
 def first_record_after(path: Path, offset: int) -> int | None:

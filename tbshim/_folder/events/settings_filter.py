@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from tbshim._base import redact
-from tbshim._base.plain import parse_argument, plain_config
+from tbshim._base.plain import learn_secrets, parse_argument, plain_config
 from tbshim._base.records import Media, Point
 from tbshim._base.reporter import Reporter
 from tbshim._folder.events.convert import EventConverter
@@ -140,7 +140,7 @@ class SettingsFilter:
 
     def _note_argument(self, tag: str, text: str, step: int) -> None:
         self._argument_tags_by_step[step].add(tag)
-        plain_config({tag: parse_argument(text)}, None)  # which learns the secrets in it
+        learn_secrets({tag: parse_argument(text)})
 
     def _note_repeat(self, tag: str) -> None:
         """A sample differs at each start, and must not make a restart look like another job."""

@@ -87,11 +87,9 @@ def _places_written_in(folder: Path) -> Iterator[Path]:
     for journal in folder.glob(formats.JOURNALS):
         index = JournalIndex()
         index.read_on(
-            journal, _ignore, lambda line: isinstance(line.record, Settings | LiveJournals)
+            journal,
+            lambda problem: None,
+            lambda line: isinstance(line.record, Settings | LiveJournals),
         )
         if written_in := index.spec.settings.folder:
             yield Path(written_in)
-
-
-def _ignore(problem: str) -> None:
-    """It is reported when the journal is read in earnest."""

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypedDict
 import msgspec
 
 from tbshim._folder.journal.divergence import Divergence
-from tbshim._folder.journal.series import Series
+from tbshim._folder.journal.series import SeriesSteps
 from tbshim._folder.journal.stream_settings import StreamSettings
 
 _KINDS: dict[str, type["JournalRecord"]] = {}  # by topic
@@ -134,7 +134,7 @@ class StepCounts(SpecValues, frozen=True):
     """By tag on the step axis."""
 
     topic = "series"
-    values: dict[str, Series]
+    values: dict[str, SeriesSteps]
 
 
 class NotFinite(SpecValues, frozen=True):

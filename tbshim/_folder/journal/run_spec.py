@@ -6,7 +6,7 @@ from typing import Any
 
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._folder.journal.divergence import Divergence
-from tbshim._folder.journal.series import Series
+from tbshim._folder.journal.series import SeriesSteps
 from tbshim._folder.journal.stream_settings import StreamSettings
 
 
@@ -20,7 +20,7 @@ class RunSpec:
     hparams: dict[str, Any] = field(default_factory=dict)
     trials: dict[str, dict[str, Any]] = field(default_factory=dict)
     define: dict[str, kinds.Definition] = field(default_factory=dict)
-    series: dict[str, Series] = field(default_factory=dict)
+    series: dict[str, SeriesSteps] = field(default_factory=dict)
     not_finite: dict[str, Divergence | None] = field(default_factory=dict)
     end: kinds.End | None = None
     version: int = 0  # grows with every change

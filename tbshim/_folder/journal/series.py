@@ -8,7 +8,7 @@ from typing import NamedTuple
 _GROWTH = 1.25
 
 
-class Series(NamedTuple):
+class SeriesSteps(NamedTuple):
     """The steps of one tag."""
 
     first: int
@@ -21,7 +21,7 @@ class SeriesCounter:
     """Is told of the scalars on the step axis, in their order."""
 
     def __init__(self) -> None:
-        self.series: dict[str, Series] = {}
+        self.series: dict[str, SeriesSteps] = {}
         self.leading_step = 0  # the latest of the series that has the most steps
         self.went_back_to: int | None = None  # where that series has first gone back
         self._leader = ""
@@ -45,13 +45,13 @@ class SeriesCounter:
             self._note_first_steps(tags, steps)
         for tag, count in counts.items():
             first, second, so_far, last = self.series[tag]
-            self.series[tag] = Series(first, second, so_far + count, max(last, latest[tag]))
+            self.series[tag] = SeriesSteps(first, second, so_far + count, max(last, latest[tag]))
             if tag != self._leader and so_far + count > self._steps_of_leader():
                 self._leader = tag
         self._follow_leader(by_tag[self._leader])
         self._latest.update(latest)
 
-    def take_news(self, is_end: bool = False) -> dict[str, Series]:
+    def take_news(self, is_end: bool = False) -> dict[str, SeriesSteps]:
         """Return the series whose entries in the journal are due to be replaced."""
         news = {tag: self.series[tag] for tag in self._news}
         self._news = set()
@@ -69,7 +69,7 @@ class SeriesCounter:
                 continue
             series = self.series.get(tag)
             if series is None:
-                self.series[tag] = Series(step, None, 0, step)
+                self.series[tag] = SeriesSteps(step, None, 0, step)
                 self._news.add(tag)
             elif step != series.first:
                 self.series[tag] = series._replace(second=step)

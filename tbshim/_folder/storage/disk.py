@@ -1,6 +1,6 @@
 """The one executor for work on a disk or an object store, where any call may hang.
 
-Each file has a `DiskQueue` that keeps its jobs in order. All queues share the executor's threads.
+Each file has a `DiskQueue` that keeps its tasks in order. All queues share the executor's threads.
 There are usually two: one works, and one stands by in case that work hangs.
 """
 
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tbshim._base.threads.daemons import Daemon
-from tbshim._base.threads.worker import LINGER_SECONDS, Flag, Job, do_nothing
+from tbshim._base.threads.worker import LINGER_SECONDS, Flag, Task, do_nothing
 
 _IDLE_THREADS_KEPT = 2
 # At exit, a thread that was interrupted may never let go of the lock.
@@ -42,16 +42,15 @@ class _Executor:
     def submit(self, run: Callable[[], object], delay: float = 0) -> None:
         """Run a function, which must not raise, after `delay` seconds."""
         with self._changed:
-            job = _Scheduled(time.monotonic() + delay, next(self._order), run)
-            heapq.heappush(self._scheduled, job)
+            task = _Scheduled(time.monotonic() + delay, next(self._order), run)
+            heapq.heappush(self._scheduled, task)
             self._keep_a_thread_idle()
             self._changed.notify_all()
 
     def _keep_a_thread_idle(self) -> None:
         if self._scheduled and not self._idle_threads:
-            with contextlib.suppress(
-                RuntimeError
-            ):  # no thread to be had; a busy one takes it later
+            # If no thread is to be had, a busy one takes it later.
+            with contextlib.suppress(RuntimeError):
                 Daemon("disk", self._serve, self._wake).start()
                 self._idle_threads += 1
 
@@ -61,21 +60,21 @@ class _Executor:
                 self._idle_threads += 1
 
     def _run_next(self) -> bool:
-        """Wait for a job and run it. Return False if the thread is no longer needed."""
+        """Wait for a task and run it. Return False if the thread is no longer needed."""
         leave_at = time.monotonic() + LINGER_SECONDS
         with self._changed:
-            while (wait := self._seconds_to_next_job()) > 0:
+            while (wait := self._seconds_to_next_task()) > 0:
                 if time.monotonic() >= leave_at and self._has_a_thread_to_spare():
                     self._idle_threads -= 1
                     return False
                 self._changed.wait(wait)
-            job = heapq.heappop(self._scheduled)
+            task = heapq.heappop(self._scheduled)
             self._idle_threads -= 1
             self._keep_a_thread_idle()
-        job.run()
+        task.run()
         return True
 
-    def _seconds_to_next_job(self) -> float:
+    def _seconds_to_next_task(self) -> float:
         if not self._scheduled:
             return LINGER_SECONDS
         return min(LINGER_SECONDS, self._scheduled[0].due - time.monotonic())
@@ -92,9 +91,9 @@ class _Executor:
 
 
 class DiskQueue:
-    """Runs jobs one at a time, in order. A job that hangs holds up its own queue and no other.
+    """Runs tasks one at a time, in order. A task that hangs holds up its own queue and no other.
 
-    An exception in a job goes to `on_error`. A signal handler must not call these methods.
+    An exception in a task goes to `on_error`. A signal handler must not call these methods.
     `submit` runs a function after a delay; by default, on the executor.
     """
 
@@ -107,39 +106,39 @@ class DiskQueue:
         self._submit = submit or _executor.submit
         self._name = name
         self._on_error = on_error
-        self._jobs: deque[Job] = deque()  # the first is the one that is running
+        self._tasks: deque[Task] = deque()  # the first is the one that is running
         self._lock = threading.Lock()
 
-    def put(self, job: Callable[[], object] = do_nothing, done: Flag | None = None) -> Flag:
-        """Queue a job, without waiting. Return `done`, or a new flag, which is set after it."""
+    def put(self, task: Callable[[], object] = do_nothing, done: Flag | None = None) -> Flag:
+        """Queue a task, without waiting. Return `done`, or a new flag, which is set after it."""
         done = done or Flag()
         with self._lock:
-            self._jobs.append(Job(job, done))
-            is_first = len(self._jobs) == 1
+            self._tasks.append(Task(task, done))
+            is_first = len(self._tasks) == 1
         if is_first:
             self._submit(self._run_all, 0)
         return done
 
-    def put_later(self, seconds: float, job: Callable[[], object]) -> None:
-        """Queue a job once that many seconds have passed."""
-        self._submit(lambda: self.put(job), seconds)
+    def put_later(self, seconds: float, task: Callable[[], object]) -> None:
+        """Queue a task once that many seconds have passed."""
+        self._submit(lambda: self.put(task), seconds)
 
     def _run_all(self) -> None:
         while True:
-            job = self._jobs[0]
+            task = self._tasks[0]
             try:
-                job.run()
+                task.run()
             except Exception as error:
                 self._on_error(f"the work on {self._name} failed", error)
-            job.done.set()
+            task.done.set()
             with self._lock:
-                self._jobs.popleft()
-                if not self._jobs:
+                self._tasks.popleft()
+                if not self._tasks:
                     return
 
 
 def ignore_error(what: str, error: Exception) -> None:
-    """For a queue whose jobs are tried again anyway."""
+    """For a queue whose tasks are tried again anyway."""
 
 
 _executor = _Executor()

@@ -1,14 +1,14 @@
 """What a process takes from the machine that it runs on: clocks, writes, and background work.
 
-Each `LogFolder` has one. The simulation in the tests passes its own, whose clocks are skewed and
-whose writes crash.
+Each `LogFolder` has one. The tests pass their own, whose clocks are skewed or quick, and whose
+writes crash.
 """
 
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tbshim._base.threads.worker import Flag
+from tbshim._base.threads.worker import Flag, Worker
 from tbshim._folder.storage.disk import DiskQueue
 from tbshim._folder.storage.files import replacing
 from tbshim._folder.storage.processes import this_host
@@ -35,6 +35,15 @@ class Machine:
     def queue(self, name: str, on_error: Callable[[str, Exception], None]) -> DiskQueue:
         """Return a queue for work that may hang."""
         return DiskQueue(name, on_error)
+
+    def worker(
+        self,
+        name: str,
+        on_error: Callable[[str, Exception], None],
+        tick: Callable[[], float | None],
+    ) -> Worker:
+        """Return a thread for a loop that waits between its rounds."""
+        return Worker(name, on_error, tick)
 
     def append(self, path: Path, offset: int, content: bytes | bytearray) -> None:
         """Add to a file that had `offset` bytes. If an earlier try has left a part, go on there."""

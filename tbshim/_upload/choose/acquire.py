@@ -57,7 +57,7 @@ def retry_while_busy(
             return attempt()
         if next(polls) == _POLLS_BEFORE_A_LINE:
             reporter.say(f"waiting for another process to finish with {folder}")
-        if stop.wait(folder.poll_seconds):
+        if folder.machine.wait(stop, folder.poll_seconds):
             raise UploadStopped(f"another process was still using {folder}")
         with contextlib.suppress(StoreError):
             folder.download()

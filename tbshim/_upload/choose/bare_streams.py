@@ -7,7 +7,7 @@ from tbshim._folder.events.file_names import stream_of_file
 from tbshim._folder.journal.finding import journal_of, journals_in
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._runs.jobs import RunJobs
-from tbshim._runs.verdict import Moment, Outcome, outcome_for_different
+from tbshim._runs.verdict import Decision, Moment, decision_for_different
 from tbshim._upload.choose.run_choice import moment_for
 from tbshim._upload.read import stream_facts
 from tbshim._upload.read.discovery import first_tags
@@ -46,8 +46,9 @@ def give_to_earlier_jobs(
     If it starts over, they get a run of their own, and else its run. Return the other streams.
     """
     others = [stream for stream in streams if "tfevents" in stream]
-    first_files = {file: stream_facts.first_file_for(file, event_files) for file in others}
-    finder = _first_to_find(folder, runs, min(first_files.values())) if others else None
+    first_files = stream_facts.first_files({*event_files, *others})
+    oldest = min((first_files[file] for file in others), default=None)
+    finder = _first_to_find(folder, runs, oldest) if oldest else None
     if finder is None:
         return streams
     run, job = finder
@@ -58,12 +59,12 @@ def give_to_earlier_jobs(
     )
     moment = Moment.LATE if decides_now else moment_for(job, folder.machine.uptime())
     facts = stream_facts.facts_of_journal(job.name, job)
-    outcome = outcome_for_different(facts.series, curves.main_series(), moment)
-    if outcome is Outcome.STARTS_OVER and facts.role != "evaluator":
+    decision = decision_for_different(facts.series, curves.main_series(), moment)
+    if decision is Decision.STARTS_OVER and facts.role != "evaluator":
         own_run = RunRecord(id_for_bare_streams(folder.path, earlier, event_files))
         own_run.streams.add(earlier)
         runs.insert(0, own_run)
-    elif outcome is not Outcome.IN_DOUBT:
+    elif decision is not Decision.IN_DOUBT:
         run.streams.add(earlier)
     return [stream for stream in streams if stream not in earlier]
 
@@ -79,11 +80,11 @@ def _first_to_find(
     for run in (run for run in runs if run.key == MAIN_KEY):
         for name in (name for name in run.streams.active if "/" not in name):
             stream = JournalStream(folder, name)
-            is_live = stream.is_live()
-            has_found = file <= (stream.spec.settings.last_other_file or "")
-            if is_live and not has_found:
+            stream.look()
+            has_found = stream_facts.has_found(stream, file)
+            if stream.is_live and not has_found:
                 return None
-            if has_found and (is_live or stream.spec.series):
+            if has_found and (stream.is_live or stream.spec.series):
                 found.append((run, stream))
                 break
     return min(found, key=lambda finder: finder[1].order, default=None)

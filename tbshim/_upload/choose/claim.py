@@ -7,19 +7,18 @@ object, pins it. The holder then hands the lease over, and nobody else takes it.
 
 import contextlib
 import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tbshim._base.reporter import Reporter
+from tbshim._base.reporter import Reporter, first_few
 from tbshim._base.threads.worker import Flag
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.log_folder import LogFolder
-from tbshim._runs.verdict import NO_SETTINGS, Moment, Outcome
+from tbshim._runs.verdict import NO_SETTINGS, Decision, Moment
 from tbshim._upload.choose import acquire, run_choice
 from tbshim._upload.choose.run_choice import Asked, LiveWriter, RunChoice
 from tbshim._upload.orders import OwnStream
@@ -31,7 +30,7 @@ from tbshim._upload.state.run_lease import RunLease
 from tbshim._upload.state.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord
 
 # A holder looks every 2 s. One that has not begun to hand over by now is stuck, or cannot.
-HAND_OVER_SECONDS = 10
+_HAND_OVER_SECONDS = 10
 
 _MAX_DIFFERENCES_NAMED = 5
 
@@ -42,7 +41,7 @@ _RETRY_SECONDS = 1
 
 
 @dataclass
-class Place:
+class Home:
     """Where a run is kept, and its record as it was last seen."""
 
     folder: LogFolder
@@ -75,7 +74,7 @@ class WriterClaim:
         self.stop = stop
         self._reporter = reporter
         self._streams = [first.path]  # of all the writers
-        self._place: Place | None = None
+        self._home: Home | None = None
         self._pin: Lease | None = None
         self._keeps_apart = not folder.can_be_shared
         self._reserved: set[str] = set()
@@ -85,8 +84,8 @@ class WriterClaim:
         return self._journal.spec.settings.updated(self._asked.settings if self._asked else {})
 
     @property
-    def place(self) -> Place | None:
-        return self._place
+    def home(self) -> Home | None:
+        return self._home
 
     @property
     def is_shared(self) -> bool:
@@ -113,44 +112,45 @@ class WriterClaim:
     def try_to_hold(self) -> RunLease | None:
         """Choose the run if that has not been done. Return its lease, or None for a guest.
 
-        It is also None, and there is no `place`, while it is in doubt which run this is.
+        It is also None, and there is no `home`, while it is in doubt which run this is.
         With `needs_run` there is always a lease: of a run of its own, if that cannot be helped.
         """
+        machine = self._folder.machine
         deadline = None
         while True:
             lease = self._persist(lambda: self._attempt(may_hold=True))
-            if lease or not self.needs_run or self._place is None:
+            if lease or not self.needs_run or self._home is None:
                 return lease
-            deadline = deadline or time.monotonic() + HAND_OVER_SECONDS
-            if self.has_pin and self.stop.wait(self._folder.poll_seconds):
+            deadline = deadline or machine.uptime() + _HAND_OVER_SECONDS
+            if self.has_pin and machine.wait(self.stop, self._folder.poll_seconds):
                 raise UploadStopped("the process that uploads this run did not hand it over")
-            self._keeps_apart |= not self.has_pin or time.monotonic() > deadline
+            self._keeps_apart |= not self.has_pin or machine.uptime() > deadline
 
     def pin(self) -> bool:
         """Keep the run for this holder. Return False if another process has asked for it first."""
-        if self._place is None or self._pin:
+        if self._home is None or self._pin:
             return True
         try:
-            with self._place.registry.editing():
-                return self._take_pin(self._place)
+            with self._home.registry.editing():
+                return self._take_pin(self._home)
         except (OSError, UnreadableRegistry):  # then no other process can pin it either
             return True
 
     def state_of_run(self) -> LeaseState:
         """For a guest: who is uploading now. A pin counts as a holder, since it is about to be."""
-        if self._place is None:
+        if self._home is None:
             return LeaseState.FREE
-        registry = self._place.registry
-        state = run_lease.state_of_run(registry, self._place.record.id)
-        if state is LeaseState.FREE and run_lease.is_pinned(registry, self._place.record.id):
+        registry = self._home.registry
+        state = run_lease.state_of_run(registry, self._home.record.id)
+        if state is LeaseState.FREE and run_lease.is_pinned(registry, self._home.record.id):
             return LeaseState.UNDECIDED
         return state
 
     def stored_record(self) -> RunRecord | None:
         """For a guest: the run's record as its holder has last stored it."""
-        if place := self._place:
+        if home := self._home:
             with contextlib.suppress(OSError, UnreadableRegistry):
-                return self._run_with_our_stream(place.folder, place.registry.read())
+                return self._run_with_our_stream(home.folder, home.registry.read())
         return None
 
     def release(self) -> None:
@@ -173,28 +173,27 @@ class WriterClaim:
                 )
             except OSError as error:
                 self._reporter.failure("uploads wait until the log folder can be written", error)
-                if self.stop.wait(_RETRY_SECONDS):
+                if self._folder.machine.wait(self.stop, _RETRY_SECONDS):
                     raise UploadStopped(str(error)) from error
 
     def _attempt(self, may_hold: bool) -> RunLease | None:
         if self._keeps_apart:
             self._leave_other_folder()
-        folder = self._home()
+        folder = self._home_folder()
         registry = registry_for(folder)
         _set_aside_if_unreadable(registry, self._reporter)
         lease = None
         try:
             with acquire.editing_unless_busy(folder, registry) as runs:
+                # While there is a holder, that gives other streams their runs.
                 if not any(run_lease.is_leased(registry, run.id) for run in runs):
                     own = [stream.name for stream in self._streams]
-                    run_choice.assign_new_streams(
-                        folder, registry, runs, but=own
-                    )  # else a holder does
+                    run_choice.assign_new_streams(folder, registry, runs, but=own)
                 if (record := self._choose(folder, registry, runs)) is None:
                     return None
-                self._place = Place(folder, registry, record)
-                if may_hold and self._may_hold(self._place):
-                    lease = RunLease(folder, registry, self._place.record, self._reporter)
+                self._home = Home(folder, registry, record)
+                if may_hold and self._may_hold(self._home):
+                    lease = RunLease(folder, registry, self._home.record, self._reporter)
         except OSError:
             if lease:
                 lease.release()
@@ -202,10 +201,10 @@ class WriterClaim:
             raise
         return lease
 
-    def _home(self) -> LogFolder:
+    def _home_folder(self) -> LogFolder:
         """Return the folder that keeps the run. It is another if that has the run of this id."""
-        if self._place and not self._keeps_apart:
-            return self._place.folder
+        if self._home and not self._keeps_apart:
+            return self._home.folder
         folder = self._folder
         run_id = self._settings.run_id
         if run_id is None or self._settings.stands_in_for:
@@ -222,20 +221,20 @@ class WriterClaim:
                 return open_folder(homes[run_id], folder.machine)
             if is_rebuilt or is_other_writers or self._keeps_apart:
                 return folder
-        if home := run_choice.home_of_live_run(folder, self._settings):
+        if other := run_choice.home_of_live_run(folder, self._settings):
             folder.path.mkdir(parents=True, exist_ok=True)
-            run_choice.note_home(folder.path, self._first.name, home)
-            return open_folder(home, folder.machine)
+            run_choice.note_home(folder.path, self._first.name, other)
+            return open_folder(other, folder.machine)
         return folder
 
     def _leave_other_folder(self) -> None:
-        place = self._place
+        home = self._home
         note = formats.home_path(self._folder.path, self._first.name)
-        if place and note.exists():
-            with place.registry.editing() as runs:
+        if home and note.exists():
+            with home.registry.editing() as runs:
                 for run in runs:
                     for stream in self._streams:
-                        run.streams.remove(os.path.relpath(stream, place.folder.path))
+                        run.streams.remove(os.path.relpath(stream, home.folder.path))
             note.unlink()
 
     def _choose(
@@ -245,13 +244,13 @@ class WriterClaim:
         names = [os.path.relpath(stream, folder.path) for stream in self._streams]
         run = self._run_with_our_stream(folder, runs)
         is_taken = run and self._keeps_apart and self._is_used_by_others(registry, run.id)
-        if run is None or is_taken or (self._place is None and self._contradicts(run)):
+        if run is None or is_taken or (self._home is None and self._contradicts(run)):
             self._release_pin()
             writer = LiveWriter(
                 self._keeps_apart, lambda run_id: self._reserve(run_id, folder.path)
             )
             earlier_runs = list(runs)
-            self._journal.is_live()
+            self._journal.look()
             moment = run_choice.moment_for(self._journal, folder.machine.uptime())
             if self.must_decide and moment is Moment.EARLY:
                 moment = Moment.AT_START
@@ -285,18 +284,18 @@ class WriterClaim:
         is_pinned = run_lease.is_pinned(registry, run_id) and not self.has_pin
         return is_pinned or run_lease.is_leased(registry, run_id)
 
-    def _may_hold(self, place: Place) -> bool:
-        if self.needs_run and not self._take_pin(place):
+    def _may_hold(self, home: Home) -> bool:
+        if self.needs_run and not self._take_pin(home):
             return False
-        return not self._is_used_by_others(place.registry, place.record.id)
+        return not self._is_used_by_others(home.registry, home.record.id)
 
-    def _take_pin(self, place: Place) -> bool:
-        path = place.registry.pin_path(place.record.id)
-        if self._pin or not place.folder.can_be_shared:
+    def _take_pin(self, home: Home) -> bool:
+        path = home.registry.pin_path(home.record.id)
+        if self._pin or not home.folder.can_be_shared:
             return True
-        if run_lease.is_pinned(place.registry, place.record.id):
+        if run_lease.is_pinned(home.registry, home.record.id):
             return False
-        self._pin = Lease(place.registry.folder, path)
+        self._pin = Lease(home.registry.folder, path)
         return True
 
     def _release_pin(self) -> None:
@@ -341,10 +340,9 @@ def _line_about(
     earlier = [r for r in earlier_runs if r.is_main and r.address.is_in(run.address.project, None)]
     if choice.nearest and choice.verdict:
         differences = choice.verdict.differences
-        named = ", ".join(differences[:_MAX_DIFFERENCES_NAMED])
-        named += " and more" * (len(differences) > _MAX_DIFFERENCES_NAMED)
+        named = first_few(differences, _MAX_DIFFERENCES_NAMED)
         how = "is not the writer of" if NO_SETTINGS in differences else f"differs in {named} from"
-        if choice.verdict.outcome is Outcome.STARTS_OVER:
+        if choice.verdict.decision is Decision.STARTS_OVER:
             how = f"starts over, and {how}"
         return (
             f"this job gets a new W&B run, {run.id}, since it {how} run {choice.nearest.wandb_id}."

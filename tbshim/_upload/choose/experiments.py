@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tbshim._folder.journal.finding import journal_of
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._runs.jobs import RunJobs, StreamFacts
-from tbshim._runs.verdict import Moment, Outcome, judge
+from tbshim._runs.verdict import Decision, Moment, judge
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.read.stream_facts import facts_of_journal
 from tbshim._upload.state.registry import Registry
@@ -28,7 +28,7 @@ def last_experiment(folder: LogFolder, registry: Registry, runs: list[RunRecord]
     for name in (name for names in listed.values() for name in names):
         if journal_of(folder.path, name).exists():
             journals[name] = JournalStream(folder, name, state_folder=registry.folder.path)
-            journals[name].is_live()
+            journals[name].look()
     if not journals:
         return Experiment([name for run in runs[-1:] for name in listed[run.id]], runs[-1:])
     names = list(journals)
@@ -50,7 +50,7 @@ def _last_of(streams: list[StreamFacts]) -> RunJobs:
     experiments = [RunJobs()]  # the latest last
     for stream in streams:
         verdict = judge(stream, experiments, Moment.LATE, resumes=False)
-        is_continued = verdict.outcome is Outcome.CONTINUES
+        is_continued = verdict.decision is Decision.CONTINUES
         experiments.append(experiments.pop(verdict.run) if is_continued else RunJobs())
         experiments[-1].add(stream)
     return experiments[-1]

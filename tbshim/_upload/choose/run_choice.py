@@ -14,7 +14,7 @@ from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._runs.jobs import RunJobs, StreamFacts
-from tbshim._runs.verdict import Moment, Outcome, Verdict, judge
+from tbshim._runs.verdict import Decision, Moment, Verdict, judge
 from tbshim._upload.read import stream_facts
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.state import finished, live_folders, migration, run_lease
@@ -160,9 +160,9 @@ class RunChooser:
         resumes |= moment is Moment.AT_START and not facts.series and settings.is_restart
         verdict = judge(facts, [self.jobs_of(run) for run in candidates], moment, resumes)
         nearest = candidates[verdict.run]
-        if verdict.outcome is Outcome.IN_DOUBT:
+        if verdict.decision is Decision.IN_DOUBT:
             return None
-        if verdict.outcome is Outcome.CONTINUES:
+        if verdict.decision is Decision.CONTINUES:
             return RunChoice(nearest, f"it continues that, and differs in {verdict.differences}")
         return RunChoice(RunRecord(new_id), "it is another experiment", nearest, verdict)
 
@@ -180,7 +180,7 @@ def read_jobs(folder: LogFolder, state_folder: Path, run: RunRecord) -> RunJobs:
         elif name in indexes or journal_of(folder.path, name).exists():
             stream = JournalStream(folder, name, state_folder=state_folder, index=indexes.get(name))
             if not stream.index.is_over:
-                stream.is_live()
+                stream.look()
             journals[name] = stream
     others = stream_facts.facts_of_other_folders(run.streams)
     return RunJobs([*others, *stream_facts.in_order(journals, files)])
@@ -230,13 +230,13 @@ def assign_new_streams(
     rest = UnassignedStreams()
     chooser = RunChooser(folder, registry, runs)
     for stream in streams:
-        stream.refresh()
+        stream.look()
         run_id = stream.spec.settings.run_id
         if run_id and (home := _other_folder_with_run(folder, runs, stream)):
             rest.folder_of_run[run_id] = home
     for stream in sorted(streams, key=lambda stream: stream.order):
         spec = stream.spec
-        if stream.is_live() and spec.settings.mode not in live_modes:
+        if stream.is_live and spec.settings.mode not in live_modes:
             rest.live.append(stream.name)
         elif spec.settings.run_id in rest.folder_of_run:
             rest.of_other_folders.append(stream)
@@ -283,15 +283,13 @@ def _other_folder_with_run(
 ) -> Path | None:
     settings = stream.spec.settings
     is_kept_here = any(run.id == settings.run_id and run.streams.active for run in runs)
-    path_to_home = "."
-    if not is_kept_here:
-        path_to_home = settings.home or "."
+    path_to_home = "." if is_kept_here else settings.home or "."
     with contextlib.suppress(OSError):
         path_to_home = os.fsdecode(formats.home_path(folder.path, stream.name).read_bytes())
     home = Path(os.path.normpath(folder.path / path_to_home))
     if home != folder.path and journals_in(home):
         return home
-    if _named_id(runs, settings, None) != settings.run_id or stream.is_live():
+    if _named_id(runs, settings, None) != settings.run_id or stream.is_live:
         return None
     return home_of_live_run(folder, settings)
 

@@ -14,7 +14,7 @@ from tbshim._upload.read import run_description
 from tbshim._upload.read.going_back import step_gone_back_to
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.read.stream import LiveStream
-from tbshim._upload.send.uploader import Progress, Uploader
+from tbshim._upload.send.uploader import Totals, Uploader
 from tbshim._upload.state.run_lease import RunLease
 
 # A search for event files usually takes milliseconds. In a huge folder, the end goes on without it.
@@ -78,7 +78,6 @@ class Holder:
         if not searched.wait(_SEARCH_SECONDS) and len(known_before) > len(self._own_streams):
             searched.wait()  # earlier writers' files may have been moved, or have no journal
         self._find()
-        self._find()
         if self._may_advise:
             journals = self.streams.journals().values()
             live = {stream.name for stream in journals if stream.has_writer}
@@ -91,9 +90,9 @@ class Holder:
         )
         if is_due or self._watch.changes != self._changes_seen:
             self._find()
-        progress = self.uploader.sync_once()
+        totals = self.uploader.sync_once()
         self._say_if_gone_back()
-        self._report_earlier_points(progress)
+        self._report_earlier_points(totals)
 
     def drain(self) -> None:
         self._report_earlier_points(self.uploader.drain())
@@ -170,10 +169,10 @@ class Holder:
                 f" the job and run: {command}",
             )
 
-    def _report_earlier_points(self, progress: Progress) -> None:
+    def _report_earlier_points(self, totals: Totals) -> None:
         self._earlier_streams -= self.streams.own().keys()
-        names = progress.calls.keys() & self._earlier_streams
-        if earlier := sum(progress.calls[name] for name in names):
+        names = totals.calls.keys() & self._earlier_streams
+        if earlier := sum(totals.calls[name] for name in names):
             self._own_streams[0].delivery.sent_for_others = earlier
         if names - self._killed_streams:  # what a kill leaves behind is routine, and worth no line
             self._reporter.once(

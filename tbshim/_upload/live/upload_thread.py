@@ -3,18 +3,18 @@
 import contextlib
 import copy
 import dataclasses
-import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from tbshim._base.reporter import Reporter, describe
 from tbshim._base.threads.pace import resting_while
-from tbshim._base.threads.worker import Flag, Worker
+from tbshim._base.threads.worker import Flag
 from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
+from tbshim._folder.storage.machine import THIS_MACHINE, Machine
 from tbshim._upload.choose.claim import WriterClaim
 from tbshim._upload.orders import Order, OwnStream, Status, UploadState
 from tbshim._upload.policy import StopSignals, UploadPolicy
@@ -57,6 +57,7 @@ class Surroundings:
     reporter: Reporter
     on_change: Callable[[], None]  # the status has changed in a way that someone may wait for
     is_in_trainer: bool = False
+    machine: Machine = THIS_MACHINE
     # By stream: see `LiveStream.held`.
     held: Mapping[str, dict[int, JournalRecord]] = dataclasses.field(default_factory=dict)
 
@@ -71,6 +72,7 @@ class UploadThread:
     def __init__(self, surroundings: Surroundings, claim: WriterClaim | None = None) -> None:
         self._surroundings = surroundings
         self._reporter = surroundings.reporter
+        self._machine = surroundings.machine
         self._order = Order()  # as far as the thread has got
         self._status = Status()
         self._signals = StopSignals()
@@ -83,7 +85,7 @@ class UploadThread:
         self._was_guest = False
         self._must_stop = False
         self._next_try_at = 0.0
-        self._worker = Worker(THREAD_NAME, self._give_up, self._tick)
+        self._worker = self._machine.worker(THREAD_NAME, self._give_up, self._tick)
 
     def give(self, order: Order) -> None:
         """An order may come after a later one, and then changes nothing."""
@@ -134,7 +136,8 @@ class UploadThread:
         live = LiveStream(stream, self._surroundings.held.get(stream.name, {}))
         self._streams[stream.name] = live
         if self._first_journal is None:
-            self._first_journal = JournalStream(open_folder(stream.written_in), stream.name)
+            folder = open_folder(stream.written_in, self._machine)
+            self._first_journal = JournalStream(folder, stream.name)
         if self._claim:
             self._claim.add_stream(stream)
         if self._holder:
@@ -157,7 +160,7 @@ class UploadThread:
         """With no project named, the program may be about to name one, or to disable W&B."""
         if self._order.is_hurried or self._order.was_started:
             return True
-        if time.monotonic() < self._order.start_at:
+        if self._machine.uptime() < self._order.start_at:
             return False
         settings = self._settings()
         has_run = (self._order.streams[0].log_folder / formats.REGISTRY).exists()
@@ -180,13 +183,13 @@ class UploadThread:
         if self._holder and self._holder.is_asked_to_hand_over.is_set:
             self._reporter.debug("another process needs the run, and gets it")
             self._let_go()
-        if self._holder is None and time.monotonic() < self._next_try_at:
+        if self._holder is None and self._machine.uptime() < self._next_try_at:
             return
         if self._holder is None and (self._needs_run() or claim.state_of_run() is LeaseState.FREE):
             self._try_to_hold()
         if self._holder:
             self._call(self._holder, method)
-        elif claim.place:
+        elif claim.home:
             self._wait_as_guest(claim)
 
     def _call(self, holder: "Holder", method: "Callable[[Holder], None]") -> None:
@@ -200,7 +203,7 @@ class UploadThread:
             if self._order.end_by is not None:
                 raise
             self._reporter.once("elsewhere", f"this job's points wait, since {error}")
-            self._next_try_at = time.monotonic() + _ELSEWHERE_SECONDS
+            self._next_try_at = self._machine.uptime() + _ELSEWHERE_SECONDS
             self._holder = None
             holder.release()
         except LeaseLost as error:
@@ -210,7 +213,7 @@ class UploadThread:
 
     def _sync_unless_orders_wait(self, holder: "Holder") -> None:
         """Take a new stream in first, so that all streams go into the same rows."""
-        if not self._worker.has_jobs_waiting():
+        if not self._worker.has_tasks_waiting():
             holder.sync_once()
 
     def _open_claim(self) -> WriterClaim:
@@ -218,7 +221,7 @@ class UploadThread:
             if self._settings().mode == "disabled":  # by the program; a sync chooses its run
                 raise WandbUnusable("")
             first, *others = self._order.streams
-            folder = open_folder(first.log_folder)
+            folder = open_folder(first.log_folder, self._machine)
             stop = self._signals.deadline_passed
             self._claim = WriterClaim(folder, first, stop, self._reporter)
             for stream in others:
@@ -243,7 +246,7 @@ class UploadThread:
             finally:
                 if self._holder is None:
                     lease.release()
-        elif claim.place and not self._was_guest:
+        elif claim.home and not self._was_guest:
             self._reporter.debug("another process holds the run, and uploads this one's points")
             self._was_guest = True
 
@@ -295,35 +298,35 @@ class UploadThread:
     def _may_rest(self) -> bool:
         """Never while the program may be waiting for this thread."""
         is_run_awaited = self._order.is_hurried and not self._status.has_started
-        is_awaited = is_run_awaited or self._worker.has_jobs_waiting()
+        is_awaited = is_run_awaited or self._worker.has_tasks_waiting()
         return self._surroundings.is_in_trainer and not is_awaited
 
     def _end(self, confirm_until: float) -> None:
         for live in self._streams.values():
             live.has_writer = False
-        while self._streams and not self._is_left_to_holder():
+        while self._streams and not self._leave_to_holder_or_hold():
             if holder := self._holder:
                 self._call(holder, lambda holder: holder.finish())
-                if self._holder and not holder.uploader.progress().was_interrupted:
+                if self._holder and not holder.uploader.totals().was_interrupted:
                     break
                 self._let_go()  # a process that wants the run has interrupted it
         holder = self._holder
         self._release()
         if holder:
-            holder.uploader.confirm(confirm_until - time.monotonic())
+            holder.uploader.confirm(confirm_until - self._machine.uptime())
         client = self._client if holder else None
         is_unconfirmed = client is not None and client.is_joined and client.mode() == "online"
         self._stop(UploadState.CLOSED, awaits_confirmation=is_unconfirmed)
 
-    def _is_left_to_holder(self) -> bool:
+    def _leave_to_holder_or_hold(self) -> bool:
         """Return True if another process is sure to upload our last points; else become holder."""
         if self._must_stop:
             raise UploadStopped("its time has run out")
         claim = self._open_claim()
         claim.must_decide = True
-        if claim.place is None and self._order.was_started:
+        if claim.home is None and self._order.was_started:
             self._wait_for_last_rows(claim)
-        elif claim.place is None:
+        elif claim.home is None:
             self._try_to_hold()
         while self._holder is None:
             state = claim.state_of_run()
@@ -333,7 +336,7 @@ class UploadThread:
                 return True
             if state is LeaseState.FREE or self._needs_run():
                 self._try_to_hold()
-            elif self._signals.deadline_passed.wait(claim.poll_seconds):
+            elif self._machine.wait(self._signals.deadline_passed, claim.poll_seconds):
                 raise UploadStopped("the process that uploads this run did not finish in time")
         return False
 
@@ -342,21 +345,21 @@ class UploadThread:
         from tbshim._upload.send import standing
 
         claim.choose()
-        if (place := claim.place) and claim.state_of_run() is LeaseState.FREE:
+        if (home := claim.home) and claim.state_of_run() is LeaseState.FREE:
             stop = self._signals.deadline_passed
-            standing.wait_for_last_rows(place.registry, place.record, self._open_client, stop)
+            standing.wait_for_last_rows(home.registry, home.record, self._open_client, stop)
 
     def _open_client(self) -> Client:
         self._client = self._client or self._surroundings.open_client()
         return self._client
 
     def _has_run_ended_whole(self, claim: WriterClaim) -> bool:
-        place, record = claim.place, claim.stored_record()
-        if place is None or record is None or claim.state_of_run() is not LeaseState.FREE:
+        home, record = claim.home, claim.stored_record()
+        if home is None or record is None or claim.state_of_run() is not LeaseState.FREE:
             return False
         from tbshim._upload.send.standing import has_ended_whole
 
-        return has_ended_whole(place.folder, place.registry, record)
+        return has_ended_whole(home.folder, home.registry, record)
 
     def _give_up(self, what: str, error: Exception) -> None:
         self._reporter.debug(f"the upload stops: {describe(error)}")

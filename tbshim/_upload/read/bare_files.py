@@ -224,7 +224,7 @@ class _BareCursor:
             if is_thinned or self._sent_by_position[writer_of_file(file)]:  # every event counts
                 gaps = [range(self._offsets[file], size)]
             is_continued = self._sent.overlaps(self._files.names[file], 0, size)
-            first_metadata = FirstMetadata(path, size) if is_continued else None
+            first_metadata = FirstMetadata(path) if is_continued else None
             for gap in gaps:
                 for stored in read_events(path, gap.start, gap.stop, self._files.on_problem):
                     self._offsets[file] = stored.end

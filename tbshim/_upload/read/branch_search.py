@@ -1,6 +1,5 @@
 """Reads a run's streams once, to find where training has gone back."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from tensorboard.compat.proto.event_pb2 import SessionLog
 
 from tbshim._folder.events.file_identity import MAX_HEADER_EVENTS
 from tbshim._folder.events.file_names import writer_of_file
-from tbshim._folder.events.framing import read_events
+from tbshim._folder.events.framing import events_in
 from tbshim._folder.journal.batch import Batch
 from tbshim._folder.journal.journal_file import lines_of
 from tbshim._folder.journal.journal_index import JournalIndex
@@ -20,7 +19,7 @@ from tbshim._upload.read.bare_files import BareFiles
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.read.stream import Reading
-from tbshim._upload.read.stream_facts import first_file_for
+from tbshim._upload.read.stream_facts import first_files
 from tbshim._upload.rows.branches import Attempt, Branches
 from tbshim._upload.rows.sent_ranges import SentRanges
 
@@ -77,9 +76,10 @@ def _names_in_stamps(streams: RunStreams) -> dict[str, list[str]]:
     """Return, by the key of a stream's facts, all the streams that count as it."""
     names = {key: [stream.name] for key, stream in streams.journals().items()}
     for bare in (stream for stream in streams.all() if isinstance(stream, BareFiles)):
+        firsts = first_files(bare.names)
         for file, name in bare.names.items():
             writer = writer_of_file(file)
-            key = writer if writer and writer in names else first_file_for(file, bare.names)
+            key = writer if writer and writer in names else firsts[file]
             names.setdefault(key, []).append(name)
     return names
 
@@ -96,22 +96,16 @@ def _live_at_start(stream: JournalStream, others: Mapping[str, JournalStream]) -
 
 
 def _position_at(journal: Path, size: int) -> int:
-    reader = JournalIndex().reader(journal, _ignore)
+    reader = JournalIndex().reader(journal, lambda problem: None)
     earlier = itertools.takewhile(lambda line: reader.place.offset < size, reader.new_lines())
     return max((line.end for line in earlier), default=0)
 
 
 def _purge_in(path: Path) -> int | None:
     """The writers of torch and tensorboardX put `purge_step` at the start of their file."""
-    with contextlib.suppress(OSError):
-        events = read_events(path, 0, path.stat().st_size, _ignore)
-        for event in (stored.event for stored in itertools.islice(events, MAX_HEADER_EVENTS)):
-            if event and event.session_log.status == SessionLog.START:
-                return int(event.step)
-            if event and event.HasField("summary"):
-                break
+    for event in itertools.islice(events_in(path), MAX_HEADER_EVENTS):
+        if event.session_log.status == SessionLog.START:
+            return int(event.step)
+        if event.HasField("summary"):
+            break
     return None
-
-
-def _ignore(problem: str) -> None:
-    """It is reported when the file is read in earnest."""

@@ -1,7 +1,7 @@
 """Notices that a live trainer has gone back to an earlier step."""
 
 from tbshim._runs.jobs import Job
-from tbshim._settings.config import BRANCH_SETTINGS
+from tbshim._settings.config import START_POINT_SETTINGS
 from tbshim._upload.read.run_streams import RunStreams
 
 
@@ -15,7 +15,7 @@ def step_gone_back_to(streams: RunStreams) -> int | None:
     *earlier, last = jobs.trainers() or [Job()]
     live = [journals[s.key] for s in last.streams if s.key in journals]
     live = [s for s in live if (not s.own.stream.is_private if s.own else s.has_writer)]
-    if not live or live[0].spec.settings.given(BRANCH_SETTINGS):
+    if not live or live[0].spec.settings.given(START_POINT_SETTINGS):
         return None  # in the latter case, W&B itself drops the old branch
     main = jobs.main_series()
     before = [journals[s.key] for job in earlier for s in job.streams if s.key in journals]

@@ -141,9 +141,7 @@ class JournalCursor:
             return
         events = read_events(path, place.start, place.end, self._stream.on_problem)
         for index, stored in enumerate(events):
-            points = []
-            if stored.event:
-                points = self._converter.points(stored.event, subfolder)
+            points = self._converter.points(stored.event, subfolder) if stored.event else []
             if exact:
                 points = [Point(point.tag, exact[index]) for point in points]
             if instead:

@@ -45,7 +45,7 @@ class JournalStream:
         self.path = finding.journal_of(folder.path, path_in_folder)
         self.own: LiveStream | None = None
         self.may_grow = False  # it is being written, or just was
-        self.has_writer = False  # at the last `is_live`
+        self.has_writer = False  # at the last `look`
         self.event_paths: dict[str, Path] = {}  # of the event files that have been moved
         # For a file that was uploaded before its journal came: whether a tag of it was sent.
         self.was_sent_bare: Callable[[str], bool] = lambda tag: True
@@ -111,10 +111,14 @@ class JournalStream:
         """Read what has been added to the journal."""
         self.index.read_on(self.path, self.on_problem)
 
-    def is_live(self) -> bool:
-        """Return whether the stream's writer is alive and has not ended it."""
+    def look(self) -> None:
+        """Find out whether the stream's writer is alive, and `refresh`."""
         self.has_writer = self.own.has_writer if self.own else is_leased(self.path)
         self.refresh()  # after the lease, or a stream that ends in between would look killed
+
+    @property
+    def is_live(self) -> bool:
+        """Whether, at the last `look`, its writer was alive and had not ended it."""
         return self.has_writer and not self.spec.end
 
 

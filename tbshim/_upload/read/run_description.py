@@ -5,7 +5,7 @@ from typing import Any
 
 from tbshim._base.records import Media
 from tbshim._folder.journal.stream_settings import StreamSettings
-from tbshim._settings.config import BRANCH_SETTINGS, LABELS
+from tbshim._settings.config import LABELS, START_POINT_SETTINGS
 from tbshim._upload.read.bare_files import BareFiles
 from tbshim._upload.read.run_streams import RunStreams
 
@@ -19,7 +19,7 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
-class Branch:
+class StartPoint:
     """A rewind or a fork that a writer has asked for."""
 
     name: str  # under which the run's record remembers that it was made
@@ -48,11 +48,11 @@ def labels(streams: RunStreams) -> dict[str, Any]:
     trainers = [stream for stream in streams.all() if stream in of_trainer]
     sources = [s.spec.settings.given(LABELS) for s in trainers if streams.is_rebuilt(s)]
     if streams.record.streams.rebuilt_to:
-        sources.append(streams.record.sync_flags.given)
+        sources.append(streams.record.sync_flags.given.labels())
     sources += [s.spec.settings.given(LABELS) for s in trainers if not streams.is_rebuilt(s)]
     if not (streams.own() or streams.record.streams.rebuilt_to):
-        sources.append(streams.record.sync_flags.given)
-    return {name: source[name] for source in sources for name in LABELS if name in source}
+        sources.append(streams.record.sync_flags.given.labels())
+    return {name: value for source in sources for name, value in source.items()}
 
 
 def changed_labels(streams: RunStreams, sent: dict[str, Any]) -> dict[str, Any]:
@@ -75,20 +75,20 @@ def works_for_trainer(streams: RunStreams) -> bool:
     return any(stream.own for stream in streams.of_trainer())
 
 
-def new_branch(streams: RunStreams) -> Branch | None:
+def new_start_point(streams: RunStreams) -> StartPoint | None:
     """Return the last rewind or fork that has not been made yet."""
     journals = streams.journals()
-    first_to_ask: dict[str, str] = {}  # by branch: a stream
+    first_to_ask: dict[str, str] = {}  # by its name: a stream
     for name, stream in journals.items():
         settings = stream.spec.settings
         if moment := settings.resume_from or settings.fork_from:
             # All the writers of a process ask for the same one.
             first_to_ask.setdefault(f"{settings.process} {moment}", name)
-    for branch, name in reversed(first_to_ask.items()):
-        if branch not in streams.record.streams.branches_made:
-            asked = journals[name].spec.settings.given(BRANCH_SETTINGS)
+    for start_point, name in reversed(first_to_ask.items()):
+        if start_point not in streams.record.streams.start_points_used:
+            asked = journals[name].spec.settings.given(START_POINT_SETTINGS)
             names = list(journals)
-            return Branch(branch, asked, names[names.index(name) :])
+            return StartPoint(start_point, asked, names[names.index(name) :])
     return None
 
 

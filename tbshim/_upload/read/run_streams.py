@@ -27,9 +27,9 @@ from tbshim._upload.rows.sent_ranges import SentRanges
 from tbshim._upload.rows.tag_mapping import TagMapping
 from tbshim._upload.state import finished
 from tbshim._upload.state.finished import FinishedStream
-from tbshim._upload.state.notes import Ending
+from tbshim._upload.state.notes import Checkpoint, Ending, Notes, RunState
 from tbshim._upload.state.run_ids import id_for_file, id_for_journal, order_of_file
-from tbshim._upload.state.run_record import RunRecord
+from tbshim._upload.state.run_record import Given, RunRecord
 
 
 class RunStreams:
@@ -82,7 +82,7 @@ class RunStreams:
         """Look at what the trainer's own streams have gained."""
         for stream in self._journals.values():
             if stream.own:
-                stream.is_live()
+                stream.look()
                 stream.may_grow = stream.has_writer
 
     def cursor(self, stream: Stream, sent: SentRanges, reading: Reading) -> Cursor:
@@ -103,7 +103,7 @@ class RunStreams:
         growing = [s for s in self._journals.values() if s.may_grow and not s.own]
         growing += self._open_journals(listed)
         for stream in growing:
-            stream.is_live()
+            stream.look()
             # Without `follows`, a stream that has ended by now is read just once.
             may_lag = self._follows and (self.looks > 0 or not stream.spec.end)
             stream.may_grow = stream.has_writer or (may_lag and stream.has_just_changed())
@@ -121,7 +121,7 @@ class RunStreams:
 
     def others_live(self) -> list[JournalStream]:
         """Return the streams that other processes were writing at the last look."""
-        return [s for s in self.journals().values() if s.has_writer and not (s.own or s.spec.end)]
+        return [s for s in self.journals().values() if s.is_live and not s.own]
 
     def all(self) -> list[Stream]:
         """Return the streams, oldest first."""
@@ -158,11 +158,11 @@ class RunStreams:
         axes, exclude, rename = own.axes, own.exclude, own.rename
         if in_pass > 0:
             axes = axes | flags.added_axes[in_pass - 1]
-        if flags.given.get("exclude_only_these") and self.is_rebuilt(stream):
+        if flags.given.exclude_only_these and self.is_rebuilt(stream):
             exclude = []
         if stream.own is None:  # a live writer goes by its own settings alone
-            exclude = [*exclude, *flags.given.get("exclude", ())]
-            rename = rename | flags.given.get("rename", {})
+            exclude = [*exclude, *(flags.given.exclude or ())]
+            rename = rename | (flags.given.rename or {})
         settings = StreamSettings(axes=axes, exclude=exclude, rename=rename, prefix=own.prefix)
         return TagMapping(settings, self._reporter)
 
@@ -182,7 +182,7 @@ class RunStreams:
 
     def is_live(self) -> bool:
         """Return whether any of the streams was still being written at the last look."""
-        return any(s.has_writer and not s.spec.end for s in self._journals.values())
+        return any(s.is_live for s in self._journals.values())
 
     def jobs(self) -> RunJobs:
         """Return the run's jobs, as of the last look."""
@@ -214,8 +214,13 @@ class RunStreams:
 
     def ending(self) -> Ending:
         """Return with what the run would be ended now."""
-        over = [s for s in self.journals().values() if s.spec.end or not s.has_writer]
+        over = [s for s in self.journals().values() if not s.is_live]
         return Ending(self.exit_code(), len(over) + len(self._bare_streams))
+
+    def covered_by(self, rows: Checkpoint, notes: Notes) -> SentRanges:
+        """Return all that need not be sent if the run has these rows."""
+        state = notes.state or RunState()
+        return state.sum_with(rows, self.record.streams.refused, self.current_pass)
 
     def points_in(self, sent: SentRanges) -> int:
         """Return how many of a run's points are this folder's. Others may name the same run."""
@@ -249,9 +254,9 @@ class RunStreams:
         )
 
     def _wanted_every(self, stream: Stream) -> int:
-        given = self.record.sync_flags.given if stream.own is None else {}
-        rebuilt = given.get("rebuilt_every") if self.is_rebuilt(stream) else None
-        return int(rebuilt or given.get("every") or stream.spec.settings.every)
+        given = self.record.sync_flags.given if stream.own is None else Given()
+        rebuilt = given.rebuilt_every if self.is_rebuilt(stream) else None
+        return rebuilt or given.every or stream.spec.settings.every
 
     def _facts_of_bare_files(self) -> list[StreamFacts]:
         """A file is sampled again whenever it has doubled."""
@@ -315,8 +320,8 @@ class RunStreams:
         marks = self.record.streams.marks
         marks = marks | {n: m for n in paths.keys() - marks.keys() if (m := mark_of(paths[n]))}
         paths = {name: path for name, path in paths.items() if name in marks}  # else it is empty
-        is_guest = stream not in self._bare_streams and self._is_guests(stream, paths)
-        if is_guest or not paths:
+        awaits_journal = stream not in self._bare_streams and self._awaits_journal(stream, paths)
+        if awaits_journal or not paths:
             return
         if self._bare_files is None:
             settings = self.record.without_journal.tag_settings()
@@ -326,7 +331,7 @@ class RunStreams:
         for name, path in paths.items():
             self._bare_files.add(name, path, marks[name])
 
-    def _is_guests(self, stream: str, paths: dict[str, Path]) -> bool:
+    def _awaits_journal(self, stream: str, paths: dict[str, Path]) -> bool:
         """Return whether these files are of a writer whose journal is just about to be seen."""
         has_summaries = any(map(first_tags, paths.values()))
         return not has_summaries or journal_of(self.folder.path, stream).exists()

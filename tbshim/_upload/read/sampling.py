@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tbshim._folder.events.convert import EventConverter
 from tbshim._folder.events.framing import first_record_after, read_events
 from tbshim._folder.journal.divergence import DivergenceFinder
-from tbshim._folder.journal.series import Series, SeriesCounter
+from tbshim._folder.journal.series import SeriesCounter, SeriesSteps
 from tbshim._upload.rows.tag_mapping import STEP_AXIS
 
 # Some hundred steps of Megatron's, and a tenth of a second.
@@ -31,12 +31,11 @@ class Numbers(NamedTuple):
     steps: list[int]
 
 
-def series_in_files(paths: Iterable[Path], is_counted: Callable[[str], bool]) -> dict[str, Series]:
+def series_in_file(path: Path, is_counted: Callable[[str], bool]) -> dict[str, SeriesSteps]:
     """A file that cannot be read has none."""
     counter = SeriesCounter()
-    for path in paths:
-        numbers = _numbers_in(path, 0, is_counted)
-        counter.add(numbers.tags, numbers.steps)
+    numbers = _numbers_in(path, 0, is_counted)
+    counter.add(numbers.tags, numbers.steps)
     return counter.series
 
 
@@ -55,7 +54,7 @@ def end_of_file(path: Path, is_counted: Callable[[str], bool]) -> tuple[int | No
     return step, [t for t, bad in finder.take_news().items() if bad and bad.group and bad.is_sure]
 
 
-def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> dict[str, Series]:
+def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> dict[str, SeriesSteps]:
     tags, steps = [], []
     for row in rows:
         for name, value in row.items():

@@ -1,16 +1,16 @@
 """Reads what the rule in `_runs` needs out of journals and event files."""
 
+import bisect
 import functools
-import glob
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tbshim._base.reporter import SilentReporter
 from tbshim._folder.journal.journal_index import JournalIndex
 from tbshim._folder.journal.record_kinds import Events, JournalRecord, Log, StepCounts
-from tbshim._folder.journal.series import Series
+from tbshim._folder.journal.series import SeriesSteps
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._runs.jobs import Activity, StreamFacts
 from tbshim._upload.read.journal_stream import JournalStream
@@ -20,12 +20,11 @@ from tbshim._upload.state.run_record import StreamList
 
 
 def facts_of_journal(key: str, stream: JournalStream) -> StreamFacts:
-    """Return the facts as of the stream's last `is_live`."""
+    """Return the facts as of the stream's last `look`."""
     spec = stream.spec
     settings = spec.settings
-    if migration.has_no_counts(settings) and stream.index.has_points and not spec.series:
-        paths = [_moved_or_not(stream.event_path(name)) for name in stream.index.described_bytes]
-        spec.series = dict(_sample(paths[:1], settings))
+    if path := migration.file_with_uncounted_steps(stream.index, stream.path.parent):
+        spec.series = _sample(path, settings)
     prefix = settings.prefix
     exit_code = 0 if stream.has_writer else None
     index = stream.index
@@ -54,7 +53,7 @@ def facts_of_journal(key: str, stream: JournalStream) -> StreamFacts:
 
 def facts_of_file(key: str, path: Path, settings: StreamSettings) -> StreamFacts:
     """For an event file that has no journal. `settings` are those of its tag mapping."""
-    return StreamFacts(key, owner=key, series=_sample([path], settings))
+    return StreamFacts(key, owner=key, series=_sample(path, settings))
 
 
 def facts_of_other_folders(streams: StreamList) -> list[StreamFacts]:
@@ -71,7 +70,8 @@ def in_order(
     waiting = sorted(files, key=lambda file: file.key)
     ordered: list[StreamFacts] = []
     for key, stream in journals.items():
-        while waiting and has_found(stream, waiting[0].key):
+        is_after_all = migration.is_after_all_other_files(stream.spec.settings)
+        while waiting and (is_after_all or has_found(stream, waiting[0].key)):
             ordered.append(waiting.pop(0))
         ordered.append(facts_of_journal(key, stream))
     return ordered + waiting
@@ -79,15 +79,17 @@ def in_order(
 
 def has_found(stream: JournalStream, file: str) -> bool:
     """Return whether another writer's file was in the folder when a stream began."""
-    last = stream.spec.settings.last_other_file
-    return last is None or os.path.basename(file) <= last
+    return os.path.basename(file) <= (stream.spec.settings.last_other_file or "")
 
 
-def first_file_for(file: str, files: Iterable[str]) -> str:
-    """Return the file in the folder itself whose writer has made a file of a sub-folder too."""
-    name = os.path.basename(file)
-    top = [other for other in files if "/" not in other]
-    return max((other for other in top if other <= name), default=min(top, default=file))
+def first_files(files: Collection[str]) -> dict[str, str]:
+    """Return, for each, the file in the folder itself whose writer has made it."""
+    top = sorted(file for file in files if "/" not in file)  # which is by time
+
+    def first_for(file: str) -> str:
+        return top[max(0, bisect.bisect(top, os.path.basename(file)) - 1)] if top else file
+
+    return {file: first_for(file) for file in files}
 
 
 def _settings_by_first_scalar(stream: JournalStream) -> dict[str, Any]:
@@ -104,14 +106,9 @@ def _has_a_step(record: JournalRecord) -> bool:
     return isinstance(record, StepCounts | Log)
 
 
-def _moved_or_not(path: Path) -> Path:
-    return path if path.exists() else next(path.parent.glob(f"*/{glob.escape(path.name)}"), path)
-
-
-def _sample(paths: list[Path], settings: StreamSettings) -> dict[str, Series]:
-    from tbshim._upload.read.sampling import (
-        series_in_files,  # a guest seldom needs it, and it is large
-    )
+def _sample(path: Path, settings: StreamSettings) -> dict[str, SeriesSteps]:
+    # A guest seldom needs it, and it is large.
+    from tbshim._upload.read.sampling import series_in_file
 
     mapping = TagMapping(settings, SilentReporter())
-    return series_in_files(paths, lambda tag: bool(mapping[tag]) and mapping.counts_iterations(tag))
+    return series_in_file(path, lambda tag: bool(mapping[tag]) and mapping.counts_iterations(tag))

@@ -50,9 +50,7 @@ class _Size(NamedTuple):
 def number_rows(rows: list[Row], next_free: int) -> int:
     """Give each row its `_step`, and return the next free one."""
     for row in rows:
-        row.number = next_free
-        if next_free < row.step < _FAR_STEP:
-            row.number = row.step
+        row.number = row.step if next_free < row.step < _FAR_STEP else next_free
         next_free = row.number + 1
     return next_free
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tbshim._base import redact
-from tbshim._base.reporter import Reporter
+from tbshim._base.reporter import Reporter, first_few
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._settings.variables import MEGATRON_AXES
 from tbshim._upload.rows.stamps import STAMP_KEY
@@ -73,9 +73,7 @@ class TagMapping(dict[str, Series | None]):
         self._tags_without_axis = []
         if not tags:
             return
-        listed = ", ".join(map(repr, tags[:_MAX_TAGS_NAMED]))
-        if len(tags) > _MAX_TAGS_NAMED:
-            listed += f" and {len(tags) - _MAX_TAGS_NAMED} more"
+        listed = first_few(list(map(repr, tags)), _MAX_TAGS_NAMED)
         self._reporter.once(
             "tags without an axis",
             f'" vs " series go to TensorBoard only: {listed}. To send them, {self._advice(tags)}',

@@ -20,7 +20,7 @@ from tbshim._upload.protocols import (
     UploadStopped,
 )
 from tbshim._upload.read import run_description
-from tbshim._upload.read.run_description import Branch
+from tbshim._upload.read.run_description import StartPoint
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.send.handover import Handover
 from tbshim._upload.send.other_folders import look_at_other_folders
@@ -65,7 +65,7 @@ class _Opened(NamedTuple):
     """What starting the run has given."""
 
     connection: Connection
-    branch: Branch | None  # that has been made by it
+    start_point: StartPoint | None  # that has been made by it
 
 
 def connect(route: Route, notes: Notes, is_first: bool, verify: bool = False) -> Started:
@@ -81,16 +81,16 @@ def connect(route: Route, notes: Notes, is_first: bool, verify: bool = False) ->
         finding = _find_in_open_run(route, notes, opened.connection.info)
     else:
         opened, notes, finding = _find_and_start(route, notes, is_first, verify)
-    if opened.branch and opened.branch.last_step is not None:
-        notes, finding = Notes(), _find_after_rewind(route, opened.branch.last_step)
+    if opened.start_point and opened.start_point.last_step is not None:
+        notes, finding = Notes(), _find_after_rewind(route, opened.start_point.last_step)
 
     is_confirmed = finding is not None and finding.problem is None
     start = finding.checkpoint if finding and is_confirmed else assume(notes, finding)
     if finding and finding.problem:
         line = "cannot tell which rows W&B has, so what was sent counts; run tbshim sync later"
         route.reporter.failure(line, finding.problem)
-    if opened.branch and opened.branch.last_step is not None:
-        start.next_step = max(start.next_step, opened.branch.last_step + 1)
+    if opened.start_point and opened.start_point.last_step is not None:
+        start.next_step = max(start.next_step, opened.start_point.last_step + 1)
     if is_unknown_here:  # whoever sent its rows has sent the alerts among them
         ends = {stream: start.sent.end_of(stream) for stream in start.sent.ranges}
         record.streams.alerted = ends | record.streams.alerted
@@ -101,7 +101,7 @@ def connect(route: Route, notes: Notes, is_first: bool, verify: bool = False) ->
     if info.programs_part and not info.is_continued:
         sent = handover.sum_with(None, record.streams.refused, 0)
         part_start.note_start(route.lease, info.programs_part, list(route.streams.own()), sent)
-    is_among_others = route.client.is_joined or opened.branch is not None
+    is_among_others = route.client.is_joined or opened.start_point is not None
     return Started(opened.connection, handover, _history(route), lost_rows, is_among_others)
 
 
@@ -143,10 +143,12 @@ def _find_and_start(
             notes = Notes()
             continue
         # Only wandb knows the project of a run that names none, so we may have asked elsewhere.
-        is_surprise = opened.connection.info.is_resumed and not (was_resumed or opened.branch)
+        is_surprise = opened.connection.info.is_resumed and not (was_resumed or opened.start_point)
         is_surprise &= finding is not None and not (finding.exists or finding.problem)
         was_resumed = opened.connection.info.is_resumed
-        is_too_soon = history and finding and not opened.branch and _has_grown(history, finding)
+        is_too_soon = (
+            history and finding and not opened.start_point and _has_grown(history, finding)
+        )
         if starts >= _MAX_STARTS or not (is_surprise or is_too_soon):
             break
         route.reporter.debug(f"run {record.id} has rows that were not counted before its start")
@@ -224,33 +226,33 @@ def _look_under_other_ids(route: Route) -> bool:
 def _start(route: Route, is_first: bool, exists: bool) -> _Opened:
     """Start the run, and note that in its record."""
     streams = route.lease.record.streams
-    branch = run_description.new_branch(route.streams)
+    start_point = run_description.new_start_point(route.streams)
     default_labels = None if exists else route.default_labels
     request = request_for(route.lease, route.streams, default_labels, is_first)
-    if branch is None:
+    if start_point is None:
         connection = route.client.connect(request)
     else:
         try:
-            connection = _connect_with(branch, request, route.client)
+            connection = _connect_with(start_point, request, route.client)
         except StartRefused as error:
-            connection = route.client.connect(request)  # if this fails too, the branch is not why
-            asked = " ".join(f"{name}={value}" for name, value in branch.settings.items())
+            connection = route.client.connect(request)  # if this fails too, that is not why
+            asked = " ".join(f"{name}={value}" for name, value in start_point.settings.items())
             route.reporter.say(f"the run goes on without {asked}, which W&B refuses: {error}")
-            streams.branches_made.append(branch.name)
-            branch = None
-    if branch:  # W&B has cut the run there, and what the earlier writers logged is to stay cut
+            streams.start_points_used.append(start_point.name)
+            start_point = None
+    if start_point:  # W&B has cut the run there, and what the earlier writers logged is to stay cut
         route.reporter.debug(
-            f"run {route.lease.record.id} was rewound or forked: {branch.settings}"
+            f"run {route.lease.record.id} was rewound or forked: {start_point.settings}"
         )
-        streams.retire_all_but(branch.kept_streams)
-        streams.branches_made.append(branch.name)
+        streams.retire_all_but(start_point.kept_streams)
+        streams.start_points_used.append(start_point.name)
     _note_started(route, connection.info)
-    return _Opened(connection, branch)
+    return _Opened(connection, start_point)
 
 
-def _connect_with(branch: Branch, request: RunRequest, client: Client) -> Connection:
+def _connect_with(start_point: StartPoint, request: RunRequest, client: Client) -> Connection:
     """It is tried twice, in case the first error is a passing one."""
-    request = dataclasses.replace(request, branch=branch.settings)
+    request = dataclasses.replace(request, start_point=start_point.settings)
     with contextlib.suppress(StartRefused):
         return client.connect(request)
     return client.connect(request)

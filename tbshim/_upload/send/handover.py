@@ -7,7 +7,7 @@ from tbshim._folder.storage import stored
 from tbshim._upload.rows.grouping import Row
 from tbshim._upload.rows.sent_ranges import SentRanges
 from tbshim._upload.rows.stamps import Stamp
-from tbshim._upload.state.notes import NO_NOTE, Checkpoint, Handed, Moment, Notes, RunState
+from tbshim._upload.state.notes import NO_NOTE, Checkpoint, Handed, Instant, Notes, RunState
 from tbshim._upload.state.run_lease import RunLease
 
 # The count confirms rows in groups of about this long. wandb uploads every 15 s anyway.
@@ -120,7 +120,7 @@ class Handover:
         """Say that the uploader is alive, so that wandb may still be uploading."""
         with self._lock:
             if self._is_waiting and not self.is_offline:
-                self._handed.alive_at = Moment.now(self._machine)
+                self._handed.alive_at = Instant.now(self._machine)
                 self._write_handed(stored.encode(self._handed))
 
     def expected(self) -> Checkpoint:
@@ -175,7 +175,7 @@ class Handover:
 
     def _save_handed(self, is_durable: bool = False) -> None:
         self._is_waiting = self.is_offline or self.handed.own_rows > self.state.confirmed.own_rows
-        self._handed.alive_at = Moment.now(self._machine)
+        self._handed.alive_at = Instant.now(self._machine)
         note = self._last_note = stored.encode(self._handed)
         if self.is_offline:
             self._lease.note_writer.put(self._lease.note_files.exported, note, is_durable)

@@ -27,7 +27,9 @@ def look_at_other_folders(streams: RunStreams, history: History, notes: Notes) -
         if not count or (count == notes.furthest.rows and listed.elsewhere is None):
             return
         own = listed.names_in_stamps([*listed.active, *listed.retired])
-        first_rows = read_rows(history.server, history.run, 0, min(count, PAGE_ROWS), 0, True)
+        first_rows = read_rows(
+            history.server, history.run, 0, min(count, PAGE_ROWS), 0, may_go_on=True
+        )
         rows = [
             r for r in itertools.islice(first_rows, PAGE_ROWS) if _is_foreign(r.get(STAMP_KEY), own)
         ]

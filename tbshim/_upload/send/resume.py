@@ -156,7 +156,9 @@ def _take_last_rows(
     else:
         finding.checkpoint = history.read_on(finding.checkpoint, count, expected)
         if _has_last_row(finding.checkpoint, expected):  # others may have logged after it
-            finding.checkpoint = history.read_on(finding.checkpoint, count, expected, True)
+            finding.checkpoint = history.read_on(
+                finding.checkpoint, count, expected, may_go_on=True
+            )
     return _has_last_row(finding.checkpoint, expected) and finding.checkpoint.rows == count
 
 

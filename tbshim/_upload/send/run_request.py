@@ -29,7 +29,7 @@ def request_for(
         name_if_new=name_if_new,
         config={name: config.values[name] for name in config.values if name in config.overwriting},
         resume=_resume_policy(streams, is_first),
-        branch={},
+        start_point={},
         is_shared=lease.record.address.is_shared,
         files_folder=lease.registry.folder.path,
         unconfirmed_media=lease.record.unconfirmed_media(lease.registry.folder.path),

@@ -15,7 +15,7 @@ from tbshim._upload.read.reader import has_unread_positions
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.send.resume import Finding, Patience, catch_up, seconds_on_their_way
 from tbshim._upload.state import run_lease
-from tbshim._upload.state.notes import Checkpoint, Moment, NoteFiles, Notes, RunState
+from tbshim._upload.state.notes import Checkpoint, Instant, NoteFiles, Notes, RunState
 from tbshim._upload.state.registry import Registry, UnreadableRegistry
 from tbshim._upload.state.run_record import RunRecord
 
@@ -64,18 +64,17 @@ def _note_death(registry: Registry, record: RunRecord) -> Notes:
     notes = registry.notes_of(record)
     if notes.handed is None or notes.handed.is_dead or notes.handed.is_last:
         return notes
-    now = Moment.now(registry.folder.machine)
+    now = Instant.now(registry.folder.machine)
     handed = dataclasses.replace(notes.handed, alive_at=now, is_dead=True)
     _replace_notes(registry, record, notes, dataclasses.replace(notes, handed=handed))
     return dataclasses.replace(notes, handed=handed)
 
 
-def is_ended_with_all(streams: RunStreams, state: RunState | None, rows: Checkpoint) -> bool:
+def is_ended_with_all(streams: RunStreams, notes: Notes, rows: Checkpoint) -> bool:
     """Return whether a run that has these rows was ended with all that its streams hold now."""
-    if state is None or state.ending != streams.ending():
+    if notes.state is None or notes.state.ending != streams.ending():
         return False
-    sent = state.sum_with(rows, streams.record.streams.refused, streams.current_pass)
-    return not has_unread_positions(streams, sent)
+    return not has_unread_positions(streams, streams.covered_by(rows, notes))
 
 
 def has_ended_whole(folder: LogFolder, registry: Registry, record: RunRecord) -> bool:
@@ -87,7 +86,7 @@ def has_ended_whole(folder: LogFolder, registry: Registry, record: RunRecord) ->
         folder, record, SilentReporter(), lambda problem: None, state_folder=registry.folder.path
     )
     streams.find(event_files_of(folder.path))
-    return is_ended_with_all(streams, notes.state, notes.furthest)
+    return is_ended_with_all(streams, notes, notes.furthest)
 
 
 def _replace_notes(registry: Registry, record: RunRecord, old: Notes, new: Notes) -> None:

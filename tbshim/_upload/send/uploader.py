@@ -37,6 +37,7 @@ from tbshim._upload.send.connect import Route, Started, connect
 from tbshim._upload.send.live_alerts import LiveAlerts
 from tbshim._upload.send.monitor import Monitor
 from tbshim._upload.send.resume import Finding, Patience
+from tbshim._upload.send.retries import Retries
 from tbshim._upload.send.row_rate import RowRate
 from tbshim._upload.send.sender import Sender, SenderParts
 from tbshim._upload.state import finished
@@ -48,20 +49,12 @@ from tbshim._upload.state.run_lease import RunLease
 _BURST_BYTES = 64 * 2**20
 # A check is a round trip to wandb's core, which uploads only every 15 s anyway.
 _CHECK_SECONDS = 5
-# The pause between attempts starts below the time that a restart of wandb takes. It doubles up to
-# 10 s, so we reconnect within that time once an outage is over.
-_FIRST_RETRY_SECONDS = 0.25
-_MAX_RETRY_SECONDS = 10
-# Few, because the caller is waiting; but enough for a stray error or a dead core process.
-_ATTEMPTS_AT_SHUTDOWN = 4
 # How late a wait for the server's count notices that it is to stop.
 _STOP_POLL_SECONDS = 0.25
-# A refusal may last, so the pause after each one in a row is longer. The first may be a stray one.
-_PAUSES_AFTER_REFUSALS = (0.25, 5, 60, 300, 600)
 
 
 @dataclass(frozen=True)
-class Progress:
+class Totals:
     """What an uploader has done so far, in points."""
 
     sent: int
@@ -110,11 +103,12 @@ class Uploader:
             monitor=self._monitor,
             reconnect=self._reconnect,
             exit_code=self.exit_code,
-            on_all_refused=lambda: self._wait_before_retry(UploadRefused("it takes no row"), 0),
+            on_all_refused=self._pause_while_all_is_refused,
             on_lost=self._count_lost,
             on_rows=self._watch_rate,
         )
         self._alerts = LiveAlerts(streams, reporter)
+        self._retries = Retries(policy.wait_out_outages, signals, self._machine, reporter)
         self._row_rate = RowRate(reporter)
         self._notes = lease.notes  # as they stand while there is no connection
         self._sender: Sender | None = None  # of the latest connection
@@ -124,8 +118,6 @@ class Uploader:
         self._at_start = SentRanges()
         self._own_names: set[str] = set()
         self._lost = 0
-        self._refusals_in_a_row = 0
-        self._settled_at_refusal: int | None = None
         self._was_interrupted = False
         self._next_check_at = 0.0
 
@@ -146,21 +138,21 @@ class Uploader:
         """Start or resume the run, if that has not been done."""
         self._with_retries(lambda sender: None)
 
-    def sync_once(self) -> Progress:
+    def sync_once(self) -> Totals:
         """Read all that is new, and send the rows that are complete."""
         self._with_retries(self._sync)
-        return self.progress()
+        return self.totals()
 
-    def drain(self) -> Progress:
+    def drain(self) -> Totals:
         """Read all that is new, and send every row, open ones too."""
         self._with_retries(self._drain)
-        return self.progress()
+        return self.totals()
 
     def interrupt(self) -> None:
         """Have `finish` read no more."""
         self._was_interrupted = True
 
-    def finish(self) -> Progress:
+    def finish(self) -> Totals:
         """Send everything, and end the run.
 
         After an interruption nothing more is read. Open rows are then left for the next uploader,
@@ -169,13 +161,13 @@ class Uploader:
         self._with_retries(self._drain_and_end_run)
         self._monitor.stop()
         self._note_end()
-        progress = self.progress()
-        self._reporter.debug(f"run {self.record.id} is done: {progress}")
-        return progress
+        totals = self.totals()
+        self._reporter.debug(f"run {self.record.id} is done: {totals}")
+        return totals
 
     def abandon(self) -> None:
         """Give up the run after an error."""
-        self._reporter.debug(f"run {self.record.id} is given up: {self.progress()}")
+        self._reporter.debug(f"run {self.record.id} is given up: {self.totals()}")
         self._monitor.stop()
         self._disconnect()
 
@@ -210,13 +202,13 @@ class Uploader:
         )
         return None
 
-    def progress(self) -> Progress:
+    def totals(self) -> Totals:
         if self._sender is None:
-            return Progress(0, Counter(), self._lost, 0, self._was_interrupted)
+            return Totals(0, Counter(), self._lost, 0, self._was_interrupted)
         now = self._sender.handover.handed.sent
         calls = Counter(now.calls) - Counter(self._at_start.calls)
         skipped = self._sender.reader.skipped().total()
-        return Progress(self._points_sent(now), calls, self._lost, skipped, self._was_interrupted)
+        return Totals(self._points_sent(now), calls, self._lost, skipped, self._was_interrupted)
 
     def exit_code(self) -> int:
         """Return the status with which the run would end now."""
@@ -241,14 +233,24 @@ class Uploader:
                 self._disconnect()
                 if self._client.is_spent:
                     raise RunBroken(describe(error)) from error
-                self._was_refused |= isinstance(error, ContentRefused)
-                if isinstance(error, ContentRefused) and self._has_progressed_since_refusal():
-                    self._reporter.debug(f"searching for a refused row: {error}")
-                    continue
+                has_progressed = isinstance(error, UploadRefused) and self._note_refusal()
+                if isinstance(error, ContentRefused):
+                    self._was_refused = True
+                    if has_progressed and not self._signals.deadline_passed.is_set:
+                        self._reporter.debug(f"searching for a refused row: {error}")
+                        continue
                 attempts += 1
-                if not self._should_retry(error, attempts):
+                if not self._retries.is_allowed(error, attempts):
                     raise UploadStopped(str(error)) from error
-                self._wait_before_retry(error, attempts)
+                self._retries.pause_after(error, attempts)
+
+    def _note_refusal(self) -> bool:
+        settled = self._notes.confirmed.own_rows + len(self.record.streams.refused)
+        return self._retries.note_refusal(settled)
+
+    def _pause_while_all_is_refused(self) -> None:
+        self._note_refusal()
+        self._retries.pause_after(UploadRefused("it takes no row"), attempts=0)
 
     def _note_error(self, message: str) -> None:
         error = self._monitor.describe_error(message)
@@ -258,7 +260,9 @@ class Uploader:
         state = self._notes.state = self._notes.state or RunState()
         if error != state.last_error:
             state.last_error = error
-            self._lease.note_writer.put(self._lease.note_files.state, stored.encode(state), True)
+            self._lease.note_writer.put(
+                self._lease.note_files.state, stored.encode(state), is_durable=True
+            )
 
     def _disconnect(self) -> None:
         self._is_connected = False
@@ -331,56 +335,6 @@ class Uploader:
                 raise UploadStopped("W&B had yet to show the rows that were sent before")
         return True
 
-    def _has_progressed_since_refusal(self) -> bool:
-        """Return whether a row has arrived or been given up since then, and count from now."""
-        settled = self._notes.confirmed.own_rows + len(self.record.streams.refused)
-        if settled == self._settled_at_refusal:
-            return False
-        self._settled_at_refusal = settled
-        self._refusals_in_a_row = 0
-        return not self._signals.deadline_passed.is_set
-
-    def _should_retry(self, error: Exception, attempts: int) -> bool:
-        """Retry for ever while training runs. During shutdown, retry an outage until the
-        deadline, and any other error a few times.
-        """
-        if self._signals.deadline_passed.is_set:
-            return False
-        if not self._signals.shutdown.is_set:
-            return True
-        if isinstance(error, ServerUnreachable):
-            return self._policy.wait_out_outages
-        return attempts < _ATTEMPTS_AT_SHUTDOWN
-
-    def _wait_out_outage(self) -> bool:
-        """Pause, and return True; or return False if there is no time for that."""
-        if not self._policy.wait_out_outages:
-            return False
-        return not self._machine.wait(self._signals.deadline_passed, _MAX_RETRY_SECONDS)
-
-    def _wait_before_retry(self, error: Exception, attempts: int) -> None:
-        if isinstance(error, UploadRefused):
-            pause = self._pause_after_refusal()
-            self._reporter.failure("W&B has refused an upload; retrying in the background", error)
-        else:
-            doublings = min(attempts - 1, 32)
-            pause = min(_FIRST_RETRY_SECONDS * 2**doublings, _MAX_RETRY_SECONDS)
-            self._reporter.failure("cannot upload to W&B; retrying in the background", error)
-        self._reporter.debug(f"attempt {attempts} failed, retrying in {pause} s: {describe(error)}")
-        if isinstance(error, ServerUnreachable):
-            self._machine.wait(self._signals.deadline_passed, pause)
-        else:
-            self._machine.wait(self._signals.shutdown, pause)
-
-    def _pause_after_refusal(self) -> float:
-        """Starting the run works each time, so only a row that arrives ends a series of these."""
-        self._has_progressed_since_refusal()
-        pause = _PAUSES_AFTER_REFUSALS[
-            min(self._refusals_in_a_row, len(_PAUSES_AFTER_REFUSALS) - 1)
-        ]
-        self._refusals_in_a_row += 1
-        return pause
-
     def _connected_sender(self) -> Sender:
         """Connect if need be. Reading then starts again, after what the run turns out to have."""
         if self._sender and self._is_connected:
@@ -450,7 +404,7 @@ class Uploader:
     def _drain_and_end_run(self, sender: Sender) -> None:
         if not self._was_interrupted:
             self._drain(sender)
-            sender.send_last_rows(self._wait_out_outage)
+            sender.send_last_rows(self._retries.wait_out_outage)
         exit_code = self.exit_code()
         was_preempted = self._was_preempted()
         self._reporter.debug(f"run {self.record.id} ends: {exit_code=}, {was_preempted=}")

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._folder.events.file_identity import mark_of, stream_in_bytes
+from tbshim._folder.journal.journal_index import JournalIndex
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import formats, stored
 from tbshim._folder.storage.log_folder import LogFolder
@@ -93,9 +94,7 @@ class Ledger:
         if "tfevents" not in name:
             return name
         if name not in self._streams:
-            path = self._logs / name
-            if not path.exists():  # it may have been moved to a sub-folder
-                path = next(self._logs.glob(f"*/{glob.escape(name)}"), path)
+            path = _where_now(self._logs, name)
             self._streams[name] = stream_in_bytes(self._marks.get(name) or mark_of(path) or name)
         return self._streams[name]
 
@@ -181,9 +180,16 @@ def notes_of(run: Mapping[str, Any], record: RunRecord, folder: Path, logs: Path
     return Notes(state, Handed(whole))
 
 
-def has_no_counts(settings: StreamSettings) -> bool:
-    """Return whether a journal with these settings is from before the `series` record."""
-    return settings.job is None
+def file_with_uncounted_steps(index: JournalIndex, folder: Path) -> Path | None:
+    """These journals have no counts of steps. Return the event file from which to sample them."""
+    if not (_is_earlier_journal(index.spec.settings) and index.has_points) or index.spec.series:
+        return None
+    return next((_where_now(folder, name) for name in index.described_bytes), None)
+
+
+def is_after_all_other_files(settings: StreamSettings) -> bool:
+    """These journals do not say which files they have found, and are taken to have found all."""
+    return settings.last_other_file is None
 
 
 def has_made_up_id(settings: StreamSettings) -> bool:
@@ -194,3 +200,13 @@ def has_made_up_id(settings: StreamSettings) -> bool:
 def earlier_locations(folder: LogFolder) -> list[str]:
     """Return the names under which format 1 may have kept a folder's runs in the state folder."""
     return [folder.url, f"{folder.url}/"]
+
+
+def _is_earlier_journal(settings: StreamSettings) -> bool:
+    return settings.job is None
+
+
+def _where_now(folder: Path, event_file: str) -> Path:
+    """It may have been moved to a sub-folder."""
+    path = folder / event_file
+    return path if path.exists() else next(folder.glob(f"*/{glob.escape(event_file)}"), path)

@@ -48,7 +48,7 @@ class Checkpoint:
         return other
 
 
-class Moment(NamedTuple):
+class Instant(NamedTuple):
     """A time, by both clocks of one machine."""
 
     host: str
@@ -56,7 +56,7 @@ class Moment(NamedTuple):
     time: float
 
     @classmethod
-    def now(cls, machine: Machine) -> "Moment":
+    def now(cls, machine: Machine) -> "Instant":
         return cls(machine.host(), machine.uptime(), machine.time())
 
     def least_age(self, machine: Machine) -> float:
@@ -71,7 +71,7 @@ class Handed:
     """Says that rows have been handed to wandb which the server has not confirmed."""
 
     checkpoint: Checkpoint  # as it will be if they all arrive
-    alive_at: Moment | None = None  # the uploader's last sign of life
+    alive_at: Instant | None = None  # the uploader's last sign of life
     is_dead: bool = False  # its side process has seen it dead, and `alive_at` says when
     is_count_exact: bool = False  # nobody else has logged rows, and no earlier row is in doubt
     is_last: bool = False  # the uploader has said that it hands over no more

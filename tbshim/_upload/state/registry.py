@@ -53,7 +53,7 @@ class Registry:
         """Hold the registry lock and yield the runs. They are stored unless the block raises."""
         formats.check_format(self.folder.path)
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        with locks.exclusively(self.folder.path / formats.REGISTRY_LOCK):
+        with locks.exclusively(self.folder.path / formats.REGISTRY_LOCK, self.folder.machine):
             runs = self._read()
             for run in runs:
                 if run.id in self._to_migrate:

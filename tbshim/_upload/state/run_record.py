@@ -9,11 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from tbshim._base import redact
 from tbshim._folder.events.file_identity import stream_in_bytes
 from tbshim._folder.events.file_names import stream_of_file
-from tbshim._folder.journal.series import Series
+from tbshim._folder.journal.series import SeriesSteps
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import stored
+from tbshim._settings.config import LABELS
 from tbshim._upload.protocols import RunPath
 from tbshim._upload.rows.stamps import Stamp
 
@@ -44,30 +48,29 @@ class RunAddress:
 class Elsewhere:
     """What the server has shown of the points that other folders have sent to the same run."""
 
-    series: dict[str, Series]
+    series: dict[str, SeriesSteps]
     exit_code: int  # the run's, before this folder resumed it
 
 
-@dataclass
-class StreamList:
+class StreamList(msgspec.Struct):
     """The streams that belong to the run, and what no row can say of them."""
 
-    active: list[str] = field(default_factory=list)  # oldest first
-    retired: list[str] = field(default_factory=list)  # cut off by a rewind or by a deleted run
-    branches_made: list[str] = field(default_factory=list)  # rewinds and forks
+    active: list[str] = []  # oldest first
+    retired: list[str] = []  # cut off by a rewind or by a deleted run
+    start_points_used: list[str] = msgspec.field(default=[], name="branches_made")  # rewinds, forks
     # The next two are by the names that stamps use.
     # For what a rewind has retired: the position up to which the run has it.
-    cut_at: dict[str, int] = field(default_factory=dict)
+    cut_at: dict[str, int] = {}
     # For a run that `tbshim rebuild` has made: how far each stream had got. All before that is
     # read in the order of steps.
-    rebuilt_to: dict[str, int] = field(default_factory=dict)
-    marks: dict[str, str] = field(default_factory=dict)  # by bare file; see `file_identity`
+    rebuilt_to: dict[str, int] = {}
+    marks: dict[str, str] = {}  # by bare file; see `file_identity`
     # The latest launch with several ranks that was given this run, and its ranks so far.
     launch: str | None = None
-    ranks: list[int] = field(default_factory=list)
+    ranks: list[int] = []
     elsewhere: Elsewhere | None = None
-    alerted: dict[str, int] = field(default_factory=dict)  # by stream or kind: up to which number
-    refused: list[Stamp] = field(default_factory=list)  # of the rows that the server rejects
+    alerted: dict[str, int] = {}  # by stream or kind: up to which number
+    refused: list[Stamp] = []  # of the rows that the server rejects
 
     def __contains__(self, stream: str) -> bool:
         return stream in self.active or stream in self.retired
@@ -94,21 +97,53 @@ class StreamList:
         return {*map(os.path.basename, wanted), *map(stream_in_bytes, marks)}
 
 
+class Given(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Settings that `sync` or `rebuild` has been given. They win over a journal's."""
+
+    name: str | None = None
+    group: str | None = None
+    tags: list[str] | None = None
+    notes: str | None = None
+    job_type: str | None = None
+    exclude: list[str] | None = None
+    exclude_only_these: bool = False  # and not what the rebuilt streams exclude themselves
+    once_excluded: list[str] | None = None  # by an earlier sync, whose holes stay
+    rename: dict[str, str] | None = None
+    every: int | None = None
+    rebuilt_every: int | None = None  # for the rebuilt streams alone
+
+    def labels(self) -> dict[str, Any]:
+        return {name: value for name in LABELS if (value := getattr(self, name))}
+
+    def updated(self, later: "Given") -> "Given":
+        """Return a copy with the fields that are set in `later`."""
+        return msgspec.structs.replace(self, **msgspec.to_builtins(later))
+
+    def without_secrets(self) -> "Given":
+        return Given(**redact.scrubbed(msgspec.to_builtins(self)))
+
+
 @dataclass
 class SyncFlags:
     """The flags of earlier `tbshim sync` commands, which later ones keep to."""
 
-    given: dict[str, Any] = field(default_factory=dict)  # labels, exclude and rename
+    given: Given = field(default_factory=Given)
     added_axes: list[dict[str, str]] = field(default_factory=list)  # for pass 1, 2 and so on
 
-    def add(self, given: dict[str, Any], axes: dict[str, str]) -> None:
+    @property
+    def last_pass(self) -> int:
+        return len(self.added_axes)
+
+    @property
+    def axes(self) -> dict[str, str]:
+        """All that have been added."""
+        return self.added_axes[-1] if self.added_axes else {}
+
+    def add(self, given: Given, axes: dict[str, str]) -> None:
         """Remember a command's flags. Axes that are new start another pass."""
-        self.given.update(given)
-        so_far = {}
-        if self.added_axes:
-            so_far = self.added_axes[-1]
-        if not axes.items() <= so_far.items():
-            self.added_axes.append(so_far | axes)
+        self.given = self.given.updated(given)
+        if not axes.items() <= self.axes.items():
+            self.added_axes.append(self.axes | axes)
 
 
 @dataclass
@@ -158,7 +193,7 @@ class _Stored:
     labels: dict[str, Any] = field(default_factory=dict)
     is_offline: bool = False
     unconfirmed_files: str | None = None
-    given: dict[str, Any] = field(default_factory=dict)
+    given: Given = field(default_factory=Given)
     added_axes: list[dict[str, str]] = field(default_factory=list)
     axes: dict[str, str] = field(default_factory=dict)
     exclude: list[str] = field(default_factory=list)
@@ -241,7 +276,7 @@ class RunRecord:
             all_branches=self.rebuild.keeps_all_branches,
             is_rebuilt=self.rebuild.is_done,
         )
-        return self.unknown | vars(entry)
+        return self.unknown | dict(stored.to_plain(entry))
 
     @classmethod
     def from_stored(cls, plain: dict[str, Any]) -> "RunRecord":

@@ -166,8 +166,9 @@ class MediaWriter(BaseWriter):
             summaries = summarise(hparams, metrics)
             new_file = CallInfo(session.recorder, CallKind.NEW_FILE, folder, to_wandb=False)
             session.submit(new_file, "", None, 0, 0.0)
+            file_writer = self._tbshim_file_writer_class(self, to_wandb=False, subfolder=folder)
             for summary, step in summaries:
-                self._tbshim_file_writer_class(self, False, folder).add_summary(summary, step)
+                file_writer.add_summary(summary, step)
         finally:  # W&B takes values that event files refuse, and takes them exactly
             reporter = self._tbshim_reporter
             hparams = plain_config(hparams, reporter)

@@ -85,11 +85,10 @@ def _say_if_no_writer(pid: int, notice: str) -> None:
     """
     if pid != os.getpid() or not writer_wanted.take_down(notice):
         return
+    # Not before the program has run: this imports numpy.
     import psutil
 
-    from tbshim._writer.queue.opening import (
-        process_rank,  # not before the program: it imports numpy
-    )
+    from tbshim._writer.queue.opening import process_rank
 
     if process_rank(WandBConfig()).world_size == 1 and not psutil.Process().children():
         Reporter().say(
@@ -105,9 +104,7 @@ def run_program(target: str, arguments: list[str], is_module: bool) -> None:
     if notice := writer_wanted.post():
         atexit.register(_say_if_no_writer, os.getpid(), notice)
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(target))
-        if is_module:
-            sys.path[0] = os.getcwd()
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
     try:
         _run_as_main(target, is_module)
     except SystemExit as ending:

@@ -1,12 +1,11 @@
 """Whether this rank logs, and what each of its streams opens with."""
 
-import contextlib
 import os
 import secrets
 import sys
 from typing import NamedTuple
 
-from tbshim._base import redact, slurm
+from tbshim._base import slurm
 from tbshim._base.plain import plain_config
 from tbshim._base.reporter import Reporter
 from tbshim._folder.events.file_names import this_origin
@@ -39,7 +38,6 @@ def opening_for(
 
     Writers that a process has open on one folder at the same time have the same `job`.
     """
-    _remember_keys_given_to_wandb()
     run_config = plain_config(config.config, reporter)
     folder = log_folder.path
     settings = run_settings(config)
@@ -66,16 +64,6 @@ def opening_for(
         for name in settings.keys() & {"run_id", "name", "default_name"}:
             settings[name] += f"-{run_key}"
     return Opening(settings, run_config)
-
-
-def _remember_keys_given_to_wandb() -> None:
-    """A key that was passed to `wandb.login` need be in no variable or file."""
-    if sys.modules.get("wandb"):
-        with contextlib.suppress(Exception):  # a wandb that we cannot use is reported elsewhere
-            from tbshim._wandb import compat
-
-            for key in compat.keys_in_use():
-                redact.remember(key)
 
 
 def process_rank(config: WandBConfig) -> Rank:

@@ -211,9 +211,7 @@ class Recorder:
 
     def _add_event(self, calls: Calls, to_wandb: bool) -> None:
         (event,) = calls.values
-        points = []
-        if to_wandb:
-            points = self._filter.points_for_rows(event, calls.subfolder)
+        points = self._filter.points_for_rows(event, calls.subfolder) if to_wandb else []
         self._count_numbers(points, event.step)
         batch = self._new_batch(positions=min(1, len(points)))
         batch.add_event(points, event, batch.end)
