@@ -1,19 +1,23 @@
 import contextlib
 import gc
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
 import textwrap
+import time
 
 import psutil
 import pytest
-from launcher import Launcher
+from hurried import HurriedMachine
+from launcher import Launcher, name_of_side_process
 from readback import KEY, wait_until
 from standin import StandIn
 
 from tbshim._base import redact
+from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._sharing import live_runs
 from tbshim._writer.lifetime import process
 
@@ -38,22 +42,24 @@ def end_all_writers():
 
 def side_processes(trainer_pid):
     """They are no children of their trainer, whose pid is an argument of theirs."""
-    found = []
-    for other in psutil.process_iter():
+
+    def is_its_own(process):
         with contextlib.suppress(psutil.Error):
-            command = other.cmdline()
-            is_its_own = command[4:5] == [str(trainer_pid)] and "side_main" in command[2]
-            if (
-                is_its_own
-                and other.ppid() != trainer_pid
-                and "side_main" not in parents_command(other)
-            ):
-                found.append(other)
+            if process.name() == name_of_side_process(trainer_pid):
+                return True
+            command = process.cmdline()
+            return command[4:5] == [str(trainer_pid)] and "side_main" in command[2]
+        return False
+
+    # Not the process that forks it, which leads their session; nor a fork of its own.
+    own = {other.pid: other for other in psutil.process_iter() if is_its_own(other)}
+    found = []
+    for side in own.values():
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            is_detached = os.getsid(side.pid) != side.pid and side.ppid() not in own
+            if is_detached and side.status() != psutil.STATUS_ZOMBIE:
+                found.append(side)
     return found
-
-
-def parents_command(process):
-    return " ".join(process.parent().cmdline()) if process.parent() else ""
 
 
 def family_of(pid):
@@ -123,6 +129,31 @@ def server(monkeypatch):
 @pytest.fixture
 def logs(tmp_path):
     return tmp_path / "logs"
+
+
+@pytest.fixture
+def time_flies(monkeypatch):
+    """Within `with time_flies(most):`, our clock gains 50 s a second, up to so many."""
+
+    def uptime():
+        return time.monotonic() + sum(
+            min(most, 50 * ((end or time.monotonic()) - start)) for start, end, most in flights
+        )
+
+    @contextlib.contextmanager
+    def fly(most=math.inf):
+        flights.append(flight := [time.monotonic(), None, most])
+        try:
+            yield
+        finally:
+            flight[1] = time.monotonic()
+
+    flights = []
+    monkeypatch.setattr(THIS_MACHINE, "uptime", uptime)
+    monkeypatch.setattr(THIS_MACHINE, "queue", HurriedMachine().queue)
+    monkeypatch.setenv("TBSHIM_STANDBY", "0")  # a side process would have a clock of its own
+    yield fly
+    end_all_writers()
 
 
 @pytest.fixture
@@ -213,9 +244,10 @@ def start_interpreter(arguments, stderr):
 
 @pytest.fixture(scope="session")
 def launcher():
-    launcher = Launcher()
+    for_side_processes = Launcher()
+    launcher = Launcher(for_side_processes)
     yield launcher
-    launcher.stop()
+    launcher.stop(), for_side_processes.stop()
 
 
 @pytest.fixture

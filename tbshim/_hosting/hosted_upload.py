@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -13,6 +12,7 @@ from tbshim._base.counts import WandbCounts
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag, Worker
 from tbshim._folder.journal.record_kinds import JournalRecord
+from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._hosting.clients import open_client
 from tbshim._hosting.messages import Line, Request, Role, Setup
 from tbshim._hosting.side_process import side_process
@@ -64,7 +64,7 @@ class HostedUpload:
         self._setup = setup
         self._reporter = reporter
         self._has_side_process = may_use_side_process and uses_side_process(setup)
-        self._order = Order(start_at=time.monotonic() + start_delay)
+        self._order = Order(start_at=THIS_MACHINE.uptime() + start_delay)
         # Any thread sets these, so they are kept apart from the order, which one thread changes.
         self._is_hurried = False
         self._needs_run = False

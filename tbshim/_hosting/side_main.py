@@ -20,6 +20,7 @@ from tbshim._base.threads.worker import Flag, Worker
 from tbshim._folder import leases
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
+from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._folder.storage.processes import ProcessId
 from tbshim._hosting.clients import open_client
 from tbshim._hosting.messages import Line, Report, Request, Role, Trainer
@@ -135,7 +136,7 @@ class _Side:
             max(assignment.request.setup.config.close_timeout for assignment in assignments)
             + server_lag()
         )
-        deadline = time.monotonic() + seconds - _EXIT_SECONDS
+        deadline = THIS_MACHINE.uptime() + seconds - _EXIT_SECONDS
         _exit_after(seconds - _EXIT_SECONDS / 2)
         give_up_at = time.monotonic() + _DEATH_SECONDS
         while self.trainer.is_running() and time.monotonic() < give_up_at:

@@ -29,7 +29,7 @@ class OwnStream(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
-    """What the trainer wants. Its times are by `time.monotonic`, which a host's processes share."""
+    """What the trainer wants. Its times are by `Machine.uptime`, which a host's processes share."""
 
     streams: tuple[OwnStream, ...] = ()  # each has its first records in the folder
     start_at: float = 0  # the program may be about to call `wandb.init`

@@ -25,7 +25,6 @@ from tbshim._upload.rows.stamps import STAMP_KEY
 from tbshim._upload.rows.tag_mapping import STEP_AXIS
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.axes import AxisDefiner
-from tbshim._wandb.media import is_table, to_wandb
 
 # If the server cannot say which files it lacks, the newest are sent again. This is a few minutes
 # of a job that logs images fast.
@@ -100,7 +99,7 @@ class WandbConnection:
             if not overwrite:
                 held = self._run.summary.keys()
                 values = {name: value for name, value in values.items() if name not in held}
-            self._run.summary.update({name: to_wandb(value) for name, value in values.items()})
+            self._run.summary.update({name: _to_wandb(value) for name, value in values.items()})
 
     def alert(self, title: str, text: str, level: str) -> None:
         self._run.alert(title, text, level)
@@ -120,7 +119,7 @@ class WandbConnection:
 
     def _log_row(self, row: Row, logged: Logged) -> None:
         """Log a row, and add to `logged` what wandb does not take of it."""
-        if logged.put_off and any(map(is_table, row.values.values())):  # each would wait as long
+        if logged.put_off and any(map(_is_table, row.values.values())):  # each would wait as long
             logged.put_off.append(row)
             return
         step = None if self.info.is_shared else row.number
@@ -161,4 +160,19 @@ def _place_of(row: Row) -> dict[str, Any]:
 
 
 def _built(name: str, value: Any) -> Any:
-    return compat.with_short_file_names(to_wandb(value), name)
+    return compat.with_short_file_names(_to_wandb(value), name)
+
+
+def _to_wandb(value: Any) -> Any:
+    if type(value) is not Media:
+        return value
+    from tbshim._wandb import media  # it brings numpy, which a run of scalars can do without
+
+    return media.build(value)
+
+
+def _is_table(value: Any) -> bool:
+    """Return whether a value may become an artifact, for which wandb asks the server first."""
+    if type(value) is Media:
+        return value.kind in ("tensor", "table", "trials")
+    return isinstance(getattr(value, "table", value), wandb.Table)

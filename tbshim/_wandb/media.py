@@ -23,10 +23,8 @@ _MAX_BINS = 512  # W&B's limit
 _Built = TypeVar("_Built")
 
 
-def to_wandb(value: Any) -> Any:
-    """Return a value as `wandb.log` takes it. Raises if Media holds data that makes no sense."""
-    if type(value) is not Media:
-        return value
+def build(media: Media) -> Any:
+    """Return a value as `wandb.log` takes it. Raises if the data makes no sense."""
     builders: dict[str, Callable[..., Any]] = {
         "images": _images,
         "audio": _audio,
@@ -36,14 +34,7 @@ def to_wandb(value: Any) -> Any:
         "table": _table,
         "trials": _trials,
     }
-    return builders[value.kind](*value.parts)
-
-
-def is_table(value: Any) -> bool:
-    """Return whether a value may become an artifact, for which wandb asks the server first."""
-    if type(value) is Media:
-        return value.kind in ("tensor", "table", "trials")
-    return isinstance(getattr(value, "table", value), wandb.Table)
+    return builders[media.kind](*media.parts)
 
 
 def _images(*encoded: bytes) -> Any:
@@ -167,12 +158,12 @@ def _one_or_list(items: list[Any]) -> Any:
     return items
 
 
-def _from_file(build: Callable[[str], _Built], content: bytes, suffix: str) -> _Built:
+def _from_file(kind: Callable[[str], _Built], content: bytes, suffix: str) -> _Built:
     """Given a file, wandb uploads these very bytes and needs no codec."""
     with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:
         file.write(content)
     try:
-        media = build(file.name)
+        media = kind(file.name)
     except BaseException:
         os.unlink(file.name)
         raise

@@ -120,11 +120,10 @@ def test_each_check_fails_if_its_assumption_is_broken(fault, server, spawn, tmp_
         return subprocess.CompletedProcess([], exit_code, "", job.stderr)
 
     monkeypatch.setattr(check_server, "run_python", run_job)  # the same, without the imports
-    monkeypatch.setattr(check_server, "_WAIT_SECONDS", 0)
     monkeypatch.setenv("WANDB_X_FILE_TRANSFER_RETRY_MAX", "1")
     break_server(server, fault)
     with mock.patch.dict(os.environ):
-        checks = check_server.ServerChecks("p", None, tmp_path).checks()
+        checks = check_server.ServerChecks("p", None, tmp_path, patience=0).checks()
         results = {}
         for result in command._run_in_turn(checks):
             results[result.check.name] = result.result

@@ -9,16 +9,19 @@ from readback import counts, losses, points, status_here, sync_here, wait_until
 from standin import HISTORY
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._upload.send import monitor
 
 SPARSE = range(0, 1000, 10)
 
 
 @pytest.fixture
-def quick_monitor(monkeypatch):
-    monkeypatch.setenv("TBSHIM_STANDBY", "0")  # so that this process uploads
-    for name in ("_ASK_SECONDS", "_ARRIVAL_SECONDS", "BEAT_SECONDS"):
-        monkeypatch.setattr(monitor, name, 0.1)
+def await_confirmation(server, time_flies):
+    def wait(writer, step):
+        wait_until(lambda: server.runs and ("loss", step, step / 4) in points(server.run.rows))
+        wait_until(lambda: server.count_shown(server.run) == len(server.run.rows))
+        with time_flies(most=100):  # a few questions, and too little for a stall
+            wait_until(lambda: health(writer)["confirmed_step"] == step)
+
+    return wait
 
 
 def train(writer, steps):
@@ -64,7 +67,9 @@ def test_sparse_steps_arrive_once(repair, tail_share, history_share, program, se
 
 
 @pytest.mark.parametrize("has_programs_rows", [False, True])
-def test_a_healthy_job_is_confirmed_while_it_runs(has_programs_rows, logs, server, quick_monitor):
+def test_a_healthy_job_is_confirmed_while_it_runs(
+    has_programs_rows, logs, server, await_confirmation
+):
     if has_programs_rows:
         wandb.init()
         wandb.log({"early": 1}), wandb.log({"early": 2})
@@ -72,7 +77,7 @@ def test_a_healthy_job_is_confirmed_while_it_runs(has_programs_rows, logs, serve
         for steps in (range(10, 20), range(20, 30)):
             pages = server.operations["HistoryPage"]
             train(writer, steps)
-            wait_until(lambda last=steps[-1]: health(writer)["confirmed_step"] == last)
+            await_confirmation(writer, steps[-1])
         assert server.operations["HistoryPage"] == pages  # by now the count says it all
         assert (health(writer)["confirmed_age"] >= 0, health(writer)["last_error"]) == (True, None)
         wait_until(lambda: status_here(logs, "--max-lag=1h") == [("live", 20, 0)])
@@ -80,20 +85,21 @@ def test_a_healthy_job_is_confirmed_while_it_runs(has_programs_rows, logs, serve
 
 @pytest.mark.parametrize("fault", ["429", "rows are not stored"])
 def test_uploads_that_get_nowhere_are_noticed(
-    fault, logs, server, quick_monitor, said, monkeypatch
+    fault, logs, server, await_confirmation, time_flies, said
 ):
     with SummaryWriter(logs) as writer:
         train(writer, range(3))
-        wait_until(lambda: health(writer)["confirmed_step"] == 2)
-        monkeypatch.setattr(monitor, "_STALL_SECONDS", 1)
+        await_confirmation(writer, 2)
         server.upload_fault, server.stores_rows = (429, True) if fault == "429" else (None, False)
         train(writer, range(3, 6))
-        wait_until(lambda: said("has confirmed no row"))
+        with time_flies():
+            wait_until(lambda: said("has confirmed no row"))
         assert health(writer)["confirmed_step"] == 2
         if fault == "429":
             wait_until(lambda: health(writer)["last_error"])
             assert health(writer)["last_error"].startswith(f"{server.url}: HTTP 429")
             server.upload_fault = None
+            await_confirmation(writer, 5)
             wait_until(lambda: said("confirms rows again, up to step 5"))
             assert (len(said()), health(writer)["last_error"]) == (2, None)
     server.stores_rows = True

@@ -41,8 +41,8 @@ DYING = """
 """
 
 
-def dying(program, death="SIGKILL", settings="", before=""):
-    job = program(DYING.format(settings=settings, before=before, death=DEATHS[death]))
+def dying(program, death="SIGKILL", settings="", before="", fresh=False):
+    job = program(DYING.format(settings=settings, before=before, death=DEATHS[death]), fresh=fresh)
     return job.wait_paused()
 
 
@@ -394,7 +394,9 @@ def test_one_that_fails_leaves_a_trace(failure, program, server, logs):
     if failure == "crash":
         Path("broken").mkdir()
         Path("broken/wandb.py").write_text(f"raise RuntimeError('no wandb for {KEY}')")
-    job = dying(program, before="writer.run, sys.path.insert(0, 'broken')")
+    job = dying(
+        program, before="writer.run, sys.path.insert(0, 'broken')", fresh=failure == "crash"
+    )
     if failure == "crash":  # its successor has the changed search path
         (first := job.side_process()).kill()
         wait_until(lambda: is_gone(first))

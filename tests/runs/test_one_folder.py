@@ -171,9 +171,10 @@ def test_an_evaluator_joins_the_run_and_outlives_a_trainer_that_fails(
     config = WandBConfig(uploader=uploader, config={"lr": 2, "shots": 5})
     with SummaryWriter(logs, config=config) as writer, TorchWriter(logs) as theirs:
         expected = evaluate(writer, [10])
+        writer.flush()
+        assert writer.url.endswith(*server.runs)  # which ends the minute of doubt about its run
         theirs.add_scalar("torch", 1.0, 20), theirs.add_scalar("torch", 1.0, 21), theirs.flush()
         wait_until(lambda: series(server.run, "eval") and series(server.run, "torch"))
-        assert writer.url.endswith(*server.runs)
         assert counts(writer) == ["running", 1, 0, 0]
         trainer.resume().ends(3)
         expected += evaluate(writer, [30])

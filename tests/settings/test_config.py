@@ -14,10 +14,9 @@ import numpy as np
 import pytest
 import torch
 import wandb
-from readback import KEY, offline_run, points, scalars, wait_until
+from readback import KEY, offline_run, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, WandbTBShim
-from tbshim._writer.queue.dispatch import call_queue, dispatcher
 
 EPFLLM = {"wandb_entity": "e", "wandb_name": "n", "wandb_id": "i", "wandb_resume": "must"}
 NEOX = {"wandb_team": "e", "wandb_run_name": "n", "wandb_group": "g", "wandb_host": "http://h"}
@@ -190,21 +189,6 @@ def test_no_value_in_the_config_can_fail_the_run(holder, logs, server, said):
         writer.add_scalar("a", 1, 1)
     assert server.run.config == {name: sent for name, (_, sent) in given_and_sent.items()}
     assert len(server.run.rows) == len(said("'long' is left out")) == 1
-
-
-def test_only_ten_texts_at_once_stay_out_of_the_rows(logs, server, monkeypatch):
-    """The dispatcher looks at the queue when it has four of them."""
-    monkeypatch.setattr("tbshim._writer.queue.dispatch._DISPATCH_SECONDS", 60)
-    for prefix, count in (("few", 9), ("dump", 10)):
-        with SummaryWriter(logs) as writer:
-            for number in range(count):
-                writer.add_text(f"{prefix}{number}", "x", count)
-                if number == 3:
-                    dispatcher.wake()
-                    wait_until(lambda: dispatcher._texts_held or not call_queue)
-            writer.add_scalar("loss", 1.0, count)
-    texts = [point for point in points(server.run.rows) if point[0] != "loss"]
-    assert texts == [(f"few{number}", 9, "x") for number in range(9)]
 
 
 @pytest.mark.parametrize("starter", ["program", "writer", "program, resuming"])

@@ -118,7 +118,7 @@ def test_the_commands_import_only_what_they_need(arguments, spawn, server, logs)
     done = spawn("-X", "importtime", "-m", "tbshim", *arguments, fresh=True)
     done.ends(int("status" in arguments))
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    needed = {"sync": {"wandb", "numpy"}, "status": {"numpy"}}.get(arguments[0], set())
+    needed = {"wandb"} if arguments[0] == "sync" else set()
     assert imported & {"torch", "wandb", "numpy"} == needed
     assert arguments != ["--version"] or done.stdout.startswith("tbshim 0.")
 

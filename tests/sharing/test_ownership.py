@@ -131,17 +131,15 @@ def test_the_programs_init_applies_in_any_order(order, logs, server, said):
 
 @pytest.mark.parametrize("has_started", [False, True])
 @pytest.mark.parametrize("other", [{"project": "other"}, {"entity": "us"}, {"id": "mine"}])
-def test_the_writer_moves_to_the_run_that_the_program_names(
-    other, has_started, logs, server, said, monkeypatch
-):
-    monkeypatch.setattr("tbshim._sharing.live_runs._START_DELAY_SECONDS", 3600)
+def test_the_writer_moves_to_the_run_that_the_program_names(other, has_started, logs, server, said):
+    steps_before = 5 if has_started else 1  # one step alone starts no run
     with SummaryWriter(logs, config=WandBConfig(config={"a": 1})) as writer:
-        train(writer, range(5))
+        train(writer, range(steps_before))
         if has_started:
             assert writer.url
             wait_until(lambda: server.run.rows)
         run = wandb.init(**other)
-        train(writer, range(5, 10))
+        train(writer, range(steps_before, 10))
         assert writer.run is run
     wandb.finish()
     assert sync_here(logs) == 0
@@ -222,8 +220,7 @@ def test_writers_dropped_on_one_folder_share_its_run(starter, program, server):
 
 
 @pytest.mark.parametrize("order", ["init first", "val first", "init last", "disabled"])
-def test_a_second_folder_joins_the_programs_run(order, logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._sharing.live_runs._START_DELAY_SECONDS", 3600)
+def test_a_second_folder_joins_the_programs_run(order, logs, server):
     mode = "disabled" if order == "disabled" else None
     run = None if order == "init last" else wandb.init(name="n", mode=mode, config={"a": 1})
     config = WandBConfig(mode=mode)

@@ -1,15 +1,19 @@
-"""Starts test programs by forking a process that has imported torch and wandb already.
+"""Starts test programs, and their side processes, by forking a process that has done their imports.
 
-Those imports take three seconds, and the tests start hundreds of programs. Each is still a real
-process, which imports tbshim itself and ends as an interpreter does. Run as a script, this file is
-the process that forks them.
+Those take three seconds for a program and one for a side process, and the tests start hundreds.
+Each is still a real process, which ends as an interpreter does. A `fresh` program, a command of the
+manual and pytest itself start their side processes in the real way. Run as a script, this file is
+the process that forks.
 """
 
 import contextlib
+import ctypes
 import gc
+import importlib
 import json
 import os
 import runpy
+import secrets
 import select
 import signal
 import socket
@@ -17,31 +21,75 @@ import subprocess
 import sys
 import tempfile
 import types
+from pathlib import Path
+
+EXECUTABLE = sys.executable  # a program that changes it gets a real start
+FOR_SIDE_PROCESS = [
+    *("wandb.apis.public", "yaml"),
+    *("tbshim._hosting.side_main", "tbshim._upload.live.holder", "tbshim._wandb.access"),
+]
+FOR_PROGRAM = [*FOR_SIDE_PROCESS, "tbshim._writer.api.torch_writer", "tbshim._sharing.program"]
 
 
 class Launcher:
-    def __init__(self):
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, __file__, str(theirs.fileno())]
-            quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], **quiet)
+    """With `for_side_processes`, another launcher, it starts programs. Else it is that one."""
+
+    def __init__(self, for_side_processes=None):
+        self.address = f"tbshim-tests-{secrets.token_hex(8)}"
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"\0{self.address}")
+            listener.listen(256)
+            command = [sys.executable, __file__, str(listener.fileno())]
+            command += [for_side_processes.address] if for_side_processes else []
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+            self._process = subprocess.Popen(command, pass_fds=[listener.fileno()], **pipes)
 
     def start(self, arguments, stderr):
         """Return what `subprocess.Popen` would for `python ARGUMENTS`, with pipes in text mode."""
         their_stdin, stdin = os.pipe()
         stdout, their_stdout = os.pipe()
-        channel, their_channel = socket.socketpair()
-        descriptors = [their_stdin, their_stdout, stderr.fileno(), their_channel.fileno()]
-        socket.send_fds(self._socket, [b"."], descriptors)
-        os.close(their_stdin), os.close(their_stdout), their_channel.close()
-        request = {"arguments": arguments, "folder": os.getcwd(), "environment": dict(os.environ)}
-        channel.sendall(json.dumps(request).encode() + b"\n")
+        descriptors = {0: their_stdin, 1: their_stdout, 2: stderr.fileno()}
+        channel = ask(self.address, descriptors, arguments=arguments, environment=dict(os.environ))
+        os.close(their_stdin), os.close(their_stdout)
         return Forked(channel, os.fdopen(stdin, "w"), os.fdopen(stdout))
 
     def stop(self):
-        self._socket.close()
-        self._process.wait()
+        self._process.communicate()
+
+
+def ask(address, descriptors, **request):
+    """Have a process forked, with our descriptors under the given numbers."""
+    channel = socket.socket(socket.AF_UNIX)
+    channel.connect(f"\0{address}")
+    socket.send_fds(channel, [b"."], list(descriptors.values()))
+    request |= {"numbers": list(descriptors), "folder": os.getcwd()}
+    channel.sendall(json.dumps(request).encode() + b"\n")
+    return channel
+
+
+def name_of_side_process(trainer_pid):
+    """A forked one has the launcher's command line, and is known by this name."""
+    return f"side {trainer_pid}"
+
+
+def side_processes_through(address):
+    """Return what is to take the place of `subprocess` where a trainer starts its side process."""
+
+    def popen(command, *, pass_fds, env, start_new_session, stdin, stdout, stderr):
+        assert start_new_session and stdin == stdout == stderr == subprocess.DEVNULL
+        if command[0] != EXECUTABLE:
+            quiet = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
+            return subprocess.Popen(
+                command, pass_fds=pass_fds, env=env, start_new_session=True, **quiet
+            )
+        blocked = list(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+        side = {"name": name_of_side_process(os.getpid()), "blocked": blocked}
+        with open(os.devnull, "r+") as null:
+            descriptors = dict.fromkeys(range(3), null.fileno()) | {n: n for n in pass_fds}
+            channel = ask(address, descriptors, arguments=command[1:], environment=env, side=side)
+        return Forked(channel, None, None)
+
+    return types.SimpleNamespace(Popen=popen, DEVNULL=subprocess.DEVNULL)
 
 
 class Forked:
@@ -81,38 +129,53 @@ class Forked:
         self.send_signal(signal.SIGKILL)
 
 
-def serve(requests):
+def serve(listener):
     """Return the arguments of a program, in that program's process. Otherwise it never returns."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        channel, _ = listener.accept()
         if os.fork() == 0:
-            requests.close()
+            listener.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return fork_and_report(*descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+            return fork_and_report(channel)
+        channel.close()
     os._exit(0)
 
 
-def fork_and_report(stdin, stdout, stderr, channel):
-    """Fork the program, and tell the test its pid and then its exit code."""
-    with open(channel, "rb", closefd=False) as lines:
+def fork_and_report(channel):
+    """Fork the program, and tell whoever asked its pid and then its exit code."""
+    received = socket.recv_fds(channel, 1, 4)[1]
+    with channel.makefile("rb") as lines:
         request = json.loads(lines.readline())
     if pid := os.fork():
-        os.close(stdin), os.close(stdout)
-        os.write(channel, b"%d\n" % pid)
-        os.write(channel, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        for descriptor in received:
+            os.close(descriptor)
+        with contextlib.suppress(OSError):  # a trainer may be killed while it is asking
+            channel.sendall(b"%d\n" % pid)
+            channel.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
         os._exit(0)
-    for number, descriptor in enumerate((stdin, stdout, stderr)):
-        os.dup2(descriptor, number)
-        os.close(descriptor)
-    os.close(channel)
+    channel.close()
+    for number, descriptor in zip(request["numbers"], received, strict=True):
+        if descriptor != number:
+            os.dup2(descriptor, number)
+            os.close(descriptor)
+    if side := request.get("side"):
+        os.setsid()
+        signal.pthread_sigmask(signal.SIG_BLOCK, side["blocked"])
+        Path("/proc/self/comm").write_text(side["name"])
     sys.stdin, sys.stdout = os.fdopen(0, closefd=False), os.fdopen(1, "w", closefd=False)
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(request["environment"])
     tempfile.tempdir = None
     return request["arguments"]
+
+
+def skip_destructors_of_libraries():
+    """Torch's take a sixth of a second. Python's own end, and later C handlers, run as usual."""
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)  # it is called with the status, after the next
+    libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def run(arguments):
@@ -133,17 +196,26 @@ def run(arguments):
 
 
 if __name__ == "__main__":
-    import torch.utils.tensorboard  # noqa: F401
+    _, descriptor, *address_for_side_processes = sys.argv
+    if address_for_side_processes:
+        import torch.utils.tensorboard  # noqa: F401
+
+        from tbshim._hosting import side_process
+
+        side_process.subprocess = side_processes_through(*address_for_side_processes)
+    for name in FOR_PROGRAM if address_for_side_processes else FOR_SIDE_PROCESS:
+        importlib.import_module(name)
+
     import wandb
-    import wandb.apis.public
     from wandb.sdk.data_types._private import MEDIA_TMP
 
     # wandb makes these on import and removes them at exit, so each program needs its own.
     folders = [MEDIA_TMP, wandb.Artifact._TMP_DIR]
     for folder in folders:
         folder.cleanup()
+    skip_destructors_of_libraries()
     gc.freeze()  # collecting torch's heap would take a third of a short program's time
-    program_arguments = serve(socket.socket(fileno=int(sys.argv[1])))
+    program_arguments = serve(socket.socket(fileno=int(descriptor)))
     for folder in folders:
         folder.__init__()
     run(program_arguments)

@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 import time
+import types
 
 from tbshim._folder import leases
 from tbshim._folder.storage.disk import DiskQueue
@@ -68,6 +69,15 @@ class SimulatedMachine(Machine):
 
     def queue(self, name, on_error):
         return _Queue(self, name, on_error)
+
+    def worker(self, name, on_error, tick):
+        """It only ticks. Nothing may be put on it but the call that wakes it."""
+
+        def tick_again_and_again():
+            if (pause := tick()) is not None:
+                self.later(tick_again_and_again, pause)
+
+        return types.SimpleNamespace(put=tick_again_and_again)
 
     def append(self, path, offset, content):
         self.step(lambda: Machine.append(self, path, offset, content[: len(content) // 2]))

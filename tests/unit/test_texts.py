@@ -8,6 +8,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.text.summary_v2 import text_pb
 
 from tbshim._base import redact
+from tbshim._base.records import CallKind
+from tbshim._writer.queue.dispatch import CallInfo, Dispatcher, call_queue
 
 TABLE = "|name|value|\n|-|-|\n|lr|0.5|"
 
@@ -65,3 +67,18 @@ def test_a_text_in_a_row_lacks_a_secret_that_the_next_one_names(logs, wandb):
     sync(logs, wandb)
     held = [text for _, _, text in wandb.run.points()]
     assert held == ["train.py [redacted]", "[redacted]", "[redacted]"]
+
+
+@pytest.mark.parametrize("count", [9, 10])
+def test_a_dump_is_known_though_the_dispatcher_finds_only_its_start(count, logs, wandb):
+    job, dispatcher = Job(logs), Dispatcher(wandb.machine())
+    for number in range(count):
+        info, event = CallInfo(job._recorder, CallKind.EVENT), text_event(f"t{number}", "x", 0)
+        call_queue.extend((info, f"t{number}", event, 0, event.wall_time))
+        if number == 3:
+            dispatcher.wake()
+    wandb.clock.advance(1)
+    assert not call_queue
+    job.train([1]).close(), sync(logs, wandb)
+    in_rows = [(f"t{number}", 0, "x") for number in range(count)] if count < 10 else []
+    assert (wandb.run.points(), len(wandb.run.config)) == (in_rows + losses([1]), count)

@@ -1,6 +1,7 @@
 """No call makes the training thread wait for the GPU. CUDA's sync debug mode is the judge."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
@@ -97,15 +98,15 @@ def test_a_rank_on_the_second_gpu_makes_no_context_on_the_first(program):
     assert scalars("logs") == [("a", 1, 1.0)]
 
 
-def test_reading_back_does_not_break_a_graph_capture(logs, monkeypatch):
-    monkeypatch.setattr(
-        "tbshim._writer.queue.dispatch._DISPATCH_SECONDS", 3600
-    )  # only flush() reads back
+def test_reading_back_does_not_break_a_graph_capture(logs):
+    is_capturing = threading.Event()
     value, graph = torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
     with SummaryWriter(logs, config=STRICT) as writer:
         assert writer.run
+        writer._tbshim_session.queue.put_task(is_capturing.wait)  # holds the reading back
         writer.add_scalar("before", value, 1)
         with torch.cuda.graph(graph):
+            is_capturing.set()
             writer.flush()
             assert scalars(logs) == [("before", 1, 1.0)]
             with pytest.raises(RuntimeError, match="captured"):

@@ -41,8 +41,7 @@ def readers():
 
 
 @pytest.fixture(autouse=True)
-def only_flush_dispatches(monkeypatch):
-    monkeypatch.setattr("tbshim._writer.queue.dispatch._DISPATCH_SECONDS", 3600)
+def no_calls_yet():
     Watched.calls.clear()
 
 
@@ -141,17 +140,19 @@ def test_parameter_health_is_read_off_the_training_thread(logs):
     assert not readers()
 
 
-def test_a_queued_tensor_does_not_keep_its_graph_alive(logs):
+def test_a_queued_tensor_does_not_keep_its_graph_alive(logs, stream):
     with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
         writer.add_scalar("first", 1.0, 0)
         writer.flush()
-        leaf = watched([1.0]).requires_grad_()
+        leaf, is_computed = watched([1.0]).requires_grad_(), threading.Event()
+        stream.query = is_computed.is_set
         alive = weakref.ref(leaf)
         writer.add_scalar("loss", leaf * leaf, 1)
         del leaf
         gc.collect()
         assert writer.stats()["tensorboard"]["pending"] == 1
         assert alive() is None
+        is_computed.set()
 
 
 def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said, stream):
@@ -168,8 +169,7 @@ def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said, stream):
     assert writer.stats()["wandb"]["dropped"] == 1
 
 
-def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, stream, monkeypatch):
-    monkeypatch.setattr("tbshim._writer.queue.dispatch._DISPATCH_SECONDS", 0.01)
+def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, stream):
     stream.query = lambda: False
     with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=4)) as writer:
         writer.add_scalar("before", 1.0, 1)

@@ -1,5 +1,6 @@
 """An uploader in a trainer leaves the GIL to training, unless the program is waiting for it."""
 
+import itertools
 import threading
 
 import pytest
@@ -11,9 +12,9 @@ from tbshim._base.threads import pace
 
 @pytest.fixture
 def rests(monkeypatch):
-    """The thread of each rest. One is due at every item, and takes no time."""
+    """The thread of each rest. Every item takes a second, and a rest no time."""
     threads = []
-    monkeypatch.setattr(pace, "_WORK_SECONDS", -1)
+    monkeypatch.setattr(pace, "perf_counter", itertools.count().__next__)
     monkeypatch.setattr(pace, "sleep", lambda _: threads.append(threading.current_thread().name))
     return threads
 
@@ -34,8 +35,8 @@ def test_healing_rests_as_it_goes(new_style, logs, rests):
     assert points(offline_run(logs).rows) == losses(range(501))
 
 
-def test_healing_does_not_rest_once_close_is_waiting(logs, rests, monkeypatch):
-    monkeypatch.setattr("tbshim._sharing.live_runs._START_DELAY_SECONDS", 1000)
+def test_healing_does_not_rest_once_close_is_waiting(logs, rests):
+    """Without a project, one step does not start the upload."""
     write_without_wandb(logs)
     with SummaryWriter(logs, config=WandBConfig(mode="offline", standby=False)) as writer:
         writer.add_scalar("loss", 125.0, 500)

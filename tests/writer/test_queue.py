@@ -38,17 +38,17 @@ def test_a_burst_waits_for_a_slow_disk_in_bounded_memory(writer, logs, monkeypat
 
 @pytest.mark.parametrize("stuck", ["disk", "dispatcher"])
 def test_a_burst_gets_past_what_is_stuck_and_counts_its_losses(
-    stuck, writer, logs, monkeypatch, said
+    stuck, time_flies, writer, logs, monkeypatch, said
 ):
     """If each call waited, they would take ten minutes."""
-    monkeypatch.setattr("tbshim._base.records.STUCK_SECONDS", 0.2)
     back = threading.Event()
     if stuck == "disk":
         delay_writes(monkeypatch, back.wait)
     else:
         writer._tbshim_session.queue.put_task(back.wait)
-    for step in range(30 * LIMIT):
-        writer.add_scalar("loss", step / 4, step)
+    with time_flies():
+        for step in range(30 * LIMIT):
+            writer.add_scalar("loss", step / 4, step)
     back.set()
     writer.close()
     dropped = writer.stats()["tensorboard"]["dropped"]

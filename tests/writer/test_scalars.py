@@ -11,7 +11,6 @@ from readback import IS_OLD_WANDB, counts, offline_run, points, scalars, wait_un
 from torch.utils.tensorboard.summary import scalar
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._upload.policy import UploadPolicy
 
 
 def test_any_sequence_of_points_arrives_on_its_steps(logs):
@@ -121,11 +120,11 @@ def test_flush_keeps_the_row_open_and_flush_all_sends_it(logs, server):
     ]
 
 
-def test_an_idle_row_is_sent_unasked(logs, server, monkeypatch):
-    monkeypatch.setattr("tbshim._upload.live.upload_thread._POLICY", UploadPolicy(idle_seconds=0))
-    with SummaryWriter(logs, config=WandBConfig(project="p", standby=False)) as writer:
+def test_an_idle_row_is_sent_unasked(logs, server, time_flies):
+    with SummaryWriter(logs, config=WandBConfig(project="p")) as writer:
         writer.add_scalar("a", 1.0, 7)
-        wait_until(lambda: server.runs and points(server.run.rows) == [("a", 7, 1.0)])
+        with time_flies():
+            wait_until(lambda: server.runs and points(server.run.rows) == [("a", 7, 1.0)])
 
 
 def test_arguments_go_to_the_config_and_later_text_stays_text(logs):

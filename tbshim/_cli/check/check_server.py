@@ -22,7 +22,7 @@ from tbshim._wandb.options import options_for
 from tbshim._wandb.server import WandbServer
 
 # How long a side process or W&B may take, besides twice the lag that is allowed for.
-_WAIT_SECONDS = 20
+_PATIENCE_SECONDS = 20
 _POLL_SECONDS = 0.25
 _ANSWER_SECONDS = 10
 # Far apart, as a resume must not go by the number of rows.
@@ -47,6 +47,7 @@ _JOB = f"""
 import base64, os, signal, time, tbshim
 from tbshim._writer.api.plain_writer import PlainWriter
 folder, project, entity, job = sys.argv[1:]
+os.environ.pop("WANDB_SERVICE", None)  # the core process of the command would outlive a kill
 if job == "resumed":  # with the imports done, the restart follows the kill at once
     if os.fork():
         os.wait()
@@ -80,7 +81,10 @@ class ServerChecks:
     `lag` the seconds that the server has taken to count rows.
     """
 
-    def __init__(self, project: str, entity: str | None, scratch: Path) -> None:
+    def __init__(
+        self, project: str, entity: str | None, scratch: Path, patience: float = _PATIENCE_SECONDS
+    ) -> None:
+        self._patience = patience
         for name in list(os.environ):
             is_setting = name.startswith("TBSHIM_") and name != "TBSHIM_SERVER_LAG"
             if is_setting or name in _IGNORED_VARIABLES:
@@ -293,7 +297,7 @@ class ServerChecks:
 
     def _eventually(self, require: Callable[[], None]) -> None:
         """Call a function until it does not raise, or the time is up."""
-        deadline = time.monotonic() + _WAIT_SECONDS + 2 * self._server.max_lag
+        deadline = time.monotonic() + self._patience + 2 * self._server.max_lag
         while True:
             try:
                 require()

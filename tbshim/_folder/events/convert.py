@@ -6,7 +6,6 @@ from typing import Any
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.plugins.mesh.plugin_data_pb2 import MeshPluginData
-from tensorboard.util.tensor_util import make_ndarray
 
 from tbshim._base.records import Media, Point, series_name
 from tbshim._base.reporter import describe
@@ -99,6 +98,9 @@ def _number(tensor: Any) -> int | float:
     floats = tensor.float_val or tensor.double_val
     if len(floats) == 1:  # the common case, at a fraction of numpy's cost
         return float(floats[0])
+    # It brings numpy, and boto3 if that is installed, which most side processes can do without.
+    from tensorboard.util.tensor_util import make_ndarray
+
     array = make_ndarray(tensor)
     if array.size != 1 or array.dtype.kind == "c":
         raise ValueError(f"a scalar is one real number; this is {array.size} of {array.dtype}")

@@ -1,11 +1,11 @@
 """Sees to the points that a closing writer has outside its log folder."""
 
-import time
 from pathlib import Path
 from typing import Any
 
 from tbshim._base.threads.worker import do_nothing
 from tbshim._folder.appender import Appender
+from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._hosting.hosted_upload import HostedUpload, InTrainer
 from tbshim._sharing.live_runs import LiveRun
 from tbshim._writer.lifetime import spill
@@ -95,6 +95,6 @@ class Leftovers:
         self.upload = upload = HostedUpload(run.setup, self._binding.reporter, shared=shared)
         for stream in saved.streams:
             upload.add(stream, saved.written, {}, self._recorder.counts)
-        began = time.monotonic() + self._shutdown.seconds_left() - self._shutdown.timeout
+        began = THIS_MACHINE.uptime() + self._shutdown.seconds_left() - self._shutdown.timeout
         upload.end(saved.written, began)
         self._shutdown.also_wait_for(upload.has_ended)

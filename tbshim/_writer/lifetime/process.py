@@ -12,6 +12,8 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple, Protocol
 
+import tensorboard.util.tensor_util  # noqa: F401  now, since on a thread it could deadlock a fork
+
 from tbshim._base import exit_status
 from tbshim._base.threads import threads_at_exit
 from tbshim._base.threads.worker import Flag

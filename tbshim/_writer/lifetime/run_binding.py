@@ -9,6 +9,7 @@ from tbshim._base.threads.worker import Flag
 from tbshim._folder.journal.record_kinds import Closed, End, JournalRecord, LogCall, Settings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._settings.config import WandBConfig
 from tbshim._sharing import live_runs
 from tbshim._sharing.live_runs import LiveRun
@@ -217,7 +218,7 @@ class RunBinding:
             return self._drain(run)
         self.endings = [flag for flag in self.endings if not flag.is_set]
         self.endings.append(run.upload.has_ended)
-        began = time.monotonic()
+        began = THIS_MACHINE.uptime()
         self._queue.put_task(lambda: run.upload.end(self._session.files.written(), began))
         return run.upload.has_ended
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
-from tbshim._base.threads.worker import Worker
 from tbshim._folder.appender import Appender
 from tbshim._folder.events.settings_filter import TEXTS_IN_A_DUMP, is_text
+from tbshim._folder.storage.machine import THIS_MACHINE, Machine
 from tbshim._writer.queue.recorder import Recorder
 from tbshim._writer.values.device import DeviceTensor
 from tbshim._writer.values.snapshots import UnencodedMedia
@@ -51,7 +51,7 @@ class Dispatcher:
     It leaves calls in the queue while one of the `appenders` is behind.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine = THIS_MACHINE) -> None:
         self.appenders: weakref.WeakKeyDictionary[Appender, None] = weakref.WeakKeyDictionary()
         self.slots_taken = 0  # so far
         # While there are any, the queue is looked at unasked. This also keeps them alive.
@@ -59,7 +59,7 @@ class Dispatcher:
         self._device_deadlines: dict[object, float] = {}
         self._touched: dict[Recorder, None] = {}  # an ordered set: those with something to publish
         self._texts_held = 0  # by the last round
-        self._worker = Worker("dispatcher", Reporter().failure, self._round)
+        self._worker = machine.worker("dispatcher", Reporter().failure, self._round)
 
     def add_user(self, user: object) -> None:
         self._users.add(user)

@@ -9,6 +9,7 @@ from tbshim._base import records
 from tbshim._base.records import CallKind
 from tbshim._base.reporter import Reporter
 from tbshim._folder.journal.record_kinds import JournalRecord
+from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._writer.queue.dispatch import INFO, SLOTS, CallInfo, call_queue, dispatcher
 from tbshim._writer.queue.recorder import Recorder
 
@@ -98,9 +99,9 @@ class WriterQueue:
         """Return whether there is room."""
         while (taken := dispatcher.slots_taken) != self._gave_up_at:
             dispatcher.wake()
-            deadline = time.monotonic() + _PATIENCE * records.STUCK_SECONDS
+            deadline = THIS_MACHINE.uptime() + _PATIENCE * records.STUCK_SECONDS
             while dispatcher.slots_taken == taken and not self._has_room(info):
-                if time.monotonic() > deadline:
+                if THIS_MACHINE.uptime() > deadline:
                     self._gave_up_at = taken
                     return False
                 time.sleep(_POLL_SECONDS)
