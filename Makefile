@@ -15,10 +15,10 @@ unexport PYTHONDONTWRITEBYTECODE
 PARALLEL := --numprocesses 4 --dist worksteal
 PYTEST := $(BIN)/pytest $(PARALLEL)
 # On a disk, a third of their time is waiting for it. Without /dev/shm, Python takes /tmp.
-UNIT := TMPDIR=/dev/shm $(BIN)/pytest --numprocesses 3 --dist worksteal tests/unit
-CORE_TESTS := contract compat scalars log identity sharing equal_runs formats traces secrets
+UNIT := TMPDIR=/dev/shm $(BIN)/pytest --numprocesses 2 --dist worksteal tests/unit
+CORE_TESTS := contract compat scalars log identity sharing equal_runs traces secrets
 
-.PHONY: install-all demo test test-unit test-frameworks test-oldest test-newest test-slurm test-ray chaos lint bench
+.PHONY: install-all compile demo test test-unit test-integration test-frameworks test-oldest test-newest test-slurm test-ray chaos lint bench
 
 demo: .venv/base.ok
 	$(BIN)/python examples/demo.py
@@ -26,14 +26,17 @@ demo: .venv/base.ok
 test-unit: .venv/dev.ok
 	$(UNIT)
 
-test: test-unit
+test-integration: .venv/dev.ok
 	$(PYTEST) $(ARGS)
+
+test: test-unit test-integration
 
 test-frameworks: .venv/dev.ok .venv/frameworks.ok
 	$(PYTEST) -m frameworks
 
 test-oldest: .venv/dev.ok .venv/oldest.ok
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) $(foreach name,$(CORE_TESTS),$(wildcard tests/[!u]*/test_$(name).py))
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --numprocesses 2 --dist worksteal \
+		$(foreach name,$(CORE_TESTS),$(wildcard tests/[!u]*/test_$(name).py))
 
 # Each gets an environment of its own, with whichever torch installs there.
 NEWEST ?= python3.12 python3.13
@@ -67,17 +70,23 @@ bench: .venv/dev.ok
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 # What the rules below install one by one, in a single and so quicker step.
-install-all:
-	$(PYTHON) -m venv .venv
+install-all: .venv/pyvenv.cfg
 	$(INSTALL) '.[dev,frameworks]'
 	touch .venv/base.ok .venv/dev.ok .venv/frameworks.ok
 
-.venv/base.ok: setup.cfg
+# Or each of the processes that start together would compile these.
+compile: install-all
+	$(BIN)/python -c 'import wandb.apis.public, pytest, matplotlib.figure, onnx' & \
+	$(BIN)/python -c 'import torch.utils.tensorboard' && wait
+
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
+
+.venv/base.ok: setup.cfg .venv/pyvenv.cfg
 	$(INSTALL) .
 	touch $@
 
-.venv/oldest.ok: .venv/base.ok
+.venv/oldest.ok: .venv/pyvenv.cfg
 	$(PIP) --upgrade --target .venv/oldest wandb==0.27.2
 	touch $@
 

@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 from hurried import HurriedMachine
-from launcher import Launcher, name_of_side_process
+from launcher import fork_side_processes, launchers, name_of_side_process, start_forked
 from readback import KEY, wait_until
 from standin import StandIn
 
@@ -22,6 +22,13 @@ from tbshim._sharing import live_runs
 from tbshim._writer.lifetime import process
 
 NOWHERE = "http://127.0.0.1:9"
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        stack.enter_context(launchers())
+    fork_side_processes()
 
 
 def pytest_collection_finish():
@@ -51,6 +58,7 @@ def side_processes(trainer_pid):
             return command[4:5] == [str(trainer_pid)] and "side_main" in command[2]
         return False
 
+    psutil.process_iter.cache_clear()  # pids come round again
     # Not the process that forks it, which leads their session; nor a fork of its own.
     own = {other.pid: other for other in psutil.process_iter() if is_its_own(other)}
     found = []
@@ -242,16 +250,8 @@ def start_interpreter(arguments, stderr):
     return subprocess.Popen([sys.executable, *arguments], text=True, **pipes)
 
 
-@pytest.fixture(scope="session")
-def launcher():
-    for_side_processes = Launcher()
-    launcher = Launcher(for_side_processes)
-    yield launcher
-    launcher.stop(), for_side_processes.stop()
-
-
 @pytest.fixture
-def spawn(tmp_path, launcher):
+def spawn(tmp_path):
     """Start `python ARGUMENTS`; whatever still runs at the end of the test is killed.
 
     Unless it is `fresh`, the program starts with torch and wandb imported.
@@ -259,7 +259,7 @@ def spawn(tmp_path, launcher):
     started = []
 
     def start(*arguments, fresh=False):
-        how = start_interpreter if fresh else launcher.start
+        how = start_interpreter if fresh else start_forked
         stderr = tmp_path / f"stderr{len(started)}.txt"
         started.append(Program(how, list(map(str, arguments)), stderr))
         return started[-1]
@@ -285,7 +285,7 @@ def sync(spawn):
 
 
 @pytest.fixture
-def no_torch(tmp_path, monkeypatch, launcher):
+def no_torch(tmp_path, monkeypatch):
     """No new interpreter can import torch. The launcher, which does, has been started before."""
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")

@@ -76,6 +76,8 @@ class _Assignment:
         return bool(order.streams) and not order.must_stop and not self.has_ended.is_set
 
     def end(self, by: float) -> None:
+        if self.has_ended.is_set:  # with a status that has turned out to be wrong
+            self.upload, self.has_ended = None, Flag()
         request = self.request
         self.reporter.write_to_file_in(request.order.streams[0].log_folder)
         self.reporter.debug("the trainer has died, or has left the end of its run to this process")

@@ -42,7 +42,7 @@ def test_commands(page, server):
         exec(TRAIN.replace("torch.utils.tensorboard", "tbshim") + "writer.close()", {})
     elif not any("train.py" in line for line in commands(page)):
         exec(TRAIN + "writer.close()", {})
-    follow(commands(page))
+    follow(commands(page), fresh=page.name == "README.md")
     held = [(set(points(run.rows)), run.exit_code) for run in server.runs.values()]
     assert held == [({("loss", 1, 0.5)}, 0)] * (1 + rebuilds)
 

@@ -382,6 +382,20 @@ def test_the_folder_keeps_the_true_status_for_whoever_uploads_next(spawn, server
     assert (sync_here("logs"), server.run.exit_code, len(server.run.received)) == (0, 3, 1)
 
 
+def test_the_true_status_counts_though_the_side_process_still_has_the_ended_upload(program, server):
+    """The trainer withdraws an upload at its end, unless its next request overtakes that."""
+    source = """
+        from tbshim._hosting.side_process import side_process
+        side_process.remove = lambda key: None
+        writer = SummaryWriter("logs")
+        train(writer, [0])
+        exit(3)
+    """
+    job = program(source).ends(3)
+    wait_until(lambda: not side_processes(job.process.pid))
+    assert server.run.exit_code == 3
+
+
 def test_an_exit_that_is_not_seen_fails_only_the_last_trial(program, server):
     source = """
         for trial in "abc":

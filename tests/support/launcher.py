@@ -1,9 +1,9 @@
 """Starts test programs, and their side processes, by forking a process that has done their imports.
 
 Those take three seconds for a program and one for a side process, and the tests start hundreds.
-Each is still a real process, which ends as an interpreter does. A `fresh` program, a command of the
-manual and pytest itself start their side processes in the real way. Run as a script, this file is
-the process that forks.
+Each is still a real process, which ends as an interpreter does. A `fresh` program, and whatever a
+program starts itself, does all this in the real way. Run as a script, this file is the process that
+forks.
 """
 
 import contextlib
@@ -28,40 +28,57 @@ FOR_SIDE_PROCESS = [
     *("wandb.apis.public", "yaml"),
     *("tbshim._hosting.side_main", "tbshim._upload.live.holder", "tbshim._wandb.access"),
 ]
-FOR_PROGRAM = [*FOR_SIDE_PROCESS, "tbshim._writer.api.torch_writer", "tbshim._sharing.program"]
+FOR_PROGRAM = ["tbshim._writer.api.torch_writer", *FOR_SIDE_PROCESS, "tbshim._sharing.program"]
 
 
-class Launcher:
-    """With `for_side_processes`, another launcher, it starts programs. Else it is that one."""
-
-    def __init__(self, for_side_processes=None):
-        self.address = f"tbshim-tests-{secrets.token_hex(8)}"
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(f"\0{self.address}")
-            listener.listen(256)
-            command = [sys.executable, __file__, str(listener.fileno())]
-            command += [for_side_processes.address] if for_side_processes else []
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-            self._process = subprocess.Popen(command, pass_fds=[listener.fileno()], **pipes)
-
-    def start(self, arguments, stderr):
-        """Return what `subprocess.Popen` would for `python ARGUMENTS`, with pipes in text mode."""
-        their_stdin, stdin = os.pipe()
-        stdout, their_stdout = os.pipe()
-        descriptors = {0: their_stdin, 1: their_stdout, 2: stderr.fileno()}
-        channel = ask(self.address, descriptors, arguments=arguments, environment=dict(os.environ))
-        os.close(their_stdin), os.close(their_stdout)
-        return Forked(channel, os.fdopen(stdin, "w"), os.fdopen(stdout))
-
-    def stop(self):
-        self._process.communicate()
+# Where each of the two listens. pytest's first process starts them, and its workers share them.
+PROGRAMS, SIDE_PROCESSES = "TESTS_LAUNCHER_OF_PROGRAMS", "TESTS_LAUNCHER_OF_SIDE_PROCESSES"
 
 
-def ask(address, descriptors, **request):
+@contextlib.contextmanager
+def launchers():
+    quiet = {"WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
+    with contextlib.ExitStack() as stack:
+        for kind in (SIDE_PROCESSES, PROGRAMS):
+            os.environ[kind] = f"tbshim-tests-{secrets.token_hex(8)}"
+            with socket.socket(socket.AF_UNIX) as listener:
+                listener.bind(f"\0{os.environ[kind]}")
+                listener.listen(256)
+                launcher = subprocess.Popen(
+                    [sys.executable, __file__, kind, str(listener.fileno())],
+                    pass_fds=[listener.fileno()],
+                    env=os.environ | quiet,
+                    stdin=subprocess.PIPE,  # it ends when this is closed
+                    stdout=subprocess.DEVNULL,
+                )
+                stack.enter_context(launcher)
+        yield
+
+
+def start_forked(arguments, stderr):
+    """Return what `subprocess.Popen` would for `python ARGUMENTS`, with pipes in text mode."""
+    their_stdin, stdin = os.pipe()
+    stdout, their_stdout = os.pipe()
+    descriptors = {0: their_stdin, 1: their_stdout, 2: stderr.fileno()}
+    channel = ask(os.environ[PROGRAMS], descriptors, arguments, os.environ)
+    os.close(their_stdin), os.close(their_stdout)
+    return Forked(channel, os.fdopen(stdin, "w"), os.fdopen(stdout))
+
+
+def stand_in_for_python(arguments):
+    """For a shell: have a program forked, pass Ctrl-C on to it, and end as it does."""
+    channel = ask(os.environ[PROGRAMS], {0: 0, 1: 1, 2: 2}, arguments, os.environ)
+    program = Forked(channel, None, None)
+    signal.signal(signal.SIGINT, lambda number, frame: os.kill(program.pid, number))
+    sys.exit(program.wait())
+
+
+def ask(address, descriptors, arguments, environment, side=None):
     """Have a process forked, with our descriptors under the given numbers."""
     channel = socket.socket(socket.AF_UNIX)
     channel.connect(f"\0{address}")
     socket.send_fds(channel, [b"."], list(descriptors.values()))
+    request = {"arguments": arguments, "environment": dict(environment), "side": side}
     request |= {"numbers": list(descriptors), "folder": os.getcwd()}
     channel.sendall(json.dumps(request).encode() + b"\n")
     return channel
@@ -72,8 +89,9 @@ def name_of_side_process(trainer_pid):
     return f"side {trainer_pid}"
 
 
-def side_processes_through(address):
-    """Return what is to take the place of `subprocess` where a trainer starts its side process."""
+def fork_side_processes():
+    """From now on, this process and its forks get their side processes from the launcher."""
+    address = os.environ[SIDE_PROCESSES]
 
     def popen(command, *, pass_fds, env, start_new_session, stdin, stdout, stderr):
         assert start_new_session and stdin == stdout == stderr == subprocess.DEVNULL
@@ -86,10 +104,11 @@ def side_processes_through(address):
         side = {"name": name_of_side_process(os.getpid()), "blocked": blocked}
         with open(os.devnull, "r+") as null:
             descriptors = dict.fromkeys(range(3), null.fileno()) | {n: n for n in pass_fds}
-            channel = ask(address, descriptors, arguments=command[1:], environment=env, side=side)
+            channel = ask(address, descriptors, command[1:], env, side)
         return Forked(channel, None, None)
 
-    return types.SimpleNamespace(Popen=popen, DEVNULL=subprocess.DEVNULL)
+    module = importlib.import_module("tbshim._hosting.side_process")
+    module.subprocess = types.SimpleNamespace(Popen=popen, DEVNULL=subprocess.DEVNULL)
 
 
 class Forked:
@@ -159,7 +178,7 @@ def fork_and_report(channel):
         if descriptor != number:
             os.dup2(descriptor, number)
             os.close(descriptor)
-    if side := request.get("side"):
+    if side := request["side"]:
         os.setsid()
         signal.pthread_sigmask(signal.SIG_BLOCK, side["blocked"])
         Path("/proc/self/comm").write_text(side["name"])
@@ -196,15 +215,10 @@ def run(arguments):
 
 
 if __name__ == "__main__":
-    _, descriptor, *address_for_side_processes = sys.argv
-    if address_for_side_processes:
-        import torch.utils.tensorboard  # noqa: F401
-
-        from tbshim._hosting import side_process
-
-        side_process.subprocess = side_processes_through(*address_for_side_processes)
-    for name in FOR_PROGRAM if address_for_side_processes else FOR_SIDE_PROCESS:
+    _, kind, descriptor = sys.argv
+    for name in FOR_PROGRAM if kind == PROGRAMS else FOR_SIDE_PROCESS:
         importlib.import_module(name)
+    fork_side_processes()
 
     import wandb
     from wandb.sdk.data_types._private import MEDIA_TMP

@@ -23,11 +23,26 @@ def commands(page):
     return [line for line in lines if not line.startswith(("pip ", "make "))]
 
 
-def follow(lines):
+def forked_commands():
+    """Return a folder whose `python` and `tbshim` start with torch and wandb imported."""
+    folder = Path("forked").absolute()
+    folder.mkdir(exist_ok=True)
+    for name, first in {"python": [], "tbshim": ["-m", "tbshim"]}.items():
+        (folder / name).write_text(
+            f"#!{sys.executable} -S\n"
+            f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
+            f"import launcher; launcher.stand_in_for_python({first} + sys.argv[1:])\n"
+        )
+        (folder / name).chmod(0o755)
+    return folder
+
+
+def follow(lines, fresh=False):
     """Run a page's commands in one shell, as its reader would."""
+    path = [Path(sys.executable).parent, os.environ["PATH"]]
     script = [re.sub(r"(.*--follow)", r"echo following; exec \1", line) for line in lines]
     tools = {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PATH": ":".join(map(str, path if fresh else [forked_commands(), *path])),
         "PET_LOCAL_ADDR": "127.0.0.1",
     }
     expected = [0]

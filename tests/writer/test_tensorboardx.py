@@ -115,7 +115,8 @@ def test_forked_workers_log_to_their_parents_writer(program, server):
         child = forking.Process(target=die_after_a_large_image_and_a_grandchild)
         child.start(), child.join()
     """
-    assert not program(source).ends().said()
+    job = program(source).ends()
+    assert job.said() == job.said("gone back")  # the workers' steps come in any order
     sent = [point for point in points(server.run.rows) if point[0] == "loss"]
     assert sorted(sent) == sorted(scalars("logs")) == losses(range(40))
     assert (sum("noise" in row for row in server.run.rows), server.run.exit_code) == (1, 0)
