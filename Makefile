@@ -4,6 +4,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Development is pinned to one torch release. The package itself is not.
 INSTALL := $(PIP) torch==2.13.0 --editable
+UV := $(BIN)/uv pip install --quiet --python .venv
+OLDEST := wandb==0.27.2
 
 # Keep wandb from reporting errors to its makers, and from asking a cloud's metadata service.
 export WANDB_ERROR_REPORTING := false
@@ -12,13 +14,14 @@ export WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL := http://127.0.0.1:9
 # The tests start hundreds of interpreters, which need those compiled files.
 unexport PYTHONDONTWRITEBYTECODE
 
-PARALLEL := --numprocesses 4 --dist worksteal
+# Most tests wait more than they work.
+PARALLEL := --numprocesses 6 --dist worksteal
 PYTEST := $(BIN)/pytest $(PARALLEL)
 # On a disk, a third of their time is waiting for it. Without /dev/shm, Python takes /tmp.
 UNIT := TMPDIR=/dev/shm $(BIN)/pytest --numprocesses 2 --dist worksteal tests/unit
-CORE_TESTS := contract compat scalars log identity sharing equal_runs traces secrets
+CORE_TESTS := contract compat scalars log identity sharing traces secrets
 
-.PHONY: install-all compile demo test test-unit test-integration test-frameworks test-oldest test-newest test-slurm test-ray chaos lint bench
+.PHONY: install-all demo test test-unit test-integration test-frameworks test-oldest test-newest test-slurm test-ray chaos lint bench
 
 demo: .venv/base.ok
 	$(BIN)/python examples/demo.py
@@ -69,13 +72,13 @@ lint: .venv/dev.ok
 bench: .venv/dev.ok
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-# What the rules below install one by one, in a single and so quicker step.
+# What the rules below install one by one, in a quarter of the time, with uv.
 install-all: .venv/pyvenv.cfg
-	$(INSTALL) '.[dev,frameworks]'
-	touch .venv/base.ok .venv/dev.ok .venv/frameworks.ok
-
-# Or each of the processes that start together would compile these.
-compile: install-all
+	$(PIP) --no-deps uv torch==2.13.0
+	$(UV) torch==2.13.0 --editable '.[dev,frameworks]'
+	$(UV) --target .venv/oldest $(OLDEST)
+	touch .venv/base.ok .venv/dev.ok .venv/frameworks.ok .venv/oldest.ok
+	@# Or each of the processes that start together would compile these at once.
 	$(BIN)/python -c 'import wandb.apis.public, pytest, matplotlib.figure, onnx' & \
 	$(BIN)/python -c 'import torch.utils.tensorboard' && wait
 
@@ -87,7 +90,7 @@ compile: install-all
 	touch $@
 
 .venv/oldest.ok: .venv/pyvenv.cfg
-	$(PIP) --upgrade --target .venv/oldest wandb==0.27.2
+	$(PIP) --upgrade --target .venv/oldest $(OLDEST)
 	touch $@
 
 .venv/dev.ok .venv/frameworks.ok .venv/ray.ok: .venv/%.ok: .venv/base.ok

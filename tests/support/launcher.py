@@ -12,6 +12,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import runpy
 import secrets
 import select
@@ -79,9 +80,14 @@ def ask(address, descriptors, arguments, environment, side=None):
     channel.connect(f"\0{address}")
     socket.send_fds(channel, [b"."], list(descriptors.values()))
     request = {"arguments": arguments, "environment": dict(environment), "side": side}
-    request |= {"numbers": list(descriptors), "folder": os.getcwd()}
+    request |= {"numbers": list(descriptors), "folder": os.getcwd(), "umask": umask()}
     channel.sendall(json.dumps(request).encode() + b"\n")
     return channel
+
+
+def umask():
+    """`os.umask` could tell it only by changing it, for all threads."""
+    return int(re.search(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text())[1], 8)
 
 
 def name_of_side_process(trainer_pid):
@@ -184,6 +190,7 @@ def fork_and_report(channel):
         Path("/proc/self/comm").write_text(side["name"])
     sys.stdin, sys.stdout = os.fdopen(0, closefd=False), os.fdopen(1, "w", closefd=False)
     os.chdir(request["folder"])
+    os.umask(request["umask"])
     os.environ.clear()
     os.environ.update(request["environment"])
     tempfile.tempdir = None

@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+from in_memory import MemoryWandb
 from jobs import Job, LiveJob, command, losses, rebuild, scalar_event, status, sync, write_bare_file
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
@@ -185,7 +186,8 @@ def test_an_evaluator_may_take_checkpoints_in_any_order_without_a_line(logs, wan
 
 
 @pytest.mark.parametrize(("first_step", "lines"), [(20, 1), (40, 0)])
-def test_an_evaluator_that_uploads_speaks_for_the_trainer(first_step, lines, logs, wandb):
+def test_an_evaluator_that_uploads_speaks_for_the_trainer(first_step, lines, logs):
+    wandb = MemoryWandb(is_real_time=True)
     Job(logs, wandb).train(range(40)).close()
     evaluator = Job(logs, wandb)
     evaluator.scalar("eval", 1.0, 30)
