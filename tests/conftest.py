@@ -100,6 +100,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", NOWHERE)
     # Listing the installed packages would take a third of a short run's time.
     monkeypatch.setenv("WANDB_X_SAVE_REQUIREMENTS", "false")
+    monkeypatch.setenv("WANDB_X_DISABLE_STATS", "true")  # they take a process for each run
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):  # more would spin at each import
         monkeypatch.setenv(name, "1")
     monkeypatch.chdir(tmp_path)

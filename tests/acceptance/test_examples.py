@@ -13,7 +13,7 @@ from readback import REPOSITORY, offline_run, points, scalars, wait_until
 
 
 def test_the_demos_runs_are_equal_and_tensorboards_server_shows_them(spawn, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     demo = spawn(REPOSITORY / "examples" / "demo.py", "--train-iters=50").ends()
     (logs,) = Path().glob("runs/demo-*/live/runs/tiny-gpt")
     assert "The two runs are equal: 308 points" in demo.stdout

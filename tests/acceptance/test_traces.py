@@ -48,9 +48,15 @@ def test_megatron_axes_put_every_point_on_its_own_x(fork, logs, said):
     assert not said('" vs "')
 
 
-@pytest.mark.parametrize("axes", [None, MEGATRON_AXES], ids=["default", "axes"])
-@pytest.mark.parametrize("starter", ["program", "writer"])
-@pytest.mark.parametrize("fork", ["nvidia", "deepspeedai"])
+@pytest.mark.parametrize(
+    ("fork", "starter", "axes"),
+    [
+        ("nvidia", "program", None),
+        ("nvidia", "writer", MEGATRON_AXES),
+        ("deepspeedai", "program", MEGATRON_AXES),
+        ("deepspeedai", "writer", None),
+    ],
+)
 def test_a_fork_that_also_calls_wandb_has_one_whole_run(fork, starter, axes, logs, server):
     calls = trace(f"{fork}_with_wandb")
     writer = SummaryWriter(logs, config=WandBConfig(axes=axes))

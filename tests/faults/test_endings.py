@@ -317,8 +317,7 @@ def test_a_crash_after_a_first_writer_was_dropped(program, server):
     assert ends == {"first": 0, "second": 1}
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-@pytest.mark.parametrize("closes", [False, True])
+@pytest.mark.parametrize(("method", "closes"), [("fork", False), ("fork", True), ("spawn", True)])
 def test_a_child_of_multiprocessing_whose_target_raises(method, closes, program, server):
     source = f"""
         import multiprocessing

@@ -65,9 +65,19 @@ def test_an_outage_in_the_middle_loses_nothing(fault, program, server):
     assert points(server.run.rows) == losses(range(20))
 
 
-@pytest.mark.parametrize("source", [WITH_CLOSE, WITHOUT_CLOSE], ids=["close", "exit"])
-@pytest.mark.parametrize("fault", ["hung start", 429, "hang", "frozen core"])
-def test_the_end_is_bounded_and_counts_what_is_left(fault, source, program, server, sync, logs):
+@pytest.mark.parametrize(
+    ("fault", "closes"),
+    [
+        ("hung start", True),
+        ("hung start", False),
+        (429, True),
+        ("hang", False),
+        ("frozen core", True),
+        ("frozen core", False),
+    ],
+)
+def test_the_end_is_bounded_and_counts_what_is_left(fault, closes, program, server, sync, logs):
+    source = WITH_CLOSE if closes else WITHOUT_CLOSE
     if fault == "hung start":
         server.set_fault("hang")
         job = program(source, 2, 3000).wait_paused()

@@ -238,6 +238,7 @@ def test_the_trainer_imports_no_wandb_has_no_child_and_lists_no_folder(program, 
 
 
 def test_the_run_describes_the_trainer(program, server, monkeypatch):
+    monkeypatch.delenv("WANDB_X_DISABLE_STATS")
     monkeypatch.delenv("WANDB_X_SAVE_REQUIREMENTS")
     monkeypatch.setenv("WANDB_X_STATS_SAMPLING_INTERVAL", "0.5")
     Path("own/made_up-1.2.dist-info").mkdir(parents=True)

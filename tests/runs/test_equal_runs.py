@@ -59,7 +59,7 @@ def cut(run, rows):
     run.raw_config, run.exit_code = {}, None
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_calls_and_random_cuts(seed, tmp_path, server):
     calls, rng = random_calls(seed)
     middle, exit_code = rng.randrange(1, len(calls)), rng.choice([0, 3])

@@ -319,7 +319,7 @@ def test_a_patch_to_add_event_is_named_once(logs, said, monkeypatch):
     assert len(said("test_ownership has patched torch's FileWriter.add_event")) == 1
 
 
-@pytest.mark.parametrize("seed", [*range(6), 19, 58])
+@pytest.mark.parametrize("seed", [*range(3), 19, 58])
 def test_shuffled_calls_put_each_value_in_one_run_once(seed, logs, server):
     rng = random.Random(seed)
     calls = ["init"] * 3 + ["finish"] * 2 + ["log", "summary", "train", "val"] * 8

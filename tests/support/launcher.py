@@ -56,19 +56,25 @@ def launchers():
         yield
 
 
+def launcher_for(arguments):
+    """Like a side process, these commands do without torch."""
+    is_light = arguments[:2] == ["-m", "tbshim"] and "run" not in arguments[2:3]
+    return os.environ[SIDE_PROCESSES if is_light else PROGRAMS]
+
+
 def start_forked(arguments, stderr):
     """Return what `subprocess.Popen` would for `python ARGUMENTS`, with pipes in text mode."""
     their_stdin, stdin = os.pipe()
     stdout, their_stdout = os.pipe()
     descriptors = {0: their_stdin, 1: their_stdout, 2: stderr.fileno()}
-    channel = ask(os.environ[PROGRAMS], descriptors, arguments, os.environ)
+    channel = ask(launcher_for(arguments), descriptors, arguments, os.environ)
     os.close(their_stdin), os.close(their_stdout)
     return Forked(channel, os.fdopen(stdin, "w"), os.fdopen(stdout))
 
 
 def stand_in_for_python(arguments):
     """For a shell: have a program forked, pass Ctrl-C on to it, and end as it does."""
-    channel = ask(os.environ[PROGRAMS], {0: 0, 1: 1, 2: 2}, arguments, os.environ)
+    channel = ask(launcher_for(arguments), {0: 0, 1: 1, 2: 2}, arguments, os.environ)
     program = Forked(channel, None, None)
     signal.signal(signal.SIGINT, lambda number, frame: os.kill(program.pid, number))
     sys.exit(program.wait())
@@ -155,31 +161,43 @@ class Forked:
 
 
 def serve(listener):
-    """Return the arguments of a program, in that program's process. Otherwise it never returns."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+    """Fork each program, and tell whoever asked its pid and later its exit code.
+
+    Return the program's arguments, in its process. Otherwise this never returns.
+    """
+    channels = {}  # by the descriptor that says when a program has ended; each with its pid
+    while sys.stdin not in (ready := select.select([listener, sys.stdin, *channels], [], [])[0]):
+        for ended in channels.keys() & ready:
+            channel, pid = channels.pop(ended)
+            tell(channel, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            channel.close(), os.close(ended)
+        if listener not in ready:
+            continue
         channel, _ = listener.accept()
-        if os.fork() == 0:
-            listener.close()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return fork_and_report(channel)
-        channel.close()
+        received = socket.recv_fds(channel, 1, 4)[1]
+        with channel.makefile("rb") as lines:
+            request = lines.readline()
+        if not request.endswith(b"\n"):  # a trainer may be killed while it is asking
+            channel.close()
+        elif pid := os.fork():
+            channels[os.pidfd_open(pid)] = channel, pid
+            tell(channel, pid)
+        else:
+            listener.close(), channel.close()
+            for ended, (other, _) in channels.items():
+                other.close(), os.close(ended)
+            return become(json.loads(request), received)
+        for descriptor in received:
+            os.close(descriptor)
     os._exit(0)
 
 
-def fork_and_report(channel):
-    """Fork the program, and tell whoever asked its pid and then its exit code."""
-    received = socket.recv_fds(channel, 1, 4)[1]
-    with channel.makefile("rb") as lines:
-        request = json.loads(lines.readline())
-    if pid := os.fork():
-        for descriptor in received:
-            os.close(descriptor)
-        with contextlib.suppress(OSError):  # a trainer may be killed while it is asking
-            channel.sendall(b"%d\n" % pid)
-            channel.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        os._exit(0)
-    channel.close()
+def tell(channel, number):
+    with contextlib.suppress(OSError):
+        channel.sendall(b"%d\n" % number)
+
+
+def become(request, received):
     for number, descriptor in zip(request["numbers"], received, strict=True):
         if descriptor != number:
             os.dup2(descriptor, number)
