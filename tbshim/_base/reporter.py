@@ -46,7 +46,8 @@ class Reporter:
 
     def print(self, line: str) -> None:
         """Print a line that is no warning, on standard error."""
-        self._write(lambda: print(scrub(line), file=sys.stderr, flush=True))
+        # In one write, or a line of the side process could come before its end.
+        self._write(lambda: print(f"{scrub(line)}\n", end="", file=sys.stderr, flush=True))
 
     @property
     def wants_debug(self) -> bool:

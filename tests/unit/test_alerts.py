@@ -6,12 +6,14 @@ import os
 import shutil
 import socket
 import subprocess
+import types
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from jobs import Job, command, scalar_event, sync, write_bare_file
 
+from tbshim._base.reporter import Reporter
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._hosting.side_log import write_to_output_of
 from tbshim._hosting.stall_watch import StallWatch
@@ -291,3 +293,10 @@ def test_the_trainer_is_to_repeat_a_line_that_it_would_write_over(mode, stays, t
     with trainer:
         assert write_to_output_of(trainer.pid, "line\n") == stays
     assert (tmp_path / "log").read_text() == "line\n"
+
+
+def test_a_line_and_its_end_are_one_write(monkeypatch):
+    writes = []
+    monkeypatch.setattr("sys.stderr", types.SimpleNamespace(write=writes.append, flush=list))
+    Reporter().print("tbshim logs to a run")
+    assert writes[0] == "tbshim logs to a run\n"
