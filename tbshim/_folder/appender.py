@@ -173,9 +173,9 @@ class Appender:
 
         self._queue.put(add)
 
-    def after_writes(self, job: Callable[[], object], done: Flag) -> None:
-        """Run a job that touches the disk, and then set `done`."""
-        self._queue.put(job, done)
+    def after_writes(self, task: Callable[[], object], done: Flag) -> None:
+        """Run a task that touches the disk, and then set `done`."""
+        self._queue.put(task, done)
 
     def remove_folder(self) -> None:
         """For `after_writes`: remove a private folder, unless a stream is being written in it."""

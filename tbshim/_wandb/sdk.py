@@ -163,9 +163,8 @@ def _diagnose(error: Exception, settings: Mapping[str, Any]) -> Exception:
         return StartRefused(f"wandb.init failed: {type(error).__name__}: {text}")
     if _NO_ANSWER.search(text):
         return ServerUnreachable(str(error))
-    has_start_point = not settings.keys().isdisjoint(
-        START_POINT_SETTINGS
-    )  # it alone may be forbidden
+    # It may be only the rewind or the fork that is forbidden.
+    has_start_point = not settings.keys().isdisjoint(START_POINT_SETTINGS)
     if (isinstance(error, wandb.errors.UsageError) or 403 in statuses) and not has_start_point:
         return UploadStopped(f"W&B refused the run: {error}")
     return StartRefused(f"W&B did not take the run: {error}")

@@ -235,9 +235,8 @@ class LiveJob(Job):
         for step in steps:
             self.scalar(tag, step / 4, step)
         self.journal(kinds.Send())
-        self.flush()._server.let_time_fly_until(
-            lambda: self.upload._claim.home
-        )  # it has been judged
+        self.flush()
+        self._server.let_time_fly_until(lambda: self.upload._claim.home)  # it has been judged
         return self
 
     def need_run(self):

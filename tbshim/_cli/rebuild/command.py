@@ -189,9 +189,8 @@ class Rebuilder:
         record = _successor(old_runs, self._request)
         record.streams.add(experiment.streams)
         streams = self._streams_of(record, registry)
-        while start_point := run_description.new_start_point(
-            streams
-        ):  # they were meant for the old run
+        # Rewinds and forks were meant for the old run.
+        while start_point := run_description.new_start_point(streams):
             record.streams.start_points_used.append(start_point.name)
         branches = self._find_branches(streams)
         record.streams.rebuilt_to = dict.fromkeys((s.name for s in streams.journals().values()), 0)

@@ -69,7 +69,7 @@ class StreamList(msgspec.Struct):
     launch: str | None = None
     ranks: list[int] = []
     elsewhere: Elsewhere | None = None
-    alerted: dict[str, int] = {}  # by stream or kind: up to which number
+    alerted: dict[str, int] = {}  # by key: the lowest number that is still to be sent
     refused: list[Stamp] = []  # of the rows that the server rejects
 
     def __contains__(self, stream: str) -> bool:

@@ -233,7 +233,10 @@ class BaseWriter:
     def _tbshim_record(
         self, record: JournalRecord, is_setting: bool = False, media_bytes: int = 0
     ) -> None:
-        """Queue a journal record, which is for W&B alone."""
+        """Queue a journal record, which is for W&B alone.
+
+        One that `is_setting` does not start the run the first time, since `wandb.init` may follow.
+        """
         if self._tbshim_session and self._tbshim_to_wandb:
             self._tbshim_session.submit_record(record, is_setting, media_bytes)
 

@@ -64,17 +64,17 @@ class EventFiles:
             done.set()
         return done
 
-    def after_writes(self, job: Callable[[], object]) -> Flag:
-        """Run a job on the disk's thread, once the calls so far are written. Then set the flag."""
+    def after_writes(self, task: Callable[[], object]) -> Flag:
+        """Run a task on the disk's thread, once the calls so far are written. Then set the flag."""
         done = Flag()
         if appender := self.appender:
-            self._queue.put_task(lambda: appender.after_writes(job, done))
+            self._queue.put_task(lambda: appender.after_writes(task, done))
         return done
 
-    def on_dispatcher(self, job: Callable[[], object]) -> Flag:
+    def on_dispatcher(self, task: Callable[[], object]) -> Flag:
         """For work with an appender, whose locks a signal handler's thread must never hold."""
         done = Flag()
-        self._queue.put_task(job)
+        self._queue.put_task(task)
         self._queue.put_task(done.set)
         return done
 
