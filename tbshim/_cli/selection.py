@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tbshim._cli.output import CommandFailed
+from tbshim._folder.storage.formats import streams_with_leases
 from tbshim._folder.storage.locations import open_folder
 from tbshim._upload.rows.tag_mapping import matches
 
@@ -57,6 +58,7 @@ class Selection:
     exclude: list[str] = field(default_factory=list)
     since: float | None = None
     run_id: str | None = None
+    keeps_live: bool = False  # whatever `since` says, since a job may have hung long ago
 
     @classmethod
     def from_options(cls, options: Namespace) -> "Selection":
@@ -103,6 +105,8 @@ class Selection:
         return message
 
     def _is_recent(self, folder: Found) -> bool:
+        if self.keeps_live and streams_with_leases(folder.path):
+            return True
         times = ((folder.path / file).stat().st_mtime for file in folder.event_files)
         return self.since is None or max(times) >= self.since
 

@@ -233,6 +233,31 @@ def test_since_passes_over_an_earlier_experiment_in_a_folder_that_is_in_use(logs
     assert (code, [run["state"] for run in runs]) == (0, ["live"])
 
 
+def test_since_raises_no_alarm_in_a_quiet_time_and_hides_no_hung_job(tmp_path, wandb, capsys):
+    def check():
+        for path in tmp_path.glob("runs/*/*tfevents*"):
+            os.utime(path, (1.5e9, 1.5e9))
+        code, runs = runs_in(capsys, tmp_path / "runs", "--max-idle", "15m", "--since", "1d")
+        return code, [(run["state"], run["health"]) for run in runs]
+
+    Job(tmp_path / "runs/done", wandb).train(range(3)).close()
+    assert check() == (0, [])
+    Job(tmp_path / "runs/killed", wandb).train(range(3)).deliver().kill()
+    assert check() == (0, [])
+    Job(tmp_path / "runs/hung", wandb, machine=wandb.machine(skew=-2e5)).train(range(3)).deliver()
+    assert check() == (1, [("live", "stalled")])
+
+
+def test_a_job_that_fails_the_check_by_its_lag_alone_is_named(logs, wandb, capsys):
+    job = Job(logs, wandb, machine=wandb.machine(skew=-3600)).train(range(3)).flush()
+    job.machine.skew = 0
+    job.train([3]).drain()
+    code, printed = command(capsys, "status", logs, "--max-idle", "15m")
+    assert (code, f"W&B is 60 min behind {logs}" in printed) == (1, True)
+    code, printed = command(capsys, "status", logs, "--max-idle", "15m", "--max-lag", "2h")
+    assert (code, "behind" in printed) == (0, False)
+
+
 def test_a_live_evaluator_is_not_idle_and_does_not_hide_a_failure(logs, wandb, capsys):
     Job(logs, wandb, machine=wandb.machine(skew=-3600)).train(range(9)).close(1)
     log(Job(logs, wandb, machine=wandb.machine(skew=-3600)), [5], accuracy=1.0).deliver()

@@ -211,7 +211,7 @@ def test_max_lag_passes_a_live_job_that_is_no_further_behind(logs, wandb, capsys
     assert command(capsys, "status", logs)[0] == 1
     assert command(capsys, "status", logs, "--max-lag", "0.000001s")[0] == 1
     exit_code, text = command(capsys, "status", logs, "--max-lag", " 5 Min")
-    assert (exit_code, "step 4, 0 s ago" in text) == (0, True)
+    assert (exit_code, "0 s ago, of step 4" in text) == (0, True)
     job.kill()
     exit_code, text = command(capsys, "status", logs, "--max-lag", "5m", "--json")
     (run,) = json.loads(text)["runs"]

@@ -1,5 +1,6 @@
 """`tbshim status`: says how each run below a folder stands. It writes nothing."""
 
+import dataclasses
 import json
 import math
 import os
@@ -14,7 +15,7 @@ from tbshim._cli import interrupts, output
 from tbshim._cli.counted_server import CountedServer
 from tbshim._cli.selection import Selection
 from tbshim._cli.status.run_status import RunStatus, statuses_in
-from tbshim._cli.status.status_table import print_advice, print_statuses
+from tbshim._cli.status.status_table import print_advice, print_lags, print_statuses
 from tbshim._cli.survey import FOLDER_ERRORS, survey_all
 from tbshim._folder import leases
 from tbshim._folder.storage.locations import open_folder
@@ -25,7 +26,7 @@ from tbshim._upload.protocols import RunUnreadable, Server, UploadStopped
 def main(options: Namespace, config: WandBConfig) -> int:
     """Run the command, and return its exit code."""
     interrupts.exit_on_signals()
-    selection = Selection.from_options(options)
+    selection = dataclasses.replace(Selection.from_options(options), keeps_live=True)
     problems: list[str] = []
     with tempfile.TemporaryDirectory(prefix="tbshim-status-") as scratch:
         server = CountedServer(_open_server(config, scratch)) if options.verify else None
@@ -35,6 +36,9 @@ def main(options: Namespace, config: WandBConfig) -> int:
         for root in roots:
             root.download()
         folders = survey_all(roots, selection, with_live_streams=True)
+        # That nothing has been written lately is no problem, unlike a folder without any run.
+        if not (folders or survey_all(roots, dataclasses.replace(selection, since=None))):
+            problems.append(selection.describe_nothing_in(options.logdirs))
         for folder in folders:  # so that all dead nodes' leases are watched at the same time
             leases.states_in(folder.folder)
         statuses: list[RunStatus] = []
@@ -46,7 +50,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
     if server:
         server.progress.close()
     # A folder that is still in use may hold earlier experiments.
-    statuses = [s for s in statuses if s.written_at >= (selection.since or 0)]
+    since = selection.since or 0
+    statuses = [s for s in statuses if s.state == "live" or s.written_at >= since]
     _judge_health(statuses, options.max_idle)
     statuses = [s for s in statuses if not options.state or s.state in options.state]
     # A live job always has points on their way, which a check from cron must allow for.
@@ -56,12 +61,11 @@ def main(options: Namespace, config: WandBConfig) -> int:
         print(json.dumps({"runs": [_as_json(status) for status in statuses]}))
     elif statuses:
         print_statuses(statuses)
+        print_lags(statuses, math.inf if max_lag is None else max_lag)
         print_advice(statuses, [*options.logdirs, *selection.as_flags()])
         if server and not problems and all(_is_uploaded(s, max_lag=None) for s in statuses):
             other = " other" if any(map(_has_left_out_points, statuses)) else ""
             print(f"Checked against the server: W&B has every{other} point.")
-    if not folders:
-        problems.append(selection.describe_nothing_in(options.logdirs))
     for problem in dict.fromkeys(problems):
         output.complain(problem)
     is_unwell = options.max_idle is not None and not all(map(_is_well, statuses))

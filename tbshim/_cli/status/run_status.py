@@ -57,9 +57,7 @@ class RunStatus:
     is_uploaded: bool = False  # wandb says that it has uploaded the missing points
     unsent_parts: list[str] = field(default_factory=list)  # wandb's offline parts, by path
     part_problems: list[str] = field(default_factory=list)  # of those that a sync could not send
-    not_for_wandb: list[LeftOutSeries] = field(
-        default_factory=list
-    )  # looked for only with a server
+    not_for_wandb: list[LeftOutSeries] = field(default_factory=list)  # only with a server
 
 
 def statuses_in(

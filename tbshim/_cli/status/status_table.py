@@ -33,6 +33,14 @@ def print_statuses(statuses: list[RunStatus]) -> None:
             print(output.printable(line))
 
 
+def print_lags(statuses: list[RunStatus], max_lag: float) -> None:
+    """Name the live jobs that are too far behind, which the table does not show."""
+    for status in statuses:
+        if status.state == "live" and status.lag > max_lag:
+            behind = f"W&B is {describe_duration(status.lag)} behind {status.folder}"
+            print(output.printable(f"{behind}. To allow that, raise --max-lag."))
+
+
 def print_advice(statuses: list[RunStatus], arguments: list[str]) -> None:
     """Say how to get the missing points to W&B. `arguments` name the folders."""
     lacking = [status for status in statuses if status.missing or status.unsent_parts]
@@ -55,7 +63,8 @@ def _cells(status: RunStatus) -> tuple[object, ...]:
     step, logged_at = status.trainer.step, status.trainer.logged_at
     idle = "-" if logged_at is None else describe_duration(max(0, time.time() - logged_at))
     counts = (status.points, status.missing)
-    return (status.state, status.health, "-" if step is None else step, idle, *counts)
+    health = "-" if status.health == "ok" and status.trainer.has_failed else status.health
+    return (status.state, health, "-" if step is None else step, idle, *counts)
 
 
 def _remarks(status: RunStatus, is_only_run: bool) -> list[str]:
@@ -66,7 +75,7 @@ def _remarks(status: RunStatus, is_only_run: bool) -> list[str]:
         lines.append(f"Run: {status.url or status.id}")
     if is_only_run and None not in (confirmed["confirmed_step"], confirmed["confirmed_age"]):
         age = describe_duration(confirmed["confirmed_age"])
-        lines.append(f"W&B confirmed step {confirmed['confirmed_step']}, {age} ago.")
+        lines.append(f"W&B last confirmed a row {age} ago, of step {confirmed['confirmed_step']}.")
     if is_only_run and status.trainer.diverged:
         lines.append(f"Not finite: {_cut_middle(', '.join(status.trainer.diverged), 80)}")
     if is_only_run and status.thinned:
