@@ -13,7 +13,7 @@ import psutil
 import pytest
 from hurried import HurriedMachine
 from launcher import fork_side_processes, launchers, name_of_side_process, start_forked
-from readback import KEY, wait_until
+from readback import KEY, PATIENCE, wait_until
 from standin import StandIn
 
 from tbshim._base import redact
@@ -243,7 +243,7 @@ def train(writer, steps):
         self.process.wait()
 
     def ends(self, exit_code=0):
-        self.stdout += self.process.communicate(timeout=120)[0]
+        self.stdout += self.process.communicate(timeout=PATIENCE)[0]
         assert self.process.returncode == exit_code, self.stderr
         return self
 

@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from readback import REPOSITORY, counts, losses, offline_run, points, scalars, wait_until
+from readback import PATIENCE, REPOSITORY, counts, losses, offline_run, points, scalars, wait_until
 from syncing import by_name, table, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
@@ -124,7 +124,7 @@ SLOW_SYNC = """
         Uploader._send = send
         send(uploader, sender)
         pause()
-        assert uploader._signals.interrupted.wait(60)
+        assert uploader._signals.interrupted.wait(PATIENCE)
 
     Uploader._burst_points = lambda uploader, batch: 10
     Uploader._send = send_and_pause

@@ -23,12 +23,15 @@ from tbshim.__main__ import main
 KEY = "0123456789abcdef" * 2 + "madeup00"
 IS_OLD_WANDB = version("wandb").startswith("0.2")
 REPOSITORY = Path(__file__).parents[2]
+# In seconds, for whatever a test expects to end. It only ends a hang, just before pytest would: the
+# tests run side by side, and one may take five times as long as it does alone.
+PATIENCE = 280
 FORKS = ["epfllm", "nvidia", "bigscience", "deepspeedai"]
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition):
     """A condition that is costly is asked less often, to leave the CPU to what is awaited."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + PATIENCE
     while True:
         start = time.thread_time()
         if condition():

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from readback import IS_OLD_WANDB, counts, offline_run, points, scalars, wait_until
+from readback import IS_OLD_WANDB, PATIENCE, counts, offline_run, points, scalars, wait_until
 from torch.utils.tensorboard.summary import scalar
 
 from tbshim import SummaryWriter, WandBConfig
@@ -180,7 +180,8 @@ def test_tb_writer_logs_to_tensorboard_alone(with_tensorboard, logs):
 
 
 def test_20_000_tags_all_arrive_on_the_step_axis(logs, server):
-    with SummaryWriter(logs) as writer:
+    # An old wandb gets 3,000 definitions, which keep its core busy before the first row.
+    with SummaryWriter(logs, config=WandBConfig(close_timeout=PATIENCE)) as writer:
         for step in range(3):
             for index in range(20_000):
                 writer.add_scalar(f"layer.{index}/norm", float(step), step)
