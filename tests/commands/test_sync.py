@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from readback import PATIENCE, REPOSITORY, counts, losses, offline_run, points, scalars, wait_until
+from readback import REPOSITORY, counts, losses, offline_run, points, scalars, wait_until
 from syncing import by_name, table, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray

@@ -254,8 +254,16 @@ def test_a_job_that_fails_the_check_by_its_lag_alone_is_named(logs, wandb, capsy
     job.train([3]).drain()
     code, printed = command(capsys, "status", logs, "--max-idle", "15m")
     assert (code, f"W&B is 60 min behind {logs}" in printed) == (1, True)
+    assert "healthy" not in printed
     code, printed = command(capsys, "status", logs, "--max-idle", "15m", "--max-lag", "2h")
     assert (code, "behind" in printed) == (0, False)
+
+
+def test_status_says_how_long_a_live_jobs_missing_points_have_waited(logs, wandb, capsys):
+    job = Job(logs, wandb, machine=wandb.machine(skew=-3600)).train(range(3)).flush()
+    assert "The oldest here has waited 60 min." in command(capsys, "status", logs)[1]
+    job.kill()
+    assert "waited" not in command(capsys, "status", logs)[1]
 
 
 def test_a_live_evaluator_is_not_idle_and_does_not_hide_a_failure(logs, wandb, capsys):

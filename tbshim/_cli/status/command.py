@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import os
 import tempfile
 import time
@@ -19,6 +18,7 @@ from tbshim._cli.status.status_table import print_advice, print_lags, print_stat
 from tbshim._cli.survey import FOLDER_ERRORS, survey_all
 from tbshim._folder import leases
 from tbshim._folder.storage.locations import open_folder
+from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._settings.config import WandBConfig
 from tbshim._upload.protocols import RunUnreadable, Server, UploadStopped
 
@@ -36,8 +36,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         for root in roots:
             root.download()
         folders = survey_all(roots, selection, with_live_streams=True)
-        # That nothing has been written lately is no problem, unlike a folder without any run.
-        if not (folders or survey_all(roots, dataclasses.replace(selection, since=None))):
+        if not folders and not _has_older_runs(roots, selection):
             problems.append(selection.describe_nothing_in(options.logdirs))
         for folder in folders:  # so that all dead nodes' leases are watched at the same time
             leases.states_in(folder.folder)
@@ -61,15 +60,23 @@ def main(options: Namespace, config: WandBConfig) -> int:
         print(json.dumps({"runs": [_as_json(status) for status in statuses]}))
     elif statuses:
         print_statuses(statuses)
-        print_lags(statuses, math.inf if max_lag is None else max_lag)
+        print_lags(statuses, max_lag)
         print_advice(statuses, [*options.logdirs, *selection.as_flags()])
-        if server and not problems and all(_is_uploaded(s, max_lag=None) for s in statuses):
+        if server and not problems and all(map(_is_uploaded, statuses)):
             other = " other" if any(map(_has_left_out_points, statuses)) else ""
             print(f"Checked against the server: W&B has every{other} point.")
     for problem in dict.fromkeys(problems):
         output.complain(problem)
     is_unwell = options.max_idle is not None and not all(map(_is_well, statuses))
-    return int(bool(problems) or is_unwell or not all(_is_uploaded(s, max_lag) for s in statuses))
+    is_up_to_date = all(_is_up_to_date(status, max_lag) for status in statuses)
+    return int(bool(problems) or is_unwell or not is_up_to_date)
+
+
+def _has_older_runs(roots: list[LogFolder], selection: Selection) -> bool:
+    """That nothing has been written lately is no problem, unlike a folder without any run."""
+    if selection.since is None:
+        return False
+    return bool(survey_all(roots, dataclasses.replace(selection, since=None)))
 
 
 def _judge_health(statuses: list[RunStatus], max_idle: float | None) -> None:
@@ -87,13 +94,17 @@ def _is_well(status: RunStatus) -> bool:
 def _rank_of_problem(status: RunStatus, max_lag: float | None) -> tuple[bool, ...]:
     """The lower, the sooner someone should look. A job that holds GPUs comes first."""
     is_well = _is_well(status)
-    is_fine = is_well and _is_uploaded(status, math.inf if max_lag is None else max_lag)
-    return is_well, is_fine, status.state != "live", status.health == "ok"
+    needs_look = status.is_behind(max_lag) if status.state == "live" else not _is_uploaded(status)
+    return is_well, is_well and not needs_look, status.state != "live", status.health == "ok"
 
 
-def _is_uploaded(status: RunStatus, max_lag: float | None) -> bool:
+def _is_up_to_date(status: RunStatus, max_lag: float | None) -> bool:
     if max_lag is not None and status.state == "live":
-        return status.lag <= max_lag
+        return not status.is_behind(max_lag)
+    return _is_uploaded(status)
+
+
+def _is_uploaded(status: RunStatus) -> bool:
     return not (status.missing or status.refused or status.unsent_parts)
 
 

@@ -59,6 +59,10 @@ class RunStatus:
     part_problems: list[str] = field(default_factory=list)  # of those that a sync could not send
     not_for_wandb: list[LeftOutSeries] = field(default_factory=list)  # only with a server
 
+    def is_behind(self, max_lag: float | None) -> bool:
+        """Return whether the run is live, and a point has waited for longer than is allowed."""
+        return self.state == "live" and max_lag is not None and self.lag > max_lag
+
 
 def statuses_in(
     run_folder: RunFolder, server: Server | None, on_problem: Callable[[str], None]

@@ -33,12 +33,20 @@ def print_statuses(statuses: list[RunStatus]) -> None:
             print(output.printable(line))
 
 
-def print_lags(statuses: list[RunStatus], max_lag: float) -> None:
-    """Name the live jobs that are too far behind, which the table does not show."""
+def print_lags(statuses: list[RunStatus], max_lag: float | None) -> None:
+    """Say how long the missing points of live jobs have waited, which the table does not show."""
+    other_lags = []
     for status in statuses:
-        if status.state == "live" and status.lag > max_lag:
+        if status.is_behind(max_lag):
             behind = f"W&B is {describe_duration(status.lag)} behind {status.folder}"
             print(output.printable(f"{behind}. To allow that, raise --max-lag."))
+        elif status.state == "live" and status.missing:
+            other_lags.append(status.lag)
+    if other_lags:
+        print(
+            "A healthy live job has up to a minute's points missing."
+            f" The oldest here has waited {describe_duration(max(other_lags))}."
+        )
 
 
 def print_advice(statuses: list[RunStatus], arguments: list[str]) -> None:
