@@ -1,4 +1,4 @@
-"""Threads, signals, logging handlers and a hung disk stall no caller."""
+"""Threads, signals, logging handlers, many tags and a hung disk stall no caller."""
 
 import pytest
 from readback import losses, offline_run, points, scalars
@@ -92,6 +92,24 @@ def test_a_logging_handler_may_call_the_writer(program):
     assert len(done.said("cannot write events")) == 20
     assert not done.said("to flush") + done.said("ran out")
     assert scalars("logs") == losses(range(3))
+
+
+def test_thousands_of_tags_a_step_do_not_keep_the_garbage_collector_at_work(program):
+    source = """
+        import gc
+        writer = SummaryWriter("logs", config=WandBConfig(mode="disabled"))
+        tags = [f"layer{index}" for index in range(4000)]
+        for step in range(60):
+            if step == 30:
+                before = gc.get_stats()[0]["collections"]
+            for tag in tags:
+                writer.add_scalar(tag, 0.5, step)
+            writer.flush()
+        print(gc.get_stats()[0]["collections"] - before)
+    """
+    # The objects that outlive a few of these lead to full collections, which stop every thread.
+    # One new object for each point would give 170.
+    assert int(program(source).ends().stdout) < 60
 
 
 def test_a_disk_that_hangs_from_the_start_holds_up_no_call(program, server, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ def job(
     read_settings = (lambda: config or {}) if has_settings else None
     key = str(id(job.kept.append(counter) or counter))
     return StreamFacts(
-        key, key, counter.series, read_settings, name, "logs", role, launch, rank, exit_code
+        key, key, counter.all_series(), read_settings, name, "logs", role, launch, rank, exit_code
     )
 
 
@@ -104,8 +104,8 @@ def test_steps_are_counted_alike_in_any_batches():
         counter = SeriesCounter()
         for start in range(0, len(steps), size):
             counter.add(["a"] * len(steps[start : start + size]), steps[start : start + size])
-        first, second, distinct, _ = counter.series["a"]
-        assert (first, second, distinct, counter.went_back_to) == (3, 5, 5, 4)
+        series = counter.all_series()["a"]
+        assert (series.first, series.second, series.steps, counter.went_back_to) == (3, 5, 5, 4)
 
 
 @pytest.mark.parametrize(("earlier", "exit_code"), [(1, 0), (3, None)])

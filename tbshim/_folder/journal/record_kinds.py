@@ -136,6 +136,10 @@ class StepCounts(SpecValues, frozen=True):
     topic = "series"
     values: dict[str, SeriesSteps]
 
+    def to_data(self) -> Any:
+        """As tuples, since thousands of lists would set off full garbage collections."""
+        return {tag: msgspec.structs.astuple(steps) for tag, steps in self.values.items()}
+
 
 class NotFinite(SpecValues, frozen=True):
     """By tag. None says that a series has recovered."""

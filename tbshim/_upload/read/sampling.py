@@ -36,7 +36,7 @@ def series_in_file(path: Path, is_counted: Callable[[str], bool]) -> dict[str, S
     counter = SeriesCounter()
     numbers = _numbers_in(path, 0, is_counted)
     counter.add(numbers.tags, numbers.steps)
-    return counter.series
+    return counter.all_series()
 
 
 def end_of_file(path: Path, is_counted: Callable[[str], bool]) -> tuple[int | None, list[str]]:
@@ -63,7 +63,7 @@ def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> dict[str, SeriesSteps]:
                 steps.append(int(row[STEP_AXIS]))
     counter = SeriesCounter()
     counter.add(tags, steps)
-    return counter.series
+    return counter.all_series()
 
 
 def _last_numbers_in(path: Path, size: int, is_counted: Callable[[str], bool]) -> Numbers:

@@ -168,7 +168,7 @@ class Recorder:
     def _count_steps(self, tags: list[str], values: list[Any], steps: list[int]) -> None:
         """Call it before scalars are added: the settings so far are those that tell jobs apart."""
         self.open_stream()
-        if not self._series.series:
+        if not self._series.tags:
             self._add_settings_in_events()
         distinct = set(tags)
         counted = set(filter(self._is_on_step_axis, distinct))
@@ -176,7 +176,7 @@ class Recorder:
             is_counted = list(map(counted.__contains__, tags))
             tags, values = [*compress(tags, is_counted)], [*compress(values, is_counted)]
             steps = [*compress(steps, is_counted)]
-        self._divergence.add(tags, values, steps, earlier_tags=self._series.series)
+        self._divergence.add(tags, values, steps, earlier_tags=self._series.tags)
         self._series.add(tags, steps)
 
     def _count_numbers(self, values: Iterable[tuple[str, Any]], step: int) -> None:
@@ -231,7 +231,7 @@ class Recorder:
             start=0,
             end=0,
             count=batch.end - batch.start,
-            step=self._series.leading_step if batch.tags and self._series.series else None,
+            step=self._series.leading_step if batch.tags and self._series.tags else None,
             exact=exact_values.pack(batch.values) if has_scalars else "",
             instead=instead,
         )
