@@ -11,7 +11,7 @@ from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._folder.storage.machine import Machine
-from tbshim._runs.verdict import Moment
+from tbshim._runs.verdict import Moment, latest
 from tbshim._settings.config import MODES
 from tbshim._settings.defaults import default_run_name, short_name
 from tbshim._upload.choose.bare_streams import (
@@ -19,7 +19,7 @@ from tbshim._upload.choose.bare_streams import (
     id_for_bare_streams,
     new_bare_streams,
 )
-from tbshim._upload.choose.run_choice import RunChooser, assign_new_streams, fork_if_copy
+from tbshim._upload.choose.run_choice import RunChooser, assign_new_streams, fork_if_copy, read_jobs
 from tbshim._upload.protocols import UploadStopped
 from tbshim._upload.read.discovery import event_files_of, find_run_folders, run_folders_around
 from tbshim._upload.read.journal_stream import JournalStream
@@ -85,6 +85,8 @@ class RunFolder:
             first_id = id_for_bare_streams(self.folder.path, without_journal, self.event_files)
             runs.append(RunRecord(first_id, address=RunAddress(project, entity)))
         chosen = self._runs_in_project(registry, runs, RunAddress(project, entity))
+        if without_journal:
+            self._put_latest_first(registry, chosen)
         if chosen:
             if chosen[0].key == OTHER_PROJECT_KEY:
                 _copy_streams(runs, chosen[0].streams)
@@ -95,6 +97,14 @@ class RunFolder:
                 chosen[0] = fork_if_copy(registry, runs, chosen[0], stream, self.folder.location())
             chosen[0].streams.add(without_journal)
         return [run for run in chosen if run.streams.active]
+
+    def _put_latest_first(self, registry: Registry, chosen: list[RunRecord]) -> None:
+        """Of several experiments, that is the one which was trained last."""
+        main_runs = [run for run in reversed(chosen) if run.is_main]
+        if len(main_runs) > 1:
+            jobs = [read_jobs(self.folder, registry.folder.path, run) for run in main_runs]
+            first = main_runs[latest(jobs)]
+            chosen.sort(key=lambda run: run is not first)
 
     def _runs_in_project(
         self, registry: Registry, runs: list[RunRecord], wanted: RunAddress

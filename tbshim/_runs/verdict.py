@@ -33,6 +33,7 @@ class Verdict(NamedTuple):
     decision: Decision
     run: int
     differences: list[str]
+    is_tie: bool = False  # another run is as near
 
 
 def judge(job: StreamFacts, runs: Sequence[RunJobs], moment: Moment, resumes: bool) -> Verdict:
@@ -44,11 +45,27 @@ def judge(job: StreamFacts, runs: Sequence[RunJobs], moment: Moment, resumes: bo
         if run.job_of(job):
             return Verdict(Decision.CONTINUES, index, [])
     by_run = [differences(job, run.last_trainer_with_curves()) for run in runs]
-    index = min(reversed(range(len(runs))), key=lambda index: len(by_run[index]))
+    fewest = min(map(len, by_run))
+    nearest = [index for index, differing in enumerate(by_run) if len(differing) == fewest]
+    index = nearest[latest([runs[index] for index in nearest])]
     decision = Decision.CONTINUES
     if by_run[index] and not resumes and job.role != "evaluator":
         decision = decision_for_different(job.series, runs[index].main_series(), moment)
-    return Verdict(decision, index, by_run[index])
+    return Verdict(decision, index, by_run[index], is_tie=len(nearest) > 1)
+
+
+def latest(runs: Sequence[RunJobs]) -> int:
+    """Return the index of the run whose trainer was the last to start. An evaluator is no reason.
+
+    Only journals say when they started. Where that does not decide, the last in `runs` is taken.
+    """
+    starts = {}
+    for index, run in enumerate(runs):
+        trainer = run.last_trainer_with_curves()
+        if trainer and trainer.streams[0].read_settings:
+            starts[index] = trainer.streams[0].earlier
+    last_start = max(starts.values(), default=0)
+    return max(index for index in range(len(runs)) if starts.get(index, last_start) == last_start)
 
 
 def decision_for_different(

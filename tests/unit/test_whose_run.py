@@ -80,6 +80,46 @@ def test_a_second_experiment_gets_a_run_and_each_restart_its_own(change, start, 
         assert f"starts over, and differs in {'lr' if 'config' in change else 'name'} from" in line
 
 
+def two_experiments(start, role):
+    """`b` is the later one, though an evaluator has joined `a` since."""
+    start(name="a").train(range(5)).close()
+    start(name="b").train(range(3)).close()
+    assert not evaluate(start(name="a", role=role), [4]).reporter.said()
+
+
+@pytest.mark.parametrize("role", ["evaluator", None])
+@pytest.mark.parametrize("name", [{}, {"name": "misspelt"}])
+def test_an_evaluator_does_not_make_its_experiment_the_latest(role, name, start, logs, wandb):
+    two_experiments(start, role)
+    evaluator = evaluate(start(role=role, **name), [2])
+    assert [run[3] for run in runs(logs, wandb)] == [
+        losses(range(5)) + losses([4], "eval"),
+        losses(range(3)) + losses([2], "eval"),
+    ]
+    if evaluator.uploader:
+        (line,) = evaluator.reporter.said()
+        assert f"joins the latest, {evaluator.run_id}" in line
+
+
+def test_a_restart_makes_its_experiment_the_latest(start, logs, wandb):
+    two_experiments(start, "evaluator")
+    start(name="a").train([5]).close()
+    evaluate(start(name="b", role="evaluator"), [2])
+    evaluate(start(role="evaluator"), [5])
+    assert ("eval", 5, 1.25) in runs(logs, wandb)[0][3]
+
+
+def test_a_rebuild_takes_the_experiment_that_was_trained_last(start, logs, wandb):
+    two_experiments(start, "evaluator")
+    assert rebuild(logs, wandb).points() == losses(range(3))
+
+
+def test_another_librarys_file_joins_the_experiment_that_was_trained_last(start, logs, wandb):
+    two_experiments(start, "evaluator")
+    write_bare_file(logs, [3])
+    assert runs(logs, wandb)[1][3] == losses(range(4))
+
+
 @pytest.mark.parametrize(
     ("arguments", "steps", "exit_code"),
     [({}, range(4), 0), ({"iteration": 2, "load": "b"}, [2, 3], 0), ({"iteration": 3}, [], 1)],

@@ -352,6 +352,12 @@ def _line_about(
         return f"this folder is a copy, so it has its own W&B run, {run.id}"
     if has_other_id or (settings.slot or MAIN_KEY) != run.key:
         return f"another writer is live, so this one has its own W&B run, {run.id}"
+    if choice.verdict and choice.verdict.is_tie:
+        named = f", named {run.address.name!r}" if run.address.name else ""
+        return (
+            f"several runs of this folder fit this job, so it joins the latest, {run.wandb_id}"
+            f"{named}. To choose, give it a run's WANDB_NAME or WANDB_RUN_ID"
+        )
     if earlier and run not in earlier_runs and migration.has_made_up_id(settings):
         return (
             f"wandb.init came before the writer, and made a new run. To continue this folder's"

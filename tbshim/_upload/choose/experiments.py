@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tbshim._folder.journal.finding import journal_of
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._runs.jobs import RunJobs, StreamFacts
-from tbshim._runs.verdict import Decision, Moment, judge
+from tbshim._runs.verdict import Decision, Moment, judge, latest
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.read.stream_facts import facts_of_journal
 from tbshim._upload.state.registry import Registry
@@ -20,7 +20,7 @@ class Experiment(NamedTuple):
 
 
 def last_experiment(folder: LogFolder, registry: Registry, runs: list[RunRecord]) -> Experiment:
-    """Return the experiment that was last worked on. Only starting over makes another one."""
+    """Return the experiment that was trained last. Only starting over makes another one."""
     runs = [run for run in runs if run.key.startswith(MAIN_KEY) and run.streams.active]
     runs.sort(key=lambda run: run.is_main)
     listed = {run.id: [*run.streams.retired, *run.streams.active] for run in runs}
@@ -47,10 +47,10 @@ def last_experiment(folder: LogFolder, registry: Registry, runs: list[RunRecord]
 
 
 def _last_of(streams: list[StreamFacts]) -> RunJobs:
-    experiments = [RunJobs()]  # the latest last
+    experiments = [RunJobs()]
     for stream in streams:
         verdict = judge(stream, experiments, Moment.LATE, resumes=False)
         is_continued = verdict.decision is Decision.CONTINUES
         experiments.append(experiments.pop(verdict.run) if is_continued else RunJobs())
         experiments[-1].add(stream)
-    return experiments[-1]
+    return experiments[latest(experiments)]

@@ -163,7 +163,8 @@ class RunChooser:
         if verdict.decision is Decision.IN_DOUBT:
             return None
         if verdict.decision is Decision.CONTINUES:
-            return RunChoice(nearest, f"it continues that, and differs in {verdict.differences}")
+            reason = f"it continues that, and differs in {verdict.differences}"
+            return RunChoice(nearest, reason, verdict=verdict)
         return RunChoice(RunRecord(new_id), "it is another experiment", nearest, verdict)
 
 
