@@ -40,7 +40,9 @@ def test_five_public_runs_arrive_whole_and_once(sync, server):
     assert len(runs["megatron-llama3-1b"].config) == 704
 
     before = {name: run.rows for name, run in runs.items()}
-    assert [row[1] for row in table(sync(PUBLIC_EVENTS).ends())[1:]] == ["0"] * 5
+    again = sync(PUBLIC_EVENTS).ends()
+    assert [row[1] for row in table(again)[1:-1]] == ["0"] * 5
+    assert again.stdout.endswith("There were no new points to send.\n")
     assert {name: run.rows for name, run in by_name(server).items()} == before
 
 

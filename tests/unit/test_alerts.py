@@ -261,9 +261,25 @@ def test_a_job_that_fails_the_check_by_its_lag_alone_is_named(logs, wandb, capsy
 
 def test_status_says_how_long_a_live_jobs_missing_points_have_waited(logs, wandb, capsys):
     job = Job(logs, wandb, machine=wandb.machine(skew=-3600)).train(range(3)).flush()
+    job.machine.skew = 0
+    job.train([3]).drain()
     assert "The oldest here has waited 60 min." in command(capsys, "status", logs)[1]
     job.kill()
     assert "waited" not in command(capsys, "status", logs)[1]
+
+
+def test_a_hung_job_is_not_called_healthy(logs, wandb, capsys):
+    Job(logs, wandb, machine=wandb.machine(skew=-3600)).train(range(3)).flush()
+    printed = command(capsys, "status", logs)[1]
+    assert f"The trainer of {logs} is alive, but has stopped logging." in printed
+    assert "healthy" not in printed
+
+
+def test_experiments_of_one_name_are_told_apart_by_their_ids(logs, wandb, capsys, monkeypatch):
+    monkeypatch.chdir(logs.parent)
+    ids = [Job(logs, wandb, config={"lr": lr}).train(range(3)).close().run_id for lr in (1, 2)]
+    printed = command(capsys, "status", logs)[1]
+    assert [printed.count(f"logs ({run_id})") for run_id in set(ids)] == [1, 1]
 
 
 def test_a_live_evaluator_is_not_idle_and_does_not_hide_a_failure(logs, wandb, capsys):

@@ -14,7 +14,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from tbshim import MEGATRON_AXES
 from tbshim.__main__ import main
-from tbshim._cli.sync.outcome_table import print_outcomes
+from tbshim._cli.sync.outcome_table import print_outcomes, say_if_nothing_was_new
 from tbshim._upload.protocols import UploadStopped
 
 
@@ -215,6 +215,13 @@ def test_two_experiments_in_one_folder_are_listed_by_name(logs, wandb, capsys):
     print_outcomes(sync(logs, wandb).outcomes)
     listed = [line.split()[1:3] for line in capsys.readouterr().out.splitlines()[1:]]
     assert sorted(listed) == [["(first)", "3"], ["(second)", "3"]]
+
+
+def test_a_sync_that_has_nothing_to_send_says_so(logs, wandb, capsys):
+    Job(logs).train(range(3)).close()
+    for is_repeated in (False, True):
+        say_if_nothing_was_new(sync(logs, wandb).outcomes)
+        assert ("no new points" in capsys.readouterr().out) == is_repeated
 
 
 @pytest.mark.parametrize("value", [5, "x", None, [5], {"a": []}, [[]]])

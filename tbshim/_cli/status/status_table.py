@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+from collections import Counter
 
 from tbshim._cli import output
 from tbshim._cli.status.run_status import RunStatus
@@ -19,7 +20,7 @@ def print_statuses(statuses: list[RunStatus]) -> None:
     columns = zip(*rows, strict=True)
     used = sum(_GAP + max(len(output.printable(cell)) for cell in column) for column in columns)
     folders = ["folder", *_short_folders([status.folder for status in statuses])]
-    names = ["name", *(output.printable(status.name) for status in statuses)]
+    names = ["name", *_distinct_names(statuses)]
     room = _WIDTH - used - _GAP
     name_width = min(max(map(len, names)), max(room // 2, room - max(map(len, folders))))
     output.print_table(
@@ -39,8 +40,8 @@ def print_lags(statuses: list[RunStatus], max_lag: float | None) -> None:
     for status in statuses:
         if status.is_behind(max_lag):
             behind = f"W&B is {describe_duration(status.lag)} behind {status.folder}"
-            print(output.printable(f"{behind}. To allow that, raise --max-lag."))
-        elif status.state == "live" and status.missing:
+            print(output.printable(f"{behind}. To allow that, pass a longer --max-lag."))
+        elif status.state == "live" and status.health == "ok" and status.missing:
             other_lags.append(status.lag)
     if other_lags:
         print(
@@ -56,7 +57,8 @@ def print_advice(statuses: list[RunStatus], arguments: list[str]) -> None:
         return
     if all(status.is_uploaded and not status.unsent_parts for status in lacking):
         ask = output.printable(shlex.join(["tbshim", "status", "--verify", *arguments]))
-        print(f"They were uploaded, and are not confirmed yet. To ask W&B, run: {ask}")
+        print("The missing points were uploaded, and are not confirmed yet.")
+        print(f"To ask W&B, run: {ask}")
         return
     command = ["tbshim", "sync", *arguments]
     if any(status.needs_verify for status in lacking):
@@ -78,6 +80,8 @@ def _cells(status: RunStatus) -> tuple[object, ...]:
 def _remarks(status: RunStatus, is_only_run: bool) -> list[str]:
     folder = status.folder
     lines = []
+    if status.health == "stalled":
+        lines.append(f"The trainer of {folder} is alive, but has stopped logging.")
     confirmed = status.confirmation.fields()
     if is_only_run and (status.url or status.id):
         lines.append(f"Run: {status.url or status.id}")
@@ -101,6 +105,16 @@ def _remarks(status: RunStatus, is_only_run: bool) -> list[str]:
     if error := status.confirmation.last_error:
         lines.append(f"Last error for {folder}: {error}")
     return lines
+
+
+def _distinct_names(statuses: list[RunStatus]) -> list[str]:
+    """Experiments of one folder that have the same name get their ids added."""
+    counts = Counter((status.folder, status.name) for status in statuses)
+    names = []
+    for status in statuses:
+        needs_id = status.id and counts[status.folder, status.name] > 1
+        names.append(output.printable(f"{status.name} ({status.id})" if needs_id else status.name))
+    return names
 
 
 def _short_folders(folders: list[str]) -> list[str]:

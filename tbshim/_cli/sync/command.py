@@ -21,7 +21,7 @@ from tbshim._cli.selection import Selection
 from tbshim._cli.survey import RunFolder, survey_all
 from tbshim._cli.sync import dry_run
 from tbshim._cli.sync.offline_parts import PartSender
-from tbshim._cli.sync.outcome_table import print_outcomes
+from tbshim._cli.sync.outcome_table import print_outcomes, say_if_nothing_was_new
 from tbshim._cli.sync.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
 from tbshim._folder.events.framing import events_in
 from tbshim._folder.journal.batch import Batch
@@ -81,6 +81,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         if sync.was_cut_short():
             output.complain("interrupted; run the same command again to continue")
             return output.INTERRUPTED
+        say_if_nothing_was_new(outcomes)
     if not outcomes:
         output.complain(selection.describe_nothing_in(options.logdirs))
     return int(not outcomes or any(outcome.has_failed for outcome in outcomes))

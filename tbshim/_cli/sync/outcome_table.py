@@ -33,6 +33,12 @@ def print_outcomes(outcomes: list[Outcome]) -> None:
     output.print_table(rows)
 
 
+def say_if_nothing_was_new(outcomes: list[Outcome]) -> None:
+    """For a sync that was not interrupted."""
+    if outcomes and not any(o.sent or o.has_offline_parts or o.has_failed for o in outcomes):
+        print("There were no new points to send.")
+
+
 def _overall_result(outcomes: list[Outcome]) -> str:
     if failures := sum(outcome.has_failed for outcome in outcomes):
         return f"{failures:,} FAILED"

@@ -62,6 +62,7 @@ class Outcome:
     reporter: Reporter
     sent: int = 0
     skipped: int = 0
+    has_offline_parts: bool = False  # to send; their points are not counted
     run_name: str | None = None  # in W&B
     where: str = "no summaries"
     has_failed: bool = False
@@ -215,6 +216,7 @@ class RunUpload:
         if sender is None or opened.uploader.is_connected:
             return
         parts = OfflineParts(opened.streams, self._registry)
+        self._outcome.has_offline_parts |= bool(parts.unsent())
         patience = Patience.until(self._plan.signals.deadline_passed, self._registry.folder.machine)
         try:
             parts.send(sender, self._access.server, patience, self._reporter, self._outcome.fail)
