@@ -55,7 +55,7 @@ def judge(job: StreamFacts, runs: Sequence[RunJobs], moment: Moment, resumes: bo
 
 
 def latest(runs: Sequence[RunJobs]) -> int:
-    """Return the index of the run whose trainer was the last to start. An evaluator is no reason.
+    """Return the index of the run whose trainer was the last to start, whoever has logged since.
 
     Only journals say when they started. Where that does not decide, the last in `runs` is taken.
     """

@@ -55,7 +55,8 @@ def test_a_close_that_times_out_leaves_the_programs_core_process(reinit, program
         run = wandb.init(id="theirs", reinit=sys.argv[1])
         atexit.register(lambda: (pause(), run.log({"last": 1}), run.finish()))
         writer = SummaryWriter("logs", config=WandBConfig(close_timeout=1))
-        assert writer.run
+        while not writer.run:  # each read waits only for `close_timeout`
+            pass
         pause()
         train(writer, range(3000))
         writer.close()
