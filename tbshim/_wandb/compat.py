@@ -306,9 +306,13 @@ def is_detached(run: wandb.Run) -> bool:
     return find(Part.INTERFACE, run) is None
 
 
+def has_begun_to_finish(run: wandb.Run) -> bool:
+    return bool(find(Part.IS_FINISHED, run))
+
+
 def has_finished_in_time(run: wandb.Run) -> bool:
     """Return whether a run has been finished without a timeout; False if wandb does not say."""
-    return find(Part.IS_FINISHED, run) and not _find_or(True, Part.FINISH_TIMED_OUT, run)
+    return has_begun_to_finish(run) and not _find_or(True, Part.FINISH_TIMED_OUT, run)
 
 
 def is_attached(run: wandb.Run) -> bool:

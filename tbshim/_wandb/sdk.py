@@ -89,7 +89,9 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool
 
 
 def finish(run: wandb.Run, exit_code: int) -> None:
-    """End a run. Raises UploadStopped if its upload times out."""
+    """End a run, unless the program has begun to. Raises UploadStopped if its upload times out."""
+    if compat.has_begun_to_finish(run):  # detaching it now would make the program's call raise
+        return
     try:
         compat.detach_for_finish(run).finish(exit_code)
     except TimeoutError as error:

@@ -11,6 +11,7 @@ from readback import losses, named, points, status_here, sync_here, wait_until
 from torch.utils.tensorboard import FileWriter
 
 from tbshim import SummaryWriter, WandBConfig
+from tbshim._wandb import sdk
 
 
 def train(writer, steps):
@@ -53,7 +54,7 @@ def test_a_close_that_times_out_leaves_the_programs_core_process(reinit, program
     source = """
         import atexit, wandb
         run = wandb.init(id="theirs", reinit=sys.argv[1])
-        atexit.register(lambda: (pause(), run.log({"last": 1}), run.finish()))
+        atexit.register(lambda: (pause(), run.log({"last": 1}), run.finish(), print("done")))
         writer = SummaryWriter("logs", config=WandBConfig(close_timeout=1))
         while not writer.run:  # each read waits only for `close_timeout`
             pass
@@ -66,8 +67,20 @@ def test_a_close_that_times_out_leaves_the_programs_core_process(reinit, program
     job.resume().wait_paused()
     assert job.said("ran out")
     core.send_signal(signal.SIGCONT)
-    job.resume().ends()
+    assert job.resume().ends().stdout.endswith("done\n"), job.stderr
     assert any("last" in row for row in server.runs["theirs"].rows)
+
+
+def test_an_uploader_that_gives_up_leaves_a_run_that_the_program_is_finishing(server):
+    def give_up_first():
+        sdk.finish(run, 1)  # the run takes no more rows by now, just like a dead one
+        upload_the_rest()
+
+    run = wandb.init()
+    run.log({"last": 1})
+    upload_the_rest, run._on_finish = run._on_finish, give_up_first
+    run.finish()
+    assert (server.run.rows[0]["last"], server.run.exit_code) == (1, 0)
 
 
 @pytest.mark.parametrize("starter", ["program", "variable"])
