@@ -16,7 +16,7 @@ SMALL_NODE = """ray.init(
 
 
 def assert_each_trial_is_a_run(server, exit_code):
-    wait_until(lambda: [run.exit_code for run in server.runs.values()] == [exit_code] * 2)
+    wait_until(lambda: [run.exit_code for run in server.runs.values()] == [exit_code] * 2, 60)
     held = {r.fields["displayName"]: (r.project, points(r.rows)) for r in server.runs.values()}
     assert held == dict.fromkeys(["trial0", "trial1"], ("example", losses(range(50))))
 

@@ -126,7 +126,7 @@ SLOW_SYNC = """
         Uploader._send = send
         send(uploader, sender)
         pause()
-        uploader._signals.interrupted.wait()
+        assert uploader._signals.interrupted.wait(60)
 
     Uploader._burst_points = lambda uploader, batch: 10
     Uploader._send = send_and_pause

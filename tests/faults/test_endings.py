@@ -253,7 +253,7 @@ def test_closed_writers_are_freed(way, server):
     for index in range(4):
         use_one(index)
     kept = way == "with wandb.log"  # the last, for a `wandb.log` that comes after its close
-    wait_until(lambda: alive() <= before + kept)
+    wait_until(lambda: alive() <= before + kept, seconds=20)
 
 
 def test_a_writer_has_few_threads(logs, server):

@@ -80,7 +80,9 @@ def test_wandbs_login_is_used(logs, server, monkeypatch):
 def test_with_no_key_the_run_is_offline_even_at_a_terminal(logs):
     source = f"from tbshim import *; SummaryWriter({str(logs)!r}).add_scalar('a', 1, 1)"
     ours, theirs = pty.openpty()
-    subprocess.run([sys.executable, "-c", source], stdin=theirs, stderr=theirs, check=True)
+    subprocess.run(
+        [sys.executable, "-c", source], stdin=theirs, stderr=theirs, timeout=50, check=True
+    )
     output = os.read(ours, 10**5).decode()
     assert output.count("no W&B API key") == 1
     assert f"wandb login && tbshim sync {logs}" in output

@@ -29,9 +29,9 @@ PATIENCE = 280
 FORKS = ["epfllm", "nvidia", "bigscience", "deepspeedai"]
 
 
-def wait_until(condition):
+def wait_until(condition, seconds=PATIENCE):
     """A condition that is costly is asked less often, to leave the CPU to what is awaited."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + seconds
     while True:
         start = time.thread_time()
         if condition():
