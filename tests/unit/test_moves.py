@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from jobs import Job, losses, status, sync, write_bare_file
@@ -107,6 +108,51 @@ def test_a_folder_that_is_renamed_under_a_live_writer(exit_code, logs, tmp_path,
     Job(logs, wandb).train([20]).close(exit_code)
     assert (wandb.run.points(), wandb.run.exit_code) == (losses(range(21)), exit_code)
     assert [run[2] for run in status(old) + status(logs)] == [0, 0]
+
+
+@pytest.mark.parametrize("later_steps", [0, 10])
+@pytest.mark.parametrize("read_steps", [0, 5])
+def test_points_that_are_unread_when_their_folder_is_renamed_reach_the_run(
+    read_steps, later_steps, logs, tmp_path, wandb
+):
+    job = Job(logs, wandb).train(range(read_steps)).sync_once()
+    job.train(range(read_steps, 10)).flush()
+    old = logs.rename(tmp_path / "old")
+    job.train(range(10, 10 + later_steps)).close()
+    assert wandb.run.points() == losses(range(10 + later_steps))
+    sync(old, wandb), sync(logs, wandb)
+    assert wandb.run.points() == losses(range(10 + later_steps))
+
+
+def test_thinning_goes_on_across_a_rename(logs, tmp_path, wandb):
+    job = Job(logs, wandb, every=4).train(range(10)).flush()
+    logs.rename(tmp_path / "old")
+    job.train(range(10, 20)).close()
+    assert wandb.run.points() == losses([0, 4, 8, 12, 16, 19])
+
+
+def test_rows_that_were_lost_are_read_again_from_a_folder_that_was_renamed_twice(
+    logs, tmp_path, wandb
+):
+    job = Job(logs, wandb)
+    for part in range(3):
+        if part:
+            logs.rename(tmp_path / f"old{part}")
+        job.train(range(10 * part, 10 * part + 10)).sync_once()
+    assert not wandb.run.rows
+    wandb.faults.append(("check", ConnectionError("the core process died")))
+    job.close()
+    assert wandb.run.points() == losses(range(30))
+
+
+def test_a_job_leaves_no_folder_open(logs, wandb):
+    def open_folders():
+        return [path for path in Path("/proc/self/fd").iterdir() if path.resolve() == logs]
+
+    job = Job(logs, wandb).train([1]).sync_once().sync_once()
+    assert len(open_folders()) == 1
+    job.close()
+    assert not open_folders()
 
 
 def test_a_read_only_folder_keeps_its_run_when_it_is_moved(logs, tmp_path, wandb):

@@ -21,6 +21,7 @@ from tbshim._folder.journal.record_kinds import (
 )
 from tbshim._folder.storage import stored
 from tbshim._folder.storage.formats import FORMAT
+from tbshim._folder.storage.open_folders import OpenFolders
 
 HEADER = b'{"version": %d}\n' % FORMAT
 _SCALAR_TYPES = frozenset((int, float, bool, str))
@@ -82,6 +83,9 @@ class JournalReader:
 
     To go on where another reader stopped, pass its `place` and `event_files`. A journal that
     `is_over` is not opened unless its size has changed. NFS may show a live one's size late.
+
+    When a folder is renamed, its writer begins another part of the journal at the old path. The
+    earlier parts are read to their ends first, if they are in `folders`.
     """
 
     def __init__(
@@ -91,12 +95,14 @@ class JournalReader:
         place: Place,
         event_files: Mapping[int, str],
         is_over: bool,
+        folders: OpenFolders | None = None,
     ) -> None:
         self.place = place
         self.event_files = dict(event_files)  # names by number
         self._is_over = is_over
         self._path = path
         self._on_corrupt = on_corrupt
+        self._folders = folders or OpenFolders()
 
     def new_lines(self) -> Iterator[JournalLine]:
         """Yield the whole lines that have not been read yet.
@@ -125,21 +131,43 @@ class JournalReader:
         return JournalLine(record, position, time, name)
 
     def _read_ahead(self) -> list[bytes]:
+        is_at_start = self.place == Place()  # which is a place in every part
+        texts = None if is_at_start else self._texts_in(self._path, self.place)
+        return self._read_in_any_part() if texts is None else texts
+
+    def _read_in_any_part(self) -> list[bytes]:
+        """Go on in the part that has the reader's place, or else at the start of the next one."""
+        parts = [*self._folders.places_of(self._path), self._path]
+        later_parts = parts
+        for index, part in enumerate(parts):
+            texts = self._texts_in(part, self.place)
+            if texts:
+                return texts
+            if texts is not None:
+                later_parts = parts[index + 1 :]
+        for part in later_parts:
+            if texts := self._texts_in(part, Place()):
+                self.place = Place()
+                return texts
+        return []
+
+    def _texts_in(self, part: Path, place: Place) -> list[bytes] | None:
+        """Return the next whole lines after a place, or None if the file lacks that or is gone."""
         try:
-            if self._is_over and self._path.stat().st_size == self.place.offset:
+            if self._is_over and part.stat().st_size == place.offset:
                 return []
-            with self._path.open("rb") as file:
-                if not self.place.is_in(file):  # the folder was moved, and its writer began anew
-                    self.place = Place()
-                    file.seek(self.place.offset)
+            with part.open("rb") as file:
+                if not place.is_in(file):
+                    return None
                 return [text for text in file.readlines(_READ_BYTES) if text.endswith(b"\n")]
         except (FileNotFoundError, NotADirectoryError):
-            return []
+            return None
 
 
-def lines_of(path: Path) -> Iterator[JournalLine]:
+def lines_of(path: Path, folders: OpenFolders | None = None) -> Iterator[JournalLine]:
     """Yield a journal's lines from its start. Damage is left to the reader that uploads it."""
-    return JournalReader(path, lambda problem: None, Place(), {}, is_over=False).new_lines()
+    reader = JournalReader(path, lambda problem: None, Place(), {}, is_over=False, folders=folders)
+    return reader.new_lines()
 
 
 def lacks_values_of(record: JournalRecord) -> bool:

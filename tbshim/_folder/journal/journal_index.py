@@ -12,6 +12,7 @@ from tbshim._folder.journal.run_spec import RunSpec
 from tbshim._folder.journal.thinning import ThinningState
 from tbshim._folder.storage import formats, stored
 from tbshim._folder.storage.machine import Machine
+from tbshim._folder.storage.open_folders import OpenFolders
 
 
 class _SummaryLine(NamedTuple):
@@ -41,18 +42,21 @@ class JournalIndex:
     thinning: ThinningState | None = None  # as of `end`
     is_over: bool = False  # its writer had gone when it was stored
 
-    def reader(self, path: Path, on_corrupt: Callable[[str], None]) -> JournalReader:
+    def reader(
+        self, path: Path, on_corrupt: Callable[[str], None], folders: OpenFolders | None = None
+    ) -> JournalReader:
         """Return a reader of the lines that come next."""
-        return JournalReader(path, on_corrupt, self.place, self.event_files, self.is_over)
+        return JournalReader(path, on_corrupt, self.place, self.event_files, self.is_over, folders)
 
     def read_on(
         self,
         path: Path,
         on_corrupt: Callable[[str], None],
         may_take: Callable[[JournalLine], bool] = lambda line: True,
+        folders: OpenFolders | None = None,
     ) -> None:
         """Take in the journal's further lines, up to the first that `may_take` refuses."""
-        reader = self.reader(path, on_corrupt)
+        reader = self.reader(path, on_corrupt, folders)
         for line in reader.new_lines():
             if not may_take(line):
                 break

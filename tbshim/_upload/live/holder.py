@@ -114,6 +114,7 @@ class Holder:
 
     def release(self) -> None:
         self._watch.stop()
+        self.streams.close()
         self.lease.release()
 
     def _on_pin(self) -> None:

@@ -38,7 +38,7 @@ class JournalCursor:
         start = self._start()
         self._thinning = start.thinning or ThinningState(every, sent.current_pass)
         self._position = start.end
-        self._journal = start.reader(stream.path, stream.on_problem)
+        self._journal = start.reader(stream.path, stream.on_problem, stream.folders)
         self._earlier_summary = start.summary_lines()
         self._bytes_passed_over = sum(start.described_bytes.values())
         self._converter = EventConverter(self._report_bad_value)
@@ -81,7 +81,7 @@ class JournalCursor:
 
     def _value_at(self, tag: str, position: int) -> Any:
         """This reads the journal from its start. It is needed once in a stream, if at all."""
-        for line in lines_of(self._stream.path):
+        for line in lines_of(self._stream.path, self._stream.folders):
             if isinstance(line.record, Events) and line.position <= position < line.end:
                 batch = self._batch_of_events(line, line.record)
                 return batch and dict(zip(batch.tags, batch.values, strict=True)).get(tag)
@@ -110,7 +110,7 @@ class JournalCursor:
             return batch
         may_come = self._stream.may_grow and line.event_file not in self._stream.index.given_up
         try:
-            self._read_events(line, place, batch)
+            self._find_and_read_events(line, place, batch)
         except FileNotFoundError:  # it is deleted, or its writer has not got to it
             since = self._missing_since.setdefault(line.event_file, time.monotonic())
             may_come &= time.monotonic() < since + EVENTS_DELAY_SECONDS
@@ -119,8 +119,17 @@ class JournalCursor:
             may_come = False
         return None if batch.end < line.end and may_come else batch
 
-    def _read_events(self, line: JournalLine, place: Events, batch: Batch) -> None:
+    def _find_and_read_events(self, line: JournalLine, place: Events, batch: Batch) -> None:
         path = self._stream.event_path(line.event_file)
+        try:
+            self._read_events(path, line, place, batch)
+        except FileNotFoundError:
+            moved = next(filter(Path.exists, self._stream.folders.places_of(path)), None)
+            if moved is None:
+                raise
+            self._read_events(moved, line, place, batch)
+
+    def _read_events(self, path: Path, line: JournalLine, place: Events, batch: Batch) -> None:
         subfolder = place.subfolder or os.path.dirname(line.event_file)
         exact = self._exact_values(place)
         # The journal has redacted texts. None means that a point is left out.

@@ -15,6 +15,7 @@ from tbshim._folder.leases import LeaseState
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._folder.storage.machine import Machine
+from tbshim._folder.storage.open_folders import OpenFolders
 from tbshim._upload.read.stream import LiveStream
 from tbshim._upload.rows.sent_ranges import SentRanges
 
@@ -31,6 +32,7 @@ class JournalStream:
 
     `path_in_folder` is the stream's name or, if it is written in another folder, the path to it.
     `state_folder` may hold a stored index; a stream that has finished is given its `index`.
+    In `folders`, its files are still found after a rename.
     """
 
     def __init__(
@@ -40,9 +42,11 @@ class JournalStream:
         on_problem: Callable[[str], None] = lambda problem: None,
         state_folder: Path | None = None,
         index: JournalIndex | None = None,
+        folders: OpenFolders | None = None,
     ) -> None:
         self.name = os.path.basename(path_in_folder)
         self.path = finding.journal_of(folder.path, path_in_folder)
+        self.folders = folders or OpenFolders()
         self.own: LiveStream | None = None
         self.may_grow = False  # it is being written, or just was
         self.has_writer = False  # at the last `look`
@@ -109,7 +113,7 @@ class JournalStream:
 
     def refresh(self) -> None:
         """Read what has been added to the journal."""
-        self.index.read_on(self.path, self.on_problem)
+        self.index.read_on(self.path, self.on_problem, folders=self.folders)
 
     def look(self) -> None:
         """Find out whether the stream's writer is alive, and `refresh`."""

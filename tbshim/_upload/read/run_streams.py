@@ -15,6 +15,7 @@ from tbshim._folder.journal.journal_index import JournalIndex
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.open_folders import OpenFolders
 from tbshim._runs.jobs import RunJobs, StreamFacts
 from tbshim._upload.read import stream_facts
 from tbshim._upload.read.bare_files import BareFiles
@@ -59,6 +60,7 @@ class RunStreams:
         self.on_problem = on_problem
         self._follows = follows
         self._state_folder = state_folder or folder.path
+        self._open_folders = OpenFolders()  # those that the trainer writes in
         self._finished: dict[str, JournalIndex] | None = None  # as stored; read at the first look
         self._journals: dict[str, JournalStream] = {}  # by the name that the record lists
         self._bare_files: BareFiles | None = None  # those of writers that keep no journal
@@ -73,17 +75,23 @@ class RunStreams:
         """Add a stream of the trainer that this uploader works for."""
         if name not in self._journals:  # else it was found in the folder first
             self._journals[name] = JournalStream(
-                self.folder, name, self.on_problem, self._state_folder
+                self.folder, name, self.on_problem, self._state_folder, folders=self._open_folders
             )
         self._journals[name].own = live
         self.refresh_own()
 
     def refresh_own(self) -> None:
         """Look at what the trainer's own streams have gained."""
-        for stream in self._journals.values():
-            if stream.own:
-                stream.look()
-                stream.may_grow = stream.has_writer
+        own = [stream for stream in self._journals.values() if stream.own]
+        for folder in {stream.path.parent for stream in own}:
+            self._open_folders.keep_open(folder)
+        for stream in own:
+            stream.look()
+            stream.may_grow = stream.has_writer
+
+    def close(self) -> None:
+        """Let go of the folders that `refresh_own` has opened."""
+        self._open_folders.close()
 
     def cursor(self, stream: Stream, sent: SentRanges, reading: Reading) -> Cursor:
         """Return a cursor that will yield at least all that `sent` does not cover."""
@@ -284,7 +292,12 @@ class RunStreams:
             if is_new and journal_of(self.folder.path, name).exists():
                 index = self._finished.get(name)
                 stream = JournalStream(
-                    self.folder, name, self.on_problem, self._state_folder, index
+                    self.folder,
+                    name,
+                    self.on_problem,
+                    self._state_folder,
+                    index,
+                    self._open_folders,
                 )
                 stream.was_sent_bare = self._is_sent_without_journal
                 self._journals[name] = stream
