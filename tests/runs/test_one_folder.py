@@ -264,7 +264,7 @@ def test_64_ranks_give_one_run_one_core_and_one_line(program, server, logs):
             if os.fork() == 0:
                 os.close(go[1])
                 writer = SummaryWriter("logs", config=WandBConfig(project="p", standby=False))
-                train(writer, [rank])
+                writer.add_scalar("loss", rank, 0)
                 writer.flush(), os.write(ready[1], b"."), os.read(go[0], 1)
                 writer.close()
                 os._exit(0)
@@ -278,6 +278,6 @@ def test_64_ranks_give_one_run_one_core_and_one_line(program, server, logs):
     job = program(source).wait_paused()
     wait_until(lambda: server.runs and len(server.run.rows) >= 60 and job.said())
     assert job.resume().ends().stdout == "1\n"
-    assert sorted(points(server.run.rows)) == losses(range(64))
+    assert sorted(points(server.run.rows)) == [("loss", 0, rank) for rank in range(64)]
     assert (len(job.said()), len(job.said("TBSHIM_RANK")), server.run.exit_code) == (1, 1, 0)
     assert not [name for name in os.listdir(logs) if name.endswith(".lease")]
