@@ -18,6 +18,7 @@ from tbshim._hosting.hosted_upload import HostedUpload
 from tbshim._hosting.messages import Setup, Trainer
 from tbshim._settings.config import WandBConfig
 from tbshim._sharing.writers import Continued, Writer
+from tbshim._upload.choose.run_choice import first_free
 from tbshim._upload.protocols import UploadStopped
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class LiveRun:
         self.folder = writer.folder
         self.names = writer.names
         self.continued_id = writer.last_run_id
+        self.named_id = joined.id if joined else _take_named_id(writer)
         self.may_share = may_share(writer)
         self.writers: list[Writer] = []
         self.last_writer = writer
@@ -189,6 +191,21 @@ def _open_run_for(writer: Writer, may_join: bool) -> LiveRun:
         if is_alike and (is_same_run or is_same_folder) and run.suits(writer):
             return run
     return LiveRun(writer)
+
+
+def _take_named_id(writer: Writer) -> str | None:
+    """Return the id that a writer asks for. If another folder has it here, give it the next.
+
+    wandb takes an id once in a process, and any upload may have to move to this one.
+    """
+    asked = writer.last_run_id or writer.named_id
+    if asked is None:
+        return None
+    taken = [run.named_id for run in process.open if run.folder.path != writer.folder.path]
+    run_id = first_free(asked, taken)
+    if run_id != asked:
+        writer.take_other_id(run_id)
+    return run_id
 
 
 def _setup_for(writer: Writer, joined: "wandb.Run | None") -> Setup:

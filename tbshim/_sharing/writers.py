@@ -38,6 +38,13 @@ class Writer(Protocol):
     has_program_finished_its_run: bool
     last_run_id: str | None  # of the run that it has fed before, and is to continue
 
+    @property
+    def named_id(self) -> str | None:
+        """The run id in its settings, be it from its code or from a variable."""
+
+    def take_other_id(self, run_id: str) -> None:
+        """Name this id from now on, since another folder has the one that it named, and say so."""
+
     def log_for_program(self, record: JournalRecord) -> None:
         """Queue a record of something that the program did, like a call of the writer."""
 

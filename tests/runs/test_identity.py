@@ -70,6 +70,23 @@ def test_writers_in_one_process_have_a_run_for_each_folder(variable, logs, serve
     assert points(server.runs[ids[2]].rows) == expected[2]
 
 
+@pytest.mark.parametrize("first_uploader", ["process", "thread"])
+def test_of_two_folders_that_name_one_id_the_first_to_log_has_it(
+    first_uploader, logs, server, said
+):
+    """The second is uploaded first, and from another process if the first has a thread."""
+    config = WandBConfig(run_id="same", uploader=first_uploader)
+    with SummaryWriter(logs / "a", config=config) as first:
+        first.add_scalar("first", 1, 0)
+        with SummaryWriter(logs / "b", config=WandBConfig(run_id="same")) as second:
+            second.add_scalar("second", 2, 0)
+    assert {run_id: points(run.rows) for run_id, run in server.runs.items()} == {
+        "same": [("first", 0, 1)],
+        "same-2": [("second", 0, 2)],
+    }
+    assert len(said("has its own W&B run, same-2")) == 1
+
+
 def test_a_child_that_outlives_its_killed_parent_does_not_hold_the_run(program, server, logs):
     source = """
         writer = SummaryWriter("logs")

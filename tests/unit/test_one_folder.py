@@ -11,7 +11,6 @@ from jobs import Job, LiveJob, copy_folder, losses, status, sync, wait_until, wr
 
 from tbshim._folder import leases
 from tbshim._folder.journal import record_kinds as kinds
-from tbshim._upload.choose import claim
 from tbshim._upload.read import discovery
 
 
@@ -274,6 +273,5 @@ def test_a_job_in_a_copy_that_names_the_live_run_hands_its_points_over(logs, tmp
     assert has(wandb, losses(range(3)))
     copy = copy_folder(logs, tmp_path / "copy")
     assert sync(copy, wandb, fails=True).reporter.said("a live writer is already uploading")
-    claim._reserved_ids.clear()  # as in another process
     LiveJob(copy, wandb, run_id="abc").log("loss", [3]).close(), trainer.close()
     assert [run.points() for run in wandb.runs.values()] == [losses(range(4))]

@@ -8,7 +8,6 @@ from in_memory import MemoryWandb
 from jobs import Job, LiveJob, losses, rebuild, status, sync, wait_until, write_bare_file
 
 from tbshim._folder.journal import record_kinds as kinds
-from tbshim._upload.choose import claim
 from tbshim._upload.state import run_lease
 
 
@@ -206,7 +205,7 @@ def test_an_evaluator_that_cannot_reach_the_holder_waits(logs, tmp_path, monkeyp
     trainer = LiveJob(logs, wandb, run_id="abc").log("loss", range(9))
     wait_until(lambda: len(wandb.shown(wandb.run)) == 9)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "container"))
-    claim._reserved_ids.clear(), run_lease._ids_in_use.clear()  # as in another process
+    run_lease._ids_in_use.clear()  # as in another process
     evaluator = LiveJob(tmp_path / "eval", wandb, run_id="abc").log("eval", [8]).close()
     assert (wandb.run.starts, len(evaluator.reporter.said("cannot be reached"))) == (1, 2)
     assert [run[2] for run in status(tmp_path / "eval")] == [1]

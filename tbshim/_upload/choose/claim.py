@@ -9,7 +9,6 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from tbshim._base.reporter import Reporter, first_few
 from tbshim._base.threads.worker import Flag
@@ -34,8 +33,6 @@ _HAND_OVER_SECONDS = 10
 
 _MAX_DIFFERENCES_NAMED = 5
 
-# wandb takes a run id once in a process. By id: the folder of the writers that have it.
-_reserved_ids: dict[str, Path] = {}
 # A disk that has failed is tried again this often.
 _RETRY_SECONDS = 1
 
@@ -77,7 +74,6 @@ class WriterClaim:
         self._home: Home | None = None
         self._pin: Lease | None = None
         self._keeps_apart = not folder.can_be_shared
-        self._reserved: set[str] = set()
 
     @property
     def _settings(self) -> StreamSettings:
@@ -154,10 +150,10 @@ class WriterClaim:
         return None
 
     def release(self) -> None:
-        """Give up the pin, and let other writers of this process use the run's id."""
-        self._release_pin()
-        while self._reserved:
-            _reserved_ids.pop(self._reserved.pop(), None)
+        """Give up the pin."""
+        if pin := self._pin:
+            self._pin = None
+            pin.release()
 
     def _persist(self, attempt: Callable[[], RunLease | None]) -> RunLease | None:
         """Wait for the folder for as long as it takes, since only it can say which run this is."""
@@ -197,7 +193,7 @@ class WriterClaim:
         except OSError:
             if lease:
                 lease.release()
-            self._release_pin()
+            self.release()
             raise
         return lease
 
@@ -214,12 +210,11 @@ class WriterClaim:
             runs = registry.read()
             homes = run_choice.assign_new_streams(folder, registry, runs).folder_of_run
             is_rebuilt = any(run_id in run.copied_from and run.streams.rebuilt_to for run in runs)
-            is_other_writers = _reserved_ids.get(run_id, folder.path) != folder.path
             if self._keeps_apart and not self._settings.is_in_programs_run:
                 return folder
             if run_id in homes:
                 return open_folder(homes[run_id], folder.machine)
-            if is_rebuilt or is_other_writers or self._keeps_apart:
+            if is_rebuilt or self._keeps_apart:
                 return folder
         if other := run_choice.home_of_live_run(folder, self._settings):
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -245,10 +240,8 @@ class WriterClaim:
         run = self._run_with_our_stream(folder, runs)
         is_taken = run and self._keeps_apart and self._is_used_by_others(registry, run.id)
         if run is None or is_taken or (self._home is None and self._contradicts(run)):
-            self._release_pin()
-            writer = LiveWriter(
-                self._keeps_apart, lambda run_id: self._reserve(run_id, folder.path)
-            )
+            self.release()
+            writer = LiveWriter(self._keeps_apart)
             earlier_runs = list(runs)
             self._journal.look()
             moment = run_choice.moment_for(self._journal, folder.machine.uptime())
@@ -298,16 +291,6 @@ class WriterClaim:
         self._pin = Lease(home.registry.folder, path)
         return True
 
-    def _release_pin(self) -> None:
-        if pin := self._pin:
-            self._pin = None
-            pin.release()
-
-    def _reserve(self, run_id: str, folder: Path) -> bool:
-        if run_id not in _reserved_ids:
-            self._reserved.add(run_id)
-        return _reserved_ids.setdefault(run_id, folder) == folder
-
 
 def withdraw(stream: OwnStream, home: LogFolder) -> None:
     """Take a stream out of the runs of a folder, since it moves on with all its points.
@@ -321,6 +304,10 @@ def withdraw(stream: OwnStream, home: LogFolder) -> None:
                 run.streams.remove(os.path.relpath(stream.path, home.path))
                 if not run.streams.active:
                     run.without_journal.exit_code = 0
+
+
+def line_about_second_run(run_id: str) -> str:
+    return f"another writer is live, so this one has its own W&B run, {run_id}"
 
 
 def _set_aside_if_unreadable(registry: Registry, reporter: Reporter) -> None:
@@ -351,7 +338,7 @@ def _line_about(
     if run.copied_from and not (run.address.name or run.streams.rebuilt_to):
         return f"this folder is a copy, so it has its own W&B run, {run.id}"
     if has_other_id or (settings.slot or MAIN_KEY) != run.key:
-        return f"another writer is live, so this one has its own W&B run, {run.id}"
+        return line_about_second_run(run.id)
     if choice.verdict and choice.verdict.is_tie:
         named = f", named {run.address.name!r}" if run.address.name else ""
         return (
@@ -364,6 +351,3 @@ def _line_about(
             f" run {earlier[-1].wandb_id} next time, build the writer first, or set WANDB_RUN_ID"
         )
     return None
-
-
-os.register_at_fork(after_in_child=_reserved_ids.clear)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,7 +49,6 @@ class LiveWriter(NamedTuple):
     """What only a writer that chooses its own run has to say."""
 
     keeps_apart: bool  # it cannot share a run that another process is using
-    reserve: Callable[[str], bool]  # by run id; False if a writer on another folder has it here
 
 
 @dataclass
@@ -87,7 +86,7 @@ class RunChooser:
         busy = [run for run in runs if run_lease.is_busy(self._registry, run.id)]
         avoided = busy if writer and writer.keeps_apart else []
         named_id = _named_id(runs, settings, writer)
-        choice = self._choose(facts, settings, named_id, avoided, writer, moment)
+        choice = self._choose(facts, settings, named_id, avoided, moment)
         if choice is None:
             return None
         run = choice.run
@@ -129,7 +128,6 @@ class RunChooser:
         settings: StreamSettings,
         named_id: str | None,
         avoided: list[RunRecord],
-        writer: LiveWriter | None,
         moment: Moment,
     ) -> RunChoice | None:
         runs = self._runs
@@ -140,7 +138,7 @@ class RunChooser:
             if is_free and own_id in (run.id, *run.copied_from):
                 return RunChoice(run, "that run, whose list of streams is lost, started with it")
         if named_id:
-            run_id = _free_id(named_id, avoided, writer)
+            run_id = first_free(named_id, [run.id for run in avoided])
             named = [run for run in runs if run.id == run_id and _is_in_project(run, settings)]
             return RunChoice(next(iter(named), RunRecord(run_id)), f"it names the id {named_id}")
         new_id = settings.run_id or own_id
@@ -251,6 +249,12 @@ def assign_new_streams(
     return rest
 
 
+def first_free(name: str, taken: Collection[str | None]) -> str:
+    """Return the first of `name`, `name-2`, `name-3` and so on that is not taken."""
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    return next(free for free in itertools.chain([name], numbered) if free not in taken)
+
+
 def note_home(folder: Path, stream: str, home: Path) -> None:
     """Record that a stream belongs to a run which another folder keeps. Raises OSError."""
     formats.home_path(folder, stream).write_bytes(os.fsencode(os.path.relpath(home, folder)))
@@ -310,7 +314,7 @@ def home_of_live_run(folder: LogFolder, settings: StreamSettings) -> Path | None
 
 def _free_key(settings: StreamSettings, taken: list[RunRecord]) -> str:
     keys = {run.key for run in taken} | {OTHER_PROJECT_KEY}
-    return next(key for key in _numbered(settings.slot or MAIN_KEY) if key not in keys)
+    return first_free(settings.slot or MAIN_KEY, keys)
 
 
 def _named_id(
@@ -324,17 +328,3 @@ def _named_id(
         return None
     rebuilt = [run for run in runs if run.streams.rebuilt_to and named_id in run.copied_from]
     return rebuilt[-1].id if rebuilt else named_id
-
-
-def _free_id(named_id: str, avoided: list[RunRecord], writer: LiveWriter | None) -> str:
-    if writer is None:
-        return named_id
-    taken = {run.id for run in avoided}
-    return next(i for i in _numbered(named_id) if i not in taken and writer.reserve(i))
-
-
-def _numbered(name: str) -> Iterator[str]:
-    """Yield `name`, `name-2`, `name-3` and so on."""
-    yield name
-    for number in itertools.count(2):
-        yield f"{name}-{number}"

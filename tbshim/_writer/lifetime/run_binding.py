@@ -14,12 +14,13 @@ from tbshim._settings.config import WandBConfig
 from tbshim._sharing import live_runs
 from tbshim._sharing.live_runs import LiveRun
 from tbshim._sharing.writers import WrittenStream
+from tbshim._upload.choose.claim import line_about_second_run
 from tbshim._upload.orders import OwnStream
 from tbshim._upload.protocols import UploadStopped, WandbUnusable
 from tbshim._writer.lifetime import process
 from tbshim._writer.queue.dispatch import dispatcher
 from tbshim._writer.queue.event_files import EventFiles
-from tbshim._writer.queue.recorder import Recorder
+from tbshim._writer.queue.recorder import Opening, Recorder
 from tbshim._writer.queue.writer_queue import WriterQueue
 
 
@@ -44,11 +45,11 @@ class RunBinding:
     any two of their lines.
     """
 
-    def __init__(self, session: Session, config: WandBConfig, names: dict[str, Any]) -> None:
+    def __init__(self, session: Session, config: WandBConfig, opening: Opening) -> None:
         self.folder = session.folder
         self.reporter = session.reporter
         self.config = config
-        self.names = names
+        self.names = _run_names(config, opening)
         self.uses_wandb = config.mode != "disabled"
         self.has_program_finished_its_run = False
         self.last_run_id: str | None = None
@@ -59,6 +60,7 @@ class RunBinding:
         self.endings: list[Flag] = []  # of the runs that this writer was the last to leave
         self.ended_journal: Path | None = None  # of the last stream that has ended
         self._session = session
+        self._opening = opening
         self._queue = session.queue
         self._setting_tags: set[str] = set()
         self._is_aside = False
@@ -67,6 +69,10 @@ class RunBinding:
     @property
     def is_in_programs_run(self) -> bool:
         return self.is_bound and self.run is not None and self.run.is_programs
+
+    @property
+    def named_id(self) -> str | None:
+        return self._opening.settings.get("run_id")
 
     def note_call(self, tag: str, is_setting: bool) -> None:
         """Bind for a call that goes to W&B, unless it is a setting that comes for the first time.
@@ -128,6 +134,12 @@ class RunBinding:
         if self.run and not self._has_told_side_process:
             self._has_told_side_process = True
             self.run.upload.wait_until_side_process_knows()
+
+    def take_other_id(self, run_id: str) -> None:
+        self._opening.settings["run_id"] = run_id  # for its later streams
+        self.describe_run(Settings({"run_id": run_id}))
+        # Not from here, since a logging handler may wait for `process.lock`.
+        self._queue.put_task(lambda: self.reporter.say(line_about_second_run(run_id)))
 
     def log_for_program(self, record: JournalRecord) -> None:
         self._session.submit_record(record)
@@ -229,3 +241,14 @@ class RunBinding:
         else:
             done.set()
         return done
+
+
+def _run_names(config: WandBConfig, opening: Opening) -> dict[str, Any]:
+    """Return what the writer's own code, as opposed to a variable, says of which run it wants."""
+    names = {
+        "project": config.project,
+        "entity": config.entity,
+        "run_id": config.run_id,
+        "slot": opening.settings.get("slot"),
+    }
+    return {name: value for name, value in names.items() if value}

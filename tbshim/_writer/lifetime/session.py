@@ -32,7 +32,7 @@ from tbshim._writer.queue.dispatch import CallInfo, dispatcher
 from tbshim._writer.queue.event_files import FLUSH_SECONDS, EventFiles, appender_for
 from tbshim._writer.queue.forked_workers import ForwardedCall
 from tbshim._writer.queue.opening import opening_for
-from tbshim._writer.queue.recorder import Opening, Recorder
+from tbshim._writer.queue.recorder import Recorder
 from tbshim._writer.queue.stats import DISABLED, describe_losses
 from tbshim._writer.queue.writer_queue import WriterQueue
 
@@ -90,7 +90,7 @@ class Session:
         self.queue = WriterQueue(self.recorder, reporter)
         self._tracker.before_it_needs_callers(self.queue.fast_path.bar)
         self.files = EventFiles(appender, self.queue, reporter)
-        self._binding = RunBinding(self, config, _run_names(config, opening))
+        self._binding = RunBinding(self, config, opening)
         self._shutdown = Shutdown(config.close_timeout, self.queue)
         self._leftovers = Leftovers(self._binding, self.recorder, self._shutdown, self.files)
         self._handle = weakref.ref(handle)
@@ -391,14 +391,3 @@ def _jobs_open_on(folder: Path) -> Iterator[str]:
     for other in list(process.sessions):
         if other.folder.path == folder and other._state is not State.CLOSED:
             yield other._job
-
-
-def _run_names(config: WandBConfig, opening: Opening) -> dict[str, Any]:
-    """Return what the writer's own code, as opposed to a variable, says of which run it wants."""
-    names = {
-        "project": config.project,
-        "entity": config.entity,
-        "run_id": config.run_id,
-        "slot": opening.settings.get("slot"),
-    }
-    return {name: value for name, value in names.items() if value}
