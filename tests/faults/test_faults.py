@@ -106,11 +106,11 @@ def test_a_killed_core_is_replaced_and_the_run_resumed(uploading, program, serve
         job.core().kill()
         job.resume().wait_paused()
     else:  # the core takes rows with it that the server never got
-        server.set_fault(500)
+        server.rows_fault = 500  # any other upload that failed would keep them waiting behind it
         job.resume().wait_paused()
         wait_until(lambda: any(b'global_step\\":10' in body for body in server.bodies))
         job.core().kill()
-        server.set_fault(None)
+        server.rows_fault = None
     job.resume().ends()
     assert points(server.run.rows, "_step") == losses(range(20))
     assert "'delivered': 20, 'pending': 0, 'dropped': 0" in job.stdout

@@ -76,6 +76,7 @@ class StandIn:
         self.faults_served = 0
         self.uploads_to_refuse = 0  # with a 401
         self.upload_fault = None  # a status for every upload, while queries still work
+        self.rows_fault = None  # a status for every upload that holds rows
         self.refused_text = None  # an upload of rows that hold it gets a 400, every time
         self.stores_rows = True  # if not, uploads still succeed
         self.conflicts = 0  # how many starts of a run get a 409 that is not about a deletion
@@ -162,7 +163,7 @@ class StandIn:
         lines = request.get("files", {}).get(HISTORY, {}).get("content", [])
         if self.refused_text and any(self.refused_text in line for line in lines):
             return 400
-        return self.upload_fault
+        return self.rows_fault if lines and self.rows_fault else self.upload_fault
 
     def _file_stream(self, run, request):
         files = request.get("files", {})
