@@ -231,6 +231,23 @@ def test_exclude_and_rename_apply_to_the_programs_keys_too(logs, wandb):
     )
 
 
+def test_no_row_overtakes_the_definitions_and_config_that_came_before_it(logs, wandb):
+    job = Job(logs, wandb)
+    connect = job.client.connect
+
+    def log_and_connect(request):
+        """The uploader has just looked at the journal, and has yet to read its points."""
+        job.journal(kinds.Definitions({"val/*": {"step_metric": "epoch"}}))
+        job.journal(kinds.Config({"lr": 0.1}))
+        job.train(range(2)).flush()
+        return connect(request)
+
+    job.client.connect = log_and_connect
+    assert len(job.sync_once().client.in_flight) == 1
+    assert (wandb.run.axes.get("val/*"), wandb.run.config) == ("epoch", {"lr": 0.1})
+    job.close()
+
+
 def test_a_dump_of_arguments_as_json_becomes_config_keys(logs, wandb):
     job = Job(logs, wandb)
     job.text("args", '{\n "learning_rate": 5e-05,\n "hub_token": "abc", "seed": 1\n}', 0)

@@ -56,6 +56,8 @@ class JournalCursor:
         for line in self._journal.new_lines():
             if line.position < self._position or line.end == line.position:
                 continue
+            if line.end > self._stream.end:  # else its spec would lack what came before this line
+                self._stream.refresh()
             if isinstance(line.record, Events):
                 batch = self._batch_of_events(line, line.record)
             else:
