@@ -127,6 +127,7 @@ SLOW_SYNC = """
         send(uploader, sender)
         pause()
         assert uploader._signals.interrupted.wait(60)
+        pause()
 
     Uploader._burst_points = lambda uploader, batch: 10
     Uploader._send = send_and_pause
@@ -142,11 +143,13 @@ def test_an_interrupted_sync_picks_up_where_it_stopped(how, logs, program, sync,
     if how == "SIGKILL":
         first.kill()
     elif how == "Ctrl-C twice":
-        wait_until(lambda: first.process.send_signal(signal.SIGINT) or first.process.poll())
+        first.process.send_signal(signal.SIGINT)
+        first.resume().wait_paused().process.send_signal(signal.SIGINT)
+        wait_until(first.process.poll)
         first.ends(-signal.SIGINT)
     else:
         first.process.send_signal(signal.SIGINT)
-        assert first.resume().ends(130).said("interrupted")
+        assert first.resume().wait_paused().resume().ends(130).said("interrupted")
     assert 0 < len(server.run.rows) < 5000
     assert how == "SIGKILL" or not list(logs.glob(".tbshim-upload-*/*/*/*.wandb"))
     sync(logs).ends()
