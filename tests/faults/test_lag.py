@@ -87,7 +87,9 @@ HALF_A_TRACE = """
 """
 
 
-@pytest.mark.parametrize(("fork", "kills_standby"), zip(FORKS, [True, False] * 2, strict=True))
+@pytest.mark.parametrize(
+    ("fork", "kills_standby"), list(zip(FORKS, [True, False] * 2, strict=True))
+)
 def test_a_trace_that_is_killed_halfway_and_restarted_at_once(
     fork, kills_standby, lagging, program, logs
 ):
