@@ -75,6 +75,21 @@ def test_a_thread_left_in_native_code_does_not_abort_the_program(caller, work, p
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize("hook", ["setprofile", "settrace"])
+def test_a_program_under_a_profiler_or_a_debugger_ends(hook, program):
+    source = f"""
+        import threading
+        from tbshim._base.threads.worker import Worker
+
+        is_stuck = threading.Event()
+        Worker("stuck", print).put(lambda: (is_stuck.set(), time.sleep(3600)))
+        is_stuck.wait()
+        sys.{hook}(lambda frame, event, argument: None)
+        sys.exit(3)
+    """
+    assert not program(source).ends(3).stderr
+
+
 def test_clearing_the_exit_handlers_stops_no_thread(program):
     source = """
         import atexit

@@ -7,6 +7,7 @@ wandb's settings use, or inside torch, the process dies of SIGABRT. So ours are 
 import atexit
 import contextlib
 import ctypes
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -51,6 +52,9 @@ def _unwind_all() -> None:
         alive = [t for t in threading.enumerate() if isinstance(t, Daemon) and t.is_alive()]
         if not alive:
             return
+        # Until its exception is taken, Python 3.11 lets no traced thread enter a function.
+        sys.setprofile(None)
+        sys.settrace(None)
         for thread in alive:
             thread.interrupt()
         alive[0].join(_RETRY_SECONDS)
