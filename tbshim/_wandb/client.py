@@ -52,6 +52,7 @@ class WandbClient:
         self._has_connected = False
         self._define_as_globs = False
         self._media_copies: MediaCopies | None = None
+        compat.keep_core_socket_open()  # the program may have started a core process
         if joined:
             self._latest = JoinedRun(joined)
             self._is_open = True

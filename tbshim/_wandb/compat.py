@@ -15,6 +15,7 @@ import os
 import pkgutil
 import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +48,7 @@ class Part(enum.Enum):
     ENVIRONMENT_CHANGED = "did_environment_change"
     LOADED_SETTINGS = "settings_if_loaded"
     SERVICE = "assert_service"
+    SERVICE_SOCKET = "_connection._client._writer"
     # Of a Run:
     LOG = "_log"
     FINISH = "_finish"
@@ -96,6 +98,8 @@ _MAX_KEY_BYTES = 128
 _CORE_PROCESS_NAME = "wandb-core"
 _FATAL_UPLOAD = re.compile(rb"filestream: fatal error: (?P<reason>[^\n]{0,400})")
 _HTTP_STATUS = re.compile(r'"status":(\d+)')
+
+_sockets_kept_open: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class MissingPart(WandbUnusable):
@@ -259,6 +263,21 @@ def release_run_id(run_id: str) -> None:
     """Let the core process take a run id again. Raises if that process is dead."""
     if service := _find_or(None, Part.SERVICE, _session()):
         service().inform_finish(run_id)
+
+
+def keep_core_socket_open() -> None:
+    """Hold a copy of the socket to the core process, if there is one, for as long as wandb has it.
+
+    At exit, wandb tells the core to end, closes that socket, and waits. If the core is just then
+    answering a thread of ours, the write fails, it drops what it has yet to read, and never ends.
+    """
+    socket = _find_or(None, Part.SERVICE_SOCKET, _session())
+    if socket is None or socket in _sockets_kept_open:
+        return
+    _sockets_kept_open.add(socket)
+    with contextlib.suppress(OSError):  # the core is dead
+        duplicate = os.dup(socket.get_extra_info("socket").fileno())
+        weakref.finalize(socket, os.close, duplicate).atexit = False
 
 
 def core_processes() -> list[psutil.Process]:

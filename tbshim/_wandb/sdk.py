@@ -67,6 +67,7 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     session = wandb.setup().settings
+    compat.keep_core_socket_open()
     # WANDB_RESUME_FROM and its like are for one start alone, and WANDB_NAME and its like are not
     # for a run that this process has only joined. `settings` has them where they apply.
     names = (*START_POINT_SETTINGS, "resume", *(f"run_{label}" for label in LABELS))

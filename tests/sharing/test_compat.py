@@ -1,8 +1,10 @@
 """The contract with wandb's private parts: each is there and works, and its absence is survived."""
 
+import gc
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import wandb
 from readback import KEY, losses, points, scalars, sync_here, wait_until
@@ -12,7 +14,7 @@ from tbshim._base.version import VERSION
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.compat import Part
 
-OF_SESSION = ["REMOVE_ACTIVE_RUN", "LAST_ACTIVE_RUN", "ENVIRONMENT_CHANGED"]
+OF_SESSION = ["REMOVE_ACTIVE_RUN", "LAST_ACTIVE_RUN", "ENVIRONMENT_CHANGED", "SERVICE_SOCKET"]
 OF_INTERFACE = ["PUBLISH", "ASSIGN", "EVENT_LOOP", "SOCKET"]
 WITHOUT_SUBSTITUTE = [
     *("SET_GLOBAL_RUN", "UNSET_GLOBAL_RUN", "SESSION_CREDENTIALS", "NETRC_CREDENTIALS"),
@@ -54,6 +56,20 @@ def test_hiding_and_showing_a_run(server):
     compat.unset_global_run()
     assert wandb.run is None
     run.finish()
+
+
+def test_the_copy_of_the_cores_socket_is_made_once_and_goes_with_it():
+    def sockets():
+        gc.collect()
+        return len(psutil.Process().net_connections("unix"))
+
+    before = sockets()
+    wandb.setup()
+    with_wandbs = sockets()
+    compat.keep_core_socket_open(), compat.keep_core_socket_open()
+    assert sockets() == with_wandbs + 1
+    wandb.teardown()
+    assert sockets() == before
 
 
 def test_a_runs_private_state(server):
