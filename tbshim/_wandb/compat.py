@@ -58,6 +58,7 @@ class Part(enum.Enum):
     CONFIG_ITEMS = "config._items"
     SUMMARY_CALLBACK = "summary._update_callback"
     SUMMARY_READER = "summary._get_current_summary_callback"
+    SESSION_OF_RUN = "_wl"
     INTERFACE = "_interface"
     SETTINGS = "_settings"
     IS_FINISHED = "_is_finished"
@@ -259,9 +260,19 @@ def unset_global_run() -> None:
     find(Part.UNSET_GLOBAL_RUN)()
 
 
-def release_run_id(run_id: str) -> None:
-    """Let the core process take a run id again. Raises if that process is dead."""
-    if service := _find_or(None, Part.SERVICE, _session()):
+def session_of(run: wandb.Run) -> Any:
+    """Return what `wandb.setup` returned when a run was started."""
+    return _find_or(_session(), Part.SESSION_OF_RUN, run)
+
+
+def is_torn_down(session: Any) -> bool:
+    """Return whether `wandb.teardown` has ended a session, or has begun to."""
+    return session is not _session()
+
+
+def release_run_id(run_id: str, session: Any) -> None:
+    """Let a session's core process take a run id again. Raises if that process is dead."""
+    if service := _find_or(None, Part.SERVICE, session):
         service().inform_finish(run_id)
 
 

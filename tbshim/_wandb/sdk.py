@@ -66,20 +66,20 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool
     StartRefused.
     """
     settings = {name: value for name, value in settings.items() if value is not None}
-    session = wandb.setup().settings
+    session = wandb.setup()
     compat.keep_core_socket_open()
     # WANDB_RESUME_FROM and its like are for one start alone, and WANDB_NAME and its like are not
     # for a run that this process has only joined. `settings` has them where they apply.
     names = (*START_POINT_SETTINGS, "resume", *(f"run_{label}" for label in LABELS))
-    from_variables = {name: getattr(session, name) for name in names}
+    from_variables = {name: getattr(session.settings, name) for name in names}
     try:
-        vars(session).update(dict.fromkeys(from_variables))
+        vars(session.settings).update(dict.fromkeys(from_variables))
         run = compat.init(settings=settings, config=dict(config), reinit="create_new")
     except Exception as error:
-        _release_id(settings["run_id"])
+        _release_id(settings["run_id"], session)
         raise _diagnose(error, settings) from error
     finally:
-        vars(session).update(from_variables)
+        vars(session.settings).update(from_variables)
     try:
         compat.check_run(run, to_share)
     except compat.MissingPart:
@@ -98,7 +98,7 @@ def finish(run: wandb.Run, exit_code: int) -> None:
     except TimeoutError as error:
         raise UploadStopped("the upload did not finish in time") from error
     except Exception:
-        _release_id(run.id)
+        _release_id(run.id, compat.session_of(run))
         raise
 
 
@@ -135,12 +135,13 @@ def kill_core() -> None:
             tear_down()
 
 
-def _release_id(run_id: str) -> None:
+def _release_id(run_id: str, session: Any) -> None:
     """Let a run id be used again. Only a dead core process is torn down: that ends every run."""
     try:
-        compat.release_run_id(run_id)
+        compat.release_run_id(run_id, session)
     except Exception:
-        tear_down()
+        if not compat.is_torn_down(session):  # the next one may be the program's
+            tear_down()
 
 
 def tear_down() -> None:

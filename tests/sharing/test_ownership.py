@@ -96,6 +96,22 @@ def test_answers_that_are_due_at_exit_do_not_keep_the_program(first, program, se
     assert "Traceback" not in program(source, first).ends().stderr
 
 
+@pytest.mark.parametrize("has_next_begun", [False, True])
+def test_ending_a_run_that_was_torn_down_leaves_the_programs_next_run(has_next_begun, server):
+    torn_down = wandb.init(id="theirs", reinit="create_new")
+    wandb.teardown()
+    session = wandb.sdk.wandb_setup.singleton()
+    if has_next_begun:
+        wandb.init(id="theirs", resume="allow")
+    with pytest.raises(Exception, match="teardown"):
+        sdk.finish(torn_down, 1)
+    assert wandb.setup() is session
+    run = wandb.run or wandb.init(id="theirs", resume="allow")
+    run.log({"a": 1})
+    run.finish()
+    assert (server.run.rows[0]["a"], server.run.exit_code) == (1, 0)
+
+
 def test_an_uploader_that_gives_up_leaves_a_run_that_the_program_is_finishing(server):
     def give_up_first():
         sdk.finish(run, 1)  # the run takes no more rows by now, just like a dead one
