@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 from hurried import HurriedMachine
-from launcher import fork_side_processes, launchers, name_of_side_process, start_forked
+from launcher import SHOW_STACKS, fork_side_processes, launchers, name_of_side_process, start_forked
 from readback import KEY, PATIENCE, wait_until
 from standin import StandIn
 
@@ -243,7 +243,12 @@ def train(writer, steps):
         self.process.wait()
 
     def ends(self, exit_code=0):
-        self.stdout += self.process.communicate(timeout=PATIENCE)[0]
+        try:
+            self.stdout += self.process.communicate(timeout=PATIENCE)[0]
+        except subprocess.TimeoutExpired:
+            self.process.send_signal(SHOW_STACKS)
+            self.process.wait()
+            pytest.fail(f"the program did not end:\n{self.stderr}")
         assert self.process.returncode == exit_code, self.stderr
         return self
 

@@ -8,6 +8,7 @@ forks.
 
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import importlib
 import json
@@ -25,6 +26,7 @@ import types
 from pathlib import Path
 
 EXECUTABLE = sys.executable  # a program that changes it gets a real start
+SHOW_STACKS = signal.SIGRTMAX  # a forked process prints those of its threads, and then ends
 FOR_SIDE_PROCESS = [
     *("wandb.apis.public", "yaml"),
     *("tbshim._hosting.side_main", "tbshim._upload.live.holder", "tbshim._wandb.access"),
@@ -207,6 +209,7 @@ def become(request, received):
         signal.pthread_sigmask(signal.SIG_BLOCK, side["blocked"])
         Path("/proc/self/comm").write_text(side["name"])
     sys.stdin, sys.stdout = os.fdopen(0, closefd=False), os.fdopen(1, "w", closefd=False)
+    faulthandler.register(SHOW_STACKS, file=2, chain=True)
     os.chdir(request["folder"])
     os.umask(request["umask"])
     os.environ.clear()
