@@ -1,6 +1,7 @@
 """The contract with wandb's private parts: each is there and works, and its absence is survived."""
 
 import gc
+import os
 from pathlib import Path
 
 import numpy as np
@@ -59,17 +60,18 @@ def test_hiding_and_showing_a_run(server):
 
 
 def test_the_copy_of_the_cores_socket_is_made_once_and_goes_with_it():
-    def sockets():
+    def descriptors():
         gc.collect()
-        return len(psutil.Process().net_connections("unix"))
+        sockets = psutil.Process().net_connections("unix")
+        return [os.path.realpath(f"/proc/self/fd/{socket.fd}") for socket in sockets]
 
-    before = sockets()
-    wandb.setup()
-    with_wandbs = sockets()
+    wandb.teardown()  # whatever an earlier test has left
+    number = compat.find(Part.SERVICE_SOCKET, wandb.setup()).get_extra_info("socket").fileno()
+    socket = os.path.realpath(f"/proc/self/fd/{number}")
     compat.keep_core_socket_open(), compat.keep_core_socket_open()
-    assert sockets() == with_wandbs + 1
+    assert descriptors().count(socket) == 2
     wandb.teardown()
-    assert sockets() == before
+    assert socket not in descriptors()
 
 
 def test_a_runs_private_state(server):
