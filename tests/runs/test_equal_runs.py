@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import wandb
+from conftest import end_all_writers
 from readback import essence, losses, points, sync_here, wait_until
 from standin import StoredRun
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
@@ -97,6 +98,7 @@ def test_what_the_program_gave_wandb_itself_is_in_the_folder(logs, tmp_path, ser
         run.summary["loss"], run.name = 9.0, "renamed"
     wandb.log({"after close": 1}, step=5)
     wandb.finish(2)
+    end_all_writers()  # until then, the folder is being told what W&B has confirmed
     live = essence(server.runs.pop(run.id))
     assert (live["summary"]["loss"], live["axes"]["theirs"], live["exit_code"]) == (9, "epoch", 2)
 
