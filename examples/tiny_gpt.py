@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # DDP would import it later, and it would then keep the group for good
 from torch import nn
 
 from tbshim import MEGATRON_AXES, WandBConfig, WandbTBShim
@@ -63,9 +64,7 @@ def averaged(value: torch.Tensor) -> torch.Tensor:
     return total / dist.get_world_size()
 
 
-def main() -> None:
-    dist.init_process_group("gloo")
-    args = parse_args()
+def train(args: argparse.Namespace) -> None:
     is_last_rank = args.rank == args.world_size - 1
 
     # Every rank builds the writer and calls it. It does nothing except on the last.
@@ -104,6 +103,13 @@ def main() -> None:
         writer.flush_all()
 
     writer.close()
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    train(parse_args())
+    # gloo's threads end only if nothing holds the group any more, such as the model.
+    # One that is still busy when Python exits aborts the process.
     dist.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """The examples, as a user runs them."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -38,6 +39,33 @@ def test_the_demos_runs_are_equal_and_tensorboards_server_shows_them(spawn, monk
     run = offline_run(logs)
     assert [point for point in points(run.rows, "_step") if point[0] == "lm loss"] == curve
     assert (len(run.ids), run.config["rank"]) == (1, 1)
+
+
+def test_the_demos_trainer_leaves_no_thread_of_gloos_to_abort_its_exit(program, monkeypatch):
+    launch = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in (launch | {"GLOO_SOCKET_IFNAME": "lo", "WANDB_MODE": "disabled"}).items():
+        monkeypatch.setenv(name, value)
+    source = """
+        import runpy, torch.distributed as dist
+
+        dist.destroy_process_group = lambda real=dist.destroy_process_group: (pause(), real())
+        runpy.run_path(sys.argv.pop(1), run_name="__main__")
+        pause()
+    """
+    job = program(source, REPOSITORY / "examples" / "tiny_gpt.py", "--train-iters=4")
+
+    def has_gloo_thread():
+        for thread in Path(f"/proc/{job.process.pid}/task").iterdir():
+            with contextlib.suppress(OSError):  # that thread has just ended
+                if "gloo" in (thread / "comm").read_text():
+                    return True
+        return False
+
+    job.wait_paused()
+    assert has_gloo_thread()
+    job.resume().wait_paused()
+    wait_until(lambda: not has_gloo_thread())
+    job.resume().ends()
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
