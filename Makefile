@@ -19,7 +19,7 @@ PARALLEL := --numprocesses 6 --dist worksteal
 PYTEST := $(BIN)/pytest $(PARALLEL)
 # On a disk, a third of their time is waiting for it. Without /dev/shm, Python takes /tmp.
 UNIT := TMPDIR=/dev/shm $(BIN)/pytest --numprocesses 2 --dist worksteal tests/unit
-CORE_TESTS := contract compat scalars log identity sharing traces secrets
+CORE_TESTS := contract compat scalars log identity sharing traces secrets wandb_settings
 
 .PHONY: install-all demo test test-unit test-integration test-frameworks test-oldest test-newest test-slurm test-ray chaos lint bench
 

@@ -2,15 +2,16 @@
 
 import argparse
 import ast
+import contextlib
 import dataclasses
 import enum
-import itertools
+import functools
 import json
 import math
 import os
 import types
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 from tbshim._base import redact
 from tbshim._base.records import INT64_LIMIT
@@ -30,44 +31,40 @@ class _TooLarge(Exception):
     """A value is past a limit, and is not looked at further."""
 
 
-def plain_config(settings: Any, reporter: Reporter | None) -> dict[str, Any]:
-    """Return a redacted snapshot of a Namespace, dataclass or mapping. No value in it can raise.
+class _Members(NamedTuple):
+    """The names in an object of settings, and how to read the value of one, which may raise."""
 
-    Raises ValueError if `settings` itself is none of these. Values that are too large are left
-    out, and those that are too deep are cut. Both are named to the reporter.
+    names: list[Any]
+    read: Callable[[Any], Any]
+
+
+def plain_config(settings: Any, reporter: Reporter | None) -> dict[str, Any]:
+    """Return a redacted copy of any object of settings. It never raises.
+
+    Values that are too large or cannot be read are left out, and those that are too deep are cut.
+    All are named to the reporter.
     """
     if settings is None:
         return {}
-    members = _members(settings)
-    if members is None:
-        if not hasattr(settings, "__dict__"):
-            kind = type(settings).__name__
-            raise ValueError(f"config is a {kind}; use a Namespace, a dataclass or a mapping")
-        members = vars(settings)
     converter = _Converter()
     config = {}
-    too_large = []
-    for key, value in itertools.islice(members.items(), _MAX_ITEMS_IN_VALUE):
-        name = _text(key)
-        if name == "_wandb":  # wandb keeps its own data there
-            name = "wandb_"
-        try:
-            config[name] = converter.convert(name, value, id(settings))
-        except _TooLarge:
-            too_large.append(repr(name))
-    if len(members) > _MAX_ITEMS_IN_VALUE:
-        too_large.append(f"every name after the first {_MAX_ITEMS_IN_VALUE:,}")
-    if reporter and too_large:
-        limits = (
-            f"a value may have 1 MB and {_MAX_ITEMS_IN_VALUE:,} items,"
-            f" and a config 9 MB and {_MAX_ITEMS:,}"
-        )
-        line = f"{first_few(too_large, _MAX_NAMES_IN_LINE)} is left out of W&B: {limits}"
-        reporter.once(line, line)
-    if reporter and converter.too_deep:
-        names = first_few(converter.too_deep, _MAX_NAMES_IN_LINE)
-        line = f"{names} is cut off in W&B below {_MAX_DEPTH} levels"
-        reporter.once(line, line)
+    with converter.leaving_out_on_error("the config"):
+        if isinstance(settings, Sequence):
+            raise TypeError("it has no names")
+        members = _members(settings) or _Members(list(vars(settings)), vars(settings).get)
+        if len(members.names) > _MAX_ITEMS_IN_VALUE:
+            converter.too_large.append(f"every name after the first {_MAX_ITEMS_IN_VALUE:,}")
+        for key in members.names[:_MAX_ITEMS_IN_VALUE]:
+            name = _text(key)
+            if name == "_wandb":  # wandb keeps its own data there
+                name = "wandb_"
+            try:
+                with converter.leaving_out_on_error(repr(name)):
+                    config[name] = converter.convert(name, members.read(key), id(settings))
+            except _TooLarge:
+                converter.too_large.append(repr(name))
+    if reporter:
+        converter.report_to(reporter)
     # Last, since a value may quote a secret that only a later one names.
     return dict(redact.scrubbed(config))
 
@@ -81,7 +78,9 @@ class _Converter:
     """Makes the values of one config plain, within its limits, and learns their secrets."""
 
     def __init__(self) -> None:
-        self.too_deep: list[str] = []
+        self.too_large: list[str] = []
+        self._too_deep: list[str] = []
+        self._unreadable: list[str] = []
         self._items_left = _MAX_ITEMS
         self._bytes_left = _MAX_CONFIG_BYTES
         self._name = ""
@@ -100,6 +99,31 @@ class _Converter:
         self._use(items=0, size=len(name) + len(json.dumps(plain)))
         return plain
 
+    @contextlib.contextmanager
+    def leaving_out_on_error(self, what: str) -> Iterator[None]:
+        """Note an error in the block, such as OmegaConf's for `???`, and go on."""
+        try:
+            yield
+        except _TooLarge:
+            raise
+        except Exception as error:  # its message may quote a secret
+            self._unreadable.append(f"{what} ({type(error).__name__})")
+
+    def report_to(self, reporter: Reporter) -> None:
+        """Warn of all that was left out or cut."""
+        limits = (
+            f"a value may have 1 MB and {_MAX_ITEMS_IN_VALUE:,} items,"
+            f" and a config 9 MB and {_MAX_ITEMS:,}"
+        )
+        for names, problem in (
+            (self.too_large, f"is left out of W&B: {limits}"),
+            (self._too_deep, f"is cut off in W&B below {_MAX_DEPTH} levels"),
+            (self._unreadable, "cannot be read, and is left out of W&B"),
+        ):
+            if names:
+                line = f"{first_few(names, _MAX_NAMES_IN_LINE)} {problem}"
+                reporter.once(line, line)
+
     def _use(self, items: int, size: int) -> None:
         if (
             self._items_left - items < self._items_floor
@@ -117,27 +141,24 @@ class _Converter:
 
     def _plain(self, value: Any, parents: tuple[int, ...]) -> Any:
         """`parents` are the ids of the containers that hold the value, to notice a loop."""
-        try:
-            if isinstance(value, enum.Enum):
-                return str(value.name)
-            if value is None or isinstance(value, bool):
-                return value
-            if isinstance(value, int) and abs(value) < INT64_LIMIT:
-                return int(value)
-            if isinstance(value, float) and math.isfinite(value):
-                return float(value)
-            if hasattr(value, "shape") and hasattr(value, "tolist"):  # numpy's or torch's
-                return self._array(value, parents)
-            members = _members(value)
-            if members is not None or isinstance(value, list | tuple | set | frozenset):
-                return self._container(value, members, parents)
-            if isinstance(value, os.PathLike):
-                value = os.fspath(value)
+        if isinstance(value, enum.Enum):
+            return str(value.name)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int) and abs(value) < INT64_LIMIT:
+            return int(value)
+        if isinstance(value, float) and math.isfinite(value):
+            return float(value)
+        if hasattr(type(value), "shape") and hasattr(type(value), "tolist"):  # numpy's or torch's
+            return self._array(value, parents)
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if isinstance(value, str | bytes | bytearray):
             return self._learn_from(str(value))
-        except _TooLarge:
-            raise
-        except Exception:
-            return f"<{type(value).__name__}>"
+        members = _members(value)
+        if members or isinstance(value, Sequence | Set):
+            return self._container(value, members, parents)
+        return self._learn_from(str(value))
 
     def _learn_from(self, text: str) -> str:
         self._use(items=0, size=len(text))
@@ -152,23 +173,27 @@ class _Converter:
             return _text(values)
         return self._plain(values, parents)
 
-    def _container(
-        self, container: Any, members: Mapping[Any, Any] | None, parents: tuple[int, ...]
-    ) -> Any:
-        if len(parents) > _MAX_DEPTH and self._name not in self.too_deep[-1:]:
-            self.too_deep.append(self._name)
+    def _container(self, container: Any, members: _Members | None, parents: tuple[int, ...]) -> Any:
+        if len(parents) > _MAX_DEPTH and self._name not in self._too_deep[-1:]:
+            self._too_deep.append(self._name)
         if id(container) in parents or len(parents) > _MAX_DEPTH:
             return f"<{type(container).__name__}>"
         parents = (*parents, id(container))
-        if members is not None:
-            self._use(items=len(members), size=0)
-            names = [self._learn_from(str(key)) for key in members]
-            pairs = zip(names, members.values(), strict=True)
-            return {name: self._setting(name, item, parents) for name, item in pairs}
-        self._use(items=len(container), size=0)
-        items = [self._plain(item, parents) for item in container]
-        redact.learn_from_flags([item for item in items if isinstance(item, str)])
-        return items
+        self._use(items=len(members.names if members else container), size=0)
+        if members:
+            section = {}
+            for key in members.names:
+                name = self._learn_from(str(key))
+                with self.leaving_out_on_error(f"{name!r} in {self._name}"):
+                    section[name] = self._setting(name, members.read(key), parents)
+            return section
+        sequence = container if isinstance(container, Sequence) else list(container)
+        items = []
+        for index in range(len(sequence)):  # an error would end an iterator
+            with self.leaving_out_on_error(f"item {index} in {self._name}"):
+                items.append(self._plain(sequence[index], parents))
+        texts = iter(redact.command_line([item for item in items if isinstance(item, str)]))
+        return [next(texts) if isinstance(item, str) else item for item in items]
 
 
 def flatten(mapping: Mapping[Any, Any]) -> dict[str, Any]:
@@ -204,16 +229,25 @@ def parse_argument(text: str) -> Any:
     return value
 
 
-def _members(value: Any) -> Mapping[Any, Any] | None:
-    """Return the named members of a mapping, dataclass or Namespace; None for anything else."""
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        declared = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        return {**declared, **getattr(value, "__dict__", {})}
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return vars(value)
-    return None
+def _members(value: Any) -> _Members | None:
+    """Return the members of a mapping or of a record of any common kind; None for anything else."""
+    kind = type(value)
+    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # as `dict()` knows a mapping
+        return _Members(list(value.keys()), value.__getitem__)
+    if dataclasses.is_dataclass(kind):
+        names = [
+            *(field.name for field in dataclasses.fields(value)),
+            *getattr(value, "__dict__", ()),
+        ]
+    elif hasattr(kind, "__attrs_attrs__"):
+        names = [attribute.name for attribute in kind.__attrs_attrs__]
+    elif hasattr(kind, "model_fields") or hasattr(kind, "__fields__"):  # pydantic 2 or 1
+        names = [name for name, _ in value]
+    elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        names = list(vars(value))
+    else:
+        return None
+    return _Members(list(dict.fromkeys(names)), functools.partial(getattr, value))
 
 
 def _text(value: Any) -> str:

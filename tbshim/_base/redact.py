@@ -1,33 +1,42 @@
 """Recognises secrets, and scrubs them from any text. All of it takes linear time."""
 
 import contextlib
+import functools
 import itertools
 import netrc
 import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 REDACTED = "[redacted]"
 
-# `key` and `pass` are secrets only after certain words: think of `sort_key` and `forward_pass`.
+# `key`, `pass` and `token` are sure to be secrets only after certain words: think of `sort_key`,
+# `forward_pass` and `eos_token`.
 _SECRET_NAME = re.compile(
-    r"(^|_)(passw(or)?ds?|passphrase|pwd|secrets?|credentials?|creds|auth|authorization|token"
+    r"(^|_)(passw(or)?ds?|passphrase|pwd|secrets?|credentials?|creds|auth|authorization"
     r"|webhook(_ur[il])?|conn(ection)?_str(ing)?|dsn|cookie|apikey"
     r"|(api|access|account|admin|app|auth|client|encryption|license|master|private|secret|service"
     r"|signing|ssh|subscription|anthropic|aws|azure|cohere|comet|gemini|google|groq|hf|huggingface"
     r"|kaggle|mistral|neptune|ngc|open_?ai|openrouter|wandb)_keys?"
+    r"|(api|access|auth|bearer|git(hub|lab)|hf|hub|huggingface|oauth|refresh|security|session|slack"
+    r"|wandb)_token"
     r"|(admin|auth|database|db|e?mail|ftp|login|mongo(db)?|mysql|pg|postgres|proxy|redis|root"
     r"|smtp|sql|ssh|user)_(pass|pw))$"
 )
-_VOCABULARY_TOKEN = re.compile(
-    r"(^|_)(bos|cls|end|eod|eos|first|generated|image|last|mask|next|pad|per|predicted|sampled"
-    r"|sep|special|start|stop|target|top|unk)_token$"
+# `name=`, `"name":` or `--name `.
+_NAME_BEFORE_A_VALUE = re.compile(
+    r"""(?<![\w-])(?:(?P<name>[\w-]{1,64})(?P<quote>["']?) {0,8}(?P<sign>[:=])"""
+    r"|(?P<flag>--[\w-]{1,64}) (?!--)) {0,8}"
 )
-_NAME_BEFORE_A_VALUE = re.compile(r"""(?<![\w-])([\w-]{1,64})["']?\s{0,8}[:=]\s{0,8}["']?""")
-_VALUE = re.compile(r"""[^\s"',;&)}]+""")
+_VALUE = re.compile(r"""(?<=["'])[^"'\n]{1,1024}(?=["'])|[^\s"',;&)}]+""")
+_END_OF_LINE = re.compile(r" *(\r?\n|$)")
+# Random text often changes between digits, capitals and small letters. A word does not.
+_CHANGE_OF_KIND = re.compile(r"\d(?=[A-Za-z])|[A-Za-z](?=\d)|[a-z](?=[A-Z])")
+_LONGER_THAN_A_WORD = re.compile(r"[a-z\d]{32}|[A-Z\d]{32}")
+_NO_VALUE = ("", "none", "null", "true", "false")
 # Secrets that their surroundings give away. Each pattern's first group is kept.
 _SHAPES = [
     re.compile(r"(://[^\s/:@]{0,256}:)[^\s/]{1,1024}(?=@)"),
@@ -91,7 +100,7 @@ def learn_from_process() -> None:
     for name, value in os.environ.copy().items():
         if len(value) >= _MIN_KEY_LENGTH and not value.startswith("/"):
             remember_if_secret(name, value)
-    learn_from_command_line(sys.argv)
+    command_line(sys.argv)
     with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
         path = os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")
         for _, _, password in netrc.netrc(path).hosts.values():
@@ -104,66 +113,47 @@ def remember_if_secret(name: str, value: object) -> bool:
 
     The value may be a list or a dict, as `plain_config` makes them.
     """
-    name = _as_snake_case(name)
-    if not _SECRET_NAME.search(name):
-        return False
-    parts = [part for part in _leaves(value) if part not in (None, "", "None", True, False)]
-    if name.endswith("token"):
-        parts = [part for part in parts if isinstance(part, str) and part[0] not in "<["]
-    if name.endswith("pwd"):  # it may be the working folder
-        parts = [part for part in parts if not str(part).startswith("/")]
-    if not parts or _VOCABULARY_TOKEN.search(name):
-        return False
+    parts = _secret_parts(name, value)
     for part in parts:
         if part is value or len(str(part)) >= _MIN_KEY_LENGTH:  # not a user's name, or a region
             remember(str(part))
-    return True
+    return bool(parts)
 
 
-def learn_from_flags(argv: Sequence[str]) -> bool:
-    """Remember each secret that follows its flag in a command line. Return whether there is one."""
-    found = [
-        remember_if_secret(flag, value)
-        for flag, value in itertools.pairwise(argv)
-        if flag.startswith("-") and not value.startswith("--")
-    ]
-    return any(found)
-
-
-def learn_from_command_line(argv: Sequence[str]) -> bool:
-    """Remember those in `--flag value` and `name=value`. Return whether it has any secret."""
-    is_flagged = learn_from_flags(argv)
+def command_line(argv: Sequence[str]) -> list[str]:
+    """Return a command line, redacted. Remember the secrets in `--flag value` and `name=value`."""
+    arguments = list(argv)
+    for index, (flag, value) in enumerate(itertools.pairwise(argv), start=1):
+        if flag.startswith("-") and not value.startswith("--") and remember_if_secret(flag, value):
+            arguments[index] = REDACTED
     for argument in argv:
         learn_from(argument)
-    return is_flagged or any(scrub(argument) != argument for argument in argv)
+    return [scrub(argument) for argument in arguments]
+
+
+def environment() -> dict[str, str]:
+    """Return a copy of the environment, with the variables that wandb uploads redacted."""
+    return {
+        name: scrub(value) if name.startswith("SLURM_") else value
+        for name, value in os.environ.copy().items()
+    }
 
 
 def learn_from(text: str) -> None:
     """Remember the secrets in a dump of settings, such as JSON or a Namespace's repr."""
-    position = 0
-    while name := _NAME_BEFORE_A_VALUE.search(text, position):
-        position = name.end()
-        is_named_so = _SECRET_NAME.search(_as_snake_case(name[1]))
-        if is_named_so and (value := _VALUE.match(text, position)):
-            remember_if_secret(name[1], value[0])
-            position = value.end()
+    for value in _named_secrets(text):
+        remember(value[0])
 
 
 def logged_text(tag: str, text: str) -> str:
-    """Return the text of an `add_text` call as W&B and event files may have it.
-
-    Under a secret's name, that is no single word. A short "token" is taken for a model's output.
-    """
-    may_be_output = len(text) < _MIN_KEY_LENGTH and _as_snake_case(tag).endswith("token")
-    if " " not in text and not may_be_output and remember_if_secret(tag, text):
+    """Return the text of an `add_text` call, redacted. One word under a secret's tag is secret."""
+    if " " not in text and remember_if_secret(tag, text):
         return REDACTED
     return scrub(text)
 
 
 def scrub(text: str) -> str:
-    """Return the text with every known secret replaced, and every one that has a known shape."""
-    if len(text) < _MIN_SCRUBBED_LENGTH:
-        return text
+    """Return a text less each secret that is known, or that its shape or its name gives away."""
     if len(_known) <= _FEW_SECRETS:
         for secret in sorted(_known.copy(), key=len, reverse=True):
             text = text.replace(secret, REDACTED)
@@ -171,9 +161,10 @@ def scrub(text: str) -> str:
         text = _without_known_secrets(text)
     if len(text) >= _MIN_KEY_LENGTH:
         text = _ISSUED_KEY.sub(REDACTED, text)
-    if " " in text or "=" in text or "@" in text:
+    if " " in text or "=" in text or ":" in text:
         for shape in _SHAPES:
             text = shape.sub(rf"\1{REDACTED}", text)
+        text = _without_named_secrets(text)
     return text
 
 
@@ -198,6 +189,56 @@ def scrubbed(value: Any) -> Any:
     return value
 
 
+def _secret_parts(name: str, value: object) -> list[object]:
+    """Return the texts and numbers in a value that its name gives away as secrets."""
+    name = _as_snake_case(name)
+    if name.endswith("token") and not _SECRET_NAME.search(name):  # here that is usually a word
+        return [part for part in _leaves(value) if _looks_like_credential(str(part))]
+    if not _SECRET_NAME.search(name):
+        return []
+    parts = [part for part in _leaves(value) if str(part).lower() not in _NO_VALUE]
+    if name.endswith("pwd"):  # it may be the working folder
+        parts = [part for part in parts if not str(part).startswith("/")]
+    return [part for part in parts if part not in (0, 1)]
+
+
+def _looks_like_credential(text: str) -> bool:
+    if not re.fullmatch(r"[\w+/=.~:-]{16,}", text, re.ASCII):
+        return False
+    return len(_CHANGE_OF_KIND.findall(text)) >= 3 or bool(_LONGER_THAN_A_WORD.search(text))
+
+
+def _named_secrets(text: str) -> Iterator[re.Match[str]]:
+    """Yield each value in a text that follows the name of a secret."""
+    position = 0
+    while named := _NAME_BEFORE_A_VALUE.search(text, position):
+        position = named.end()
+        name = _as_snake_case(named["name"] or named["flag"])
+        if not (name.endswith("token") or _SECRET_NAME.search(name)):
+            continue
+        is_quoted = text.startswith(('"', "'"), position)
+        if not (value := _VALUE.match(text, position + is_quoted)):
+            continue
+        position = value.end()
+        # As in "the secret: keep going".
+        is_prose = named["sign"] == ":" and not (named["quote"] or is_quoted)
+        if is_prose and not (
+            _END_OF_LINE.match(text, position) or _looks_like_credential(value[0])
+        ):
+            continue
+        if _secret_parts(name, value[0]):
+            yield value
+
+
+def _without_named_secrets(text: str) -> str:
+    parts = []
+    copied_up_to = 0
+    for value in _named_secrets(text):
+        parts += [text[copied_up_to : value.start()], REDACTED]
+        copied_up_to = value.end()
+    return "".join([*parts, text[copied_up_to:]])
+
+
 def _without_known_secrets(text: str) -> str:
     parts = []
     copied_up_to = 0
@@ -211,6 +252,7 @@ def _without_known_secrets(text: str) -> str:
     return "".join([*parts, text[copied_up_to:]])
 
 
+@functools.lru_cache(maxsize=4096)
 def _as_snake_case(name: str) -> str:
     return re.sub(
         r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|\W", "_", name.strip()[-64:]

@@ -3,6 +3,7 @@
 import functools
 import logging
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 
 from tbshim._base import switches
@@ -18,7 +19,7 @@ _LINE_SECONDS = 1
 _logger = logging.getLogger("tbshim")
 # The program may wait for one of our threads while it holds a logging handler's lock. So those
 # threads do not log themselves, but hand their lines to this one.
-_line_writer = Worker("log lines", lambda what, error: None)
+_line_writer = Worker("log lines", lambda what, error: traceback.print_exception(error))
 _last_line: Flag | None = None  # set once the last of those has been written
 
 
@@ -107,6 +108,29 @@ class SilentReporter(Reporter):
 
     def say(self, message: str) -> None:
         pass
+
+
+_process_reporter: Reporter | None = None
+
+
+def process_reporter() -> Reporter:
+    """Return the reporter for what concerns no one writer or upload."""
+    global _process_reporter
+    _process_reporter = _process_reporter or Reporter()
+    return _process_reporter
+
+
+def set_process_reporter(reporter: Reporter) -> None:
+    global _process_reporter
+    _process_reporter = reporter
+
+
+def report_background_error(what: str, error: Exception) -> None:
+    """Log an error in work that is tried again anyway. A disk's error is only a debug line."""
+    if isinstance(error, OSError):
+        process_reporter().debug(f"{what}: {describe(error)}")
+    else:
+        process_reporter().failure(what, error)
 
 
 def _debug_logger() -> logging.Logger:

@@ -138,7 +138,7 @@ def _add_status(command: argparse.ArgumentParser) -> None:
         "--max-lag",
         type=_checked(variables.duration),
         metavar="AGE",
-        help="exit with 0 for a live job that is no further behind than this, such as 5m",
+        help="count the points of a live job as missing once they have waited this long (5m)",
     )
     add("--json", action="store_true", help="print JSON")
 

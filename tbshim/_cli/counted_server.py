@@ -25,6 +25,9 @@ class CountedServer:
     def read_state(self, run: RunPath) -> str:
         return self._server.read_state(run)
 
+    def url_of(self, run: RunPath) -> str:
+        return self._server.url_of(run)
+
     def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         page = self._server.read_page(run, start, stop)
         pages = self._rows_read.setdefault(run, {})

@@ -1,5 +1,6 @@
 """Shows how far a command has got: a bar on a terminal, and plain lines anywhere else."""
 
+import math
 import shutil
 import sys
 import threading
@@ -8,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from tqdm import tqdm
+
+from tbshim._base.threads.worker import Flag
 
 _BAR_SECONDS = 0.1
 # Often enough to see that a sync lives, and few lines for the log of one that takes hours.
@@ -83,3 +86,21 @@ class Progress:
             bar_format=f"{self._label}: {{percentage:.0f}}%{bar} {details}",
         )
         print("\r" + text if self._is_terminal else text, end=end, file=sys.stderr, flush=True)
+
+
+class RateLimitNotice:
+    """Waits out W&B's rate limit for all of a command's threads, and shows each wait once."""
+
+    def __init__(self, stop: Flag) -> None:
+        self._stop = stop
+        self._lock = threading.Lock()
+        self._shown_until = 0.0
+
+    def wait(self, seconds: float) -> bool:
+        """Return False if the command is stopped first."""
+        with self._lock:
+            if (now := time.monotonic()) >= self._shown_until:
+                self._shown_until = now + seconds
+                line = f"waiting {math.ceil(seconds)} s for W&B's rate limit"
+                print(f"\n{line}" if sys.stderr.isatty() else line, file=sys.stderr, flush=True)
+        return not self._stop.wait(seconds)

@@ -4,7 +4,9 @@ import os
 from typing import TYPE_CHECKING
 
 from tbshim._base.reporter import Reporter
+from tbshim._base.threads.worker import Flag
 from tbshim._cli import output
+from tbshim._cli.progress import RateLimitNotice
 from tbshim._cli.survey import RunFolder
 from tbshim._settings.config import WandBConfig, chosen_settings
 from tbshim._upload.protocols import UploadStopped
@@ -18,7 +20,7 @@ _DEFAULT_CLOSE_TIMEOUT = 300
 _IGNORED_VARIABLES = ("WANDB_RUN_ID", "WANDB_NAME", "WANDB_RESUME_FROM", "WANDB_FORK_FROM")
 
 
-def open_access(config: WandBConfig, reporter: Reporter) -> "WandbAccess":
+def open_access(config: WandBConfig, reporter: Reporter, stop: Flag) -> "WandbAccess":
     """Import wandb, and start its core process. Raises CommandFailed, as without an API key."""
     from tbshim._wandb.access import WandbAccess
 
@@ -27,7 +29,7 @@ def open_access(config: WandBConfig, reporter: Reporter) -> "WandbAccess":
     if "close_timeout" not in chosen_settings(config):
         config.close_timeout = _DEFAULT_CLOSE_TIMEOUT
     try:
-        access = WandbAccess(config, reporter)
+        access = WandbAccess(config, reporter, RateLimitNotice(stop).wait)
     except UploadStopped as error:
         raise output.CommandFailed(error) from error
     if access.lacks_key():

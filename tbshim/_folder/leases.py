@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from tbshim._base.reporter import report_background_error
 from tbshim._folder.storage import formats
-from tbshim._folder.storage.disk import ignore_error
 from tbshim._folder.storage.files import replacing
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._folder.storage.machine import Machine
@@ -132,7 +132,7 @@ class Lease:
             raise
         self._last_beat = time.monotonic()
         self._is_lost = False
-        self._queue = folder.machine.queue("a lease", ignore_error)
+        self._queue = folder.machine.queue("a lease", report_background_error)
         self._queue.put(self._beat)
 
     def is_lost(self) -> bool:
@@ -227,8 +227,10 @@ def state_of(path: Path) -> LeaseState:
             content = _Content.from_bytes(file.read())
             status = os.fstat(file.fileno())
             is_locked = _is_locked(file.fileno())
-    except (OSError, ValueError, LookupError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
         return LeaseState.FREE
+    except OSError:  # such as NFS's ESTALE, for a file that has just been replaced
+        return LeaseState.UNDECIDED
     if content.host != this_host():
         return _state_by_heartbeat(path, content, status.st_mtime, is_locked)
     if content.locked_at not in (None, os.path.realpath(path)) and not is_locked:

@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from tbshim._base.reporter import report_background_error
 from tbshim._base.threads.worker import Flag
-from tbshim._folder.storage.disk import DiskQueue, ignore_error
+from tbshim._folder.storage.disk import DiskQueue
 from tbshim._folder.storage.files import open_to_append
 from tbshim._folder.storage.machine import THIS_MACHINE, Machine
 from tbshim._folder.storage.processes import this_host
@@ -36,7 +37,7 @@ _thread_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 def exclusively(path: Path, machine: Machine = THIS_MACHINE) -> Iterator[None]:
     """Hold a POSIX lock on a file, which exists only meanwhile."""
     with _thread_locks[os.path.realpath(path)], _acquire(path, machine) as file:
-        _touch_while_open(file, DiskQueue("a lock", ignore_error))
+        _touch_while_open(file, DiskQueue("a lock", report_background_error))
         try:
             yield
         finally:
@@ -73,8 +74,9 @@ def _acquire(path: Path, machine: Machine) -> IO[bytes]:
 
 def _touch_while_open(file: IO[bytes], queue: DiskQueue) -> None:
     def touch() -> None:
-        os.utime(file.fileno())  # raises once the file is closed, which ends the series
-        _touch_while_open(file, queue)
+        with contextlib.suppress(ValueError):  # the file is closed, which ends the series
+            os.utime(file.fileno())
+            _touch_while_open(file, queue)
 
     queue.put_later(_BEAT_SECONDS, touch)
 

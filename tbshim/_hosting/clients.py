@@ -1,5 +1,6 @@
 """Opens the client of an upload. Only this imports wandb, and only when it is called."""
 
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any
 
 from tbshim._base.reporter import Reporter, describe
@@ -15,6 +16,10 @@ def import_wandb(to_share: bool) -> None:
     try:
         from tbshim._wandb import client, compat  # noqa: F401
     except Exception as error:
+        spec = PathFinder.find_spec("wandb")
+        if spec and spec.submodule_search_locations is None:
+            advice = f"{spec.origin} hides the wandb package, so rename it"
+            raise WandbUnusable(f"{advice} ({describe(error)})") from error
         raise WandbUnusable(describe(error)) from error
     compat.check_modules(to_share)
 
@@ -25,7 +30,7 @@ def client_options(setup: Setup, reporter: Reporter) -> dict[str, Any]:
     from tbshim._wandb.options import NOT_THE_TRAINER, options_for
 
     try:
-        options = setup.session_options | options_for(setup.config, reporter)
+        options = options_for(setup.config, reporter, setup.session_options)
     except ValueError as error:
         raise UploadStopped(str(error)) from None
     if setup.programs_options is None:

@@ -28,7 +28,7 @@ class Trainer(NamedTuple):
         return cls(
             environment=environment_for_side_process(),
             folder=_working_folder(),
-            argv=list(map(str, sys.argv)),
+            argv=redact.command_line(list(map(str, sys.argv))),
             main_file=getattr(main, "__file__", None),
             main_module=getattr(getattr(main, "__spec__", None), "name", None),
             secrets=redact.known(),
@@ -79,7 +79,7 @@ class Report(NamedTuple):
 
 def environment_for_side_process() -> dict[str, str]:
     """Return the trainer's environment, less the address of a core process that dies with it."""
-    return {name: value for name, value in os.environ.copy().items() if name != "WANDB_SERVICE"}
+    return {name: value for name, value in redact.environment().items() if name != "WANDB_SERVICE"}
 
 
 def _working_folder() -> str:

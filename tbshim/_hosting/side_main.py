@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from tbshim._base import redact
+from tbshim._base.reporter import process_reporter, set_process_reporter
 from tbshim._base.threads.worker import Flag, Worker
 from tbshim._folder import leases
 from tbshim._folder.storage import formats
@@ -114,19 +115,22 @@ class _Side:
         self._pipe = pipe
         self._withdrawn: list[_Assignment] = []  # whose uploads may have yet to end
         # A trainer that hangs reads nothing, and must not hold up the uploads.
-        self._sender = Worker("reports", lambda what, error: None)
+        self._sender = Worker("reports", self._on_send_error)
         self._temporary_folder: str | None = None
         self._stall_watch = StallWatch(self._open_streams, self._say_in_jobs_output)
 
     def serve(self) -> None:
         """Return once the trainer has gone."""
-        with contextlib.suppress(EOFError, OSError):
-            # A child that C code has forked still holds the pipe, so its end may never come.
-            while self._pipe.poll(_POLL_SECONDS) or self.trainer.is_running():
-                while self._pipe.poll():
-                    for key, request in self._pipe.recv().items():
-                        self._take(key, request)
-                self.send_statuses()
+        # A child that C code has forked still holds the pipe, so its end may never come.
+        while self._pipe.poll(_POLL_SECONDS) or self.trainer.is_running():
+            while self._pipe.poll():
+                try:
+                    requests = self._pipe.recv()
+                except (EOFError, OSError):  # the trainer has closed its end
+                    return
+                for key, request in requests.items():
+                    self._take(key, request)
+            self.send_statuses()
 
     def finish_runs(self) -> None:
         """Finish what the trainer has left, within `close_timeout` and the server's lag."""
@@ -199,6 +203,10 @@ class _Side:
         orders = [assignment.request.order for assignment in self.assignments.copy().values()]
         return [stream for order in orders if order.end_by is None for stream in order.streams]
 
+    def _on_send_error(self, what: str, error: Exception) -> None:
+        if not isinstance(error, OSError):  # which only says that the trainer has gone
+            process_reporter().failure(what, error)
+
     def _say_in_jobs_output(self, text: str) -> None:
         """A trainer that holds the GIL prints nothing for us, so this writes where it would."""
         if not write_to_output_of(self.trainer.pid, f"tbshim: {text}\n"):
@@ -215,6 +223,7 @@ class _Side:
         if request:
             assignment = self.assignments.get(key) or _Assignment(self, key, request)
             self.assignments[key] = assignment
+            set_process_reporter(assignment.reporter)
             assignment.take(request)
             self._stall_watch.start()
         elif (assignment := self.assignments.pop(key)).upload:

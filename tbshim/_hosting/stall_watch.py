@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from tbshim._base.reporter import report_background_error
 from tbshim._base.threads.worker import Worker
 from tbshim._folder.journal import stall_notes
 from tbshim._folder.journal.stall_notes import StallNote
@@ -57,7 +58,7 @@ class StallWatch:
         self._next_judgement_at = 0.0
         self._stall: _Stall | None = None
         self._alerts = 0
-        self._worker = Worker("stall watch", lambda what, error: None, self._tick)
+        self._worker = Worker("stall watch", report_background_error, self._tick)
 
     def start(self) -> None:
         """Look regularly, for as long as there are streams."""
@@ -133,5 +134,4 @@ class StallWatch:
         alert = words(idle, journal.index.last_step, socket.gethostname())
         self._alerts += 1
         self._say(alert.text)
-        with contextlib.suppress(OSError):
-            stall_notes.write(journal.path, StallNote(self._alerts, *alert), self._machine)
+        stall_notes.write(journal.path, StallNote(self._alerts, *alert), self._machine)

@@ -127,9 +127,14 @@ class WandBConfig:
         """Read any Megatron fork's arguments. The last rank logs, unless `rank=` says otherwise."""
 
         def argument(name: str) -> Any:
-            if isinstance(args, Mapping):
-                return args.get(name)
-            return getattr(args, name, None)
+            try:
+                return (
+                    args[name]
+                    if isinstance(args, Mapping) and name in args
+                    else getattr(args, name)
+                )
+            except Exception:  # it is absent, or cannot be read; the run's config says the latter
+                return None
 
         values = {"config": args, "rank": "last"}
         if argument("wandb_init_all_ranks"):

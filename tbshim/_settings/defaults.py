@@ -1,14 +1,17 @@
 """Fills in what a `WandBConfig` leaves unset: from `install()`, and from the environment."""
 
+import configparser
+import contextlib
 import dataclasses
 import difflib
 import os
 import re
-from pathlib import PurePath
+from collections.abc import Mapping
+from pathlib import Path, PurePath
 from typing import Any
 
-from tbshim._base import redact
-from tbshim._base.reporter import Reporter
+from tbshim._base import redact, switches
+from tbshim._base.reporter import process_reporter
 from tbshim._settings import variables
 from tbshim._settings.config import (
     MODES,
@@ -20,16 +23,17 @@ from tbshim._settings.config import (
 )
 
 _OLD_MODE_NAMES = {"dryrun": "offline", "run": "online"}
-_RUN_VARIABLES = {
-    "project": "WANDB_PROJECT",
-    "entity": "WANDB_ENTITY",
-    "run_id": "WANDB_RUN_ID",
-    "resume": "WANDB_RESUME",
-    "name": "WANDB_NAME",
-    "group": "WANDB_RUN_GROUP",
-    "tags": "WANDB_TAGS",
-    "notes": "WANDB_NOTES",
-    "job_type": "WANDB_JOB_TYPE",
+# By our name for it: wandb's name for each setting of a run, and its variable.
+_RUN_SETTINGS = {
+    "project": ("project", "WANDB_PROJECT"),
+    "entity": ("entity", "WANDB_ENTITY"),
+    "run_id": ("run_id", "WANDB_RUN_ID"),
+    "resume": ("resume", "WANDB_RESUME"),
+    "name": ("run_name", "WANDB_NAME"),
+    "group": ("run_group", "WANDB_RUN_GROUP"),
+    "tags": ("run_tags", "WANDB_TAGS"),
+    "notes": ("run_notes", "WANDB_NOTES"),
+    "job_type": ("run_job_type", "WANDB_JOB_TYPE"),
 }
 _GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
 
@@ -42,7 +46,6 @@ _DEFAULT_SERVER_LAG = 20.0
 _MAX_SERVER_LAG = 3600
 
 _installed_defaults: dict[str, Any] = {}
-_process_reporter = Reporter()
 
 
 def set_defaults(defaults: WandBConfig) -> None:
@@ -68,6 +71,8 @@ def with_defaults(config: WandBConfig) -> WandBConfig:
     config = dataclasses.replace(config, **given)
     server_lag()  # so that a wrong value raises now, and not on a thread
     _tidy_wandb_variables()
+    if config.mode is None and switches.is_on("WANDB_DISABLED"):
+        config.mode = "disabled"
     if config.mode is None and (mode := os.environ.get("WANDB_MODE")):
         config.mode = _OLD_MODE_NAMES.get(mode, mode)
     return config
@@ -85,8 +90,12 @@ def server_lag() -> float:
     return seconds
 
 
-def run_settings(config: WandBConfig) -> dict[str, Any]:
-    """Return what the journal says of the run: `config`, or else wandb's variables."""
+def run_settings(config: WandBConfig, of_session: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """Return what the journal says of the run.
+
+    Each value is from `config`, or else from what the program has given to `wandb.setup`, from
+    wandb's variables, or from its settings files.
+    """
     settings: dict[str, Any] = {
         "axes": config.axes,
         "exclude": config.exclude,
@@ -96,10 +105,12 @@ def run_settings(config: WandBConfig) -> dict[str, Any]:
         "max_idle": config.max_idle,
         "every": config.every,
     }
-    for name, variable in _RUN_VARIABLES.items():
-        settings[name] = getattr(config, name) or os.environ.get(variable)
-    if settings["tags"] and isinstance(settings["tags"], str):
-        settings["tags"] = settings["tags"].split(",")
+    of_files = _read_settings_files()
+    for name, (wandbs_name, variable) in _RUN_SETTINGS.items():
+        value = getattr(config, name) or of_session.get(wandbs_name) or os.environ.get(variable)
+        settings[name] = value or of_files.get(wandbs_name)
+    if tags := settings["tags"]:
+        settings["tags"] = tags.split(",") if isinstance(tags, str) else list(tags)
     for name in ("name", "notes"):
         settings[name] = settings[name] and str(settings[name])
     for name in START_POINT_SETTINGS:
@@ -132,12 +143,12 @@ def report_unknown_variables() -> None:
     known = [f"TBSHIM_{name.upper()}" for name in (*variables.READERS, "debug", "server_lag")]
     for name in list(os.environ):
         if name.upper().startswith("TBSHIM_") and name not in known:
-            names = [*known, *_RUN_VARIABLES.values(), "WANDB_MODE"]
+            names = [*known, *(variable for _, variable in _RUN_SETTINGS.values()), "WANDB_MODE"]
             endings = {other.partition("_")[2]: other for other in names}
             ending = name.upper().partition("_")[2]
             (nearest,) = difflib.get_close_matches(ending, endings, n=1, cutoff=0)
             line = f"{name} is not a variable of tbshim's; did you mean {endings[nearest]}?"
-            _process_reporter.once(name, line)
+            process_reporter().once(name, line)
 
 
 def short_name(folder: PurePath) -> str:
@@ -155,6 +166,22 @@ def short_name(folder: PurePath) -> str:
 def default_run_name(folder: PurePath) -> str:
     """Return the name of a run that has only its log folder to be named after."""
     return os.path.basename(short_name(folder)) or "run"
+
+
+def user_settings_file() -> Path:
+    """Return wandb's settings file for all of the user's projects."""
+    folder = os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb"
+    return Path(os.path.expanduser(folder), "settings")
+
+
+def _read_settings_files() -> dict[str, str]:
+    """Read them without wandb, whose import takes a second. It names a damaged file itself."""
+    root = Path(os.environ.get("WANDB_DIR", ""))
+    parser = configparser.ConfigParser(interpolation=None)
+    for path in (user_settings_file(), root / "wandb/settings", root / ".wandb/settings"):
+        with contextlib.suppress(configparser.Error, UnicodeError):
+            parser.read(path)
+    return dict(parser["default"]) if "default" in parser else {}
 
 
 def _tidy_wandb_variables() -> None:

@@ -10,6 +10,7 @@ from tbshim._base.plain import plain_config
 from tbshim._base.reporter import describe
 from tbshim._base.threads.worker import Flag
 from tbshim._settings.config import LABELS
+from tbshim._settings.defaults import server_lag
 from tbshim._sharing.init_call import InitCall
 from tbshim._sharing.live_runs import process
 from tbshim._sharing.writers import Continued, Writer, WrittenStream
@@ -167,8 +168,7 @@ def _wait_for_count(home: Home, call: InitCall, changes: dict[str, Any]) -> Find
     if mode in ("offline", "dryrun", "disabled"):
         return None
     options = {name: call.setting(name) for name in _SERVER_SETTINGS if call.setting(name)}
-    server = WandbServer(options | changes.get("settings", {}), _QUESTION_SECONDS)
-    seconds_left = server.max_lag
+    seconds_left = server_lag()
 
     def pause(seconds: float) -> bool:
         nonlocal seconds_left
@@ -176,6 +176,8 @@ def _wait_for_count(home: Home, call: InitCall, changes: dict[str, Any]) -> Find
         seconds_left -= seconds
         return seconds_left >= 0
 
+    options = compat.session_options() | options | changes.get("settings", {})
+    server = WandbServer(options, _QUESTION_SECONDS, pause)
     registry, record = home.registry, home.record
     patience = Patience(registry.folder.machine, pause)
     with contextlib.suppress(ServerUnreachable, OSError):

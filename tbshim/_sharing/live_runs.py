@@ -4,6 +4,7 @@ Once the program has imported that, `program.py` watches what it does with it. d
 the rules.
 """
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -19,7 +20,7 @@ from tbshim._hosting.messages import Setup, Trainer
 from tbshim._settings.config import WandBConfig
 from tbshim._sharing.writers import Continued, Writer
 from tbshim._upload.choose.run_choice import first_free
-from tbshim._upload.protocols import UploadStopped
+from tbshim._upload.protocols import UploadStopped, WandbUnusable
 
 if TYPE_CHECKING:
     import wandb
@@ -146,6 +147,17 @@ def may_share(writer: Writer) -> bool:
     return writer.config.uploader != "process"
 
 
+def session_options() -> dict[str, Any]:
+    """Return what the program has given to `wandb.setup` or `wandb.login`, if it uses wandb."""
+    if "wandb" in sys.modules:
+        with contextlib.suppress(WandbUnusable):
+            import_wandb(to_share=False)
+            from tbshim._wandb import compat
+
+            return compat.session_options()
+    return {}
+
+
 def watch_program(writer: Writer) -> None:
     """Until a new writer's first point, look out for what the program does with wandb."""
     if may_share(writer):
@@ -209,17 +221,14 @@ def _take_named_id(writer: Writer) -> str | None:
 
 
 def _setup_for(writer: Writer, joined: "wandb.Run | None") -> Setup:
-    session_options: dict[str, Any] = {}
     programs_options = None
-    if may_share(writer) and (compat := sys.modules.get("tbshim._wandb.compat")):
-        session_options = compat.session_options()
     if joined:
         import_wandb(to_share=True)
         from tbshim._wandb.options import options_of
 
         programs_options = options_of(joined)
     return Setup(
-        _picklable(writer.config), Trainer.of_this_process(), session_options, programs_options
+        _picklable(writer.config), Trainer.of_this_process(), session_options(), programs_options
     )
 
 

@@ -16,7 +16,6 @@ class UploadPolicy:
 
     idle_seconds: float  # an open row is sent when it has had no new value for this long
     wait_out_outages: bool = True  # at shutdown too, until the deadline
-    verify_first: bool = False  # read the whole run back, and do not trust the checkpoint
     backlog_burst_points: int = BURST_POINTS  # the size of a burst of other writers' points
     shares_gil: bool = False  # with training, so that work in the background is to rest
     takes_over: bool = False  # another uploader may have sent points of the live streams

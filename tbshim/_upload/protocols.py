@@ -22,6 +22,10 @@ class ServerUnreachable(RunUnreadable):
     """The server does not answer; it may later."""
 
 
+class RateLimited(ServerUnreachable):
+    """The server has answered with 429, and asks for a pause."""
+
+
 class UploadStopped(Exception):
     """Nothing more will reach this run from this uploader, so it does not retry."""
 
@@ -105,6 +109,8 @@ class RunRequest:
     is_shared: bool  # wandb's mode for a run that several processes write to
     files_folder: Path  # where wandb's own files go, unless the user has chosen a place
     unconfirmed_media: dict[str, Path]  # files that may not have been uploaded, by name in the run
+    # The program has held the run, and may have defined metrics that no journal has.
+    has_unknown_definitions: bool
     log_folder: str | None  # to name in a hint; None if no event files are written
 
 
@@ -192,7 +198,7 @@ class Client(Protocol):
         """Return online, shared or offline. With no API key, it is offline."""
 
     def server(self) -> "Server":
-        """Return the server, until the next `disconnect`. Raises ServerUnreachable."""
+        """Return the server."""
 
     def connect(self, request: RunRequest) -> Connection:
         """Start or resume the run. Raises ServerUnreachable, StartRefused or UploadStopped."""
@@ -231,6 +237,9 @@ class Server(Protocol):
 
     def read_state(self, run: RunPath) -> str:
         """Return W&B's word for how a run stands, such as running, finished or failed."""
+
+    def url_of(self, run: RunPath) -> str:
+        """Return the address of a run's page."""
 
     def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         """Return the rows of these `_step`s in order; of more than PAGE_ROWS, only a sample."""

@@ -7,6 +7,7 @@ from tbshim._settings.config import WandBConfig
 from tbshim._upload.protocols import Server
 from tbshim._wandb import sdk
 from tbshim._wandb.client import WandbClient
+from tbshim._wandb.graphql import Wait, sleep
 from tbshim._wandb.options import (
     NOT_THE_TRAINER,
     is_offline_for_want_of_key,
@@ -21,15 +22,16 @@ from tbshim._wandb.server import WandbServer
 class WandbAccess:
     """See `Access`. The constructor starts wandb's core process.
 
-    It raises ValueError if wandb refuses a setting, and MissingPart.
+    `wait` waits out a rate limit. It raises ValueError if wandb refuses a setting, and MissingPart.
     """
 
-    def __init__(self, config: WandBConfig, reporter: Reporter) -> None:
+    def __init__(self, config: WandBConfig, reporter: Reporter, wait: Wait = sleep) -> None:
         self._options = options_for(config, reporter) | NOT_THE_TRAINER
         sdk.start_core()
         self.project: str | None = self._options.get("project")
         self.entity: str | None = self._options.get("entity")
-        self.server: Server = WandbServer(self._options)
+        self._server = WandbServer(self._options, wait=wait)
+        self.server: Server = self._server
 
     def is_offline(self) -> bool:
         return mode_of(self._options) == "offline" or lacks_key(self._options)
@@ -43,4 +45,4 @@ class WandbAccess:
         return None if self.is_offline() else WandbSync(self._options)
 
     def client(self, reporter: Reporter, scratch: Path) -> WandbClient:
-        return WandbClient(self._options, reporter, server=self.server, scratch=scratch)
+        return WandbClient(self._options, reporter, server=self._server, scratch=scratch)

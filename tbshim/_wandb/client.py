@@ -11,16 +11,19 @@ from typing import Any
 import wandb
 
 from tbshim._base.reporter import Reporter
-from tbshim._upload.protocols import RunBroken, RunInfo, RunPath, RunRequest, Server
-from tbshim._wandb import compat, sdk
+from tbshim._folder.journal.record_kinds import Definition
+from tbshim._upload.protocols import RunBroken, RunInfo, RunPath, RunRequest, RunUnreadable
+from tbshim._wandb import compat, metadata, sdk
 from tbshim._wandb.connection import WandbConnection
 from tbshim._wandb.media_copies import MediaCopies
-from tbshim._wandb.options import ClientOptions, is_offline_for_want_of_key, mode_of
+from tbshim._wandb.options import ClientOptions, base_url_of, is_offline_for_want_of_key, mode_of
 from tbshim._wandb.runs import JoinedRun, OwnedRun
 from tbshim._wandb.server import WandbServer
 
 # The folders whose rows each Run object has been given, by any client of this process.
 _folders_uploaded: weakref.WeakKeyDictionary[wandb.Run, set[Path]] = weakref.WeakKeyDictionary()
+# Time for a few retries, and a third of what `wandb.init` takes to give up.
+_QUESTION_SECONDS = 10
 
 
 class WandbClient:
@@ -38,14 +41,13 @@ class WandbClient:
         *,
         joined: wandb.Run | None = None,
         is_for_program: bool = False,
-        server: Server | None = None,
+        server: WandbServer | None = None,
         scratch: Path | None = None,
     ) -> None:
         self.options = dict(options)
         self._reporter = reporter
         self._is_for_program = is_for_program or joined is not None
-        self._shared_server = server
-        self._server: Server | None = None  # once it has answered
+        self._server = server or WandbServer(self.options, _QUESTION_SECONDS)
         self._scratch = scratch
         self._latest: OwnedRun | JoinedRun | None = None
         self._is_open = False  # whether the latest run can be written to
@@ -80,7 +82,7 @@ class WandbClient:
 
     @property
     def address(self) -> str:
-        return str(self.options.get("base_url") or compat.default_base_url())
+        return base_url_of(self.options)
 
     def is_disabled(self) -> bool:
         return mode_of(self.options) == "disabled"
@@ -89,24 +91,22 @@ class WandbClient:
         is_keyless = not self._is_open and is_offline_for_want_of_key(self.options)
         return "offline" if is_keyless else mode_of(self.options)
 
-    def server(self) -> Server:
-        """A server object is bound to one core process, and the next run's may be a new one."""
-        if self._server is None:
-            if not self._is_open:
-                sdk.probe(self.options)
-            self._server = self._shared_server or WandbServer(self.options)
+    def server(self) -> WandbServer:
         return self._server
 
     def connect(self, request: RunRequest) -> WandbConnection:
         if self.is_spent:
             raise RunBroken("the run has been ended")
         failed_folder = None
+        definitions = {}
         if not self._is_open:
             failed_folder = self._folder_of_failed_run()
+            definitions = self._definitions_in_run(request)
             self._start(request)
         run = self._held().run
         info = self._describe(request, run)
         connection = WandbConnection(run, info, self._define_as_globs, self._reporter)
+        connection.define_metrics(definitions)
         if not run.offline:
             connection.upload_lost_media(request.unconfirmed_media, self.server())
             if not self._is_for_program:
@@ -146,7 +146,6 @@ class WandbClient:
         return self._held().has_ended_whole()
 
     def disconnect(self, exit_code: int) -> None:
-        self._server = None
         if not self._is_open or self._held().survives_fault():
             return
         self._is_open = False
@@ -159,6 +158,14 @@ class WandbClient:
         if self._latest is None:
             raise ConnectionError("the run has not been started")
         return self._latest
+
+    def _definitions_in_run(self, request: RunRequest) -> dict[str, Definition]:
+        """A resume removes every definition that it does not repeat."""
+        if request.has_unknown_definitions and self.mode() == "online":
+            with contextlib.suppress(RunUnreadable):
+                path = RunPath(request.entity, request.project, request.run_id)
+                return self._server.read_definitions(path)
+        return {}
 
     def _folder_of_failed_run(self) -> Path | None:
         if isinstance(self._latest, OwnedRun):
@@ -205,8 +212,13 @@ class WandbClient:
 
     def _init(self, request: RunRequest) -> wandb.Run:
         if self.options["mode"] != "offline":
-            self.server()  # it raises sooner and more quietly than wandb's own start
-        run = sdk.start(self._settings_for(request), request.config, self._is_for_program)
+            self._server.make_room_for_run()
+        settings = self._settings_for(request)
+        run = sdk.start(
+            settings | metadata.safe_settings(settings), request.config, self._is_for_program
+        )
+        if metadata.wants_code(settings):
+            metadata.save_code(run)
         if request.name_if_new and not (run.resumed or run.offline):
             run.name = request.name_if_new
         self._latest = OwnedRun(run)

@@ -16,7 +16,7 @@ import pkgutil
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ import psutil
 import wandb
 
 from tbshim._base.version import VERSION
+from tbshim._settings.defaults import user_settings_file
 from tbshim._upload.protocols import WandbUnusable
 
 
@@ -35,8 +36,10 @@ class Part(enum.Enum):
     SET_GLOBAL_RUN = "wandb.sdk.wandb_init:_set_global_run"
     UNSET_GLOBAL_RUN = "wandb.sdk.lib.module:unset_globals"
     PARSE_CONFIG = "wandb.sdk.wandb_helper:parse_config"
+    CONFIG_CLASS = "wandb:Config"
     SESSION_CREDENTIALS = "wandb.sdk.lib.wbauth:session_credentials"
     NETRC_CREDENTIALS = "wandb.sdk.lib.wbauth:read_netrc_auth"
+    SETTINGS_FROM_FILES = "wandb:Settings.update_from_system_settings"
     SETTINGS_FROM_VARIABLES = "wandb:Settings.update_from_env_vars"
     SETTINGS_FROM_DICT = "wandb:Settings.update_from_dict"
     MEDIA = "wandb.sdk.data_types.base_types.media:Media"
@@ -47,6 +50,8 @@ class Part(enum.Enum):
     LAST_ACTIVE_RUN = "most_recent_active_run"
     ENVIRONMENT_CHANGED = "did_environment_change"
     LOADED_SETTINGS = "settings_if_loaded"
+    LOADED_VARIABLES = "_settings_environ"
+    ACCOUNT_SETTINGS = "_load_user_settings"
     SERVICE = "assert_service"
     SERVICE_SOCKET = "_connection._client._writer"
     # Of a Run:
@@ -72,7 +77,8 @@ class Part(enum.Enum):
     EVENT_LOOP = "_asyncer.run"
     SOCKET = "_client._writer"
     # Of an Api:
-    GRAPHQL = "_service_api.execute_graphql"
+    ACCESS_TOKEN = "_service_api.access_token"
+    ACCESS_TOKEN_IN_0_27 = "_auth.fetch_access_token"
 
 
 WANDB_RELEASE = tuple(map(int, re.findall(r"\d+", wandb.__version__)[:2]))
@@ -169,9 +175,19 @@ def check_run(run: wandb.Run, to_share: bool) -> None:
 # Settings and credentials
 
 
-def apply_variables(settings: wandb.Settings) -> None:
+def apply_files(settings: wandb.Settings) -> None:
+    """Change settings as wandb's two settings files say."""
+    from_files = wandb.Settings(silent=True)
+    from_files.root_dir = os.environ.get("WANDB_DIR") or from_files.root_dir
+    from_files.settings_system = str(user_settings_file())
+    _find_or(lambda settings: None, Part.SETTINGS_FROM_FILES)(from_files)
+    names = from_files.model_fields_set - {"silent", "root_dir", "settings_system"}
+    apply_values(settings, {name: getattr(from_files, name) for name in names})
+
+
+def apply_variables(settings: wandb.Settings, variables: Mapping[str, str] = os.environ) -> None:
     """Change settings as the WANDB_* variables say."""
-    find(Part.SETTINGS_FROM_VARIABLES)(settings, dict(os.environ))
+    find(Part.SETTINGS_FROM_VARIABLES)(settings, dict(variables))
 
 
 def apply_values(settings: wandb.Settings, values: dict[str, Any]) -> None:
@@ -197,20 +213,48 @@ def default_mode() -> str:
     return str(_session().settings.mode)
 
 
-def has_stored_key(host: str) -> bool:
-    """Return whether `wandb login` has left a key for a server, in this process or in .netrc."""
-    sources = (Part.SESSION_CREDENTIALS, Part.NETRC_CREDENTIALS)
-    return any(find(source)(host=host) for source in sources)
+def stored_key(host: str) -> str | None:
+    """Return the key that the environment or `wandb login` has for a server, if there is one."""
+    for source in (Part.SESSION_CREDENTIALS, Part.NETRC_CREDENTIALS):
+        credentials = find(source)(host=host)
+        if key := getattr(credentials, "api_key", credentials):
+            return key if isinstance(key, str) else None
+        if key := os.environ.get("WANDB_API_KEY"):
+            return key
+    return None
+
+
+def access_token(base_url: str) -> str:
+    """Return the token that W&B has given for the identity token. wandb keeps and renews it."""
+    api = wandb.Api({"base_url": base_url})
+    fetch = _find_or(None, Part.ACCESS_TOKEN, api) or find(Part.ACCESS_TOKEN_IN_0_27, api)
+    return str(fetch())
+
+
+def account_saves_code() -> bool:
+    """Return whether the W&B account that has started a run has code saving turned on."""
+    return bool((_find_or(dict, Part.ACCOUNT_SETTINGS, _session())() or {}).get("save_code"))
 
 
 def session_options() -> dict[str, Any]:
-    """Return what the program may have given to `wandb.setup` or `wandb.login`."""
+    """Return what the program has given to `wandb.setup` or `wandb.login`, as plain data."""
     settings = _find_or(None, Part.LOADED_SETTINGS, _session())
     if settings is None:
         return {}
-    options = {name: getattr(settings, name) for name in ("mode", "base_url", "project", "entity")}
-    options["api_key"] = next(filter(None, keys_in_use()), None)
-    return {name: value for name, value in options.items() if value}
+    # What came from a variable is read again later, since the program may have changed that.
+    from_variables = wandb.Settings()
+    apply_variables(from_variables, _find_or(None, Part.LOADED_VARIABLES, _session()) or {})
+    options = {}
+    for name in settings.model_fields_set:
+        value = getattr(settings, name)
+        is_of_variable = name in from_variables.model_fields_set and value == getattr(
+            from_variables, name
+        )
+        if isinstance(value, str | int | float | Sequence | dict) and not is_of_variable:
+            options[name] = value
+    if key := next(filter(None, keys_in_use()), None):
+        options["api_key"] = key
+    return options
 
 
 def keys_in_use() -> list[str | None]:
@@ -221,6 +265,11 @@ def keys_in_use() -> list[str | None]:
         return []
     credentials = find(Part.SESSION_CREDENTIALS)(host=settings.base_url)
     return [settings.api_key, getattr(credentials, "api_key", None)]
+
+
+def default_config() -> dict[str, Any]:
+    """Return the values that every run's config starts with, from `config-defaults.yaml`."""
+    return dict(_find_or(dict, Part.CONFIG_CLASS)())
 
 
 def config_values(config: Any, include: Any, exclude: Any) -> dict[str, Any]:
@@ -565,8 +614,3 @@ def latest_debug_log(root_dir: str, run_id: str) -> DebugLog | None:
     if not folders:
         return None
     return DebugLog(max(folders) / "logs" / "debug-internal.log")
-
-
-def graphql(api: wandb.Api, query: str, variables: dict[str, Any]) -> Any:
-    """Return the server's answer to a query. Raises MissingPart, or what wandb raises."""
-    return find(Part.GRAPHQL, api)(query, variables)

@@ -1,7 +1,7 @@
 """Client options: the wandb settings that say how to reach W&B, whichever the run."""
 
+import base64
 import os
-import sys
 from typing import Any
 
 import wandb
@@ -9,12 +9,15 @@ import wandb
 from tbshim._base import redact
 from tbshim._base.reporter import Reporter
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS, WandBConfig
+from tbshim._upload.protocols import UploadStopped
 from tbshim._wandb import compat
 
 ClientOptions = dict[str, Any]  # by the names of `wandb.Settings`
 
 # Nothing of the process that starts the run is to describe it.
 NOT_THE_TRAINER: ClientOptions = {
+    "program": "",
+    "host": "",
     "x_disable_meta": True,
     "x_disable_stats": True,
     "x_disable_machine_info": True,
@@ -29,10 +32,15 @@ NOT_THE_TRAINER: ClientOptions = {
 _INIT_SECONDS = 30
 # wandb takes a timeout of 0 for none at all.
 _MIN_FINISH_SECONDS = 1
+_ROUTE_TO_SERVER = ("base_url", "http_proxy", "https_proxy", "x_proxies", "x_extra_http_headers")
 
 
-def options_for(config: WandBConfig, reporter: Reporter) -> ClientOptions:
-    """Return our defaults, overridden by wandb's variables and then by `config`.
+def options_for(
+    config: WandBConfig, reporter: Reporter, of_session: ClientOptions | None = None
+) -> ClientOptions:
+    """Return our defaults, overridden by wandb's settings files, its variables, what the program
+    has given to `wandb.setup`, and `config`, in that order.
+
 
     Raises ValueError if wandb refuses a value, and MissingPart.
     """
@@ -59,28 +67,42 @@ def options_for(config: WandBConfig, reporter: Reporter) -> ClientOptions:
             finish_timeout_raises=True,
             stop_fn=lambda: reporter.say("W&B asked the run to stop; training goes on"),
         )
+        compat.apply_files(settings)
         compat.apply_variables(settings)
+        compat.apply_values(settings, of_session or {})
         compat.apply_values(settings, given | of_run)
     except (ValueError, wandb.Error) as error:
         raise ValueError(redact.scrub(f"a W&B setting is wrong: {error}")) from None
     redact.learn_from_process()  # in a command, no writer has done so
     for key in (config.api_key, *compat.keys_in_use()):
         redact.remember(key)
-    if redact.learn_from_command_line(sys.argv):
-        settings.x_disable_meta = True  # the metadata holds the command line
     names = settings.model_fields_set - {*of_run, *START_POINT_SETTINGS}
-    return {name: getattr(settings, name) for name in names}
+    options = {name: getattr(settings, name) for name in names}
+    if options.get("identity_token_file"):  # `wandb.init` would not log in with it
+        login = options.keys() & {"identity_token_file", "credentials_file", *_ROUTE_TO_SERVER}
+        wandb.setup(wandb.Settings(**{name: options[name] for name in login}))
+    return options
 
 
 def options_of(run: wandb.Run) -> ClientOptions:
     """Return how a run of the program's reaches W&B."""
-    options = {"mode": run.settings.mode, "base_url": run.settings.base_url}
-    if run.offline:
-        options["mode"] = "offline"
-    if run.settings.api_key:
-        options["api_key"] = run.settings.api_key
-        redact.remember(run.settings.api_key)
-    return options
+    redact.remember(run.settings.api_key)
+    names = ("mode", "api_key", "identity_token_file", "credentials_file", *_ROUTE_TO_SERVER)
+    options = {name: value for name in names if (value := getattr(run.settings, name))}
+    return options | ({"mode": "offline"} if run.offline else {})
+
+
+def base_url_of(options: ClientOptions) -> str:
+    return str(options.get("base_url") or compat.default_base_url())
+
+
+def authorization(options: ClientOptions) -> str:
+    """Return the value of the HTTP header of that name. Raises UploadStopped without a key."""
+    if key := _key_of(options):
+        return f"Basic {base64.b64encode(f'api:{key}'.encode()).decode()}"
+    if options.get("identity_token_file"):
+        return f"Bearer {compat.access_token(base_url_of(options))}"
+    raise UploadStopped("there is no W&B API key; run wandb login")
 
 
 def mode_of(options: ClientOptions) -> str:
@@ -96,8 +118,10 @@ def is_offline_for_want_of_key(options: ClientOptions) -> bool:
 
 def lacks_key(options: ClientOptions) -> bool:
     """Return whether `wandb.init` would have to ask for a key."""
+    return not (options.get("identity_token_file") or _key_of(options))
+
+
+def _key_of(options: ClientOptions) -> str | None:
     if options.get("api_key") or options.get("identity_token_file"):
-        return False
-    server = wandb.Settings(base_url=options["base_url"]) if "base_url" in options else None
-    session = wandb.setup(server).settings
-    return not (session.api_key or compat.has_stored_key(options.get("base_url", session.base_url)))
+        return options.get("api_key")
+    return compat.stored_key(base_url_of(options))

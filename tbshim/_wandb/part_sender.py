@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tbshim._upload.protocols import RunPath, UploadStopped
 from tbshim._wandb import compat
-from tbshim._wandb.options import ClientOptions
+from tbshim._wandb.options import ClientOptions, base_url_of
 
 # `wandb sync` exits with 0 whatever has happened, so its lines have to be read.
 _ERROR = re.compile(r"^wandb: ERROR (.*)", re.MULTILINE)
@@ -27,7 +27,7 @@ class WandbSync:
         self._environment = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"} | {
             "WANDB_MODE": "online",
             "WANDB_SILENT": "false",
-            "WANDB_BASE_URL": options.get("base_url") or compat.default_base_url(),
+            "WANDB_BASE_URL": base_url_of(options),
         }
 
     def has_sent(self, part: Path, run: RunPath) -> bool:

@@ -4,18 +4,23 @@ import contextlib
 import os
 import re
 from collections.abc import Mapping
+from http import HTTPStatus
 from typing import Any
 
 import psutil
 import wandb
 
+from tbshim._base.plain import plain_config
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS
-from tbshim._upload.protocols import RunDeleted, ServerUnreachable, StartRefused, UploadStopped
+from tbshim._upload.protocols import (
+    RateLimited,
+    RunDeleted,
+    ServerUnreachable,
+    StartRefused,
+    UploadStopped,
+)
 from tbshim._wandb import compat
-from tbshim._wandb.options import ClientOptions, lacks_key
 
-# Time for a few of wandb's retries, and a third of what `wandb.init` takes to give up.
-_PROBE_SECONDS = 10
 # SIGKILL takes effect at once, unless the process is stuck on a disk.
 _KILL_SECONDS = 1
 _NO_ANSWER = re.compile(r"deadline exceeded|giving up|timed out|did not respond")
@@ -28,19 +33,6 @@ def start_core() -> None:
     wandb.setup(wandb.Settings(silent=True))
 
 
-def open_api(options: ClientOptions, timeout: int | None = None) -> wandb.Api:
-    """Return wandb's API, once the server has accepted the key. It never prompts for one."""
-    if lacks_key(options):
-        raise UploadStopped("there is no W&B API key; run wandb login")
-    server = {name: options[name] for name in options.keys() & {"base_url"}}
-    return wandb.Api(server, timeout=timeout, api_key=options.get("api_key"))
-
-
-def is_timeout(error: Exception) -> bool:
-    """Return whether wandb has given up on a server that does not answer."""
-    return bool(_NO_ANSWER.search(str(error)))
-
-
 def is_about_server(error: Exception) -> bool:
     """Return whether a call has failed for want of the server's answer, whatever it was given."""
     return isinstance(error, wandb.errors.CommError)
@@ -48,15 +40,6 @@ def is_about_server(error: Exception) -> bool:
 
 def says_run_is_deleted(error: Exception) -> bool:
     return _DELETED in str(error) or "410" in _STATUS_IN_MESSAGE.findall(str(error))
-
-
-def probe(options: ClientOptions) -> None:
-    """Raise ServerUnreachable if the server is silent, sooner and more quietly than `start`."""
-    try:
-        open_api(options, _PROBE_SECONDS)
-    except wandb.Error as error:
-        if is_timeout(error):  # any other answer is for `start` to judge
-            raise ServerUnreachable("the server does not answer") from error
 
 
 def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool) -> wandb.Run:
@@ -74,7 +57,9 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool
     from_variables = {name: getattr(session.settings, name) for name in names}
     try:
         vars(session.settings).update(dict.fromkeys(from_variables))
-        run = compat.init(settings=settings, config=dict(config), reinit="create_new")
+        # wandb would add the values of `config-defaults.yaml` and `config_paths` as they are.
+        config = plain_config(compat.default_config() | session.config, None) | dict(config)
+        run = compat.init(settings=settings, config=config, reinit="create_new")
     except Exception as error:
         _release_id(settings["run_id"], session)
         raise _diagnose(error, settings) from error
@@ -163,6 +148,8 @@ def _diagnose(error: Exception, settings: Mapping[str, Any]) -> Exception:
         statuses.add(log.last_http_status() or 0)
     if 410 in statuses or _DELETED in text + last_error:  # any other 409 is a conflict that passes
         return RunDeleted(f"W&B says that run {settings['run_id']} was deleted")
+    if HTTPStatus.TOO_MANY_REQUESTS in statuses:
+        return RateLimited("W&B's rate limit has kept the run from starting")
     if not isinstance(error, wandb.errors.CommError | wandb.errors.UsageError):
         return StartRefused(f"wandb.init failed: {type(error).__name__}: {text}")
     if _NO_ANSWER.search(text):

@@ -2,28 +2,30 @@
 
 import json
 import threading
-import time
+import urllib.parse
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import wandb
 
+from tbshim._folder.journal.record_kinds import Definition
 from tbshim._settings.defaults import server_lag
 from tbshim._upload.protocols import (
     PAGE_ROWS,
     RunPath,
     RunUnreadable,
-    ServerUnreachable,
-    UploadStopped,
 )
-from tbshim._wandb import compat, sdk
-from tbshim._wandb.options import ClientOptions
+from tbshim._wandb.graphql import GraphqlClient, Wait, sleep
+from tbshim._wandb.options import ClientOptions, base_url_of
 
 _PAGE_FILES = 500  # their names are part of the request
-# wandb retries what it takes for a passing fault. These are for an error inside an answer.
-_ATTEMPTS = 3
-_RETRY_SECONDS = 0.5
+_TIMEOUT_SECONDS = 19  # as in wandb
+# What wandb's core asks to start a run and to end it.
+_REQUESTS_FOR_A_RUN = 6
+# wandb stores a definition by the numbers of its fields. These are the numbers of its summaries.
+_SUMMARIES = {1: "min", 2: "max", 3: "mean", 5: "last", 6: "none", 8: "first"}
+_ENTITY = "query GetDefaultEntity { viewer { entity } }"
 _ROW_COUNT = """query RunRowCount($entity: String!, $project: String!, $name: String!) {
   model(name: $project, entityName: $entity) {
     bucket(name: $name, missingOk: true) { historyLineCount } } }"""
@@ -42,21 +44,16 @@ _FILES = """query RunFiles($entity: String!, $project: String!, $name: String!,
 _Answer = TypeVar("_Answer")
 
 
-class StateAndAxes(NamedTuple):
-    """A run's state, in W&B's word, and the x-axis of each series that has one."""
-
-    state: str
-    axes: dict[str, str]
-
-
 class WandbServer:
-    """See `Server`. It connects at its first question. The `timeout` is wandb's by default."""
+    """See `Server`. All the runs that share one share its budget of requests."""
 
-    def __init__(self, options: ClientOptions, timeout: int | None = None) -> None:
+    def __init__(
+        self, options: ClientOptions, timeout: float = _TIMEOUT_SECONDS, wait: Wait = sleep
+    ) -> None:
         self.max_lag = server_lag()
-        self._timeout = timeout
         self._options = options
-        self._api: wandb.Api | None = None
+        self._client = GraphqlClient(options, timeout, wait)
+        self._default_entity: str | None = None
         self._lock = threading.Lock()
 
     def count_rows(self, run: RunPath) -> int | None:
@@ -68,7 +65,14 @@ class WandbServer:
         return self._ask(_ROW_COUNT, run, {"name": run.run_id}, read)
 
     def read_state(self, run: RunPath) -> str:
-        return self.state_and_axes(run).state
+        return self._ask(
+            _RUN, run, {"name": run.run_id}, lambda a: str(a["project"]["run"]["state"])
+        )
+
+    def url_of(self, run: RunPath) -> str:
+        app_url = wandb.Settings(base_url=base_url_of(self._options)).app_url
+        entity, project = self._place_of(run).values()
+        return f"{app_url}/{urllib.parse.quote(f'{entity}/{project}/runs/{run.run_id}')}"
 
     def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         def read(answer: Any) -> list[dict[str, Any]]:
@@ -93,48 +97,48 @@ class WandbServer:
             lacking += [name for name in page if name not in held]
         return lacking
 
-    def state_and_axes(self, run: RunPath) -> StateAndAxes:
-        """Raises RunUnreadable."""
+    def read_definitions(self, run: RunPath) -> dict[str, Definition]:
+        """Return the arguments of the calls of `define_metric` that the run has, by name."""
 
-        def read(answer: Any) -> StateAndAxes:
-            stored = answer["project"]["run"]
-            wandbs_own = json.loads(stored["config"]).get("_wandb", {}).get("value", {})
-            # wandb stores a definition by the numbers of its fields: a name, and an axis's place.
-            definitions = wandbs_own.get("m", [])
-            names = [definition.get("1") for definition in definitions]
-            axes = {d["1"]: names[d["5"] - 1] for d in definitions if "1" in d and "5" in d}
-            return StateAndAxes(stored["state"], axes)
+        def read(answer: Any) -> dict[str, Definition]:
+            config = json.loads(answer["project"]["run"]["config"])
+            stored = config.get("_wandb", {}).get("value", {}).get("m", [])
+            names = [fields.get("1") or fields["2"] for fields in stored]
+            return {
+                name: {
+                    "step_metric": names[fields["5"] - 1] if "5" in fields else None,
+                    "step_sync": 1 in fields.get("6", ()),
+                    "hidden": 2 in fields.get("6", ()),
+                    "summary": ",".join(filter(None, map(_SUMMARIES.get, fields.get("7", ()))))
+                    or None,
+                }
+                for name, fields in zip(names, stored, strict=True)
+            }
 
         return self._ask(_RUN, run, {"name": run.run_id}, read)
 
+    def make_room_for_run(self) -> None:
+        """Wait until the rate limit allows wandb to start a run and to end it."""
+        self._client.rate_limit.spend(_REQUESTS_FOR_A_RUN)
+
     def default_entity(self) -> str | None:
-        """Return the key's own user or team. Raises what wandb raises if the key is refused."""
-        return self._open_api().default_entity
+        """Return the key's own user or team. Raises RunUnreadable if the key is refused."""
+        with self._lock:
+            if self._default_entity is None:
+                viewer = (self._client.query(_ENTITY, {}) or {}).get("viewer")
+                self._default_entity = (viewer or {}).get("entity")
+            return self._default_entity
+
+    def _place_of(self, run: RunPath) -> dict[str, str | None]:
+        entity = run.entity or self._options.get("entity") or self.default_entity()
+        project = run.project or self._options.get("project") or "uncategorized"
+        return {"entity": entity, "project": project}
 
     def _ask(
-        self,
-        query: str,
-        run: RunPath,
-        variables: dict[str, Any],
-        read: Callable[[Any], _Answer],
+        self, query: str, run: RunPath, variables: dict[str, Any], read: Callable[[Any], _Answer]
     ) -> _Answer:
-        attempts = _ATTEMPTS
-        while True:
-            attempts -= 1
-            try:
-                api = self._open_api()
-                entity = run.entity or api.default_entity
-                place = {"entity": entity, "project": run.project or "uncategorized"}
-                return read(compat.graphql(api, query, place | variables))
-            except Exception as error:
-                problem = f"W&B did not say what is in the run: {error}"
-                if sdk.is_timeout(error):
-                    raise ServerUnreachable(problem) from error
-                if not attempts or isinstance(error, UploadStopped):
-                    raise RunUnreadable(problem) from error
-            time.sleep(_RETRY_SECONDS)
-
-    def _open_api(self) -> wandb.Api:
-        with self._lock:
-            self._api = self._api or sdk.open_api(self._options, self._timeout)
-            return self._api
+        answer = self._client.query(query, self._place_of(run) | variables)
+        try:
+            return read(answer)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise RunUnreadable(f"W&B did not say what is in the run: {error!r}") from error

@@ -2,12 +2,17 @@
 
 import ast
 import dataclasses
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from manual import blocks, commands, follow
-from readback import REPOSITORY, points
+from readback import REPOSITORY, points, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
 
@@ -66,10 +71,14 @@ RECIPES = {  # the names of the runs that each is to make
 }
 
 
+def recipe_texts():
+    _, *sections = (REPOSITORY / "docs" / "recipes.md").read_text().split("\n## ")
+    return {section.partition("\n")[0]: section for section in sections}
+
+
 @pytest.mark.parametrize("title", RECIPES)
 def test_recipes(title, server, monkeypatch):
-    _, *sections = (REPOSITORY / "docs" / "recipes.md").read_text().split("\n## ")
-    texts = {section.partition("\n")[0]: section for section in sections}
+    texts = recipe_texts()
     assert texts.keys() == RECIPES.keys()
     Path("train.py").write_text(RECIPES_SCRIPT), Path("recipe.md").write_text(texts[title])
     starts = [1, 2] if "WANDB_RUN_ID" in texts[title] else [1]
@@ -79,6 +88,37 @@ def test_recipes(title, server, monkeypatch):
     held = [(run.fields["displayName"], points(run.rows)) for run in server.runs.values()]
     assert held == [(name, [("loss", step, 0.5) for step in starts]) for name in RECIPES[title]]
     assert list(Path("runs").rglob("*tfevents*"))
+
+
+STOPPED_SCRIPT = """
+import pathlib, signal, sys
+from torch.utils.tensorboard import SummaryWriter
+writer = SummaryWriter("runs/train")
+def save_checkpoint(number, frame):
+    writer.add_scalar("loss", 0.5, 2)
+    sys.exit(3)
+signal.signal(signal.SIGTERM, save_checkpoint)
+writer.add_scalar("loss", 0.5, 1)
+pathlib.Path("started").touch()
+signal.pause()
+"""
+
+
+def test_the_container_recipe_passes_sigterm_on_as_process_1(server):
+    unshare = ["unshare", "--map-current-user", "--pid", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("this machine allows no PID namespace")
+    Path("train.py").write_text(STOPPED_SCRIPT)
+    Path("recipe.md").write_text(recipe_texts()["Containers"])
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = [*unshare, "sh", "-c", "\n".join(commands(Path("recipe.md")))]
+    with subprocess.Popen(command, env=os.environ | path, stdout=subprocess.PIPE) as container:
+        wait_until(Path("started").exists)
+        (process_1,) = psutil.Process(container.pid).children()
+        process_1.terminate()
+        assert b"train" in container.stdout.read()  # the table of the sync
+    assert (container.returncode, server.run.exit_code) == (3, 3)
+    assert points(server.run.rows) == [("loss", 1, 0.5), ("loss", 2, 0.5)]
 
 
 def test_the_reference_names_every_method_and_setting():

@@ -36,7 +36,7 @@ def health(writer):
 
 @pytest.mark.parametrize(
     ("repair", "tail_share", "history_share"),
-    [("standby", 0.7, 1), ("restart", 0, 1), ("sync", 0.7, 0.7), ("init", 0, 0)],
+    [("standby", 0.7, 1), ("restart", 0, 1), ("sync", 0.7, 1), ("init", 0, 0)],
 )
 def test_sparse_steps_arrive_once(repair, tail_share, history_share, program, server, logs):
     server.tail_share, server.history_share = tail_share, history_share

@@ -72,9 +72,8 @@ def world(request):
 
 @pytest.fixture
 def start(tmp_path):
-    return RunRequest(
-        RUN.run_id, RUN.project, RUN.entity, {}, None, {}, "allow", {}, False, tmp_path, {}, None
-    )
+    names = RUN.run_id, RUN.project, RUN.entity
+    return RunRequest(*names, {}, None, {}, "allow", {}, False, tmp_path, {}, False, None)
 
 
 def rows(steps, name="loss"):

@@ -290,6 +290,7 @@ def test_status_names_each_state_and_writes_nothing(program, server, logs, spawn
         "url": f"{server.url}/team/uncategorized/runs/{run['id']}", "missing": 0, "refused": 0,
         "lag": 0, "confirmed_step": 3, "confirmed_age": run["confirmed_age"], "last_error": None,
         "name": "failed", "step": 3, "idle": run["idle"], "health": "ok", "thinned": 0,
+        "in_flight": 0,
     }  # fmt: skip
     assert len(server.bodies) == requests
     assert [run[2] for run in status_here(root, "--verify")] == [0, 0, 25, 0, 6, 5, 1]

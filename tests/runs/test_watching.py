@@ -29,7 +29,7 @@ def test_a_hung_trainer(how, program, spawn, server, monkeypatch):
     assert job.said()[0].endswith("since step 4")
     if how != "GIL, in its own run":
         wait_until(lambda: titles(server) == ["The trainer has stalled"])
-    (run,) = json.loads(spawn("-m", "tbshim", "status", "--json", "logs").ends(1).stdout)["runs"]
+    (run,) = json.loads(spawn("-m", "tbshim", "status", "--json", "logs").ends().stdout)["runs"]
     assert (run["state"], run["health"], run["step"]) == ("live", "stalled", 4)
     job.resume().wait_paused()
     wait_until(lambda: "The trainer logs again" in titles(server))

@@ -1,14 +1,17 @@
 """The API key, and other plain secrets, reach no file and no upload."""
 
+import json
+import subprocess
 from pathlib import Path
 
 import pytest
-from readback import KEY, event_files, offline_run
+from readback import KEY, event_files, offline_run, wait_until
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 from tbshim import SummaryWriter, WandBConfig, tensorboardX
 
 HF_TOKEN = "hf_madeUpTokenForATest"
+METADATA = "wandb-metadata.json"
 ARGUMENTS = """
     import argparse
     parser = argparse.ArgumentParser()
@@ -103,7 +106,7 @@ def test_event_files_hold_all_but_the_secrets(writer_class, logs):
 
 def test_which_settings_are_secrets(logs):
     secret = {
-        "hf_token": "a", "HF-Token": "b", "hubToken": "c", "token": "d", "password": 1234,
+        "hf_token": "a", "HF-Token": "b", "hubToken": "c", "auth_token": "d", "password": 1234,
         "db_passwd": "e", "client_secret": "f", "aws_secret_access_key": "g", "apiKey": "h",
     }  # fmt: skip
     plain = {
@@ -161,3 +164,62 @@ def test_secrets_that_their_shape_gives_away(logs, server):
         clean + " [redacted]"
     }
     assert run.fields["tags"] == ["s3://me:[redacted]@host"]
+
+
+@pytest.mark.parametrize("asks_for_run", [False, True])
+def test_what_wandb_collects_by_itself(asks_for_run, program, server, tmp_path, monkeypatch):
+    secrets = [KEY, HF_TOKEN, "madeUpInGit" * 3, "madeUpInCode", "madeUpInDefaults"]
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_EXPORT_ENV", f"ALL,WANDB_API_KEY={KEY},HF_TOKEN={HF_TOKEN}")
+    monkeypatch.setenv("WANDB_SAVE_CODE", "true")
+    monkeypatch.delenv("WANDB_X_DISABLE_STATS")
+    Path("config-defaults.yaml").write_text("db_password:\n  value: madeUpInDefaults")
+    Path("edited.py").write_text("")
+    for command in (
+        "init",
+        f"remote add origin https://{secrets[2]}@example.invalid/repository",
+        "add edited.py",
+        "-c user.name=test -c user.email=test@example.invalid commit -m first",
+    ):
+        subprocess.run(["git", *command.split()], check=True, capture_output=True)
+    Path("edited.py").write_text("password = 'madeUpInCode'")
+    source = f"""
+        password = "madeUpInCode"
+        with SummaryWriter("logs") as writer:
+            train(writer, range(3))
+            assert not {asks_for_run} or writer.run
+            assert writer.url
+            pause()
+    """
+    job = program(source, "--hf-token", HF_TOKEN).wait_paused()
+    wait_until(lambda: asks_for_run or b"job_id" in server.run.files.get(METADATA, b""))
+    job.resume().ends()
+    written = [path.read_bytes() for path in tmp_path.glob("logs/**/*") if path.is_file()]
+    assert [s for s in secrets if any(s.encode() in b for b in (*written, *server.bodies))] == []
+    files = server.run.files
+    assert b'password = "[redacted]"' in files["code/program0.py"]
+    assert b"+password = '[redacted]'" in files["diff.patch"]
+    if not asks_for_run:
+        metadata = json.loads(files[METADATA])
+        assert (metadata["args"], metadata["slurm"]["job_id"]) == (
+            ["--hf-token", "[redacted]"],
+            "7",
+        )
+        assert metadata["git"]["remote"] == "https://example.invalid/repository"
+
+
+def test_a_token_that_is_a_word_is_kept(program, server):
+    source = """
+        with SummaryWriter("logs") as writer:
+            writer.add_hparams(dict(zip(sys.argv[1::2], sys.argv[2::2])), {})
+            writer.add_scalar("loss", 1.0, 1), writer.add_text("caption", "mossy-owl sculpture", 1)
+    """
+    given = {
+        "--initializer_token": "sculpture",
+        "--placeholder_token": "mossy-owl",
+        "--data_dir": "data/sculpture",
+    }
+    program(source, *(word for pair in given.items() for word in pair)).ends()
+    assert server.run.config == {name.strip("-"): value for name, value in given.items()}
+    assert server.run.rows[0]["caption"] == "mossy-owl sculpture"
+    assert not any(b"redacted" in path.read_bytes() for path in Path("logs").rglob("*tfevents*"))

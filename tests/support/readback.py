@@ -208,7 +208,7 @@ def sync_here(*arguments):
 
 
 def status_here(*arguments):
-    """Each run's state, points and missing points, from `tbshim status --json`, by folder."""
+    """Each run's state, points and unconfirmed points, from `tbshim status --json`, by folder."""
     printed, environment = io.StringIO(), dict(os.environ)
     handler = signal.getsignal(signal.SIGTERM)
     with contextlib.redirect_stdout(printed), pytest.raises(SystemExit) as ending:
@@ -219,7 +219,7 @@ def status_here(*arguments):
     os.environ.update(environment)
     runs = sorted(json.loads(printed.getvalue())["runs"], key=lambda run: run["folder"])
     assert ending.value.code == int(any(run["missing"] or "unsent_parts" in run for run in runs))
-    return [(run["state"], run["points"], run["missing"]) for run in runs]
+    return [(run["state"], run["points"], run["missing"] + run["in_flight"]) for run in runs]
 
 
 def named(rows, name):

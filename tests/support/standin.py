@@ -7,6 +7,7 @@ flattened.
 
 import gzip
 import json
+import math
 import re
 import socket
 import threading
@@ -87,6 +88,11 @@ class StandIn:
         self.tail_share = 0.7  # how much of a run the cache has, from which a resume reads
         self.history_share = 1  # the same, for the rows that can be read back
         self.operations = Counter()
+        self.requests = []  # the target and the headers of each
+        self.rate_limit = None  # so many GraphQL requests in so many seconds
+        self.names_limit_only_in_429 = False
+        self.limited = 0  # how many have got a 429
+        self._period = (0, 0)  # when the limit is reset, and the requests so far
         self.graphql_errors = {}  # by operation: how many times to answer it with an error
         self.loses_files = False
         self.deleted = set()
@@ -129,6 +135,24 @@ class StandIn:
             self.fault = fault
             self._changed.notify_all()
 
+    def count_request(self):
+        """Return whether a GraphQL request is past the limit, and the headers that tell of that."""
+        with self._changed:
+            most, seconds = self.rate_limit
+            reset_at, requests = self._period
+            if (now := time.monotonic()) >= reset_at:
+                reset_at, requests = now + seconds, 0
+            self._period = reset_at, requests + 1
+            self.limited += requests >= most
+        headers = {
+            "RateLimit-Remaining": max(0, most - requests - 1),
+            "RateLimit-Reset": math.ceil(reset_at - now),
+        }
+        return (
+            requests >= most,
+            headers if requests >= most or not self.names_limit_only_in_429 else {},
+        )
+
     def answer(self, path, body, is_shared=False):
         with self._changed:
             self.bodies.append(body)
@@ -140,6 +164,8 @@ class StandIn:
                 return self.fault, {"errors": [{"message": "the stand-in was told to fail"}]}
             if path == "/graphql":
                 return self._graphql(json.loads(body))
+            if path == "/oidc/token":
+                return 200, {"access_token": "made-up-access", "expires_in": 3600}
             if path.endswith("/file_stream"):
                 request = json.loads(body)
                 if is_shared and (rows := request.get("files", {}).get(HISTORY)):
@@ -361,9 +387,17 @@ class _Handler(BaseHTTPRequestHandler):
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
         shared = [True] if self.headers.get("X-WANDB-USE-ASYNC-FILESTREAM") else []
-        status, reply = self.server.standin.answer(self.path, body, *shared)
+        standin = self.server.standin
+        standin.requests.append((self.path, self.headers))
+        path = re.sub("^http://[^/]*", "", self.path)  # it also serves as its own proxy
+        is_limited, headers = False, {}
+        if standin.rate_limit and path == "/graphql":
+            is_limited, headers = standin.count_request()
+        status, reply = (429, {}) if is_limited else standin.answer(path, body, *shared)
         payload = json.dumps(reply).encode()
         self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(payload)))
         self.end_headers()

@@ -72,6 +72,8 @@ class MemoryWandb:
         self.keeps_stamps = True
         self.can_rewind = True
         self.rows_hidden = 0  # the last so many are counted, but cannot be read yet
+        self.lost_steps = set()  # these rows are counted, and can never be read
+        self.uncounted = 0  # so many rows can be read, and are not counted
         self.refuses = lambda row: False  # an upload that holds such a row fails whole
         self.counts_asked = 0
         self.rows_read = 0
@@ -140,17 +142,21 @@ class MemoryWandb:
         self._answer()
         self.counts_asked += 1
         is_there = run.run_id in self.runs and run.run_id not in self.deleted
-        return len(self.shown(self.runs[run.run_id])) if is_there else None
+        return len(self.shown(self.runs[run.run_id])) - self.uncounted if is_there else None
 
     def read_state(self, run):
         self._answer()
         return {None: "running", 0: "finished"}.get(self.runs[run.run_id].exit_code, "failed")
+
+    def url_of(self, run):
+        return f"memory/runs/{run.run_id}"
 
     def read_page(self, run, start, stop):
         self._answer()
         self.pages.append(range(start, stop))
         shown = self.shown(self.runs[run.run_id])
         shown = shown[: max(0, len(shown) - self.rows_hidden)]
+        shown = [row for row in shown if row["_step"] not in self.lost_steps]
         rows = sorted((r for r in shown if start <= r["_step"] < stop), key=lambda r: r["_step"])
         self.rows_read += len(rows)
         rows = rows[:: -(-len(rows) // PAGE_ROWS) or 1]
@@ -197,7 +203,6 @@ class MemoryClient:
         return self._mode
 
     def server(self):
-        self._wandb.raise_if_down()
         return self._wandb
 
     def connect(self, request):
@@ -280,6 +285,7 @@ class MemoryClient:
         self._run.config = self._run.config | values if overwrite else values | self._run.config
 
     def update_summary(self, values, overwrite):
+        values = {name: value for name, value in values.items() if name != "_step"}
         self._run.summary = self._run.summary | values if overwrite else values | self._run.summary
 
     def alert(self, title, text, level):

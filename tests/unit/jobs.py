@@ -323,8 +323,8 @@ def statuses(logs, server=None):
 
 
 def status(logs, server=None):
-    """Each run's state, points and missing points."""
-    return [(run.state, run.points, run.missing) for run in statuses(logs, server)]
+    """Each run's state, points, and points that are missing or in flight."""
+    return [(run.state, run.points, run.missing + run.in_flight) for run in statuses(logs, server)]
 
 
 def command(capsys, *arguments):

@@ -259,13 +259,14 @@ def test_a_job_that_fails_the_check_by_its_lag_alone_is_named(logs, wandb, capsy
     assert (code, "behind" in printed) == (0, False)
 
 
-def test_status_says_how_long_a_live_jobs_missing_points_have_waited(logs, wandb, capsys):
+def test_status_says_how_far_a_live_jobs_upload_is_behind(logs, wandb, capsys):
     job = Job(logs, wandb, machine=wandb.machine(skew=-3600)).train(range(3)).flush()
     job.machine.skew = 0
     job.train([3]).drain()
-    assert "The oldest here has waited 60 min." in command(capsys, "status", logs)[1]
+    exit_code, text = command(capsys, "status", logs)
+    assert (exit_code, "W&B is 60 min behind" in text) == (1, True)
     job.kill()
-    assert "waited" not in command(capsys, "status", logs)[1]
+    assert "behind" not in command(capsys, "status", logs)[1]
 
 
 def test_a_hung_job_is_not_called_healthy(logs, wandb, capsys):

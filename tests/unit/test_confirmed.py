@@ -53,7 +53,7 @@ def test_a_live_job_lacks_only_what_is_not_confirmed(logs, wandb):
     assert status(logs) == [("live", 10, 10)]
     job.confirm()
     (run,) = statuses(logs)
-    assert (run.missing, run.confirmation.confirmed_step) == (3, 6)
+    assert (run.missing, run.in_flight, run.confirmation.confirmed_step) == (0, 3, 6)
     assert job.delivery.confirmation == run.confirmation
     job.kill()
 
@@ -121,7 +121,7 @@ def test_no_work_grows_with_the_number_of_earlier_writers(ending, tmp_path, wand
         opened = len(_opened)
         run = wandb.runs[job.run_id]
         assert run.points(run.received) == losses(range(writers + 1))
-        run.config.clear(), run.summary.clear(), sync(logs, wandb, verifies=True)
+        run.config.clear(), run.summary.clear(), run.rows.pop(), sync(logs, wandb, verifies=True)
         assert (set(run.config.values()), len(run.config)) == ({writers - 1}, 20)
         assert (run.summary["best"], run.labels["name"]) == (writers - 1, f"n{writers - 1}")
         assert next(logs.glob("*.finished")).read_text().count("argument 0") == 1
@@ -208,7 +208,7 @@ def test_verifying_after_a_step_back_finds_nothing_missing(logs, wandb):
 
 def test_max_lag_passes_a_live_job_that_is_no_further_behind(logs, wandb, capsys):
     job = Job(logs, wandb).train(range(5)).deliver().train(range(5, 8)).flush()
-    assert command(capsys, "status", logs)[0] == 1
+    assert command(capsys, "status", logs)[0] == 0
     assert command(capsys, "status", logs, "--max-lag", "0.000001s")[0] == 1
     exit_code, text = command(capsys, "status", logs, "--max-lag", " 5 Min")
     assert (exit_code, "0 s ago, of step 4" in text) == (0, True)

@@ -1,12 +1,18 @@
 """The executor for the disk, and writing a file atomically."""
 
+import errno
 import threading
+from pathlib import Path
 
 import pytest
+from jobs import Lines, wait_until
 
+from tbshim._base import reporter
 from tbshim._base.threads.worker import Flag
+from tbshim._folder import leases
 from tbshim._folder.storage.disk import DiskQueue
 from tbshim._folder.storage.files import replacing
+from tbshim._hosting.stall_watch import StallWatch
 
 
 def queue(errors=None):
@@ -48,3 +54,19 @@ def test_a_failed_replacement_leaves_the_old_file_and_no_draft(tmp_path):
         file.write(b"ne")
         raise OSError("full")
     assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, b"old")]
+
+
+def test_a_lease_that_cannot_be_read_is_not_free(logs, monkeypatch):
+    def stale(*arguments, **options):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    (lease := logs.with_suffix(".lease")).touch()
+    monkeypatch.setattr(Path, "open", stale)
+    assert leases.state_of(lease) is leases.LeaseState.UNDECIDED
+
+
+def test_an_error_in_the_stall_watch_is_logged(monkeypatch):
+    monkeypatch.setattr(reporter, "_process_reporter", lines := Lines())
+    quotients = iter([0])
+    StallWatch(lambda: [1 / n for n in quotients], print).start()
+    wait_until(lambda: lines.said("stall watch failed: ZeroDivisionError"))

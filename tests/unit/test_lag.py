@@ -26,7 +26,9 @@ def test_rows_that_take_longer_are_not_confirmed_yet(logs, wandb, capsys):
     assert wandb.now == pytest.approx(20)
     assert line.startswith("the last 20 points were uploaded, and are not confirmed yet")
     assert (status(logs), wandb.run.exit_code) == ([("finished", 20, 20)], 0)
-    assert "are not confirmed yet" in command(capsys, "status", logs)[1]
+    exit_code, text = command(capsys, "status", logs)
+    assert (exit_code, "20 points are on their way" in text) == (0, True)
+    assert command(capsys, "status", logs, "--max-lag", "0")[0] == 1
     assert status(logs, wandb) == [("finished", 20, 0)]
     sync(logs, wandb)
     assert (status(logs), wandb.run.starts) == ([("finished", 20, 0)], 1)

@@ -42,7 +42,7 @@ def test_all_that_is_under_a_secrets_name_is_redacted():
         ("https://ghp_madeUpMadeUpMadeUp00@host/r", "https://[redacted]@host/r"),
         ("https://h/x?sv=1&sig=a%2Fb#top", "https://h/x?sv=1&sig=[redacted]#top"),
         ("h/x?x-goog-signature=ab", "h/x?x-goog-signature=[redacted]"),
-        ('{"authorization": "basic dTpw"}', '{"authorization": "basic [redacted]"}'),
+        ('{"authorization": "basic dTpw"}', '{"authorization": "[redacted]"}'),
         ("-H 'Bearer eyJhbGciOiJIUzI1NiJ9.e30'", "-H 'Bearer [redacted]'"),
         ("AccountName=a;AccountKey=b+/==;c=d", "AccountName=a;AccountKey=[redacted];c=d"),
         ("https://host:8080/a@b?n=1, a Bearer bond, ssh://git@host", None),
@@ -68,7 +68,7 @@ ISSUED = [
 def test_an_issued_key_is_known_by_its_shape_under_any_name(key):
     config = plain_config({"judge": key, "note": f"use '{key}' here"}, None)
     assert config == {"judge": "[redacted]", "note": "use '[redacted]' here"}
-    assert redact.learn_from_command_line(["train.py", "--judge", key])
+    assert redact.command_line(["train.py", "--judge", key])[2] == "[redacted]"
 
 
 def test_names_of_secrets_and_their_innocent_neighbours():
@@ -116,3 +116,33 @@ def test_a_config_past_the_limits_is_cut_with_a_line():
     left_out, cut = reporter.lines
     assert left_out.startswith("'wide', 'long' is left out of W&B: a value may have 1 MB")
     assert cut == "'deep' is cut off in W&B below 10 levels"
+
+
+@pytest.mark.parametrize("name", ["token", "initializer_token", "placeholderToken", "eos_token"])
+def test_under_the_name_of_a_token_only_a_credential_is_a_secret(name):
+    words = ["sculpture", "mossy-owl", "<|begin_of_text|>", "reserved_special_token_250", "sks2"]
+    for word in [*words, "a-photo-of-my-mossy-owl-sculpture", "Rindfleischetikettierungsgesetz"]:
+        config = {name: word, "dir": f"data/{word}", "argv": [f"--{name}", word, f"{name}={word}"]}
+        assert plain_config(config, None) == config
+        assert redact.logged_text(name, word) == word
+    for credential in ["a8Fk2Lp9Qw3Zx7Cv", "0123456789abcdef" * 2, "1b9d6bcd-bbfd-4b2d-9b5d-ab8d"]:
+        config = plain_config({name: credential, "note": f"with {credential}"}, None)
+        assert config == {name: "[redacted]", "note": "with [redacted]"}
+
+
+@pytest.mark.parametrize(
+    ("text", "clean"),
+    [
+        ("login with password=abc now", "login with password=[redacted] now"),
+        ("Namespace(db_pass='two words', lr=1)", "Namespace(db_pass='[redacted]', lr=1)"),
+        ("ALL,WANDB_API_KEY=k1,HF_TOKEN=k2", "ALL,WANDB_API_KEY=[redacted],HF_TOKEN=[redacted]"),
+        ("db:\n  password: abc\nlr: 1", "db:\n  password: [redacted]\nlr: 1"),
+        ("run --api-key abc --lr 1", "run --api-key [redacted] --lr 1"),
+        ("the secret: keep going; use_auth=True, password=None, --auth --lr 1", None),
+    ],
+)
+def test_a_named_secret_is_redacted_in_any_text_and_only_there(text, clean, logs, wandb):
+    job = Job(logs, wandb).train([0])
+    job.text("note", text, 1), job.text("sample", "two words", 1), job.close()
+    assert wandb.run.points()[1:] == [("note", 1, clean or text), ("sample", 1, "two words")]
+    assert (clean or text).encode() in next(logs.glob("*tfevents*")).read_bytes()

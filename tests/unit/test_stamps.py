@@ -8,7 +8,7 @@ from jobs import Job, losses, rebuild, scalar_event, status, sync, write_bare_fi
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._upload.protocols import RunPath
 from tbshim._upload.rows.stamps import STAMP_KEY, RecordId, Span, Stamp
-from tbshim._upload.state.history import read_rows
+from tbshim._upload.state.history import STEP_LIMIT, read_rows
 
 
 def keep_only_streams(logs):
@@ -218,14 +218,14 @@ def test_a_value_that_is_logged_both_ways_has_one_count(logs, wandb, capsys):
     ],
     ids=["dense", "sparse", "far apart", "a leap"],
 )
-def test_each_request_is_sized_from_the_steps_and_none_follows_the_last_row(
+def test_each_request_is_sized_from_the_steps_and_at_most_one_follows_the_last_row(
     steps, knows_the_end, logs, wandb
 ):
     run = RunPath(None, None, Job(logs, wandb).train([0]).close().run_id)
     wandb.run.rows[:] = [{"_step": step} for step in steps]
     stop = steps[-1] + 1 if knows_the_end else 0
-    rows = read_rows(wandb, run, 0, len(steps), stop, may_go_on=not knows_the_end)
+    rows = read_rows(wandb, run, range(stop), len(steps), STEP_LIMIT)
     assert [row["_step"] for row in rows] == list(steps)
     assert len(wandb.pages) <= 40
-    assert steps[-1] in wandb.pages[-1]
-    assert max(page.stop for page in wandb.pages) <= (stop or 17 * steps[-1])
+    assert steps[-1] in wandb.pages[-1 if knows_the_end else -2]  # the count is only a hint
+    assert max(page.stop for page in wandb.pages) <= (stop or 300 * steps[-1])

@@ -62,7 +62,7 @@ def test_what_is_a_dump_in_another_writers_file(texts, is_dump, logs, wandb):
 
 
 def test_a_text_in_a_row_lacks_a_secret_that_the_next_one_names(logs, wandb):
-    texts = [("command", "train.py madeUpPwd", 0), ("db_pwd", "madeUpPwd", 0), ("token", "abc", 0)]
+    texts = [("command", "train.py madeUpPwd", 0), ("db_pwd", "madeUpPwd", 0), ("secret", "abc", 0)]
     write_bare_file(logs, [text_event(*text) for text in texts])
     sync(logs, wandb)
     held = [text for _, _, text in wandb.run.points()]

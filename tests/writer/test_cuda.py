@@ -115,3 +115,17 @@ def test_reading_back_does_not_break_a_graph_capture(logs):
         graph.replay()
         writer.add_scalar("after", value, 1)
     assert scalars(logs) == [("before", 1, 1.0), ("after", 1, 2.0)]
+
+
+def test_a_tensor_of_another_stream_may_be_freed_after_the_call(logs):
+    other = torch.cuda.Stream()
+    with torch.cuda.stream(other):
+        value = torch.full((), 1.0, device="cuda")
+    other.synchronize()
+    with SummaryWriter(logs, config=STRICT) as writer:
+        torch.cuda._sleep(BUSY_CYCLES)
+        writer.add_scalar("loss", value, 1)
+        del value
+        with torch.cuda.stream(other):
+            torch.full((), 2.0, device="cuda")
+    assert scalars(logs) == [("loss", 1, 1.0)]

@@ -1,7 +1,10 @@
 """CUDA tensors are read off the training thread. Here a subclass plays one, with no GPU."""
 
 import contextlib
+import ctypes
 import gc
+import shutil
+import subprocess
 import threading
 import types
 import weakref
@@ -22,6 +25,9 @@ class Watched(torch.Tensor):
 
     calls = []  # noqa: RUF012
     is_cuda = True
+
+    def record_stream(self, stream):
+        self.calls.append(("record_stream", threading.current_thread()))
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -127,7 +133,7 @@ def test_a_scalar_costs_the_device_one_copy_into_memory_that_is_reused(logs, str
             writer.add_scalar("loss", value, step)
             writer.flush() if step % 20 == 0 else None
     assert scalars(logs) == losses(range(200))
-    without_work = {"__get__", "numel", "is_complex", "detach", "element_size"}
+    without_work = {"__get__", "numel", "is_complex", "detach", "element_size", "record_stream"}
     work = [call for call in Watched.calls if call[0] not in without_work]
     assert work == [("copy_", threading.current_thread())] * 200
     assert len(stream.blocks) <= 4  # of the 13 that were filled
@@ -206,3 +212,25 @@ def test_a_dropped_writer_leaves_no_deadline_for_the_tensors_of_later_ones(tmp_p
         for step in range(200):
             writer.add_scalar("loss", watched(step / 4), step)
     assert scalars(tmp_path / "later") == losses(range(200))
+
+
+def test_a_tensors_memory_is_kept_until_the_stream_has_copied_it(logs):
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
+        writer.add_scalar("loss", watched(2.0), 1), writer.add_histogram("h", watched([2.0, 3]), 1)
+    names = [name for name, _ in Watched.calls if name in ("copy_", "to", "record_stream")]
+    assert names == ["copy_", "record_stream", "to", "record_stream"]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+@pytest.mark.parametrize("has_function", [True, False])
+def test_rocms_library_is_found_under_any_name(has_function, tmp_path, monkeypatch):
+    name = "hipThreadExchangeStreamCaptureMode" if has_function else "other"
+    (tmp_path / "hip.c").write_text(f"int {name}(int *mode) {{ return *mode = 7; }}")
+    (tmp_path / "torch.c").write_text(f"int {name}(int *); void use(int *mode) {{ {name}(mode); }}")
+    library = tmp_path / "libamdhip64.so.7"
+    subprocess.run(["cc", "-shared", "-fPIC", "hip.c", "-o", library], check=True)
+    subprocess.run(["cc", "-shared", "-fPIC", "torch.c", library, "-o", "_C.so"], check=True)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch._C, "__file__", str(tmp_path / "_C.so"))
+    device._capture_mode_function.__wrapped__()(ctypes.byref(mode := ctypes.c_int(2)))
+    assert mode.value == (7 if has_function else 2)

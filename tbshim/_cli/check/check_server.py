@@ -16,9 +16,8 @@ from tbshim._upload.protocols import RunPath, RunUnreadable
 from tbshim._upload.rows.stamps import STAMP_KEY, Stamp
 from tbshim._upload.state.history import ServerRow, read_rows
 from tbshim._upload.state.registry import Registry
-from tbshim._wandb import compat
 from tbshim._wandb.access import WandbAccess
-from tbshim._wandb.options import options_for
+from tbshim._wandb.options import base_url_of, options_for
 from tbshim._wandb.server import WandbServer
 
 # How long a side process or W&B may take, besides twice the lag that is allowed for.
@@ -37,7 +36,14 @@ _LARGE_INTEGER = 2**53 - 1
 # These would make the jobs join another run, keep them offline, or have them write elsewhere.
 _IGNORED_VARIABLES = (
     *("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_RESUME_FROM", "WANDB_FORK_FROM", "WANDB_SWEEP_ID"),
-    *("WANDB_MODE", "WANDB_DIR", "WANDB_RUN_GROUP", "WANDB_SERVICE", "SLURM_JOB_ID"),
+    *(
+        "WANDB_MODE",
+        "WANDB_DISABLED",
+        "WANDB_DIR",
+        "WANDB_RUN_GROUP",
+        "WANDB_SERVICE",
+        "SLURM_JOB_ID",
+    ),
 )
 # One black pixel.
 _PNG = (
@@ -91,7 +97,7 @@ class ServerChecks:
                 del os.environ[name]
         os.environ.update(WANDB_SILENT="true", WANDB_CACHE_DIR=str(scratch))
         options = options_for(WandBConfig(mode="online"), SilentReporter())
-        self.address = str(options.get("base_url") or compat.default_base_url())
+        self.address = base_url_of(options)
         self.url: str | None = None
         self.lag: float | None = None
         self._server = WandbServer(options, _ANSWER_SECONDS)
@@ -190,7 +196,8 @@ class ServerChecks:
 
     def _check_axes(self) -> None:
         def require_axes() -> None:
-            axes = self._server.state_and_axes(self._run).axes
+            definitions = self._server.read_definitions(self._run)
+            axes = {name: definition["step_metric"] for name, definition in definitions.items()}
             for name, axis in {"loss": "global_step", "loss vs samples": "samples"}.items():
                 if axes.get(name) != axis or any(axis not in row for row in self._rows):
                     raise CheckFailed(f"{name!r} does not have the x-axis {axis!r}")
@@ -237,7 +244,7 @@ class ServerChecks:
     def _check_standby(self) -> None:
         def require_failed_and_whole() -> None:
             self._require_steps()
-            state = self._server.state_and_axes(self._run).state
+            state = self._server.read_state(self._run)
             if state != "failed":
                 raise CheckFailed(f"the run is {state}")
 
@@ -284,7 +291,7 @@ class ServerChecks:
         expected = self._steps()
         # With room for rows that should not be there.
         self._rows = list(
-            read_rows(self._server, self._run, 0, 2 * len(expected), 2 * expected[-1])
+            read_rows(self._server, self._run, range(2 * expected[-1]), 2 * len(expected))
         )
         found = [row.get("global_step") for row in self._rows if "loss" in row]
         if found != expected:

@@ -66,7 +66,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
             return int(rebuilder.outcome.has_failed)
         if config.mode == "disabled":
             raise output.CommandFailed("W&B is disabled; pass --mode online, or --dry-run")
-        access = uploading.open_access(config, reporter)
+        access = uploading.open_access(config, reporter, rebuilder.signals.deadline_passed)
         interrupts.stop_on_signals(rebuilder.stop, rebuilder.remove_scratch)
         result = rebuilder.run(access)
     except FOLDER_ERRORS as error:
@@ -119,8 +119,8 @@ class Rebuilder:
         self._folder = run_folder.folder
         self._request = request
         self._reporter = reporter
-        self._signals = StopSignals()
-        self._signals.shutdown.set()  # someone is waiting from the start
+        self.signals = StopSignals()
+        self.signals.shutdown.set()  # someone is waiting from the start
         self._upload: RunUpload | None = None
 
     def count(self) -> Counts:
@@ -139,7 +139,7 @@ class Rebuilder:
                 self._refuse_if_live(registry)
                 return list(runs)
 
-        stop = self._signals.deadline_passed
+        stop = self.signals.deadline_passed
         draft = self._draft(
             registry, acquire.retry_while_busy(read_runs, self._folder, stop, self._reporter)
         )
@@ -150,7 +150,7 @@ class Rebuilder:
             progress.advance(folder, batch.file_bytes, is_work=bool(batch.tags))
 
         plan = UploadPlan(
-            self._signals, wait_out_outages=False, on_batch=on_batch, on_sent=progress.count
+            self.signals, wait_out_outages=False, on_batch=on_batch, on_sent=progress.count
         )
         upload = RunUpload(self.outcome, registry, access, plan)
         self._upload = upload
@@ -165,8 +165,8 @@ class Rebuilder:
 
     def stop(self) -> None:
         """Make `run` return after the current batch. A signal handler may call this."""
-        self._signals.interrupted.set()
-        self._signals.deadline_passed.set()
+        self.signals.interrupted.set()
+        self.signals.deadline_passed.set()
 
     def remove_scratch(self) -> None:
         if self._upload:
@@ -221,7 +221,7 @@ class Rebuilder:
 
         def on_batch(batch: Batch) -> None:
             nonlocal points
-            if self._signals.interrupted.is_set:
+            if self.signals.interrupted.is_set:
                 raise KeyboardInterrupt  # nothing has been written yet
             points += len(batch.tags)
             progress.advance(self._folder.path, batch.file_bytes)

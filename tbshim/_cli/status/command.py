@@ -10,11 +10,13 @@ from operator import itemgetter
 from typing import Any
 
 from tbshim._base.reporter import SilentReporter
+from tbshim._base.threads.worker import Flag
 from tbshim._cli import interrupts, output
 from tbshim._cli.counted_server import CountedServer
+from tbshim._cli.progress import RateLimitNotice
 from tbshim._cli.selection import Selection
-from tbshim._cli.status.run_status import RunStatus, statuses_in
-from tbshim._cli.status.status_table import print_advice, print_lags, print_statuses
+from tbshim._cli.status.run_status import DEFAULT_MAX_LAG, RunStatus, statuses_in
+from tbshim._cli.status.status_table import print_advice, print_statuses
 from tbshim._cli.survey import FOLDER_ERRORS, survey_all
 from tbshim._folder import leases
 from tbshim._folder.storage.locations import open_folder
@@ -28,6 +30,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     interrupts.exit_on_signals()
     selection = dataclasses.replace(Selection.from_options(options), keeps_live=True)
     problems: list[str] = []
+    max_lag = next(t for t in (options.max_lag, options.max_idle, DEFAULT_MAX_LAG) if t is not None)
     with tempfile.TemporaryDirectory(prefix="tbshim-status-") as scratch:
         server = CountedServer(_open_server(config, scratch)) if options.verify else None
         if not all(open_folder(logdir).url.startswith("file://") for logdir in options.logdirs):
@@ -43,7 +46,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         statuses: list[RunStatus] = []
         for folder in folders:
             try:
-                statuses += statuses_in(folder, server, problems.append)
+                statuses += statuses_in(folder, server, problems.append, max_lag)
             except (*FOLDER_ERRORS, RunUnreadable) as error:
                 problems.append(f"{folder.folder}: {error}")
     if server:
@@ -53,23 +56,19 @@ def main(options: Namespace, config: WandBConfig) -> int:
     statuses = [s for s in statuses if s.state == "live" or s.written_at >= since]
     _judge_health(statuses, options.max_idle)
     statuses = [s for s in statuses if not options.state or s.state in options.state]
-    # A live job always has points on their way, which a check from cron must allow for.
-    max_lag = options.max_idle if options.max_lag is None else options.max_lag
-    statuses.sort(key=lambda status: _rank_of_problem(status, max_lag))
+    statuses.sort(key=_rank_of_problem)
     if options.json:
         print(json.dumps({"runs": [_as_json(status) for status in statuses]}))
     elif statuses:
         print_statuses(statuses)
-        print_lags(statuses, max_lag)
         print_advice(statuses, [*options.logdirs, *selection.as_flags()])
-        if server and not problems and all(map(_is_uploaded, statuses)):
+        if server and not problems and all(_is_uploaded(s) and not s.in_flight for s in statuses):
             other = " other" if any(map(_has_left_out_points, statuses)) else ""
             print(f"Checked against the server: W&B has every{other} point.")
     for problem in dict.fromkeys(problems):
         output.complain(problem)
     is_unwell = options.max_idle is not None and not all(map(_is_well, statuses))
-    is_up_to_date = all(_is_up_to_date(status, max_lag) for status in statuses)
-    return int(bool(problems) or is_unwell or not is_up_to_date)
+    return int(bool(problems) or is_unwell or not all(map(_is_uploaded, statuses)))
 
 
 def _has_older_runs(roots: list[LogFolder], selection: Selection) -> bool:
@@ -91,17 +90,11 @@ def _is_well(status: RunStatus) -> bool:
     return status.health == "ok" and not status.trainer.has_failed
 
 
-def _rank_of_problem(status: RunStatus, max_lag: float | None) -> tuple[bool, ...]:
+def _rank_of_problem(status: RunStatus) -> tuple[bool, ...]:
     """The lower, the sooner someone should look. A job that holds GPUs comes first."""
     is_well = _is_well(status)
-    needs_look = status.is_behind(max_lag) if status.state == "live" else not _is_uploaded(status)
+    needs_look = not _is_uploaded(status)
     return is_well, is_well and not needs_look, status.state != "live", status.health == "ok"
-
-
-def _is_up_to_date(status: RunStatus, max_lag: float | None) -> bool:
-    if max_lag is not None and status.state == "live":
-        return not status.is_behind(max_lag)
-    return _is_uploaded(status)
 
 
 def _is_uploaded(status: RunStatus) -> bool:
@@ -118,7 +111,7 @@ def _open_server(config: WandBConfig, scratch: str) -> Server:
 
     os.environ.update(WANDB_CACHE_DIR=scratch, WANDB_SILENT="true", WANDB_MODE="online")
     try:
-        return WandbServer(options_for(config, SilentReporter()))
+        return WandbServer(options_for(config, SilentReporter()), wait=RateLimitNotice(Flag()).wait)
     except UploadStopped as error:
         raise output.CommandFailed(error) from error
 
@@ -132,6 +125,7 @@ def _as_json(status: RunStatus) -> dict[str, Any]:
         "state": status.state,
         "points": status.points,
         "missing": status.missing,
+        "in_flight": status.in_flight,
         "refused": status.refused,
         "lag": round(status.lag, 1),
         "name": status.name,

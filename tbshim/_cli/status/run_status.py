@@ -24,6 +24,7 @@ from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.read.reader import find_unsent
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.send.resume import Patience, catch_up
+from tbshim._upload.send.standing import is_ended_with_all
 from tbshim._upload.state import run_lease
 from tbshim._upload.state.notes import Notes, RunState
 from tbshim._upload.state.registry import Registry, registry_for
@@ -31,6 +32,9 @@ from tbshim._upload.state.registry import Registry, registry_for
 # A journal is written just before its events, so a kill can come between the two. What a writer
 # recorded in its last moments may thus be absent from an event file that nobody has damaged.
 _LAST_WRITE_SECONDS = 2
+_BEATS_TO_DECIDE = 30  # twice as many as the lease of a dead host can take
+# A point takes up to two minutes to be grouped, uploaded, shown and confirmed.
+DEFAULT_MAX_LAG = 300.0
 
 
 @dataclass
@@ -42,9 +46,10 @@ class RunStatus:
     url: str | None
     points: int
     missing: int
+    in_flight: int  # not confirmed yet, and not overdue
     refused: int
     left_out: int  # values that were too large for W&B, or that wandb could not encode
-    lag: float  # the age in seconds of the oldest missing point
+    lag: float  # the age in seconds of the oldest point that is missing or in flight
     confirmation: Confirmation
     is_on_server: bool
     thinned: int  # points that `every` leaves out
@@ -54,22 +59,26 @@ class RunStatus:
     health: str = ""
     state: str = ""
     needs_verify: bool = False  # the checkpoint has points that the server lacks
-    is_uploaded: bool = False  # wandb says that it has uploaded the missing points
     unsent_parts: list[str] = field(default_factory=list)  # wandb's offline parts, by path
     part_problems: list[str] = field(default_factory=list)  # of those that a sync could not send
     not_for_wandb: list[LeftOutSeries] = field(default_factory=list)  # only with a server
 
-    def is_behind(self, max_lag: float | None) -> bool:
-        """Return whether the run is live, and a point has waited for longer than is allowed."""
-        return self.state == "live" and max_lag is not None and self.lag > max_lag
-
 
 def statuses_in(
-    run_folder: RunFolder, server: Server | None, on_problem: Callable[[str], None]
+    run_folder: RunFolder,
+    server: Server | None,
+    on_problem: Callable[[str], None],
+    max_lag: float = DEFAULT_MAX_LAG,
 ) -> Iterator[RunStatus]:
-    """Yield the status of each run in a folder. With a server, each is checked against it."""
+    """Yield the status of each run in a folder. With a server, each is checked against it.
+
+    A point that is being uploaded counts as missing once it has waited for `max_lag` seconds.
+    """
     folder = run_folder.folder
+    give_up_at = folder.machine.uptime() + _BEATS_TO_DECIDE * folder.heartbeat_seconds
     while LeaseState.UNDECIDED in leases.states_in(folder).values():
+        if folder.machine.uptime() > give_up_at:
+            raise OSError("cannot tell whether its job is live, since a *.lease file is unreadable")
         time.sleep(folder.poll_seconds)
         folder.download()
     registry = registry_for(folder, read_only=True)
@@ -95,6 +104,11 @@ def statuses_in(
         if server:
             _correct_by_server(status, streams, registry, notes, server)
         status.state = _state(streams, registry, status.is_on_server)
+        is_uploading = status.state == "live" or run_lease.is_leased(registry, record.id)
+        if (is_uploading and status.lag <= max_lag and not status.needs_verify) or (
+            not server and _has_just_ended(streams, notes, max_lag)
+        ):
+            status.missing, status.in_flight = 0, status.missing
         status.name = status.name or run_folder.name
         if record.id not in stored_ids:
             status.id = None
@@ -118,6 +132,7 @@ def _status_by_notes(streams: RunStreams, notes: Notes) -> RunStatus:
         url=record.address.url,
         points=points,
         missing=missing,
+        in_flight=0,
         refused=sum(stamp.points for stamp in record.streams.refused),
         left_out=handed.left_out,
         lag=lag,
@@ -127,10 +142,16 @@ def _status_by_notes(streams: RunStreams, notes: Notes) -> RunStatus:
         written_at=_written_at(streams),
         confirmation=Confirmation(notes.confirmed.last_step, state.confirmed_at, state.last_error),
         is_on_server=record.address.url is not None,
-        is_uploaded=not unsent.points
-        and not notes.exported
-        and bool(notes.handed and notes.handed.is_delivered),
     )
+
+
+def _has_just_ended(streams: RunStreams, notes: Notes, max_lag: float) -> bool:
+    """Return whether an uploader has lately handed over all, and the server may yet show it."""
+    handed = notes.handed
+    if notes.exported or not (handed and handed.alive_at):
+        return False
+    is_recent = streams.folder.machine.time() - handed.alive_at.time <= max_lag
+    return is_recent and is_ended_with_all(streams, notes, handed.checkpoint)
 
 
 def _correct_by_server(
@@ -147,7 +168,6 @@ def _correct_by_server(
     if finding.problem:
         raise finding.problem
     status.is_on_server = finding.exists
-    status.is_uploaded = False
     if not finding.exists:
         status.url = None
     held = streams.covered_by(finding.checkpoint, notes)

@@ -34,31 +34,10 @@ def print_statuses(statuses: list[RunStatus]) -> None:
             print(output.printable(line))
 
 
-def print_lags(statuses: list[RunStatus], max_lag: float | None) -> None:
-    """Say how long the missing points of live jobs have waited, which the table does not show."""
-    other_lags = []
-    for status in statuses:
-        if status.is_behind(max_lag):
-            behind = f"W&B is {describe_duration(status.lag)} behind {status.folder}"
-            print(output.printable(f"{behind}. To allow that, pass a longer --max-lag."))
-        elif status.state == "live" and status.health == "ok" and status.missing:
-            other_lags.append(status.lag)
-    if other_lags:
-        print(
-            "A healthy live job has up to a minute's points missing."
-            f" The oldest here has waited {describe_duration(max(other_lags))}."
-        )
-
-
 def print_advice(statuses: list[RunStatus], arguments: list[str]) -> None:
     """Say how to get the missing points to W&B. `arguments` name the folders."""
     lacking = [status for status in statuses if status.missing or status.unsent_parts]
     if not lacking:
-        return
-    if all(status.is_uploaded and not status.unsent_parts for status in lacking):
-        ask = output.printable(shlex.join(["tbshim", "status", "--verify", *arguments]))
-        print("The missing points were uploaded, and are not confirmed yet.")
-        print(f"To ask W&B, run: {ask}")
         return
     command = ["tbshim", "sync", *arguments]
     if any(status.needs_verify for status in lacking):
@@ -82,6 +61,11 @@ def _remarks(status: RunStatus, is_only_run: bool) -> list[str]:
     lines = []
     if status.health == "stalled":
         lines.append(f"The trainer of {folder} is alive, but has stopped logging.")
+    if status.state == "live" and status.missing:
+        behind = f"W&B is {describe_duration(status.lag)} behind {folder}"
+        lines.append(f"{behind}. To allow that, pass a longer --max-lag.")
+    if is_only_run and status.in_flight:
+        lines.append(f"{status.in_flight:,} points are on their way to W&B.")
     confirmed = status.confirmation.fields()
     if is_only_run and (status.url or status.id):
         lines.append(f"Run: {status.url or status.id}")

@@ -66,11 +66,12 @@ def main(options: Namespace, config: WandBConfig) -> int:
         request = SyncRequest(
             roots, selection, config, follows=options.follow, verifies=options.verify
         )
-        access = uploading.open_access(config, reporter)
+        stop = Flag()
+        access = uploading.open_access(config, reporter, stop)
         server = CountedServer(access.server)
         if options.verify:
             access.server = server
-        sync = Sync(request, access, reporter, access.part_sender())
+        sync = Sync(request, access, reporter, access.part_sender(), stop)
         interrupts.stop_on_signals(sync.stop, sync.clear_up)
         outcomes = sync.run(folders)
         server.progress.close()
@@ -133,11 +134,12 @@ class Sync:
         access: Access,
         reporter: Reporter,
         part_sender: PartSender | None = None,
+        stop: Flag | None = None,
     ) -> None:
         self._request = request
         self._access = access
         self._reporter = reporter
-        self._stop = Flag()
+        self._stop = stop or Flag()
         self._is_between_passes = False
         self._has_skipped_work = False
         self._outcomes: dict[_Key, Outcome] = {}

@@ -35,6 +35,8 @@ LIVE_WRITER = (
 )
 # More than two of `--follow`'s polls. Other writers flush whole steps, so longer would gain little.
 _IDLE_SECONDS = 5
+# Of the server's lag. By then W&B usually shows a run's rows, so one request confirms them.
+_FIRST_LOOK = 1 / 5
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class RunUpload:
         self._access = access
         self._plan = plan
         self._open: _Open | None = None
+        self._is_verified = not plan.verifies
         self._ended: Uploader | None = None  # until its rows have been confirmed
 
     @property
@@ -156,7 +159,6 @@ class RunUpload:
         policy = UploadPolicy(
             idle_seconds=_IDLE_SECONDS,
             wait_out_outages=plan.wait_out_outages,
-            verify_first=plan.verifies,
             idle_count=plan.idle_counts.get(record.wandb_id),
             default_labels=_default_labels(run_folder),
         )
@@ -183,6 +185,7 @@ class RunUpload:
             with self._giving_up_on_error(self._open):
                 self._open.streams.find(self._outcome.folder.event_files)
                 self._send_offline_parts(self._open)
+                self._verify_once(self._open)
                 self._open.uploader.sync_once()
 
     def finish(self) -> None:
@@ -194,14 +197,15 @@ class RunUpload:
                     self._open.lease.take_in_stored_streams()
                 self._open.streams.find(self._outcome.folder.event_files)
                 self._send_offline_parts(self._open)
-                self._open.uploader.finish()
+                if not self._verify_once(self._open):
+                    self._open.uploader.finish()
             self._ended = self._open.uploader
             self._close(self._open)
 
     def confirm(self) -> None:
         """Wait for the server to show the rows of a run that has been ended."""
         uploader, self._ended = self._ended, None
-        if uploader and (count := uploader.confirm()) is not None:
+        if uploader and (count := uploader.confirm(first_look=_FIRST_LOOK)) is not None:
             self._plan.idle_counts[uploader.record.wandb_id] = count
 
     def remove_scratch(self) -> None:
@@ -222,6 +226,38 @@ class RunUpload:
             parts.send(sender, self._access.server, patience, self._reporter, self._outcome.fail)
         except RunUnreadable as error:
             raise UploadStopped(str(error)) from error
+
+    def _verify_once(self, opened: _Open) -> bool:
+        """For `--verify`: read the run back. Return whether it lacks nothing."""
+        if self._is_verified or self._access.is_offline():
+            return False
+        self._is_verified = True
+        finding = opened.uploader.verify()
+        record, notes, streams = opened.lease.record, opened.lease.notes, opened.streams
+        if not (finding.exists and notes.state) or record.last_start.is_offline:
+            return False
+        server = self._access.server
+        with contextlib.suppress(RunUnreadable):
+            media = list(record.unconfirmed_media(self._registry.folder.path))
+            if server.lacking_files(record.path, media):
+                return False
+            if record.address.url:
+                has_labels = run_description.labels(streams) == record.last_start.labels
+            else:  # another copy of the folder has made the run
+                has_labels = not self._plan.given.labels()
+            if not has_labels:
+                return False
+            if notes.state.ending:
+                return standing.is_ended_with_all(streams, notes, finding.checkpoint)
+            lacks_points = find_unsent(
+                streams, streams.covered_by(finding.checkpoint, notes)
+            ).points
+            ended_as = "finished" if streams.exit_code() == 0 else "failed"
+            if not lacks_points and server.read_state(record.path) == ended_as:
+                record.address.url = record.address.url or server.url_of(record.path)
+                opened.lease.save()
+                return True
+        return False
 
     @contextlib.contextmanager
     def _giving_up_on_error(self, opened: _Open) -> Iterator[None]:

@@ -137,9 +137,5 @@ class DiskQueue:
                     return
 
 
-def ignore_error(what: str, error: Exception) -> None:
-    """For a queue whose tasks are tried again anyway."""
-
-
 _executor = _Executor()
 os.register_at_fork(after_in_child=_executor.__init__)  # type: ignore[misc]

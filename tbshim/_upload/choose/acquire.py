@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from tbshim._base.reporter import Reporter
+from tbshim._base.reporter import Reporter, report_background_error
 from tbshim._base.threads.worker import Flag
 from tbshim._folder import leases
 from tbshim._folder.events.file_names import writer_of_file
@@ -104,7 +104,12 @@ def within_deadline(
         if outcomes[0] is not result:
             undo(result)
 
-    done = folder.machine.queue("the lease", lambda what, error: outcomes.append(error)).put(run)
+    def on_error(what: str, error: Exception) -> None:
+        outcomes.append(error)
+        if outcomes[0] is not error:  # nobody is waiting for it any more
+            report_background_error(what, error)
+
+    done = folder.machine.queue("the lease", on_error).put(run)
     done.wait(seconds)
     outcomes.append(TimeoutError(f"{folder} was not free within {seconds:g} s"))
     outcome = outcomes[0]

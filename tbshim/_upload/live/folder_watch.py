@@ -7,13 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from tbshim._base.reporter import report_background_error
 from tbshim._base.threads.worker import Flag
 from tbshim._folder import leases
 from tbshim._folder.events.file_names import writer_of_file
 from tbshim._folder.journal.finding import journals_in
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.storage import formats
-from tbshim._folder.storage.disk import ignore_error
 from tbshim._upload.choose import run_choice
 from tbshim._upload.choose.bare_streams import give_to_earlier_jobs, new_bare_streams
 from tbshim._upload.read.discovery import event_files_of
@@ -50,8 +50,10 @@ class FolderWatch:
         self._path = lease.folder.path
         self._tag_settings = tag_settings
         self._on_pin = on_pin
-        self._looks = lease.folder.machine.queue("looking at the folder", ignore_error)
-        self._searches = lease.folder.machine.queue("looking for event files", ignore_error)
+        self._looks = lease.folder.machine.queue("looking at the folder", report_background_error)
+        self._searches = lease.folder.machine.queue(
+            "looking for event files", report_background_error
+        )
         self._last_search = self._searches.put()
         self._is_running = True
         self._is_in_doubt = False  # about a journal's run

@@ -204,11 +204,14 @@ def find_unsent(streams: RunStreams, sent: SentRanges, only_oldest: bool = False
     found = SentRanges()
     oldest = None
     for batch in reader.read():
-        if oldest is None and rows.has_any():
+        complete = rows.take_complete()
+        # A row of `wandb.log(step=...)` is not due before the next step, however long that takes.
+        is_due = rows.has_any() and batch.stream not in reader.pending.waiting_streams
+        if oldest is None and (complete or is_due):
             oldest = batch.time
             if only_oldest:
                 break
-        _add_stamps(rows.take_complete(), reader, found)
+        _add_stamps(complete, reader, found)
     rows.close_all()
     _add_stamps(rows.take_complete(), reader, found)
     return Unsent(found.points, oldest, found.thinned_points)

@@ -17,7 +17,6 @@ from tbshim._upload.protocols import (
     RunUnreadable,
     ServerUnreachable,
     StartRefused,
-    UploadStopped,
 )
 from tbshim._upload.read import run_description
 from tbshim._upload.read.run_description import StartPoint
@@ -68,11 +67,10 @@ class _Opened(NamedTuple):
     start_point: StartPoint | None  # that has been made by it
 
 
-def connect(route: Route, notes: Notes, is_first: bool, verify: bool = False) -> Started:
+def connect(route: Route, notes: Notes, is_first: bool) -> Started:
     """Connect to the run. Raises what the client and `route.patience` raise.
 
-    `is_first` says that no uploader of this job has started it yet. To `verify` is to read the
-    whole run back; if that cannot be done, it raises UploadStopped.
+    `is_first` says that no uploader of this job has started it yet.
     """
     record = route.lease.record
     is_unknown_here = record.address.url is None and not record.last_start.is_offline
@@ -80,7 +78,7 @@ def connect(route: Route, notes: Notes, is_first: bool, verify: bool = False) ->
         opened = _start(route, is_first, exists=True)
         finding = _find_in_open_run(route, notes, opened.connection.info)
     else:
-        opened, notes, finding = _find_and_start(route, notes, is_first, verify)
+        opened, notes, finding = _find_and_start(route, notes, is_first)
     if opened.start_point and opened.start_point.last_step is not None:
         notes, finding = Notes(), _find_after_rewind(route, opened.start_point.last_step)
 
@@ -106,14 +104,14 @@ def connect(route: Route, notes: Notes, is_first: bool, verify: bool = False) ->
 
 
 def _history(route: Route) -> History | None:
-    """Return None for a run that cannot be read back. Raises ServerUnreachable."""
+    """Return None for a run that cannot be read back."""
     if route.client.mode() != "online" or route.lease.record.address.is_shared:
         return None
     return route.lease.registry.history_of(route.lease.record, route.client.server())
 
 
 def _find_and_start(
-    route: Route, notes: Notes, is_first: bool, verify: bool
+    route: Route, notes: Notes, is_first: bool
 ) -> tuple[_Opened, Notes, Finding | None]:
     """The count must have settled first, since wandb uploads its rows at that offset.
 
@@ -127,13 +125,9 @@ def _find_and_start(
         history = _history(route)
         if history and starts == 1:
             look_at_other_folders(route.streams, history, notes)
-        finding = catch_up(history, notes, route.patience, verify) if history else None
+        finding = catch_up(history, notes, route.patience) if history else None
         if finding and was_resumed and not (finding.exists or finding.problem):
             finding.problem = RunUnreadable("W&B resumes the run, and yet says that it has none")
-        if verify and record.address.is_shared:
-            raise UploadStopped("a run in shared mode cannot be read back")
-        if verify and finding and finding.problem:
-            raise UploadStopped(str(finding.problem))
         try:
             opened = _start(route, is_first, exists=bool(finding and finding.exists))
         except RunDeleted as error:
@@ -172,8 +166,6 @@ def _find_in_open_run(route: Route, notes: Notes, info: RunInfo) -> Finding | No
     if history is None or (info.is_continued and notes.handed):
         return None
     if info.is_continued or not (info.is_resumed or notes.state):
-        with contextlib.suppress(RunUnreadable):
-            history.count()  # opens wandb's API now, and not in the middle of the program's exit
         return Finding(notes.confirmed)
     try:
         return catch_up(history, notes, route.patience)

@@ -7,7 +7,7 @@ from tbshim._upload.protocols import PAGE_ROWS, RunLiveElsewhere, RunUnreadable,
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.read.sampling import series_in_rows
 from tbshim._upload.rows.stamps import STAMP_KEY, Stamp
-from tbshim._upload.state.history import History, read_rows
+from tbshim._upload.state.history import STEP_LIMIT, History, read_rows
 from tbshim._upload.state.notes import Notes
 from tbshim._upload.state.run_record import Elsewhere
 
@@ -27,11 +27,11 @@ def look_at_other_folders(streams: RunStreams, history: History, notes: Notes) -
         if not count or (count == notes.furthest.rows and listed.elsewhere is None):
             return
         own = listed.names_in_stamps([*listed.active, *listed.retired])
-        first_rows = read_rows(
-            history.server, history.run, 0, min(count, PAGE_ROWS), 0, may_go_on=True
-        )
+        first_rows = read_rows(history.server, history.run, range(0), count, STEP_LIMIT)
         rows = [
-            r for r in itertools.islice(first_rows, PAGE_ROWS) if _is_foreign(r.get(STAMP_KEY), own)
+            r
+            for r in itertools.islice(first_rows, min(count, PAGE_ROWS))
+            if _is_foreign(r.get(STAMP_KEY), own)
         ]
         if not rows:
             return

@@ -2,10 +2,12 @@
 
 1. Let the server's row count settle, if rows may be on their way.
 2. Read the rows after the checkpoint, and add their stamps to it. To verify, read them all.
+   The count is only a hint: a row that cannot be read is missing.
 
 If the server cannot be read, `assume` goes by what was handed to wandb.
 """
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,8 +17,10 @@ from tbshim._upload.protocols import RunUnreadable, ServerUnreachable
 from tbshim._upload.state.history import History
 from tbshim._upload.state.notes import BEAT_SECONDS, Checkpoint, Notes
 
-# While a count is waited for, it is asked for twice a second; more often if the lag is short.
-_POLL_SECONDS = 0.5
+# Of the server's lag: the first pause between two counts. Each later pause is twice as long.
+_FIRST_PAUSE = 1 / 40
+# The same, for the pauses before rows that are counted and cannot be read are looked for again.
+_PAUSES_FOR_UNREADABLE_ROWS = (1 / 4, 3 / 4)
 
 
 @dataclass
@@ -60,7 +64,10 @@ def catch_up(history: History, notes: Notes, patience: Patience, verify: bool = 
         count = count or 0
         if deadline > start:
             count = _settle(finding, history, notes, count, deadline, patience, verify)
-        _read_the_rest(finding, history, notes, count, patience)
+        if finding.exists or count:
+            _read_the_rest(finding, history, notes, count, patience)
+        else:
+            finding.checkpoint = Checkpoint()
     except ServerUnreachable:
         raise
     except RunUnreadable as error:
@@ -111,13 +118,14 @@ def _settle(
     verify: bool,
 ) -> int:
     """Return the count once the last row has arrived, or as it is after the deadline."""
+    pause = _FIRST_PAUSE * history.server.max_lag
     while True:
         next_look = deadline
         if _knows_last_row(notes):
             if _take_last_rows(finding, history, notes, count, verify):
                 return count
-            pause = min(_POLL_SECONDS, history.server.max_lag / 10)
             next_look = min(deadline, patience.machine.uptime() + pause)
+            pause *= 2
         if not _wait_until(next_look, finding, patience):
             finding.is_settled = False
             return count
@@ -130,17 +138,26 @@ def _settle(
 def _read_the_rest(
     finding: Finding, history: History, notes: Notes, count: int, patience: Patience
 ) -> None:
-    """Rows may be counted before they can be read. Raises RunUnreadable if that lasts."""
-    lag = history.server.max_lag
+    """Read the rows that the checkpoint lacks. Raises RunUnreadable if the run shows none.
+
+    The newest rows may be counted before they can be read, so they get the server's lag to show.
+    """
     expected = notes.furthest
-    deadline = patience.machine.uptime() + lag
-    finding.checkpoint = history.read_on(finding.checkpoint, count, expected, finding.is_settled)
-    while finding.is_settled and finding.checkpoint.rows < count:
-        now = patience.machine.uptime()
-        if now >= deadline or not _wait_until(now + lag / 4, finding, patience):
+    found = history.read_on(finding.checkpoint, count, expected, finding.is_settled)
+    for share in _PAUSES_FOR_UNREADABLE_ROWS if finding.is_settled else ():
+        has_newest = count <= expected.rows and found.next_step >= expected.next_step
+        if found.rows >= count or has_newest:
+            break
+        finding.checkpoint = found
+        if not patience.pause(share * history.server.max_lag):
             raise RunUnreadable("W&B does not show all of the run's rows yet")
-        finding.checkpoint = history.read_on(finding.checkpoint, count, expected, may_go_on=True)
-    finding.has_all_handed = _has_last_row(finding.checkpoint, expected)
+        finding.has_waited = True
+        found = history.read_on(found, count, expected, is_settled=True)
+    if finding.is_settled and count and not found.rows:
+        raise RunUnreadable("W&B counts the run's rows, and shows none of them")
+    # With the server's own count, by which the next uploader sees that nothing has changed.
+    finding.checkpoint = dataclasses.replace(found, rows=count) if finding.is_settled else found
+    finding.has_all_handed = _has_last_row(found, expected)
 
 
 def _take_last_rows(
@@ -157,9 +174,9 @@ def _take_last_rows(
         finding.checkpoint = history.read_on(finding.checkpoint, count, expected)
         if _has_last_row(finding.checkpoint, expected):  # others may have logged after it
             finding.checkpoint = history.read_on(
-                finding.checkpoint, count, expected, may_go_on=True
+                finding.checkpoint, count, expected, is_settled=True
             )
-    return _has_last_row(finding.checkpoint, expected) and finding.checkpoint.rows == count
+    return _has_last_row(finding.checkpoint, expected) and finding.checkpoint.rows >= count
 
 
 def _has_last_row(checkpoint: Checkpoint, expected: Checkpoint) -> bool:

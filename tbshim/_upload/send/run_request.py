@@ -33,6 +33,8 @@ def request_for(
         is_shared=lease.record.address.is_shared,
         files_folder=lease.registry.folder.path,
         unconfirmed_media=lease.record.unconfirmed_media(lease.registry.folder.path),
+        has_unknown_definitions=lease.record.address.url is not None
+        and any(stream.spec.settings.is_in_programs_run for stream in streams.all()),
         log_folder=_folder_to_sync(streams),
     )
 

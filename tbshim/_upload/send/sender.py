@@ -65,6 +65,10 @@ class Sender:
         """Send the config and every x-axis. W&B forgets the axes that a process does not repeat."""
         self._send_changed_description()
         self._connection.define_axes(self._sent.axes)
+        # wandb replaces the summary with what it read at the resume, where this may be stale.
+        next_step = self.handover.handed.next_step
+        if next_step and self._connection.info.is_resumed and not self._client.is_joined:
+            self._connection.update_summary({"_step": next_step - 1}, overwrite=True)
 
     def send_complete_rows(self) -> None:
         """Send the rows that are complete, and all that goes with them."""

@@ -21,6 +21,7 @@ from tbshim._upload.protocols import (
     Client,
     ContentRefused,
     LeaseLost,
+    RateLimited,
     RunBroken,
     RunCancelled,
     RunLiveElsewhere,
@@ -36,13 +37,13 @@ from tbshim._upload.send import standing
 from tbshim._upload.send.connect import Route, Started, connect
 from tbshim._upload.send.live_alerts import LiveAlerts
 from tbshim._upload.send.monitor import Monitor
-from tbshim._upload.send.resume import Finding, Patience
+from tbshim._upload.send.resume import Finding, Patience, catch_up
 from tbshim._upload.send.retries import Retries
 from tbshim._upload.send.row_rate import RowRate
 from tbshim._upload.send.sender import Sender, SenderParts
 from tbshim._upload.state import finished
 from tbshim._upload.state.history import History
-from tbshim._upload.state.notes import Ending, RunState
+from tbshim._upload.state.notes import Ending, Notes, RunState
 from tbshim._upload.state.run_lease import RunLease
 
 # As BURST_POINTS, for media.
@@ -120,6 +121,7 @@ class Uploader:
         self._lost = 0
         self._was_interrupted = False
         self._next_check_at = 0.0
+        self._ended_at = 0.0
 
     @property
     def is_connected(self) -> bool:
@@ -133,6 +135,24 @@ class Uploader:
         self._lease.add_streams([name])
         self.record.without_journal.exit_code = None
         self._lease.save()
+
+    def verify(self) -> Finding:
+        """Read the whole run back, and go by that from now on. Raises UploadStopped."""
+        if self.record.address.is_shared:
+            raise UploadStopped("a run in shared mode cannot be read back")
+        history = self._lease.registry.history_of(self.record, self._client.server())
+        try:
+            finding = catch_up(history, self._notes, self._route.patience, verify=True)
+        except ServerUnreachable as error:
+            raise UploadStopped(str(error)) from error
+        if finding.problem:
+            raise UploadStopped(str(finding.problem))
+        if finding.exists:
+            state = self._notes.state or RunState()
+            state.confirm(finding.checkpoint, self._machine.time())
+            self._notes = self._lease.notes = Notes(state, exported=self._notes.exported)
+            self._lease.note_files.save(self._notes)
+        return finding
 
     def connect(self) -> None:
         """Start or resume the run, if that has not been done."""
@@ -171,8 +191,10 @@ class Uploader:
         self._monitor.stop()
         self._disconnect()
 
-    def confirm(self, seconds: float = math.inf) -> int | None:
+    def confirm(self, seconds: float = math.inf, first_look: float = 0) -> int | None:
         """Wait, at most so long, for the server to show the rows of a run that has ended.
+
+        The server is first asked after that share of its lag has passed since the end.
 
         A line says so if it does not. Return the run's row count if it does. For a run of the
         program's, call it once the program has ended that.
@@ -186,6 +208,8 @@ class Uploader:
         handed = self._notes.furthest
         confirmed = handed
         if self._history and self._notes.handed:
+            look_at = self._ended_at + first_look * self._history.server.max_lag
+            self._machine.wait(self._signals.interrupted, max(0, look_at - self._machine.uptime()))
             finding = self._wait_for_last_rows(self._history, seconds)
             if finding.problem and self._client.is_joined:  # as after the program's `teardown`
                 return None  # the side process asks again
@@ -231,6 +255,8 @@ class Uploader:
             except Exception as error:
                 self._note_error(describe(error))
                 self._disconnect()
+                if isinstance(error, RateLimited) and not self._signals.deadline_passed.is_set:
+                    continue  # the next question waits for as long as W&B asks
                 if self._client.is_spent:
                     raise RunBroken(describe(error)) from error
                 has_progressed = isinstance(error, UploadRefused) and self._note_refusal()
@@ -276,6 +302,7 @@ class Uploader:
             self._notes = self._sender.handover.notes()
 
     def _note_end(self) -> None:
+        self._ended_at = self._machine.uptime()
         self._is_connected = False
         if self._sender is None:
             return
@@ -341,7 +368,7 @@ class Uploader:
             return self._sender
         is_first = self._sender is None
         is_start = is_first and not self._policy.takes_over
-        started = self._connect(is_start, verify=self._policy.verify_first and is_first)
+        started = self._connect(is_start)
         if is_first:
             self._at_start = SentRanges.union([started.handover.handed.sent])
             self._sum_up_finished_streams()
@@ -356,11 +383,11 @@ class Uploader:
     def _reconnect(self) -> Started:
         if self._sender:
             self._notes = self._sender.handover.notes()
-        return self._connect(is_start=False, verify=False)
+        return self._connect(is_start=False)
 
-    def _connect(self, is_start: bool, verify: bool) -> Started:
+    def _connect(self, is_start: bool) -> Started:
         self._stop_if_lease_is_lost()
-        started = connect(self._route, self._notes, is_start, verify)
+        started = connect(self._route, self._notes, is_start)
         self._history = started.history
         handed = started.handover.handed
         self._reporter.debug(

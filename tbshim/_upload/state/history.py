@@ -1,5 +1,6 @@
 """Reads a run's rows back from the server, and adds up their stamps."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,31 +17,33 @@ _ROWS_AIMED_AT = 400  # where steps are sparse: safely below that
 _NARROWING = 32  # of a sampled range; twice that brings a million rows down to one page
 # The server fetches every row of a range before it samples them, so a range grows only so fast.
 _WIDENING = 16
-_MAX_WIDTH = 2**48
-_STEP_LIMIT = 2**53  # every `_step` is below this
+STEP_LIMIT = 2**53  # every `_step` is below this
 
 ServerRow = Mapping[str, Any]
 
 
 def read_rows(
-    server: Server, run: RunPath, start: int, rows: int, stop: int, may_go_on: bool = False
+    server: Server, run: RunPath, steps: range, rows: int, search_until: int = 0
 ) -> Iterator[ServerRow]:
-    """Yield so many rows from a `_step` on, in order; fewer if the server does not show them yet.
+    """Yield the rows of a range of `_step`s, in order. Raises RunUnreadable.
 
-    They are expected below the `_step` `stop`, and looked for beyond it only if they `may_go_on`.
-    Raises RunUnreadable.
+    `rows` is about how many to expect. If the range has fewer, the search goes on past it, until
+    so many have been found and a page is empty, or up to the `_step` `search_until`.
     """
-    limit = _STEP_LIMIT if may_go_on else stop
-    width = (stop - start) * _ROWS_AIMED_AT // max(_ROWS_AIMED_AT, rows)
-    while rows > 0 and start < limit:
-        width = min(max(width, PAGE_ROWS), _MAX_WIDTH)
-        page = server.read_page(run, start, min(start + width, limit))
-        if width > PAGE_ROWS and len(page) >= _MAY_BE_SAMPLED:
-            width = min(width // 2, page[len(page) // _NARROWING]["_step"] - start)
+    start = steps.start
+    width = (steps.stop - start) * _ROWS_AIMED_AT // max(_ROWS_AIMED_AT, rows)
+    may_have_more = False
+    while start < steps.stop or (start < search_until and (rows > 0 or may_have_more)):
+        width = max(width, PAGE_ROWS)
+        end = min(start + width, steps.stop if start < steps.stop else search_until)
+        page = server.read_page(run, start, end)
+        if end - start > PAGE_ROWS and len(page) >= _MAY_BE_SAMPLED:
+            width = min(width // 2, int(page[len(page) // _NARROWING]["_step"]) - start)
             continue
-        yield from page[:rows]
+        yield from page
         rows -= len(page)
-        start += width
+        may_have_more = bool(page) and end > steps.stop
+        start = end
         width = min(width * _WIDENING, width * _ROWS_AIMED_AT // max(1, len(page)))
 
 
@@ -60,36 +63,42 @@ class History:
         return self.server.count_rows(self.run)
 
     def read_on(
-        self, known: Checkpoint, count: int, expected: Checkpoint, may_go_on: bool = False
+        self, known: Checkpoint, count: int, expected: Checkpoint, is_settled: bool = False
     ) -> Checkpoint:
-        """Return the sum of the run's first `count` rows, or of as many as the server shows.
+        """Return `known` with the later rows added; all are read if the run has changed below it.
 
-        Only the rows after `known` are read, unless the run has changed below it. No row past the
-        last of `expected` is looked for, unless the run `may_go_on`.
+        While rows are arriving, no more are taken than the server counts. Once the count
+        `is_settled` it is only a hint, and the range of `expected` is read to its end.
         """
-        if count == known.rows:
+        if count == known.rows and not (is_settled and known.next_step < expected.next_step):
             return known
         if known.rows == 0 or count < known.rows:
-            known = Checkpoint()
-            rows = read_rows(self.server, self.run, 0, count, expected.next_step, may_go_on)
-            return self._add_up(known, rows, expected)
+            return self._add_up(
+                Checkpoint(), self._rows(0, count, count, expected, is_settled), expected
+            )
         # With the last known row, to see that nobody has cut the run or written over it.
-        start = known.next_step - 1
-        wanted = count - known.rows + 1
-        rows = read_rows(self.server, self.run, start, wanted, expected.next_step, may_go_on)
+        rows = self._rows(known.next_step - 1, count - known.rows + 1, count, expected, is_settled)
         first = next(rows, None)
-        if first is None and not may_go_on:
+        if first is None and not is_settled:
             return known
         if first and self._is_last_row_of(known, first):
-            further = self._add_up(known, rows, expected)
-            if further.rows == count or not may_go_on:
-                return further
-        return self.read_on(Checkpoint(), count, expected, may_go_on)
+            return self._add_up(known, rows, expected)
+        return self.read_on(Checkpoint(), count, expected, is_settled)
 
     def read_up_to(self, last_step: int) -> Checkpoint:
         """Return the sum of the rows up to a `_step`, which is what a rewind to it leaves."""
-        rows = read_rows(self.server, self.run, 0, last_step + 1, last_step + 1)
+        rows = read_rows(self.server, self.run, range(last_step + 1), last_step + 1)
         return self._add_up(Checkpoint(), rows, Checkpoint())
+
+    def _rows(
+        self, start: int, wanted: int, count: int, expected: Checkpoint, is_settled: bool
+    ) -> Iterator[ServerRow]:
+        steps = range(start, expected.next_step)
+        if not is_settled:
+            return itertools.islice(read_rows(self.server, self.run, steps, wanted), wanted)
+        # Rows that others have added may be anywhere. Ours that were sent again come right after.
+        until = STEP_LIMIT if count > expected.rows else expected.next_step + PAGE_ROWS
+        return read_rows(self.server, self.run, steps, wanted, until)
 
     def _add_up(
         self, known: Checkpoint, rows: Iterator[ServerRow], expected: Checkpoint

@@ -5,9 +5,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from tbshim._base.reporter import Reporter
+from tbshim._base.reporter import Reporter, report_background_error
 from tbshim._base.threads.worker import Flag
-from tbshim._folder.storage.disk import ignore_error
 from tbshim._folder.storage.log_folder import LogFolder
 
 # A write takes milliseconds. A disk that needs this long is hanging, and W&B goes on without it.
@@ -33,7 +32,9 @@ class NoteWriter:
         self._unwritten: dict[Path, tuple[bytes, bool]] = {}
         self._written: dict[Path, None] = {}  # an ordered set
         self._writes = folder.machine.queue("the run's notes", reporter.failure)
-        self._uploads = folder.machine.queue("the upload of the run's notes", ignore_error)
+        self._uploads = folder.machine.queue(
+            "the upload of the run's notes", report_background_error
+        )
         self._last_write = self._writes.put()
         self._is_hanging = False
         self._is_closed = False

@@ -6,10 +6,9 @@ import os
 import threading
 from pathlib import Path
 
-from tbshim._base.reporter import Reporter
+from tbshim._base.reporter import Reporter, report_background_error
 from tbshim._folder import leases
 from tbshim._folder.leases import Lease, LeaseState
-from tbshim._folder.storage.disk import ignore_error
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._folder.storage.machine import Machine
 from tbshim._upload.state import live_folders
@@ -48,7 +47,9 @@ class RunLease:
         self._merging = threading.Lock()
         self._storing = threading.Lock()  # keeps a reading from being older than the last writing
         self._saves = folder.machine.queue(registry.path.name, reporter.failure)
-        self._announcements = folder.machine.queue("the note of a live run", ignore_error)
+        self._announcements = folder.machine.queue(
+            "the note of a live run", report_background_error
+        )
         self._take(state)
 
     def save(self) -> None:

@@ -20,6 +20,7 @@ from tbshim._upload.protocols import UploadStopped, WandbUnusable
 from tbshim._writer.lifetime import process
 from tbshim._writer.queue.dispatch import dispatcher
 from tbshim._writer.queue.event_files import EventFiles
+from tbshim._writer.queue.opening import settings_of_run
 from tbshim._writer.queue.recorder import Opening, Recorder
 from tbshim._writer.queue.writer_queue import WriterQueue
 
@@ -92,7 +93,7 @@ class RunBinding:
         self.is_bound = True
         self.has_been_bound = True
         dispatcher.add_user(self)
-        settings: dict[str, Any] = {"has_run": True}
+        settings: dict[str, Any] = {"has_run": True} | self._settings_from_wandb_setup()
         self.last_run_id = None
         if self.run:
             settings.update(self.run.upload.status.run_names)
@@ -188,6 +189,14 @@ class RunBinding:
     def wait_at_end(self, flag: Flag) -> None:
         self.endings.append(flag)
         process.wait_at_exit(flag, self.config.close_timeout)
+
+    def _settings_from_wandb_setup(self) -> dict[str, Any]:
+        """The program may call `wandb.setup` at any time before its first point."""
+        if not (of_session := live_runs.session_options()):
+            return {}
+        without = settings_of_run(self.config, self.folder, of_session={})
+        settings = settings_of_run(self.config, self.folder, of_session)
+        return {name: value for name, value in settings.items() if value != without.get(name)}
 
     def _find_run(self, may_join: bool) -> LiveRun | None:
         # Without W&B, a disabled run of the program's still says what a later sync is to make.

@@ -1,6 +1,5 @@
 """Finds out, when a writer is built, whether it is to use W&B."""
 
-import contextlib
 import sys
 
 from tbshim._base import redact
@@ -9,19 +8,14 @@ from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._hosting.clients import import_wandb
 from tbshim._settings.config import WandBConfig
 from tbshim._settings.defaults import check_for_wandb
+from tbshim._sharing.live_runs import session_options
 from tbshim._sharing.watching import watch_for_wandb
 from tbshim._upload.protocols import WandbUnusable
 
 
 def remember_wandbs_keys() -> None:
     """A key that the program has given to `wandb.login` may be in no variable and no file."""
-    if "wandb" in sys.modules:
-        with contextlib.suppress(WandbUnusable):
-            import_wandb(to_share=False)
-            from tbshim._wandb import compat
-
-            for key in compat.keys_in_use():
-                redact.remember(key)
+    redact.remember(session_options().get("api_key"))
 
 
 def prepare_wandb(config: WandBConfig, folder: LogFolder, reporter: Reporter) -> bool:

@@ -3,7 +3,7 @@
 import os
 import secrets
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tbshim._base import slurm
 from tbshim._base.plain import plain_config
@@ -34,16 +34,14 @@ class Rank(NamedTuple):
 def opening_for(
     config: WandBConfig, log_folder: LogFolder, job: str, reporter: Reporter
 ) -> Opening:
-    """Return a writer's settings and config, redacted. Raises ValueError for a wrong config.
+    """Return a writer's settings and config, redacted.
 
     Writers that a process has open on one folder at the same time have the same `job`.
     """
     run_config = plain_config(config.config, reporter)
-    folder = log_folder.path
-    settings = run_settings(config)
+    settings = settings_of_run(config, log_folder, of_session={})
     settings["folder"] = str(log_folder)
     settings["origin"] = this_origin()
-    settings["default_name"] = default_run_name(folder)
     settings["mode"] = config.mode
     settings["process"] = f"{_INTERPRETER}.{os.getpid()}"
     settings["job"] = job
@@ -57,13 +55,22 @@ def opening_for(
         settings["is_restart"] = True
     if start := slurm.this_start():
         settings["slurm"] = start
+    return Opening(settings, run_config)
+
+
+def settings_of_run(
+    config: WandBConfig, log_folder: LogFolder, of_session: dict[str, Any]
+) -> dict[str, Any]:
+    """As `run_settings`, for this folder and this rank."""
+    settings = run_settings(config, of_session)
+    settings["default_name"] = default_run_name(log_folder.path)
     if config.rank == "all":
-        run_key = f"rank{rank}"
+        run_key = f"rank{process_rank(config).rank}"
         settings["slot"] = run_key
-        settings.setdefault("group", folder.name)
+        settings.setdefault("group", log_folder.path.name)
         for name in settings.keys() & {"run_id", "name", "default_name"}:
             settings[name] += f"-{run_key}"
-    return Opening(settings, run_config)
+    return settings
 
 
 def process_rank(config: WandBConfig) -> Rank:

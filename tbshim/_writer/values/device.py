@@ -62,7 +62,10 @@ class DeviceTensor:
                 self._host.copy_(tensor, non_blocking=True)
             else:
                 self._host = tensor.to("cpu", non_blocking=True, copy=True)  # torch pins it
-            self._copied = torch.cuda.current_stream().record_event()
+            stream = torch.cuda.current_stream()
+            # If another stream has allocated it, that could use its memory again before the copy.
+            tensor.record_stream(stream)
+            self._copied = stream.record_event()
 
     def is_pending(self) -> bool:
         """Whether the device has yet to make the copy. If it has failed, reading will say so."""
@@ -129,5 +132,7 @@ def _capture_mode_function() -> Any:
     import torch
 
     if torch.version.hip:
-        return ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
+        # Its library's name differs by release, so look among those that torch has loaded.
+        loaded = ctypes.CDLL(torch._C.__file__)
+        return getattr(loaded, "hipThreadExchangeStreamCaptureMode", lambda mode: None)
     return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
