@@ -1,17 +1,19 @@
 """Finds the run folders that a command is to work on, and gives each of their streams a run."""
 
 import contextlib
+import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tbshim._cli.selection import Found, Selection, is_event_file
+from tbshim._folder.events.framing import events_in
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._folder.storage.machine import Machine
-from tbshim._runs.verdict import Moment, latest
+from tbshim._runs.verdict import Urgency, latest
 from tbshim._settings.config import MODES
 from tbshim._settings.defaults import default_run_name, short_name
 from tbshim._upload.choose.bare_streams import (
@@ -62,7 +64,7 @@ class RunFolder:
         chooser = RunChooser(self.folder, registry, runs)
         for name, stream in self.streams_elsewhere.items():
             if not any(name in run.streams for run in runs):
-                chooser.assign(name, stream, Moment.LATE)
+                chooser.assign(name, stream, Urgency.HAS_ENDED)
 
     def runs_to_sync(
         self,
@@ -158,6 +160,17 @@ def survey(root: LogFolder) -> list[RunFolder]:
     return survey_all([root], Selection())
 
 
+def start_time(folder: LogFolder, record: RunRecord) -> float:
+    """Return when a folder's first stream of a run began, by its writer's clock."""
+    first = record.streams.active[0]
+    if "tfevents" not in first:
+        stream = JournalStream(folder, first)
+        stream.refresh()
+        return stream.started
+    summaries = (event for event in events_in(folder.path / first) if event.HasField("summary"))
+    return next((float(event.wall_time) for event in summaries), math.inf)
+
+
 def survey_all(
     given: Sequence[LogFolder],
     selection: Selection,
@@ -212,7 +225,10 @@ def _run_folders_below(given: Sequence[LogFolder], roots: Sequence[Path]) -> dic
     ]
     top = Path(os.path.commonpath(shown))
     found: dict[Path, Found] = {}
+    real_roots = {folder.path for folder in given}
     for folder, root, shown_root in zip(given, roots, shown, strict=True):
+        if folder.path.is_symlink() and root in real_roots:  # as `latest` is among `runs/*`
+            continue
         is_one_run = folder.path.resolve() != root.resolve()  # it was given by a part of it
         for path, event_files in find_run_folders(root).items():
             if path == root or not is_one_run:

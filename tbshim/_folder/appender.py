@@ -14,6 +14,7 @@ import msgspec
 
 from tbshim._base import records
 from tbshim._base.counts import FileCounts
+from tbshim._base.plain import plain_config
 from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
@@ -21,7 +22,15 @@ from tbshim._folder.events import encoder, file_names
 from tbshim._folder.journal import finding, journal_file
 from tbshim._folder.journal.batch import Batch
 from tbshim._folder.journal.journal_file import JournalLine
-from tbshim._folder.journal.record_kinds import End, EventFile, Events, JournalRecord, SpecRecord
+from tbshim._folder.journal.record_kinds import (
+    Arguments,
+    End,
+    EventFile,
+    Events,
+    JournalRecord,
+    Settings,
+    SpecRecord,
+)
 from tbshim._folder.journal.run_spec import RunSpec
 from tbshim._folder.leases import Lease
 from tbshim._folder.storage import formats
@@ -202,7 +211,23 @@ class Appender:
                 self._add_events(write, write.calls, unwritable)
             elif write.record:
                 self._add_line(write.batch, write.record)
+            if isinstance(write.record, Settings) and "has_run" in write.record.values:
+                self._add_lightnings_settings(write.batch)
         self._write_and_publish_if_due()
+
+    def _add_lightnings_settings(self, batch: Batch) -> None:
+        """Lightning writes `hparams.yaml` only if there is none, so it may be an earlier job's."""
+        path = self.folder.path / "hparams.yaml"
+        with contextlib.suppress(OSError, ValueError):
+            written_at = path.stat().st_mtime_ns
+            files = self.folder.path.glob("*tfevents*")
+            earlier = [
+                file for file in files if file_names.writer_of_file(file.name) != self._writer_id
+            ]
+            if all(file.stat().st_mtime_ns < written_at for file in earlier):
+                from tbshim._folder.events.hparams_file import read_hparams  # few folders need YAML
+
+                self._add_line(batch, Arguments(plain_config(read_hparams(path), self._reporter)))
 
     def _add_events(self, write: Write, calls: Calls, unwritable: set[str]) -> None:
         """`unwritable` has the sub-folders that have been tried in this round."""

@@ -73,6 +73,7 @@ class HostedUpload:
         self._held: dict[str, dict[int, JournalRecord]] = {}
         self._counts: dict[str, WandbCounts] = {}  # by stream
         self._drains: list[Flag] = []
+        self._url_requests: list[Flag] = []
         self._reported_exits: dict[Path, int] = {}
         self._has_said_address = setup.programs_options is not None
         self._key = side_process.new_key()
@@ -132,6 +133,14 @@ class HostedUpload:
         """Start the run now, since the program is waiting for it."""
         self._is_hurried = True
         self._give()
+
+    def request_url(self, written: Flag, done: Flag) -> None:
+        """Start the run now. Set `done` once it has started, or has turned out to be undecided."""
+        self._url_requests.append(done)
+        self._is_hurried = True
+        self._change(written, lambda order: {"url_requests": order.url_requests + 1})
+        if self.has_started.is_set:
+            done.set()
 
     def need_run(self) -> None:
         """Let no other process take the run over."""
@@ -309,7 +318,8 @@ class HostedUpload:
         if status.has_started:
             self._say_address()
             self.has_started.set()
-        for done in self._drains[: status.drains]:
+        answered = self._url_requests[: None if status.has_started else status.url_requests]
+        for done in (*self._drains[: status.drains], *answered):
             done.set()
         if status.has_ended:
             self._host_has_ended.set()
@@ -330,7 +340,7 @@ class HostedUpload:
         self._reporter.wait_for_lines()
         if not (status.awaits_confirmation or self._reported_exits):
             side_process.remove(self._key)
-        for flag in (self.has_started, self.has_ended, *self._drains):
+        for flag in (self.has_started, self.has_ended, *self._drains, *self._url_requests):
             flag.set()
 
     def _say_address(self) -> None:

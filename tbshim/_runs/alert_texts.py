@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from tbshim._base.reporter import first_few
-from tbshim._folder.journal.divergence import BAD_POINTS
 from tbshim._runs.alert_rules import Diverged
 from tbshim._settings.variables import describe_duration
 
@@ -20,7 +19,7 @@ class Alert(NamedTuple):
 
 def stalled(idle: float, step: int | None, host: str) -> Alert:
     text = (
-        f"the trainer has stalled: it is alive on {host}, and has logged nothing for"
+        f"the trainer has stalled: it is alive on {host}, and has logged no loss for"
         f" {describe_duration(idle)}, since step {step}"
     )
     return Alert("The trainer has stalled", text, "ERROR")
@@ -32,11 +31,7 @@ def logs_again(idle: float, step: int | None, host: str) -> Alert:
 
 
 def diverged(found: Diverged) -> Alert:
-    by_step = sorted(found.series, key=lambda name: found.series[name].first_step)
-    names = first_few([f"{name!r:.200}" for name in by_step], _MAX_SERIES_NAMED)
-    step = found.series[by_step[0]].first_step
-    text = (
-        f"training has diverged: from step {step} on, {BAD_POINTS} points in a row are not finite,"
-        f" in {names}"
-    )
+    names = first_few([f"{name!r:.200}" for name in found.series], _MAX_SERIES_NAMED)
+    step = min(run.first_step for run in found.series.values())
+    text = f"training has diverged: from step {step} on, no point is finite in {names}"
     return Alert(f"Training has diverged at step {step}", text, "ERROR")

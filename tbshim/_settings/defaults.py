@@ -36,6 +36,8 @@ _RUN_SETTINGS = {
     "job_type": ("run_job_type", "WANDB_JOB_TYPE"),
 }
 _GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
+_NAME_OF_SPLIT = re.compile(r"train(ing)?|val(id|idation)?|eval(uation)?|test|dev", re.I)
+_NAME_OF_LINK = re.compile(r"(latest|last|current|newest)([-_].*)?", re.I)
 
 _FORBIDDEN_CHARACTERS = {"project": "/\\#?%:", "run_id": ":;,#?/'"}
 _MAX_PROJECT_CHARACTERS = 128
@@ -165,7 +167,12 @@ def short_name(folder: PurePath) -> str:
 
 def default_run_name(folder: PurePath) -> str:
     """Return the name of a run that has only its log folder to be named after."""
-    return os.path.basename(short_name(folder)) or "run"
+    if any(map(_NAME_OF_LINK.fullmatch, folder.parts)):  # no other name is worth a look at the disk
+        folder = PurePath(os.path.realpath(folder))
+    path = PurePath(short_name(folder))
+    if _NAME_OF_SPLIT.fullmatch(path.name) and path.parent.name != "runs":
+        return str(PurePath(PurePath(short_name(path.parent)).name, path.name))
+    return path.name or "run"
 
 
 def user_settings_file() -> Path:

@@ -11,6 +11,7 @@ from tbshim._base.threads.worker import Flag
 from tbshim._folder.journal.record_kinds import Config, JournalRecord, Settings
 from tbshim._hosting.clients import client_options
 from tbshim._hosting.hosted_upload import InTrainer
+from tbshim._runs.verdict import CALLED_INIT
 from tbshim._settings.config import LABELS
 from tbshim._sharing.hooks import RunHooks, settings_of
 from tbshim._sharing.writers import Writer
@@ -86,6 +87,8 @@ class RunObject:
         if self.run and self.run.disabled:  # only their names are left, for `status --verify`
             settings["logged_before"] = sorted(map(str, self.run.summary.keys()))
         writer.describe_run(Settings(settings))
+        if self._is_id_made_up and not (self.run and self.run.settings.resume):
+            writer.describe_run(Settings({"asked_before_any_step": CALLED_INIT}))
         # A run that was resumed has the config of earlier jobs too.
         is_own = self.run is not None and not (continued and self.run.resumed)
         config = plain_config(dict(self.run.config), None) if self.run and is_own else {}
@@ -147,5 +150,5 @@ class RunObject:
 
 def _has_made_up_id(run: wandb.Run) -> bool:
     """Return whether the program seems to have left the run's id to wandb."""
-    is_asked_for = os.environ.get("WANDB_RUN_ID") or run.settings.resume or run.settings.sweep_id
+    is_asked_for = os.environ.get("WANDB_RUN_ID") or run.settings.sweep_id
     return not is_asked_for and len(run.id) == 8 and run.id.isalnum() and run.id == run.id.lower()

@@ -37,6 +37,7 @@ class Order:
     needs_run: bool = False  # no other process may be its uploader
     was_started: bool = False  # by the process that had this upload before
     drains: int = 0  # how often it has asked for every row so far to be sent
+    url_requests: int = 0  # how often it has read `url` before the run had started
     # Set once the streams are whole: send all, end the run, and wait until then for W&B to show it.
     end_by: float | None = None
     must_stop: bool = False  # let go of the run at once; the folder keeps what is left
@@ -61,6 +62,9 @@ class Status:
     run_names: dict[str, Any] = field(default_factory=dict)  # for a later stream to continue it
     deliveries: dict[str, Delivery] = field(default_factory=dict)  # by stream
     drains: int = 0  # how many are done
+    # While the run is undecided: the page of the one that the job may continue, as of that request.
+    likely_url: str | None = None
+    url_requests: int = 0
     has_started: bool = False  # the run has, here or in the process that holds it
     is_guest: bool = False
     has_ended: bool = False

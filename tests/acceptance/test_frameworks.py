@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from numpy import float32
-from readback import event_files, losses, offline_run, points, scalars
+from readback import event_files, losses, named, offline_run, points, scalars
 
 pytestmark = pytest.mark.frameworks
 
@@ -118,6 +118,19 @@ def test_wandb_holds_every_scalar_of_the_event_files(framework, spawn, monkeypat
     assert len(run.ids) == 1
     assert run.config.items() >= SETTINGS.get(framework, {}).items()
     assert not done.said()
+
+
+@pytest.mark.parametrize("has_hp_metric", [True, False])
+def test_lightnings_recipe_keeps_two_experiments_apart(has_hp_metric, spawn, server):
+    logger = f'Logger("logs", version="main", default_hp_metric={has_hp_metric})'
+    source = PROGRAMS["lightning"].replace('Logger("logs")', logger)
+    for lr in ("0.1", "0.01"):
+        Path("train.py").write_text(source.replace("Model(0.1)", f"Model({lr})"))
+        spawn("-m", "tbshim", "run", "--project=p", "train.py").ends()
+    # Lightning leaves the first experiment's hparams.yaml in place.
+    expected = [{"lr": 0.1}, {"lr": 0.01} if has_hp_metric else {}]
+    assert [run.config for run in server.runs.values()] == expected
+    assert [len(named(run.rows, "train_loss")) for run in server.runs.values()] == [8, 8]
 
 
 def test_one_failed_trial_of_a_hydra_multirun_fails_alone(program, server):

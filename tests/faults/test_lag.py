@@ -114,7 +114,7 @@ WITH_INIT = """
     import wandb
     pause()
     writer = SummaryWriter("logs")
-    wandb.init(project="p")
+    wandb.init(project="p", resume="allow")
     train(writer, range(int(sys.argv[1]), int(sys.argv[2])))
     writer.flush_all(), writer.flush()
     pause()
@@ -170,7 +170,7 @@ def test_all_is_deleted_but_event_files_and_journals(calls_init, server, program
     source = """
         import wandb
         writer = SummaryWriter("logs")
-        wandb.init(project="p") if sys.argv[1] == "True" else None
+        wandb.init(project="p", resume="allow") if sys.argv[1] == "True" else None
         train(writer, range(int(sys.argv[2]), int(sys.argv[2]) + 20))
         writer.close(), wandb.finish()
     """

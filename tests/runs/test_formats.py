@@ -17,7 +17,7 @@ WRITTEN = sorted(
 )
 
 
-NAMES = {1: "format one", 2: "format two", 3: "format three"}
+NAMES = {1: "format one", 2: "format two", 3: "format three", 4: "format four"}
 
 
 def restore(version, case, logs, server):
@@ -43,6 +43,8 @@ def test_an_old_folder_continues_its_run(version, mode, ending, way, logs, serve
     # Format 1 has no journal, which would say that its text was meant for the config alone.
     texts = [("lr", 0, "0.1")] if version == 1 else []
     expected = sorted(WRITTEN + texts) if mode == "offline" else WRITTEN
+    if version == 4:
+        expected = sorted([*WRITTEN, ("lr", 0, "0.1")])
     if way == "restart":
         with SummaryWriter(
             logs, config=WandBConfig(mode=mode, rename={"loss": "train/loss"})
@@ -68,10 +70,23 @@ def test_an_old_folder_continues_its_run(version, mode, ending, way, logs, serve
     assert is_untouched or run.axes == {
         name.replace(".", "\\."): "global_step" for name, _, _ in expected + texts
     }
-    assert json.loads((logs / "tbshim.json").read_text())["version"] == 4
+    assert json.loads((logs / "tbshim.json").read_text())["version"] == 5
     rows = run.rows
     assert status_here(logs, "--verify")[0][2] == sync_here(logs, "--verify") == 0
     assert run.rows == rows
+
+
+@pytest.mark.parametrize("has_registry", [True, False])
+def test_a_format_4_folder_keeps_its_run_and_its_trainer(has_registry, logs, server):
+    restore(4, "restarted", logs, server)
+    before = points(server.run.rows)
+    for path in () if has_registry else logs.glob("tbshim*.json"):
+        path.unlink()
+    config = WandBConfig(project="old", name="resumed", rename={"loss": "train/loss"})
+    with SummaryWriter(logs, config=config) as writer:
+        writer.add_scalar("loss", 1.0, 20)
+    assert points(server.run.rows) == [*before, ("train/loss", 20, 1.0)]
+    assert server.run.fields["displayName"] == "resumed"
 
 
 @pytest.mark.parametrize("case", ["evaluator", "rebuilt"])
@@ -101,10 +116,10 @@ def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server, sync):
 @pytest.mark.parametrize("file", ["tbshim.json", "tbshim-0123abcd.journal"])
 def test_a_newer_format_is_refused_and_left_untouched(file, mode, logs, server, sync, said):
     logs.mkdir()
-    (logs / file).write_text(content := '{"version": 5, "runs": "of another shape"}\n')
+    (logs / file).write_text(content := '{"version": 6, "runs": "of another shape"}\n')
     with SummaryWriter(logs, config=WandBConfig(mode=mode)) as writer:
         writer.add_scalar("loss", 0.5, 1)
-    refusal = f"{logs / file} has format version 5, and this tbshim knows up to 4; upgrade tbshim"
+    refusal = f"{logs / file} has format version 6, and this tbshim knows up to 5; upgrade tbshim"
     assert said(refusal)
     assert sync(logs).ends(1).said(refusal)
     assert scalars(logs) == [("loss", 1, 0.5)]

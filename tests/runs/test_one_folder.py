@@ -55,7 +55,7 @@ def test_a_restart_continues_the_run_of_the_programs_init(how, program, server, 
         if how in ("offline", "disabled"):
             job.setenv("WANDB_MODE", how)
         first = program(MEGATRON, 0, "n", arguments).ends()
-        if how in ("requeued", "offline"):
+        if how in ("requeued", "offline", "disabled"):
             job.setenv("SLURM_RESTART_COUNT", "1")
         if how == "any name":
             job.setenv("WANDB_RESUME", "allow")
@@ -71,39 +71,38 @@ def test_a_restart_continues_the_run_of_the_programs_init(how, program, server, 
     assert server.run.fields["displayName"] == ("other" if how == "any name" else "n")
     axes = {name.removesuffix("*"): axis for name, axis in server.run.axes.items()}
     assert axes["theirs"] == axes["nested"] == "global_step"
-    expected = {"fixed id": ["gone back"], "any name": ["gone back"], "disabled": []}.get(
-        how, ["continues run", "gone back"]
-    )
+    expected = ["gone back", "start from 0 to 3"] * (how != "disabled")
+    expected += ["init continues run"] * (how in ("requeued", "offline"))
     assert (first.said(), len(second.said())) == ([], len(expected))
     assert all(second.said(text) for text in expected)
 
 
-@pytest.mark.parametrize("reason", ["never", "name", "config", "project", "deleted", "second init"])
+@pytest.mark.parametrize("reason", ["never", "no resume", "project", "deleted", "second init"])
 def test_when_the_programs_init_makes_a_new_run(reason, logs, server, said, program):
     program(MEGATRON, 0, "n", {}).ends()
     (first,) = server.runs
     arguments = {"project": "p", "name": "n"}
     if reason in arguments:
         arguments[reason] = "other"
-    arguments["config"] = {"start": int(reason == "config")}
+    arguments["resume"] = {"never": "never", "no resume": None}.get(reason, "allow")
     server.deleted.add(first) if reason == "deleted" else None
     with SummaryWriter(logs) as writer:
         if reason == "second init":
             wandb.init(project="unrelated").finish()
-        run = wandb.init(**arguments, resume="never" if reason == "never" else None)
+        run = wandb.init(**arguments, config={"start": 0})
         evaluate(writer, [1])
     run.finish()
     assert (run.id != first, len(server.runs[run.id].rows)) == (True, 1)
-    differing = {"name": "name", "config": "start"}.get(reason)
-    assert said() == said(f"differs in {differing} from run {first}") == said("WANDB_RESUME=allow")
-    assert bool(said()) == bool(differing)
+    assert said() == said(f"restart of run {first}, set WANDB_RESUME=allow")
+    assert bool(said()) == (reason == "no resume")
     assert not list(logs.glob("*.lease"))
 
 
 NVIDIAS = """
     import wandb, torch
     writer, start = SummaryWriter("logs"), int(sys.argv[1])
-    wandb.init(project="p", name="n", config={"lr": 1, "dtype": torch.half, "hook": lambda: 0})
+    wandb.init(project="p", name="n", config={"lr": 1, "dtype": torch.half, "hook": lambda: 0},
+               resume="allow")
     for name in range(12):
         writer.add_text(f"argument{name}", str(start))
     writer.flush(), start or pause()
@@ -111,7 +110,7 @@ NVIDIAS = """
 """
 
 
-def test_equal_settings_at_init_are_one_run_though_an_evaluator_logs_first(program, server, logs):
+def test_a_trainer_that_resumes_keeps_its_run_though_an_evaluator_logs_first(program, server, logs):
     first = program(NVIDIAS, 0).wait_paused()
     with SummaryWriter(logs, config=WandBConfig(name="eval")) as writer:
         expected = evaluate(writer, [0])
@@ -154,7 +153,7 @@ def test_an_init_waits_for_the_side_process_of_the_job_before(logs, server, prog
         lambda: "FINISHING" in "".join(path.read_text() for path in logs.glob("*.run.lease"))
     )
     server.upload_fault = None
-    with SummaryWriter(logs) as writer, wandb.init(project="p", name="train"):
+    with SummaryWriter(logs) as writer, wandb.init(project="p", name="train", resume="allow"):
         assert not any(
             b'"process": [%d' % standby.pid in p.read_bytes() for p in logs.glob("*.lease")
         )
@@ -170,14 +169,13 @@ def test_an_evaluator_joins_the_run_and_outlives_a_trainer_that_fails(
     monkeypatch.setenv("WANDB_NAME", "eval"), monkeypatch.setenv("WANDB_JOB_TYPE", "eval")
     config = WandBConfig(uploader=uploader, config={"lr": 2, "shots": 5})
     with SummaryWriter(logs, config=config) as writer, TorchWriter(logs) as theirs:
-        expected = evaluate(writer, [10])
-        writer.flush()
-        assert writer.url.endswith(*server.runs)  # which ends the minute of doubt about its run
+        expected = evaluate(writer, [110])
+        assert writer.url.endswith(*server.runs)
         theirs.add_scalar("torch", 1.0, 20), theirs.add_scalar("torch", 1.0, 21), theirs.flush()
         wait_until(lambda: series(server.run, "eval") and series(server.run, "torch"))
         assert counts(writer) == ["running", 1, 0, 0]
         trainer.resume().ends(3)
-        expected += evaluate(writer, [30])
+        expected += evaluate(writer, [130])
         wait_until(lambda: series(server.run, "eval") == expected)
     assert series(server.run, "loss") == losses(range(100, 106))
     assert (server.run.fields["displayName"], server.run.fields.get("jobType")) == ("train", None)
@@ -216,7 +214,7 @@ def test_a_process_that_needs_the_run_gets_it(need, program, server, logs):
 def test_if_both_need_the_run_the_later_gets_its_own(need, program, server, logs, said):
     trainer = program(TRAINER, {}, 0, "run").wait_paused()
     with SummaryWriter(logs) as writer:
-        run = wandb.init(name="train") if need == "init" else writer.run
+        run = wandb.init(name="train", resume="allow") if need == "init" else writer.run
         expected = evaluate(writer, [1])
     wandb.finish(), trainer.resume().ends()
     assert points(server.runs.pop(run.id).rows) == expected
@@ -263,6 +261,7 @@ def test_64_ranks_give_one_run_one_core_and_one_line(program, server, logs):
         for rank in range(64):
             if os.fork() == 0:
                 os.close(go[1])
+                os.environ.update(RANK=str(rank), WORLD_SIZE="64")
                 writer = SummaryWriter("logs", config=WandBConfig(project="p", standby=False))
                 writer.add_scalar("loss", rank, 0)
                 writer.flush(), os.write(ready[1], b"."), os.read(go[0], 1)
@@ -281,3 +280,43 @@ def test_64_ranks_give_one_run_one_core_and_one_line(program, server, logs):
     assert sorted(points(server.run.rows)) == [("loss", 0, rank) for rank in range(64)]
     assert (len(job.said()), len(job.said("TBSHIM_RANK")), server.run.exit_code) == (1, 1, 0)
     assert not [name for name in os.listdir(logs) if name.endswith(".lease")]
+
+
+CELL = """
+    from tbshim import SummaryWriter
+    writers = []
+    for steps in (range(5), range(3)):
+        writers.append(writer := SummaryWriter("logs"))
+        if sys.argv[1] == "url":
+            assert writer.url
+        train(writer, steps)
+        if sys.argv[1] == "closed":
+            writer.close()
+"""
+
+
+@pytest.mark.parametrize("how", ["closed", "left open", "url"])
+def test_a_cell_that_is_run_again_gets_another_run(how, program, server, logs):
+    done = program(CELL, how).ends()
+    held = [(points(run.rows), run.exit_code) for run in server.runs.values()]
+    assert held == [(losses(range(5)), 0), (losses(range(3)), 0)]
+    assert len(done.said()) == len(done.said("logs from the first step again")) == 1
+    assert [run[2] for run in status_here(logs)] == [0, 0]
+
+
+@pytest.mark.parametrize("mode", ["online", "disabled"])
+@pytest.mark.parametrize(
+    ("before", "second_step", "runs"),
+    [("writer.url", 0, 2), ("writer.url", 5, 1), ("writer.run", 0, 1), ("wandb.init()", 5, 2)],
+)
+def test_what_a_job_asks_before_any_step(before, second_step, runs, mode, program, server, logs):
+    source = f"""
+        import wandb
+        os.environ["WANDB_MODE"] = "{mode}"
+        writer = SummaryWriter("logs")
+        {before}
+        train(writer, range(int(sys.argv[1]), int(sys.argv[1]) + 5))
+    """
+    program(source, 0).ends(), program(source, second_step).ends()
+    assert (sync_here(logs), len(server.runs)) == (0, runs)
+    assert sum(len(run.rows) for run in server.runs.values()) == 10

@@ -23,10 +23,10 @@ from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
 from tbshim._cli.progress import Progress
-from tbshim._cli.rebuild.command import Rebuilder, RebuildRequest
+from tbshim._cli.rebuild.command import Rebuilder, RebuildRequest, folders_of_one_run
 from tbshim._cli.selection import Selection
 from tbshim._cli.status.run_status import statuses_in
-from tbshim._cli.survey import survey, survey_all
+from tbshim._cli.survey import survey_all
 from tbshim._cli.sync.command import Sync, SyncRequest
 from tbshim._folder.appender import Appender
 from tbshim._folder.events.encoder import file_header
@@ -146,11 +146,13 @@ class Job:
         return self
 
     def sync_once(self):
-        self.flush()._hold_if_judged().uploader.sync_once()
+        if self.flush()._hold_if_judged().uploader:
+            self.uploader.sync_once()
         return self
 
     def drain(self):
-        self.flush()._hold_if_judged().uploader.drain()
+        if self.flush()._hold_if_judged().uploader:
+            self.uploader.drain()
         return self
 
     def confirm(self):
@@ -189,6 +191,12 @@ class Job:
         if self.uploader:
             self._release()
         return self
+
+    def scalars(self, points):
+        """Record (tag, value, step) triples as one batch."""
+        tags, values, steps = map(list, zip(*points, strict=True))
+        calls = Calls(CallKind.SCALAR, "", tags, values, steps, [time.time()] * len(tags))
+        self._recorder.record(calls, to_wandb=True, media_bytes=0)
 
     def _record(self, kind, tag, value, step, subfolder=""):
         calls = Calls(kind, subfolder, [tag], [value], [step], [time.time()])
@@ -231,12 +239,13 @@ class LiveJob(Job):
         self._order = dataclasses.replace(self._order, **changes)
         self.upload.give(self._order)
 
-    def log(self, tag, steps):
+    def log(self, tag, steps, is_decided=True):
         for step in steps:
             self.scalar(tag, step / 4, step)
         self.journal(kinds.Send())
         self.flush()
-        self._server.let_time_fly_until(lambda: self.upload._claim.home)  # it has been judged
+        if is_decided:
+            self._server.let_time_fly_until(lambda: self.upload._claim.home)
         return self
 
     def need_run(self):
@@ -346,9 +355,8 @@ def wait_until(condition):
 
 def rebuild(logs, wandb, stop_after=None, **request):
     """`tbshim rebuild`. Return its new run in W&B; `stop_after` so many batches interrupts it."""
-    rebuilder = Rebuilder(
-        survey(open_folder(logs, wandb.machine()))[0], RebuildRequest(**request), Lines()
-    )
+    *others, home = folders_of_one_run(open_folder(logs, wandb.machine()))
+    rebuilder = Rebuilder(home, RebuildRequest(**request), Lines(), others)
     batches = itertools.count(1)
 
     def advance(progress, *arguments, **options):

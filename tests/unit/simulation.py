@@ -29,6 +29,8 @@ class Simulation:
         self.longest_lag = self.rng.choice([0, 3, 20, 20, 40, 60])
         self.wandb.lag = self.longest_lag * self.rng.choice([1, self.rng.random()])
         self.experiment = "first"
+        self.has_names = self.rng.random() < 0.5
+        self.share_of_breaks = self.rng.choice([0, 0.3, 1])  # between batches, after each call
         self.names = {}  # by value: the experiment that has logged it
         self.jobs, self.steps, self.value, self.story = {}, Counter(), 0, []
 
@@ -83,11 +85,9 @@ class Simulation:
         return machine
 
     def change_experiment(self):
-        """Only once the first has curves that no evaluator's could be taken for."""
-        logged = Counter(tag for tag, _, _ in self.written())
-        if self.experiment == "first" and logged["loss"] > 3 * max(
-            1, logged["score"], logged["bleu"]
-        ):
+        """Under the same name and settings, or another. Only once the first has a curve."""
+        steps = {step for tag, step, _ in self.written() if tag == "loss"}
+        if self.experiment == "first" and len(steps) > 1:
             for job in self.jobs.values():
                 job.machine.kill()
             self.experiment, self.steps = "second", Counter()
@@ -95,11 +95,13 @@ class Simulation:
     def start(self, role, crashes):
         self.steps[role] = max(0, self.steps[role] - self.rng.choice([0, 0, 20]))
         has_logged = self.experiment in {self.names[value] for _, _, value in self.written()}
-        if role == "trainer" and not has_logged:  # then it has no checkpoint either
-            self.steps[role] = 0
-        policy = UploadPolicy(idle_seconds=30)
-        name = self.experiment if role == "trainer" else role
         given = {"role": "evaluator"} if role != "trainer" else {}
+        if role == "trainer":
+            given["scheduler_job"] = self.experiment
+            self.steps[role] *= has_logged  # or it has no checkpoint either
+            given["is_restart"] = has_logged and (self.steps[role] < 10 or self.rng.random() < 0.5)
+        policy = UploadPolicy(idle_seconds=30)
+        name = (self.experiment if self.has_names else "trainer") if role == "trainer" else role
         self.jobs[role] = Job(
             self.logs, self.wandb, policy, machine=self.machine(crashes), name=name, **given
         )
@@ -107,14 +109,18 @@ class Simulation:
 
     def log(self, role):
         """No two points have the same value, so a repeat at the server is a fault."""
-        job = self.jobs[role]
+        job, batches = self.jobs[role], [[]]
         for _ in range(self.rng.randint(1, 6)):
             self.steps[role] += self.rng.choice([1, 1, 10]) if self.steps[role] else 1
             for tag in ROLES[role]:
                 self.value += 1
                 self.names[self.value] = self.experiment if role == "trainer" else None
-                job.scalar(tag, float(self.value), self.steps[role])
-        job.flush()
+                batches[-1].append((tag, float(self.value), self.steps[role]))
+                batches += [[]] * (self.rng.random() < self.share_of_breaks)
+        for batch in filter(None, batches):
+            job.scalars(batch), job.flush()
+            if self.rng.random() < 0.3:
+                self.take_over_if_free(job)
         self.take_over_if_free(job)
         if job.uploader:
             job._holder.sync_once()
@@ -171,7 +177,8 @@ class Simulation:
             assert len(self.wandb.runs) <= 1 + (self.experiment == "second"), self.story
             for run in self.wandb.runs.values():
                 trainers = {self.names[value] for _, _, value in run.points()} - {None}
-                assert trainers <= {run.labels["name"]}, self.story
+                assert len(trainers) <= 1, self.story
+                assert not self.has_names or trainers <= {run.labels["name"]}, self.story
             assert self.sent() == self.held(), self.story
             assert set(self.sent().values()) == {1}, self.story
             for server in (None, self.wandb):

@@ -67,7 +67,7 @@ def test_the_limit_is_three_times_the_longest_pause_of_any_attempt(logs, wandb):
     first = Job(logs, wandb).train(range(3)).flush()
     first.machine.skew += 20 * MINUTE
     first.train([3]).close()
-    watched = Watched(wandb, Job(logs, wandb).train(range(4, 7))).wait(58)
+    watched = Watched(wandb, Job(logs, wandb).train(range(4, 7)).sync_once()).wait(58)
     assert not watched.lines
     assert len(watched.wait(3).lines) == 1
 
@@ -92,6 +92,8 @@ def test_no_false_stall(case, logs, wandb):
     job = Job(logs, wandb, max_idle=60.0, **settings.get(case, {}))
     steps = {"no point yet": [], "first step": [0]}.get(case, [0, 10])
     log(job, steps, **{"accuracy" if case == "evaluator" else "loss": 1.0})
+    if case == "evaluator":
+        job.sync_once(), wandb.clock.advance(61), job.sync_once()
     if case == "closed":
         job.close()
     elif case == "paused":
@@ -117,17 +119,17 @@ def test_the_holder_sends_a_guests_alert(logs, wandb):
 
 
 def test_series_that_diverge_together_share_one_alert(logs, wandb):
-    job = log(Job(logs, wandb), range(10), loss=1.0, norm=1.0, lr=0.1, rare=1.0)
-    log(job, [10], loss=math.nan, norm=1.0, lr=0.1)
-    log(job, range(11, 14), loss=math.nan, norm=math.inf, lr=0.1).sync_once()
+    job = log(Job(logs, wandb), range(10), loss=1.0, aux_loss=1.0, lr=0.1, val_loss=1.0)
+    log(job, [10], loss=math.nan, aux_loss=1.0, lr=0.1)
+    log(job, range(11, 14), loss=math.nan, aux_loss=math.inf, lr=0.1).sync_once()
     assert not titles(wandb)
     for step in range(14, 80):
-        log(job, [step], loss=math.nan, norm=math.inf, lr=0.1)
-        log(job, [step] * (step % 10 == 0), rare=math.nan).sync_once()
+        log(job, [step], loss=math.nan, aux_loss=math.inf, lr=0.1)
+        log(job, [step] * (step % 10 == 0), val_loss=math.nan).sync_once()
     job.close()
     ((title, text, level),) = wandb.run.alerts
     assert (title, level) == ("Training has diverged at step 10", "ERROR")
-    assert text.endswith("in 'loss', 'norm'") and job.reporter.lines == [text]
+    assert text.endswith("in 'loss', 'aux_loss'") and job.reporter.lines == [text]
 
 
 def test_a_later_divergence_has_its_own_alert_and_a_repeated_one_has_none(logs, wandb):
@@ -139,7 +141,7 @@ def test_a_later_divergence_has_its_own_alert_and_a_repeated_one_has_none(logs, 
         (30, math.nan, 1),
         (40, math.nan, math.nan),
     ]:
-        log(job, range(start, start + 10), ratio=ratio, loss=loss).sync_once()
+        log(job, range(start, start + 10), aux_loss=ratio, loss=loss).sync_once()
     assert titles(wandb) == [f"Training has diverged at step {step}" for step in (10, 40)]
 
 
@@ -150,16 +152,14 @@ def test_a_job_that_ends_at_once_has_its_alert_and_a_restart_that_is_no_better_t
     assert titles(wandb) == [f"Training has diverged at step {step}" for step in (3, 8)]
 
 
-@pytest.mark.parametrize(
-    "case", ["overflows", "never finite", "evaluator", "notebook", "off", "sync", "old"]
-)
+@pytest.mark.parametrize("case", ["overflows", "evaluator", "notebook", "off", "sync", "old"])
 def test_no_false_divergence(case, logs, wandb):
     settings = {"notebook": {"is_interactive": True}, "off": {"is_without_alerts": True}}
     if case == "evaluator":
         Job(logs, wandb).train(range(100)).close()
     job = Job(logs, None if case in ("sync", "old") else wandb, **settings.get(case, {}))
     for step in range(30):
-        is_finite = {"overflows": step % 5 == 0, "never finite": False}.get(case, step < 5)
+        is_finite = {"overflows": step % 5 == 0}.get(case, step < 5)
         log(job, [step], norm=1.0 if is_finite else math.inf)
     job.close()
     log(Job(logs, wandb), [31], norm=1.0).close() if case == "old" else sync(logs, wandb)
@@ -285,12 +285,15 @@ def test_experiments_of_one_name_are_told_apart_by_their_ids(logs, wandb, capsys
 
 def test_a_live_evaluator_is_not_idle_and_does_not_hide_a_failure(logs, wandb, capsys):
     Job(logs, wandb, machine=wandb.machine(skew=-3600)).train(range(9)).close(1)
-    log(Job(logs, wandb, machine=wandb.machine(skew=-3600)), [5], accuracy=1.0).deliver()
+    evaluator = Job(logs, wandb, machine=wandb.machine(skew=-3600), role="evaluator")
+    log(evaluator, [5], accuracy=1.0).deliver()
     code, (run,) = runs_in(capsys, logs, "--max-idle", "15m")
     assert (code, run["state"], run["health"], run["step"]) == (1, "live", "ok", 8)
 
 
-@pytest.mark.parametrize(("finite_until", "health"), [(0, "ok"), (900, "diverged"), (997, "ok")])
+@pytest.mark.parametrize(
+    ("finite_until", "health"), [(0, "diverged"), (900, "diverged"), (997, "ok")]
+)
 def test_the_health_of_another_writers_files(finite_until, health, logs, capsys):
     values = [1.0 if step < finite_until else math.nan for step in range(1000)]
     write_bare_file(logs, [scalar_event("loss", value, step) for step, value in enumerate(values)])
@@ -350,3 +353,37 @@ def test_a_line_and_its_end_are_one_write(monkeypatch):
     monkeypatch.setattr("sys.stderr", types.SimpleNamespace(write=writes.append, flush=list))
     Reporter().print("tbshim logs to a run")
     assert writes[0] == "tbshim logs to a run\n"
+
+
+def test_only_a_loss_diverges(logs, wandb):
+    for start in (0, 100):
+        job = Job(logs, wandb)
+        for step in range(start, start + 100):
+            reward = 1.0 if step % 8 == 0 else math.nan
+            norm = math.inf if step < start + 12 else 1.0
+            log(job, [step], loss=1.0, reward=reward, grad_norm=norm, loss_scale=norm)
+        job.close()
+    assert (len(wandb.run.rows), titles(wandb)) == (200, [])
+
+
+@pytest.mark.parametrize(("points", "alerts"), [(19, 0), (20, 1), (300, 1)])
+def test_a_loss_that_is_never_finite(points, alerts, logs, wandb, capsys):
+    log(Job(logs, wandb), range(points), Train_Loss=math.nan).close()
+    assert titles(wandb) == ["Training has diverged at step 0"] * alerts
+    assert runs_in(capsys, logs, "--max-idle", "15m")[0] == alerts
+
+
+def test_without_a_loss_the_main_series_is_watched(logs, wandb):
+    job = log(Job(logs, wandb), range(3), reward=1.0, other=1.0)
+    log(job, range(3, 9), reward=1.0, other=math.nan).sync_once()
+    log(job, range(9, 14), reward=math.nan).close()
+    assert titles(wandb) == ["Training has diverged at step 9"]
+
+
+def test_a_thread_that_logs_memory_hides_no_hang(logs, wandb):
+    job = log(Job(logs, wandb, max_idle=120.0), range(5), memory=1.0, loss=1.0)
+    watched = Watched(wandb, job)
+    for minute in range(3):
+        log(job, [100 + minute], memory=1.0), watched.wait(1)
+    assert titles(wandb) == ["The trainer has stalled"]
+    assert watched.lines[0].endswith("since step 4")

@@ -53,7 +53,7 @@ class Training:
 
 def run_one_job(training, logs, wandb):
     rng = training.rng
-    job = Job(logs, rng.choice([wandb, wandb, wandb, None]), **SETTINGS)
+    job = Job(logs, rng.choice([wandb, wandb, wandb, None]), resume="allow", **SETTINGS)
     for _ in range(rng.randrange(1, 40)):
         training.call(job)
         if job.uploader and rng.random() < 0.2:

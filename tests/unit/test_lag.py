@@ -72,7 +72,7 @@ def test_a_new_or_idle_run_waits_for_nothing(earlier, logs, wandb):
         job = Job(logs, wandb).train(range(5))
         job.close() if earlier == "a clean end" else job.deliver().kill()
     before = wandb.now
-    job = Job(logs, wandb).sync_once()
+    job = Job(logs, wandb).train([5, 6]).sync_once()
     assert wandb.now == before
     job.kill()
 
@@ -93,7 +93,7 @@ def test_after_a_kill_the_wait_goes_by_the_time_that_has_surely_passed(
 ):
     Job(logs, wandb).train(range(5)).drain().kill()
     wandb.clock.advance(pause)
-    job = Job(logs, wandb, machine=wandb.machine(**how)).sync_once()
+    job = Job(logs, wandb, machine=wandb.machine(**how)).train([5, 6]).sync_once()
     assert wandb.now == pytest.approx(pause + wait)
     job.kill()
 

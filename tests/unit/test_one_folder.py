@@ -44,7 +44,7 @@ def test_the_holder_uploads_a_guests_points_on_their_own_steps(logs, wandb):
 
 
 def test_a_row_that_is_ahead_of_the_trainer_does_not_wait_for_it(logs, wandb):
-    trainer, evaluator = LiveJob(logs, wandb), LiveJob(logs, wandb)
+    trainer, evaluator = LiveJob(logs, wandb), LiveJob(logs, wandb, role="evaluator")
     trainer.wandb_log({"held": 1}, step=3), trainer.flush()
     evaluator.scalar("eval", 2.0, 900), evaluator.flush()
     wandb.let_time_fly_until(lambda: wandb.run.rows)
@@ -106,7 +106,9 @@ def test_the_run_has_failed_if_the_trainer_did(story, state, logs, wandb):
         who, _, what = event.partition("-")
         if not what:
             tag, steps = ("eval", [1]) if who == "E" else ("loss", range(5))
-            launch = {} if who == "E" else {"launch": "l", "rank": "TR".index(who)}
+            launch = (
+                {} if who == "E" else {"launch": "l", "rank": "TR".index(who), "resume": "allow"}
+            )
             jobs[who] = LiveJob(logs, wandb, **launch).log(tag, steps)
         else:
             jobs[who].kill() if what == "dies" else jobs[who].close(3 * (what == "fails"))
@@ -175,7 +177,7 @@ def test_a_guest_is_uploaded_though_the_search_for_files_never_ends(logs, wandb,
     trainer, searching = LiveJob(logs, wandb).log("loss", [1]), threading.Event()
     assert has(wandb, losses([1]))
     monkeypatch.setattr(discovery, "find_run_folders", lambda *_: searching.wait() and {})
-    LiveJob(logs, wandb).log("eval", [1]).close(), trainer.close()
+    LiveJob(logs, wandb, role="evaluator").log("eval", [1]).close(), trainer.close()
     searching.set()
     assert sorted(wandb.run.points()) == losses([1], "eval") + losses([1])
 
@@ -202,7 +204,7 @@ def test_who_keeps_a_run_of_their_own(own, logs, wandb):
 
 
 def test_many_ranks_give_one_run_one_start_and_one_line(logs, wandb):
-    ranks = [LiveJob(logs, wandb).log("loss", [rank]) for rank in range(16)]
+    ranks = [LiveJob(logs, wandb, launch="l", rank=rank).log("loss", [rank]) for rank in range(16)]
     assert has(wandb, losses(range(16)))
     for rank in reversed(ranks):
         rank.close()

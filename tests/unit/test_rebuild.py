@@ -155,12 +155,13 @@ def test_a_parent_of_several_runs_is_refused(logs, capsys):
     assert (exit_code, "holds 2 runs; name the folder of one" in text) == (1, True)
 
 
-def test_going_back_within_a_job_is_said_once_and_going_on_is_not(logs, wandb):
+def test_going_back_is_said_only_of_a_restart(logs, wandb):
     assert not Job(logs, wandb).train([1, 2, 2]).close().reporter.said()
     evaluator = Job(logs, wandb)
     evaluator.scalar("eval", 1.0, 0)
     assert not evaluator.close().reporter.said()
-    job = Job(logs, wandb).train([2, 9, 4]).sync_once().train([3]).close()
+    assert not Job(logs, wandb).train([3, 4, 9, 5, 9]).close().reporter.said()
+    job = Job(logs, wandb).train([4, 5]).sync_once().train([3]).close()
     assert len(job.reporter.said()) == len(job.reporter.said("gone back to step 4")) == 1
 
 
@@ -168,7 +169,7 @@ def test_a_writer_that_is_closed_before_its_start_is_recorded_still_says_it(logs
     Job(logs, wandb).train(range(9)).close()
     job = Job(logs, wandb).train([4])
     job.journal(kinds.End(exit_code=0, time=job.stream.spec.settings.time - 0.001))
-    job.flush()._holder.sync_once()
+    job.sync_once()._holder.sync_once()
     assert len(job.close().reporter.said("gone back to step 4")) == 1
 
 
@@ -189,9 +190,9 @@ def test_an_evaluator_may_take_checkpoints_in_any_order_without_a_line(logs, wan
 def test_an_evaluator_that_uploads_speaks_for_the_trainer(first_step, lines, logs):
     wandb = MemoryWandb(is_real_time=True)
     Job(logs, wandb).train(range(40)).close()
-    evaluator = Job(logs, wandb)
+    evaluator = Job(logs, wandb, role="evaluator")
     evaluator.scalar("eval", 1.0, 30)
-    trainer = LiveJob(logs, wandb).log("loss", [first_step])
+    trainer = LiveJob(logs, wandb).log("loss", [first_step, first_step + 1])
     said = evaluator.close().reporter.said()
     trainer.close()
     assert [line.split(",")[0] for line in said] == ["training has gone back to step 20"] * lines
@@ -234,7 +235,8 @@ def test_any_history_gives_what_the_rule_gives(seed, logs, wandb):
     rng, shown, value, reached = random.Random(seed), [], 0.0, -1
     is_bare = seed % 2
     for attempt in range(rng.randrange(1, 5)):
-        step, calls, own = rng.randrange(20), [], []
+        # Going back to the run's very first steps would be a counter that restarts.
+        step, calls, own = rng.randrange(10, 30) if attempt else 0, [], []
         purge = step if rng.random() < 0.3 else None
         shown = [p for p in shown if p[1] < step or (purge is None and step > reached)]
         for index in range(rng.randrange(3, 30)):
@@ -245,7 +247,7 @@ def test_any_history_gives_what_the_rule_gives(seed, logs, wandb):
                 )
                 own.append(point)
             reached = max(reached, step)
-            step = max(0, step + rng.choices([1, 3, -5], [9, 1, 1])[0])
+            step += rng.choices([1, 3, -5], [9, 1, step > 15])[0]
         shown += own
         if is_bare:
             start = Event(step=purge, session_log=SessionLog(status=SessionLog.START))

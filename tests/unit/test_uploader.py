@@ -170,7 +170,7 @@ def test_decisions_are_logged_at_debug_level(where, logs, wandb, caplog, capfd, 
     job = Job(logs, wandb).train([3]).close()
     job.reporter.wait_for_lines()
     text = caplog.text if where == "logger" else capfd.readouterr().err
-    assert f"goes to run {job.run_id}: it continues that" in text
+    assert f"goes to run {job.run_id}: Decision.CONTINUES" in text
     for decision in ("attempt 1 failed", "resumes at _step 3", "ends: exit_code=0"):
         assert decision in text
 
@@ -213,7 +213,7 @@ def test_the_two_copies_of_a_recovered_value_share_a_row(logs, wandb):
 
 def test_a_stream_that_was_found_in_the_folder_before_it_was_handed_over(logs, wandb):
     second = Job(logs).train(range(3)).flush()
-    first = Job(logs, wandb).drain()
+    first = Job(logs, wandb, resume="allow").drain()
     first.uploader.add_stream(second._live)
     second.train(range(3, 6)).close(), first.close()
     assert wandb.run.points() == losses(range(6))

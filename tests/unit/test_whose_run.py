@@ -1,6 +1,7 @@
 """Jobs in one folder: a live upload and a later sync give the same runs, names and statuses."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ from in_memory import MemoryWandb
 from jobs import Job, LiveJob, losses, rebuild, status, sync, wait_until, write_bare_file
 
 from tbshim._folder.journal import record_kinds as kinds
+from tbshim._settings.defaults import default_run_name
 from tbshim._upload.state import run_lease
 
 
@@ -76,7 +78,7 @@ def test_a_second_experiment_gets_a_run_and_each_restart_its_own(change, start, 
     assert runs(logs, wandb) == [("a", 1, 2, losses(range(7))), other]
     if second.uploader:
         (line,) = second.reporter.said()
-        assert f"starts over, and differs in {'lr' if 'config' in change else 'name'} from" in line
+        assert "since it logs from the first step again" in line
 
 
 def two_experiments(start, role):
@@ -126,7 +128,8 @@ def test_another_librarys_file_joins_the_experiment_that_was_trained_last(start,
 )
 def test_restarts_that_keep_the_run(arguments, steps, exit_code, start, logs, wandb):
     start({"load": "a"}, name="a").train(range(3)).close(1 - exit_code)
-    start({"load": "a"} | arguments, name="a").train(steps).close(exit_code)
+    is_requeued = 0 in steps
+    start({"load": "a"} | arguments, name="a", is_restart=is_requeued).train(steps).close(exit_code)
     assert runs(logs, wandb) == [("a", 1, exit_code, losses(range(3)) + losses(steps))]
 
 
@@ -163,7 +166,7 @@ def test_a_clock_that_is_behind_changes_nothing(logs, wandb):
     assert rebuild(logs, wandb).points() == [*losses(range(5)), ("loss", 5, 7.0)]
 
 
-def test_points_in_doubt_wait_for_a_minute_at_most(logs, wandb):
+def test_an_evaluator_without_a_role_waits_for_a_minute(logs, wandb):
     Job(logs, wandb, name="a").train(range(9)).close()
     evaluator = Job(logs, wandb, name="eval")
     evaluator.scalar("eval", 1.0, 8)
@@ -217,7 +220,146 @@ def test_an_evaluator_that_cannot_reach_the_holder_waits(logs, tmp_path, monkeyp
 def test_a_first_sample_that_differs_makes_no_other_experiment(logs, wandb):
     for attempt in range(2):
         job = Job(logs, wandb)
-        for step in range(3):
-            job.text("sample", f"text {attempt}.{step}", step), job.train([step])
+        for step in [0, 1, 2] * 2:  # so the steps cannot tell
+            job.text("sample", f"text {attempt}.{step}", step)
+        job.train([0, 1, 2] * 2)
         job.close(1)
     assert len(wandb.runs) == 1
+
+
+def test_a_script_that_is_run_again_gets_another_run(start, logs, wandb):
+    start().train(range(5)).close(1), start().train(range(3)).close()
+    assert sorted(run[2:] for run in runs(logs, wandb)) == [
+        (0, losses(range(3))),
+        (1, losses(range(5))),
+    ]
+
+
+def test_a_job_with_more_steps_only_adds_its_points(start, logs, wandb):
+    start(name="a").train(range(30)).kill()
+    evaluate(start({"lr": 5}, name="eval"), range(100))
+    assert [(*run[:3], len(run[3])) for run in runs(logs, wandb)] == [("a", 1, 1, 130)]
+
+
+def test_lightning_logs_a_scalar_before_its_settings(logs, wandb):
+    def fit(lr, steps):
+        job = Job(logs, wandb)
+        job.scalar("hp_metric", -1, 0), job.sync_once(), wandb.clock.advance(600)
+        job.journal(kinds.Hparams({"lr": lr})), job.sync_once(), wandb.clock.advance(600)
+        return job.sync_once().train(steps).close().run_id
+
+    first, second = fit(0.1, range(5)), fit(0.01, range(3))
+    assert (fit(0.1, [5, 6]), fit(0.01, [3, 4])) == (first, second)
+    assert [wandb.runs[run_id].config["lr"] for run_id in (first, second)] == [0.1, 0.01]
+
+
+def test_hparams_yaml_is_the_config_unless_an_earlier_job_has_written_it(logs, wandb):
+    logs.mkdir()
+    (logs / "hparams.yaml").write_text("lr: 0.1\npassword: made-up")
+    os.utime(logs / "hparams.yaml", (1, 1))
+    for _ in range(2):
+        Job(logs, wandb).train(range(3)).close()
+    assert [run.config for run in wandb.runs.values()] == [
+        {"lr": 0.1, "password": "[redacted]"},
+        {},
+    ]
+
+
+def test_one_line_names_what_a_restart_changes(logs, wandb):
+    Job(logs, wandb, name="a", config={"lr": 1, "same": 1}).train(range(5)).close()
+    restart = Job(logs, wandb, name="b", config={"lr": 2, "same": 1}).train([5, 6]).close()
+    (line,) = restart.reporter.said()
+    assert line.endswith("changes its name from 'a' to 'b', lr from 1 to 2")
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+@pytest.mark.parametrize(("lr", "count"), [(1, 1), (2, 2)])
+def test_a_loss_by_batch_number(lr, count, is_slow, start, logs, wandb):
+    def fit(lr, epochs):
+        job = start({"lr": lr})
+        for epoch in epochs:
+            for tag, step in [
+                *(("batch_loss", batch) for batch in range(3)),
+                ("epoch_loss", epoch),
+            ]:
+                job.scalar(tag, float(epoch), step)
+                job.sync_once() if is_slow else None
+        return job.close()
+
+    assert not [job for job in (fit(1, range(6)), fit(lr, [6, 7])) if job.reporter.said("back")]
+    assert len(runs(logs, wandb)) == count
+    assert len(rebuild(logs, wandb).points()) == (32 if count == 1 else 8)
+
+
+def test_two_experiments_that_start_together(logs, wandb):
+    first, second = Job(logs, wandb), Job(logs, wandb)
+    for steps in ([0], [1, 2]):
+        first.train(steps).flush(), second.train(steps).sync_once()
+    first.close(), second.close(), sync(logs, wandb)
+    assert [run.points() for run in wandb.runs.values()] == [losses(range(3))] * 2
+
+
+def test_the_ranks_of_a_launch_follow_the_one_with_the_loss(logs, wandb):
+    Job(logs).train(range(5)).close()
+    evaluate(Job(logs, launch="l", rank=0), [0, 1])
+    Job(logs, launch="l", rank=1).train(range(2)).close()
+    assert sorted(len(run[3]) for run in runs(logs, wandb)) == [4, 5]
+
+
+@pytest.mark.parametrize("is_guest", [False, True])
+@pytest.mark.parametrize("steps", [range(3), range(9, 12)], ids=["starts over", "goes on"])
+def test_a_job_that_takes_long_to_its_first_loss(steps, is_guest, logs):
+    wandb = MemoryWandb(is_real_time=True)
+    wandb.uploads_at_once = True
+    first = LiveJob(logs, wandb, name="a").log("loss", range(9))
+    old = wandb.run
+    first if is_guest else first.close()
+    second = LiveJob(logs, wandb, name="b").log("memory", range(4))
+    wandb.let_time_fly_until(lambda: len(old.points()) == 13)
+    assert old.labels["name"] == "a"
+    second.log("loss", steps).close(), first.close() if is_guest else None
+    sync(logs, wandb)
+    held = [(run.labels["name"], sorted(run.points())) for run in wandb.runs.values()]
+    memory = losses(range(4), "memory")
+    if 0 in steps:
+        assert held == [("a", losses(range(9)) + memory), ("b", losses(steps) + memory)]
+    else:
+        assert held == [("b", losses(range(12)) + memory)]
+
+
+def test_folders_with_one_id_are_rebuilt_as_one_run(tmp_path, wandb):
+    out = tmp_path / "out"
+    old = Job(out / "monday", wandb, run_id="abc").train(range(9)).close().run_id
+    restart = Job(out / "friday", wandb, run_id="abc")
+    restart.scalar("loss", 7.0, 5), restart.close()
+    new = rebuild(out, wandb)
+    assert new.points() == [*losses(range(5)), ("loss", 5, 7.0)]
+    sync(out, wandb)
+    assert (len(wandb.runs), len(wandb.runs[old].rows), status(out)) == (
+        2,
+        10,
+        [("finished", 6, 0)],
+    )
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        ("runs/small/train", "small/train"),
+        ("small/tensorboard/Val", "small/Val"),
+        ("project/runs/train", "train"),
+        ("runs/latest", "run_2"),
+        ("runs/latest/train", "run_2/train"),
+    ],
+)
+def test_a_default_name_says_which_experiment(folder, name, tmp_path):
+    (tmp_path / "runs/run_2").mkdir(parents=True)
+    (tmp_path / "runs/latest").symlink_to("run_2")
+    assert default_run_name(tmp_path / folder) == name
+
+
+def test_a_sync_names_no_run_after_a_link(tmp_path, wandb):
+    write_bare_file(tmp_path / "runs/run_2", range(3))
+    (tmp_path / "runs/latest").symlink_to("run_2")
+    sync(tmp_path / "runs", wandb)
+    assert wandb.run.labels["name"] == "run_2"

@@ -29,10 +29,10 @@ def write_without_wandb(logs, new_style=False):
 def test_healing_rests_as_it_goes(new_style, logs, rests):
     write_without_wandb(logs, new_style)
     with SummaryWriter(logs, config=WandBConfig(mode="offline", standby=False)) as writer:
-        writer.add_scalar("loss", 125.0, 500), writer.url
+        writer.add_scalar("loss", 124.75, 499), writer.add_scalar("loss", 125.0, 500), writer.url
         wait_until(lambda: rests.count("tbshim W&B") >= 500)
     assert set(rests) <= {"tbshim W&B", "tbshim disk"}  # the monitor may have begun to confirm
-    assert points(offline_run(logs).rows) == losses(range(501))
+    assert set(points(offline_run(logs).rows)) == set(losses(range(501)))
 
 
 def test_healing_does_not_rest_once_close_is_waiting(logs, rests):

@@ -1,10 +1,12 @@
 """`tbshim rebuild`: makes a new W&B run of a folder, less what training went back on."""
 
 import copy
+import os
 import secrets
 import time
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -13,14 +15,15 @@ from tbshim._base.reporter import Reporter
 from tbshim._cli import interrupts, output, uploading
 from tbshim._cli.progress import Progress
 from tbshim._cli.rebuild.rebuild_output import Counts, Result, print_counts, print_result
-from tbshim._cli.survey import FOLDER_ERRORS, RunFolder, open_root, survey
+from tbshim._cli.survey import FOLDER_ERRORS, RunFolder, open_root, start_time, survey
 from tbshim._cli.sync.run_upload import Outcome, RunUpload, UploadPlan
 from tbshim._folder import leases
 from tbshim._folder.journal.batch import Batch
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.storage import stored
+from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._settings.config import WandBConfig
-from tbshim._upload.choose import acquire
+from tbshim._upload.choose import acquire, run_choice
 from tbshim._upload.choose.experiments import last_experiment
 from tbshim._upload.policy import StopSignals
 from tbshim._upload.protocols import Access
@@ -60,7 +63,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
         options.all_branches,
     )
     try:
-        rebuilder = Rebuilder(_only_run_folder(options.logdir), request, reporter)
+        *others, home = folders_of_one_run(open_root(options.logdir))
+        rebuilder = Rebuilder(home, request, reporter, others)
         if options.dry_run:
             print_counts(rebuilder.count())
             return int(rebuilder.outcome.has_failed)
@@ -73,6 +77,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
         raise output.CommandFailed(f"{options.logdir}: {error}") from error
     reporter.wait_for_lines()
     print_result(result, rebuilder.outcome)
+    if others:
+        print(f"For a restart in a new folder to continue it, set WANDB_RUN_ID={result.new.id}")
     uploading.say_if_offline_unasked(access, options.mode)
     if rebuilder.outcome.was_interrupted:
         output.complain("interrupted; run the same command again to continue")
@@ -111,9 +117,19 @@ class _Draft(NamedTuple):
 
 
 class Rebuilder:
-    """Rebuilds one folder's run. Its methods raise CommandFailed, and any of FOLDER_ERRORS."""
+    """Rebuilds one folder's run. Its methods raise CommandFailed, and any of FOLDER_ERRORS.
 
-    def __init__(self, run_folder: RunFolder, request: RebuildRequest, reporter: Reporter) -> None:
+    The `earlier_folders` name the same run by its id, and feed the new one from then on.
+    """
+
+    def __init__(
+        self,
+        run_folder: RunFolder,
+        request: RebuildRequest,
+        reporter: Reporter,
+        earlier_folders: Sequence[RunFolder] = (),
+    ) -> None:
+        self._earlier_folders = earlier_folders
         self.outcome = Outcome(run_folder, reporter)
         self._run_folder = run_folder
         self._folder = run_folder.folder
@@ -187,6 +203,9 @@ class Rebuilder:
         if _is_unfinished_rebuild(last, streams) and self._request.fits(last):
             return _Draft(last, streams, seen, [])
         record = _successor(old_runs, self._request)
+        for earlier in self._earlier_folders:
+            place = os.path.relpath(earlier.folder.path, self._folder.path)
+            record.streams.add([f"{place}/{name}" for name in _streams_with_run(earlier)])
         record.streams.add(experiment.streams)
         streams = self._streams_of(record, registry)
         # Rewinds and forks were meant for the old run.
@@ -254,10 +273,14 @@ class Rebuilder:
                         run.streams.remove(stream)
             runs[:] = [*(run for run in runs if run.id != record.id), record]
             upload.open(record, draft.streams.branches)
+        for earlier in self._earlier_folders:
+            _hand_over(earlier, self._folder)
         return [run for run in runs if run.wandb_id in record.copied_from and run.address.url]
 
     def _refuse_if_live(self, registry: Registry) -> None:
         states = leases.states_in(self._folder) | leases.states_in(registry.folder)
+        for earlier in self._earlier_folders:
+            states |= leases.states_in(earlier.folder)
         held = [path for path, state in states.items() if state is not LeaseState.FREE]
         if held:
             lease = max(held, key=lambda path: path.name.endswith(".run.lease"))
@@ -267,20 +290,49 @@ class Rebuilder:
             )
 
 
-def _only_run_folder(logdir: str) -> RunFolder:
-    root = open_root(logdir)
+def folders_of_one_run(root: LogFolder) -> list[RunFolder]:
+    """Return the folder of one run, or the folders that name one run by its id, oldest first."""
     root.download()
     folders = survey(root)
     if chosen := [folder for folder in folders if folder.folder.path == root.path]:
-        return chosen[0]
-    if len(folders) == 1:
-        return folders[0]
+        return chosen[:1]
     if not folders:
-        raise output.CommandFailed(f"there are no event files under {logdir}")
-    names = [str(folder.folder) for folder in folders[:_MAX_FOLDERS_NAMED]]
-    raise output.CommandFailed(
-        f"{logdir} holds {len(folders)} runs; name the folder of one, such as {' or '.join(names)}"
-    )
+        raise output.CommandFailed(f"there are no event files under {root}")
+    runs = {folder.folder.path: _runs_in(folder) for folder in folders}
+    folders = [folder for folder in folders if runs[folder.folder.path]] or folders[:1]
+    ids = {run.wandb_id for folder in folders for run in runs[folder.folder.path]}
+    if len(folders) == 1:
+        return folders
+    if len(ids) > 1:
+        names = [str(folder.folder) for folder in folders[:_MAX_FOLDERS_NAMED]]
+        raise output.CommandFailed(
+            f"{root} holds {len(ids)} runs; name the folder of one, such as {' or '.join(names)}"
+        )
+    if any(run.streams.marks for of_folder in runs.values() for run in of_folder):
+        raise output.CommandFailed(
+            f"{root} has one run in several folders, with event files that tbshim did not write."
+            " Copy those files into one folder, and rebuild that"
+        )
+    return sorted(folders, key=lambda f: start_time(f.folder, runs[f.folder.path][0]))
+
+
+def _runs_in(run_folder: RunFolder) -> list[RunRecord]:
+    registry = registry_for(run_folder.folder, read_only=True)
+    return run_folder.runs_to_sync(registry, registry.read())
+
+
+def _streams_with_run(run_folder: RunFolder) -> list[str]:
+    return [name for run in _runs_in(run_folder) for name in run.streams.active]
+
+
+def _hand_over(earlier: RunFolder, home: LogFolder) -> None:
+    """Have a folder's streams feed the run that another folder keeps."""
+    for name in _streams_with_run(earlier):
+        run_choice.note_home(earlier.folder.path, name, home.path)
+    with registry_for(earlier.folder).editing() as runs:
+        for run in runs:
+            run.key = REPLACED_KEY
+            run.streams.active = []
 
 
 def _is_unfinished_rebuild(record: RunRecord, streams: RunStreams) -> bool:

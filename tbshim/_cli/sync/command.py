@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import os
 from argparse import Namespace
 from collections import defaultdict, deque
@@ -18,12 +17,11 @@ from tbshim._cli import interrupts, output, uploading
 from tbshim._cli.counted_server import CountedServer
 from tbshim._cli.progress import Progress
 from tbshim._cli.selection import Selection
-from tbshim._cli.survey import RunFolder, survey_all
+from tbshim._cli.survey import RunFolder, start_time, survey_all
 from tbshim._cli.sync import dry_run
 from tbshim._cli.sync.offline_parts import PartSender
 from tbshim._cli.sync.outcome_table import print_outcomes, say_if_nothing_was_new
 from tbshim._cli.sync.run_upload import LIVE_WRITER, Outcome, RunUpload, UploadPlan
-from tbshim._folder.events.framing import events_in
 from tbshim._folder.journal.batch import Batch
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.log_folder import LogFolder, StoreError
@@ -32,7 +30,6 @@ from tbshim._upload.choose import acquire, run_choice
 from tbshim._upload.policy import StopSignals
 from tbshim._upload.protocols import Access
 from tbshim._upload.read.discovery import first_tags
-from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.state.registry import Registry, registry_for
 from tbshim._upload.state.run_record import Given, RunRecord
 
@@ -233,7 +230,7 @@ class Sync:
     def _sync_parts_of_a_run(self, parts: list[_FolderRun]) -> None:
         """Several folders may name one run. They take turns, the oldest first."""
         if len(parts) > 1:
-            parts.sort(key=_start_time)
+            parts.sort(key=lambda part: start_time(part.folder.folder, part.record))
         for part in parts:
             self._sync_run(*part, takes_turns=len(parts) > 1)
             if not self._stop.is_set:
@@ -316,13 +313,3 @@ def _find_folders(
 def _at_once(function: Callable[[Any], _Result], items: Iterable[Any]) -> list[_Result]:
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return list(pool.map(function, items))
-
-
-def _start_time(part: _FolderRun) -> float:
-    folder, first = part.folder.folder, part.record.streams.active[0]
-    if "tfevents" not in first:
-        stream = JournalStream(folder, first)
-        stream.refresh()
-        return stream.started
-    summaries = (event for event in events_in(folder.path / first) if event.HasField("summary"))
-    return next((float(event.wall_time) for event in summaries), math.inf)

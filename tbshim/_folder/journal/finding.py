@@ -66,6 +66,7 @@ def first_records(folder: Path) -> list[SpecRecord]:
     for stream in formats.streams_with_leases(folder):
         with contextlib.suppress(OSError, KeyError):
             sizes[stream] = journals[stream].stat().st_size
+    settings["has_company"] = bool(sizes)
     return [Settings(settings), LiveJournals(sizes)] if sizes else [Settings(settings)]
 
 

@@ -30,10 +30,10 @@ class JournalIndex:
     place: Place = field(default_factory=Place)
     end: int = 0  # the position after those lines
     has_points: bool = False
-    logged_at: float | None = None  # of the last of those lines that has a point
+    logged_at: float | None = None  # of the last of those lines with a point that alerts go by
     longest_pause: float = 0  # between two such lines, from the first scalar on
     is_closed: bool = False  # the writer has been closed since, though its stream goes on
-    last_step: int | None = None  # of the series that has the most steps
+    last_step: int | None = None  # of the main series
     spec: RunSpec = field(default_factory=RunSpec)
     event_files: dict[int, str] = field(default_factory=dict)  # names by number
     described_bytes: dict[str, int] = field(default_factory=dict)  # by event file
@@ -97,25 +97,28 @@ class JournalIndex:
             case kinds.EventFile():
                 self.described_bytes[line.event_file] = 0
             case kinds.Events() as events:
-                self._note_point(line.time, events.step)
+                self._note_point(line.time, events.step, is_watched=events.step is not None)
                 self.described_bytes[line.event_file] = events.end
                 self.has_points |= events.count > 0
             case kinds.Log() as log:
-                self._note_point(line.time, None if log.joins else log.step)
+                step = log.step if log.main_step is None and not log.joins else log.main_step
+                self._note_point(line.time, step, log.is_watched)
             case kinds.Table():
-                self._note_point(line.time, None)
+                self._note_point(line.time, None, is_watched=False)
             case kinds.SummaryChange() as change:
                 self._take_summary(change, line)
             case kinds.Closed():
                 self.is_closed = True
         self.end = max(self.end, line.end)
 
-    def _note_point(self, time: float, step: int | None) -> None:
+    def _note_point(self, time: float, step: int | None, is_watched: bool) -> None:
+        self.is_closed = False
+        if self.last_step is not None and not is_watched:
+            return
         if self.logged_at is not None and self.last_step is not None:
             self.longest_pause = max(self.longest_pause, time - self.logged_at)
         self.logged_at = time
         self.last_step = self.last_step if step is None else step
-        self.is_closed = False
 
     def _take_summary(self, change: kinds.SummaryChange, line: JournalLine) -> None:
         by_name = {name: kinds.SummaryChange({}, [name]) for name in change.removed}

@@ -9,8 +9,7 @@ from typing import Any, ClassVar, TypedDict
 
 import msgspec
 
-from tbshim._folder.journal.divergence import Divergence
-from tbshim._folder.journal.series import SeriesSteps
+from tbshim._folder.journal.series import NotFiniteRun, SeriesStart
 from tbshim._folder.journal.stream_settings import StreamSettings
 
 _KINDS: dict[str, type["JournalRecord"]] = {}  # by topic
@@ -130,22 +129,22 @@ class Definitions(SpecValues, frozen=True):
     values: dict[str, Definition]
 
 
-class StepCounts(SpecValues, frozen=True):
+class SeriesStarts(SpecValues, frozen=True):
     """By tag on the step axis."""
 
     topic = "series"
-    values: dict[str, SeriesSteps]
+    values: dict[str, SeriesStart]
 
     def to_data(self) -> Any:
         """As tuples, since thousands of lists would set off full garbage collections."""
-        return {tag: msgspec.structs.astuple(steps) for tag, steps in self.values.items()}
+        return {tag: (start.first, start.second) for tag, start in self.values.items()}
 
 
 class NotFinite(SpecValues, frozen=True):
     """By tag. None says that a series has recovered."""
 
     topic = "not_finite"
-    values: dict[str, Divergence | None]
+    values: dict[str, NotFiniteRun | None]
 
 
 class LiveJournals(SpecValues, frozen=True):
@@ -191,7 +190,7 @@ class Events(JournalRecord, frozen=True):
     start: int
     end: int
     count: int  # 0 if they are for TensorBoard alone
-    step: int | None = None  # the latest of the series that has the most steps
+    step: int | None = None  # the main series' latest; None if alerts go by none of these points
     subfolder: str = ""  # where they were meant to go, if that cannot be written
     exact: str = ""  # see `exact_values`
     # What W&B gets in the place of a value: by the event's index and the tag. None is nothing.
@@ -223,6 +222,8 @@ class Log(JournalRecord, frozen=True):
     values: dict[str, Any]
     walltime: float
     lacks: list[str] = []  # the names of the values that JSON cannot hold
+    is_watched: bool = True  # alerts go by one of its values
+    main_step: int | None = None  # the main series' latest, if that is not `step`
 
 
 class SummaryChange(JournalRecord, frozen=True):

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tbshim._folder.journal import record_kinds as kinds
-from tbshim._folder.journal.divergence import Divergence
-from tbshim._folder.journal.series import SeriesSteps
+from tbshim._folder.journal.series import NotFiniteRun, SeriesStart
 from tbshim._folder.journal.stream_settings import StreamSettings
 
 
@@ -20,8 +19,8 @@ class RunSpec:
     hparams: dict[str, Any] = field(default_factory=dict)
     trials: dict[str, dict[str, Any]] = field(default_factory=dict)
     define: dict[str, kinds.Definition] = field(default_factory=dict)
-    series: dict[str, SeriesSteps] = field(default_factory=dict)
-    not_finite: dict[str, Divergence | None] = field(default_factory=dict)
+    series: dict[str, SeriesStart] = field(default_factory=dict)
+    not_finite: dict[str, NotFiniteRun | None] = field(default_factory=dict)
     end: kinds.End | None = None
     version: int = 0  # grows with every change
 
@@ -42,7 +41,7 @@ class RunSpec:
                 self.trials.update(trials)
             case kinds.Definitions(definitions):
                 self.define.update(definitions)
-            case kinds.StepCounts(series):
+            case kinds.SeriesStarts(series):
                 self.series.update(series)
             case kinds.NotFinite(divergences):
                 self.not_finite.update(divergences)
@@ -60,7 +59,7 @@ class RunSpec:
             kinds.Hparams(spec.hparams),
             kinds.Trials(spec.trials),
             kinds.Definitions(spec.define),
-            kinds.StepCounts(spec.series),
+            kinds.SeriesStarts(spec.series),
             kinds.NotFinite(spec.not_finite),
         ]
         return [*(record for record in records if record.values), *filter(None, [spec.end])]

@@ -1,103 +1,137 @@
-"""Counts the steps of each of a stream's series, for its journal. They tell trainer from others."""
+"""Finds a stream's main series, and notices when a loss stops being finite."""
 
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
+import functools
+import math
+import re
+from collections.abc import Sequence
+from itertools import compress
+from typing import NamedTuple
 
 import msgspec
 
-# All counts are written again once the points have grown by this factor: 93 times for a billion.
-_GROWTH = 1.25
+# A loss scaler in fp16 overflows once or twice in a row, and then recovers.
+DIVERGED_POINTS = 5
+# It may take a dozen steps to find its scale at the start.
+DIVERGED_POINTS_FROM_START = 20
+_LOSS_SCALE = re.compile(r"loss[\W_]*scal(e(?!d)|ing)")
 
 
-class SeriesSteps(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """The steps of one tag. There may be thousands, so the garbage collector passes them over."""
+class SeriesStart(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The first two steps of a series.
 
-    first: int
-    second: int | None  # the next that differs from it
-    steps: int  # how many distinct ones
-    last: int  # the highest
-
-
-@dataclass(slots=True)
-class _Tally:
-    """The steps of one tag so far.
-
-    It is changed in place, and its list is used again. With thousands of tags, a new object for
-    each in every batch would keep setting off full garbage collections, which stall the trainer.
+    There may be thousands, so the collector passes them over.
     """
 
     first: int
-    last: int
-    second: int | None = None
-    steps: int = 0
-    latest: int | None = None  # before the batch
-    in_batch: list[int] = field(default_factory=list)
-
-    def count_batch(self) -> None:
-        if self.second is None:
-            self.second = next((step for step in self.in_batch if step != self.first), None)
-        self.steps += len({*self.in_batch} - {self.latest})
-        self.last = max(self.last, self.in_batch[-1])
-
-    def end_batch(self) -> None:
-        self.latest = self.in_batch[-1]
-        self.in_batch.clear()
-
-    def so_far(self) -> SeriesSteps:
-        return SeriesSteps(self.first, self.second, self.steps, self.last)
+    second: int | None = None  # the next that differs from it
+    steps_in_format_4: int = 0
 
 
-class SeriesCounter:
-    """Is told of the scalars on the step axis, in their order."""
+class NotFiniteRun(NamedTuple):
+    """The latest points of a series, none of which is finite."""
+
+    first_step: int
+    points: int  # counted up to DIVERGED_POINTS_FROM_START
+    last_finite_step: int | None = None
+    fifth_step: int = 0  # or its latest, if it has fewer points
+
+
+@functools.lru_cache(maxsize=2**14)
+def is_loss(tag: str) -> bool:
+    return "loss" in tag.lower() and not _LOSS_SCALE.search(tag.lower())
+
+
+def may_be_main(tag: str) -> bool:
+    """Lightning logs `epoch` beside every value, of training and of validation."""
+    return tag.rpartition("/")[2].lower() != "epoch"
+
+
+class SeriesTracker:
+    """Is told of a stream's scalars on the step axis, in order.
+
+    How they are batched changes nothing. The main series is the first loss to reach two steps;
+    until there is one, the first of any name.
+    """
 
     def __init__(self) -> None:
-        self.leading_step = 0  # the latest of the series that has the most steps
-        self.went_back_to: int | None = None  # where that series has first gone back
-        self._tallies: dict[str, _Tally] = {}
-        self._leader = _Tally(first=0, last=0)  # any tag overtakes it
-        self._news: set[str] = set()
-        self._points = 0
-        self._points_when_written = 0
+        self.starts: dict[str, SeriesStart] = {}
+        self.main: str | None = None
+        self.main_step: int | None = None  # its latest; while there is none, that of any series
+        self.main_went_back_to: int | None = None  # the lowest such step
+        self._losses: set[str] = set()
+        self._ignored: set[str] = set()  # past their second step, and of no further interest
+        self._last_finite: dict[str, int] = {}
+        self._not_finite: dict[str, NotFiniteRun] = {}
+        self._reported: set[str] = set()
+        self._new_starts: dict[str, SeriesStart] = {}
+        self._new_not_finite: dict[str, NotFiniteRun | None] = {}
 
-    @property
-    def tags(self) -> Set[str]:
-        return self._tallies.keys()
+    def add(self, tags: Sequence[str], values: Sequence[float], steps: Sequence[int]) -> bool:
+        """Take in some points. Return whether one of them shows that training is going on."""
+        of_interest = set(tags) - self._ignored
+        for index in compress(range(len(tags)), map(of_interest.__contains__, tags)):
+            self._add_point(tags[index], values[index], steps[index])
+        return any(map(self.is_watched, of_interest))
 
-    def all_series(self) -> dict[str, SeriesSteps]:
-        return {tag: tally.so_far() for tag, tally in self._tallies.items()}
+    def is_watched(self, tag: str) -> bool:
+        """Return whether alerts go by a series: any loss, or else the main series."""
+        return is_loss(tag) or (not self._losses and self.main in (None, tag))
 
-    def add(self, tags: Sequence[str], steps: Sequence[int]) -> None:
-        """Count a batch of points."""
-        self._points += len(tags)
-        tallies = self._tallies
-        for tag, step in zip(tags, steps, strict=True):
-            if tag not in tallies:
-                tallies[tag] = _Tally(first=step, last=step)
-                self._news.add(tag)
-            tallies[tag].in_batch.append(step)
-        in_batch = {tag: tallies[tag] for tag in dict.fromkeys(tags)}
-        for tag, tally in in_batch.items():
-            second = tally.second
-            tally.count_batch()
-            if tally.second != second:
-                self._news.add(tag)
-            if tally.steps > self._leader.steps:
-                self._leader = tally
-        self._follow_leader()
-        for tally in in_batch.values():
-            tally.end_batch()
+    def take_new_starts(self) -> dict[str, SeriesStart]:
+        """Return the series that have got their first or second step since the last call."""
+        starts, self._new_starts = self._new_starts, {}
+        return starts
 
-    def take_news(self, is_end: bool = False) -> dict[str, SeriesSteps]:
-        """Return the series whose entries in the journal are due to be replaced."""
-        news, self._news = self._news, set()
-        if self._points > self._points_when_written * (1 if is_end else _GROWTH):
-            self._points_when_written = self._points
-            return self.all_series()
-        return {tag: self._tallies[tag].so_far() for tag in news}
+    def take_not_finite(self) -> dict[str, NotFiniteRun | None]:
+        """Return the changes that an alert may follow from.
 
-    def _follow_leader(self) -> None:
-        before = self._leader.latest
-        for step in self._leader.in_batch:
-            if before is not None and step < before and self.went_back_to is None:
-                self.went_back_to = step
-            self.leading_step = before = step
+        None says that a series has recovered.
+        """
+        changes, self._new_not_finite = self._new_not_finite, {}
+        return changes
+
+    def _add_point(self, tag: str, value: float, step: int) -> None:
+        start = self.starts.get(tag)
+        if start is None or (start.second is None and step != start.first):
+            self._add_step(tag, start, step)
+        if tag == self.main and self.main_step is not None and step < self.main_step:
+            lowest = self.main_went_back_to
+            self.main_went_back_to = step if lowest is None else min(step, lowest)
+        if self.main in (None, tag):
+            self.main_step = step
+        if not math.isfinite(value):
+            self._add_not_finite(tag, step)
+            return
+        self._last_finite[tag] = step
+        if self._not_finite.pop(tag, None) and tag in self._reported:
+            self._reported.remove(tag)
+            self._new_not_finite[tag] = None
+
+    def _add_step(self, tag: str, start: SeriesStart | None, step: int) -> None:
+        start = SeriesStart(start.first, step) if start else SeriesStart(step)
+        self.starts[tag] = self._new_starts[tag] = start
+        if is_loss(tag):
+            self._losses.add(tag)
+        if start.second is not None:
+            if may_be_main(tag) and (
+                self.main is None or (is_loss(tag) and not is_loss(self.main))
+            ):
+                self.main = tag
+                self.main_step = start.first
+                self.main_went_back_to = None
+            elif not is_loss(tag):
+                self._ignored.add(tag)
+
+    def _add_not_finite(self, tag: str, step: int) -> None:
+        run = self._not_finite.get(tag) or NotFiniteRun(step, 0, self._last_finite.get(tag))
+        if run.points == DIVERGED_POINTS_FROM_START:
+            return
+        fifth_step = step if run.points < DIVERGED_POINTS else run.fifth_step
+        self._not_finite[tag] = run = run._replace(points=run.points + 1, fifth_step=fifth_step)
+        # One that begins so is reported too, or a restart would take it to have been finite here.
+        has_begun_so = run.points == 1 and run.last_finite_step is None
+        is_due = has_begun_so or run.points in (DIVERGED_POINTS, DIVERGED_POINTS_FROM_START)
+        if is_due and self.is_watched(tag):
+            watched = {t: r for t, r in self._not_finite.items() if self.is_watched(t)}
+            self._new_not_finite.update(watched)
+            self._reported.update(watched)

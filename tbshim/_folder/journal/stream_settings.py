@@ -47,18 +47,24 @@ class StreamSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tr
     job: str | None = None  # the same for writers that a process has open on the folder together
     launch: str | None = None  # the same for the ranks of one launch
     rank: int = 0
+    scheduler_job: str | None = None  # Slurm's or torchrun's id, which a restart keeps
     is_restart: bool = False  # by the word of Slurm or torchrun
     slurm: dict[str, Any] | None = None
 
     # What the folder had when the stream began, which orders streams without a clock.
+    format: int = 4  # or an earlier one
     time: float = 0
+    has_company: bool = False  # another writer may have been live
     earlier: int = 0  # how many journals
     last_other_file: str | None = None  # the latest of another writer's event files, or ""
 
     # How far the job has got.
     has_run: bool = False  # it has made a call for W&B
     has_second_step: bool = False
-    went_back_to: int | None = None
+    main_series: str | None = None
+    first_curve_at: float = 0  # when it first had a main series
+    main_went_back_to: int | None = None  # the lowest such step
+    asked_before_any_step: str | None = None  # for `writer.run`, or by calling `wandb.init`
     repeated_texts: list[str] = []  # tags that were taken for arguments, and have come again
 
     # For a stream in a run of the program's.

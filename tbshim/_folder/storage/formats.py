@@ -6,7 +6,7 @@ import json
 import os
 from pathlib import Path
 
-FORMAT = 4
+FORMAT = 5
 REGISTRY = "tbshim.json"
 STREAM_LISTS = "tbshim-streams.json"
 REGISTRY_LOCK = ".tbshim.lock"

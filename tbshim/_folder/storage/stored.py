@@ -11,6 +11,7 @@ _Record = TypeVar("_Record")
 
 # What `decode` and `from_plain` raise. msgspec's own error is a ValueError.
 DAMAGED = (ValueError, LookupError, TypeError, RecursionError)
+_READABLE = (4, FORMAT)  # format 5 has only added fields
 
 
 def encode(record: object) -> bytes:
@@ -22,7 +23,7 @@ def encode(record: object) -> bytes:
 def decode(content: bytes, kind: type[_Record]) -> _Record:
     """The reverse of `encode`. Raises one of DAMAGED, also for a file of another format."""
     stored = json.loads(content)
-    if stored["version"] != FORMAT:
+    if stored["version"] not in _READABLE:
         raise ValueError(f"it has format version {stored['version']!r:.20}")
     return from_plain(stored["content"], kind)
 

@@ -1,5 +1,6 @@
 """Finds the event files that have no journal and no run yet, and gives earlier ones a run."""
 
+import dataclasses
 from pathlib import Path
 
 from tbshim._folder.events.file_identity import identify, mark_of
@@ -7,8 +8,8 @@ from tbshim._folder.events.file_names import stream_of_file
 from tbshim._folder.journal.finding import journal_of, journals_in
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._runs.jobs import RunJobs
-from tbshim._runs.verdict import Decision, Moment, decision_for_different
-from tbshim._upload.choose.run_choice import moment_for
+from tbshim._runs.verdict import Decision, Urgency, decide
+from tbshim._upload.choose.run_choice import urgency_of
 from tbshim._upload.read import stream_facts
 from tbshim._upload.read.discovery import first_tags
 from tbshim._upload.read.journal_stream import JournalStream
@@ -57,14 +58,16 @@ def give_to_earlier_jobs(
         stream_facts.facts_of_file(file, folder.path / file, job.spec.settings)
         for file in sorted({first_files[file] for file in earlier})
     )
-    moment = Moment.LATE if decides_now else moment_for(job, folder.machine.uptime())
+    urgency = Urgency.HAS_ENDED if decides_now else urgency_of(job, folder.machine.uptime())
+    # The job has its run already, so only its steps can tell whose these files are.
     facts = stream_facts.facts_of_journal(job.name, job)
-    decision = decision_for_different(facts.series, curves.main_series(), moment)
-    if decision is Decision.STARTS_OVER and facts.role != "evaluator":
+    facts = dataclasses.replace(facts, asked_before_any_step=None)
+    decision = decide(facts, curves, urgency, differs=True)
+    if decision.makes_new_run and facts.role != "evaluator":
         own_run = RunRecord(id_for_bare_streams(folder.path, earlier, event_files))
         own_run.streams.add(earlier)
         runs.insert(0, own_run)
-    elif decision is not Decision.IN_DOUBT:
+    elif decision is Decision.CONTINUES or facts.role == "evaluator":
         run.streams.add(earlier)
     return [stream for stream in streams if stream not in earlier]
 

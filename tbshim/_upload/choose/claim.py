@@ -17,7 +17,7 @@ from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.log_folder import LogFolder
-from tbshim._runs.verdict import NO_SETTINGS, Decision, Moment
+from tbshim._runs.verdict import NO_SETTINGS, Decision, Urgency
 from tbshim._upload.choose import acquire, run_choice
 from tbshim._upload.choose.run_choice import Asked, LiveWriter, RunChoice
 from tbshim._upload.orders import OwnStream
@@ -35,6 +35,8 @@ _MAX_DIFFERENCES_NAMED = 5
 
 # A disk that has failed is tried again this often.
 _RETRY_SECONDS = 1
+# What other jobs do may decide a stream's run too, and so may the time that it has waited.
+_REVIEW_SECONDS = 5
 
 
 @dataclass
@@ -66,18 +68,27 @@ class WriterClaim:
         self._first = first
         self.must_decide = asked is not None  # which run this is, though that is in doubt
         self._asked = asked
-        self._journal = JournalStream(folder, os.path.relpath(first.path, folder.path))
-        self._journal.refresh()
+        self._journals: dict[OwnStream, JournalStream] = {}  # of all the writers
+        self.streams: list[OwnStream] = []  # those in the run of `home`
+        self.has_next_run = False  # a later writer has begun another experiment
+        self.likely_url: str | None = (
+            None  # while there is no `home`: of the run that it may continue
+        )
+        self._undecided: dict[OwnStream, int] = {}  # with the version of the spec that was judged
+        self._review_at = 0.0
+        self._held_id: str | None = None
+        self.add_stream(first)
         self.stop = stop
         self._reporter = reporter
-        self._streams = [first.path]  # of all the writers
         self._home: Home | None = None
         self._pin: Lease | None = None
         self._keeps_apart = not folder.can_be_shared
 
     @property
     def _settings(self) -> StreamSettings:
-        return self._journal.spec.settings.updated(self._asked.settings if self._asked else {})
+        return self._journals[self._first].spec.settings.updated(
+            self._asked.settings if self._asked else {}
+        )
 
     @property
     def home(self) -> Home | None:
@@ -97,13 +108,43 @@ class WriterClaim:
         return self._pin is not None
 
     def add_stream(self, stream: OwnStream) -> None:
-        """The next attempt puts it in the run's record."""
-        if stream.path not in self._streams:
-            self._streams.append(stream.path)
+        """The next attempt chooses its run."""
+        if stream not in self._journals:
+            name = os.path.relpath(stream.path, self._folder.path)
+            self._journals[stream] = JournalStream(self._folder, name)
+            self._journals[stream].refresh()
+            self._undecided[stream] = -1
 
-    def choose(self) -> None:
-        """Give the streams their run, without taking its lease."""
-        self._persist(lambda: self._attempt(may_hold=False))
+    def is_review_due(self) -> bool:
+        """Return whether another attempt may decide the run of a stream."""
+        for stream in self._undecided:
+            self._journals[stream].refresh()
+        has_news = any(
+            self._journals[s].spec.version != seen for s, seen in self._undecided.items()
+        )
+        is_late = self.must_decide or self._folder.machine.uptime() >= self._review_at
+        return has_news or (is_late and bool(self._undecided))
+
+    def review(self, held_id: str | None) -> None:
+        """Give the streams their runs, without taking a lease.
+
+        This process may hold one already.
+        """
+        self._held_id = held_id
+        try:
+            self._persist(lambda: self._attempt(may_hold=False))
+        finally:
+            self._held_id = None
+
+    def leave_run(self) -> None:
+        """Go on to the next run, without the streams of this one."""
+        self.release()
+        for stream in self.streams:
+            del self._journals[stream]
+            self._undecided.pop(stream, None)
+        self._first = next(iter(self._journals))
+        self._home = self._asked = None
+        self.review(held_id=None)
 
     def try_to_hold(self) -> RunLease | None:
         """Choose the run if that has not been done. Return its lease, or None for a guest.
@@ -146,7 +187,7 @@ class WriterClaim:
         """For a guest: the run's record as its holder has last stored it."""
         if home := self._home:
             with contextlib.suppress(OSError, UnreadableRegistry):
-                return self._run_with_our_stream(home.folder, home.registry.read())
+                return _run_with(self.streams, home.folder, home.registry.read())
         return None
 
     def release(self) -> None:
@@ -173,7 +214,7 @@ class WriterClaim:
                     raise UploadStopped(str(error)) from error
 
     def _attempt(self, may_hold: bool) -> RunLease | None:
-        if self._keeps_apart:
+        if self._keeps_apart and not self._held_id:
             self._leave_other_folder()
         folder = self._home_folder()
         registry = registry_for(folder)
@@ -183,7 +224,7 @@ class WriterClaim:
             with acquire.editing_unless_busy(folder, registry) as runs:
                 # While there is a holder, that gives other streams their runs.
                 if not any(run_lease.is_leased(registry, run.id) for run in runs):
-                    own = [stream.name for stream in self._streams]
+                    own = [stream.name for stream in self._journals]
                     run_choice.assign_new_streams(folder, registry, runs, but=own)
                 if (record := self._choose(folder, registry, runs)) is None:
                     return None
@@ -199,7 +240,7 @@ class WriterClaim:
 
     def _home_folder(self) -> LogFolder:
         """Return the folder that keeps the run. It is another if that has the run of this id."""
-        if self._home and not self._keeps_apart:
+        if self._home and (self._held_id or not self._keeps_apart):
             return self._home.folder
         folder = self._folder
         run_id = self._settings.run_id
@@ -228,50 +269,92 @@ class WriterClaim:
         if home and note.exists():
             with home.registry.editing() as runs:
                 for run in runs:
-                    for stream in self._streams:
-                        run.streams.remove(os.path.relpath(stream, home.folder.path))
+                    for stream in self._journals:
+                        run.streams.remove(os.path.relpath(stream.path, home.folder.path))
             note.unlink()
 
     def _choose(
         self, folder: LogFolder, registry: Registry, runs: list[RunRecord]
     ) -> RunRecord | None:
-        """A stream keeps the run that it has, unless the program has asked for another."""
-        names = [os.path.relpath(stream, folder.path) for stream in self._streams]
-        run = self._run_with_our_stream(folder, runs)
-        is_taken = run and self._keeps_apart and self._is_used_by_others(registry, run.id)
-        if run is None or is_taken or (self._home is None and self._contradicts(run)):
+        """Give each stream its run if that can be decided.
+
+        Return the run that is to be uploaded now.
+        """
+        self._review_at = folder.machine.uptime() + _REVIEW_SECONDS
+        names = {s: os.path.relpath(s.path, folder.path) for s in self._journals}
+        own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
+        run_of = {name: run for run in own_runs for name in run.streams.active}
+        unplaced = {}
+        for stream, journal in self._journals.items():
+            if not journal.spec.end:
+                journal.look()
+            run = run_of.get(names[stream])
+            is_undecided = run is None or names[stream] in run.streams.undecided
+            if is_undecided or (run and self._must_leave(run, registry)):
+                unplaced[journal] = stream
+        self._undecided = {}
+        opened = {names[stream]: journal for stream, journal in self._journals.items()}
+        chooser = run_choice.RunChooser(folder, registry, runs, opened)
+        for journal in run_choice.in_order_of_judgement(unplaced):
+            stream = unplaced[journal]
+            run = run_of.get(names[stream])
+            is_moved = run is not None and names[stream] not in run.streams.undecided
+            self._assign(stream, names[stream], is_moved, chooser, list(runs))
+        run_of = {n: r for r in runs if r.key != OTHER_PROJECT_KEY for n in r.streams.active}
+        placed = {stream: run_of[name] for stream, name in names.items() if name in run_of}
+        kept = [run for run in placed.values() if self._home and run.id == self._home.record.id]
+        run = next(iter(kept or placed.values()), None)
+        self.streams = [stream for stream in placed if placed[stream] is run]
+        self.has_next_run = len(self.streams) < len(placed)
+        if self._home and not kept:
             self.release()
-            writer = LiveWriter(self._keeps_apart)
-            earlier_runs = list(runs)
-            self._journal.look()
-            moment = run_choice.moment_for(self._journal, folder.machine.uptime())
-            if self.must_decide and moment is Moment.EARLY:
-                moment = Moment.AT_START
-            chooser = run_choice.RunChooser(folder, registry, runs)
-            choice = chooser.assign(names[0], self._journal, moment, writer, self._asked)
-            if choice is None:
-                return None
-            run = choice.run
-            self._reporter.debug(
-                f"stream {names[0]} in {folder} goes to run {run.id}: {choice.reason}"
-            )
-            if line := _line_about(choice, earlier_runs, self._settings):
-                self._reporter.say(line)
-        for other in runs:
-            for name in names if other is not run else ():
-                other.streams.remove(name)
-        run.streams.add(names)
+            self._home = None
         return run
 
-    def _contradicts(self, run: RunRecord) -> bool:
+    def _assign(
+        self,
+        stream: OwnStream,
+        name: str,
+        is_moved: bool,
+        chooser: run_choice.RunChooser,
+        earlier_runs: list[RunRecord],
+    ) -> None:
+        journal = self._journals[stream]
+        urgency = run_choice.urgency_of(journal, self._folder.machine.uptime())
+        if urgency is not Urgency.HAS_ENDED and (is_moved or self.must_decide):
+            urgency = Urgency.NEEDS_RUN
+        asked = self._asked if stream == self._first else None
+        writer = LiveWriter(self._keeps_apart, self._held_id)
+        choice = chooser.assign(name, journal, urgency, writer, asked)
+        if choice.run is None or name in choice.run.streams.undecided:
+            self._undecided[stream] = journal.spec.version
+        if choice.run:
+            self._reporter.debug(f"stream {name} goes to run {choice.run.id}: {choice.reason}")
+            settings = journal.spec.settings.updated(asked.settings if asked else {})
+            if line := _line_about(choice, choice.run, earlier_runs, settings):
+                self._reporter.once(line, line)
+        elif choice.nearest:
+            self.likely_url = choice.nearest.address.url
+            main = chooser.jobs_of(choice.nearest).main_series
+            if urgency is Urgency.OVERDUE and main and main not in journal.spec.series:
+                self._reporter.once(
+                    "undecided",
+                    f"this job's points wait until it logs {main!r} or ends, since that tells"
+                    " whether it is a new experiment. For an evaluator, set TBSHIM_ROLE=evaluator",
+                )
+
+    def _must_leave(self, run: RunRecord, registry: Registry) -> bool:
+        """A stream keeps its run, unless it cannot share that, or another is asked for."""
+        if (
+            self._keeps_apart
+            and run.id != self._held_id
+            and self._is_used_by_others(registry, run.id)
+        ):
+            return True
         settings = self._settings
         is_other_id = self._asked is not None and settings.run_id not in (None, run.id)
-        return is_other_id or not run.address.is_in(settings.project, settings.entity)
-
-    def _run_with_our_stream(self, folder: LogFolder, runs: list[RunRecord]) -> RunRecord | None:
-        names = {os.path.relpath(path, folder.path) for path in self._streams}
-        own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
-        return next((run for run in own_runs if names.intersection(run.streams.active)), None)
+        is_elsewhere = not run.address.is_in(settings.project, settings.entity)
+        return self._home is None and (is_other_id or is_elsewhere)
 
     def _is_used_by_others(self, registry: Registry, run_id: str) -> bool:
         is_pinned = run_lease.is_pinned(registry, run_id) and not self.has_pin
@@ -310,6 +393,14 @@ def line_about_second_run(run_id: str) -> str:
     return f"another writer is live, so this one has its own W&B run, {run_id}"
 
 
+def _run_with(
+    streams: list[OwnStream], folder: LogFolder, runs: list[RunRecord]
+) -> RunRecord | None:
+    names = {os.path.relpath(stream.path, folder.path) for stream in streams}
+    own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
+    return next((run for run in own_runs if names.intersection(run.streams.active)), None)
+
+
 def _set_aside_if_unreadable(registry: Registry, reporter: Reporter) -> None:
     try:
         registry.read()
@@ -319,21 +410,23 @@ def _set_aside_if_unreadable(registry: Registry, reporter: Reporter) -> None:
 
 
 def _line_about(
-    choice: RunChoice, earlier_runs: list[RunRecord], settings: StreamSettings
+    choice: RunChoice, run: RunRecord, earlier_runs: list[RunRecord], settings: StreamSettings
 ) -> str | None:
     """Return what the user is to hear of a run that may not be the expected one."""
-    run = choice.run
     has_other_id = settings.run_id not in (None, run.wandb_id, *run.copied_from)
     earlier = [r for r in earlier_runs if r.is_main and r.address.is_in(run.address.project, None)]
-    if choice.nearest and choice.verdict:
-        differences = choice.verdict.differences
-        named = first_few(differences, _MAX_DIFFERENCES_NAMED)
-        how = "is not the writer of" if NO_SETTINGS in differences else f"differs in {named} from"
-        if choice.verdict.decision is Decision.STARTS_OVER:
-            how = f"starts over, and {how}"
+    if choice.nearest and choice.verdict and choice.verdict.decision.makes_new_run:
+        named = first_few(choice.verdict.differences, _MAX_DIFFERENCES_NAMED)
+        why = {
+            Decision.STARTS_OVER: "logs from the first step again",
+            Decision.CALLS_INIT: "calls wandb.init before any step",
+            Decision.DIFFERS: "is another writer"
+            if named == NO_SETTINGS
+            else f"differs in {named}",
+        }[choice.verdict.decision]
         return (
-            f"this job gets a new W&B run, {run.id}, since it {how} run {choice.nearest.wandb_id}."
-            " To continue a run all the same, set WANDB_RESUME=allow"
+            f"this job gets a new W&B run, {run.id}, since it {why}. If it is a restart of run"
+            f" {choice.nearest.wandb_id}, set WANDB_RESUME=allow"
         )
     if run.copied_from and not (run.address.name or run.streams.rebuilt_to):
         return f"this folder is a copy, so it has its own W&B run, {run.id}"
@@ -348,6 +441,7 @@ def _line_about(
     if earlier and run not in earlier_runs and migration.has_made_up_id(settings):
         return (
             f"wandb.init came before the writer, and made a new run. To continue this folder's"
-            f" run {earlier[-1].wandb_id} next time, build the writer first, or set WANDB_RUN_ID"
+            f" run {earlier[-1].wandb_id} next time, build the writer first and set"
+            " WANDB_RESUME=allow"
         )
     return None

@@ -1,11 +1,13 @@
 """Sorts a folder's streams into experiments, whichever runs they were once given."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tbshim._folder.journal.finding import journal_of
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._runs.jobs import RunJobs, StreamFacts
-from tbshim._runs.verdict import Decision, Moment, judge, latest
+from tbshim._runs.verdict import Urgency, judge, latest
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.read.stream_facts import facts_of_journal
 from tbshim._upload.state.registry import Registry
@@ -34,7 +36,8 @@ def last_experiment(folder: LogFolder, registry: Registry, runs: list[RunRecord]
     names = list(journals)
     if len(runs) > 1:
         names.sort(key=lambda name: journals[name].order)
-    jobs = _last_of([facts_of_journal(name, journals[name]) for name in names])
+    run_of = {name: run.id for run in runs for name in listed[run.id]}
+    jobs = _last_of([facts_of_journal(name, journals[name]) for name in names], run_of)
     taken = {stream.key for job in jobs.jobs for stream in job.streams}
     of_trainer = {stream.key for stream in jobs.trainer_streams()}
     replaced = []
@@ -46,11 +49,16 @@ def last_experiment(folder: LogFolder, registry: Registry, runs: list[RunRecord]
     return Experiment([*without_journal, *(name for name in names if name in taken)], replaced)
 
 
-def _last_of(streams: list[StreamFacts]) -> RunJobs:
+def _last_of(streams: list[StreamFacts], run_of: Mapping[str, str]) -> RunJobs:
+    """The streams of one run stay together. Runs that only `wandb.init` kept apart are joined."""
     experiments = [RunJobs()]
+    of_run: dict[str, RunJobs] = {}
     for stream in streams:
-        verdict = judge(stream, experiments, Moment.LATE, resumes=False)
-        is_continued = verdict.decision is Decision.CONTINUES
-        experiments.append(experiments.pop(verdict.run) if is_continued else RunJobs())
-        experiments[-1].add(stream)
+        stream = dataclasses.replace(stream, asked_before_any_step=None)
+        if (experiment := of_run.get(run_of[stream.key])) is None:
+            verdict = judge(stream, experiments, Urgency.HAS_ENDED, resumes=False)
+            experiment = RunJobs() if verdict.decision.makes_new_run else experiments[verdict.run]
+            of_run[run_of[stream.key]] = experiment
+        experiments = [*(other for other in experiments if other is not experiment), experiment]
+        experiment.add(stream)
     return experiments[latest(experiments)]

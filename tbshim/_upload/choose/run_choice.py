@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._folder.journal.finding import journal_of, journals_in
+from tbshim._folder.journal.series import is_loss
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._runs.jobs import RunJobs, StreamFacts
-from tbshim._runs.verdict import Decision, Moment, Verdict, judge
+from tbshim._runs.verdict import CALLED_INIT, Decision, Urgency, Verdict, judge
 from tbshim._upload.read import stream_facts
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.state import finished, live_folders, migration, run_lease
@@ -22,8 +23,8 @@ from tbshim._upload.state.registry import Registry, has_stream
 from tbshim._upload.state.run_ids import derived_id, id_for_journal
 from tbshim._upload.state.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord, assigned_streams
 
-# For so long after its first scalar, a job's points may wait for its second step.
-_DOUBT_SECONDS = 60
+# After this long, a job that has series of its own need not wait for the main series.
+_OVERDUE_SECONDS = 60
 
 # By journal: when this process first saw that its live writer had logged a scalar.
 _first_scalar_seen: dict[Path, float] = {}
@@ -39,9 +40,9 @@ class Asked(NamedTuple):
 class RunChoice(NamedTuple):
     """The run that a stream was given, and why, in words for the debug log."""
 
-    run: RunRecord
+    run: RunRecord | None  # None while that is undecided
     reason: str
-    nearest: RunRecord | None = None  # if the job was judged to be another experiment than this
+    nearest: RunRecord | None = None  # the run against which it was judged
     verdict: Verdict | None = None
 
 
@@ -49,6 +50,7 @@ class LiveWriter(NamedTuple):
     """What only a writer that chooses its own run has to say."""
 
     keeps_apart: bool  # it cannot share a run that another process is using
+    held_id: str | None = None  # of the run that this process is uploading to
 
 
 @dataclass
@@ -65,7 +67,14 @@ class UnassignedStreams:
 class RunChooser:
     """Changes `runs`, the folder's records, as it gives streams their runs."""
 
-    def __init__(self, folder: LogFolder, registry: Registry, runs: list[RunRecord]) -> None:
+    def __init__(
+        self,
+        folder: LogFolder,
+        registry: Registry,
+        runs: list[RunRecord],
+        opened: Mapping[str, JournalStream] = {},
+    ) -> None:
+        self._opened = opened  # the journals that need not be read from their start again
         self._folder = folder
         self._registry = registry
         self._runs = runs
@@ -75,21 +84,28 @@ class RunChooser:
         self,
         name: str,
         stream: JournalStream,
-        moment: Moment,
+        urgency: Urgency,
         writer: LiveWriter | None = None,
         asked: Asked | None = None,
-    ) -> RunChoice | None:
-        """Give a stream its run, which may be a new one. Return None while that is in doubt."""
+    ) -> RunChoice:
+        """Give a stream its run, which may be a new one, unless that cannot be decided yet."""
         runs = self._runs
         settings = stream.spec.settings.updated(asked.settings if asked else {})
         facts = _with_asked(stream_facts.facts_of_journal(name, stream), asked)
         busy = [run for run in runs if run_lease.is_busy(self._registry, run.id)]
-        avoided = busy if writer and writer.keeps_apart else []
+        avoided = [
+            run for run in busy if writer and writer.keeps_apart and run.id != writer.held_id
+        ]
+        fed_so_far = next((run for run in runs if name in run.streams.undecided), None)
+        if fed_so_far:  # it is judged as if it had never been there
+            fed_so_far.streams.remove(name)
+            self._jobs.pop(fed_so_far.id, None)
         named_id = _named_id(runs, settings, writer)
-        choice = self._choose(facts, settings, named_id, avoided, moment)
-        if choice is None:
-            return None
-        run = choice.run
+        choice = self._choose(facts, settings, named_id, avoided, urgency)
+        decision = choice.verdict.decision if choice.verdict else Decision.CONTINUES
+        if (chosen := choice.run or fed_so_far) is None:
+            return choice
+        run = chosen
         written_in = settings.folder or self._folder.location()
         if not (named_id or settings.resume):
             run = fork_if_copy(self._registry, runs, run, name, written_in)
@@ -101,12 +117,19 @@ class RunChooser:
         run.address.entity = run.address.entity or settings.entity
         if named_id and named_id != run.id and _may_share_id(settings):
             run.address.part_of = named_id
-        self._add(run, facts)
+        if decision in (Decision.ADDS_POINTS, Decision.UNDECIDED):
+            run.streams.add([name])
+            run.streams.undecided = [*run.streams.undecided, name]
+            self._jobs.pop(run.id, None)
+        else:
+            self._add(run, facts)
         return choice._replace(run=run)
 
     def jobs_of(self, run: RunRecord) -> RunJobs:
         if run.id not in self._jobs:
-            self._jobs[run.id] = read_jobs(self._folder, self._registry.folder.path, run)
+            self._jobs[run.id] = read_jobs(
+                self._folder, self._registry.folder.path, run, self._opened
+            )
         return self._jobs[run.id]
 
     def _add(self, run: RunRecord, facts: StreamFacts) -> None:
@@ -128,8 +151,8 @@ class RunChooser:
         settings: StreamSettings,
         named_id: str | None,
         avoided: list[RunRecord],
-        moment: Moment,
-    ) -> RunChoice | None:
+        urgency: Urgency,
+    ) -> RunChoice:
         runs = self._runs
         own_id = id_for_journal(facts.key, settings)
         for run in reversed(runs):
@@ -154,19 +177,19 @@ class RunChooser:
             return RunChoice(RunRecord(new_id), "it asks for a new run")
         if not candidates:
             return RunChoice(RunRecord(new_id), "the folder has no run for it yet")
-        resumes = bool(settings.resume)
-        resumes |= moment is Moment.AT_START and not facts.series and settings.is_restart
-        verdict = judge(facts, [self.jobs_of(run) for run in candidates], moment, resumes)
+        jobs = [self.jobs_of(run) for run in candidates]
+        verdict = judge(facts, jobs, urgency, resumes=bool(settings.resume))
         nearest = candidates[verdict.run]
-        if verdict.decision is Decision.IN_DOUBT:
-            return None
-        if verdict.decision is Decision.CONTINUES:
-            reason = f"it continues that, and differs in {verdict.differences}"
-            return RunChoice(nearest, reason, verdict=verdict)
-        return RunChoice(RunRecord(new_id), "it is another experiment", nearest, verdict)
+        reason = f"{verdict.decision}, and it differs in {verdict.differences}"
+        if verdict.decision is Decision.UNDECIDED:
+            return RunChoice(None, reason, nearest, verdict)
+        run = RunRecord(new_id) if verdict.decision.makes_new_run else nearest
+        return RunChoice(run, reason, nearest, verdict)
 
 
-def read_jobs(folder: LogFolder, state_folder: Path, run: RunRecord) -> RunJobs:
+def read_jobs(
+    folder: LogFolder, state_folder: Path, run: RunRecord, opened: Mapping[str, JournalStream] = {}
+) -> RunJobs:
     """Return a run's jobs, for a process that does not upload to it."""
     listed = run.streams.active
     indexes = finished.load(finished.path_of(state_folder, run.id), folder.path, listed)
@@ -176,22 +199,23 @@ def read_jobs(folder: LogFolder, state_folder: Path, run: RunRecord) -> RunJobs:
         if "tfevents" in name and "/" not in name:
             settings = run.without_journal.tag_settings()
             files.append(stream_facts.facts_of_file(name, folder.path / name, settings))
+        elif name in opened:
+            journals[name] = opened[name]
         elif name in indexes or journal_of(folder.path, name).exists():
             stream = JournalStream(folder, name, state_folder=state_folder, index=indexes.get(name))
             if not stream.index.is_over:
                 stream.look()
             journals[name] = stream
-    others = stream_facts.facts_of_other_folders(run.streams)
-    return RunJobs([*others, *stream_facts.in_order(journals, files)])
+    return stream_facts.jobs_of(run.streams, journals, files)
 
 
-def moment_for(stream: JournalStream, now: float) -> Moment:
-    """Return whether the verdict on a stream may wait. `now` is by a clock that is never set."""
+def urgency_of(stream: JournalStream, now: float) -> Urgency:
+    """Return how long the decision on a stream may wait. `now` is by a clock that is never set."""
     if not stream.has_writer or stream.spec.end:
         _first_scalar_seen.pop(stream.path, None)
-        return Moment.LATE
+        return Urgency.HAS_ENDED
     since = _first_scalar_seen.setdefault(stream.path, now) if stream.spec.series else now
-    return Moment.EARLY if now < since + _DOUBT_SECONDS else Moment.LATE
+    return Urgency.CAN_WAIT if now < since + _OVERDUE_SECONDS else Urgency.OVERDUE
 
 
 def fork_if_copy(
@@ -223,7 +247,8 @@ def assign_new_streams(
     they include None, the caller only looks, and no verdict waits. A writer's claim passes
     its own streams as `but`.
     """
-    assigned = {*assigned_streams(runs), *but}
+    undecided = {name for run in runs for name in run.streams.undecided}
+    assigned = {*assigned_streams(runs)} - undecided | {*but}
     names = [name for name in journals_in(folder.path) if name not in assigned]
     streams = [JournalStream(folder, name) for name in names]
     rest = UnassignedStreams()
@@ -233,20 +258,33 @@ def assign_new_streams(
         run_id = stream.spec.settings.run_id
         if run_id and (home := _other_folder_with_run(folder, runs, stream)):
             rest.folder_of_run[run_id] = home
-    for stream in sorted(streams, key=lambda stream: stream.order):
+    for stream in in_order_of_judgement(streams):
         spec = stream.spec
         if stream.is_live and spec.settings.mode not in live_modes:
             rest.live.append(stream.name)
         elif spec.settings.run_id in rest.folder_of_run:
             rest.of_other_folders.append(stream)
         elif stream.index.has_points or spec.arguments or spec.hparams or spec.settings.has_run:
-            moment = moment_for(stream, folder.machine.uptime())
-            if not chooser.assign(
-                stream.name, stream, Moment.LATE if None in live_modes else moment
-            ):
+            urgency = urgency_of(stream, folder.machine.uptime())
+            urgency = Urgency.HAS_ENDED if None in live_modes else urgency
+            run = chooser.assign(stream.name, stream, urgency).run
+            rest.is_in_doubt |= run is None or stream.name in run.streams.undecided
+            if run is None:
                 rest.live.append(stream.name)
-                rest.is_in_doubt = True
     return rest
+
+
+def in_order_of_judgement(streams: Iterable[JournalStream]) -> list[JournalStream]:
+    """Return streams oldest first. But none comes before the first of its job that has a loss."""
+    by_age = sorted(streams, key=lambda stream: stream.order)
+    stream_of = {stream_facts.facts_of_journal(stream.name, stream): stream for stream in by_age}
+    keys = {}
+    for job in RunJobs(stream_of).jobs:
+        with_loss = (facts for facts in job.streams if any(map(is_loss, facts.series)))
+        leader = stream_of[next(with_loss, job.streams[0])]
+        for stream in map(stream_of.__getitem__, job.streams):
+            keys[stream] = max(stream.order, leader.order), stream is not leader
+    return sorted(keys, key=keys.__getitem__)
 
 
 def first_free(name: str, taken: Collection[str | None]) -> str:
@@ -265,7 +303,10 @@ def _with_asked(facts: StreamFacts, asked: Asked | None) -> StreamFacts:
         return facts
     settings = {**facts.read_settings(), **asked.config}
     name = asked.settings.get("name") or facts.name
-    return dataclasses.replace(facts, name=name, read_settings=lambda: settings)
+    before_steps = None if facts.series else CALLED_INIT
+    return dataclasses.replace(
+        facts, name=name, read_settings=lambda: settings, asked_before_any_step=before_steps
+    )
 
 
 def _is_of_launch(facts: StreamFacts, run: RunRecord) -> bool:

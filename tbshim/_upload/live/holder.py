@@ -4,14 +4,14 @@ import dataclasses
 import shlex
 from collections.abc import Callable
 
-from tbshim._base.reporter import Reporter
+from tbshim._base.reporter import Reporter, first_few
 from tbshim._base.threads.worker import Flag
 from tbshim._upload.live import folder_watch
 from tbshim._upload.live.folder_watch import FolderWatch
 from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.protocols import Client
 from tbshim._upload.read import run_description
-from tbshim._upload.read.going_back import step_gone_back_to
+from tbshim._upload.read.restarts import live_restart
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.read.stream import LiveStream
 from tbshim._upload.send.uploader import Totals, Uploader
@@ -23,6 +23,7 @@ _SEARCH_SECONDS = 2
 _LINGER_SECONDS = 3
 _LINGER_POLL_SECONDS = 0.1
 _TAG_SETTINGS = ("axes", "exclude", "rename")
+_MAX_CHANGES_NAMED = 10
 
 
 class Holder:
@@ -84,6 +85,13 @@ class Holder:
             self._earlier_streams = self.lease.record.streams.names_in_stamps(known_before) - live
             self._killed_streams = {stream.name for stream in journals if not stream.spec.end}
 
+    def follow(self, own_streams: list[LiveStream]) -> None:
+        """Take in what the trainer's claim has just decided: these of its streams are the run's."""
+        self.lease.take_in_stored_streams()
+        for live in own_streams:
+            if live.stream.name not in self.streams.own():
+                self.uploader.add_stream(live)
+
     def sync_once(self) -> None:
         is_due = (
             self._machine.uptime() >= self._next_look_at and self.streams.has_streams_of_others()
@@ -91,7 +99,7 @@ class Holder:
         if is_due or self._watch.changes != self._changes_seen:
             self._find()
         totals = self.uploader.sync_once()
-        self._say_if_gone_back()
+        self._report_restart()
         self._report_earlier_points(totals)
 
     def drain(self) -> None:
@@ -109,7 +117,7 @@ class Holder:
             self.lease.begin_finishing()
             self._look_now()
         self._watch.stop()
-        self._say_if_gone_back()
+        self._report_restart()
         self._report_earlier_points(self.uploader.finish())
 
     def release(self) -> None:
@@ -157,17 +165,23 @@ class Holder:
                 return
             self._find()
 
-    def _say_if_gone_back(self) -> None:
+    def _report_restart(self) -> None:
         version = run_description.version(self.streams)
-        step = None if version == self._version_looked_at else step_gone_back_to(self.streams)
+        restart = None if version == self._version_looked_at else live_restart(self.streams)
         self._version_looked_at = version
-        if step is not None:
+        if restart and restart.changes:
+            changes = first_few(restart.changes, _MAX_CHANGES_NAMED)
+            self._reporter.once(
+                ("changes", restart.key),
+                f"this restart continues run {self.lease.record.wandb_id}, and changes {changes}",
+            )
+        if restart and restart.went_back_to is not None:
             command = shlex.join(["tbshim", "rebuild", str(self.lease.folder)])
             self._reporter.once(
                 "gone back",
-                f"training has gone back to step {step}, so W&B will show both branches. That is"
-                " harmless after an ordinary restart. For a run with only the new branch, stop"
-                f" the job and run: {command}",
+                f"training has gone back to step {restart.went_back_to}, so W&B will show both"
+                " branches. That is harmless after an ordinary restart. For a run with only the new"
+                f" branch, stop the job and run: {command}",
             )
 
     def _report_earlier_points(self, totals: Totals) -> None:

@@ -131,6 +131,10 @@ class UploadThread:
         elif order.drains > before.drains:
             self._work(lambda holder: holder.drain())
             self._report(drains=order.drains)
+        if order.url_requests > before.url_requests and not self._status.has_ended:
+            self._work(lambda holder: None)
+            if self._claim and self._claim.home is None:
+                self._report(likely_url=self._claim.likely_url, url_requests=order.url_requests)
 
     def _add(self, stream: OwnStream) -> None:
         live = LiveStream(stream, self._surroundings.held.get(stream.name, {}))
@@ -140,10 +144,6 @@ class UploadThread:
             self._first_journal = JournalStream(folder, stream.name)
         if self._claim:
             self._claim.add_stream(stream)
-        if self._holder:
-            self._holder.uploader.add_stream(live)
-        elif self._was_guest:
-            self._try_to_hold()
 
     def _tick(self) -> float | None:
         if self._status.has_ended or not self._streams:
@@ -152,7 +152,7 @@ class UploadThread:
             return _POLL_SECONDS
         with resting_while(self._may_rest):
             self._work(self._sync_unless_orders_wait)
-        if self._holder or (self._order.is_hurried and not self._status.has_started):
+        if not self._status.is_guest:
             return _POLL_SECONDS
         return _GUEST_POLL_SECONDS
 
@@ -176,6 +176,8 @@ class UploadThread:
     def _work(self, method: "Callable[[Holder], None]") -> None:
         """Call a method of the holder, if this process is that or can become it."""
         claim = self._open_claim()
+        claim.must_decide = self._order.needs_run
+        self._review(claim)
         if self._holder and self._needs_run() and not claim.needs_run:
             claim.needs_run = True
             if not claim.pin():  # another process has asked first
@@ -183,14 +185,44 @@ class UploadThread:
         if self._holder and self._holder.is_asked_to_hand_over.is_set:
             self._reporter.debug("another process needs the run, and gets it")
             self._let_go()
-        if self._holder is None and self._machine.uptime() < self._next_try_at:
-            return
-        if self._holder is None and (self._needs_run() or claim.state_of_run() is LeaseState.FREE):
-            self._try_to_hold()
+        if self._holder is None:
+            if self._machine.uptime() < self._next_try_at:
+                return
+            may_hold = self._needs_run() or claim.state_of_run() is LeaseState.FREE
+            if may_hold if claim.home else claim.is_review_due():
+                self._try_to_hold()
         if self._holder:
             self._call(self._holder, method)
         elif claim.home:
             self._wait_as_guest(claim)
+
+    def _review(self, claim: WriterClaim) -> None:
+        """Place the streams that have no run yet. A run that a later writer has left is ended."""
+        if claim.home and claim.is_review_due():
+            run_id = self._holder.lease.record.id if self._holder else None
+            claim.review(run_id)
+            if self._holder:
+                is_same_run = claim.home is not None and claim.home.record.id == run_id
+                self._holder.follow(self._streams_in_run(claim) if is_same_run else [])
+                if not is_same_run:
+                    self._end_run(self._holder)
+        while claim.has_next_run:
+            if self._holder is None and not self._has_run_ended_whole(claim):
+                self._try_to_hold()
+            if self._holder:
+                self._end_run(self._holder)
+            claim.leave_run()
+
+    def _end_run(self, holder: "Holder") -> None:
+        """Send the rest, end the run, and wait for W&B to show it."""
+        self._call(holder, lambda holder: holder.finish())
+        if self._holder:
+            self._holder = None
+            holder.release()
+            holder.uploader.confirm()
+
+    def _streams_in_run(self, claim: WriterClaim) -> list[LiveStream]:
+        return [self._streams[stream.name] for stream in claim.streams]
 
     def _call(self, holder: "Holder", method: "Callable[[Holder], None]") -> None:
         try:
@@ -239,7 +271,6 @@ class UploadThread:
         if self._client and self._client.is_spent:
             raise RunBroken("another process has had the run")
         claim.needs_run = self._needs_run()
-        claim.must_decide |= self._order.is_hurried
         if lease := claim.try_to_hold():
             try:
                 self._hold(lease, claim)
@@ -261,7 +292,7 @@ class UploadThread:
             takes_over=self._was_guest or self._order.was_started,
             **(_IN_TRAINER if self._surroundings.is_in_trainer else {}),  # type: ignore[arg-type]
         )
-        streams = list(self._streams.values())
+        streams = self._streams_in_run(claim)
         for live in streams:
             live.delivery.is_left_to_holder = False
         holder = Holder(
@@ -288,7 +319,7 @@ class UploadThread:
             raise RunBroken("another process has the run")
 
     def _wait_as_guest(self, claim: WriterClaim) -> None:
-        for live in self._streams.values():
+        for live in self._streams_in_run(claim):
             live.delivery.is_left_to_holder = True
         # Until the holder has started the run, that has no address.
         has_address = self._status.has_started and self._status.is_guest
@@ -328,6 +359,7 @@ class UploadThread:
             self._wait_for_last_rows(claim)
         elif claim.home is None:
             self._try_to_hold()
+        self._review(claim)
         while self._holder is None:
             state = claim.state_of_run()
             is_in_good_hands = state is LeaseState.LIVE and not self._needs_run()
@@ -344,7 +376,7 @@ class UploadThread:
         """Wait for those of the uploader before, without the lease, which a restart may want."""
         from tbshim._upload.send import standing
 
-        claim.choose()
+        claim.review(held_id=None)
         if (home := claim.home) and claim.state_of_run() is LeaseState.FREE:
             stop = self._signals.deadline_passed
             standing.wait_for_last_rows(home.registry, home.record, self._open_client, stop)
@@ -432,5 +464,6 @@ def _furthest(one: Order, other: Order) -> Order:
         is_hurried=one.is_hurried or other.is_hurried,
         needs_run=one.needs_run or other.needs_run,
         drains=max(one.drains, other.drains),
+        url_requests=max(one.url_requests, other.url_requests),
         must_stop=one.must_stop or other.must_stop,
     )

@@ -53,7 +53,7 @@ def _branches_for(streams: RunStreams, ends: Mapping[str, int] | None) -> Branch
     trainers = set(jobs.trainers())
     purges = {
         file: _purge_in(path)
-        for file, path in streams.event_paths().items()
+        for file, path in (streams.event_paths() | _files_of_other_folders(journals)).items()
         if "/" not in file or writer_of_file(file)
     }
     by_writer = {writer_of_file(f) or f: step for f, step in purges.items() if step is not None}
@@ -69,7 +69,12 @@ def _branches_for(streams: RunStreams, ends: Mapping[str, int] | None) -> Branch
         if first in journals:
             attempt.live_at_start = _live_at_start(journals[first], by_name)
         attempts.append(attempt)
-    return Branches(attempts, jobs.main_series())
+    return Branches(attempts, None if jobs.main_restarts() else jobs.main_series)
+
+
+def _files_of_other_folders(journals: Mapping[str, JournalStream]) -> dict[str, Path]:
+    streams = (stream for key, stream in journals.items() if "/" in key)
+    return {name: s.event_path(name) for s in streams for name in s.index.described_bytes}
 
 
 def _names_in_stamps(streams: RunStreams) -> dict[str, list[str]]:

@@ -46,6 +46,10 @@ def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Pa
             subfolders[:] = [name for name in subfolders if name in only]
         # wandb's own run folders may hold links to event files.
         subfolders[:] = sorted(name for name in subfolders if not _is_wandb_run(folder / name))
+        if only is None:  # a folder is to be found under its own name, and not as `latest`
+            subfolders[:] = [
+                name for name in subfolders if not _is_link_within(folder / name, root)
+            ]
         files = [folder / name for name in sorted(names) if "tfevents" in name]
         files = [file for file in files if file.is_file()]
         has_ours = formats.REGISTRY in names or bool(fnmatch.filter(names, formats.JOURNALS))
@@ -117,6 +121,10 @@ def _known_streams(folder: Path) -> set[str]:
 
 def _is_wandb_run(folder: Path) -> bool:
     return folder.parent.name in ("wandb", ".wandb") and any(folder.glob("*.wandb"))
+
+
+def _is_link_within(path: Path, root: Path) -> bool:
+    return path.is_symlink() and path.resolve().is_relative_to(root.resolve())
 
 
 def _has_event_files(folder: Path) -> bool:

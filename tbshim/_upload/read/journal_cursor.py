@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +26,21 @@ class JournalCursor:
     """See `Cursor`. It starts where the stored index ends, if all before that has been sent.
 
     A thinner must see every point after that, so with `every` above 1 none is left out.
+    Nothing is read while the stream `is_held`.
     """
 
     def __init__(
-        self, stream: JournalStream, sent: SentRanges, every: int, reading: Reading
+        self,
+        stream: JournalStream,
+        sent: SentRanges,
+        every: int,
+        reading: Reading,
+        is_held: Callable[[], bool],
     ) -> None:
         self._stream = stream
         self._sent = sent
         self._every = every
+        self._is_held = is_held
         self._is_as_logged = reading is Reading.AS_LOGGED
         start = self._start()
         self._thinning = start.thinning or ThinningState(every, sent.current_pass)
@@ -58,6 +65,8 @@ class JournalCursor:
                 continue
             if line.end > self._stream.end:  # else its spec would lack what came before this line
                 self._stream.refresh()
+            if self._is_held():
+                return
             if isinstance(line.record, Events):
                 batch = self._batch_of_events(line, line.record)
             else:

@@ -1,6 +1,7 @@
 """Finds the streams that belong to one run."""
 
 import contextlib
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -102,7 +103,9 @@ class RunStreams:
             return 1 if is_whole else sent.every_for(name, self._wanted_every(stream))
 
         if isinstance(stream, JournalStream):
-            return JournalCursor(stream, sent, every_for(stream.name), reading)
+            key = next(key for key, other in self._journals.items() if other is stream)
+            is_held = functools.partial(self._awaits_decision, key)
+            return JournalCursor(stream, sent, every_for(stream.name), reading, is_held)
         return cast(BareFiles, stream).cursor(sent, every_for)
 
     def find(self, event_files: list[str]) -> None:
@@ -197,10 +200,10 @@ class RunStreams:
         journals = self.journals()
         files = self._facts_of_bare_files()
         versions = [(name, s.spec.version, s.has_writer) for name, s in journals.items()]
-        basis = versions, files, self.record.streams.elsewhere
+        listed = self.record.streams
+        basis = versions, files, listed.elsewhere, listed.undecided
         if self._jobs is None or self._jobs[0] != basis:
-            others = stream_facts.facts_of_other_folders(self.record.streams)
-            self._jobs = basis, RunJobs([*others, *stream_facts.in_order(journals, files)])
+            self._jobs = basis, stream_facts.jobs_of(listed, journals, files)
         return self._jobs[1]
 
     def of_trainer(self) -> set[Stream]:
@@ -265,6 +268,13 @@ class RunStreams:
         given = self.record.sync_flags.given if stream.own is None else Given()
         rebuilt = given.rebuilt_every if self.is_rebuilt(stream) else None
         return rebuilt or given.every or stream.spec.settings.every
+
+    def _awaits_decision(self, key: str) -> bool:
+        """Return whether an undecided stream has logged the main series, and may leave."""
+        listed = self.record.streams
+        if key in listed.undecided:
+            return self.jobs().main_series in self._journals[key].spec.series
+        return key not in listed.active  # it has left
 
     def _facts_of_bare_files(self) -> list[StreamFacts]:
         """A file is sampled again whenever it has doubled."""

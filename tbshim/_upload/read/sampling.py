@@ -1,7 +1,4 @@
-"""Finds the series in events or rows whose writer has not counted them, from a part of those.
-
-The counts are then too low, if anything. That is still enough to tell training from evaluation.
-"""
+"""Finds the series in events or rows that have no journal, from a part of those."""
 
 import contextlib
 import itertools
@@ -12,8 +9,9 @@ from typing import Any, NamedTuple
 
 from tbshim._folder.events.convert import EventConverter
 from tbshim._folder.events.framing import first_record_after, read_events
-from tbshim._folder.journal.divergence import DivergenceFinder
-from tbshim._folder.journal.series import SeriesCounter, SeriesSteps
+from tbshim._folder.journal.series import SeriesTracker
+from tbshim._runs import alert_rules
+from tbshim._runs.jobs import RunJobs, StreamFacts
 from tbshim._upload.rows.tag_mapping import STEP_AXIS
 
 # Some hundred steps of Megatron's, and a tenth of a second.
@@ -31,39 +29,38 @@ class Numbers(NamedTuple):
     steps: list[int]
 
 
-def series_in_file(path: Path, is_counted: Callable[[str], bool]) -> dict[str, SeriesSteps]:
+def series_in_file(path: Path, is_counted: Callable[[str], bool]) -> SeriesTracker:
     """A file that cannot be read has none."""
-    counter = SeriesCounter()
-    numbers = _numbers_in(path, 0, is_counted)
-    counter.add(numbers.tags, numbers.steps)
-    return counter.all_series()
+    tracker = SeriesTracker()
+    tracker.add(*_numbers_in(path, 0, is_counted))
+    return tracker
 
 
 def end_of_file(path: Path, is_counted: Callable[[str], bool]) -> tuple[int | None, list[str]]:
     """Return a file's last step, and the series that have diverged. Raises OSError."""
     last = _last_numbers_in(path, _LAST_BYTES, is_counted)
-    steps = SeriesCounter()
-    steps.add(last.tags, last.steps)
-    step = steps.leading_step if last.tags else None
-    if all(map(math.isfinite, last.values)):
-        return step, []
-    first = _numbers_in(path, 0, is_counted)
-    were_finite = set(itertools.compress(first.tags, map(math.isfinite, first.values)))
-    finder = DivergenceFinder()
-    finder.add(*_last_numbers_in(path, _SAMPLED_BYTES, is_counted), earlier_tags=were_finite)
-    return step, [t for t, bad in finder.take_news().items() if bad and bad.group and bad.is_sure]
+    tracker = SeriesTracker()
+    if not all(map(math.isfinite, last.values)):
+        if path.stat().st_size > _SAMPLED_BYTES:
+            tracker = series_in_file(path, is_counted)
+        last = _last_numbers_in(path, _SAMPLED_BYTES, is_counted)
+    tracker.add(*last)
+    not_finite = {tag: run for tag, run in tracker.take_not_finite().items() if run}
+    facts = StreamFacts("", "", tracker.starts, tracker.main, not_finite=not_finite)
+    found = alert_rules.diverged(RunJobs([facts]))
+    return tracker.main_step, [tag for diverged in found for tag in diverged.series]
 
 
-def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> dict[str, SeriesSteps]:
+def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> SeriesTracker:
     tags, steps = [], []
     for row in rows:
         for name, value in row.items():
             if isinstance(value, int | float) and name != STEP_AXIS and not name.startswith("_"):
                 tags.append(name)
                 steps.append(int(row[STEP_AXIS]))
-    counter = SeriesCounter()
-    counter.add(tags, steps)
-    return counter.all_series()
+    tracker = SeriesTracker()
+    tracker.add(tags, [0] * len(tags), steps)
+    return tracker
 
 
 def _last_numbers_in(path: Path, size: int, is_counted: Callable[[str], bool]) -> Numbers:

@@ -1,8 +1,9 @@
 """Tells which points of a run are of a branch that training has left.
 
 Where a restart of the trainer goes back to a step, or `purge_step` says so, all that was logged
-before it is cut there. Within one attempt, a series that goes back replaces its own points. One
-reading of the folder finds these cuts, and the next leaves out what they cover.
+before it is cut there. Within one attempt, a series that goes back replaces its own points, unless
+it goes back to its first step, as a batch number does. One reading of the folder finds these cuts,
+and the next leaves out what they cover.
 """
 
 import bisect
@@ -10,9 +11,8 @@ import dataclasses
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import NamedTuple
 
 import msgspec
@@ -34,8 +34,8 @@ class Attempt:
     streams: dict[str, str] = field(default_factory=dict)  # their processes, by names in stamps
     purge_step: int | None = None
     live_at_start: dict[str, int] = field(default_factory=dict)  # how far those streams had got
-    first_steps: dict[str, int] = field(default_factory=dict)  # by main series
-    highest_steps: dict[str, int] = field(default_factory=dict)
+    first_step: int | None = None  # of the main series
+    highest_step: float = -math.inf
 
 
 class _Cut(NamedTuple):
@@ -56,13 +56,17 @@ class _OwnCut(NamedTuple):
 class _Series:
     """A series' latest step in the first reading, and its cuts, whose steps ascend."""
 
+    first_step: int  # in the whole run
     step: float = -math.inf
+    restarts: bool = False
     cuts: list[_OwnCut] = field(default_factory=list)
 
     def add_cut(self, cut: _OwnCut) -> None:
-        while self.cuts and self.cuts[-1].step >= cut.step:  # the new one covers all that it did
-            self.cuts.pop()
-        self.cuts.append(cut)
+        self.restarts |= cut.step <= self.first_step
+        while self.cuts and (self.restarts or self.cuts[-1].step >= cut.step):
+            self.cuts.pop()  # the new one covers all that it did
+        if not self.restarts:
+            self.cuts.append(cut)
 
     def is_replaced(self, stream: str, end: int, step: int) -> bool:
         first = bisect.bisect_left(self.cuts, True, key=lambda c: end <= c.positions.get(stream, 0))
@@ -81,10 +85,11 @@ class _Points(NamedTuple):
 class Branches:
     """Call `note` with each stream's batches in their order; after that, `without_replaced`.
 
-    `attempts` come oldest first, and `main` names the run's main series.
+    `attempts` come oldest first, and `main` is the run's main series, unless that restarts within a
+    job.
     """
 
-    def __init__(self, attempts: list[Attempt], main: Collection[str]) -> None:
+    def __init__(self, attempts: list[Attempt], main: str | None) -> None:
         self.ends: dict[str, int] = {}  # how far each stream was read
         self.dropped: Counter[str] = Counter()  # what the second reading has met so far, by name
         self._attempts = attempts
@@ -92,6 +97,7 @@ class Branches:
         self._attempt_of = {stream: attempt for attempt in attempts for stream in attempt.streams}
         self._series: dict[tuple[str, str], dict[str, _Series]] = defaultdict(dict)
         self._ends_by_process: dict[str, dict[str, int]] = defaultdict(dict)
+        self._first_steps: dict[tuple[str, str], int] = {}  # by group and name, in any attempt
         self._restarts: list[int | None] | None = None  # by attempt: the step that it goes back to
         self._cuts: dict[str, list[_Cut]] = {}  # by stream
         self._counted_until: dict[str, int] = {}  # by stream, since a retry reads some again
@@ -108,7 +114,9 @@ class Branches:
         ends = self._ends_by_process[process]
         by_name = self._series[process, points.group]
         for name, step, end in zip(points.names, points.steps, points.ends, strict=True):
-            series = by_name.get(name) or by_name.setdefault(name, _Series())
+            if (series := by_name.get(name)) is None:
+                first_step = self._first_steps.setdefault((points.group, name), step)
+                series = by_name[name] = _Series(first_step)
             # A process that has logged no step yet says nothing of where training stands.
             if step < series.step and (step or points.group != _WITHOUT_STEP):
                 series.add_cut(_OwnCut(step, ends | {stream: end - 1}))
@@ -135,14 +143,12 @@ class Branches:
         return dataclasses.replace(batch, record=record)
 
     def _note_main_steps(self, attempt: Attempt, points: _Points, mapping: TagMapping) -> None:
-        if points.group == _WITHOUT_STEP:
-            return
-        first = dict(zip(reversed(points.names), reversed(points.steps), strict=True))
-        highest = dict(sorted(zip(points.names, points.steps, strict=True), key=itemgetter(1)))
-        for tag, step in highest.items():
-            if (name := mapping.prefix + tag) in self._main:
-                attempt.first_steps.setdefault(name, first[tag])
-                attempt.highest_steps[name] = max(step, attempt.highest_steps.get(name, step))
+        is_main = (mapping.prefix + name == self._main for name in points.names)
+        if points.group != _WITHOUT_STEP and (
+            steps := [*itertools.compress(points.steps, is_main)]
+        ):
+            attempt.first_step = steps[0] if attempt.first_step is None else attempt.first_step
+            attempt.highest_step = max(attempt.highest_step, *steps)
 
     def _which_are_kept(self, batch: Batch, points: _Points, mapping: TagMapping) -> Iterator[bool]:
         stream = batch.stream
@@ -158,7 +164,9 @@ class Branches:
             iteration = self._iteration.get(stream, -math.inf)
             if batch.record or mapping.counts_iterations(name):
                 iteration = step
-                if mapping.prefix + name in self._main or not (attempt and attempt.is_trainer):
+                if self._main in (None, mapping.prefix + name) or not (
+                    attempt and attempt.is_trainer
+                ):
                     self._iteration[stream] = step
             is_cut = any(end <= cut.position and iteration >= cut.step for cut in cuts)
             yield not (
@@ -182,17 +190,13 @@ class Branches:
 
 def _restart_steps(attempts: list[Attempt]) -> Iterator[int | None]:
     """Yield the step to which each attempt goes back, if it does."""
-    reached: dict[str, int] = {}
+    reached = -math.inf
     for attempt in attempts:
-        steps = [s for name, s in attempt.first_steps.items() if s <= reached.get(name, -math.inf)]
-        if attempt.purge_step is not None:
-            steps.append(attempt.purge_step)
+        steps = [] if attempt.purge_step is None else [attempt.purge_step]
+        if attempt.first_step is not None and attempt.first_step <= reached:
+            steps.append(attempt.first_step)
         yield min(steps, default=None)
-        reached = _with_highest(reached, attempt.highest_steps)
-
-
-def _with_highest(steps: Mapping[str, int], more: Mapping[str, int]) -> dict[str, int]:
-    return {**steps, **{name: max(step, steps.get(name, step)) for name, step in more.items()}}
+        reached = max(reached, attempt.highest_step)
 
 
 def _points_of(batch: Batch, mapping: TagMapping) -> _Points:

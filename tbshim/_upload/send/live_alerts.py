@@ -64,11 +64,10 @@ class LiveAlerts:
             job = jobs.job_of(found.stream)
             job_key = job.streams[0].key if job else key
             series = {(job_key, name) for name in found.series}
-            if series <= self._named:
+            if not series.isdisjoint(self._named):
+                self._named |= series
                 continue
-            # Group 0 may be found after any other.
-            kind = "diverged" if found.group else "diverged again"
-            due = DueAlert(f"{key} {kind}", found.group, alert_texts.diverged(found))
+            due = DueAlert(f"{job_key} {next(iter(found.series))}", 0, alert_texts.diverged(found))
             if due.number >= self._streams.record.streams.alerted.get(due.key, 0):
                 self._reporter.once(due[:2], due.alert.text)
                 yield due

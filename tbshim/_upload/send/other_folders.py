@@ -45,7 +45,8 @@ def look_at_other_folders(streams: RunStreams, history: History, notes: Notes) -
     exit_code = int(state in _FAILED_STATES)
     if is_left_open and listed.elsewhere and count == notes.furthest.rows:
         exit_code = listed.elsewhere.exit_code
-    listed.elsewhere = Elsewhere(series_in_rows(rows), exit_code)
+    series = series_in_rows(rows)
+    listed.elsewhere = Elsewhere(series.starts, exit_code, series.main)
     is_running_elsewhere = state == "running" and not (
         is_left_open and count <= notes.furthest.rows
     )

@@ -1,7 +1,8 @@
-"""Opens folders of formats 1 to 3. No other module knows of them.
+"""Opens folders of formats 1 to 4. No other module knows of them.
 
-Their rows carry no stamps. Instead, a ledger has a line for each row, with the spans that went into
-it. The ledger stays in the folder, and is asked whenever such a row is read back.
+Format 4 counted the steps of each series, in the place of naming a main one. Up to format 3, rows
+carry no stamps. Instead, a ledger has a line for each row, with the spans that went into it. The
+ledger stays in the folder, and is asked whenever such a row is read back.
 """
 
 import bisect
@@ -14,15 +15,18 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from tbshim._folder.events.file_identity import mark_of, stream_in_bytes
 from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.series import SeriesStart, is_loss, may_be_main
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import formats, stored
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._upload.rows.stamps import RecordId, Span, Stamp
 from tbshim._upload.rows.tag_mapping import STEP_AXIS
 from tbshim._upload.state.notes import Checkpoint, Ending, Handed, Notes, RunState
-from tbshim._upload.state.run_record import RunRecord, StreamList
+from tbshim._upload.state.run_record import Elsewhere, RunRecord, StreamList
 
 # Format 1 did not record the axes of its rows. With a pass of their own, its events are read again.
 _FORMAT_1_PASS = -1
@@ -187,6 +191,25 @@ def file_with_uncounted_steps(index: JournalIndex, folder: Path) -> Path | None:
     return next((_where_now(folder, name) for name in index.described_bytes), None)
 
 
+def is_before_format_5(settings: StreamSettings) -> bool:
+    return settings.format < 5
+
+
+def with_main_series(settings: StreamSettings, series: Mapping[str, SeriesStart]) -> StreamSettings:
+    """Return a journal's settings with its main series. In format 4, the most steps decided."""
+    if not is_before_format_5(settings) or (main := _with_most_steps(series)) is None:
+        return settings
+    # As if the job with more steps had drawn its curve sooner.
+    first_curve_at = -series[main].steps_in_format_4
+    return msgspec.structs.replace(
+        settings, main_series=main, first_curve_at=first_curve_at, has_company=True
+    )
+
+
+def main_series_of(elsewhere: Elsewhere) -> str | None:
+    return elsewhere.main_series or _with_most_steps(elsewhere.series)
+
+
 def is_after_all_other_files(settings: StreamSettings) -> bool:
     """These journals do not say which files they have found, and are taken to have found all."""
     return settings.last_other_file is None
@@ -204,6 +227,12 @@ def earlier_locations(folder: LogFolder) -> list[str]:
 
 def _is_earlier_journal(settings: StreamSettings) -> bool:
     return settings.job is None
+
+
+def _with_most_steps(series: Mapping[str, SeriesStart]) -> str | None:
+    steps = {tag: s.steps_in_format_4 for tag, s in series.items() if may_be_main(tag)}
+    curves = [tag for tag in steps if steps[tag] > 1]
+    return max(curves, key=lambda tag: (is_loss(tag), steps[tag]), default=None)
 
 
 def _where_now(folder: Path, event_file: str) -> Path:

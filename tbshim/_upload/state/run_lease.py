@@ -134,6 +134,7 @@ class RunLease:
             for name in self._stored_streams.difference(stored.active):
                 streams.remove(name)
             streams.launch, streams.ranks = stored.launch, stored.ranks
+            streams.undecided = stored.undecided
             streams.marks = stored.marks | streams.marks
             self._stored_streams = set(stored.active)
 

@@ -14,7 +14,7 @@ import msgspec
 from tbshim._base import redact
 from tbshim._folder.events.file_identity import stream_in_bytes
 from tbshim._folder.events.file_names import stream_of_file
-from tbshim._folder.journal.series import SeriesSteps
+from tbshim._folder.journal.series import SeriesStart
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.storage import stored
 from tbshim._settings.config import LABELS
@@ -48,8 +48,9 @@ class RunAddress:
 class Elsewhere:
     """What the server has shown of the points that other folders have sent to the same run."""
 
-    series: dict[str, SeriesSteps]
+    series: dict[str, SeriesStart]
     exit_code: int  # the run's, before this folder resumed it
+    main_series: str | None = None
 
 
 class StreamList(msgspec.Struct):
@@ -57,6 +58,9 @@ class StreamList(msgspec.Struct):
 
     active: list[str] = []  # oldest first
     retired: list[str] = []  # cut off by a rewind or by a deleted run
+    # Those of `active` that have yet to log the main series, and so may turn out another
+    # experiment.
+    undecided: list[str] = []
     start_points_used: list[str] = msgspec.field(default=[], name="branches_made")  # rewinds, forks
     # The next two are by the names that stamps use.
     # For what a rewind has retired: the position up to which the run has it.
@@ -80,6 +84,7 @@ class StreamList(msgspec.Struct):
 
     def remove(self, stream: str) -> None:
         self.active = [other for other in self.active if other != stream]
+        self.undecided = [other for other in self.undecided if other != stream]
 
     def retire_all_but(self, kept: list[str]) -> None:
         self.retired += [stream for stream in self.active if stream not in kept]

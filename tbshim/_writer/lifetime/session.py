@@ -16,9 +16,10 @@ from tbshim._base.records import CallKind
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.daemons import on_our_thread
 from tbshim._base.threads.worker import Flag
-from tbshim._folder.journal.record_kinds import JournalRecord, Send
+from tbshim._folder.journal.record_kinds import JournalRecord, Send, Settings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
+from tbshim._runs.verdict import READ_RUN
 from tbshim._settings.config import WandBConfig
 from tbshim._settings.defaults import report_unknown_variables
 from tbshim._sharing import live_runs
@@ -96,6 +97,7 @@ class Session:
         self._handle = weakref.ref(handle)
         self._state = State.CLOSED
         self._times_opened = 0
+        self._has_asked_for_run = False
         self._reported_exit: int | None = None  # if the last stream awaits the true one
         self._serves_forks = library.serves_forks
         if library.serves_forks:
@@ -268,9 +270,15 @@ class Session:
 
     def run_object(self) -> Any:
         """Return the run's Run object or None, after asking for it and waiting if this is open."""
-        if not (self.uses_wandb and live_runs.may_share(self._binding)):
+        if not live_runs.may_share(self._binding):
             return None
         is_open = self._state is State.OPEN
+        if is_open and not self._has_asked_for_run:
+            self._has_asked_for_run = True
+            self.queue.put_record(Settings({"asked_before_any_step": READ_RUN}))
+            self.files.flush()  # the steps so far decide which run it is
+        if not self.uses_wandb:
+            return None
         if is_open:
             self._binding.join_run()
         run = self._binding.run
@@ -287,10 +295,13 @@ class Session:
         if is_open:
             self._binding.join_run()
         run = self._binding.run
-        if run and is_open:
-            run.upload.hurry()
-            run.upload.has_started.wait(min(_RUN_START_SECONDS, self._shutdown.timeout))
-        return run.upload.status.url if run else None
+        if run is None:
+            return None
+        if is_open and not run.upload.has_started.is_set:
+            answered = Flag()
+            self.queue.put_task(lambda: run.upload.request_url(self.files.written(), answered))
+            answered.wait(min(_RUN_START_SECONDS, self._shutdown.timeout))
+        return run.upload.status.url or run.upload.status.likely_url
 
     def stats(self) -> dict[str, dict[str, Any]]:
         queued = self.queue.queued_points()

@@ -53,6 +53,8 @@ def opening_for(
         settings |= {"launch": ",".join(launch), "rank": rank}
     if any(os.environ.get(name, "").strip().strip("0") for name in _RESTART_COUNTS):
         settings["is_restart"] = True
+    if job_id := os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID"):
+        settings["scheduler_job"] = job_id.strip()
     if start := slurm.this_start():
         settings["slurm"] = start
     return Opening(settings, run_config)

@@ -18,11 +18,11 @@ from tbshim._folder.events.settings_filter import SettingsFilter
 from tbshim._folder.journal import exact_values, journal_file
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._folder.journal.batch import Batch
-from tbshim._folder.journal.divergence import DivergenceFinder
 from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._folder.journal.run_spec import RunSpec
-from tbshim._folder.journal.series import SeriesCounter
+from tbshim._folder.journal.series import SeriesTracker
 from tbshim._folder.journal.stream_settings import StreamSettings
+from tbshim._folder.storage.formats import FORMAT
 from tbshim._settings.config import LABELS
 from tbshim._upload.rows.tag_mapping import STEP_AXIS, TagMapping
 
@@ -81,8 +81,7 @@ class Recorder:
         self._streams_opened = 0
         self._position = 0
         self._unpublished: list[Write] = []
-        self._series = SeriesCounter()
-        self._divergence = DivergenceFinder()
+        self._series = SeriesTracker()
         self._first_step: int | None = None
         self._latest_step: int | None = None
         self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
@@ -133,18 +132,16 @@ class Recorder:
         if not (self._appender and self._appender.seconds_stuck()):
             self.streams = {}
         self._stream = self.streams[name] = OpenStream(name)
-        self._series = SeriesCounter()
-        self._divergence = DivergenceFinder()
+        self._series = SeriesTracker()
         self._first_step = None
         self._add_record(kinds.Settings(settings))
         self._add_record(kinds.Config(self._opening.config))
-        self._add_record(kinds.Settings({"time": self._clock()}))
+        self._add_record(kinds.Settings({"time": self._clock(), "format": FORMAT}))
         return self._stream
 
     def publish(self) -> None:
         """Let the disk have what has been recorded."""
         self._add_settings_in_events()
-        self._add_series(is_end=False)
         if self._appender and self._unpublished:
             dropped = self._appender.put(self._unpublished)
             self.counts.overflowed += sum(write.wandb_points for write in dropped)
@@ -154,38 +151,46 @@ class Recorder:
         for record in self._filter.take_records():
             self._add_record(record)
 
-    def _add_series(self, is_end: bool) -> None:
-        if self._stream is None:
-            return
-        if news := self._series.take_news(is_end):
-            self._add_record(kinds.StepCounts(news))
-        if bad := self._divergence.take_news():
-            self._add_record(kinds.NotFinite(bad))
-        step = self._series.went_back_to
-        if step is not None and self._stream.spec.settings.went_back_to is None:
-            self._add_record(kinds.Settings({"went_back_to": step}))
+    def _track_series(self, tags: list[str], values: list[Any], steps: list[int]) -> bool:
+        """Return whether alerts go by one of these scalars. Call it before they are added.
 
-    def _count_steps(self, tags: list[str], values: list[Any], steps: list[int]) -> None:
-        """Call it before scalars are added: the settings so far are those that tell jobs apart."""
-        self.open_stream()
-        if not self._series.tags:
+        What follows from them must be in the journal first, since it may decide their run.
+        """
+        settings = self.open_stream().spec.settings
+        series = self._series
+        if series.main is None:
             self._add_settings_in_events()
         distinct = set(tags)
-        counted = set(filter(self._is_on_step_axis, distinct))
-        if counted != distinct:
-            is_counted = list(map(counted.__contains__, tags))
-            tags, values = [*compress(tags, is_counted)], [*compress(values, is_counted)]
-            steps = [*compress(steps, is_counted)]
-        self._divergence.add(tags, values, steps, earlier_tags=self._series.tags)
-        self._series.add(tags, steps)
+        on_axis = set(filter(self._is_on_step_axis, distinct))
+        if on_axis != distinct:
+            is_kept = list(map(on_axis.__contains__, tags))
+            tags, values = [*compress(tags, is_kept)], [*compress(values, is_kept)]
+            steps = [*compress(steps, is_kept)]
+        is_watched = series.add(tags, values, steps)
+        if (series.main, series.main_went_back_to) != (
+            settings.main_series,
+            settings.main_went_back_to,
+        ):
+            first_curve_at = settings.first_curve_at or self._clock()
+            main = {"main_series": series.main, "main_went_back_to": series.main_went_back_to}
+            self._add_record(kinds.Settings(main | {"first_curve_at": first_curve_at}))
+        if starts := series.take_new_starts():
+            self._add_record(kinds.SeriesStarts(starts))
+        if not_finite := series.take_not_finite():
+            self._add_record(kinds.NotFinite(not_finite))
+        return is_watched
 
-    def _count_numbers(self, values: Iterable[tuple[str, Any]], step: int) -> None:
-        if numbers := {tag: value for tag, value in values if _is_number(value)}:
-            self._count_steps(list(numbers), list(numbers.values()), [step] * len(numbers))
+    def _track_numbers(self, values: Iterable[tuple[str, Any]], step: int) -> bool:
+        numbers = {tag: value for tag, value in values if _is_number(value)}
+        steps = [step] * len(numbers)
+        return bool(numbers) and self._track_series(list(numbers), list(numbers.values()), steps)
 
     def _is_on_step_axis(self, tag: str) -> bool:
         series = self._mapping[tag]
         return series is not None and series.axis == STEP_AXIS
+
+    def _has_steps(self) -> bool:
+        return bool(self.open_stream().spec.series)
 
     def _write_without_position(self, calls: Calls, media_bytes: int = 0) -> None:
         """For what concerns only the event file, such as a graph, and needs no journal line."""
@@ -194,25 +199,25 @@ class Recorder:
 
     def _add_scalars(self, calls: Calls, to_wandb: bool) -> None:
         if not to_wandb:
-            self._add_events(self._new_batch(positions=0), calls, [])
+            self._add_events(self._new_batch(positions=0), calls, [], is_watched=False)
             return
         self._filter.end_arguments()
         tags = calls.tags
         if calls.subfolder:
             tags = [series_name(calls.subfolder, tag) for tag in calls.tags]
-        self._count_steps(tags, calls.values, calls.steps)
+        is_watched = self._track_series(tags, calls.values, calls.steps)
         batch = self._new_batch(positions=len(tags))
         batch.tags = tags
         batch.values = calls.values
         batch.steps = calls.steps
         batch.walltimes = calls.walltimes
         batch.ends = list(range(batch.start + 1, batch.end + 1))
-        self._add_events(batch, calls, [])
+        self._add_events(batch, calls, [], is_watched)
 
     def _add_event(self, calls: Calls, to_wandb: bool) -> None:
         (event,) = calls.values
         points = self._filter.points_for_rows(event, calls.subfolder) if to_wandb else []
-        self._count_numbers(points, event.step)
+        is_watched = self._track_numbers(points, event.step)
         batch = self._new_batch(positions=min(1, len(points)))
         batch.add_event(points, event, batch.end)
         batch.media_bytes = event.ByteSize()
@@ -222,16 +227,18 @@ class Recorder:
             for tag, value in self._converter.points(event, calls.subfolder):
                 if isinstance(value, str | dict) and for_wandb.get(tag) != value:
                     replacements.append((0, tag, for_wandb.get(tag)))
-        self._add_events(batch, calls, replacements)
+        self._add_events(batch, calls, replacements, is_watched)
 
-    def _add_events(self, batch: Batch, calls: Calls, instead: list[tuple[int, str, Any]]) -> None:
+    def _add_events(
+        self, batch: Batch, calls: Calls, instead: list[tuple[int, str, Any]], is_watched: bool
+    ) -> None:
         has_scalars = batch.tags and calls.kind in SCALAR_KINDS
         events = kinds.Events(
             file=0,  # the appender knows this, and the two offsets
             start=0,
             end=0,
             count=batch.end - batch.start,
-            step=self._series.leading_step if batch.tags and self._series.tags else None,
+            step=self._series.main_step if is_watched else None,
             exact=exact_values.pack(batch.values) if has_scalars else "",
             instead=instead,
         )
@@ -256,6 +263,8 @@ class Recorder:
                 self._add_record(record, int(self._mapping[record.tag] is not None), media_bytes)
             case kinds.SummaryChange():
                 self._take_summary(record)
+            case kinds.Settings({"asked_before_any_step": _}) if self._has_steps():
+                pass
             case kinds.End():
                 self._end_stream(record, walltime)
             case _:
@@ -274,7 +283,6 @@ class Recorder:
             return
         self._commit_programs_row(walltime)
         self._add_record(kinds.Send(is_last=True))
-        self._add_series(is_end=True)
         if self._own_summary:  # again, so that the last rows do not go over these values
             self._add_record(kinds.SummaryChange(self._own_summary))
         self.publish()  # first: an uploader that sees the end must see all that came before it
@@ -305,15 +313,19 @@ class Recorder:
             return
         if step is not None:
             self._latest_step = step
+        if step is None:
+            is_watched = any(map(self._series.is_watched, values))
+        else:
+            is_watched = self._track_numbers(values.items(), step)
         log = kinds.Log(
             step=self._latest_step or 0,
             joins=step is None,
             holds=waits_for_next_step,
             values=values,
             walltime=walltime,
+            is_watched=is_watched,
+            main_step=None if self._series.main_step == step else self._series.main_step,
         )
-        if step is not None:
-            self._count_numbers(values.items(), step)
         points = sum(self._mapping.key_of(name) is not None for name in values)
         self._add_record(log, points)
         self._note_steps({self._position if step is None else step})  # wandb counts each call
