@@ -174,7 +174,8 @@ class Simulation:
             self.wandb.clock.advance(self.wandb.lag)
         assert not self.written() - self.held(), self.story
         if self.is_on_time:
-            assert len(self.wandb.runs) <= 1 + (self.experiment == "second"), self.story
+            with_points = [run for run in self.wandb.runs.values() if run.rows]
+            assert len(with_points) <= 1 + (self.experiment == "second"), self.story
             for run in self.wandb.runs.values():
                 trainers = {self.names[value] for _, _, value in run.points()} - {None}
                 assert len(trainers) <= 1, self.story

@@ -222,10 +222,11 @@ class WriterClaim:
         lease = None
         try:
             with acquire.editing_unless_busy(folder, registry) as runs:
-                # While there is a holder, that gives other streams their runs.
-                if not any(run_lease.is_leased(registry, run.id) for run in runs):
-                    own = [stream.name for stream in self._journals]
-                    run_choice.assign_new_streams(folder, registry, runs, but=own)
+                # Earlier jobs first, since this one may be the restart of one of them.
+                left_out = [stream.name for stream in self._journals]
+                if any(run_lease.is_leased(registry, run.id) for run in runs):
+                    left_out += formats.streams_with_leases(folder.path)  # the holder reads those
+                run_choice.assign_new_streams(folder, registry, runs, but=left_out)
                 if (record := self._choose(folder, registry, runs)) is None:
                     return None
                 self._home = Home(folder, registry, record)
