@@ -20,7 +20,7 @@ from unittest import mock
 import psutil
 import torch
 import trials
-from contenders import CONTENDERS
+from contenders import CONTENDERS, ROW_LOGGERS
 from earlier_writers import by_earlier_writers
 from run_age import by_age
 from small_runs import RUNS, STEPS, small_runs
@@ -96,9 +96,22 @@ def steady(options: argparse.Namespace) -> None:
     columns = {"rate": "points logged a second", "close": "close, s"}
     columns |= {f"{when} backlog": f"backlog {when}, s" for when in ("early", "late")}
     columns |= {f"{when} memory": f"side process {when}, MB" for when in ("early", "late")}
-    print_table("for 3 minutes", columns, interleaved(["40000"], 1, trials.steady, 180))
+    print_table(
+        f"for {options.seconds} s",
+        columns,
+        interleaved(["40000"], 1, trials.steady, options.seconds),
+    )
     columns = {"resident": "resident, MB", "own": "not shared with others, MB"}
     print_table("side process", columns, {"of a guest": [measure(trials.guest)]})
+
+
+def rows(options: argparse.Namespace) -> None:
+    samples = interleaved(ROW_LOGGERS, options.rounds, trials.rows, 30, 15_000, 10)
+    print_table("wandb.log of 30 numbers", {"cpu": "trainer's CPU for a call, µs"}, samples)
+    columns = {"rate": "values logged a second", "backlog": "longest backlog, s"}
+    columns |= {"end": "the end, s", "memory": "trainer's memory, MB"}
+    samples = interleaved(ROW_LOGGERS, 1, trials.rows, 100, 40_000, options.seconds)
+    print_table(f"wandb.log of 100 numbers, for {options.seconds} s", columns, samples)
 
 
 def media(options: argparse.Namespace) -> None:
@@ -203,7 +216,7 @@ def rebuild(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    in_order = (cost, loop, steady, media, tags, sync, rebuild, tree, heal)
+    in_order = (cost, loop, steady, rows, media, tags, sync, rebuild, tree, heal)
     in_order += (age, writers, lab, store, cuda, long)
     parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -211,6 +224,7 @@ def main() -> None:
     parser.add_argument("--long", action="store_true", help="add the trials that take long")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--seconds", type=int, default=180)
     parser.add_argument("--scalars", type=int, default=1_000_000)
     parser.add_argument("--old-steps", type=int, default=1_000_000)
     options = parser.parse_args()

@@ -26,10 +26,11 @@ class Contender:
     writer: Any = None
     run: Any = None
     logs_rows: bool = False
-    feeds_wandb: bool = False  # without a run in this process
+    feeds_wandb: bool = False  # through tbshim
+    logs_scalars: bool = True
 
     def log_step(self, step: int, values: list[Any]) -> None:
-        if self.writer:
+        if self.writer and self.logs_scalars:
             add_scalar, samples = self.writer.add_scalar, step * 512
             for tag, value in zip(TAGS, values, strict=True):
                 add_scalar(tag, value, step)
@@ -52,6 +53,13 @@ def _tbshim(folder: str, **settings: Any) -> Contender:
     return Contender(writer, feeds_wandb=config.mode != "disabled")
 
 
+def _beside_init(folder: str, logs_rows: bool = False) -> Contender:
+    run = _run(folder)
+    writer = tbshim.SummaryWriter(folder, max_queue=1000)
+    _ = writer.url  # starts the upload
+    return Contender(writer, run, logs_rows, feeds_wandb=True, logs_scalars=not logs_rows)
+
+
 def _torch(folder: str) -> Any:
     return torch.utils.tensorboard.SummaryWriter(folder, max_queue=1000)
 
@@ -71,13 +79,18 @@ def _sync_tensorboard(folder: str) -> Contender:
 
 CONTENDERS: dict[str, Callable[[str], Contender]] = {
     "tbshim": _tbshim,
-    'tbshim, uploader="thread"': lambda folder: _tbshim(folder, uploader="thread"),
+    "tbshim, with wandb.init": _beside_init,
     'tbshim, mode="disabled"': lambda folder: _tbshim(folder, mode="disabled"),
     "torch": lambda folder: Contender(_torch(folder)),
     "tensorboardX": lambda folder: Contender(_tensorboardx(folder)),
     "torch + sync_tensorboard": _sync_tensorboard,
     "tensorboardX + wandb.log": lambda folder: Contender(_tensorboardx(folder), _run(folder), True),
     "wandb.log alone": lambda folder: Contender(None, _run(folder), True),
+}
+# Programs that log only with `wandb.log`.
+ROW_LOGGERS: dict[str, Callable[[str], Contender]] = {
+    "beside tbshim": lambda folder: _beside_init(folder, logs_rows=True),
+    "wandb alone": CONTENDERS["wandb.log alone"],
 }
 
 

@@ -18,8 +18,10 @@ import family
 import numpy as np
 import psutil
 import torch
+import wandb
 from contenders import (
     CONTENDERS,
+    ROW_LOGGERS,
     SCALARS_A_STEP,
     TAGS,
     Contender,
@@ -129,9 +131,11 @@ def many_tags(folder: Path, count: str) -> Figures:
 
 def healing(folder: Path, name: str, scalars: int, work: str) -> Figures:
     """10 ms steps in a restarted job, until its run has every earlier point."""
-    uploader, steps, added = "thread" if "thread" in name else None, scalars // len(TAGS), []
-    config = tbshim.WandBConfig(mode="offline", uploader=uploader)
-    writer, start = tbshim.SummaryWriter(folder, config=config), time.perf_counter()
+    steps, added = scalars // len(TAGS), []
+    writer = tbshim.SummaryWriter(folder, config=tbshim.WandBConfig(mode="offline"))
+    if "wandb.init" in name:
+        wandb.init(mode="offline", dir=folder, resume="allow")
+    start = time.perf_counter()
     while writer.stats()["wandb"]["delivered"] < scalars:
         for _ in range(50):
             before = time.perf_counter()
@@ -140,7 +144,7 @@ def healing(folder: Path, name: str, scalars: int, work: str) -> Figures:
             added.append((time.perf_counter() - before - WORK_SECONDS) * 1e3)
     figures = {"worst": max(added), "p99": float(np.percentile(added, 99))}
     figures |= {"mean": statistics.mean(added), "seconds": time.perf_counter() - start}
-    writer.close()
+    writer.close(), wandb.finish()
     _require(points_in_wandb(folder), scalars + len(added), "W&B")
     return figures
 
@@ -219,6 +223,26 @@ def steady(folder: Path, rate: str, seconds: int) -> Figures:
         figures |= {f"early {name}": max(samples[10:30]), f"late {name}": max(samples[80:])}
     _require(points_in_wandb(folder), steps * len(TAGS), "W&B")
     return figures
+
+
+def rows(folder: Path, name: str, width: int, values_a_second: int, seconds: int) -> Figures:
+    """A program with a run of its own calls `wandb.log` with so many numbers, at a steady rate."""
+    contender, keys = ROW_LOGGERS[name](str(folder)), [f"train/metric-{n}" for n in range(width)]
+    steps, backlog = values_a_second * seconds // width, [0.0]
+    values = [{key: _value(step, n) for n, key in enumerate(keys)} for step in range(100)]
+    start, cpu = time.perf_counter(), time.process_time()
+    for step in range(steps):
+        wandb.log(values[step % 100], step=step)
+        if step % 10 == 0:
+            time.sleep(max(0, start + seconds * step / steps - time.perf_counter()))
+        if contender.writer and step % (steps // 20) == 0:
+            backlog.append(contender.writer.stats()["wandb"]["pending"] / values_a_second)
+    logged, memory = time.perf_counter(), psutil.Process().memory_info().rss / 1e6
+    contender.close()
+    figures = {"cpu": (time.process_time() - cpu) / steps * 1e6, "memory": memory}
+    figures |= {"rate": steps * width / (logged - start), "end": time.perf_counter() - logged}
+    _require(points_in_wandb(folder, keys), steps * width, "W&B")
+    return figures | {"backlog": max(backlog)}
 
 
 def guest(folder: Path) -> Figures:

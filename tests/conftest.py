@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import json
 import math
 import os
 import signal
@@ -12,12 +13,21 @@ import time
 import psutil
 import pytest
 from hurried import HurriedMachine
-from launcher import SHOW_STACKS, fork_side_processes, launchers, name_of_side_process, start_forked
+from launcher import (
+    FLIGHTS,
+    SHOW_STACKS,
+    flying_clock,
+    fork_side_processes,
+    launchers,
+    name_of_side_process,
+    start_forked,
+)
 from readback import KEY, PATIENCE, wait_until
 from standin import StandIn
 
 from tbshim._base import redact
 from tbshim._folder.storage.machine import THIS_MACHINE
+from tbshim._hosting import side_process
 from tbshim._sharing import live_runs
 from tbshim._writer.lifetime import process
 
@@ -143,28 +153,36 @@ def logs(tmp_path):
 
 
 @pytest.fixture
-def time_flies(monkeypatch):
-    """Within `with time_flies(most):`, our clock gains 50 s a second, up to so many."""
+def time_flies(monkeypatch, tmp_path):
+    """Within `with time_flies(most):`, our clock gains 50 s a second, up to so many.
 
-    def uptime():
-        return time.monotonic() + sum(
-            min(most, 50 * ((end or time.monotonic()) - start)) for start, end, most in flights
-        )
+    So does that of the side process, which is one that only this test has.
+    """
+
+    def save():
+        path.with_suffix(".new").write_text(json.dumps(flights))
+        path.with_suffix(".new").replace(path)
 
     @contextlib.contextmanager
     def fly(most=math.inf):
         flights.append(flight := [time.monotonic(), None, most])
+        save()
         try:
             yield
         finally:
             flight[1] = time.monotonic()
+            save()
 
-    flights = []
-    monkeypatch.setattr(THIS_MACHINE, "uptime", uptime)
+    flights, path = [], tmp_path / "flights.json"
+    save()
+    monkeypatch.setenv(FLIGHTS, str(path))
+    monkeypatch.setattr(THIS_MACHINE, "uptime", flying_clock(path))
     monkeypatch.setattr(THIS_MACHINE, "queue", HurriedMachine().queue)
-    monkeypatch.setenv("TBSHIM_STANDBY", "0")  # a side process would have a clock of its own
+    monkeypatch.setattr(side_process, "_processes", [])
     yield fly
     end_all_writers()
+    for own in side_process._processes:
+        own._kill()
 
 
 @pytest.fixture

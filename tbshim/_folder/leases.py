@@ -106,6 +106,7 @@ class Lease:
     """A lease that this process holds until `release`. The constructor may raise OSError.
 
     One that nobody else `can_take` is written again if another process removes it as abandoned.
+    One that `is_trainers` holds until the trainer ends, even if its side process dies.
     """
 
     def __init__(
@@ -114,9 +115,11 @@ class Lease:
         path: Path,
         state: LeaseState = LeaseState.LIVE,
         can_take: bool = True,
+        is_trainers: bool = False,
     ) -> None:
         self.state = state
         self._can_be_taken = can_take
+        self._process = _trainer if is_trainers and _trainer else ProcessId.of(os.getpid())
         self._folder = folder
         self._path = path
         self._real_path = os.path.realpath(path)
@@ -154,7 +157,7 @@ class Lease:
         with replacing(self._path) as draft:
             content = _Content(
                 host=this_host(),
-                process=ProcessId.of(os.getpid()),
+                process=self._process,
                 trainer=_trainer,
                 state=self.state,
                 heartbeat_seconds=self._folder.heartbeat_seconds,
@@ -253,6 +256,16 @@ def holder_of(path: Path) -> str:
         return "another process"
     process = content.trainer or content.process
     return f"process {process.pid} on {content.host.partition(' ')[0]}"
+
+
+def is_of_own_trainer(path: Path) -> bool:
+    """Return whether a lease is that of this side process's trainer, and so ours to renew."""
+    if _trainer is None or os.path.realpath(path) in _ours:
+        return False
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        content = _Content.from_bytes(path.read_bytes())
+        return content.host == this_host() and content.process.pid == _trainer.pid
+    return False
 
 
 def states_in(folder: LogFolder) -> dict[Path, LeaseState]:

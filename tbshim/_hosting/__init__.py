@@ -1,1 +1,1 @@
-"""Where a trainer's uploads run: in its side process, or on a thread of its own."""
+"""The side process, which uploads for a trainer, and the trainer's end of it."""

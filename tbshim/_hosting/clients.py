@@ -1,7 +1,7 @@
 """Opens the client of an upload. Only this imports wandb, and only when it is called."""
 
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tbshim._base.reporter import Reporter, describe
 from tbshim._hosting.messages import Setup
@@ -24,23 +24,19 @@ def import_wandb(to_share: bool) -> None:
     compat.check_modules(to_share)
 
 
-def client_options(setup: Setup, reporter: Reporter) -> dict[str, Any]:
-    """Raises WandbUnusable, or UploadStopped if wandb refuses a setting."""
-    import_wandb(to_share=False)
+def open_client(setup: Setup, reporter: Reporter, trainer_pid: int) -> "WandbClient":
+    """Return the client. Raises WandbUnusable, RunBroken, or UploadStopped for a wrong setting."""
+    import_wandb(to_share=setup.core is not None)
+    from tbshim._wandb.client import WandbClient
     from tbshim._wandb.options import NOT_THE_TRAINER, options_for
 
     try:
         options = options_for(setup.config, reporter, setup.session_options)
     except ValueError as error:
         raise UploadStopped(str(error)) from None
-    if setup.programs_options is None:
-        return options
-    return options | setup.programs_options | NOT_THE_TRAINER  # the program has described it
-
-
-def open_client(setup: Setup, reporter: Reporter, **options: Any) -> "WandbClient":
-    """Return a client whose run the program does not see. Raises as `client_options` does."""
-    options = client_options(setup, reporter) | options
-    from tbshim._wandb.client import WandbClient
-
-    return WandbClient(options, reporter)
+    options |= {"x_stats_pid": trainer_pid, "silent": True}
+    if setup.programs_options is not None:  # the program has described the run
+        options |= setup.programs_options | NOT_THE_TRAINER
+    if setup.core and setup.trainer.has_secret_in_metadata:
+        options["x_disable_meta"] = True
+    return WandbClient(options, reporter, handle=setup.handle, is_for_program=bool(setup.core))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tbshim._base import redact
 from tbshim._settings.config import WandBConfig
-from tbshim._upload.orders import Order, Status
+from tbshim._upload.orders import Order, RunHandle, Status
 
 
 class Trainer(NamedTuple):
@@ -21,6 +21,7 @@ class Trainer(NamedTuple):
     main_file: str | None
     main_module: str | None  # if it was started with `-m`
     secrets: frozenset[str]
+    has_secret_in_metadata: bool  # in a variable that a wandb-core of its own would upload
 
     @classmethod
     def of_this_process(cls) -> "Trainer":
@@ -32,6 +33,7 @@ class Trainer(NamedTuple):
             main_file=getattr(main, "__file__", None),
             main_module=getattr(getattr(main, "__spec__", None), "name", None),
             secrets=redact.known(),
+            has_secret_in_metadata=redact.environment() != os.environ.copy(),
         )
 
 
@@ -43,13 +45,22 @@ class Setup:
     trainer: Trainer
     session_options: dict[str, Any]  # of the program's wandb, for what `config` leaves open
     programs_options: dict[str, Any] | None = None  # how the program's own run reaches W&B
+    core: str | None = None  # the address of the trainer's wandb-core, if the program needs a Run
+    handle: RunHandle | None = None  # of the run, once it is open in that core
+
+    @property
+    def outlives_trainer(self) -> bool:
+        return self.config.standby or self.config.uploader == "process"
+
+    def with_own_core(self) -> "Setup":
+        return dataclasses.replace(self, core=None, handle=None)
 
 
 class Role(enum.Enum):
     """What the side process does for an upload."""
 
     UPLOAD = enum.auto()
-    WATCH = enum.auto()  # the trainer uploads; finish the run once that has gone
+    WATCH = enum.auto()  # the program is to end its run; see that W&B has it all afterwards
     CHECK_EXIT = enum.auto()  # the run has ended; correct it if the trainer's exit status differs
 
 

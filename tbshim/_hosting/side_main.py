@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from importlib.machinery import ModuleSpec
@@ -29,8 +30,8 @@ from tbshim._hosting.side_log import SideReporter, write_to_output_of
 from tbshim._hosting.stall_watch import StallWatch
 from tbshim._settings.defaults import server_lag
 from tbshim._upload.choose import acquire
-from tbshim._upload.live.upload_thread import Surroundings, UploadThread
-from tbshim._upload.orders import OwnStream, Status, UploadState
+from tbshim._upload.live.upload_thread import UploadThread
+from tbshim._upload.orders import Order, OwnStream, Status, UploadState
 
 if TYPE_CHECKING:
     from tbshim._upload.protocols import Client
@@ -58,34 +59,40 @@ class _Assignment:
 
     def take(self, request: Request) -> None:
         self.request = request
-        if request.role is Role.UPLOAD and request.order.streams:
-            if self.upload is None:
-                self._side.become(request.setup.trainer)
-                surroundings = Surroundings(self._open_client, self.reporter, self._on_change)
-                self.upload = UploadThread(surroundings)
+        if self.upload is None and request.role is Role.UPLOAD and request.order.streams:
+            self._side.become(request.setup.trainer)
+            self.upload = UploadThread(self._open_client, self.reporter, self._on_change)
+        if self.upload:
             self.upload.give(request.order)
 
     def stop(self) -> None:
         if self.upload:
             self.upload.give(dataclasses.replace(self.request.order, must_stop=True))
 
+    def leave_trainers_core(self) -> None:
+        """That has gone with the trainer. Wait until the upload has let go of the run."""
+        if self.upload and self.request.setup.core:
+            self.upload.give(Order(must_stop=True, confirm_by=0)).wait()
+
     def has_work_after_trainer(self) -> bool:
-        role, _, order, _, reported_exits = self.request
+        role, setup, order, _, reported_exits = self.request
         if role is Role.CHECK_EXIT:
             exits = reported_exits.items()
             return any(formats.true_exit_code(path) not in (None, code) for path, code in exits)
-        return bool(order.streams) and not order.must_stop and not self.has_ended.is_set
+        is_unfinished = setup.core is not None or not self.has_ended.is_set
+        return bool(order.streams) and not order.must_stop and is_unfinished
 
     def end(self, by: float) -> None:
-        if self.has_ended.is_set:  # with a status that has turned out to be wrong
+        if self.has_ended.is_set:  # in the trainer's core, or with a status that was wrong
             self.upload, self.has_ended = None, Flag()
         request = self.request
         self.reporter.write_to_file_in(request.order.streams[0].log_folder)
         self.reporter.debug("the trainer has died, or has left the end of its run to this process")
         order = dataclasses.replace(request.order, end_by=by, needs_run=False, must_stop=False)
-        if request.role is not Role.UPLOAD:
-            order = dataclasses.replace(order, was_started=True)
-        self.take(request._replace(role=Role.UPLOAD, order=order))
+        if request.role is not Role.UPLOAD or request.setup.core:
+            order = dataclasses.replace(order, was_started=True, confirm_by=None)
+        setup = request.setup.with_own_core()
+        self.take(request._replace(role=Role.UPLOAD, setup=setup, order=order))
 
     def clear_up(self) -> None:
         has_failed = self.upload and self.upload.status().state is not UploadState.CLOSED
@@ -97,8 +104,8 @@ class _Assignment:
 
     def _open_client(self) -> "Client":
         self._side.use_own_temporary_folder()
-        pid = self._side.trainer.pid
-        return open_client(self.request.setup, self.reporter, x_stats_pid=pid, silent=True)
+        self._side.use_core(self.request.setup.core)
+        return open_client(self.request.setup, self.reporter, self._side.trainer.pid)
 
     def _on_change(self) -> None:
         self._side.send_statuses()
@@ -117,6 +124,9 @@ class _Side:
         # A trainer that hangs reads nothing, and must not hold up the uploads.
         self._sender = Worker("reports", self._on_send_error)
         self._temporary_folder: str | None = None
+        self._core: str | None = None  # the trainer's, if wandb is to use that
+        self._core_lock = threading.Lock()
+        self._next_sign_of_life_at = 0.0
         self._stall_watch = StallWatch(self._open_streams, self._say_in_jobs_output)
 
     def serve(self) -> None:
@@ -135,7 +145,7 @@ class _Side:
     def finish_runs(self) -> None:
         """Finish what the trainer has left, within `close_timeout` and the server's lag."""
         assignments = list(self.assignments.values())
-        if not assignments:
+        if not any(assignment.request.setup.outlives_trainer for assignment in assignments):
             return
         os.environ.update(assignments[-1].request.setup.trainer.environment)
         seconds = (
@@ -151,6 +161,8 @@ class _Side:
             assignment for assignment in assignments if assignment.has_work_after_trainer()
         ]
         for assignment in unfinished:
+            assignment.leave_trainers_core()
+        for assignment in unfinished:
             assignment.end(deadline)
         for assignment in unfinished:
             assignment.has_ended.wait()
@@ -163,7 +175,7 @@ class _Side:
         self._sender.put(lambda: self._pipe.send(Report(key, content)))
 
     def send_statuses(self) -> None:
-        if self.assignments and not self._sender.has_tasks_waiting():
+        if not self._sender.has_tasks_waiting():
             self._sender.put(self._send_statuses)
 
     def become(self, trainer: Trainer) -> None:
@@ -186,6 +198,14 @@ class _Side:
             main.__file__ = trainer.main_file
         for secret in trainer.secrets:
             redact.remember(secret)
+
+    def use_core(self, address: str | None) -> None:
+        """Have wandb use the trainer's wandb-core, or with None its own. No upload uses another."""
+        with self._core_lock:
+            if address != self._core:
+                _tear_down_wandb()
+                os.environ.update({"WANDB_SERVICE": address} if address else {})
+                self._core = address
 
     def use_own_temporary_folder(self) -> None:
         """Importing wandb makes folders that only an exit handler removes, and we run none."""
@@ -214,8 +234,8 @@ class _Side:
                 self.send(key, Line(text, is_debug=False))
 
     def _forget_last_trainer(self, trainer: Trainer) -> None:
-        if sdk := sys.modules.get("tbshim._wandb.sdk"):
-            sdk.tear_down()  # it has read the variables as they were
+        _tear_down_wandb()  # it has read the variables as they were
+        self._core = None
         for name in os.environ.keys() - trainer.environment.keys():
             del os.environ[name]
 
@@ -231,6 +251,9 @@ class _Side:
             self._withdrawn.append(assignment)
 
     def _send_statuses(self) -> None:
+        if time.monotonic() >= self._next_sign_of_life_at:
+            self._next_sign_of_life_at = time.monotonic() + 1
+            self._pipe.send(None)
         for key, assignment in self.assignments.copy().items():
             if (
                 assignment.upload
@@ -259,6 +282,11 @@ def main() -> None:
             side.clear_up()
         finally:
             os._exit(0)  # wandb's exit handler has no time limit
+
+
+def _tear_down_wandb() -> None:
+    if sdk := sys.modules.get("tbshim._wandb.sdk"):
+        sdk.tear_down()
 
 
 def _exit_after(seconds: float) -> None:

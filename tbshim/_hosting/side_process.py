@@ -13,15 +13,12 @@ from typing import Protocol
 
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag, Worker
-from tbshim._hosting.messages import Line, Request, environment_for_side_process
+from tbshim._hosting.messages import Line, Report, Request, Setup, environment_for_side_process
 from tbshim._upload.orders import Status
 
-# The fork makes it no child of the trainer's. It gets the trainer's own search path, and not the
-# working folder that `-m` would put first.
-_MAIN = (
-    "import os, sys; os.fork() and os._exit(0); sys.path = sys.argv[3:];"
-    " import tbshim._hosting.side_main as side; side.main()"
-)
+# It gets the trainer's own search path, and not the working folder that `-m` would put first.
+_MAIN = "import sys; sys.path = sys.argv[3:]; import tbshim._hosting.side_main as side; side.main()"
+_DETACH = "import os; os.fork() and os._exit(0); "  # makes it no child of the trainer's
 # Schedulers send these to every process of a job, and the side process is to outlive them.
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # If the whole job is being killed, the trainer is gone before a new side process would start.
@@ -31,24 +28,38 @@ _MAX_EARLY_DEATHS = 5
 _EARLY_SECONDS = 10
 # An idle one is kept for this long, so that a series of short runs imports wandb only once.
 _IDLE_SECONDS = 60
+# It sends a sign of life each second. One that misses so many hangs, and is replaced.
+_MAX_SILENT_SECONDS = 10
+
+new_key = itertools.count().__next__
 
 
 class Upload(Protocol):
     """What the side process works on."""
 
+    setup: Setup
+
+    @property
+    def is_at_work(self) -> bool: ...
+
     def request(self) -> Request: ...
+
+    def note_death_of_side_process(self) -> None: ...
     def take_report(self, key: int, content: Status | Line | Exception) -> None: ...
     def do_without_side_process(self, reason: str) -> None: ...
 
 
 class SideProcess:
-    """Any thread may call it, and none waits. Its own worker does the rest."""
+    """Any thread may call it, and none waits. Its own worker does the rest.
 
-    def __init__(self) -> None:
-        self._keys = itertools.count()
+    Unless it `is_detached`, it is an ordinary child, which ends with the trainer.
+    """
+
+    def __init__(self, is_detached: bool) -> None:
+        self.is_detached = is_detached
         self._uploads: dict[int, Upload] = {}
         self._sent: dict[int, Request] = {}
-        self._group: int | None = None  # its process group
+        self._child: subprocess.Popen[bytes] | None = None  # it, or what has forked it
         self._pipe: Connection | None = None
         self._started_at = 0.0
         self._next_start_at = 0.0
@@ -60,8 +71,10 @@ class SideProcess:
     def is_running(self) -> bool:
         return self._pipe is not None
 
-    def new_key(self) -> int:
-        return next(self._keys)
+    def can_use(self, core: str | None) -> bool:
+        """Return whether it is free to use a wandb-core. wandb has one to a process."""
+        uploads = self._uploads.copy().values()
+        return all(upload.setup.core == core for upload in uploads if upload.is_at_work)
 
     def add(self, key: int, upload: Upload) -> None:
         self._uploads[key] = upload
@@ -74,11 +87,18 @@ class SideProcess:
         """Start the process if need be, and send it whatever is new. The flag is set afterwards."""
         return self._worker.put(self._update, done)
 
-    def kill(self) -> None:
-        """End a side process that is stuck. Another takes its place, if there is work."""
-        if group := self._group:
+    def kill_upload(self, key: int) -> None:
+        """End an upload that is stuck, with its process. Another goes on with any other uploads."""
+        self.remove(key)
+        self._kill()
+
+    def _kill(self) -> None:
+        if child := self._child:
             with contextlib.suppress(OSError):
-                os.killpg(group, signal.SIGKILL)
+                if self.is_detached:
+                    os.killpg(child.pid, signal.SIGKILL)
+                else:
+                    child.kill()
 
     def _update(self) -> float | None:
         # The process is born with this thread's mask. And its death must not be the trainer's.
@@ -99,8 +119,8 @@ class SideProcess:
             return None
         if (pause := self._busy_at + _IDLE_SECONDS - time.monotonic()) > 0:
             return pause
-        self.kill()
-        self._pipe = self._group = None
+        self._kill()
+        self._pipe = self._child = None
         return None
 
     def _send_changes(self, pipe: Connection) -> None:
@@ -113,44 +133,55 @@ class SideProcess:
                 pipe.send(changes)
 
     def _start(self) -> None:
+        if getattr(sys, "frozen", False):  # `sys.executable` is then the program itself
+            raise RuntimeError("this program is frozen")
         if self._early_deaths >= _MAX_EARLY_DEATHS:
             raise RuntimeError("it keeps dying")
         ours, theirs = Pipe()
-        command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), str(os.getpid())]
+        source = _DETACH + _MAIN if self.is_detached else _MAIN
+        command = [sys.executable, "-c", source, str(theirs.fileno()), str(os.getpid())]
         with theirs:
-            parent = subprocess.Popen(
+            child = subprocess.Popen(
                 [*command, *(os.path.abspath(entry) for entry in sys.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,
+                start_new_session=self.is_detached,
                 env=environment_for_side_process(),
             )
         self._pipe = ours
-        self._group = parent.pid
+        self._child = child
         self._sent = {}
         self._started_at = time.monotonic()
+        if self.is_detached:
+            child.wait()
         name = "tbshim side process listener"
-        threading.Thread(target=self._listen, args=[ours], name=name, daemon=True).start()
-        parent.wait()
+        threading.Thread(target=self._listen, args=[ours, child], name=name, daemon=True).start()
 
-    def _listen(self, pipe: Connection) -> None:
+    def _listen(self, pipe: Connection, child: "subprocess.Popen[bytes]") -> None:
         with contextlib.suppress(EOFError, OSError):
-            while True:
-                key, content = pipe.recv()
-                if upload := self._uploads.get(key):
-                    upload.take_report(key, content)
-                    del upload  # or a closed writer would stay in memory until the next report
+            while True:  # its imports may take any time, so the first report has no limit
+                self._take(pipe.recv())
+                # Second by second, or a job that has been suspended as a whole would look silent.
+                if not any(pipe.poll(1) for _ in range(_MAX_SILENT_SECONDS)):
+                    self._kill()
+        child.wait()
         self._worker.put(lambda: self._on_exit(pipe))
+
+    def _take(self, report: Report | None) -> None:
+        if report and (upload := self._uploads.get(report.key)):
+            upload.take_report(*report)
 
     def _on_exit(self, pipe: Connection) -> None:
         pipe.close()
         if pipe is not self._pipe:  # we have ended it
             return
+        for upload in self._uploads.copy().values():
+            upload.note_death_of_side_process()
         is_early = time.monotonic() - self._started_at < _EARLY_SECONDS
         self._early_deaths = self._early_deaths + 1 if is_early and self._uploads else 0
-        self._pipe = self._group = None
+        self._pipe = self._child = None
         self._next_start_at = time.monotonic() + _RESTART_SECONDS if self._uploads else 0
 
     def _give_up(self, reason: str) -> None:
@@ -159,12 +190,32 @@ class SideProcess:
             _, upload = self._uploads.popitem()
             upload.do_without_side_process(reason)
 
-    def _forget_parent(self) -> None:
+    def close_pipe_after_fork(self) -> None:
         """A forked child that kept the pipe open would hide the trainer's death."""
         if self._pipe:
             self._pipe.close()
-        SideProcess.__init__(self)
+        SideProcess.__init__(self, self.is_detached)
 
 
-side_process = SideProcess()
-os.register_at_fork(after_in_child=side_process._forget_parent)
+_processes: list[SideProcess] = []
+
+
+def side_process_for(setup: Setup) -> SideProcess:
+    """Return the side process for an upload. It starts with its first request.
+
+    There is a second only while uploads need different wandb-cores, or differ in `standby`.
+    """
+    is_detached = setup.outlives_trainer
+    for process in _processes:
+        if process.is_detached == is_detached and process.can_use(setup.core):
+            return process
+    _processes.append(SideProcess(is_detached))
+    return _processes[-1]
+
+
+def _forget_parent() -> None:
+    for process in _processes:
+        process.close_pipe_after_fork()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -181,6 +181,12 @@ def user_settings_file() -> Path:
     return Path(os.path.expanduser(folder), "settings")
 
 
+def console_mode(of_session: Mapping[str, Any]) -> str:
+    """Return wandb's setting `console`. It is off by default, since Megatron prints its key."""
+    given = of_session.get("console") or os.environ.get("WANDB_CONSOLE", "").strip()
+    return str(given or _read_settings_files().get("console") or "off").lower()
+
+
 def _read_settings_files() -> dict[str, str]:
     """Read them without wandb, whose import takes a second. It names a damaged file itself."""
     root = Path(os.environ.get("WANDB_DIR", ""))

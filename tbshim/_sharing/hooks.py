@@ -5,40 +5,35 @@ queue, and the folder learns of its config, summary and definitions too.
 """
 
 import contextlib
-import copy
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
-import numpy as np
 import wandb
 
 from tbshim._base.plain import plain_config
-from tbshim._base.threads.daemons import on_our_thread
+from tbshim._base.reporter import Reporter
 from tbshim._folder.journal.record_kinds import (
-    Config,
     Definition,
     Definitions,
     JournalRecord,
-    LogCall,
+    ProgramsConfig,
     SummaryChange,
 )
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS
-from tbshim._upload.live.upload_thread import THREAD_NAME
+from tbshim._sharing.logged_values import StepCounter, plain_values
 from tbshim._upload.rows.tag_mapping import matches
 from tbshim._wandb import compat
 from tbshim._wandb.compat import Part
 
 
 @contextlib.contextmanager
-def patched(
-    owner: object, name: str, replacement: Callable[..., Any], for_uploader: bool = False
-) -> Iterator[None]:
+def patched(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """Replace a callable attribute for the length of the block.
 
-    `replacement` gets the original as its first argument. The uploader's thread, and a forked
-    child, still call the original. A patch `for_uploader` is for that thread alone.
+    `replacement` gets the original as its first argument. A forked child still calls the original.
     """
     own_value = vars(owner).get(name)
     original = getattr(owner, name) or _ignore
@@ -46,7 +41,7 @@ def patched(
 
     @functools.wraps(original)
     def patch(*args: Any, **kwargs: Any) -> Any:
-        if on_our_thread(THREAD_NAME) != for_uploader or os.getpid() != pid:
+        if os.getpid() != pid:
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)
 
@@ -69,17 +64,30 @@ def settings_of(run: wandb.Run) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value and value not in placeholders}
 
 
-class RunHooks:
-    """Passes each of the program's calls on a run to `on_record`."""
+_counters: weakref.WeakKeyDictionary[wandb.Run, StepCounter] = weakref.WeakKeyDictionary()
 
-    def __init__(self, on_record: Callable[[JournalRecord], None]) -> None:
+
+class RunHooks:
+    """Passes each of the program's calls on a run to `on_record`.
+
+    Its rows go only there, for as long as something `is_uploading` them.
+    """
+
+    def __init__(
+        self,
+        on_record: Callable[[JournalRecord], None],
+        is_uploading: Callable[[], bool],
+        reporter: Reporter,
+    ) -> None:
         self._on_record = on_record
+        self._is_uploading = is_uploading
+        self._reporter = reporter
+        self._steps = StepCounter()
         self._run: wandb.Run | None = None
         self._logged: dict[str, Any] = {}  # the program's latest values; their row may be queued
         self._reductions: dict[str, Sequence[str]] = {}  # by defined name: min, max and so on
-        # Of the config. Any other name in it is ours, such as a guess from a logged text.
-        self._programs_names: set[str] = set()
-        self._resumed_names: set[str] = set()  # from an earlier attempt: the program's, or ours
+        self._programs_names: set[str] = set()  # in the config
+        self._written: dict[str, Any] = {}  # to the summary, and not logged since
         self._patches = contextlib.ExitStack()
 
     def attach(self, run: wandb.Run, on_finish: Callable[..., None]) -> None:
@@ -95,71 +103,83 @@ class RunHooks:
             self._patch(run, "finish", on_finish)
             self._patch(wandb, "log", lambda _, *args, **kwargs: run.log(*args, **kwargs))
         else:
-            hooks[Part.LOG] = lambda _, *args, **kwargs: self.log(*args, **kwargs)
+            self._steps = StepCounter(compat.own_step(run))
+            _answer_step_locally()
+            self._patches.callback(_counters.pop, run, None)
+            _counters[run] = self._steps
+            with contextlib.suppress(compat.MissingPart):
+                self._patch(*compat.hook_point(run, Part.SEND_TELEMETRY), _unless_core_is_dead)
+            hooks[Part.LOG] = self._on_log
             hooks[Part.DEFINE_METRIC] = self._on_define_metric
             hooks[Part.SUMMARY_CALLBACK] = self._on_summary_write
             hooks[Part.SUMMARY_READER] = self._on_summary_read
         for part, hook in hooks.items():
             self._patch(*compat.hook_point(run, part), hook)
-        self._let_programs_config_win(run)
+        if run.resumed:  # it has values that we took from logged texts, and wandb would defend
+            compat.allow_config_changes(run)
 
     def detach(self) -> None:
         self._patches.close()
         self._run = None
 
-    def log(
+    def let_program_override_config(self, run: wandb.Run) -> None:
+        """For a run that we have started: its config has guesses, from logged texts."""
+        guesses = set(run.config.keys())
+
+        def set_defaults(original: Callable[[Any], None], d: Any) -> None:
+            defaults = compat.config_values(d, include=None, exclude=None)
+            names = guesses.intersection(defaults) - self._programs_names
+            run.config.update({name: defaults[name] for name in names})
+            original(d)
+
+        compat.allow_config_changes(run)
+        self._patch(run.config, "setdefaults", set_defaults)
+
+    def _on_log(
+        self,
+        original: Callable[..., None],
+        data: dict[str, Any],
+        step: int | None = None,
+        commit: bool | None = None,
+    ) -> None:
+        if self._is_uploading():
+            self._log(data, step, commit)
+        else:
+            _counters.pop(cast(wandb.Run, self._run), None)
+            original(data, step, commit)
+
+    def _log(
         self, data: dict[str, Any], step: int | None = None, commit: bool | None = None
     ) -> None:
-        """Takes the place of `Run.log`."""
-        record = log_record(self._run, data, step, commit)
-        self._logged.update(_plain_values(record.values))
-        self._on_record(record)
+        step = None if step is None else int(step)
+        reporter = None if self._run and self._run.disabled else self._reporter
+        plain = plain_values(data, self._run_for_files(), step or self._steps.step, reporter)
+        self._logged.update(plain.values)
+        if self._written:
+            self._written = {k: v for k, v in self._written.items() if k not in plain.values}
+        self._on_record(self._steps.record(plain, step, commit))
+
+    def _run_for_files(self) -> wandb.Run | None:
+        """A Run that the program's `wandb.init` has superseded leaves them to that call's."""
+        for run in (self._run, wandb.run):
+            if run and not (run.disabled or compat.is_detached(run)):
+                return run
+        return None
 
     def record_disabled_summary(self) -> None:
         """A disabled run's summary is a bare dict without hooks, so it is read at the end."""
         if self._run and self._run.disabled:
-            held = _plain_values(_snapshot(dict(self._run.summary), "", self._run))
+            held = plain_values(dict(self._run.summary), None, 0, None).values
             written = {k: v for k, v in held.items() if v != self._logged.get(k)}
             self._on_record(SummaryChange(written, by_program=True))
 
     def _patch(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         self._patches.enter_context(patched(owner, name, replacement))
 
-    def _let_programs_config_win(self, run: wandb.Run) -> None:
-        if on_our_thread(THREAD_NAME):  # we have started the run, and its config is the folder's
-            hook = patched(run.config, "update", self._on_our_config, for_uploader=True)
-            self._patches.enter_context(hook)
-        elif run.resumed:
-            self._resumed_names = set(run.config.keys())
-        else:
-            self._programs_names = set(run.config.keys())
-        self._patch(run.config, "setdefaults", self._on_config_defaults)
-        with contextlib.suppress(compat.MissingPart):
-            self._patch(*compat.hook_point(run, Part.CONFIG_CHECK), self._on_config_check)
-
-    def _on_our_config(self, update: Callable[..., None], values: Any, **options: Any) -> None:
-        update({k: v for k, v in values.items() if k not in self._programs_names}, **options)
-
-    def _on_config_check(
-        self, check: Callable[..., Any], key: str, value: Any, allow_val_change: bool | None = None
-    ) -> Any:
-        """wandb refuses a change of a value. That is to hold only for one that the program set."""
-        is_programs = str(key).strip("-") in self._programs_names
-        return check(key, value, allow_val_change if is_programs else True)
-
-    def _on_config_defaults(self, original: Callable[[Any], None], d: Any) -> None:
-        """Even a default of the program's replaces a value of ours."""
-        if run := self._run:
-            defaults = compat.config_values(d, include=None, exclude=None)
-            ours = set(run.config.keys()) - self._programs_names - self._resumed_names
-            if replacing := {name: value for name, value in defaults.items() if name in ours}:
-                run.config.update(replacing)
-        original(d)
-
     def _on_disabled_log(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         with contextlib.suppress(Exception):  # a disabled run takes anything
-            self.log(*args, **kwargs)
+            self._log(*args, **kwargs)
 
     def _on_summary_read(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The program expects to find in the summary what it has just logged."""
@@ -169,15 +189,18 @@ class RunHooks:
                 summary.setdefault(name, dict.fromkeys(self._reductions[pattern], value))
             else:
                 summary[name] = value
-        return summary
+        return summary | self._written
 
     def _on_summary_write(self, original: Callable[[Any], None], change: Any) -> None:
         original(change)
         values = {item.key[0]: item.value for item in change.update if len(item.key) == 1}
+        plain = plain_values(values, None, 0, None)  # wandb has dealt with any media
         removed = [item.key[0] for item in change.remove if len(item.key) == 1]
-        for name in (*values, *removed):
-            self._logged.pop(name, None)
-        self._on_record(SummaryChange(_snapshot(values, "", self._run), removed, by_program=True))
+        for item in (*change.update, *change.remove):
+            self._logged.pop(item.key[0], None)
+            self._written.pop(item.key[0], None)
+        self._written.update(plain.values)
+        self._on_record(SummaryChange(plain.values, removed, by_program=True, lacks=plain.lacks))
 
     def _on_define_metric(self, original: Callable[..., Any], name: str, *args: Any) -> Any:
         metric = original(name, *args)
@@ -199,42 +222,26 @@ class RunHooks:
         values = {k: v for k, v in values.items() if isinstance(k, str) and k != "_wandb"}
         self._programs_names.update(values)
         if values:
-            self._on_record(Config(plain_config(values, None)))
+            self._on_record(ProgramsConfig(plain_config(values, None)))
 
 
-def log_record(
-    run: wandb.Run | None, data: dict[str, Any], step: int | None = None, commit: bool | None = None
-) -> LogCall:
-    """Return the record for a call of `wandb.log`. Raises TypeError where wandb would."""
-    if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
-        raise TypeError("wandb.log takes a mapping whose keys are strings")
-    step = None if step is None else int(step)
-    return LogCall(_snapshot(data, "", run), step, commit)
+@functools.cache
+def _answer_step_locally() -> None:
+    """Have `step` of a hooked run go by the program's calls, which wandb-core gets only later."""
+    ask_core = vars(wandb.Run)["step"].fget
+
+    def step(run: wandb.Run) -> int:
+        counter = _counters.get(run)
+        return counter.step if counter else int(ask_core(run))
+
+    setattr(wandb.Run, "step", property(step, doc=ask_core.__doc__))  # noqa: B010
+    os.register_at_fork(after_in_child=_counters.clear)
 
 
-def _snapshot(value: Any, key: str, run: wandb.Run | None) -> Any:
-    """wandb reads a value during the call, so the program may change it right after."""
-    if hasattr(value, "detach") and hasattr(value, "numel"):  # a tensor
-        if value.numel() == 1:
-            return value.item()
-        return value.detach().to("cpu", copy=True)
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, Mapping):
-        return {name: _snapshot(item, str(name), run) for name, item in value.items()}
-    if isinstance(value, list | np.ndarray):
-        return copy.copy(value)
-    if isinstance(value, wandb.Histogram):
-        return value.to_json()  # plain, so the journal can hold it
-    if getattr(value, "__name__", type(value).__module__).startswith("matplotlib."):
-        return wandb.Plotly.make_plot_media(value)
-    if run and not run.disabled and not isinstance(value, int | float | str):
-        compat.copy_media_file(value, run, key)
-    return value
-
-
-def _plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+def _unless_core_is_dead(send_telemetry: Callable[[], None]) -> None:
+    """That is all that `run.log` still needs wandb-core for."""
+    with contextlib.suppress(ConnectionError):
+        send_telemetry()
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

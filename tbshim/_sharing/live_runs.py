@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from tbshim._hosting.messages import Setup, Trainer
 from tbshim._settings.config import WandBConfig
 from tbshim._sharing.writers import Continued, Writer
 from tbshim._upload.choose.run_choice import first_free
+from tbshim._upload.orders import Status
 from tbshim._upload.protocols import UploadStopped, WandbUnusable
 
 if TYPE_CHECKING:
@@ -51,17 +53,17 @@ class LiveRun:
         # It only continues a run that the program has had, so a later `wandb.init` means another.
         self.is_continuation = writer.has_program_finished_its_run and not joined
         self.run_object: RunObject | None = None
-        self.setup = _setup_for(writer, joined)
+        setup = _setup_for(writer, joined)
         if joined or writer.config.uploader == "thread":
             self.run_object = self._new_run_object(joined)
+            setup = self.run_object.added_to(setup)
         delay = _START_DELAY_AFTER_FINISH_SECONDS if self.is_continuation else _START_DELAY_SECONDS
         self.upload = HostedUpload(
-            self.setup,
+            setup,
             writer.reporter,
             after=process.last_ended.get(str(self.folder)),
             start_delay=delay,
-            shared=self.run_object.in_trainer if self.run_object else None,
-            may_use_side_process=self.run_object is None or self.run_object.is_led_by_this_process,
+            on_status=self._on_status,
         )
         if joined:
             self.upload.need_run()
@@ -97,7 +99,7 @@ class LiveRun:
             process.on_change()
 
     def ask_for_run_object(self) -> "RunObject | None":
-        """Have the run in this process from now on. Return None if that cannot be."""
+        """Have the run in this process's wandb-core from now on. Return None if that cannot be."""
         if self.may_share and self.run_object is None and not self.upload.has_ended.is_set:
             try:
                 self.run_object = self._new_run_object(None)
@@ -105,11 +107,15 @@ class LiveRun:
                 line = f"there is no Run object: {describe(error)}"
                 self.last_writer.reporter.once("run object", line)
                 return None
-            self.upload.move_to_trainer(self.run_object.in_trainer)
+            self.upload.move_to(self.run_object.added_to(self.upload.setup))
         if self.run_object:
             self.upload.need_run()
             self.upload.hurry()
         return self.run_object
+
+    def _on_status(self, status: Status) -> None:
+        if self.run_object:
+            self.run_object.take_status(status)
 
     def _new_run_object(self, joined: "wandb.Run | None") -> "RunObject":
         import_wandb(to_share=True)
@@ -131,6 +137,8 @@ class ProcessRuns:
     on_change: Callable[[], None] = lambda: None
     before_joining: Callable[[], None] = lambda: None
     not_programs: object = None  # a `wandb.run` that is ours, or the parent's of a forked child
+    # Held by whoever may change `wandb.run`.
+    init_lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     has_seen_init: bool = False  # or a run that the program has started
 
     def global_run(self) -> LiveRun | None:
@@ -208,7 +216,8 @@ def _open_run_for(writer: Writer, may_join: bool) -> LiveRun:
 def _take_named_id(writer: Writer) -> str | None:
     """Return the id that a writer asks for. If another folder has it here, give it the next.
 
-    wandb takes an id once in a process, and any upload may have to move to this one.
+
+    A wandb-core takes an id only once.
     """
     asked = writer.last_run_id or writer.named_id
     if asked is None:

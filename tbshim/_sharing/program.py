@@ -2,17 +2,18 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import wandb
 
-from tbshim._folder.journal import journal_file
 from tbshim._hosting.hosted_upload import STOP_SECONDS
 from tbshim._sharing import continuing, tensorboard_sync
-from tbshim._sharing.hooks import log_record, patched
+from tbshim._sharing.hooks import patched
 from tbshim._sharing.init_call import InitCall
 from tbshim._sharing.live_runs import LiveRun, process
+from tbshim._sharing.logged_values import StepCounter, plain_values
 from tbshim._sharing.writers import Writer
 from tbshim._upload.choose import acquire, claim
 from tbshim._upload.state.registry import UnreadableRegistry
@@ -21,6 +22,9 @@ from tbshim._wandb.compat import Part
 
 # A few writes. The program is not kept waiting for a disk that hangs.
 _DISK_SECONDS = 10
+
+
+_bare_counters: weakref.WeakKeyDictionary[Writer, StepCounter] = weakref.WeakKeyDictionary()
 
 
 class _Patch:
@@ -70,21 +74,25 @@ def stop_watching_for_early_row() -> None:
     _early_row_patch.take_off()
 
 
-def _on_bare_log(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _on_bare_log(
+    original: Callable[..., None], data: Any, step: int | None = None, commit: bool | None = None
+) -> None:
     """Takes the place of `wandb.log` while there is no `wandb.run`."""
     live = process.global_run()
     writers = live.writers if live else process.without_run
     writer = next(iter(writers), process.last_logged_to)
     if writer is None or process.programs_run():
-        (wandb.run.log if wandb.run else original)(*args, **kwargs)
+        (wandb.run.log if wandb.run else original)(data, step, commit)
         return
-    record = log_record(None, *args, **kwargs)
     process.last_logged_to = writer
-    if journal_file.lacks_values_of(record):  # such as an image, which only a Run here can upload
-        writer.join_run()
-        if live := process.global_run():
-            live.ask_for_run_object()
-    writer.log_for_program(record)
+    plain = plain_values(data, None, 0, None)
+    if plain.lacks and (run := writer.run_for_media()):
+        run.log(data, step, commit)
+        return
+    if plain.lacks:
+        plain_values(data, None, 0, writer.reporter)
+    counter = _bare_counters.setdefault(writer, StepCounter())
+    writer.log_for_program(counter.record(plain, None if step is None else int(step), commit))
 
 
 def _on_early_row(original: Any, data: Any, step: Any = None, commit: Any = None) -> None:
@@ -104,7 +112,11 @@ def _on_early_row(original: Any, data: Any, step: Any = None, commit: Any = None
 
 def _on_init(init: Callable[..., wandb.Run], *args: Any, **kwargs: Any) -> wandb.Run:
     """Takes the place of `wandb.init`. The uploads yield, and their writers join the call's run."""
-    call = InitCall(init, args, kwargs)
+    with process.init_lock:
+        return _make(InitCall(init, args, kwargs))
+
+
+def _make(call: InitCall) -> wandb.Run:
     ours = [run for run in process.open if run.may_share and not run.is_programs]
     is_for_writers = not (call.wants_separate_run or process.programs_run())
     main = next((run for run in ours if _is_named(run, call)), None)

@@ -1,5 +1,9 @@
-"""The `Run` object of a run that is uploaded from the trainer: the program's own, or one for it."""
+"""The `Run` object that the program holds: its own, or that of a run which we start for it.
 
+Either way the run is open in the trainer's wandb-core, and the side process writes its rows.
+"""
+
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,20 +11,24 @@ from typing import TYPE_CHECKING, Any
 import wandb
 
 from tbshim._base.plain import plain_config
-from tbshim._base.threads.worker import Flag
-from tbshim._folder.journal.record_kinds import Config, JournalRecord, Settings
-from tbshim._hosting.clients import client_options
-from tbshim._hosting.hosted_upload import InTrainer
+from tbshim._base.reporter import describe
+from tbshim._base.threads.worker import Flag, Worker
+from tbshim._folder.journal.record_kinds import JournalRecord, ProgramsConfig, Settings
+from tbshim._hosting.messages import Setup
 from tbshim._runs.verdict import CALLED_INIT
 from tbshim._settings.config import LABELS
 from tbshim._sharing.hooks import RunHooks, settings_of
 from tbshim._sharing.writers import Writer
-from tbshim._upload.orders import UploadState
-from tbshim._wandb import compat
-from tbshim._wandb.client import WandbClient
+from tbshim._upload.orders import RunHandle, Status, UploadState
+from tbshim._upload.protocols import UploadStopped
+from tbshim._wandb import compat, sdk
 
 if TYPE_CHECKING:
     from tbshim._sharing.live_runs import LiveRun, ProcessRuns
+
+
+# To find out whether a wandb-core is dead. One that hangs is for wandb's own `finish` to wait for.
+_FORGET_SECONDS = 5
 
 
 class RunObject:
@@ -36,34 +44,44 @@ class RunObject:
         self.is_superseded = False  # by the program's `wandb.init`
         self._live = live
         self._process = process
-        self._hooks = RunHooks(self._queue_programs_call)
+        self._hooks = RunHooks(
+            self._queue_programs_call, self._is_uploading, live.last_writer.reporter
+        )
+        self._worker = Worker("the Run object", live.last_writer.reporter.failure)
+        self._last_status = Status()
         self._prefixes: dict[str, str] = {}  # of the tags, by folder
         self._is_id_made_up = False  # by the process's first `wandb.init`
         self._described: dict[str, Any] = {}  # the run's settings, as the journals have them
-        reporter = live.last_writer.reporter
         self._continued = process.claims.pop(live.last_writer, None)
-        claim = self._continued.claim if self._continued else None
-        options = client_options(live.setup, reporter)
+        self.core = None if joined and joined.disabled else sdk.core_address()
         if joined:
             compat.check_run(joined, to_share=True)
-        self._client = WandbClient(options, reporter, joined=joined, is_for_program=True)
-        self.in_trainer = InTrainer(self._client, claim=claim)
-        if joined:
             is_first = not process.has_seen_init or (joined.disabled and not process.last_ended)
             self._is_id_made_up = is_first and _has_made_up_id(joined)
             process.has_seen_init = True
             self._hooks.attach(joined, self._on_programs_finish)
             self.is_ready.set()
-        else:
-            self.in_trainer.on_connected = self._on_connected
 
-    @property
-    def is_led_by_this_process(self) -> bool:
-        """Not so a run that another process of the program has started, and goes on with."""
+    def added_to(self, setup: Setup) -> Setup:
+        """Return the setup with which an upload reaches the run."""
         run = self.run
-        if run is None:
-            return True
-        return run.settings.x_primary and not (run.disabled or compat.is_attached(run))
+        if run is None or run.disabled:
+            return dataclasses.replace(setup, core=self.core)
+        config = setup.config
+        if compat.is_attached(run) or not run.settings.x_primary:  # another process goes on with it
+            config = dataclasses.replace(config, standby=False)
+        handle = sdk.handle_of(run, is_programs=True)
+        return dataclasses.replace(setup, config=config, core=self.core, handle=handle)
+
+    def take_status(self, status: Status) -> None:
+        """Act on what the upload reports. It does not wait."""
+        before, self._last_status = self._last_status, status
+        if (handle := status.run_handle) and not before.run_handle:
+            self._worker.put(lambda: self._attach(handle))
+        if status.is_run_broken and not before.is_run_broken:
+            self._worker.put(self._forget_broken_run)
+        if self._continued and status.has_started and not before.has_started:
+            self._worker.put(self._continued.claim.release)  # the side process has its pin
 
     def settings(self) -> dict[str, Any]:
         return settings_of(self.run) if self.run else {}
@@ -92,28 +110,56 @@ class RunObject:
         # A run that was resumed has the config of earlier jobs too.
         is_own = self.run is not None and not (continued and self.run.resumed)
         config = plain_config(dict(self.run.config), None) if self.run and is_own else {}
-        writer.describe_run(Config(config | (continued.config if continued else {})))
+        writer.describe_run(ProgramsConfig(config | (continued.config if continued else {})))
 
     def withdraw(self) -> None:
         """Leave wandb as it was. A Run that is superseded still passes the program's calls on."""
         if not self.is_superseded:
             self._hooks.detach()
-        if self.run and wandb.run is self.run and not self._live.is_programs:
-            compat.unset_global_run()
+        if self._continued:
+            self._worker.put(self._continued.claim.release)
+        if self.run and not self._live.is_programs:
+            compat.detach(self.run)
+            if wandb.run is self.run:
+                compat.unset_global_run()
 
-    def _on_connected(self) -> None:
-        """On the upload's thread."""
-        self.run = run = self._client.run
-        if run and self._live.writers:
-            self._hooks.attach(run, self._on_programs_finish)
-            if self._live.is_global and wandb.run is None:
-                self._process.not_programs = run
-                compat.set_global_run(run)
+    def _attach(self, handle: RunHandle) -> None:
+        """Make a Run for the run that the side process has started."""
+        try:
+            with self._process.init_lock:
+                if self.is_superseded or not self._live.writers:
+                    return
+                run = sdk.attach(handle)
+                compat.check_run(run, to_share=True)
+                self._hooks.let_program_override_config(run)
+                self._hooks.attach(run, self._on_programs_finish)
+                self.run = run
+                if self._live.is_global and wandb.run is None:
+                    self._process.not_programs = run
+                    compat.set_global_run(run)
+                if not self._live.writers:  # the last has closed meanwhile
+                    self.withdraw()
+        except UploadStopped as error:
+            line = f"there is no Run object: {describe(error)}"
+            self._live.last_writer.reporter.once("run object", line)
+        finally:
+            self.is_ready.set()
+
+    def _forget_broken_run(self) -> None:
+        with self._process.init_lock:
+            if self.run and self._live.is_programs:
+                sdk.forget_if_core_is_dead(self.run)
+            elif self.run and not self.is_superseded:
+                compat.detach(self.run)
+                sdk.release_id(self.run.id, compat.session_of(self.run))
         self.is_ready.set()
+
+    def _is_uploading(self) -> bool:
+        """Return whether the program's rows reach its run by way of the journal."""
+        return self._live.upload.status.state not in (UploadState.FAILED, UploadState.DISABLED)
 
     def _queue_programs_call(self, record: JournalRecord) -> None:
         live = self._live
-        live.upload.need_run()  # what the program logs may be more than a journal can hold
         next(iter(live.writers), live.last_writer).log_for_program(record)
 
     def _prefix_for(self, writer: Writer) -> str:
@@ -138,13 +184,15 @@ class RunObject:
         self._process.on_change()
         if not (live.is_programs and self.run):
             return
+        self._worker.put().wait(_FORGET_SECONDS)
         if not self.run.disabled and compat.is_detached(self.run):  # its core process has died
             compat.unset_global_run()
             return
         status = live.upload.status
         is_known = status.state is UploadState.CLOSED and status.exit_code != (exit_code or 0)
         finish(status.exit_code if is_known else exit_code)  # the run's status is its trainer's
-        if live.upload.has_ended.is_set and (asked := live.upload.confirm_programs_run()):
+        if live.upload.status.awaits_confirmation:
+            asked = live.upload.confirm_programs_run(compat.has_finished_in_time(self.run))
             live.last_writer.wait_at_end(asked)
 
 

@@ -51,6 +51,9 @@ class Writer(Protocol):
     def describe_run(self, record: JournalRecord) -> None:
         """Queue a record that describes the run."""
 
+    def run_for_media(self) -> Any:
+        """Return what `writer.run` does. Only the first call waits for it."""
+
     def is_second_writer(self) -> bool:
         """Return whether a writer on another folder was built first, and has yet to log."""
 

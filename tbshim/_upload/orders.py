@@ -27,6 +27,14 @@ class OwnStream(NamedTuple):
         return self.written_in != self.log_folder
 
 
+class RunHandle(NamedTuple):
+    """Lets another process write to a run, through the wandb-core in which that is open."""
+
+    pickled: bytes  # the Run and its settings
+    is_programs: bool  # the program has started it, and ends it
+    may_have_definitions: bool = False  # by calls of `define_metric` that no journal has
+
+
 @dataclass(frozen=True)
 class Order:
     """What the trainer wants. Its times are by `Machine.uptime`, which a host's processes share."""
@@ -41,6 +49,9 @@ class Order:
     # Set once the streams are whole: send all, end the run, and wait until then for W&B to show it.
     end_by: float | None = None
     must_stop: bool = False  # let go of the run at once; the folder keeps what is left
+    # Set once the program has ended its own run: wait until then for W&B to show the last rows.
+    confirm_by: float | None = None
+    has_program_uploaded_all: bool = False  # its `finish` has not timed out
 
 
 class UploadState(enum.Enum):
@@ -70,4 +81,6 @@ class Status:
     has_ended: bool = False
     is_run_broken: bool = False  # it has ended since the trainer's Run object no longer works
     awaits_confirmation: bool = False  # of its rows in a run that the program has yet to end
+    has_asked_server: bool = False  # for that confirmation
+    run_handle: RunHandle | None = None  # of a run that it has started in the trainer's wandb-core
     exit_code: int = 0  # the run's, as of the last look at the folder

@@ -5,10 +5,6 @@ from typing import Any
 
 from tbshim._base.threads.worker import Flag
 
-# Rows are sent whenever this much has been read. It bounds memory, and is still enough for tags
-# that are logged one after another, each for a thousand steps, to share their rows.
-BURST_POINTS = 2**15
-
 
 @dataclass(frozen=True)
 class UploadPolicy:
@@ -16,8 +12,6 @@ class UploadPolicy:
 
     idle_seconds: float  # an open row is sent when it has had no new value for this long
     wait_out_outages: bool = True  # at shutdown too, until the deadline
-    backlog_burst_points: int = BURST_POINTS  # the size of a burst of other writers' points
-    shares_gil: bool = False  # with training, so that work in the background is to rest
     takes_over: bool = False  # another uploader may have sent points of the live streams
     default_labels: dict[str, Any] = field(default_factory=dict)  # for a run without a name
     idle_count: int | None = None  # see `Patience`

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from tbshim._base.reporter import Reporter
+from tbshim._upload.orders import RunHandle
 from tbshim._upload.rows.grouping import Row
 
 PAGE_ROWS = 1000  # the most rows in one answer, as in wandb's own reader
@@ -125,8 +126,9 @@ class RunInfo:
     # The lowest `_step` that wandb takes. The run may have higher ones: wandb goes by a cache.
     next_step: int
     is_resumed: bool  # the server had the run already
-    # The client never lost this run, so the rows that it was handed are in it, or on their way.
-    is_continued: bool = False
+    # Names this start of the run, if its wandb-core outlives the uploader. All rows that an earlier
+    # uploader has handed to it are in the run, or on their way.
+    start_id: str | None = None
     is_shared: bool = False
     is_offline: bool = False
     media_folder: Path | None = None  # where media wait for their upload, if it is online
@@ -157,8 +159,14 @@ class Connection(Protocol):
     def update_labels(self, labels: Mapping[str, Any]) -> None:
         """Change the run's name, group, tags, notes or job type."""
 
-    def repeat_config(self) -> None:
-        """Send the config as the program reads it, with the values that were held back."""
+    def note_programs_config(self, values: Mapping[str, Any]) -> None:
+        """Take in the program's own values, and undo any of ours that has replaced one."""
+
+    def send_config(self, values: Mapping[str, Any]) -> None:
+        """Send config values, whatever the run is thought to have."""
+
+    def write_output(self, text: str) -> None:
+        """Add lines to the run's Logs tab."""
 
     def update_config(self, values: Mapping[str, Any], overwrite: bool) -> None:
         """Set config values; without `overwrite`, only those that the run does not have."""
@@ -188,6 +196,10 @@ class Client(Protocol):
         """Whether it has lost a Run object that the program holds, and so may not start another."""
 
     @property
+    def run_handle(self) -> RunHandle | None:
+        """The handle of a run that it has started for the program to use."""
+
+    @property
     def address(self) -> str:
         """The server's URL."""
 
@@ -214,6 +226,9 @@ class Client(Protocol):
 
     def finish(self, exit_code: int, was_preempted: bool) -> None:
         """Wait until wandb has uploaded all rows, and end the run. A joined run is left open."""
+
+    def note_finished_by_program(self) -> None:
+        """Take in that the program's `finish` has returned for a joined run, without a timeout."""
 
     def has_ended_whole(self) -> bool:
         """Return whether the run has been ended, by us or by the program, with every row in it."""

@@ -29,6 +29,7 @@ class AxisDefiner:
         self._reporter = reporter
         self._ours: dict[str, str | None] = {}  # axes, by defined name
         self._programs: dict[str, Any] = {}  # arguments, by defined name
+        self._step_axis = STEP_AXIS
         self._define(STEP_AXIS, None)
 
     def repeat_programs_definitions(self, definitions: Mapping[str, Any]) -> None:
@@ -38,8 +39,19 @@ class AxisDefiner:
                 self._programs[name] = arguments
 
     def define(self, axes: Mapping[str, str]) -> None:
-        """Give series their axes, by name, unless the program has given them one."""
-        theirs = {name for name, given in self._programs.items() if given.get("step_metric")}
+        """Give series their axes, by name, unless the program has given them one.
+
+        An axis for `global_step` itself is the key that takes its place.
+        """
+        if axes.get(STEP_AXIS, self._step_axis) != self._step_axis:
+            self._step_axis = axes[STEP_AXIS]
+            self._define(self._step_axis, None)
+            for name in [name for name, axis in self._ours.items() if axis == STEP_AXIS]:
+                if not self._programs.get(name, {}).get("step_metric"):
+                    self._define(name, STEP_AXIS, again=True)
+        theirs = {STEP_AXIS} | {
+            name for name, given in self._programs.items() if given.get("step_metric")
+        }
         prefixes = tuple(name.removesuffix("*") for name in theirs if name.endswith("*"))
         axes = {n: a for n, a in axes.items() if n not in theirs and not n.startswith(prefixes)}
         is_crowded = "*" in self._ours or len(self._ours) + len(axes) > _MAX_ON_STEP_AXIS
@@ -56,13 +68,14 @@ class AxisDefiner:
             else:
                 self._define(_escaped(name), axis)
 
-    def _define(self, name: str, axis: str | None) -> None:
+    def _define(self, name: str, axis: str | None, again: bool = False) -> None:
         if len(self._ours) >= _MAX_DEFINITIONS and name != "*" and name not in self._ours:
             limit = f"wandb takes {_MAX_DEFINITIONS:,} series with an x-axis of their own"
             self._reporter.once("axes", f"{limit}; for {name!r} and later ones, choose it in W&B")
-        elif self._ours.get(name, "") != axis and "*" not in name[:-1]:
+        elif (again or self._ours.get(name, "") != axis) and "*" not in name[:-1]:
+            key = self._step_axis if axis == STEP_AXIS else axis and _escaped(axis)
             # `step_sync` would put a stale x in the rows that have none.
-            self._run.define_metric(name, step_metric=axis and _escaped(axis), step_sync=False)
+            self._run.define_metric(name, step_metric=key, step_sync=False)
             self._ours[name] = axis
 
 

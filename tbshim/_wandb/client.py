@@ -4,7 +4,6 @@ import contextlib
 import os
 import shlex
 import shutil
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +11,25 @@ import wandb
 
 from tbshim._base.reporter import Reporter
 from tbshim._folder.journal.record_kinds import Definition
+from tbshim._upload.orders import RunHandle
 from tbshim._upload.protocols import RunBroken, RunInfo, RunPath, RunRequest, RunUnreadable
-from tbshim._wandb import compat, metadata, sdk
+from tbshim._wandb import metadata, sdk
 from tbshim._wandb.connection import WandbConnection
 from tbshim._wandb.media_copies import MediaCopies
 from tbshim._wandb.options import ClientOptions, base_url_of, is_offline_for_want_of_key, mode_of
 from tbshim._wandb.runs import JoinedRun, OwnedRun
 from tbshim._wandb.server import WandbServer
 
-# The folders whose rows each Run object has been given, by any client of this process.
-_folders_uploaded: weakref.WeakKeyDictionary[wandb.Run, set[Path]] = weakref.WeakKeyDictionary()
 # Time for a few retries, and a third of what `wandb.init` takes to give up.
 _QUESTION_SECONDS = 10
 
 
 class WandbClient:
-    """See `Client`. It starts a run of its own, unless it is given the program's as `joined`.
+    """See `Client`. It starts a run of its own, unless it is given the `handle` of an open one.
 
     A run that `is_for_program` is started just once, since the program gets its Run object.
     Commands pass a `server` that several clients share, and a `scratch` folder to use for wandb's
-    files while online.
+    files while online. The constructor raises RunBroken if the handle no longer works.
     """
 
     def __init__(
@@ -39,14 +37,14 @@ class WandbClient:
         options: ClientOptions,
         reporter: Reporter,
         *,
-        joined: wandb.Run | None = None,
+        handle: RunHandle | None = None,
         is_for_program: bool = False,
         server: WandbServer | None = None,
         scratch: Path | None = None,
     ) -> None:
         self.options = dict(options)
         self._reporter = reporter
-        self._is_for_program = is_for_program or joined is not None
+        self._is_for_program = is_for_program or handle is not None
         self._server = server or WandbServer(self.options, _QUESTION_SECONDS)
         self._scratch = scratch
         self._latest: OwnedRun | JoinedRun | None = None
@@ -54,18 +52,12 @@ class WandbClient:
         self._has_connected = False
         self._define_as_globs = False
         self._media_copies: MediaCopies | None = None
-        compat.keep_core_socket_open()  # the program may have started a core process
-        if joined:
-            self._latest = JoinedRun(joined)
-            self._is_open = True
-            self._define_as_globs = not joined.disabled and compat.may_have_defined_metrics(joined)
-
-    @property
-    def run(self) -> wandb.Run | None:
-        """The latest Run object, which may have ended."""
-        if self._latest is None:
-            return None
-        return self._latest.run
+        self.run_handle: RunHandle | None = None
+        if handle:
+            run = sdk.attach(handle)
+            self._latest = JoinedRun(run) if handle.is_programs else OwnedRun(run)
+            self._is_open = self._has_connected = True
+            self._define_as_globs = handle.may_have_definitions
 
     @property
     def is_joined(self) -> bool:
@@ -77,8 +69,7 @@ class WandbClient:
 
     @property
     def is_spent(self) -> bool:
-        is_handed_out = self.is_joined or (self._is_for_program and self._has_connected)
-        return is_handed_out and not self._is_open
+        return self._is_for_program and self._has_connected and not self._is_open
 
     @property
     def address(self) -> str:
@@ -104,7 +95,7 @@ class WandbClient:
             definitions = self._definitions_in_run(request)
             self._start(request)
         run = self._held().run
-        info = self._describe(request, run)
+        info = self._describe(run)
         connection = WandbConnection(run, info, self._define_as_globs, self._reporter)
         connection.define_metrics(definitions)
         if not run.offline:
@@ -114,7 +105,8 @@ class WandbClient:
                 self._media_copies = MediaCopies(Path(run.dir), path, self.server(), self._reporter)
             if failed_folder:
                 self._remove_folder_of_restart(failed_folder)
-        _folders_uploaded.setdefault(run, set()).add(request.files_folder)
+        if self._is_for_program and not self._has_connected:
+            self.run_handle = sdk.handle_of(run, is_programs=False)
         self._has_connected = True
         return connection
 
@@ -142,6 +134,9 @@ class WandbClient:
         if self._media_copies:
             self._media_copies.remove_arrived()
 
+    def note_finished_by_program(self) -> None:
+        self._held().has_finished = True
+
     def has_ended_whole(self) -> bool:
         return self._held().has_ended_whole()
 
@@ -149,10 +144,9 @@ class WandbClient:
         if not self._is_open or self._held().survives_fault():
             return
         self._is_open = False
-        run = self._held().run
-        if not (self.is_joined and sdk.is_alive(run)):  # the program ends its own, if it can
+        if not self.is_joined:  # the program ends its own
             with contextlib.suppress(Exception):
-                sdk.finish(run, exit_code)
+                sdk.finish(self._held().run, exit_code)
 
     def _held(self) -> OwnedRun | JoinedRun:
         if self._latest is None:
@@ -177,20 +171,15 @@ class WandbClient:
         if folder != Path(self._held().run.dir).parent:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _describe(self, request: RunRequest, run: wandb.Run) -> RunInfo:
-        is_continued = request.files_folder in _folders_uploaded.get(run, ())
-        if self.is_joined and not is_continued:
-            next_step = compat.starting_step(run)  # any later rows are the program's
-        else:
-            next_step = sdk.next_step(run)
+    def _describe(self, run: wandb.Run) -> RunInfo:
         return RunInfo(
             project=run.project,
             entity=run.entity or None,
             name=run.name,
             url=None if run.offline else run.url,
-            next_step=next_step,
+            next_step=sdk.next_step(run),
             is_resumed=run.resumed,
-            is_continued=is_continued,
+            start_id=f"{run.id} {run.settings.x_start_time}" if self._is_for_program else None,
             is_shared=run.settings.mode == "shared",
             is_offline=run.offline,
             media_folder=None if run.offline else Path(run.dir),
@@ -214,9 +203,7 @@ class WandbClient:
         if self.options["mode"] != "offline":
             self._server.make_room_for_run()
         settings = self._settings_for(request)
-        run = sdk.start(
-            settings | metadata.safe_settings(settings), request.config, self._is_for_program
-        )
+        run = sdk.start(settings | metadata.safe_settings(settings), request.config)
         if metadata.wants_code(settings):
             metadata.save_code(run)
         if request.name_if_new and not (run.resumed or run.offline):

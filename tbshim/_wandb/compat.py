@@ -15,7 +15,6 @@ import os
 import pkgutil
 import re
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +42,9 @@ class Part(enum.Enum):
     SETTINGS_FROM_VARIABLES = "wandb:Settings.update_from_env_vars"
     SETTINGS_FROM_DICT = "wandb:Settings.update_from_dict"
     MEDIA = "wandb.sdk.data_types.base_types.media:Media"
+    VALUES_TO_JSON = "wandb.sdk.data_types.utils:history_dict_to_json"
+    ENCODE_JSON = "wandb.util:json_dumps_safer_history"
+    SUMMARY_WRITER = "wandb:Run._summary_update_callback"
     REQUEST = "wandb.proto.wandb_server_pb2:ServerRequest"
     TENSORBOARD_CALLBACK = "wandb:Run._tensorboard_callback"
     # Of the session, which `wandb.setup` returns:
@@ -53,9 +55,11 @@ class Part(enum.Enum):
     LOADED_VARIABLES = "_settings_environ"
     ACCOUNT_SETTINGS = "_load_user_settings"
     SERVICE = "assert_service"
-    SERVICE_SOCKET = "_connection._client._writer"
     # Of a Run:
     LOG = "_log"
+    LOCAL_STEP = "_local_step"
+    CHARTS_TO_TABLES = "_serialize_custom_charts"
+    SEND_TELEMETRY = "_telemetry_flush"
     FINISH = "_finish"
     DEFINE_METRIC = "_define_metric"
     CONFIG_CALLBACK = "config._callback"
@@ -90,10 +94,18 @@ _MODULE_PARTS_TO_UPLOAD = (
     Part.SETTINGS_FROM_VARIABLES,
     Part.SETTINGS_FROM_DICT,
 )
-_MODULE_PARTS_TO_SHARE = (Part.SET_GLOBAL_RUN, Part.UNSET_GLOBAL_RUN)
-_RUN_PARTS_TO_UPLOAD = (Part.INTERFACE, Part.IS_FINISHED)
+_MODULE_PARTS_TO_SHARE = (
+    Part.SET_GLOBAL_RUN,
+    Part.UNSET_GLOBAL_RUN,
+    Part.VALUES_TO_JSON,
+    Part.ENCODE_JSON,
+    Part.SUMMARY_WRITER,
+)
+_RUN_PARTS_TO_UPLOAD = (Part.INTERFACE, Part.IS_FINISHED, Part.SETTINGS)
 _RUN_PARTS_TO_SHARE = (
     Part.LOG,
+    Part.LOCAL_STEP,
+    Part.CHARTS_TO_TABLES,
     Part.FINISH,
     Part.DEFINE_METRIC,
     Part.CONFIG_CALLBACK,
@@ -105,8 +117,6 @@ _MAX_KEY_BYTES = 128
 _CORE_PROCESS_NAME = "wandb-core"
 _FATAL_UPLOAD = re.compile(rb"filestream: fatal error: (?P<reason>[^\n]{0,400})")
 _HTTP_STATUS = re.compile(r'"status":(\d+)')
-
-_sockets_kept_open: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class MissingPart(WandbUnusable):
@@ -325,21 +335,6 @@ def release_run_id(run_id: str, session: Any) -> None:
         service().inform_finish(run_id)
 
 
-def keep_core_socket_open() -> None:
-    """Hold a copy of the socket to the core process, if there is one, for as long as wandb has it.
-
-    At exit, wandb tells the core to end, closes that socket, and waits. If the core is just then
-    answering a thread of ours, the write fails, it drops what it has yet to read, and never ends.
-    """
-    socket = _find_or(None, Part.SERVICE_SOCKET, _session())
-    if socket is None or socket in _sockets_kept_open:
-        return
-    _sockets_kept_open.add(socket)
-    with contextlib.suppress(OSError):  # the core is dead
-        duplicate = os.dup(socket.get_extra_info("socket").fileno())
-        weakref.finalize(socket, os.close, duplicate).atexit = False
-
-
 def core_processes() -> list[psutil.Process]:
     """Return the core processes that this process has started."""
     cores = []
@@ -367,18 +362,62 @@ def hook_point(run: wandb.Run, part: Part) -> HookPoint:
     return HookPoint(run, name)
 
 
-def detach_for_finish(run: wandb.Run) -> wandb.Run:
-    """Return a copy of a run, without our hooks, to finish. The original ignores later calls.
+def attach(run: wandb.Run, settings: dict[str, Any]) -> None:
+    """Attach an unpickled Run, with its original's settings and none of wandb's side effects.
 
-    The program may hold the original, and a finished Run would raise at each of its calls.
+    Those are: it becomes `wandb.run`, a resumed run's summary goes back to what it was at the
+    start, and the file of `resume="auto"` is removed.
     """
+    write_summary = find(Part.SUMMARY_WRITER)
+    is_attached = False
+    vars(run)[write_summary.__name__] = lambda change: is_attached and write_summary(run, change)
+    session = _session()
+    global_run, resume = wandb.run, session.settings.resume
+    vars(session.settings)["resume"] = "allow"
+    try:
+        run.id  # noqa: B018  its first use attaches it
+    finally:
+        vars(session.settings)["resume"] = resume
+    is_attached = True
+    vars(find(Part.SETTINGS, run)).update(settings)
+    hide_from_program(run)
+    if global_run is None:
+        unset_global_run()
+    else:
+        set_global_run(global_run)
+
+
+def detach(run: wandb.Run) -> None:
+    """Make a Run ignore later calls. The program may hold it, and a finished one would raise."""
+    setattr(run, path_of(Part.INTERFACE), None)
+
+
+def detach_for_finish(run: wandb.Run) -> wandb.Run:
+    """Return a copy of a run, without our hooks, to finish; and `detach` the original."""
     ending = object.__new__(type(run))
     for name, value in vars(run).items():
         is_hook = callable(vars(wandb.Run).get(name))
         if not is_hook:
             vars(ending)[name] = value
-    setattr(run, path_of(Part.INTERFACE), None)
+    detach(run)
     return ending
+
+
+def own_step(run: wandb.Run) -> int:
+    """Return the step that this process's calls of `log` have reached, without asking the core."""
+    return int(find(Part.LOCAL_STEP, run))
+
+
+def as_json(run: wandb.Run | None, key: str, value: Any, step: int) -> dict[str, Any]:
+    """Return a logged value as plain data, as wandb would send it. A chart changes its key.
+
+    The files of media go to the run. Raises whatever wandb raises for the value.
+    """
+    values = {key: with_short_file_names(value, key)}
+    if run:
+        values = find(Part.CHARTS_TO_TABLES, run)(values)
+    values = find(Part.VALUES_TO_JSON)(run, values, step=step, ignore_copy_err=True)
+    return dict(json.loads(find(Part.ENCODE_JSON)(values)))
 
 
 def is_detached(run: wandb.Run) -> bool:
@@ -406,13 +445,8 @@ def may_have_defined_metrics(run: wandb.Run) -> bool:
 
 def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
     """Change a run's name, group, tags, notes or job type. Only three have a public setter."""
-    settings = _find_or(None, Part.SETTINGS, run)
     for name, value in labels.items():
-        value = tuple(value) if name == "tags" else value
-        if settings:
-            setattr(settings, f"run_{name}", value)
-        elif name in ("name", "tags", "notes"):
-            setattr(run, name, value)
+        setattr(find(Part.SETTINGS, run), f"run_{name}", tuple(value) if name == "tags" else value)
     run.name = run.name or ""  # this setter sends all of them
 
 
@@ -421,19 +455,6 @@ def allow_config_changes(run: wandb.Run) -> None:
     if check := _find_or(None, Part.CONFIG_CHECK, run):
         _, name = hook_point(run, Part.CONFIG_CHECK)
         vars(run.config)[name] = lambda key, value, allow_val_change=None: check(key, value, True)
-
-
-def add_to_config(run: wandb.Run, values: Mapping[str, Any]) -> None:
-    """As `run.config.setdefaults`, but a value that another thread sets meanwhile still wins."""
-    items = _find_or(None, Part.CONFIG_ITEMS, run)
-    publish = _find_or(None, Part.CONFIG_CALLBACK, run)
-    if items is None or publish is None:
-        run.config.setdefaults(dict(values))
-        return
-    held = {name.strip("-"): items.setdefault(name.strip("-"), values[name]) for name in values}
-    while held:
-        publish(data=held)
-        held = {name: items[name] for name in held if items[name] is not held[name]}
 
 
 def set_config_locally(run: wandb.Run, values: Mapping[str, Any]) -> None:
@@ -451,13 +472,6 @@ def upload_file(run: wandb.Run, name: str) -> None:
         publish_file(name)
     else:
         run.save(os.path.join(run.dir, name), base_path=run.dir, policy="now")
-
-
-def copy_media_file(value: Any, run: wandb.Run, key: str) -> None:
-    """If a value is media that refers to a file, copy that file into the run's folder now."""
-    is_media = isinstance(value, _find_or((), Part.MEDIA))
-    if is_media and value.file_is_set() and not value.is_bound():
-        value.bind_to_run(run, _short_key(key), 0)
 
 
 def with_short_file_names(value: Any, key: str) -> Any:
@@ -487,14 +501,6 @@ def _short_key(key: str) -> str:
     return key.encode(errors="replace")[:_MAX_KEY_BYTES].decode(errors="ignore")
 
 
-def starting_step(run: wandb.Run) -> int:
-    """Return the next free step at the moment that a run was resumed."""
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        state = Path(f"{run.settings.sync_file}.syncstate")
-        return int(json.loads(state.read_bytes())["starting_step"])
-    return int(getattr(run, "starting_step", 0))
-
-
 class _Collector(list[bytes]):
     """Takes the place of the socket, since each write to the real one gives the GIL away."""
 
@@ -508,8 +514,8 @@ class _Collector(list[bytes]):
 def rows_sent_together(run: wandb.Run) -> Iterator[None]:
     """Hold this thread's rows back until the block ends, or until it sends anything else.
 
-    `run.log` waits for wandb's own thread after every row, which takes the GIL from training
-    several times. If a part is missing, the rows go one by one.
+    `run.log` waits for wandb's own thread after every row, which is a third of its cost. If a part
+    is missing, the rows go one by one.
     """
     try:
         interface = find(Part.INTERFACE, run)

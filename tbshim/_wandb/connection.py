@@ -10,7 +10,6 @@ import wandb
 
 from tbshim._base.records import Media
 from tbshim._base.reporter import Reporter
-from tbshim._base.threads.pace import paced
 from tbshim._upload.protocols import (
     LeftOut,
     Logged,
@@ -22,15 +21,13 @@ from tbshim._upload.protocols import (
 )
 from tbshim._upload.rows.grouping import Row
 from tbshim._upload.rows.stamps import STAMP_KEY
-from tbshim._upload.rows.tag_mapping import STEP_AXIS
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.axes import AxisDefiner
 
 # If the server cannot say which files it lacks, the newest are sent again. This is a few minutes
 # of a job that logs images fast.
 _MEDIA_IN_DOUBT = 500
-# Enough to hide the cost of a hand-over, and few enough that wandb's thread is done with them in
-# about a millisecond.
+# Enough to hide the cost of passing them to wandb's thread.
 _ROWS_AT_ONCE = 100
 
 
@@ -49,6 +46,7 @@ class WandbConnection:
         self._path = RunPath(run.entity, run.project, run.id)
         self._log = compat.DebugLog(run.settings.log_internal)
         self._reporter = reporter
+        self._config_names_sent: set[str] = set()
         self._axes = AxisDefiner(run, define_as_globs, reporter)
 
     def take_error(self) -> str | None:
@@ -67,7 +65,7 @@ class WandbConnection:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             # If the run itself is at fault, this block raises, and no value is blamed.
             with compat.rows_sent_together(self._run):
-                for row in paced(rows[start : start + _ROWS_AT_ONCE]):
+                for row in rows[start : start + _ROWS_AT_ONCE]:
                     self._log_row(row, logged)
         return logged
 
@@ -75,22 +73,30 @@ class WandbConnection:
         with self._reporting_errors("a change of the run's name"):
             compat.set_labels(self._run, labels)
 
-    def repeat_config(self) -> None:
-        with self._reporting_errors("a change of the config"):
-            self._run.config.update(dict(self._run.config), allow_val_change=True)
+    def note_programs_config(self, values: Mapping[str, Any]) -> None:
+        held = dict(self._run.config)
+        raced = self._config_names_sent.intersection(values)
+        self.send_config({name: values[name] for name in raced if held[name] != values[name]})
+        compat.set_config_locally(self._run, values)
+
+    def send_config(self, values: Mapping[str, Any]) -> None:
+        if values:
+            with self._reporting_errors("a change of the config"):
+                self._run.config.update(dict(values), allow_val_change=True)
+                self._config_names_sent.update(values.keys() & self._run.config.keys())
 
     def update_config(self, values: Mapping[str, Any], overwrite: bool) -> None:
-        with self._reporting_errors("a change of the config"):
-            held = dict(self._run.config)
-            changes = {
+        held = dict(self._run.config)
+        self.send_config(
+            {
                 name: value
                 for name, value in values.items()
                 if name not in held or (overwrite and held[name] != value)
             }
-            if changes and overwrite:
-                self._run.config.update(changes, allow_val_change=True)
-            elif changes:
-                compat.add_to_config(self._run, changes)
+        )
+
+    def write_output(self, text: str) -> None:
+        self._run.write_logs(text)
 
     def update_summary(self, values: Mapping[str, Any], overwrite: bool) -> None:
         if not values:
@@ -156,7 +162,8 @@ class WandbConnection:
 
 
 def _place_of(row: Row) -> dict[str, Any]:
-    return {STEP_AXIS: row.step, "_timestamp": row.walltime, STAMP_KEY: row.stamp.to_text()}
+    place = {"_timestamp": row.walltime, STAMP_KEY: row.stamp.to_text()}
+    return dict.fromkeys(row.step_names, row.step) | place
 
 
 def _built(name: str, value: Any) -> Any:
@@ -173,6 +180,4 @@ def _to_wandb(value: Any) -> Any:
 
 def _is_table(value: Any) -> bool:
     """Return whether a value may become an artifact, for which wandb asks the server first."""
-    if type(value) is Media:
-        return value.kind in ("tensor", "table", "trials")
-    return isinstance(getattr(value, "table", value), wandb.Table)
+    return type(value) is Media and value.kind in ("tensor", "table", "trials")

@@ -1,8 +1,6 @@
 """Keeps secrets out of what wandb collects by itself, for a run that tbshim starts."""
 
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import wandb
@@ -21,9 +19,6 @@ def safe_settings(settings: ClientOptions) -> ClientOptions:
     """Return the changes to a run's settings that keep secrets back."""
     changes: ClientOptions = {n: redact.scrub(settings[n]) for n in _DESCRIBING if settings.get(n)}
     changes["save_code"] = False  # `save_code` below does it
-    # A side process has both of these redacted. A trainer's own cannot be changed.
-    if redact.command_line(sys.argv) != sys.argv or redact.environment() != dict(os.environ):
-        changes["x_disable_meta"] = True
     if not (settings.get("disable_git") or settings.get("git_remote_url")):
         root = settings.get("git_root") or settings["root_dir"]
         url = _git(root, "remote", "get-url", settings.get("git_remote", "origin")).strip()

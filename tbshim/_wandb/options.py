@@ -60,7 +60,6 @@ def options_for(
         given["root_dir"] = os.path.abspath(config.wandb_dir)
     try:
         settings = wandb.Settings(
-            console="off",  # Megatron prints its arguments, the API key among them
             quiet=True,
             init_timeout=_INIT_SECONDS,
             finish_timeout=max(config.close_timeout, _MIN_FINISH_SECONDS),
@@ -78,6 +77,7 @@ def options_for(
         redact.remember(key)
     names = settings.model_fields_set - {*of_run, *START_POINT_SETTINGS}
     options = {name: getattr(settings, name) for name in names}
+    options["console"] = "off"  # the trainer's output comes through the journal, redacted
     if options.get("identity_token_file"):  # `wandb.init` would not log in with it
         login = options.keys() & {"identity_token_file", "credentials_file", *_ROUTE_TO_SERVER}
         wandb.setup(wandb.Settings(**{name: options[name] for name in login}))

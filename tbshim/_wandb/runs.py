@@ -17,7 +17,7 @@ class OwnedRun:
     def __init__(self, run: wandb.Run) -> None:
         self.run = run
         self._log = compat.DebugLog(run.settings.log_internal)
-        self._has_ended_whole = False
+        self.has_finished = False
 
     def lowest_free_step(self) -> int:
         """Nobody else moves this run's step, so there is no need to ask."""
@@ -32,10 +32,10 @@ class OwnedRun:
         """Raises as `check` does if rows were lost, and UploadStopped if time runs out."""
         sdk.finish(self.run, exit_code)
         _check_uploads(self._log)
-        self._has_ended_whole = True
+        self.has_finished = True
 
     def has_ended_whole(self) -> bool:
-        return self._has_ended_whole
+        return self.has_finished
 
     def survives_fault(self) -> bool:
         return False
@@ -47,6 +47,7 @@ class JoinedRun:
     def __init__(self, run: wandb.Run) -> None:
         self.run = run
         self._log = compat.DebugLog(run.settings.log_internal)
+        self.has_finished = False
 
     def lowest_free_step(self) -> int:
         """A child process of the program may be logging to the run, too."""
@@ -62,7 +63,7 @@ class JoinedRun:
         _check_uploads(self._log)
 
     def has_ended_whole(self) -> bool:
-        return compat.has_finished_in_time(self.run) and not self._log.fatal_upload_error()
+        return self.has_finished and not self._log.fatal_upload_error()
 
     def survives_fault(self) -> bool:
         return sdk.is_alive(self.run) and not self._log.fatal_upload_error()

@@ -2,22 +2,26 @@
 
 import contextlib
 import os
+import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import wandb
 
 from tbshim._base.plain import plain_config
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS
+from tbshim._upload.orders import RunHandle
 from tbshim._upload.protocols import (
     RateLimited,
+    RunBroken,
     RunDeleted,
     ServerUnreachable,
     StartRefused,
     UploadStopped,
+    WandbUnusable,
 )
 from tbshim._wandb import compat
 
@@ -42,7 +46,7 @@ def says_run_is_deleted(error: Exception) -> bool:
     return _DELETED in str(error) or "410" in _STATUS_IN_MESSAGE.findall(str(error))
 
 
-def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool) -> wandb.Run:
+def start(settings: Mapping[str, Any], config: Mapping[str, Any]) -> wandb.Run:
     """Start or resume a run that the program's own `wandb.init` does not see.
 
     Raises ServerUnreachable, RunDeleted, UploadStopped for any other lasting refusal, or
@@ -50,7 +54,6 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     session = wandb.setup()
-    compat.keep_core_socket_open()
     # WANDB_RESUME_FROM and its like are for one start alone, and WANDB_NAME and its like are not
     # for a run that this process has only joined. `settings` has them where they apply.
     names = (*START_POINT_SETTINGS, "resume", *(f"run_{label}" for label in LABELS))
@@ -61,17 +64,62 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any], to_share: bool
         config = plain_config(compat.default_config() | session.config, None) | dict(config)
         run = compat.init(settings=settings, config=config, reinit="create_new")
     except Exception as error:
-        _release_id(settings["run_id"], session)
+        release_id(settings["run_id"], session)
         raise _diagnose(error, settings) from error
     finally:
         vars(session.settings).update(from_variables)
     try:
-        compat.check_run(run, to_share)
+        compat.check_run(run, to_share=False)
     except compat.MissingPart:
         run.finish(1)
         raise
     compat.hide_from_program(run)
     return run
+
+
+def core_address() -> str:
+    """Return the address of this process's wandb-core, which is started if need be."""
+    wandb.setup()
+    if address := os.environ.get("WANDB_SERVICE"):
+        return address
+    raise WandbUnusable("WANDB_SERVICE has been removed, so the program's run cannot be reached")
+
+
+def handle_of(run: wandb.Run, is_programs: bool) -> RunHandle:
+    """Return what another process needs in order to `attach` to a run."""
+    values = vars(run.settings)
+    settings = {
+        n: v for n, v in values.items() if isinstance(v, str | float | int | Sequence | dict)
+    }
+    may_have_definitions = is_programs and compat.may_have_defined_metrics(run)
+    return RunHandle(pickle.dumps((run, settings)), is_programs, may_have_definitions)
+
+
+def attach(handle: RunHandle) -> wandb.Run:
+    """Return a Run that writes to another process's, and that `wandb.init` does not see.
+
+    Both processes must use one wandb-core. Raises RunBroken.
+    """
+    try:
+        run, settings = pickle.loads(handle.pickled)
+        compat.attach(run, settings)
+    except compat.MissingPart:
+        raise
+    except Exception as error:
+        raise RunBroken(
+            f"the run cannot be reached in the trainer's wandb-core: {error}"
+        ) from error
+    return cast(wandb.Run, run)
+
+
+def forget_if_core_is_dead(run: wandb.Run) -> None:
+    """Make a run ignore later calls, which would raise, and let `wandb.init` start another core."""
+    try:
+        if not compat.has_begun_to_finish(run):
+            run.status()
+    except Exception:
+        with contextlib.suppress(Exception):
+            finish(run, 1)
 
 
 def finish(run: wandb.Run, exit_code: int) -> None:
@@ -83,7 +131,7 @@ def finish(run: wandb.Run, exit_code: int) -> None:
     except TimeoutError as error:
         raise UploadStopped("the upload did not finish in time") from error
     except Exception:
-        _release_id(run.id, compat.session_of(run))
+        release_id(run.id, compat.session_of(run))
         raise
 
 
@@ -120,7 +168,7 @@ def kill_core() -> None:
             tear_down()
 
 
-def _release_id(run_id: str, session: Any) -> None:
+def release_id(run_id: str, session: Any) -> None:
     """Let a run id be used again. Only a dead core process is torn down: that ends every run."""
     try:
         compat.release_run_id(run_id, session)

@@ -129,7 +129,7 @@ SLOW_SYNC = """
         assert uploader._signals.interrupted.wait(60)
         pause()
 
-    Uploader._burst_points = lambda uploader, batch: 10
+    sys.modules[Uploader.__module__]._BURST_POINTS = 10
     Uploader._send = send_and_pause
     tbshim.__main__.main()
 """

@@ -1,6 +1,7 @@
 """W&B in memory, which the unit tests use, behaves as the real SDK does with the stand-in."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import wandb
@@ -18,6 +19,7 @@ from tbshim._upload.protocols import (
 )
 from tbshim._upload.rows.grouping import Row
 from tbshim._upload.rows.stamps import Span, Stamp
+from tbshim._wandb import sdk
 from tbshim._wandb.client import WandbClient
 from tbshim._wandb.options import options_for
 
@@ -56,7 +58,8 @@ class Real:
 
     def joined(self):
         run = wandb.init(id=RUN.run_id, project=RUN.project, resume="allow")
-        return self.client(joined=run), run.log, run.finish
+        with mock.patch.object(sdk, "attach", lambda handle: run):  # only another process can
+            return self.client(handle=sdk.handle_of(run, is_programs=True)), run.log, run.finish
 
     def refuse(self, name):
         self.server.refused_text = name
@@ -172,9 +175,11 @@ def test_the_programs_run_is_joined_and_left_open(world, start):
     programs_log({"theirs": 1})
     assert (client.is_joined, client.is_open, client.lowest_free_step()) == (True, True, 1)
     connection = client.connect(start)
-    assert (connection.info.is_resumed, connection.info.is_continued) == (False, False)
+    assert (connection.info.is_resumed, connection.info.next_step) == (False, 1)
+    start_id = connection.info.start_id
     connection.log(rows([5]))
     client.disconnect(1), client.finish(0, was_preempted=False)
-    assert (client.connect(start).info.is_continued, client.has_ended_whole()) == (True, False)
-    programs_finish()
+    assert start_id and client.connect(start).info.start_id == start_id
+    assert not client.has_ended_whole()
+    programs_finish(), client.note_finished_by_program()
     assert (world.steps(), client.has_ended_whole()) == ([0, 5], True)

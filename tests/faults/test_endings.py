@@ -43,28 +43,20 @@ def test_an_ending_without_close_delivers_everything(
     assert not done.said()
 
 
-@pytest.mark.parametrize(
-    ("caller", "work"),
-    [
-        ("model_dump", "time.sleep(0.001)"),  # wandb.init, called back from pydantic's Rust
-        ("_round", "torch.ones(200, 200).sum()"),  # the dispatcher, in torch's C++
-    ],
-    ids=["wandb", "torch"],
-)
-def test_a_thread_left_in_native_code_does_not_abort_the_program(caller, work, program):
-    source = f"""
+def test_a_thread_left_in_native_code_does_not_abort_the_program(program):
+    source = """
         import threading, torch
 
         def keep_busy(frame, event, argument):
             is_ours = threading.current_thread().name.startswith("tbshim")
-            if is_ours and event == "call" and frame.f_back.f_code.co_name == "{caller}":
+            if is_ours and event == "call" and frame.f_back.f_code.co_name == "_round":
                 while has_logged:
                     is_busy.set()
-                    {work}
+                    torch.ones(200, 200).sum()
 
         has_logged, is_busy = False, threading.Event()
         threading.setprofile(keep_busy)
-        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=0.5, uploader="thread"))
+        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=0.5))
         has_logged = True
         train(writer, range(2))
         is_busy.wait()
@@ -399,8 +391,8 @@ def test_the_folder_keeps_the_true_status_for_whoever_uploads_next(spawn, server
 def test_the_true_status_counts_though_the_side_process_still_has_the_ended_upload(program, server):
     """The trainer withdraws an upload at its end, unless its next request overtakes that."""
     source = """
-        from tbshim._hosting.side_process import side_process
-        side_process.remove = lambda key: None
+        from tbshim._hosting.side_process import SideProcess
+        SideProcess.remove = lambda process, key: None
         writer = SummaryWriter("logs")
         train(writer, [0])
         exit(3)

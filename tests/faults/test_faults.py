@@ -140,7 +140,7 @@ def test_clearing_up_after_a_killed_core_starts_no_other(program, server):
     job = program("""
         from tbshim._wandb import sdk
         sys.addaudithook(lambda event, args: event == "subprocess.Popen" and print(args[0]))
-        run = sdk.start({"run_id": "a", "root_dir": "."}, {}, to_share=False)
+        run = sdk.start({"run_id": "a", "root_dir": "."}, {})
         sdk.kill_core(), sdk.kill_core()
         try:
             sdk.finish(run, 0)

@@ -194,26 +194,56 @@ def test_one_that_dies_is_replaced_and_after_a_clean_end_it_is_gone(uploader, pr
     wait_until(lambda: is_gone(second))
 
 
-@pytest.mark.parametrize("executable", ["/absent", "/bin/false"])
-def test_if_none_can_start_a_thread_uploads(executable, program, server):
-    job = program(f"sys.executable = {executable!r}\ntrain(SummaryWriter('logs'), range(3))").ends()
-    assert len(job.said()) == len(job.said("there is no side process")) == 1
+@pytest.mark.parametrize(
+    "how", ["executable = '/absent'", "executable = '/bin/false'", "frozen = 1"]
+)
+def test_if_none_can_start_a_sync_sends_the_folder(how, program, server, logs):
+    job = program(f"sys.{how}\ntrain(SummaryWriter('logs'), range(3))").ends()
+    assert len(job.said()) == len(job.said("run tbshim sync")) == 1
+    assert not server.runs
+    assert sync_here(logs) == 0
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(3)), 0)
 
 
-@pytest.mark.parametrize("why", ["standby=False", "mode='disabled'", "another process leads"])
-def test_when_there_is_none(why, program, server):
+def test_a_frozen_program_is_not_launched_again_and_keeps_its_own_run(program, server, logs):
+    Path("app").write_text("#!/bin/sh\ntouch launched\n"), Path("app").chmod(0o755)
+    source = """
+        import wandb
+        sys.frozen, sys.executable = True, os.path.abspath("app")
+        wandb.init()
+        train(SummaryWriter("logs"), [0])
+        wandb.log({"theirs": 1})
+    """
+    assert len(program(source).ends().said()) == 1
+    assert (points(server.run.rows), Path("launched").exists()) == ([("theirs", None, 1)], False)
+    assert (sync_here(logs), points(server.run.rows)[1:]) == (0, losses([0]))
+
+
+@pytest.mark.parametrize("why", ["standby=False", "another process leads"])
+def test_without_standby_it_is_a_child_that_ends_with_the_trainer(why, program, server):
     source = f"""
         import wandb
         if "leads" in {why!r}:
             wandb.init(id="shared", settings=wandb.Settings(mode="shared", x_primary=False))
         writer = SummaryWriter("logs", config=WandBConfig({why if "=" in why else ""}))
-        train(writer, [0]), writer.flush(), pause()
+        train(writer, range(2)), writer.flush_all(), pause()
     """
     job = program(source).wait_paused()
-    assert side_processes(job.process.pid) == []
-    job.resume().ends()
-    assert [points(run.rows) for run in server.runs.values()] == [losses([0])] * ("mode" not in why)
+    wait_until(lambda: server.runs and points(server.run.rows) == losses(range(2)))
+    side = job.side_process()
+    assert (side.ppid(), os.getpgid(side.pid)) == (job.process.pid, os.getpgid(job.process.pid))
+    family = [side, *side.children()]
+    job.process.kill()
+    wait_until(lambda: all(map(is_gone, family)))
+    assert server.run.exit_code is None
+
+
+def test_a_disabled_writer_has_none(program):
+    source = """
+        train(writer := SummaryWriter("logs", config=WandBConfig(mode="disabled")), [0])
+        writer.flush(), pause()
+    """
+    assert side_processes(program(source).wait_paused().process.pid) == []
 
 
 def test_the_trainer_imports_no_wandb_has_no_child_and_lists_no_folder(program, server):

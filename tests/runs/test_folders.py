@@ -14,7 +14,7 @@ from readback import losses, offline_run, points, scalars, status_here, sync_her
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import MEGATRON_AXES, SummaryWriter, WandBConfig
-from tbshim._hosting.side_process import side_process
+from tbshim._hosting import side_process
 
 KILLED = """
     writer = SummaryWriter("logs")
@@ -243,8 +243,9 @@ def test_a_teammate_syncs_and_continues_a_group_writable_folder(
         folder.mkdir(exist_ok=True)
         os.chown(folder, 0, 4242)
         folder.chmod(0o2775)
-    side_process.kill()  # that of an earlier test has that one's umask
-    wait_until(lambda: not side_process.is_running)
+    for process in side_process._processes:  # that of an earlier test has that one's umask
+        process._kill()
+    wait_until(lambda: not any(process.is_running for process in side_process._processes))
     before = os.umask(umask)
     try:
         train(logs, range(5))

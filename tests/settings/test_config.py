@@ -204,13 +204,11 @@ def test_the_programs_config_wins_over_our_guesses(starter, logs, server):
             writer.add_text(name, str(value))
         writer.add_scalar("loss", 1.0, 1)
         config = writer.run.config
-        wait_until(lambda: "default" in config)
+        wait_until(lambda: "default" in server.run.config)
         config.setdefaults({"default": args.default})
         assert config.default == [1, 2]
         config.name = "1"
         config.update(args)
-        with pytest.raises(wandb.Error, match="Attempted to change"):  # as without tbshim
-            config.update({"lr": 1.0})
     wandb.finish()
     assert server.run.config == {"betas": [0.9, 0.99], "lr": 1e-4, "name": "1", "default": [1, 2]}
 
@@ -219,10 +217,10 @@ def test_a_later_guess_does_not_replace_a_value_of_the_programs(logs, server):
     with SummaryWriter(logs) as writer:
         config = writer.run.config
         config.db_pass = "as the program set it"
-        for tag in ("db_pass", "second", "third"):  # the third comes after all of the second
+        for tag in ("db_pass", "second", "third"):
             writer.add_text(tag, "x"), writer.flush()
-            wait_until(lambda tag=tag: tag in config)
         assert config.db_pass == "as the program set it"
+    assert (server.run.config["db_pass"] == "x", server.run.config["third"]) == (False, "x")
 
 
 def test_a_dict_with_shared_references_is_cut_at_the_configs_limits(logs, server, said):

@@ -1,27 +1,25 @@
 """The contract with wandb's private parts: each is there and works, and its absence is survived."""
 
-import gc
-import os
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import wandb
-from readback import KEY, losses, points, scalars, sync_here, wait_until
+from readback import KEY, losses, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
 from tbshim._base.version import VERSION
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.compat import Part
 
-OF_SESSION = ["REMOVE_ACTIVE_RUN", "LAST_ACTIVE_RUN", "ENVIRONMENT_CHANGED", "SERVICE_SOCKET"]
+OF_SESSION = ["REMOVE_ACTIVE_RUN", "LAST_ACTIVE_RUN", "ENVIRONMENT_CHANGED"]
 OF_INTERFACE = ["PUBLISH", "ASSIGN", "EVENT_LOOP", "SOCKET"]
 WITHOUT_SUBSTITUTE = [
     *("SET_GLOBAL_RUN", "UNSET_GLOBAL_RUN", "SESSION_CREDENTIALS", "NETRC_CREDENTIALS"),
     *("SETTINGS_FROM_VARIABLES", "SETTINGS_FROM_DICT", "REMOVE_ACTIVE_RUN"),
     *("LOG", "FINISH", "DEFINE_METRIC", "CONFIG_CALLBACK", "SUMMARY_CALLBACK", "SUMMARY_READER"),
-    *("INTERFACE", "IS_FINISHED"),
+    *("INTERFACE", "IS_FINISHED", "SETTINGS", "LOCAL_STEP", "CHARTS_TO_TABLES"),
+    *("VALUES_TO_JSON", "ENCODE_JSON", "SUMMARY_WRITER"),
 ]
 
 
@@ -52,7 +50,7 @@ def test_every_part_is_where_it_is_said_to_be(server):
 
 
 def test_hiding_and_showing_a_run(server):
-    run = sdk.start({"run_id": "ours", "root_dir": "."}, {}, to_share=True)
+    run = sdk.start({"run_id": "ours", "root_dir": "."}, {})
     assert (wandb.run, compat.may_program_have_a_run()) == (None, False)
     compat.set_global_run(run)
     assert (wandb.run, wandb.log, len(compat.core_processes())) == (run, run.log, 1)
@@ -61,33 +59,18 @@ def test_hiding_and_showing_a_run(server):
     run.finish()
 
 
-def test_the_copy_of_the_cores_socket_is_made_once_and_goes_with_it():
-    def descriptors():
-        gc.collect()
-        sockets = psutil.Process().net_connections("unix")
-        return [os.path.realpath(f"/proc/self/fd/{socket.fd}") for socket in sockets]
-
-    wandb.teardown()  # whatever an earlier test has left
-    number = compat.find(Part.SERVICE_SOCKET, wandb.setup()).get_extra_info("socket").fileno()
-    socket = os.path.realpath(f"/proc/self/fd/{number}")
-    compat.keep_core_socket_open(), compat.keep_core_socket_open()
-    assert descriptors().count(socket) == 2
-    wandb.teardown()
-    assert socket not in descriptors()
-
-
 def test_a_runs_private_state(server):
     server.tail_share, server.lag = 1, 0
     run = wandb.init(id="a")
     assert not (compat.may_have_defined_metrics(run) or compat.is_attached(run))
     run.define_metric("loss"), run.log({"loss": 1}, step=4)
-    assert compat.may_have_defined_metrics(run)
+    assert (compat.may_have_defined_metrics(run), compat.own_step(run)) == (True, 4)
     assert not compat.has_finished_in_time(run)
     run.finish()
     assert compat.has_finished_in_time(run)
     run = wandb.init(id="a", resume="must")
     run.log({"loss": 1})
-    assert (compat.starting_step(run), sdk.next_step(run)) == (5, 6)
+    assert sdk.next_step(run) == 6
 
 
 def test_a_config_can_be_changed_freely_or_only_for_the_program(server):
@@ -100,7 +83,7 @@ def test_a_config_can_be_changed_freely_or_only_for_the_program(server):
 
 
 def test_a_detached_run_takes_calls_after_its_copy_has_finished(server):
-    run = sdk.start({"run_id": "ours", "root_dir": "."}, {}, to_share=True)
+    run = sdk.start({"run_id": "ours", "root_dir": "."}, {})
     run.log({"a": 1})
     compat.detach_for_finish(run).finish(3)
     run.config["late"] = run.summary["late"] = 1
@@ -173,8 +156,9 @@ def test_a_part_that_a_run_of_our_own_lacks(logs, server, monkeypatch, said):
         hide(patch, ["SUMMARY_CALLBACK"])
         with SummaryWriter(logs, config=WandBConfig(uploader="thread")) as writer:
             train(writer, range(3))
+            assert writer.run is None
         assert len(said("summary._update_callback_gone, which tbshim")) == 1
-        assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(3)))
+    assert points(server.run.rows) == losses(range(3))
 
 
 def test_a_name_that_is_really_gone(program, server, sync):

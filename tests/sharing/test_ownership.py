@@ -71,31 +71,6 @@ def test_a_close_that_times_out_leaves_the_programs_core_process(reinit, program
     assert any("last" in row for row in server.runs["theirs"].rows)
 
 
-@pytest.mark.parametrize("first", ["wandb", "writer"])
-def test_answers_that_are_due_at_exit_do_not_keep_the_program(first, program, server):
-    """A close that has timed out leaves our thread asking the core process until the very end."""
-    source = """
-        import wandb
-        from tbshim._wandb import compat
-
-        if sys.argv[1] == "wandb":
-            wandb.init(mode="offline")
-        with SummaryWriter("logs", config=WandBConfig(uploader="thread")) as writer:
-            train(writer, range(2))
-        wandb.finish()
-        run = wandb.init(mode="offline", reinit="create_new")
-        socket, (core,) = run._interface._client._writer, compat.core_processes()
-        socket.transport.set_write_buffer_limits(1 << 30)
-        core.suspend()  # until wandb has told it to end, and is closing the socket
-        socket.close = lambda close=socket.close: (close(), core.resume())
-        for question in range(30):
-            run._interface.deliver_request_run_status()
-            for step in range(50):
-                run.log({"text": "x" * 1000})
-    """
-    assert "Traceback" not in program(source, first).ends().stderr
-
-
 @pytest.mark.parametrize("has_next_begun", [False, True])
 def test_ending_a_run_that_was_torn_down_leaves_the_programs_next_run(has_next_begun, server):
     torn_down = wandb.init(id="theirs", reinit="create_new")

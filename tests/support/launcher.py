@@ -22,6 +22,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import types
 from pathlib import Path
 
@@ -34,6 +35,7 @@ FOR_SIDE_PROCESS = [
 FOR_PROGRAM = ["tbshim._writer.api.torch_writer", *FOR_SIDE_PROCESS, "tbshim._sharing.program"]
 
 
+FLIGHTS = "TESTS_FLIGHTS"  # names the file of a `flying_clock`
 # Where each of the two listens. pytest's first process starts them, and its workers share them.
 PROGRAMS, SIDE_PROCESSES = "TESTS_LAUNCHER_OF_PROGRAMS", "TESTS_LAUNCHER_OF_SIDE_PROCESSES"
 
@@ -98,6 +100,17 @@ def umask():
     return int(re.search(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text())[1], 8)
 
 
+def flying_clock(path):
+    """Return an `uptime` that gains 50 s a second during the flights that a file lists."""
+
+    def uptime():
+        now = time.monotonic()
+        flights = json.loads(Path(path).read_bytes())
+        return now + sum(min(most, 50 * ((end or now) - start)) for start, end, most in flights)
+
+    return uptime
+
+
 def name_of_side_process(trainer_pid):
     """A forked one has the launcher's command line, and is known by this name."""
     return f"side {trainer_pid}"
@@ -108,11 +121,11 @@ def fork_side_processes():
     address = os.environ[SIDE_PROCESSES]
 
     def popen(command, *, pass_fds, env, start_new_session, stdin, stdout, stderr):
-        assert start_new_session and stdin == stdout == stderr == subprocess.DEVNULL
-        if command[0] != EXECUTABLE:
+        assert stdin == stdout == stderr == subprocess.DEVNULL
+        if command[0] != EXECUTABLE or not start_new_session:  # the latter must be a real child
             quiet = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
             return subprocess.Popen(
-                command, pass_fds=pass_fds, env=env, start_new_session=True, **quiet
+                command, pass_fds=pass_fds, env=env, start_new_session=start_new_session, **quiet
             )
         blocked = list(signal.pthread_sigmask(signal.SIG_BLOCK, []))
         side = {"name": name_of_side_process(os.getpid()), "blocked": blocked}
@@ -215,6 +228,12 @@ def become(request, received):
     os.environ.clear()
     os.environ.update(request["environment"])
     tempfile.tempdir = None
+    if flights := os.environ.get(FLIGHTS):
+        from tbshim._folder.storage.machine import THIS_MACHINE
+
+        sys.path.append(str(Path(__file__).parents[1] / "unit"))
+        THIS_MACHINE.queue = importlib.import_module("hurried").HurriedMachine().queue
+        THIS_MACHINE.uptime = flying_clock(flights)
     return request["arguments"]
 
 

@@ -35,12 +35,14 @@ class MemoryRun:
     summary: dict = field(default_factory=dict)
     axes: dict = field(default_factory=dict)
     alerts: list = field(default_factory=list)
+    output: str = ""
     exit_code: int | None = None
     starts: int = 0
 
     def points(self, rows=None):
         """(name, x, value) for each value, with the x of the axis that its series has."""
         x_names = {"_step", "_timestamp", STAMP_KEY, "global_step", *self.axes.values()}
+        x_names.add("tensorboard_step")
         return [
             (name, row.get(self.axes.get(name, "global_step")), value)
             for row in (self.rows if rows is None else rows)
@@ -117,9 +119,9 @@ class MemoryWandb:
     def client(self, reporter=None, scratch=None, machine=None):
         return MemoryClient(self, self.mode, machine)
 
-    def init(self, run_id):
+    def init(self, run_id, machine=None):
         """The program's own `wandb.init`, with `resume="allow"`. Return a client that joins it."""
-        return JoinedClient(self, run_id)
+        return JoinedClient(self, run_id, machine)
 
     def store(self, run, offset, rows):
         """Nobody knows whether the server overwrites from the offset on. This one does."""
@@ -195,6 +197,7 @@ class MemoryClient:
             del self.in_flight[:rows]
 
     is_spent = False
+    run_handle = None
 
     def is_disabled(self):
         return False
@@ -272,7 +275,7 @@ class MemoryClient:
             if "table" in kinds and self._mode != "offline" and self._wandb.is_down:
                 logged.put_off.append(row)
                 continue
-            place = {"global_step": row.step, "_timestamp": row.walltime}
+            place = dict.fromkeys(row.step_names, row.step) | {"_timestamp": row.walltime}
             self._log(row.values | place | {STAMP_KEY: row.stamp.to_text()}, row.number)
         if self._wandb.uploads_at_once:
             self.upload()
@@ -280,6 +283,12 @@ class MemoryClient:
 
     def update_labels(self, labels):
         self._run.labels |= labels
+
+    def note_programs_config(self, values):
+        pass
+
+    def write_output(self, text):
+        self._run.output += text
 
     def update_config(self, values, overwrite):
         self._run.config = self._run.config | values if overwrite else values | self._run.config
@@ -338,16 +347,24 @@ class MemoryClient:
 
 
 class JoinedClient(MemoryClient):
-    """The client of a run that the program has started, logs to, and ends."""
+    """The program's wandb-core, with a run that the program has started and ends.
+
+    It has a machine of its own, so it outlives any uploader that `attach`es to it.
+    """
 
     is_joined = True
 
-    def __init__(self, wandb, run_id):
-        super().__init__(wandb, wandb.mode, None)
+    def __init__(self, wandb, run_id, machine=None):
+        super().__init__(wandb, wandb.mode, machine)
         self._is_resumed = run_id in wandb.runs
-        self._run_id, self._is_continued = run_id, False
+        self._run_id = run_id
         self._start(run_id, None, {})
-        self._starting_step = self._next_step
+        self._start_id = f"{run_id} {self._run.starts}"
+        self._uploader = self._machine
+
+    def attach(self, machine):
+        self._uploader = machine
+        return self
 
     def programs_log(self, values):
         self._log(values, self._next_step)
@@ -355,11 +372,14 @@ class JoinedClient(MemoryClient):
     def programs_finish(self):
         super().finish(0, was_preempted=False)
 
+    def note_finished_by_program(self):
+        assert self._has_ended
+
     def connect(self, request):
         url = f"memory/runs/{self._run_id}"
-        step = self._next_step if self._is_continued else self._starting_step
-        self.info = RunInfo(None, None, None, url, step, self._is_resumed, self._is_continued)
-        self._is_continued = True
+        self.info = RunInfo(
+            None, None, None, url, self._next_step, self._is_resumed, self._start_id
+        )
         return self
 
     def lowest_free_step(self):
@@ -370,3 +390,8 @@ class JoinedClient(MemoryClient):
 
     def disconnect(self, exit_code):
         """It survives a fault."""
+
+    def _step(self, method):
+        if self._wandb.clock:
+            self._uploader.step()
+        self._wandb.fail_if_due(method)

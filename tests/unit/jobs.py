@@ -38,7 +38,7 @@ from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._settings.config import WandBConfig
 from tbshim._upload.choose.claim import WriterClaim
 from tbshim._upload.live.holder import Holder
-from tbshim._upload.live.upload_thread import Surroundings, UploadThread
+from tbshim._upload.live.upload_thread import UploadThread
 from tbshim._upload.orders import Order, OwnStream, UploadState
 from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.protocols import UploadStopped
@@ -82,7 +82,7 @@ class Job:
         self.flush()  # as the constructor does
         self.stream, self.counts = self._recorder.open_stream(), self._recorder.counts
         self.own = OwnStream(self.stream.name, self.folder.path, self.folder.path)
-        self._live = LiveStream(self.own, self.stream.held)
+        self._live = LiveStream(self.own)
         self.counts.deliveries[self.own.name] = self.delivery = self._live.delivery
         self.signals, self.uploader = StopSignals(), None
         if wandb:
@@ -210,10 +210,8 @@ class LiveJob(Job):
         super().__init__(logs, mode="online", **settings)
         self._server = wandb
         self.client = wandb.client()
-        surroundings = Surroundings(
-            lambda: self.client, self.reporter, lambda: None, machine=wandb.machine()
-        )
-        self.upload, self._order = UploadThread(surroundings), Order()
+        self.upload = UploadThread(lambda: self.client, self.reporter, bool, wandb.machine())
+        self._order = Order()
         self.journal(kinds.Settings({"has_run": True, "has_second_step": True}))
         self.flush().order(streams=(self.own,))
         wait_until(

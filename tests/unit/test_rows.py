@@ -25,7 +25,7 @@ def rows_of(calls):
         elif call[0].isupper():
             rows.join({call[0]: call[1], "x": call[2]}, 0.0).stamp.spans.append(call)
         else:
-            rows.add({call[0]: call[1]}, call[2], 0.0).stamp.spans.append(call)
+            rows.add(call[0], call[1], call[2], 0.0).stamp.spans.append(call)
     rows.close_all()
     number_rows(taken := taken + rows.take_complete(), 0)
     return taken
@@ -62,10 +62,10 @@ def test_a_point_on_a_named_axis_is_beside_its_own_x(calls):
 
 def test_a_row_waits_until_one_of_its_tags_moves_on():
     rows = RowGrouper()
-    rows.add({"loss": 1}, 1, 0.0)
-    rows.add({"early": 1}, 2, 0.0)
+    rows.add("loss", 1, 1, 0.0)
+    rows.add("early", 1, 2, 0.0)
     assert rows.take_complete() == []
-    rows.add({"loss": 2}, 2, 0.0)
+    rows.add("loss", 2, 2, 0.0)
     assert [row.values for row in rows.take_complete()] == [{"loss": 1}]
 
 
@@ -82,7 +82,7 @@ def test_a_late_row_does_not_take_the_number_of_a_punctual_one():
 def test_rows_of_tags_that_never_repeat_do_not_pile_up():
     rows = RowGrouper()
     for step in range(100):
-        rows.add({f"tag{step}": 1}, step, 0.0)
+        rows.add(f"tag{step}", 1, step, 0.0)
     assert len(rows.take_complete()) >= 80
 
 

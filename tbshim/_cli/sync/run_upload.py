@@ -147,7 +147,8 @@ class RunUpload:
         if self._is_live(record):
             raise UploadStopped(LIVE_WRITER)
         run_id = run_folder.joined_id or record.id
-        if home := live_folders.other_folder_with(run_id, run_folder.folder):
+        home = live_folders.other_folder_with(run_id, run_folder.folder)
+        if home and live_folders.is_uploaded_from(home, run_id):
             raise UploadStopped(f"its run is live in {home}; sync this folder when that has ended")
         record.address.project = record.address.project or self._access.project
         record.address.entity = record.address.entity or self._access.entity

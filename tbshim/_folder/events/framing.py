@@ -10,8 +10,6 @@ from typing import Any
 
 from google_crc32c import value as crc32c
 
-from tbshim._base.threads.pace import paced
-
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
 _CRC_OFFSET = 0xA282EAD8
@@ -51,30 +49,6 @@ def read_events(
 
     A half-written last record ends the range quietly. Other damage is named to `on_corrupt`.
     """
-    return iter(paced(_read_events(path, start, stop, on_corrupt)))
-
-
-def events_in(path: Path) -> Iterator[Any]:
-    """Yield a file's events, for a look at them. Whoever uploads it reports any damage or error."""
-    with contextlib.suppress(OSError):
-        for stored in read_events(path, 0, path.stat().st_size, lambda problem: None):
-            if stored.event:
-                yield stored.event
-
-
-def first_record_after(path: Path, offset: int) -> int | None:
-    """Return where a record starts at or soon after an offset, if one does. Raises OSError."""
-    buffer = _read(path, offset, _READ_BYTES)
-    for start in range(len(buffer) - _HEADER.size):
-        length, _ = _HEADER.unpack_from(buffer, start)
-        if length < _MAX_EVENT_BYTES and buffer.startswith(_header(length), start):
-            return offset + start
-    return None
-
-
-def _read_events(
-    path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
-) -> Iterator[StoredEvent]:
     # A guest's side process reads no events, and these are a sixth of its memory.
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
@@ -116,6 +90,24 @@ def _read_events(
             on_corrupt(f"{path}: corrupt record at byte {start}; it is skipped")
         yield StoredEvent(start, end, event)
         start = end
+
+
+def events_in(path: Path) -> Iterator[Any]:
+    """Yield a file's events, for a look at them. Whoever uploads it reports any damage or error."""
+    with contextlib.suppress(OSError):
+        for stored in read_events(path, 0, path.stat().st_size, lambda problem: None):
+            if stored.event:
+                yield stored.event
+
+
+def first_record_after(path: Path, offset: int) -> int | None:
+    """Return where a record starts at or soon after an offset, if one does. Raises OSError."""
+    buffer = _read(path, offset, _READ_BYTES)
+    for start in range(len(buffer) - _HEADER.size):
+        length, _ = _HEADER.unpack_from(buffer, start)
+        if length < _MAX_EVENT_BYTES and buffer.startswith(_header(length), start):
+            return offset + start
+    return None
 
 
 def _read(path: Path, start: int, size: int) -> bytes:

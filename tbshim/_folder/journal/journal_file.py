@@ -1,22 +1,15 @@
 """A stream's journal: JSON lines with the order of its events, and all that they cannot hold."""
 
-import contextlib
 import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import msgspec
-
-from tbshim._base.threads.pace import paced
 from tbshim._folder.journal.record_kinds import (
     EventFile,
     Events,
     JournalRecord,
-    Log,
-    LogCall,
-    SummaryChange,
     record_of,
 )
 from tbshim._folder.storage import stored
@@ -24,7 +17,7 @@ from tbshim._folder.storage.formats import FORMAT
 from tbshim._folder.storage.open_folders import OpenFolders
 
 HEADER = b'{"version": %d}\n' % FORMAT
-_SCALAR_TYPES = frozenset((int, float, bool, str))
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 # Some thousand lines: few reads, and little memory.
 _READ_BYTES = 2**20
 
@@ -52,14 +45,9 @@ class JournalLine(NamedTuple):
         return self.position + self.record.positions
 
     def to_bytes(self) -> bytes:
-        """Return the line as it is stored. Values that JSON cannot hold are left out."""
-        record = self.record
-        if isinstance(record, Log | SummaryChange):  # the program may give wandb any object
-            values = _storable(record.values)
-            lacks = [name for name in record.values if name not in values]
-            record = msgspec.structs.replace(record, values=values, lacks=lacks)
-        line = _Stored(record.topic, self.position, self.time, record.to_data())
-        return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+        """Return the line as it is stored."""
+        line = _Stored(self.record.topic, self.position, self.time, self.record.to_data())
+        return _encode(line).encode() + b"\n"
 
 
 class Place(NamedTuple):
@@ -111,7 +99,7 @@ class JournalReader:
         again in the next call.
         """
         while texts := self._read_ahead():
-            for text in paced(texts):
+            for text in texts:
                 try:
                     line = self._parse(text)
                 except stored.DAMAGED:
@@ -168,32 +156,3 @@ def lines_of(path: Path, folders: OpenFolders | None = None) -> Iterator[Journal
     """Yield a journal's lines from its start. Damage is left to the reader that uploads it."""
     reader = JournalReader(path, lambda problem: None, Place(), {}, is_over=False, folders=folders)
     return reader.new_lines()
-
-
-def lacks_values_of(record: JournalRecord) -> bool:
-    """Return whether a record has values that its line is going to leave out."""
-    if not isinstance(record, LogCall | Log | SummaryChange):
-        return False
-    values = record.values
-    return not _SCALAR_TYPES.issuperset(map(type, values.values())) and (
-        len(_storable(values)) < len(values)
-    )
-
-
-def _storable(values: dict[str, Any]) -> dict[str, Any]:
-    storable = {}
-    for name, value in values.items():
-        with contextlib.suppress(TypeError, RecursionError):
-            storable[name] = _plain(value)
-    return storable
-
-
-def _plain(value: Any) -> Any:
-    """Return a copy. Raises TypeError for anything that JSON cannot hold."""
-    if isinstance(value, dict):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, str | int | float | None):
-        return value
-    raise TypeError

@@ -94,6 +94,12 @@ class Config(SpecValues, frozen=True):
     topic = "config"
 
 
+class ProgramsConfig(Config, frozen=True):
+    """The same, which the program has given to wandb itself."""
+
+    topic = "programs_config"
+
+
 class Arguments(SpecValues, frozen=True):
     """The same, which were logged as text."""
 
@@ -210,6 +216,9 @@ class LogCall(JournalRecord, frozen=True):
     values: dict[str, Any]
     step: int | None = None
     commit: bool | None = None
+    lacks: list[str] = []  # see `Log`
+    media: dict[str, str] = {}
+    replaces: bool = False
 
 
 class Log(JournalRecord, frozen=True):
@@ -221,7 +230,9 @@ class Log(JournalRecord, frozen=True):
     holds: bool  # it had a step and did not commit, so its row waits for the next step
     values: dict[str, Any]
     walltime: float
-    lacks: list[str] = []  # the names of the values that JSON cannot hold
+    lacks: list[str] = []  # the names of the values that could not be made into JSON
+    media: dict[str, str] = {}  # by name: the id of the run that has the files of that value
+    replaces: bool = False  # the call named its step, so they replace what has not been committed
     is_watched: bool = True  # alerts go by one of its values
     main_step: int | None = None  # the main series' latest, if that is not `step`
 
@@ -244,6 +255,13 @@ class AlertCall(JournalRecord, frozen=True):
     title: str
     text: str
     level: str
+
+
+class Output(JournalRecord, frozen=True):
+    """Lines for the run's Logs tab."""
+
+    topic = "output"
+    text: str
 
 
 class Table(JournalRecord, frozen=True):

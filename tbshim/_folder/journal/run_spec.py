@@ -15,6 +15,7 @@ class RunSpec:
 
     settings: StreamSettings = field(default_factory=StreamSettings)
     config: dict[str, Any] = field(default_factory=dict)
+    programs_config: dict[str, Any] = field(default_factory=dict)  # the part that wandb has had
     arguments: dict[str, Any] = field(default_factory=dict)
     hparams: dict[str, Any] = field(default_factory=dict)
     trials: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -31,6 +32,8 @@ class RunSpec:
                 self.settings = self.settings.updated(values)
             case kinds.Config(values):
                 self.config.update(values)
+                if isinstance(record, kinds.ProgramsConfig):
+                    self.programs_config.update(values)
                 # Hparams win over the config, but not over a later change.
                 self.hparams.update({k: v for k, v in values.items() if k in self.hparams})
             case kinds.Arguments(values):
@@ -55,6 +58,7 @@ class RunSpec:
         records: list[kinds.SpecValues] = [
             kinds.Settings(spec.settings.as_data()),
             kinds.Config(spec.config),
+            kinds.ProgramsConfig(spec.programs_config),
             kinds.Arguments(spec.arguments),
             kinds.Hparams(spec.hparams),
             kinds.Trials(spec.trials),

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tbshim._base.reporter import Reporter, first_few
 from tbshim._base.threads.worker import Flag
+from tbshim._folder import leases
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.storage import formats
@@ -370,9 +371,10 @@ class WriterClaim:
         path = home.registry.pin_path(home.record.id)
         if self._pin or not home.folder.can_be_shared:
             return True
-        if run_lease.is_pinned(home.registry, home.record.id):
+        is_pinned = run_lease.is_pinned(home.registry, home.record.id)
+        if is_pinned and not leases.is_of_own_trainer(path):
             return False
-        self._pin = Lease(home.registry.folder, path)
+        self._pin = Lease(home.registry.folder, path, is_trainers=True)
         return True
 
 

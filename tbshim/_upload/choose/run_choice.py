@@ -341,11 +341,14 @@ def _other_folder_with_run(
 
 
 def home_of_live_run(folder: LogFolder, settings: StreamSettings) -> Path | None:
-    """Return another folder from which the run that the settings name is being uploaded now."""
+    """Return another folder that keeps the run which the settings name, if that is unfinished."""
     home = live_folders.other_folder_with(settings.run_id or "", folder)
     if home is None or settings.mode == "shared":
         return None
     with contextlib.suppress(Exception):  # another folder's trouble is not this one's
+        is_copy = any(run.id == settings.run_id for run in Registry(folder).read())
+        if is_copy and not live_folders.is_uploaded_from(home, settings.run_id or ""):
+            return None
         for run in Registry(LogFolder(home, folder.machine)).read():
             is_in_project = run.address.is_in(settings.project, settings.entity)
             if run.id == settings.run_id and is_in_project:

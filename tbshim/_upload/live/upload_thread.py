@@ -1,15 +1,13 @@
-"""The loop that uploads a trainer's streams: on a thread of its side process, or of its own."""
+"""The loop that uploads a trainer's streams, on a thread of its side process."""
 
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tbshim._base.reporter import Reporter, describe
-from tbshim._base.threads.pace import resting_while
 from tbshim._base.threads.worker import Flag
-from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.storage import formats
@@ -35,7 +33,6 @@ from tbshim._upload.state.run_record import RunRecord
 if TYPE_CHECKING:  # a guest does without the code that reads events, which is most of our memory
     from tbshim._upload.live.holder import Holder
 
-THREAD_NAME = "W&B"
 # As often as the trainer writes new batches.
 _POLL_SECONDS = 0.25
 # A guest reads the run's lease this often, which is once for each of its heartbeats.
@@ -45,50 +42,43 @@ _ELSEWHERE_SECONDS = 15
 # Evaluation may add to a row some seconds after training. Later, a second row is better than a
 # chart that lags.
 _POLICY = UploadPolicy(idle_seconds=30)
-# Rows that stay in memory for long set off a full garbage collection, which is slow in a trainer.
-_IN_TRAINER = {"shares_gil": True, "backlog_burst_points": 4096}
-
-
-@dataclasses.dataclass
-class Surroundings:
-    """What an upload gets from the process that it runs in."""
-
-    open_client: Callable[[], Client]  # called once, and only by a holder
-    reporter: Reporter
-    on_change: Callable[[], None]  # the status has changed in a way that someone may wait for
-    is_in_trainer: bool = False
-    machine: Machine = THIS_MACHINE
-    # By stream: see `LiveStream.held`.
-    held: Mapping[str, dict[int, JournalRecord]] = dataclasses.field(default_factory=dict)
 
 
 class UploadThread:
     """Gets live streams to one run, as its orders say. Any thread may call it, and none waits.
 
     It uploads while this process holds the run, and is a guest while another does; see `claim.py`.
-    A `claim` that has been made for the first stream already is carried on.
+    `open_client` is called once, and only by a holder. `on_change` is called when the status has
+    changed in a way that someone may wait for.
     """
 
-    def __init__(self, surroundings: Surroundings, claim: WriterClaim | None = None) -> None:
-        self._surroundings = surroundings
-        self._reporter = surroundings.reporter
-        self._machine = surroundings.machine
+    def __init__(
+        self,
+        open_client: Callable[[], Client],
+        reporter: Reporter,
+        on_change: Callable[[], None],
+        machine: Machine = THIS_MACHINE,
+    ) -> None:
+        self._new_client = open_client
+        self._reporter = reporter
+        self._on_change = on_change
+        self._machine = machine
         self._order = Order()  # as far as the thread has got
         self._status = Status()
         self._signals = StopSignals()
         self._streams: dict[str, LiveStream] = {}
         self._first_journal: JournalStream | None = None
-        self._claim = claim
+        self._claim: WriterClaim | None = None
         self._client: Client | None = None
         self._holder: Holder | None = None
         self._last_holder: Holder | None = None  # it stays after the end
         self._was_guest = False
         self._must_stop = False
         self._next_try_at = 0.0
-        self._worker = self._machine.worker(THREAD_NAME, self._give_up, self._tick)
+        self._worker = self._machine.worker("W&B", self._give_up, self._tick)
 
-    def give(self, order: Order) -> None:
-        """An order may come after a later one, and then changes nothing."""
+    def give(self, order: Order) -> Flag:
+        """Return a flag that is set once the order is carried out. An outdated one does nothing."""
         if order.end_by is not None or order.must_stop:
             self._signals.shutdown.set()
         if order.must_stop:
@@ -96,27 +86,17 @@ class UploadThread:
             self._signals.deadline_passed.set()
             if holder := self._holder:
                 holder.is_asked_to_hand_over.set()
-        self._worker.put(lambda: self._take(order))
+        return self._worker.put(lambda: self._take(order))
 
     def status(self) -> Status:
         streams = self._streams.copy()
         deliveries = {name: copy.copy(live.delivery) for name, live in streams.items()}
         return dataclasses.replace(self._status, deliveries=deliveries)
 
-    def confirm_programs_run(self, seconds: float) -> Flag:
-        """The program has ended its run. Return a flag that is set once W&B has been asked."""
-
-        def confirm() -> None:
-            if self._claim:
-                self._claim.release()
-            if self._last_holder and self._status.awaits_confirmation:
-                is_confirmed = self._last_holder.uploader.confirm(seconds) is not None
-                self._report(awaits_confirmation=not is_confirmed)
-
-        return self._worker.put(confirm)
-
     def _take(self, order: Order) -> None:
         if self._status.has_ended:
+            if order.confirm_by is not None and not self._status.has_asked_server:
+                self._confirm_programs_run(order.confirm_by, order.has_program_uploaded_all)
             return
         before = self._order
         self._order = order = _furthest(before, order)
@@ -136,8 +116,19 @@ class UploadThread:
             if self._claim and self._claim.home is None:
                 self._report(likely_url=self._claim.likely_url, url_requests=order.url_requests)
 
+    def _confirm_programs_run(self, deadline: float, has_uploaded_all: bool) -> None:
+        if self._claim:
+            self._claim.release()
+        is_waiting = self._status.awaits_confirmation
+        if is_waiting and has_uploaded_all and self._client and self._last_holder:
+            self._client.note_finished_by_program()
+            is_waiting = (
+                self._last_holder.uploader.confirm(deadline - self._machine.uptime()) is None
+            )
+        self._report(awaits_confirmation=is_waiting, has_asked_server=True)
+
     def _add(self, stream: OwnStream) -> None:
-        live = LiveStream(stream, self._surroundings.held.get(stream.name, {}))
+        live = LiveStream(stream)
         self._streams[stream.name] = live
         if self._first_journal is None:
             folder = open_folder(stream.written_in, self._machine)
@@ -150,8 +141,7 @@ class UploadThread:
             return None
         if self._claim is None and not self._may_start():
             return _POLL_SECONDS
-        with resting_while(self._may_rest):
-            self._work(self._sync_unless_orders_wait)
+        self._work(self._sync_unless_orders_wait)
         if not self._status.is_guest:
             return _POLL_SECONDS
         return _GUEST_POLL_SECONDS
@@ -287,11 +277,7 @@ class UploadThread:
         client = self._open_client()
         if client.is_disabled():
             raise WandbUnusable("")
-        policy = dataclasses.replace(
-            _POLICY,
-            takes_over=self._was_guest or self._order.was_started,
-            **(_IN_TRAINER if self._surroundings.is_in_trainer else {}),  # type: ignore[arg-type]
-        )
+        policy = dataclasses.replace(_POLICY, takes_over=self._was_guest or self._order.was_started)
         streams = self._streams_in_run(claim)
         for live in streams:
             live.delivery.is_left_to_holder = False
@@ -325,12 +311,6 @@ class UploadThread:
         has_address = self._status.has_started and self._status.is_guest
         if not has_address and (record := claim.stored_record()):
             self._report_run(record, is_guest=True)
-
-    def _may_rest(self) -> bool:
-        """Never while the program may be waiting for this thread."""
-        is_run_awaited = self._order.is_hurried and not self._status.has_started
-        is_awaited = is_run_awaited or self._worker.has_tasks_waiting()
-        return self._surroundings.is_in_trainer and not is_awaited
 
     def _end(self, confirm_until: float) -> None:
         for live in self._streams.values():
@@ -382,7 +362,7 @@ class UploadThread:
             standing.wait_for_last_rows(home.registry, home.record, self._open_client, stop)
 
     def _open_client(self) -> Client:
-        self._client = self._client or self._surroundings.open_client()
+        self._client = self._client or self._new_client()
         return self._client
 
     def _has_run_ended_whole(self, claim: WriterClaim) -> bool:
@@ -447,13 +427,14 @@ class UploadThread:
             },
             has_started=is_offline or address.url is not None,
             is_guest=is_guest,
+            run_handle=self._client.run_handle if self._client else None,
         )
 
     def _report(self, **changes: object) -> None:
         status = dataclasses.replace(self._status, **changes)  # type: ignore[arg-type]
         if status != self._status:
             self._status = status
-            self._surroundings.on_change()
+            self._on_change()
 
 
 def _furthest(one: Order, other: Order) -> Order:

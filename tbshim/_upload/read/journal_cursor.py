@@ -59,7 +59,6 @@ class JournalCursor:
         while self._earlier_summary:  # the summary is written again at each connection
             line = self._earlier_summary.pop(0)
             yield Batch(self._stream.name, line.position, line.end, line.time, line.record)
-        held = self._stream.own.held if self._stream.own else {}
         for line in self._journal.new_lines():
             if line.position < self._position or line.end == line.position:
                 continue
@@ -70,8 +69,7 @@ class JournalCursor:
             if isinstance(line.record, Events):
                 batch = self._batch_of_events(line, line.record)
             else:
-                record = held.pop(line.position, line.record)
-                batch = Batch(self._stream.name, line.position, line.end, line.time, record)
+                batch = Batch(self._stream.name, line.position, line.end, line.time, line.record)
             if batch is None:
                 return
             self._position = line.end

@@ -129,7 +129,12 @@ class RunReader:
         if stream not in self._open:
             cursor = self._streams.cursor(stream, self._sent, reading)
             mapping_in_pass = functools.partial(self._streams.tag_mapping, stream)
-            builder = RowBuilder(mapping_in_pass, self._sent, self.pending, cursor.thinner_for)
+            # The files of an offline job's media are in its offline part, which has their rows too.
+            has_files = stream.own or stream.spec.settings.mode != "offline"
+            run_id = self._streams.record.wandb_id if has_files else None
+            builder = RowBuilder(
+                mapping_in_pass, self._sent, self.pending, cursor.thinner_for, run_id
+            )
             self._open[stream] = _OpenStream(cursor, builder)
         return self._open[stream]
 

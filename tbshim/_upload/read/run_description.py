@@ -121,6 +121,12 @@ def config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
     return merged
 
 
+def programs_config(streams: RunStreams) -> dict[str, Any]:
+    """Return the config values that this uploader's trainer has given to wandb itself."""
+    own = [stream.spec for stream in streams.all() if stream.own]
+    return {name: value for spec in own for name, value in spec.programs_config.items()}
+
+
 def slurm_starts(streams: RunStreams) -> list[dict[str, Any]]:
     """Return each Slurm attempt of the trainer, oldest first."""
     starts = []

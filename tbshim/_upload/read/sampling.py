@@ -12,7 +12,7 @@ from tbshim._folder.events.framing import first_record_after, read_events
 from tbshim._folder.journal.series import SeriesTracker
 from tbshim._runs import alert_rules
 from tbshim._runs.jobs import RunJobs, StreamFacts
-from tbshim._upload.rows.tag_mapping import STEP_AXIS
+from tbshim._upload.rows.tag_mapping import SPARE_STEP_AXIS, STEP_AXIS, step_of
 
 # Some hundred steps of Megatron's, and a tenth of a second.
 _SAMPLED_EVENTS = 20_000
@@ -55,9 +55,10 @@ def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> SeriesTracker:
     tags, steps = [], []
     for row in rows:
         for name, value in row.items():
-            if isinstance(value, int | float) and name != STEP_AXIS and not name.startswith("_"):
+            is_axis = name in (STEP_AXIS, SPARE_STEP_AXIS) or name.startswith("_")
+            if isinstance(value, int | float) and not is_axis:
                 tags.append(name)
-                steps.append(int(row[STEP_AXIS]))
+                steps.append(int(step_of(row)))
     tracker = SeriesTracker()
     tracker.add(tags, [0] * len(tags), steps)
     return tracker

@@ -7,7 +7,6 @@ from typing import Protocol
 
 from tbshim._base.counts import Delivery
 from tbshim._folder.journal.batch import Batch
-from tbshim._folder.journal.record_kinds import JournalRecord
 from tbshim._folder.journal.run_spec import RunSpec
 from tbshim._folder.journal.thinning import Thinner
 from tbshim._upload.orders import OwnStream
@@ -45,8 +44,6 @@ class LiveStream:
     """A stream of the trainer that this uploader works for."""
 
     stream: OwnStream
-    # By position: the records with objects that the journal cannot hold, such as `wandb.Image`.
-    held: dict[int, JournalRecord] = field(default_factory=dict)
     delivery: Delivery = field(default_factory=Delivery)
     has_writer: bool = True  # the trainer says so itself, which no lost lease can change
 

@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tbshim._folder.journal.record_kinds import Log
 from tbshim._upload.rows.stamps import Stamp
+from tbshim._upload.rows.tag_mapping import STEP_AXIS
 
 # A row is complete when one of its tags moves on. If tags never repeat, the oldest rows leave once
 # there are this many; real programs have two or three steps open at a time.
@@ -33,6 +35,7 @@ class Row:
     stepless_names: frozenset[str] = frozenset()
     # Those that it logged with `step=`, which W&B charts at `_step` unless it is told otherwise.
     names_with_step: frozenset[str] = frozenset()
+    step_names: tuple[str, ...] = (STEP_AXIS,)  # the keys under which W&B gets `step`
 
     def count_repeats(self, axes: Set[str]) -> None:
         """Note in the stamp how many of its points the row has as one. An x value is no point."""
@@ -72,11 +75,63 @@ class RowGrouper:
         self._complete_through: int | None = None
         self._last_joined: int | None = None  # the step that values without one last went to
         self._last_stepless: Row | None = None  # the open row that the program last logged to
+        self._last_with_step: Row | None = None  # the same, with `step=`
+        self._uncommitted: Row | None = None  # the same, if the program may still change it
+        self._first_step_of: dict[str, int] = {}  # by name, of the writer's points
+        self._on_two_scales: set[str] = set()  # the names that are logged both ways, at two steps
         self._highest_closed = -1
         self._sizes: dict[Row, _Size] = {}  # at the last `close_idle`
 
-    def add(self, values: Mapping[str, Any], step: int, walltime: float) -> Row:
-        """Put values together in the row of their step, and return that row."""
+    def add(self, name: str, value: Any, step: int, walltime: float) -> Row:
+        """Put a point of the writer's in the row of its step, and return the row that has it."""
+        is_first = self._first_step_of.setdefault(name, step) == step
+        theirs = self._last_with_step
+        if theirs and name in theirs.names_with_step and self._open.get(theirs.step) is theirs:
+            is_copy = theirs.step != step and _is_same(theirs.values.get(name), value)
+            if is_copy and (is_first or name in self._on_two_scales):
+                self._on_two_scales.add(name)
+                return theirs
+        return self._add({name: value}, step, walltime)
+
+    def add_with_step(self, values: Mapping[str, Any], log: Log) -> Row:
+        """Put the values of a `wandb.log(step=...)` in the row of their step, and return that row.
+
+        As in wandb, they replace those of a call at that step which did not commit. A value that
+        the writer has just logged at another step, such as an epoch, is one point, at this step.
+        """
+        step = log.step
+        copies = [name for name in values if name in self._first_step_of]
+        emptied = [
+            row for name in copies if (row := self._take_back_copy(name, values[name], step))
+        ]
+        if (row := self._open.get(step)) and row is self._uncommitted and log.replaces:
+            for name in row.names_with_step.intersection(values):
+                row.values.pop(name, None)
+        row = self._last_with_step = self._add(values, step, log.walltime)
+        self._uncommitted = row if log.holds else None
+        row.names_with_step = row.names_with_step.union(values)
+        for other in emptied:
+            row.stamp.spans += other.stamp.spans
+            row.stamp.overwritten.update(other.stamp.overwritten)
+        return row
+
+    def _take_back_copy(self, name: str, value: Any, step: int) -> Row | None:
+        """Remove the writer's copy of a value from another step. Return its row, if that is empty.
+
+        A series that begins on one scale with the program's may merely have stayed constant.
+        """
+        row = self._open.get(self._latest_step_of.get(name, step))
+        if row is None or row.step == step or name in row.names_with_step:
+            return None
+        may_be_copy = name in self._on_two_scales or self._first_step_of[name] == row.step
+        if not (may_be_copy and _is_same(row.values.get(name), value)):
+            return None
+        self._on_two_scales.add(name)
+        del row.values[name]
+        self._latest_step_of[name] = step
+        return None if row.values else self._open.pop(row.step)
+
+    def _add(self, values: Mapping[str, Any], step: int, walltime: float) -> Row:
         if self._last_stepless and self._last_stepless.step != step:
             self._take_back_early_copies(self._last_stepless, values)
         latest_step_of = self._latest_step_of
@@ -137,8 +192,7 @@ class RowGrouper:
 
         Call it regularly, since a row counts as idle only from the first call that sees it.
         """
-        if self._complete_through is not None:
-            self._close_through(self._complete_through)
+        self._close_complete()
         rows = [self._open[step] for step in sorted(self._open, key=self._send_order)]
         sizes = {}
         for row in filter(None, (*rows, self._next_row)):
@@ -156,8 +210,7 @@ class RowGrouper:
 
     def take_complete(self) -> list[Row]:
         """Remove and return the rows that are complete, in the order in which to send them."""
-        if self._complete_through is not None:
-            self._close_through(self._complete_through)
+        self._close_complete()
         if len(self._open) > _MAX_OPEN_ROWS:
             self._close_through(sorted(self._open)[-_MAX_OPEN_ROWS - 1])
         complete = self._complete
@@ -198,8 +251,13 @@ class RowGrouper:
             self._next_row = None
             self._last_joined = row.step
 
-    def _close_through(self, last_step: int) -> None:
-        steps = sorted((step for step in self._open if step <= last_step), key=self._send_order)
+    def _close_complete(self) -> None:
+        """Beside a program's steps, the latest row stays: its values may be about to come again."""
+        if self._complete_through is not None:
+            self._close_through(self._complete_through, self.step if self._last_with_step else None)
+
+    def _close_through(self, last_step: int, but: int | None = None) -> None:
+        steps = sorted((s for s in self._open if but != s <= last_step), key=self._send_order)
         for step in steps:
             self._close(step)
         if self._complete_through is not None and self._complete_through <= last_step:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tbshim._base.records import Media
-from tbshim._base.threads.pace import paced
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._folder.journal.batch import Batch
 from tbshim._folder.journal.record_kinds import JournalRecord
@@ -24,7 +23,6 @@ class SummaryValue(NamedTuple):
 
     value: Any
     record: RecordId
-    is_programs: bool  # the program wrote it to `run.summary` itself
     time: float  # a rebuilt run's streams are not read in the order of time
 
 
@@ -44,6 +42,7 @@ class PendingRows:
     summary: dict[str, SummaryValue] = field(default_factory=dict)  # all that stand, sent or not
     new_summary_names: set[str] = field(default_factory=set)
     alerts: list[LoggedAlert] = field(default_factory=list)
+    output: list[str] = field(default_factory=list)
     # Their programs log with `step=`. wandb would hold such a row until the next step, as we do.
     waiting_streams: set[str] = field(default_factory=set)
 
@@ -59,7 +58,8 @@ class RowBuilder:
 
     Each row is given the span of positions that it answers for. That span starts where the one
     before it ended, so it also covers any positions in between that produced no point.
-    `thinner_for` is asked once for each name that batches have.
+    `thinner_for` is asked once for each name that batches have. The program's media are left out
+    unless their files were given to the run `run_id`.
     """
 
     def __init__(
@@ -68,7 +68,9 @@ class RowBuilder:
         sent: SentRanges,
         pending: PendingRows,
         thinner_for: Callable[[str], Thinner | None],
+        run_id: str | None,
     ) -> None:
+        self._run_id = run_id
         self._mapping_in_pass = functools.cache(mapping_in_pass)
         self.mapping = self._mapping_in_pass(sent.current_pass)
         self.skipped: Counter[str] = Counter()  # the points that are left out of W&B, by tag
@@ -137,7 +139,7 @@ class RowBuilder:
         ]
         next_ends = [*batch.ends[1:], 0]
         columns = (batch.tags, batch.values, batch.steps, batch.walltimes, batch.ends, next_ends)
-        for tag, value, step, walltime, end, next_end in paced(zip(*columns, strict=False)):
+        for tag, value, step, walltime, end, next_end in zip(*columns, strict=False):
             series = mapping[tag]
             if series is None:
                 continue
@@ -159,7 +161,7 @@ class RowBuilder:
                     self.thinned_tags.add(tag)
                 continue
             if is_iteration:
-                row = rows.add({name: value}, step, walltime)
+                row = rows.add(name, value, step, walltime)
             else:
                 row = rows.join({name: value, axis: step}, walltime)
             if next_end == end:  # an event counts as sent only with the last of its points
@@ -174,7 +176,7 @@ class RowBuilder:
             return None
         rows = self._pending.rows
         if series.axis == STEP_AXIS:
-            row = rows.add({series.name: point.value}, point.step, point.walltime)
+            row = rows.add(series.name, point.value, point.step, point.walltime)
         else:
             row = rows.join({series.name: point.value, series.axis: point.step}, point.walltime)
         spans = row.stamp.spans
@@ -244,6 +246,8 @@ class RowBuilder:
                 self.add_last_points(batch.stream)
             case _ if self._sent.has(batch.stream, batch.start):
                 self._pass_over(unassigned, batch.end)
+            case kinds.Output():
+                self._pending.output.append(record.text)
             case kinds.Table():
                 self._add_table(record, unassigned)
             case kinds.Log():
@@ -266,14 +270,14 @@ class RowBuilder:
             if self._sent.overwritten.get(name) == record_id:
                 summary.pop(name, None)
             else:
-                summary[name] = SummaryValue(value, record_id, is_programs, written)
+                summary[name] = SummaryValue(value, record_id, written)
                 self._pending.new_summary_names.add(name)
 
     def _add_table(self, table: kinds.Table, unassigned: Span) -> None:
         self._note_tags([table.tag])
         if series := self.mapping[table.tag]:
             media = Media("table", (table.cells, table.labels, table.header), 0)
-            row = self._pending.rows.add({series.name: media}, table.step, table.walltime)
+            row = self._pending.rows.add(series.name, media, table.step, table.walltime)
             self._assign(row, series.name, unassigned, unassigned.end)
 
     def _add_programs_log(self, log: kinds.Log, unassigned: Span) -> None:
@@ -282,7 +286,7 @@ class RowBuilder:
         for key, value in log.values.items():
             if (name := self.mapping.key_of(key)) is None:
                 self.skipped[key] += 1
-            else:
+            elif log.media.get(key, self._run_id) == self._run_id:
                 values[name] = value
         if not values:
             return
@@ -293,7 +297,6 @@ class RowBuilder:
             rows.step = log.step
             row = rows.join(values, log.walltime, is_stepless=True)
         else:
-            row = rows.add(values, log.step, log.walltime)
-            row.names_with_step = row.names_with_step.union(values)
+            row = rows.add_with_step(values, log)
         for name in values:
             self._assign(row, name, unassigned, unassigned.end)

@@ -1,8 +1,9 @@
 """Decides each tag's name and x-axis in W&B, or that it stays in TensorBoard."""
 
 import shlex
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tbshim._base import redact
 from tbshim._base.reporter import Reporter, first_few
@@ -11,8 +12,10 @@ from tbshim._settings.variables import MEGATRON_AXES
 from tbshim._upload.rows.stamps import STAMP_KEY
 
 STEP_AXIS = "global_step"
+# Takes its place once the program has logged a `global_step` of its own that differs from the step.
+SPARE_STEP_AXIS = "tensorboard_step"
 MAX_NAMES = 100_000  # W&B's limit on keys in a run
-_OWN_NAMES = ("", "_step", "_timestamp", "_runtime", "_wandb", STAMP_KEY)
+_OWN_NAMES = ("", "_step", "_timestamp", "_runtime", "_wandb", STAMP_KEY, SPARE_STEP_AXIS)
 _MAX_TAGS_NAMED = 10  # more would not fit on a line
 
 
@@ -118,3 +121,8 @@ class TagMapping(dict[str, Series | None]):
 def matches(tag: str, pattern: str) -> bool:
     """Return whether a tag fits a glob, or is that very text: a tag may hold [brackets]."""
     return tag == pattern or fnmatchcase(tag, pattern)
+
+
+def step_of(row: Mapping[str, Any]) -> Any:
+    """Return the training step of a row that W&B has; None if it has none."""
+    return row.get(SPARE_STEP_AXIS, row.get(STEP_AXIS))

@@ -74,9 +74,12 @@ def connect(route: Route, notes: Notes, is_first: bool) -> Started:
     """
     record = route.lease.record
     is_unknown_here = record.address.url is None and not record.last_start.is_offline
-    if route.client.is_open:  # it is the program's, so wandb has taken its offset already
+    continued = None
+    if route.client.is_open:  # in the trainer's wandb-core, which has taken its offset already
         opened = _start(route, is_first, exists=True)
-        finding = _find_in_open_run(route, notes, opened.connection.info)
+        continued = _notes_if_continued(notes, opened.connection.info)
+        notes = continued or notes
+        finding = None if continued else _find_in_open_run(route, notes, opened.connection.info)
     else:
         opened, notes, finding = _find_and_start(route, notes, is_first)
     if opened.start_point and opened.start_point.last_step is not None:
@@ -95,8 +98,8 @@ def connect(route: Route, notes: Notes, is_first: bool) -> Started:
     route.lease.save()
     info = opened.connection.info
     lost_rows = max(0, notes.furthest.own_rows - start.own_rows)
-    handover = Handover(route.lease, notes, start, is_confirmed, info.is_offline)
-    if info.programs_part and not info.is_continued:
+    handover = Handover(route.lease, notes, start, is_confirmed, info)
+    if info.programs_part and not continued:
         sent = handover.sum_with(None, record.streams.refused, 0)
         part_start.note_start(route.lease, info.programs_part, list(route.streams.own()), sent)
     is_among_others = route.client.is_joined or opened.start_point is not None
@@ -163,14 +166,23 @@ def _has_grown(history: History, finding: Finding) -> bool:
 def _find_in_open_run(route: Route, notes: Notes, info: RunInfo) -> Finding | None:
     """An outage is not waited out, since the program's own rows would wait with ours."""
     history = _history(route)
-    if history is None or (info.is_continued and notes.handed):
+    if history is None:
         return None
-    if info.is_continued or not (info.is_resumed or notes.state):
+    if not (info.is_resumed or notes.state):
         return Finding(notes.confirmed)
     try:
         return catch_up(history, notes, route.patience)
     except ServerUnreachable as error:
         return Finding(notes.confirmed, problem=error)
+
+
+def _notes_if_continued(notes: Notes, info: RunInfo) -> Notes | None:
+    """Return the notes as wandb-core bears them out, if it was handed their last rows."""
+    if info.start_id and notes.exported and notes.exported.start_id == info.start_id:
+        return dataclasses.replace(notes, exported=notes.exported.up_to(info.next_step))
+    if info.start_id and notes.handed and notes.handed.start_id == info.start_id:
+        return dataclasses.replace(notes, handed=notes.handed.up_to(info.next_step))
+    return None
 
 
 def _find_after_rewind(route: Route, last_step: int) -> Finding | None:

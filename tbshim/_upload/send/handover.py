@@ -4,10 +4,19 @@ import threading
 from typing import NamedTuple
 
 from tbshim._folder.storage import stored
+from tbshim._upload.protocols import RunInfo
 from tbshim._upload.rows.grouping import Row
 from tbshim._upload.rows.sent_ranges import SentRanges
 from tbshim._upload.rows.stamps import Stamp
-from tbshim._upload.state.notes import NO_NOTE, Checkpoint, Handed, Instant, Notes, RunState
+from tbshim._upload.state.notes import (
+    NO_NOTE,
+    Checkpoint,
+    Handed,
+    HandedRow,
+    Instant,
+    Notes,
+    RunState,
+)
 from tbshim._upload.state.run_lease import RunLease
 
 # The count confirms rows in groups of about this long. wandb uploads every 15 s anyway.
@@ -34,14 +43,14 @@ class Handover:
     """
 
     def __init__(
-        self, lease: RunLease, notes: Notes, start: Checkpoint, is_confirmed: bool, is_offline: bool
+        self, lease: RunLease, notes: Notes, start: Checkpoint, is_confirmed: bool, info: RunInfo
     ) -> None:
         self.state = notes.state or RunState()
-        self.is_offline = is_offline
+        self.is_offline = info.is_offline
         self._lease = lease
         self._machine = lease.folder.machine
         self._lock = threading.Lock()  # never held while waiting
-        self._handed = Handed(start.copy(), is_count_exact=is_confirmed)
+        self._handed = Handed(start.copy(), is_count_exact=is_confirmed, start_id=info.start_id)
         self._earlier_handed = notes.handed
         # `_handed` as it is stored, which is the cheapest copy of it.
         self._last_note = self._before_last_rows = stored.encode(self._handed)
@@ -56,7 +65,7 @@ class Handover:
             self._write_handed(NO_NOTE)
         elif start.own_rows > self.state.confirmed.own_rows:
             self._save_handed()
-        if notes.exported and not is_offline:
+        if notes.exported and not self.is_offline:
             lease.note_writer.put(lease.note_files.exported, NO_NOTE)
 
     @property
@@ -147,7 +156,8 @@ class Handover:
             self._save_state()
             has_last_row = checkpoint.next_step >= self.handed.next_step
             if has_last_row and checkpoint.own_rows == self.handed.own_rows:
-                self._handed = Handed(checkpoint.copy(), is_count_exact=True)
+                start_id = self._handed.start_id
+                self._handed = Handed(checkpoint.copy(), is_count_exact=True, start_id=start_id)
                 self._save_handed()
         return True
 
@@ -164,6 +174,9 @@ class Handover:
             self._is_closed = True
 
     def _add(self, rows: list[Row]) -> None:
+        if self._handed.start_id:
+            self._handed.before_last_rows = self.handed.copy()
+            self._handed.last_rows = [HandedRow(r.number, r.step, r.stamp.to_text()) for r in rows]
         for row in rows:
             self.handed.add(row.number, row.stamp, row.step)
         self._save_handed()

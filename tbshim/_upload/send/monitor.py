@@ -8,7 +8,6 @@ from typing import NamedTuple
 from tbshim._base import redact
 from tbshim._base.counts import Confirmation
 from tbshim._base.reporter import Reporter
-from tbshim._base.threads.pace import resting_while
 from tbshim._upload.protocols import Connection, RunUnreadable
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.rows.sent_ranges import SentRanges
@@ -37,20 +36,18 @@ class _Watched(NamedTuple):
 class Monitor:
     """Watches one run in the background, so that no answer is waited for by the uploader.
 
-    The uploader's thread calls every method. `may_rest` says whether to leave the GIL to training.
+    The uploader's thread calls every method.
     """
 
     def __init__(
         self,
         streams: RunStreams,
         address: Callable[[], str],
-        may_rest: Callable[[], bool],
         reporter: Reporter,
     ) -> None:
         self._streams = streams
         self._machine = streams.folder.machine
         self._address = address
-        self._may_rest = may_rest
         self._reporter = reporter
         self._ticks = self._machine.queue("watching the upload", reporter.failure)
         self._questions = self._machine.queue("confirming rows", reporter.failure)
@@ -139,22 +136,21 @@ class Monitor:
     def _ask(self, watched: _Watched) -> None:
         handover, history = watched.handover, watched.history
         refused = self._streams.record.streams.refused
-        with resting_while(self._may_rest):
-            if history is None:  # nothing will ever be confirmed, nor sent again
-                self._waiting_since = None
-                self.index_journals(handover.sum_with(None, refused, 0))
-                return
-            try:
-                count = history.count() or 0
-                further = handover.counted(count) or history.read_on(
-                    handover.state.confirmed, count, handover.expected()
-                )
-            except RunUnreadable as error:
-                handover.note_error(self.describe_error(str(error)))
-                return
-            if self._watched is watched and handover.confirm(further):
-                self.take_in(handover.state)
-                self.index_journals(handover.sum_with(further, refused, 0))
+        if history is None:  # nothing will ever be confirmed, nor sent again
+            self._waiting_since = None
+            self.index_journals(handover.sum_with(None, refused, 0))
+            return
+        try:
+            count = history.count() or 0
+            further = handover.counted(count) or history.read_on(
+                handover.state.confirmed, count, handover.expected()
+            )
+        except RunUnreadable as error:
+            handover.note_error(self.describe_error(str(error)))
+            return
+        if self._watched is watched and handover.confirm(further):
+            self.take_in(handover.state)
+            self.index_journals(handover.sum_with(further, refused, 0))
 
     def _report_stall(self) -> None:
         if self._has_reported_stall:

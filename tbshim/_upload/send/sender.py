@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tbshim._base.records import Media
-from tbshim._base.threads.pace import paced
 from tbshim._runs.alert_texts import Alert
 from tbshim._upload.protocols import ContentRefused, LeftOut, ServerUnreachable, UploadStopped
 from tbshim._upload.read import run_description
@@ -12,7 +11,7 @@ from tbshim._upload.read.reader import RunReader
 from tbshim._upload.rows.grouping import Row, number_rows
 from tbshim._upload.rows.row_builder import PendingRows
 from tbshim._upload.rows.stamps import Stamp
-from tbshim._upload.rows.tag_mapping import STEP_AXIS
+from tbshim._upload.rows.tag_mapping import SPARE_STEP_AXIS, STEP_AXIS
 from tbshim._upload.send import limits
 from tbshim._upload.send.connect import Route, Started
 from tbshim._upload.send.monitor import Monitor
@@ -58,6 +57,8 @@ class Sender:
         self._put_off: list[Row] = []  # they hold tables, and have met an outage
         self._put_off_until = 0.0
         self._last_refusal = ""
+        self._needs_spare_axis = False  # the program has a `global_step` of its own
+        self._programs_step: object = None  # the latest value of that
         self._take_connection(started)
         self._read_from_the_start()
 
@@ -86,6 +87,9 @@ class Sender:
             self._send_rows(rest)
         self.record_refused_rows()
         self._send_summary(rows)
+        if self.pending.output:
+            self._connection.write_output("".join(self.pending.output))
+            self.pending.output = []
         while self.pending.alerts:
             record, call = self.pending.alerts.pop(0)
             self.send_alert(
@@ -180,12 +184,16 @@ class Sender:
         version = run_description.version(self._streams)
         if version == self._description_version:
             return
+        if self._connection.info.start_id:  # the program writes to the same wandb-core
+            self._connection.note_programs_config(run_description.programs_config(self._streams))
         self._send_changed_labels()
         config = run_description.config(self._streams, self._client.is_joined)
         overwriting = {name: config.values[name] for name in config.overwriting}
         self._connection.update_config(config.values, overwrite=False)
         self._connection.update_config(overwriting, overwrite=True)
-        self._connection.define_metrics(run_description.metric_definitions(self._streams))
+        definitions = run_description.metric_definitions(self._streams)
+        self._connection.define_metrics(definitions)
+        self._needs_spare_axis |= STEP_AXIS in (d["step_metric"] for d in definitions.values())
         self._description_version = version
 
     def _send_changed_labels(self) -> None:
@@ -193,7 +201,7 @@ class Sender:
         record = self._lease.record
         if self._is_held_back and run_description.works_for_trainer(self._streams):
             self._is_held_back = False
-            self._connection.repeat_config()
+            self._connection.send_config(run_description.programs_config(self._streams))
             changed = run_description.labels(self._streams)
             changed |= run_description.changed_labels(self._streams, record.last_start.labels)
         elif self._client.is_joined:  # the program has set them itself
@@ -224,7 +232,7 @@ class Sender:
         """Return the rows within W&B's limits, with their stamps filled in."""
         axes = self.reader.axes() if rows else set()
         fitted = []
-        for row in paced(rows):
+        for row in rows:
             row.count_repeats(axes)
             parts, left_out = limits.fit(row, axes)
             parts[-1].stamp.in_pass = self._sent.current_pass
@@ -241,6 +249,7 @@ class Sender:
         is_among_others = self._is_among_others or lowest_free > self._next_step
         self._is_among_others = False
         self._next_step = number_rows(rows, max(self._next_step, lowest_free))
+        self._leave_global_step_to_program(rows)
         self._chart_programs_values_at_their_steps(rows)
         self._stamp_new_axes(rows)
         self.handover.add(rows, is_among_others)
@@ -256,6 +265,23 @@ class Sender:
             put_off = set(logged.put_off)
             self.handover.correct([row for row in rows if row not in put_off])
             self._publish_counts()
+
+    def _leave_global_step_to_program(self, rows: list[Row]) -> None:
+        """Move our series to the spare axis once the program's `global_step` differs from the step.
+
+        A definition applies to earlier rows too, so those have the spare axis from the first sign.
+        """
+        has_moved = STEP_AXIS in self._sent.axes
+        for row in rows:
+            self._programs_step = row.values.get(STEP_AXIS, self._programs_step)
+            is_programs = row.names_with_step or row.stepless_names
+            if is_programs and self._programs_step not in (None, row.step) and not has_moved:
+                self.pending.new_axes[STEP_AXIS] = SPARE_STEP_AXIS
+                has_moved = True
+            if has_moved:
+                row.step_names = (SPARE_STEP_AXIS,)
+            elif self._needs_spare_axis or self._programs_step is not None:
+                row.step_names = (STEP_AXIS, SPARE_STEP_AXIS)
 
     def _chart_programs_values_at_their_steps(self, rows: list[Row]) -> None:
         """Once `_step` is no longer the step that the program gave, its series need our axis."""
@@ -325,9 +351,8 @@ class Sender:
         overwriting = {name for row in rows for name in summary.keys() & row.values.keys()}
         live_streams = self._streams.own()
         for name in new_names:
-            # In the program's run, its own writes are made already, and old ones must not win.
-            is_live_call = summary[name].record.stream in live_streams
-            if not self._client.is_joined or (is_live_call and not summary[name].is_programs):
+            # In the program's run, the writes of earlier jobs must not win over its own.
+            if not self._client.is_joined or summary[name].record.stream in live_streams:
                 overwriting.add(name)
         values = {name: summary[name].value for name in overwriting}
         self._connection.update_summary(values, overwrite=True)

@@ -15,8 +15,9 @@ from itertools import compress
 from tbshim._base import slurm
 from tbshim._base.reporter import Reporter, describe
 from tbshim._folder.journal.batch import Batch
+from tbshim._folder.journal.record_kinds import Log
 from tbshim._folder.storage import stored
-from tbshim._upload.policy import BURST_POINTS, StopSignals, UploadPolicy
+from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.protocols import (
     Client,
     ContentRefused,
@@ -46,7 +47,9 @@ from tbshim._upload.state.history import History
 from tbshim._upload.state.notes import Ending, Notes, RunState
 from tbshim._upload.state.run_lease import RunLease
 
-# As BURST_POINTS, for media.
+# Rows are sent whenever this much has been read. It bounds memory, and is still enough for tags
+# that are logged one after another, each for a thousand steps, to share their rows.
+_BURST_POINTS = 2**15
 _BURST_BYTES = 64 * 2**20
 # A check is a round trip to wandb's core, which uploads only every 15 s anyway.
 _CHECK_SECONDS = 5
@@ -96,7 +99,7 @@ class Uploader:
         self._on_batch = on_batch
         self._on_sent = on_sent
         self._machine = lease.folder.machine
-        self._monitor = Monitor(streams, lambda: client.address, self._may_rest, reporter)
+        self._monitor = Monitor(streams, lambda: client.address, reporter)
         patience = Patience(self._machine, self._pause_for_count, policy.idle_count)
         self._route = Route(client, lease, streams, patience, policy.default_labels, reporter)
         self._sender_parts = SenderParts(
@@ -311,6 +314,7 @@ class Uploader:
         self.record.without_journal.exit_code = self._streams.exit_code()
         if not self._was_interrupted:
             handover.state.ending = self._ending()
+            self._lease.note_run_has_ended()
             self.record.rebuild.is_done = bool(self.record.streams.rebuilt_to)
         if self.record.address.is_shared:  # wandb's word is all that there will ever be
             handover.confirm(handover.expected())
@@ -447,17 +451,12 @@ class Uploader:
             if self._signals.interrupted.is_set:
                 self._was_interrupted = True
                 return
-            points += len(batch.tags) + 1
+            points += len(batch.record.values if isinstance(batch.record, Log) else batch.tags) + 1
             media_bytes += batch.media_bytes
-            if points >= self._burst_points(batch) or media_bytes >= _BURST_BYTES:
+            if points >= _BURST_POINTS or media_bytes >= _BURST_BYTES:
                 self._send(sender)
                 points = 0
                 media_bytes = 0
-
-    def _burst_points(self, batch: Batch) -> int:
-        if batch.file_bytes and batch.stream not in self._own_names:
-            return self._policy.backlog_burst_points
-        return BURST_POINTS
 
     def _send(self, sender: Sender) -> None:
         self._stop_if_lease_is_lost()
@@ -492,6 +491,3 @@ class Uploader:
         self._lost += points
         if live := self._streams.own().get(stream):
             live.delivery.refused += points
-
-    def _may_rest(self) -> bool:
-        return self._policy.shares_gil and not self._signals.shutdown.is_set

@@ -56,6 +56,7 @@ def encode(streams: Mapping[str, FinishedStream]) -> bytes:
         spec = indexes[name].spec
         spec.arguments = _without(spec.arguments, config)
         spec.config = _without(spec.config, config)
+        spec.programs_config = {}  # only its own job's uploader needs that
         spec.hparams = _without(spec.hparams, config)
         spec.define = _without(spec.define, definitions)
         definitions.update(spec.define)

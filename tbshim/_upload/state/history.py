@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tbshim._base.threads.pace import paced
 from tbshim._upload.protocols import PAGE_ROWS, RunPath, RunUnreadable, Server
 from tbshim._upload.rows.stamps import STAMP_KEY, Stamp
-from tbshim._upload.rows.tag_mapping import STEP_AXIS
+from tbshim._upload.rows.tag_mapping import step_of
 from tbshim._upload.state.notes import Checkpoint
 
 # A range with one row too many may come back with every second row.
@@ -105,8 +104,8 @@ class History:
     ) -> Checkpoint:
         further = known.copy()
         last_expected = None  # the last row that lies where ours should
-        for row in paced(rows):
-            step = row.get(STEP_AXIS)
+        for row in rows:
+            step = step_of(row)
             step = int(step) if isinstance(step, int | float) and step - step == 0 else None
             further.add(int(row["_step"]), self._stamp_of(row), step)
             if row["_step"] < expected.next_step:
@@ -128,5 +127,5 @@ class History:
 def _seems_ours(row: ServerRow, expected: Checkpoint) -> bool:
     """A program may log `global_step` too, so that alone says it only where no program has."""
     if row["_step"] == expected.next_step - 1:
-        return STEP_AXIS in row and row[STEP_AXIS] == expected.last_step
-    return STEP_AXIS in row and expected.rows == expected.own_rows
+        return step_of(row) is not None and step_of(row) == expected.last_step
+    return step_of(row) is not None and expected.rows == expected.own_rows

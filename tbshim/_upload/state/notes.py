@@ -66,6 +66,14 @@ class Instant(NamedTuple):
         return machine.time() - self.time - _MAX_SKEW_SECONDS
 
 
+class HandedRow(NamedTuple):
+    """A row that may have reached wandb-core."""
+
+    number: int  # its `_step`
+    step: int
+    stamp: str
+
+
 @dataclass
 class Handed:
     """Says that rows have been handed to wandb which the server has not confirmed."""
@@ -76,6 +84,18 @@ class Handed:
     is_count_exact: bool = False  # nobody else has logged rows, and no earlier row is in doubt
     is_last: bool = False  # the uploader has said that it hands over no more
     is_delivered: bool = False  # and wandb has said that it uploaded them all
+    # For a wandb-core that outlives the uploader, which may die in the middle of its last rows.
+    start_id: str | None = None  # see `RunInfo`
+    before_last_rows: Checkpoint | None = None
+    last_rows: list[HandedRow] = field(default_factory=list)
+
+    def up_to(self, next_step: int) -> "Handed":
+        """Return the note less the rows that its wandb-core, whose next `_step` is given, lacks."""
+        checkpoint = (self.before_last_rows or self.checkpoint).copy()
+        for number, step, stamp in self.last_rows:
+            if number < next_step:
+                checkpoint.add(number, Stamp.from_text(stamp), step)
+        return Handed(checkpoint, self.alive_at, start_id=self.start_id)
 
 
 class Ending(NamedTuple):

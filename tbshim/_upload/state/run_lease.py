@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import os
 import threading
-from pathlib import Path
 
 from tbshim._base.reporter import Reporter, report_background_error
 from tbshim._folder import leases
@@ -81,6 +80,12 @@ class RunLease:
         """From now on, other writers wait for the lease, and do not count on this holder."""
         self._lease.change_state(LeaseState.FINISHING)
 
+    def note_run_has_ended(self) -> None:
+        """Let a job in another folder that names this run keep it there from now on."""
+        note = live_folders.note_path(self.record.id)
+        withdrawal = self._announcements.put(lambda: live_folders.withdraw(note, self.folder))
+        withdrawal.wait(_SAVE_SECONDS)
+
     def is_lost(self) -> bool:
         """Return whether another process has taken this one for dead, and the run over."""
         return self._lease.is_lost()
@@ -88,8 +93,6 @@ class RunLease:
     def release(self) -> None:
         self._is_released = True
         self.note_writer.close()
-        if note := self._note:
-            self._announcements.put(note.unlink).wait(_SAVE_SECONDS)
         self._lease.release()
         _ids_in_use.pop(self.record.id, None)
 
@@ -101,10 +104,8 @@ class RunLease:
         self.note_writer = NoteWriter(state_folder, self._lease.is_lost, self._reporter)
         self._is_released = False
         _ids_in_use[run_id] = self.folder.machine
-        self._note: Path | None = None
         if state is LeaseState.LIVE and state_folder is self.folder and self.folder.can_be_shared:
             note = live_folders.note_path(run_id)
-            self._note = note
             self._announcements.put(lambda: live_folders.announce(note, self.folder))
 
     def _save_in_place_of(self, stored_id: str) -> None:

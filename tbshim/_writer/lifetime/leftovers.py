@@ -6,7 +6,7 @@ from typing import Any
 from tbshim._base.threads.worker import do_nothing
 from tbshim._folder.appender import Appender
 from tbshim._folder.storage.machine import THIS_MACHINE
-from tbshim._hosting.hosted_upload import HostedUpload, InTrainer
+from tbshim._hosting.hosted_upload import HostedUpload
 from tbshim._sharing.live_runs import LiveRun
 from tbshim._writer.lifetime import spill
 from tbshim._writer.lifetime.run_binding import RunBinding
@@ -89,12 +89,10 @@ class Leftovers:
         return saved[0] if saved else None
 
     def _upload(self, saved: spill.Spill, run: LiveRun) -> None:
-        shared = None
-        if run.is_programs and run.run_object:
-            shared = InTrainer(run.run_object.in_trainer.client)
-        self.upload = upload = HostedUpload(run.setup, self._binding.reporter, shared=shared)
+        setup = run.upload.setup if run.is_programs else run.upload.setup.with_own_core()
+        self.upload = upload = HostedUpload(setup, self._binding.reporter)
         for stream in saved.streams:
-            upload.add(stream, saved.written, {}, self._recorder.counts)
+            upload.add(stream, saved.written, self._recorder.counts)
         began = THIS_MACHINE.uptime() + self._shutdown.seconds_left() - self._shutdown.timeout
         upload.end(saved.written, began)
         self._shutdown.also_wait_for(upload.has_ended)

@@ -36,6 +36,8 @@ class Session(Protocol):
 
     def submit_record(self, record: JournalRecord) -> None: ...
     def is_second_writer(self) -> bool: ...
+
+    def run_object(self, waits: bool) -> Any: ...
     def end_stream(self, exit_code: int) -> None: ...
 
 
@@ -148,6 +150,10 @@ class RunBinding:
     def describe_run(self, record: JournalRecord) -> None:
         self._queue.put_record(record)
 
+    def run_for_media(self) -> Any:
+        waits = not (self.is_bound and self.run and self.run.run_object)
+        return self._session.run_object(waits)
+
     def is_second_writer(self) -> bool:
         return self._session.is_second_writer()
 
@@ -225,7 +231,7 @@ class RunBinding:
         stream = recorder.open_stream()
         recorder.publish()
         written = self._session.files.written()
-        run.upload.add(self._own_stream(stream.name), written, stream.held, recorder.counts)
+        run.upload.add(self._own_stream(stream.name), written, recorder.counts)
 
     def _note_journal(self) -> None:
         recorder = self._session.recorder

@@ -16,14 +16,15 @@ from tbshim._base.records import CallKind
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.daemons import on_our_thread
 from tbshim._base.threads.worker import Flag
-from tbshim._folder.journal.record_kinds import JournalRecord, Send, Settings
+from tbshim._folder.journal.record_kinds import JournalRecord, Output, Send, Settings
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
 from tbshim._runs.verdict import READ_RUN
 from tbshim._settings.config import WandBConfig
-from tbshim._settings.defaults import report_unknown_variables
+from tbshim._settings.defaults import console_mode, report_unknown_variables
 from tbshim._sharing import live_runs
 from tbshim._writer.lifetime import process
+from tbshim._writer.lifetime.console import Console
 from tbshim._writer.lifetime.leftovers import Leftovers
 from tbshim._writer.lifetime.run_binding import RunBinding
 from tbshim._writer.lifetime.shutdown import Shutdown
@@ -99,6 +100,8 @@ class Session:
         self._times_opened = 0
         self._has_asked_for_run = False
         self._reported_exit: int | None = None  # if the last stream awaits the true one
+        self._console_mode = console_mode(live_runs.session_options())
+        self._console: Console | None = None
         self._serves_forks = library.serves_forks
         if library.serves_forks:
             forked_workers.receivers[id(self)] = self
@@ -205,6 +208,9 @@ class Session:
             return
         self._catch_up_with_forks()
         binding = self._binding
+        if not keeps_files_open and (console := self._console):
+            self._console = None
+            console.stop()
         with process.lock:
             live_runs.forget(binding)
             if binding.wants_run or self._has_late_calls():
@@ -268,7 +274,7 @@ class Session:
         if not (run and run.upload.check_exit(journal, reported)):
             self._leftovers.settle_private_folder(self.stats()["wandb"])
 
-    def run_object(self) -> Any:
+    def run_object(self, waits: bool = True) -> Any:
         """Return the run's Run object or None, after asking for it and waiting if this is open."""
         if not live_runs.may_share(self._binding):
             return None
@@ -284,7 +290,7 @@ class Session:
         run = self._binding.run
         if run and is_open and (asked := run.ask_for_run_object()):
             deadline = time.monotonic() + min(_RUN_START_SECONDS, self._shutdown.timeout)
-            while not asked.is_ready.wait(_RUN_POLL_SECONDS):
+            while waits and not asked.is_ready.wait(_RUN_POLL_SECONDS):
                 if run.upload.has_ended.is_set or time.monotonic() > deadline:
                     break
         return run.run_object.run if run and run.run_object else None
@@ -334,7 +340,7 @@ class Session:
     def kill_core_if_stuck(self) -> None:
         run = self._binding.run
         sdk = sys.modules.get("tbshim._wandb.sdk")
-        if sdk and run and self._shutdown.has_timed_out and run.upload.is_stuck_in_trainer:
+        if sdk and run and run.run_object and self._shutdown.has_timed_out:
             sdk.kill_core()
 
     def disown(self) -> None:
@@ -348,6 +354,18 @@ class Session:
             self._leftovers.forget()
             self.queue.put_new_file()
             dispatcher.add_user(self)
+            self._capture_console()
+
+    def _capture_console(self) -> None:
+        """Of the writers on one folder, which share a run, the first does it."""
+        others = (s for s in list(process.sessions) if s.folder.path == self.folder.path)
+        if self._console_mode != "off" and not any(other._console for other in others):
+            self._console = Console(self._console_mode, self._on_output)
+
+    def _on_output(self, text: str) -> None:
+        """wandb captures the output itself for a run of the program's."""
+        if not (live_runs.may_share(self._binding) and live_runs.process.programs_run()):
+            self.queue.put_record_if_room(Output(text))
 
     def _forward(self, call: ForwardedCall) -> None:
         if not (self._serves_forks and forked_workers.send_to_parent(id(self), call)):
@@ -375,7 +393,7 @@ class Session:
         binding = self._binding
         state = "waiting"
         if binding.run:
-            state = (self._leftovers.upload or binding.run.upload).state.value
+            state = (self._leftovers.upload or binding.run.upload).status.state.value
         # The run may well go on, for the program or another writer, after this one has closed.
         is_feeding = binding.is_bound and not binding.is_in_programs_run
         has_closed = not (self._state is State.OPEN or is_feeding or self._shutdown.has_timed_out)

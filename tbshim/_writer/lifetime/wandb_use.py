@@ -25,9 +25,9 @@ def prepare_wandb(config: WandBConfig, folder: LogFolder, reporter: Reporter) ->
     check_for_wandb(config)
     if config.uploader == "process":
         return True
-    if config.uploader == "thread" or not config.standby:
-        try:  # now, since on a thread it would fail at exit, and could deadlock a forked child
-            import_wandb(to_share=config.uploader == "thread")
+    if config.uploader == "thread":
+        try:  # now, and not in the first logging call
+            import_wandb(to_share=True)
         except WandbUnusable as error:
             reporter.once("wandb", error.line())
             return False

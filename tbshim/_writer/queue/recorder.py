@@ -15,7 +15,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._folder.appender import Appender, Write
 from tbshim._folder.events.convert import EventConverter
 from tbshim._folder.events.settings_filter import SettingsFilter
-from tbshim._folder.journal import exact_values, journal_file
+from tbshim._folder.journal import exact_values
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._folder.journal.batch import Batch
 from tbshim._folder.journal.record_kinds import JournalRecord
@@ -28,8 +28,6 @@ from tbshim._upload.rows.tag_mapping import STEP_AXIS, TagMapping
 
 _FREE_SETTINGS = (*LABELS, "default_name")
 _FIRST_STREAM_ONLY = ("resume", "resume_from", "fork_from")
-# They wait only while an uploader in this process is behind, and each may hold an image.
-_MAX_HELD_RECORDS = 10_000
 
 
 @dataclass
@@ -38,7 +36,6 @@ class OpenStream:
 
     name: str
     spec: RunSpec = field(default_factory=RunSpec)
-    held: dict[int, JournalRecord] = field(default_factory=dict)  # see `LiveStream.held`
 
 
 class Opening(NamedTuple):
@@ -85,7 +82,7 @@ class Recorder:
         self._first_step: int | None = None
         self._latest_step: int | None = None
         self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
-        self._uncommitted: dict[str, Any] = {}  # of the program's `wandb.log(commit=False)`
+        self._uncommitted: kinds.LogCall | None = None  # the program's, without a step
         self._own_summary: dict[str, Any] = {}  # of `update_summary`
 
     @property
@@ -295,34 +292,40 @@ class Recorder:
         self._take_programs_log(kinds.LogCall({}, commit=True), walltime)
 
     def _take_programs_log(self, call: kinds.LogCall, walltime: float) -> None:
-        """Record a `wandb.log` call, with the meaning that wandb gives to `step` and `commit`."""
-        step, commit = call.step, call.commit
-        values = self._uncommitted | call.values
-        self._uncommitted = {}
-        if step is None and commit is False:
-            self._uncommitted = values
+        """Record a `wandb.log` call.
+
+        One that has no step and does not commit waits for the next.
+        """
+        values, step, lacks, media = call.values, call.step, call.lacks, call.media
+        if earlier := self._uncommitted:
+            values, lacks, media = (
+                earlier.values | values,
+                earlier.lacks + lacks,
+                earlier.media | media,
+            )
+        self._uncommitted = None
+        if step is None and call.commit is False:
+            self._uncommitted = kinds.LogCall(values, lacks=lacks, media=media)
             return
-        waits_for_next_step = step is not None and not commit
-        if STEP_AXIS in values:
-            own_step = values.pop(STEP_AXIS)
-            if step is None and isinstance(own_step, int):
-                step = own_step
-            if own_step != step:
-                values[f"tb/{STEP_AXIS}"] = own_step
-        if not values:
+        if not (values or lacks):
             return
-        if step is not None:
-            self._latest_step = step
+        if step is None and type(values.get(STEP_AXIS)) is int:
+            step = values[STEP_AXIS]
         if step is None:
             is_watched = any(map(self._series.is_watched, values))
         else:
-            is_watched = self._track_numbers(values.items(), step)
+            self._latest_step = step
+            series = (item for item in values.items() if item[0] != STEP_AXIS)
+            is_watched = self._track_numbers(series, step)
         log = kinds.Log(
             step=self._latest_step or 0,
             joins=step is None,
-            holds=waits_for_next_step,
+            holds=call.step is not None and not call.commit,
             values=values,
             walltime=walltime,
+            lacks=lacks,
+            media=media,
+            replaces=call.replaces,
             is_watched=is_watched,
             main_step=None if self._series.main_step == step else self._series.main_step,
         )
@@ -339,9 +342,6 @@ class Recorder:
         batch.record = record
         batch.media_bytes = media_bytes
         self._add_write(Write(batch, None, record, points))
-        held = self.open_stream().held
-        if journal_file.lacks_values_of(record) and len(held) < _MAX_HELD_RECORDS:
-            held[batch.start] = record
 
     def _new_batch(self, positions: int) -> Batch:
         stream = self.open_stream().name

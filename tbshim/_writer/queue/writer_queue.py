@@ -69,6 +69,11 @@ class WriterQueue:
         info = CallInfo(self._recorder, CallKind.RECORD)
         call_queue.extend((info, type(record).__name__, record, 0, time.time()))
 
+    def put_record_if_room(self, record: JournalRecord) -> None:
+        """Queue a record that is not worth a wait, nor the room of the program's points."""
+        if len(call_queue) < records.MAX_QUEUED_POINTS * SLOTS // 2:
+            self.put_record(record)
+
     def put_new_file(self) -> None:
         """Have the later calls go to a new event file."""
         info = CallInfo(self._recorder, CallKind.NEW_FILE, to_wandb=False)
