@@ -74,6 +74,8 @@ _MIN_KEY_LENGTH = 20
 # For up to this many secrets, a search for each is quicker than a look at each place in the text.
 _FEW_SECRETS = 50
 
+_NUMBER_TYPES = frozenset((int, float, bool))
+
 _Name = TypeVar("_Name")
 
 _known: set[str] = set()
@@ -183,10 +185,19 @@ def scrubbed(value: Any) -> Any:
     if isinstance(value, str):
         return scrub(value)
     if type(value) is dict:
+        is_numbers = _NUMBER_TYPES.issuperset(map(type, value.values()))
+        if is_numbers and _are_clean_names(tuple(value), frozenset(_known.copy())):
+            return value.copy()  # the short cut for a row of `wandb.log`
         return {scrub_name(name): scrubbed(item) for name, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(scrubbed, value))
     return value
+
+
+@functools.lru_cache(maxsize=64)
+def _are_clean_names(names: tuple[Any, ...], secrets: frozenset[str]) -> bool:
+    """Return whether no name holds a secret. `secrets` is only a part of the cache's key."""
+    return all(scrub_name(name) == name for name in names)
 
 
 def _secret_parts(name: str, value: object) -> list[object]:

@@ -183,7 +183,7 @@ def user_settings_file() -> Path:
 
 def console_mode(of_session: Mapping[str, Any]) -> str:
     """Return wandb's setting `console`. It is off by default, since Megatron prints its key."""
-    given = of_session.get("console") or os.environ.get("WANDB_CONSOLE", "").strip()
+    given = of_session.get("console") or os.environ.get("WANDB_CONSOLE")
     return str(given or _read_settings_files().get("console") or "off").lower()
 
 
@@ -200,6 +200,7 @@ def _read_settings_files() -> dict[str, str]:
 def _tidy_wandb_variables() -> None:
     """wandb reads these variables itself, and refuses a stray capital or newline."""
     choices = {"WANDB_MODE": (*MODES, *_OLD_MODE_NAMES), "WANDB_RESUME": RESUME_POLICIES}
+    choices["WANDB_CONSOLE"] = ("auto", "off", "wrap", "wrap_raw", "wrap_emu", "redirect")
     for variable, allowed in choices.items():
         _set_variable(variable, choose(variable, os.environ.get(variable), allowed))
     _set_variable("WANDB_API_KEY", os.environ.get("WANDB_API_KEY", "").strip())

@@ -1,6 +1,6 @@
 """Tells a run the x-axis of each series."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import wandb
@@ -30,6 +30,7 @@ class AxisDefiner:
         self._ours: dict[str, str | None] = {}  # axes, by defined name
         self._programs: dict[str, Any] = {}  # arguments, by defined name
         self._step_axis = STEP_AXIS
+        self._on_step_axis: list[str] = []  # the series so far
         self._define(STEP_AXIS, None)
 
     def repeat_programs_definitions(self, definitions: Mapping[str, Any]) -> None:
@@ -46,14 +47,15 @@ class AxisDefiner:
         if axes.get(STEP_AXIS, self._step_axis) != self._step_axis:
             self._step_axis = axes[STEP_AXIS]
             self._define(self._step_axis, None)
-            for name in [name for name, axis in self._ours.items() if axis == STEP_AXIS]:
-                if not self._programs.get(name, {}).get("step_metric"):
-                    self._define(name, STEP_AXIS, again=True)
-        theirs = {STEP_AXIS} | {
-            name for name, given in self._programs.items() if given.get("step_metric")
-        }
-        prefixes = tuple(name.removesuffix("*") for name in theirs if name.endswith("*"))
-        axes = {n: a for n, a in axes.items() if n not in theirs and not n.startswith(prefixes)}
+            if STEP_AXIS not in self._programs:
+                self._define(STEP_AXIS, STEP_AXIS)
+            # By their exact names too, since a glob applies only to a series' first point.
+            globs = [name for name, axis in self._ours.items() if axis == STEP_AXIS]
+            exact = map(_escaped, self._without_programs(self._on_step_axis))
+            for name in self._without_programs(dict.fromkeys([*globs, *exact])):
+                self._define(name, STEP_AXIS, again=True)
+        axes = {name: axes[name] for name in self._without_programs(axes)}
+        self._on_step_axis += [name for name, axis in axes.items() if axis == STEP_AXIS]
         is_crowded = "*" in self._ours or len(self._ours) + len(axes) > _MAX_ON_STEP_AXIS
         for name, axis in axes.items():
             if axis != STEP_AXIS:
@@ -67,6 +69,15 @@ class AxisDefiner:
                 self._define(name.partition("*")[0] + "*", axis)
             else:
                 self._define(_escaped(name), axis)
+
+    def _without_programs(self, names: Iterable[str]) -> list[str]:
+        """Return the names to which the program has not given an axis."""
+        theirs = {
+            STEP_AXIS,
+            *(n for n, given in self._programs.items() if given.get("step_metric")),
+        }
+        prefixes = tuple(name.removesuffix("*") for name in theirs if name.endswith("*"))
+        return [name for name in names if name not in theirs and not name.startswith(prefixes)]
 
     def _define(self, name: str, axis: str | None, again: bool = False) -> None:
         if len(self._ours) >= _MAX_DEFINITIONS and name != "*" and name not in self._ours:

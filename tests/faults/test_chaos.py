@@ -14,11 +14,18 @@ pytestmark = pytest.mark.chaos
 
 WRITER = """
     folder, tags, uploader, mode, value, first_step = sys.argv[1:]
-    writer = SummaryWriter(folder, config=WandBConfig(uploader=uploader, mode=mode))
+    has_init = uploader == "wandb.init"
+    config = WandBConfig(uploader="" if has_init else uploader, mode=mode)
+    writer = SummaryWriter(folder, config=config)
+    if has_init:
+        import wandb
+        wandb.init()
     value = int(value)
     for step in range(int(first_step), 10**6):
         for tag in tags:
             writer.add_scalar(tag, float(value := value + 1), step)
+        if has_init:  # the same point again, so that the event files still say what to expect
+            wandb.log({tag: float(value)}, step=step)
         if step % 20 == 19:
             writer.flush()
             print("paused", flush=True)
@@ -76,8 +83,12 @@ class Cluster:
             self.rng.choice(["", "", "thread", "process"]),
             self.rng.choice(["online"] * 3 + ["offline"]),
         )
+        if not self.jobs and not self.server.fault and self.rng.random() < 0.4:
+            how, self.server.uploads_to_refuse = ("wandb.init", "online"), 0
         numbers = 10_000 * self.starts, 20 * self.rng.randrange(self.starts)
         self.jobs[who] = self._program(WRITER, self.folder, TAGS[who], *how, *numbers).wait_paused()
+        if how[0] == "wandb.init":
+            self._has_run_object = self.jobs[who]
         if len(self.jobs) == 1:
             wait_until((self.folder / "tbshim.json").exists)
 
@@ -160,7 +171,8 @@ class Cluster:
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_every_point_arrives_once(seed, program, sync, server):
+def test_every_point_arrives_once(seed, program, sync, server, monkeypatch):
+    monkeypatch.setenv("WANDB_RESUME", "allow")  # the jobs begin at any step, and are one run
     cluster = Cluster(seed, program, sync, server)
     roles = list(TAGS)[: 1 + seed % 3]
     for action in cluster.rng.choices(2 * OF_A_JOB + OF_THE_CLUSTER, k=36):

@@ -370,6 +370,7 @@ class JoinedClient(MemoryClient):
         self._log(values, self._next_step)
 
     def programs_finish(self):
+        self._uploader, self._wandb.faults = self._machine, []
         super().finish(0, was_preempted=False)
 
     def note_finished_by_program(self):

@@ -43,6 +43,10 @@ from tbshim._upload.orders import Order, OwnStream, UploadState
 from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.protocols import UploadStopped
 from tbshim._upload.read.stream import LiveStream
+from tbshim._upload.send import standing
+from tbshim._upload.send.resume import Patience
+from tbshim._upload.state.registry import registry_for
+from tbshim._upload.state.run_lease import RunLease
 from tbshim._writer.queue.recorder import Opening, Recorder
 
 
@@ -201,6 +205,50 @@ class Job:
     def _record(self, kind, tag, value, step, subfolder=""):
         calls = Calls(kind, subfolder, [tag], [value], [step], [time.time()])
         self._recorder.record(calls, to_wandb=True, media_bytes=0)
+
+
+class ScriptJob(Job):
+    """A job whose script calls `wandb.init` as soon as it can have the run to itself.
+
+    Its uploader is a process of its own, on `side`, and is replaced if it dies.
+    """
+
+    core = side = None
+
+    def try_to_hold(self, takes_over=False):
+        if self.core is None and not self._init():
+            return
+        self.side = self._wandb.machine(host=self.machine.host())
+        self.machine.children.append(self.side)
+        folder = open_folder(self.folder.path, self.side)
+        with (registry := registry_for(folder)).editing() as runs:
+            (record,) = (run for run in runs if run.id == self._claim.home.record.id)
+            lease = RunLease(folder, registry, record, self.reporter)
+        self.client = self.core.attach(self.side)
+        policy = dataclasses.replace(self._policy, takes_over=True)
+        self._holder = Holder(
+            lease, [self._live], self.client, policy, self.signals, lambda: True, self.reporter
+        )
+        self._holder.begin()
+        self.uploader = self._holder.uploader
+
+    def close(self, exit_code=0):
+        super().close(exit_code)
+        if self.core:
+            self.core.programs_finish()
+        return self
+
+    def _init(self):
+        if self._wandb.is_down or not (lease := self._claim.try_to_hold()):
+            return False
+        home = self._claim.home
+        if self.own.name in home.record.streams.undecided or not self._claim.pin():
+            return lease.release()
+        lease.release()
+        notes, patience = home.registry.notes_of(home.record), Patience.until(Flag(), self.machine)
+        standing.confirm(home.registry, home.record, notes, self._wandb, patience)
+        self.core = self._wandb.init(home.record.id, self.machine)
+        return True
 
 
 class LiveJob(Job):

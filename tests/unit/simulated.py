@@ -51,6 +51,7 @@ class SimulatedMachine(Machine):
         self.clock, self._host, self.skew = clock, host, skew
         self.steps_left = math.inf
         self.is_dead = False
+        self.children = []  # they die with it
 
     def host(self):
         return self._host
@@ -108,6 +109,8 @@ class SimulatedMachine(Machine):
     def kill(self):
         """Its lease files stay, and say that their process is gone."""
         self.is_dead = True
+        for child in self.children:
+            child.kill()
         for held in (leases._ours, run_lease._ids_in_use):
             for name in [name for name, machine in held.items() if machine is self]:
                 del held[name]

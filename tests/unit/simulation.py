@@ -8,7 +8,7 @@ import random
 from collections import Counter
 
 from in_memory import MemoryWandb
-from jobs import Job, SyncCommand, statuses, sync
+from jobs import Job, ScriptJob, SyncCommand, statuses, sync
 from simulated import Crash
 
 from tbshim._folder.events.framing import read_events
@@ -17,6 +17,7 @@ from tbshim._upload.protocols import UploadStopped
 
 ROLES = {"trainer": ("loss", "rate"), "evaluator": ("score",), "second evaluator": ("bleu",)}
 OF_A_JOB = ["log"] * 8 + ["close", "kill", "crash soon", "crash soon", "lose the core"]
+OF_A_JOB += ["crash the uploader"]
 OF_THE_CLUSTER = ["pause"] * 4 + ["outage", "sync", "crashing sync", "lose notes", "check"]
 OF_THE_CLUSTER += ["second experiment"]
 
@@ -31,6 +32,7 @@ class Simulation:
         self.experiment = "first"
         self.has_names = self.rng.random() < 0.5
         self.share_of_breaks = self.rng.choice([0, 0.3, 1])  # between batches, after each call
+        self.share_of_scripts = self.rng.choice([0, 0.5, 1])  # trainers that call `wandb.init`
         self.names = {}  # by value: the experiment that has logged it
         self.jobs, self.steps, self.value, self.story = {}, Counter(), 0, []
 
@@ -73,6 +75,8 @@ class Simulation:
         elif action == "lose the core":
             self.wandb.faults = [(self.rng.choice(["log", "check", "finish"]), ConnectionError())]
         else:
+            if action == "crash the uploader" and getattr(job, "side", None):
+                job.side.steps_left = self.rng.randrange(12)
             if action == "crash soon":
                 job.machine.steps_left = self.rng.randrange(25)
             self.log(role)
@@ -102,7 +106,8 @@ class Simulation:
             given["is_restart"] = has_logged and (self.steps[role] < 10 or self.rng.random() < 0.5)
         policy = UploadPolicy(idle_seconds=30)
         name = (self.experiment if self.has_names else "trainer") if role == "trainer" else role
-        self.jobs[role] = Job(
+        kind = ScriptJob if role == "trainer" and self.rng.random() < self.share_of_scripts else Job
+        self.jobs[role] = kind(
             self.logs, self.wandb, policy, machine=self.machine(crashes), name=name, **given
         )
         self.log(role)
@@ -121,11 +126,18 @@ class Simulation:
             job.scalars(batch), job.flush()
             if self.rng.random() < 0.3:
                 self.take_over_if_free(job)
+        if isinstance(job, ScriptJob):
+            self.value += 1
+            self.names[self.value] = self.experiment
+            job.scalar("both ways", float(self.value), self.steps[role]), job.flush()
+            job.wandb_log({"both ways": float(self.value)}, self.steps[role]), job.flush()
         self.take_over_if_free(job)
         if job.uploader:
             job._holder.sync_once()
 
     def take_over_if_free(self, job):
+        if getattr(job, "side", None) and job.side.is_dead:
+            job.uploader = None
         if job.uploader is None:
             job.try_to_hold(takes_over=True)
 
@@ -174,12 +186,16 @@ class Simulation:
             self.wandb.clock.advance(self.wandb.lag)
         assert not self.written() - self.held(), self.story
         if self.is_on_time:
-            with_points = [run for run in self.wandb.runs.values() if run.rows]
+            with_points = [
+                run for run in self.wandb.runs.values() if any("loss" in row for row in run.rows)
+            ]
             assert len(with_points) <= 1 + (self.experiment == "second"), self.story
             for run in self.wandb.runs.values():
                 trainers = {self.names[value] for _, _, value in run.points()} - {None}
                 assert len(trainers) <= 1, self.story
-                assert not self.has_names or trainers <= {run.labels["name"]}, self.story
+                assert (
+                    self.share_of_scripts or not self.has_names or trainers <= {run.labels["name"]}
+                ), self.story
             assert self.sent() == self.held(), self.story
             assert set(self.sent().values()) == {1}, self.story
             for server in (None, self.wandb):

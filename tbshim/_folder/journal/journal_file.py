@@ -1,15 +1,19 @@
 """A stream's journal: JSON lines with the order of its events, and all that they cannot hold."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import msgspec
+
 from tbshim._folder.journal.record_kinds import (
     EventFile,
     Events,
     JournalRecord,
+    Log,
     record_of,
 )
 from tbshim._folder.storage import stored
@@ -47,6 +51,11 @@ class JournalLine(NamedTuple):
     def to_bytes(self) -> bytes:
         """Return the line as it is stored."""
         line = _Stored(self.record.topic, self.position, self.time, self.record.to_data())
+        if isinstance(self.record, Log):
+            # msgspec writes floats ten times as fast, but NaN as null, and no lone surrogate.
+            with contextlib.suppress(UnicodeError):
+                if b"null" not in (text := msgspec.json.encode(line)):
+                    return text + b"\n"
         return _encode(line).encode() + b"\n"
 
 

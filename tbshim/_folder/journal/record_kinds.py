@@ -15,7 +15,9 @@ from tbshim._folder.journal.stream_settings import StreamSettings
 _KINDS: dict[str, type["JournalRecord"]] = {}  # by topic
 
 
-class JournalRecord(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class JournalRecord(
+    msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False
+):
     """Something that an event file cannot hold. A kind without a `topic` is never stored."""
 
     topic: ClassVar[str] = ""

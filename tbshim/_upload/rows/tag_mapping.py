@@ -1,7 +1,7 @@
 """Decides each tag's name and x-axis in W&B, or that it stays in TensorBoard."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -58,6 +58,10 @@ class TagMapping(dict[str, Series | None]):
         if self._exclude and self.excludes(key):
             return None
         return self._rename.get(key, key)
+
+    def count_kept(self, keys: Collection[str]) -> int:
+        """Return how many of the program's keys are not left out."""
+        return len(keys) - (sum(map(self.excludes, keys)) if self._exclude else 0)
 
     def excludes(self, tag: str) -> bool:
         return any(matches(tag, pattern) for pattern in self._exclude)

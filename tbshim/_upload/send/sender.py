@@ -287,7 +287,7 @@ class Sender:
         """Once `_step` is no longer the step that the program gave, its series need our axis."""
         for row in rows:
             if row.names_with_step and row.number != row.step:
-                for name in row.names_with_step & row.values.keys():
+                for name in (row.names_with_step & row.values.keys()) - {STEP_AXIS}:
                     if type(row.values[name]) is dict:  # W&B makes `name.key` of each of its items
                         name += "*"
                     if name not in self._sent.axes:

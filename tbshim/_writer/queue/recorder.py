@@ -1,10 +1,10 @@
 """Gives a writer's calls their positions in its stream, and hands them to the appender."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
@@ -79,6 +79,7 @@ class Recorder:
         self._position = 0
         self._unpublished: list[Write] = []
         self._series = SeriesTracker()
+        self._on_step_axis: set[str] = set()  # the tags so far
         self._first_step: int | None = None
         self._latest_step: int | None = None
         self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
@@ -157,9 +158,9 @@ class Recorder:
         series = self._series
         if series.main is None:
             self._add_settings_in_events()
-        distinct = set(tags)
-        on_axis = set(filter(self._is_on_step_axis, distinct))
-        if on_axis != distinct:
+        on_axis = self._on_step_axis
+        on_axis.update(filter(self._is_on_step_axis, set(tags) - on_axis))
+        if not on_axis.issuperset(tags):
             is_kept = list(map(on_axis.__contains__, tags))
             tags, values = [*compress(tags, is_kept)], [*compress(values, is_kept)]
             steps = [*compress(steps, is_kept)]
@@ -177,10 +178,11 @@ class Recorder:
             self._add_record(kinds.NotFinite(not_finite))
         return is_watched
 
-    def _track_numbers(self, values: Iterable[tuple[str, Any]], step: int) -> bool:
-        numbers = {tag: value for tag, value in values if _is_number(value)}
-        steps = [step] * len(numbers)
-        return bool(numbers) and self._track_series(list(numbers), list(numbers.values()), steps)
+    def _track_numbers(self, values: dict[str, Any], step: int) -> bool:
+        if set(map(type, values.values())) != {float}:
+            values = {tag: value for tag, value in values.items() if _is_number(value)}
+        steps = [step] * len(values)
+        return bool(values) and self._track_series(list(values), list(values.values()), steps)
 
     def _is_on_step_axis(self, tag: str) -> bool:
         series = self._mapping[tag]
@@ -214,7 +216,7 @@ class Recorder:
     def _add_event(self, calls: Calls, to_wandb: bool) -> None:
         (event,) = calls.values
         points = self._filter.points_for_rows(event, calls.subfolder) if to_wandb else []
-        is_watched = self._track_numbers(points, event.step)
+        is_watched = self._track_numbers(dict(points), event.step)
         batch = self._new_batch(positions=min(1, len(points)))
         batch.add_event(points, event, batch.end)
         batch.media_bytes = event.ByteSize()
@@ -315,7 +317,8 @@ class Recorder:
             is_watched = any(map(self._series.is_watched, values))
         else:
             self._latest_step = step
-            series = (item for item in values.items() if item[0] != STEP_AXIS)
+            series = values.copy()
+            series.pop(STEP_AXIS, None)
             is_watched = self._track_numbers(series, step)
         log = kinds.Log(
             step=self._latest_step or 0,
@@ -329,8 +332,7 @@ class Recorder:
             is_watched=is_watched,
             main_step=None if self._series.main_step == step else self._series.main_step,
         )
-        points = sum(self._mapping.key_of(name) is not None for name in values)
-        self._add_record(log, points)
+        self._add_record(log, self._mapping.count_kept(values))
         self._note_steps({self._position if step is None else step})  # wandb counts each call
 
     def _add_record(self, record: JournalRecord, points: int = 0, media_bytes: int = 0) -> None:
@@ -340,6 +342,8 @@ class Recorder:
         if isinstance(record, kinds.SpecRecord):
             self.open_stream().spec.apply(record)
         batch.record = record
+        # It has no points, and five empty lists for each call would set off full collections.
+        batch.values = batch.steps = batch.walltimes = batch.ends = cast(list[Any], batch.tags)
         batch.media_bytes = media_bytes
         self._add_write(Write(batch, None, record, points))
 
@@ -384,6 +388,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _without_secrets(record: JournalRecord) -> JournalRecord:
+    if isinstance(record, kinds.Log) and not (record.lacks or record.media):
+        return msgspec.structs.replace(record, values=redact.scrubbed(record.values))
     if not isinstance(record, kinds.Settings):
         return msgspec.structs.replace(record, **redact.scrubbed(msgspec.structs.asdict(record)))
     # The others say which run this is, and a password may happen to be the project's name.
