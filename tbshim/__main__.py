@@ -1,4 +1,4 @@
-"""The command line: `tbshim run`, `sync`, `status`, `rebuild` and `check`.
+"""The command line: `tbshim run`, `sync`, `status`, `rebuild`, `export` and `check`.
 
 Each command is imported only when it is chosen, so that help is quick.
 """

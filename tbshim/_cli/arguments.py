@@ -52,6 +52,7 @@ def parser() -> argparse.ArgumentParser:
         command("status", "show how each run is doing, and whether all its points have reached W&B")
     )
     _add_rebuild(command("rebuild", "make a new W&B run, less what training went back on"))
+    _add_export(command("export", "write the scalars of log folders as a table"))
     _add_check(command("check", "test that tbshim works with your W&B server"))
     return top
 
@@ -151,6 +152,19 @@ def _add_rebuild(command: argparse.ArgumentParser) -> None:
     add("--name", help="the name of the new run; by default, that of the old one")
     add("--all-branches", action="store_true", help="also keep the points that later ones replaced")
     add("--dry-run", action="store_true", help="only count the points to keep and to drop")
+
+
+def _add_export(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    _add_folders(command)
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="a .csv or .parquet file; by default, CSV goes to standard output",
+    )
+    add("--only", **_list(variables.globs, "GLOB"), help="take only these tags")
+    add("--all-branches", action="store_true", help="also keep the points that later ones replaced")
 
 
 def _add_check(command: argparse.ArgumentParser) -> None:
