@@ -50,6 +50,7 @@ def end_all_writers():
     process._close_all()
     process.sessions.clear()
     process._closing_unasked.clear()
+    process.last_closed.clear()
     redact._known.clear()
     live_runs.process.has_seen_init = False
     live_runs.process.last_logged_to = None

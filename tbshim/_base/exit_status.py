@@ -1,9 +1,10 @@
 """Finds out how the program is ending. Python shows its exit status to no exit handler.
 
 An uncaught exception and `sys.exit` can be known before the process ends. Any other `SystemExit`
-can only be known afterwards, from the file that `write_at_exit` makes.
+can only be known afterwards, from what `append_at_exit` writes.
 """
 
+import contextlib
 import ctypes
 import inspect
 import itertools
@@ -117,17 +118,19 @@ def exit_code_of(error: BaseException) -> int:
     return int(error.code is not None)
 
 
-def write_at_exit(path: Path) -> None:
-    """Have the C library write this process's exit status to a file, as one byte.
+def append_at_exit(path: Path, prefix: bytes) -> None:
+    """Have the C library append this process's exit status to a file, as one byte after `prefix`.
 
-    It does nothing without glibc, or if the file cannot be made.
+    It does nothing without glibc, or if the file is gone.
     """
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "on_exit"):
         return
-    libc.fopen.restype = ctypes.c_void_p
-    if file := libc.fopen(os.fsencode(path), b"we"):
-        libc.on_exit(libc.fputc, ctypes.c_void_p(file))  # it is called with the status and the file
+    libc.fdopen.restype = ctypes.c_void_p
+    with contextlib.suppress(OSError):
+        file = ctypes.c_void_p(libc.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND), b"a"))
+        libc.fputs(prefix, file)  # it stays in the buffer until then
+        libc.on_exit(libc.fputc, file)  # it is called with the status and the file
 
 
 def _note_fatal(number: int, ending: Ending) -> None:

@@ -11,7 +11,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _EXIT_SECONDS = 3
 
 
-def stop_on_signals(stop: Callable[[], None], clear_up: Callable[[], None]) -> None:
+def stop_on_signals(stop: Callable[[], None], clear_up: Callable[[], None] = lambda: None) -> None:
     """The first signal calls `stop`. A second ends the process after `clear_up`, which is safe."""
     received = []
 

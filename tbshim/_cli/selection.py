@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tbshim._cli.output import CommandFailed
-from tbshim._folder.storage.formats import streams_with_leases
+from tbshim._folder.leases import streams_with_leases
 from tbshim._folder.storage.locations import open_folder
 from tbshim._upload.rows.tag_mapping import matches
 

@@ -4,11 +4,12 @@ import contextlib
 import os
 import shutil
 import stat
+import tempfile
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,6 +19,7 @@ from tbshim._base.plain import plain_config
 from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
+from tbshim._folder import state
 from tbshim._folder.events import encoder, file_names
 from tbshim._folder.journal import finding, journal_file
 from tbshim._folder.journal.batch import Batch
@@ -32,15 +34,17 @@ from tbshim._folder.journal.record_kinds import (
     SpecRecord,
 )
 from tbshim._folder.journal.run_spec import RunSpec
-from tbshim._folder.leases import Lease
+from tbshim._folder.leases import StreamLease
 from tbshim._folder.storage import formats
-from tbshim._folder.storage.files import can_write_in
+from tbshim._folder.storage.files import create_shared, has_room
 from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.open_folders import OpenFolders
 
 # A failed write is cheap, and whoever makes room wants to see the effect.
 _RETRY_SECONDS = 0.5
 # For a file in a sub-folder, while the log folder itself can be written. A stray error has passed.
 _MAX_FAILURES = 20
+_REMOVAL_SECONDS = 0.25
 
 
 class Write(NamedTuple):
@@ -80,9 +84,10 @@ class _Journal(_File):
     stream: str = ""
     file_numbers: dict[str, int] = field(default_factory=dict)  # of the event files that it names
     spec: RunSpec = field(default_factory=RunSpec)  # to start again from, if it is deleted
-    lease: Lease | None = None  # says that the stream is still being written
-    # It and its earlier parts, which have been moved with their folder. Each is to get the end.
-    parts: list[IO[bytes]] = field(default_factory=list)
+    lease: StreamLease | None = None  # says that the stream is still being written
+    part: int = 0  # how often it has been begun anew
+    is_diverted: bool = False  # this part is in the private folder
+    places: OpenFolders = field(default_factory=OpenFolders)  # of the parts, which all get the end
 
 
 @dataclass
@@ -100,7 +105,10 @@ class _Volume:
 class Appender:
     """The files of one writer. Its methods only queue work for the disk, and never wait.
 
-    A folder that `is_private` is tbshim's own, and is made so that no other user can read it.
+    Only a call for an event file creates the log folder, and with it all other files that the
+    writer and its uploader need. While the folder is gone, the journal goes on in the
+    `private_folder`, which no other user can read. If the writer `is_private`, all but those other
+    files are there. Without an uploader, it has no use for either.
     """
 
     def __init__(
@@ -111,15 +119,21 @@ class Appender:
         flush_secs: float,
         reporter: Reporter,
         is_private: bool = False,
+        has_uploader: bool = True,
     ) -> None:
-        self.folder = folder
+        self.private_folder = Path(tempfile.gettempdir(), f"tbshim-{writer_id}")
+        self.folder = LogFolder(self.private_folder, folder.machine) if is_private else folder
+        self._log_folder = folder
+        self._has_uploader = has_uploader
+        self._has_created_files = False
+        self._is_folder_gone = False
         self.counts = FileCounts()
         self._writer_id = writer_id
         self._suffix = suffix
         self._reporter = reporter
         self.is_private = is_private
         self._queue = folder.machine.queue("event files", reporter.failure)
-        self._publisher = folder.publisher(self.counts, flush_secs, reporter)
+        self._publisher = self.folder.publisher(self.counts, flush_secs, reporter)
         self._event_files: dict[str, _File] = {}  # by sub-folder
         self._for_wandb_alone: _File | None = None  # takes the events of unwritable sub-folders
         self._journal: _Journal | None = None
@@ -186,12 +200,17 @@ class Appender:
         """Run a task that touches the disk, and then set `done`."""
         self._queue.put(task, done)
 
-    def remove_folder(self) -> None:
-        """For `after_writes`: remove a private folder, unless a stream is being written in it."""
+    def remove_private_folder(self) -> None:
+        """For `after_writes`: remove it, unless a stream is being written."""
         if self._journal is None or self._journal.spec.end:
-            shutil.rmtree(self.folder.path, ignore_errors=True)
-            self._event_files = {}
-            self._journal = None
+            shutil.rmtree(self.private_folder, ignore_errors=True)
+            if self.is_private:
+                self._event_files = {}
+                self._has_created_files = False
+
+    def journal_path(self) -> Path | None:
+        """For `after_writes`: return where the latest part of the journal is."""
+        return self._path_of(self._journal) if self._journal else None
 
     def _is_stuck(self) -> bool:
         return self.seconds_stuck() >= records.STUCK_SECONDS
@@ -204,7 +223,14 @@ class Appender:
 
     def _encode_and_write(self, writes: list[Write]) -> None:
         self._encoded += len(writes)
-        self._replace_deleted_files({write.calls.subfolder for write in writes if write.calls})
+        subfolders = {write.calls.subfolder for write in writes if write.calls}
+        self._is_folder_gone = self._has_created_files and not self._writers_file().exists()
+        if subfolders and self._is_folder_gone:
+            # The user's `rm -rf` would fail if files came back before it has finished.
+            self.folder.machine.wait(Flag(), _REMOVAL_SECONDS)
+            self._is_folder_gone = self._has_created_files = False
+        if writes:
+            self._replace_deleted_files(subfolders)
         unwritable: set[str] = set()
         for write in writes:
             if write.calls:
@@ -291,11 +317,15 @@ class Appender:
         if self._journal is None or self._journal.stream != stream:
             name = formats.journal_path("", stream).name
             self._journal = _Journal(name, bytearray(journal_file.HEADER), stream=stream)
+            self._journal.is_diverted = self._is_folder_gone
         return self._journal
 
     def _replace_deleted_files(self, subfolders: set[str]) -> None:
         file = self._journal
-        if file and self._report_if_deleted(file):
+        if file and file not in self._dirty and self._needs_new_part(file):
+            file.part += 1
+            file.is_diverted = self._is_folder_gone
+            file.spec.settings = file.spec.settings.updated({"part": file.part})
             lines = [JournalLine(record, 0, 0).to_bytes() for record in file.spec.as_records()]
             file.unwritten = bytearray().join([journal_file.HEADER, *lines])
             file.written_bytes = 0
@@ -304,6 +334,11 @@ class Appender:
         for subfolder in subfolders & self._event_files.keys():
             if self._report_if_deleted(self._event_files[subfolder]):
                 self._give_up(self._event_files[subfolder])
+
+    def _needs_new_part(self, file: _Journal) -> bool:
+        if file.is_diverted and not self._is_folder_gone:
+            return True
+        return bool(file.written_bytes) and not os.path.exists(self._path_of(file))
 
     def _report_if_deleted(self, file: _File) -> bool:
         path = self._path_of(file)
@@ -367,7 +402,7 @@ class Appender:
             self._written.add(self._unwritten.popleft().batch)
         self._encoded = 0
         while self._ended_journals:
-            _let_go(self._ended_journals.pop())
+            self._let_go(self._ended_journals.pop())
         while self._when_written:
             self._when_written.pop().set()
 
@@ -378,6 +413,11 @@ class Appender:
             self._reporter.once("format", f"only event files are written: {error}")
             file.unwritten = bytearray()
         except (OSError, ValueError) as error:
+            if isinstance(error, FileNotFoundError) and (
+                file.written_bytes or self._has_created_files
+            ):
+                self._lose(file)  # it has been deleted just now
+                return
             file.failures += 1
             folder = self._path_of(file).parent
             self._reporter.failure(f"cannot write events in {folder}; retrying", error)
@@ -386,29 +426,92 @@ class Appender:
             return
         del self._dirty[file]
 
+    def _lose(self, file: _File) -> None:
+        if isinstance(file, _Journal):
+            del self._dirty[file]
+            file.written_bytes = file.size  # the next write finds it gone, and begins another part
+            file.unwritten = bytearray()
+            if file.spec.end:
+                self._queue.put(lambda: self._write_end_again(file))
+        else:
+            self._give_up(file)
+            self._queue.put(self._write_and_publish_if_due)
+
+    def _write_end_again(self, file: _Journal) -> None:
+        self._is_folder_gone = True
+        if file is self._journal and not file.is_diverted:
+            self._replace_deleted_files(set())
+            self._dirty[file] = None
+            self._write_and_publish_if_due()
+
     def _write(self, file: _File) -> None:
         path = self._path_of(file)
-        if not file.written_bytes:
+        is_diverted = isinstance(file, _Journal) and file.is_diverted
+        if is_diverted and not self._has_uploader:
+            file.unwritten = bytearray()
+            return
+        if is_diverted:
+            self.private_folder.mkdir(0o700, exist_ok=True)
+            path.parent.mkdir(exist_ok=True)
+        elif not file.written_bytes:
             self._make_folder(path.parent)
-        if isinstance(file, _Journal) and file.lease is None:
-            formats.check_format(path.parent)
-            first = [JournalLine(r, 0, 0).to_bytes() for r in finding.first_records(path.parent)]
-            file.lease = Lease(self.folder, formats.stream_lease_path(path), can_take=False)
-            after_header = len(journal_file.HEADER)
-            file.unwritten[after_header:after_header] = b"".join(first)
+        if isinstance(file, _Journal) and not is_diverted:
+            self._hold_stream(file)
         self.folder.machine.append(path, file.written_bytes, file.unwritten)
-        if isinstance(file, _Journal) and not file.written_bytes:
-            file.parts.append(path.open("ab", buffering=0))
-        self._publisher.add(path, file.unwritten_points)
+        if not is_diverted:
+            self._publisher.add(path, file.unwritten_points)
         file.written_bytes = file.size
         file.unwritten = bytearray()
         file.unwritten_points = 0
         file.failures = 0
 
+    def _hold_stream(self, file: _Journal) -> None:
+        """Take the stream's lease before its first line, or before one that comes after its end."""
+        folder = self.folder.path
+        if not file.written_bytes:
+            formats.check_format(folder)
+        if file.lease is None and not (file.written_bytes or file.part):
+            first = [
+                JournalLine(record, 0, 0).to_bytes() for record in finding.first_records(folder)
+            ]
+            after_header = len(journal_file.HEADER)
+            file.unwritten[after_header:after_header] = b"".join(first)
+        if file.lease is None or not file.written_bytes:
+            file.places.keep_open(folder)
+            file.lease = file.lease or StreamLease(self.folder, file.stream, file.places)
+            file.lease.write()
+
+    def _create_files(self) -> None:
+        """Create the log folder, and the files that are only changed in place from now on."""
+        self.folder.prepare()
+        os.makedirs(self.folder.path, 0o700 if self.is_private else 0o777, exist_ok=True)
+        with contextlib.suppress(formats.NewerFormat):  # the journal says so
+            formats.check_format(self.folder.path)
+            create_shared(self._writers_file())
+            # With a private writer, the uploader finds another place for a folder that is
+            # read-only.
+            with contextlib.suppress(*[OSError] * self.is_private):
+                if self._has_uploader:
+                    self._create_files_for_uploader(self._log_folder)
+            self._has_created_files = True
+
+    def _create_files_for_uploader(self, folder: LogFolder) -> None:
+        folder.prepare()
+        folder.path.mkdir(parents=True, exist_ok=True)
+        state.create_files(folder.path)
+        create_shared(folder.path / formats.STANDBY_LOG)
+        create_shared(formats.writers_file(folder.path, self._writer_id))
+        if self.is_private:
+            state.create_files(self.private_folder)
+
+    def _writers_file(self) -> Path:
+        return formats.writers_file(self.folder.path, self._writer_id)
+
     def _make_folder(self, folder: Path) -> None:
         """A group that may write to the log folder may write to its sub-folders too."""
         root = self.folder.path
-        os.makedirs(root, 0o700 if self.is_private else 0o777, exist_ok=True)
+        if not self._has_created_files:
+            self._create_files()
         missing = [path for path in (folder, *folder.parents) if root in path.parents]
         for path in reversed([path for path in missing if not path.is_dir()]):
             path.mkdir(exist_ok=True)
@@ -420,17 +523,22 @@ class Appender:
             self._make_folder(self.folder.path)
         except OSError:
             return False
-        return can_write_in(self.folder.path)
+        return has_room(self.folder.path)
 
     def _path_of(self, file: _File) -> Path:
+        if isinstance(file, _Journal) and file.is_diverted:
+            return self.private_folder / str(file.part) / file.name
         return self.folder.path / file.name
 
-
-def _let_go(ended: _Journal) -> None:
-    """Call it once the events are written too, since readers then take the stream for whole."""
-    for part in ended.parts:
-        with part, contextlib.suppress(OSError):
-            if part is not ended.parts[-1] and ended.spec.end:
-                part.write(JournalLine(ended.spec.end, 0, 0).to_bytes())
-    if ended.lease:
-        ended.lease.release()
+    def _let_go(self, ended: _Journal) -> None:
+        """Call it once the events are written too, since readers then take the stream for whole."""
+        latest = self._path_of(ended)
+        for part in ended.places.places_of(self.folder.path / ended.name):
+            with contextlib.suppress(OSError):  # it has been moved with its folder, or is gone
+                if ended.spec.end and not (latest.exists() and part.samefile(latest)):
+                    line = JournalLine(ended.spec.end, 0, 0).to_bytes()
+                    self.folder.machine.append(part, part.stat().st_size, line)
+        if ended.lease:
+            ended.lease.release()
+        ended.lease = None
+        ended.places.close()

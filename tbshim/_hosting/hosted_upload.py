@@ -1,6 +1,8 @@
 """One upload, as the trainer sees it. The work is done in a side process."""
 
 import dataclasses
+import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,7 +44,10 @@ class HostedUpload:
         self.setup = setup
         self.status = Status()
         self.has_started = Flag()  # it is also set if the upload ends before it gets that far
+        self.has_delivered = Flag()  # likewise
         self.has_ended = Flag()
+        self._after = after
+        self._progress_at = -math.inf
         self._reporter = reporter
         self._on_status = on_status
         self._order = Order(start_at=THIS_MACHINE.uptime() + start_delay)
@@ -72,7 +77,13 @@ class HostedUpload:
     @property
     def is_at_work(self) -> bool:
         """Whether it may be using a wandb-core."""
-        return not (self.has_ended.is_set or self._host_has_ended.is_set)
+        return not (self.has_delivered.is_set or self._host_has_ended.is_set)
+
+    def seconds_without_progress(self) -> float:
+        """Return for how long it has been waiting for W&B, or for an upload that may be."""
+        if self.status.is_starting and (self._after is None or self._after.is_set):
+            self._progress_at = time.monotonic()
+        return time.monotonic() - self._progress_at
 
     def wait_for_start_of_side_process(self) -> None:
         """Wait briefly, so that the program never sees the child that forks it."""
@@ -258,6 +269,8 @@ class HostedUpload:
             self._must_stop or not (self._is_moving or status.is_run_broken)
         )
         before = self.status
+        if status.progress != before.progress:
+            self._progress_at = time.monotonic()
         if not status.has_started:  # a new host does not know yet
             status = dataclasses.replace(
                 status, has_started=before.has_started, url=before.url, run_names=before.run_names
@@ -271,6 +284,8 @@ class HostedUpload:
         if status.has_started:
             self._say_address()
             self.has_started.set()
+        if status.has_delivered and not (self._is_moving or status.has_ended):
+            self.has_delivered.set()
         answered = self._url_requests[: None if status.has_started else status.url_requests]
         for done in (*self._drains[: status.drains], *answered):
             done.set()
@@ -291,7 +306,13 @@ class HostedUpload:
         self._reporter.wait_for_lines()
         if not (status.awaits_confirmation or self._reported_exits):
             self._process.remove(self._key)
-        for flag in (self.has_started, self.has_ended, *self._drains, *self._url_requests):
+        for flag in (
+            self.has_started,
+            self.has_delivered,
+            self.has_ended,
+            *self._drains,
+            *self._url_requests,
+        ):
             flag.set()
 
     def _say_address(self) -> None:

@@ -1,9 +1,8 @@
 """The lines of the side process. They go to its trainer, and after that one's end to a file."""
 
 import contextlib
-import logging
-import logging.handlers
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._folder.storage.formats import STANDBY_LOG
 from tbshim._hosting.messages import Line, Request
 
-# Some thousand lines, which is many restarts. One older file is kept besides.
+# Some thousand lines, which is many restarts. Then the older half goes.
 _MAX_BYTES = 256 * 1024
 
 
@@ -25,14 +24,11 @@ class SideReporter(Reporter):
         super().__init__(names_flags=request.setup.config._from_command_line)
         self._send = send
         self._sends_debug = request.wants_debug
-        self._file: logging.Handler | None = None
+        self._file: Path | None = None
 
     def write_to_file_in(self, folder: Path) -> None:
-        """The file is opened at its first line."""
-        self._file = logging.handlers.RotatingFileHandler(
-            folder / STANDBY_LOG, maxBytes=_MAX_BYTES, backupCount=1, delay=True, errors="replace"
-        )
-        self._file.setFormatter(logging.Formatter("%(asctime)s pid %(process)d %(message)s"))
+        """The writer has made the file. If it is gone, so is the folder."""
+        self._file = folder / STANDBY_LOG
 
     def keep_for_caller(self, error: Exception) -> None:
         """Only plain types are sent, since another could make the trainer import wandb."""
@@ -49,9 +45,22 @@ class SideReporter(Reporter):
     def debug(self, message: str) -> None:
         if self._file:
             with contextlib.suppress(OSError):
-                self._file.handle(logging.makeLogRecord({"msg": redact.scrub(message)}))
+                _append(
+                    self._file,
+                    f"{time.strftime('%F %T')} pid {os.getpid()} {redact.scrub(message)}\n",
+                )
         elif self._sends_debug:
             self._send(Line(message, is_debug=True))
+
+
+def _append(path: Path, line: str) -> None:
+    with open(os.open(path, os.O_RDWR | os.O_APPEND), "a+b") as file:
+        if file.tell() > _MAX_BYTES:
+            file.seek(-_MAX_BYTES // 2, os.SEEK_END)
+            newer_half = file.read().partition(b"\n")[2]
+            file.truncate(0)
+            file.write(newer_half)
+        file.write(line.encode(errors="replace"))
 
 
 def write_to_output_of(pid: int, line: str) -> bool:

@@ -20,7 +20,7 @@ from tbshim._base import redact
 from tbshim._base.reporter import process_reporter, set_process_reporter
 from tbshim._base.threads.worker import Flag, Worker
 from tbshim._folder import leases
-from tbshim._folder.storage import formats
+from tbshim._folder.storage import formats, mirror
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._folder.storage.processes import ProcessId
@@ -99,8 +99,8 @@ class _Assignment:
         for stream in self.request.order.streams:
             if self.upload:
                 acquire.upload_leftovers(open_folder(stream.written_in))
-            if stream.is_private and not (has_failed or self.request.order.must_stop):
-                shutil.rmtree(stream.written_in, ignore_errors=True)
+            if not (stream.is_private and (has_failed or self.request.order.must_stop)):
+                shutil.rmtree(stream.private_folder, ignore_errors=True)
 
     def _open_client(self) -> "Client":
         self._side.use_own_temporary_folder()
@@ -137,6 +137,8 @@ class _Side:
                 try:
                     requests = self._pipe.recv()
                 except (EOFError, OSError):  # the trainer has closed its end
+                    return
+                if requests is None:  # it has no more work
                     return
                 for key, request in requests.items():
                     self._take(key, request)
@@ -184,9 +186,8 @@ class _Side:
             assignment for assignment in self._withdrawn if not assignment.has_ended.is_set
         ]
         assignments = [*self.assignments.values(), *self._withdrawn]
-        if not any(
-            assignment.upload and not assignment.has_ended.is_set for assignment in assignments
-        ):
+        statuses = [assignment.upload.status() for assignment in assignments if assignment.upload]
+        if all(status.has_delivered or status.has_ended for status in statuses):
             self._forget_last_trainer(trainer)
         os.environ.update(trainer.environment)
         with contextlib.suppress(OSError):
@@ -211,11 +212,13 @@ class _Side:
         """Importing wandb makes folders that only an exit handler removes, and we run none."""
         if self._temporary_folder is None:
             self._temporary_folder = tempfile.tempdir = tempfile.mkdtemp(prefix="tbshim-")
+        os.environ["TMPDIR"] = self._temporary_folder  # for wandb-core's socket
 
     def clear_up(self) -> None:
         for child in psutil.Process().children():  # wandb's core, which may be stuck
             with contextlib.suppress(psutil.Error):
                 child.kill()
+        mirror.clear_away()
         if self._temporary_folder:
             shutil.rmtree(self._temporary_folder, ignore_errors=True)
 

@@ -92,8 +92,8 @@ class SideProcess:
         self.remove(key)
         self._kill()
 
-    def _kill(self) -> None:
-        if child := self._child:
+    def _kill(self, child: "subprocess.Popen[bytes] | None" = None) -> None:
+        if child := child or self._child:
             with contextlib.suppress(OSError):
                 if self.is_detached:
                     os.killpg(child.pid, signal.SIGKILL)
@@ -119,7 +119,8 @@ class SideProcess:
             return None
         if (pause := self._busy_at + _IDLE_SECONDS - time.monotonic()) > 0:
             return pause
-        self._kill()
+        with contextlib.suppress(OSError):
+            self._pipe.send(None)  # it clears up, and ends
         self._pipe = self._child = None
         return None
 
@@ -165,7 +166,7 @@ class SideProcess:
                 self._take(pipe.recv())
                 # Second by second, or a job that has been suspended as a whole would look silent.
                 if not any(pipe.poll(1) for _ in range(_MAX_SILENT_SECONDS)):
-                    self._kill()
+                    self._kill(child)
         child.wait()
         self._worker.put(lambda: self._on_exit(pipe))
 

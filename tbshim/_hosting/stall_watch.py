@@ -15,7 +15,7 @@ from tbshim._base.threads.worker import Worker
 from tbshim._folder.journal import stall_notes
 from tbshim._folder.journal.stall_notes import StallNote
 from tbshim._folder.storage import formats
-from tbshim._folder.storage.files import can_write_in
+from tbshim._folder.storage.files import has_room
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.machine import THIS_MACHINE, Machine
 from tbshim._runs import alert_rules, alert_texts
@@ -110,7 +110,7 @@ class StallWatch:
                 of_ranks = self._machine.time() - alert_rules.others_logged_at(jobs, stream)
                 is_too_long = min(idle, of_ranks) >= alert_rules.idle_limit(jobs, stream)
                 # On a full disk the journal is silent too, though the trainer logs.
-                if is_too_long and can_write_in(own.written_in):
+                if is_too_long and has_room(own.written_in):
                     self._stall = _Stall(journal, self._logged_at)
                     self._report(journal, alert_texts.stalled, idle)
                 return
@@ -134,4 +134,5 @@ class StallWatch:
         alert = words(idle, journal.index.last_step, socket.gethostname())
         self._alerts += 1
         self._say(alert.text)
-        stall_notes.write(journal.path, StallNote(self._alerts, *alert), self._machine)
+        with contextlib.suppress(FileNotFoundError):
+            stall_notes.write(journal.path, StallNote(self._alerts, *alert), self._machine)

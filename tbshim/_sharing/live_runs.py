@@ -92,7 +92,7 @@ class LiveRun:
         if self.run_object and self.is_programs:
             self.run_object.describe_names_to(writer)  # it may have been renamed
         if not self.writers:
-            process.last_ended[str(self.folder)] = self.upload.has_ended
+            process.last_ended[str(self.folder)] = self.upload.has_delivered
             process.open.remove(self)
             if self.run_object:
                 self.run_object.withdraw()

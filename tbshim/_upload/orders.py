@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbshim._base.counts import Delivery
+from tbshim._folder.storage import formats
 
 
 class OwnStream(NamedTuple):
@@ -16,15 +17,22 @@ class OwnStream(NamedTuple):
 
     name: str
     log_folder: Path
-    written_in: Path  # the log folder; with `with_tensorboard=False`, a private one
+    # It takes what the log folder cannot, since that is gone; with `with_tensorboard=False`, all.
+    private_folder: Path
+    is_private: bool = False
+
+    @property
+    def written_in(self) -> Path:
+        return self.private_folder if self.is_private else self.log_folder
+
+    @property
+    def writers_file(self) -> Path:
+        """If this is missing, the log folder has been removed, whatever is in its place."""
+        return formats.writers_file(self.log_folder, self.name)
 
     @property
     def path(self) -> Path:
         return self.written_in / self.name
-
-    @property
-    def is_private(self) -> bool:
-        return self.written_in != self.log_folder
 
 
 class RunHandle(NamedTuple):
@@ -78,6 +86,9 @@ class Status:
     url_requests: int = 0
     has_started: bool = False  # the run has, here or in the process that holds it
     is_guest: bool = False
+    is_starting: bool = True  # it has not tried to reach W&B yet
+    progress: int = 0  # grows while it reads the folder, or waits for rows that W&B is to show
+    has_delivered: bool = False  # it has ended the run, and only waits for W&B to show the rows
     has_ended: bool = False
     is_run_broken: bool = False  # it has ended since the trainer's Run object no longer works
     awaits_confirmation: bool = False  # of its rows in a run that the program has yet to end

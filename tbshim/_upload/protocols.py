@@ -54,6 +54,10 @@ class LeaseLost(UploadStopped):
     """Another process has taken this one for dead, and the run from it."""
 
 
+class FolderGone(UploadStopped):
+    """Its user has removed the log folder, so nothing is left to upload. The run stays as it is."""
+
+
 class RunBroken(UploadStopped):
     """The trainer's Run object no longer works. Another uploader may resume the run."""
 
@@ -108,7 +112,8 @@ class RunRequest:
     resume: str  # allow, must or never, as in wandb
     start_point: dict[str, str]  # `resume_from` or `fork_from`, which take the place of `resume`
     is_shared: bool  # wandb's mode for a run that several processes write to
-    files_folder: Path  # where wandb's own files go, unless the user has chosen a place
+    offline_folder: Path  # where an offline run goes, unless the user has chosen a place
+    last_media_folder: Path | None  # wandb's, of an earlier start that has not ended cleanly
     unconfirmed_media: dict[str, Path]  # files that may not have been uploaded, by name in the run
     # The program has held the run, and may have defined metrics that no journal has.
     has_unknown_definitions: bool
@@ -164,6 +169,9 @@ class Connection(Protocol):
 
     def send_config(self, values: Mapping[str, Any]) -> None:
         """Send config values, whatever the run is thought to have."""
+
+    def upload_file(self, name: str, content: bytes) -> None:
+        """Add a file to the run."""
 
     def write_output(self, text: str) -> None:
         """Add lines to the run's Logs tab."""
@@ -275,5 +283,5 @@ class Access(Protocol):
     def is_offline(self) -> bool:
         """Return whether runs are written to wandb's files, and not to the server."""
 
-    def client(self, reporter: Reporter, scratch: Path) -> Client:
-        """Return a client for one run. While online, it keeps its own files in `scratch`."""
+    def client(self, reporter: Reporter) -> Client:
+        """Return a client for one run."""

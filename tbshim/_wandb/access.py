@@ -1,7 +1,5 @@
 """How a command reaches W&B, for all the runs that it works on."""
 
-from pathlib import Path
-
 from tbshim._base.reporter import Reporter
 from tbshim._settings.config import WandBConfig
 from tbshim._upload.protocols import Server
@@ -44,5 +42,5 @@ class WandbAccess:
         """Return None if nothing is to reach the server."""
         return None if self.is_offline() else WandbSync(self._options)
 
-    def client(self, reporter: Reporter, scratch: Path) -> WandbClient:
-        return WandbClient(self._options, reporter, server=self._server, scratch=scratch)
+    def client(self, reporter: Reporter) -> WandbClient:
+        return WandbClient(self._options, reporter, server=self._server)

@@ -13,7 +13,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._folder.journal.record_kinds import Definition
 from tbshim._upload.orders import RunHandle
 from tbshim._upload.protocols import RunBroken, RunInfo, RunPath, RunRequest, RunUnreadable
-from tbshim._wandb import metadata, sdk
+from tbshim._wandb import metadata, sdk, wandb_cache
 from tbshim._wandb.connection import WandbConnection
 from tbshim._wandb.media_copies import MediaCopies
 from tbshim._wandb.options import ClientOptions, base_url_of, is_offline_for_want_of_key, mode_of
@@ -28,8 +28,8 @@ class WandbClient:
     """See `Client`. It starts a run of its own, unless it is given the `handle` of an open one.
 
     A run that `is_for_program` is started just once, since the program gets its Run object.
-    Commands pass a `server` that several clients share, and a `scratch` folder to use for wandb's
-    files while online. The constructor raises RunBroken if the handle no longer works.
+    Commands pass a `server` that several clients share. The constructor raises RunBroken if the
+    handle no longer works.
     """
 
     def __init__(
@@ -40,13 +40,11 @@ class WandbClient:
         handle: RunHandle | None = None,
         is_for_program: bool = False,
         server: WandbServer | None = None,
-        scratch: Path | None = None,
     ) -> None:
         self.options = dict(options)
         self._reporter = reporter
         self._is_for_program = is_for_program or handle is not None
         self._server = server or WandbServer(self.options, _QUESTION_SECONDS)
-        self._scratch = scratch
         self._latest: OwnedRun | JoinedRun | None = None
         self._is_open = False  # whether the latest run can be written to
         self._has_connected = False
@@ -100,6 +98,8 @@ class WandbClient:
         connection.define_metrics(definitions)
         if not run.offline:
             connection.upload_lost_media(request.unconfirmed_media, self.server())
+            if request.last_media_folder not in (None, Path(run.dir)):
+                wandb_cache.remove(request.last_media_folder)
             if not self._is_for_program:
                 path = RunPath(run.entity, run.project, run.id)
                 self._media_copies = MediaCopies(Path(run.dir), path, self.server(), self._reporter)
@@ -131,6 +131,8 @@ class WandbClient:
             held.run.mark_preempting()
         self._is_open = self.is_joined
         held.finish(exit_code)
+        if held.has_ended_whole() and not held.run.offline:
+            wandb_cache.remove(Path(held.run.dir))
         if self._media_copies:
             self._media_copies.remove_arrived()
 
@@ -203,7 +205,13 @@ class WandbClient:
         if self.options["mode"] != "offline":
             self._server.make_room_for_run()
         settings = self._settings_for(request)
-        run = sdk.start(settings | metadata.safe_settings(settings), request.config)
+        try:
+            run = sdk.start(settings | metadata.safe_settings(settings), request.config)
+        except Exception:
+            wandb_cache.remove(Path(settings["root_dir"]))
+            raise
+        if run.offline:  # wandb-core makes this link whatever the settings say
+            Path(run.settings.log_dir, "debug-core.log").unlink(missing_ok=True)
         if metadata.wants_code(settings):
             metadata.save_code(run)
         if request.name_if_new and not (run.resumed or run.offline):
@@ -213,18 +221,28 @@ class WandbClient:
         return run
 
     def _settings_for(self, request: RunRequest) -> dict[str, Any]:
-        root = request.files_folder
-        if self._scratch and self.options["mode"] != "offline":
-            root = self._scratch
-        if (root / "wandb").exists() and not os.access(root / "wandb", os.W_OK):
-            root = root / f"wandb-{os.getuid()}"  # another account has made that one
-        root.mkdir(parents=True, exist_ok=True)
-        settings: dict[str, Any] = {"root_dir": str(root)} | self.options
+        settings = self._file_settings(request) | self.options
         if self.options["mode"] == "offline":
             settings["run_name"] = request.name_if_new
         settings |= {f"run_{name}": value for name, value in request.labels.items()}
         settings |= {"run_id": request.run_id, "project": request.project, "entity": request.entity}
         return settings | (request.start_point or {"resume": request.resume})
+
+    def _file_settings(self, request: RunRequest) -> dict[str, Any]:
+        """Return where wandb is to keep its files, unless the user has chosen a place."""
+        if "root_dir" in self.options:
+            return {}
+        settings: dict[str, Any] = {"symlink": False, "git_root": metadata.git_root()}
+        root = request.offline_folder
+        if self.options["mode"] != "offline" or not root.exists():
+            root = wandb_cache.new_folder(request.run_id)
+            # The log folder has every row. But not what the program does with a Run of its own.
+            is_needed = self._is_for_program or self.options["mode"] == "offline"
+            settings["x_skip_transaction_log"] = not is_needed
+        elif (root / "wandb").exists() and not os.access(root / "wandb", os.W_OK):
+            root = root / f"wandb-{os.getuid()}"  # another account has made that one
+            root.mkdir(exist_ok=True)
+        return settings | {"root_dir": str(root)}
 
 
 def _upload_command(request: RunRequest, run: wandb.Run) -> list[str]:

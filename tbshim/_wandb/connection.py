@@ -1,7 +1,7 @@
 """Writes rows, axes, config and summary to a started `wandb.Run`."""
 
 import contextlib
-import shutil
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -117,10 +117,14 @@ class WandbConnection:
         except RunUnreadable:
             lacking = list(media)[:_MEDIA_IN_DOUBT]
         for name in lacking:
-            path = Path(self._run.dir, name)
+            self.upload_file(name, media[name].read_bytes())
+
+    def upload_file(self, name: str, content: bytes) -> None:
+        path = Path(os.path.normpath(Path(self._run.dir, name)))
+        if path.is_relative_to(self._run.dir):  # the name may be from a row that is not ours
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
-                shutil.copyfile(media[name], path)
+                path.write_bytes(content)
             compat.upload_file(self._run, name)
 
     def _log_row(self, row: Row, logged: Logged) -> None:

@@ -28,6 +28,11 @@ def safe_settings(settings: ClientOptions) -> ClientOptions:
     return changes
 
 
+def git_root() -> str | None:
+    """Return the repository that the working folder is in."""
+    return _git(".", "rev-parse", "--show-toplevel").strip() or None
+
+
 def wants_code(settings: ClientOptions) -> bool:
     """Return whether the settings, or else the user's W&B account, ask for the source code."""
     if settings.get("disable_code") or settings.get("save_code") is False:

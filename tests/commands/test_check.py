@@ -1,10 +1,8 @@
 """`tbshim check` passes against a sound server and file system, and notices each fault."""
 
-import fcntl
 import json
 import os
 import subprocess
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,7 +11,7 @@ from standin import HISTORY
 
 from tbshim._cli.check import check_server, command
 from tbshim._cli.check.check_folder import folder_checks
-from tbshim._folder import leases
+from tbshim._folder import state
 
 OF_SERVER = [
     "key",
@@ -36,7 +34,7 @@ def test_all_is_well(no_torch, server, spawn, tmp_path, monkeypatch):
     done = spawn("-m", "tbshim", "check", "--folder", "folder", "--json", fresh=True).ends()
     report, lines = json.loads(done.stdout), done.stderr.splitlines()
     results = {check["name"]: check["result"] for check in report["checks"]}
-    assert results == dict.fromkeys([*OF_SERVER, "locks", "rename", "lease"], "ok")
+    assert results == dict.fromkeys([*OF_SERVER, "rewrite", "lease"], "ok")
     assert (len(lines), "project tbshim-check" in lines[0], "wandb 0." in lines[-1]) == (
         16,
         True,
@@ -132,18 +130,15 @@ def test_each_check_fails_if_its_assumption_is_broken(fault, server, spawn, tmp_
     assert results == dict.fromkeys(OF_SERVER[: OF_SERVER.index(fault)], "ok") | {fault: "failed"}
 
 
-@pytest.mark.parametrize("fault", ["locks", "rename", "lease"])
+@pytest.mark.parametrize("fault", ["rewrite", "lease"])
 def test_each_check_of_a_folder_fails_on_a_file_system_that_breaks_it(fault, tmp_path, monkeypatch):
-    def refuse_to_replace(source, target):
-        if Path(target).exists():
-            raise FileExistsError(target)
-        return os.rename(source, target)
+    write = state.write
 
-    if fault == "locks":
-        monkeypatch.setattr(fcntl, "lockf", lambda *arguments: None)
-    elif fault == "rename":
-        monkeypatch.setattr(Path, "replace", refuse_to_replace)
-    else:  # the second process gets an old, empty copy of the file
-        monkeypatch.setattr(leases._Content, "to_bytes", lambda content: b"")
+    def lose_write(records, machine):
+        ((path, content),) = records.items()
+        if not (content == b"second" if fault == "rewrite" else path.suffix == ".lease"):
+            write(records, machine)
+
+    monkeypatch.setattr(state, "write", lose_write)
     results = {r.check.name: r.result for r in command._run_in_turn(folder_checks(tmp_path))}
-    assert results == {"locks": "ok", "rename": "ok", "lease": "ok"} | {fault: "failed"}
+    assert results == {"rewrite": "ok", "lease": "ok"} | {fault: "failed"}

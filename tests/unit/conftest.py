@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 
 import pytest
 from in_memory import MemoryWandb
@@ -13,6 +14,7 @@ def isolated(tmp_path, monkeypatch):
         if name.startswith(("WANDB_", "TBSHIM_", "SLURM_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(journal_stream, "_MIN_BYTES_TO_INDEX", 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # most of a short test's time
     yield

@@ -116,7 +116,7 @@ class MemoryWandb:
     def is_offline(self):
         return self.mode == "offline"
 
-    def client(self, reporter=None, scratch=None, machine=None):
+    def client(self, reporter=None, machine=None):
         return MemoryClient(self, self.mode, machine)
 
     def init(self, run_id, machine=None):

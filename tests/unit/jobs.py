@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 import itertools
 import math
 import os
@@ -10,6 +11,7 @@ import shutil
 import signal
 import time
 import types
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -35,6 +37,7 @@ from tbshim._folder.events.framing import frame
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.machine import THIS_MACHINE
+from tbshim._folder.storage.record_file import RecordFile
 from tbshim._settings.config import WandBConfig
 from tbshim._upload.choose.claim import WriterClaim
 from tbshim._upload.live.holder import Holder
@@ -85,7 +88,7 @@ class Job:
         self._record(CallKind.NEW_FILE, "", None, 0)
         self.flush()  # as the constructor does
         self.stream, self.counts = self._recorder.open_stream(), self._recorder.counts
-        self.own = OwnStream(self.stream.name, self.folder.path, self.folder.path)
+        self.own = OwnStream(self.stream.name, self.folder.path, self._appender.private_folder)
         self._live = LiveStream(self.own)
         self.counts.deliveries[self.own.name] = self.delivery = self._live.delivery
         self.signals, self.uploader = StopSignals(), None
@@ -223,7 +226,9 @@ class ScriptJob(Job):
         folder = open_folder(self.folder.path, self.side)
         with (registry := registry_for(folder)).editing() as runs:
             (record,) = (run for run in runs if run.id == self._claim.home.record.id)
-            lease = RunLease(folder, registry, record, self.reporter)
+            lease = RunLease(
+                folder, registry, record, self.reporter, writers_file=self._claim.home.writers_file
+            )
         self.client = self.core.attach(self.side)
         policy = dataclasses.replace(self._policy, takes_over=True)
         self._holder = Holder(
@@ -339,6 +344,32 @@ def copy_folder(source, target):
             shutil.copy2(*paths)
 
     return shutil.copytree(source, target, copy_function=copy_file)
+
+
+class Record(NamedTuple):
+    """A record of a folder's shared state, or of an uploader's own file."""
+
+    file: RecordFile
+    name: str
+
+    def read_bytes(self):
+        return self.file.read(self.name)
+
+    def write_bytes(self, content):
+        self.file.write({self.name: content})
+
+    def unlink(self):
+        self.write_bytes(None)
+
+
+def records(folder, pattern):
+    files = map(RecordFile, (*folder.glob("tbshim-*.lease"), *folder.glob("tbshim.state")))
+    return [Record(file, name) for file in files for name in fnmatch.filter(file.names(), pattern)]
+
+
+def remove_records(folder, pattern):
+    for record in records(folder, pattern):
+        record.unlink()
 
 
 class SyncCommand(Sync):

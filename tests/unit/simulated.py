@@ -84,9 +84,10 @@ class SimulatedMachine(Machine):
         self.step(lambda: Machine.append(self, path, offset, content[: len(content) // 2]))
         super().append(path, offset, content)
 
-    def replace(self, path, content, is_durable=True):
-        self.step(lambda: None if is_durable else path.write_bytes(b""))
-        super().replace(path, content, is_durable=False)
+    def write_in_place(self, path, pieces, is_durable):
+        halves = [(offset, content[: len(content) // 2]) for offset, content in pieces]
+        self.step(lambda: Machine.write_in_place(self, path, halves, is_durable=False))
+        super().write_in_place(path, pieces, is_durable=False)
 
     def later(self, job, delay):
         def run_unless_dead():

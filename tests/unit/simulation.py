@@ -8,7 +8,7 @@ import random
 from collections import Counter
 
 from in_memory import MemoryWandb
-from jobs import Job, ScriptJob, SyncCommand, statuses, sync
+from jobs import Job, ScriptJob, SyncCommand, remove_records, statuses, sync
 from simulated import Crash
 
 from tbshim._folder.events.framing import read_events
@@ -162,8 +162,9 @@ class Simulation:
     def lose_notes(self):
         if not self.jobs:
             pattern = self.rng.choice(["*.checkpoint", "*.index", "*.finished", "everything"])
-            for path in self.logs.glob("tbshim*"):
-                if path.match(pattern) or (pattern == "everything" and path.suffix != ".journal"):
+            remove_records(self.logs, pattern)
+            for path in self.logs.glob("tbshim*") if pattern == "everything" else ():
+                if path.suffix != ".journal":
                     path.unlink()
 
     def check(self):

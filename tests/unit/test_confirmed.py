@@ -2,11 +2,10 @@
 
 import json
 import os
-import shutil
 import sys
 
 import pytest
-from jobs import Job, command, losses, status, statuses, sync, write_bare_file
+from jobs import Job, command, losses, records, status, statuses, sync, write_bare_file
 
 from tbshim._folder.journal import journal_file
 from tbshim._folder.journal import record_kinds as kinds
@@ -124,7 +123,7 @@ def test_no_work_grows_with_the_number_of_earlier_writers(ending, tmp_path, wand
         run.config.clear(), run.summary.clear(), run.rows.pop(), sync(logs, wandb, verifies=True)
         assert (set(run.config.values()), len(run.config)) == ({writers - 1}, 20)
         assert (run.summary["best"], run.labels["name"]) == (writers - 1, f"n{writers - 1}")
-        assert next(logs.glob("*.finished")).read_text().count("argument 0") == 1
+        assert records(logs, "*.finished")[0].read_bytes().count(b"argument 0") == 1
         return opened, len((logs / "tbshim.json").read_bytes())
 
     assert work_after(11) == work_after(40)
@@ -171,13 +170,13 @@ def test_a_bad_checkpoint_costs_only_time(pattern, damage, logs, tmp_path, wandb
     job = Job(logs, wandb, config={"lr": 1}, axes={"m": "micro"})
     job.scalar("m", 1.0, 7), job.journal(kinds.SummaryChange(values={"best": 2}))
     job.train(range(5)).deliver()
-    (path,) = logs.glob(pattern)
+    path = records(logs, pattern)[0]
     old = path.read_bytes()
     job.train(range(5, 10)).deliver().train(range(10, 15)).kill()
     if damage == "lost":
         path.unlink()
     elif damage == "another run's":
-        shutil.copyfile(next(other.folder.path.glob(pattern)), path)
+        path.write_bytes(records(other.folder.path, pattern)[0].read_bytes())
     else:
         path.write_bytes(old if damage == "old" else old[:40] + bytes(50))
     wandb.run.config.clear(), wandb.run.summary.clear()

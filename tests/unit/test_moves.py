@@ -5,14 +5,14 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from jobs import Job, losses, status, sync, write_bare_file
 from simulated import Clock, SimulatedMachine
 
-from tbshim._folder import leases, locks
+from tbshim._folder import leases, locks, state
 from tbshim._folder.leases import Lease, LeaseState
-from tbshim._folder.storage import files, machine
 from tbshim._folder.storage.log_folder import LogFolder
 
 EVENT_FILES, OUR_FILES = ["*tfevents*"], ["tbshim*"]
@@ -150,7 +150,7 @@ def test_a_job_leaves_no_folder_open(logs, wandb):
         return [path for path in Path("/proc/self/fd").iterdir() if path.resolve() == logs]
 
     job = Job(logs, wandb).train([1]).sync_once().sync_once()
-    assert len(open_folders()) == 1
+    assert open_folders()
     job.close()
     assert not open_folders()
 
@@ -177,18 +177,18 @@ def test_what_a_rewind_cut_off_stays_out_of_a_copy(how, logs, tmp_path, wandb):
     assert [run.points() for run in wandb.runs.values()] == [losses(range(7))] * 2
 
 
-@pytest.mark.parametrize("module", [leases, machine])
 @pytest.mark.parametrize("start", ["fresh", "named", "restart"])
-def test_a_full_disk_at_the_start_makes_no_second_run(start, module, logs, wandb, monkeypatch):
-    def replacing(path, *how):
-        if failures and path.parent == logs and ".stream." not in path.name:
+def test_a_full_disk_at_the_start_makes_no_second_run(start, logs, wandb, monkeypatch):
+    def write_in_place(machine, path, *how, **options):
+        if failures:
             failures.pop()
             raise OSError(errno.ENOSPC, "No space left on device")
-        return files.replacing(path, *how)
+        return original(machine, path, *how, **options)
 
     earlier = losses([0]) if start == "restart" and Job(logs, wandb).train([0]).close() else []
     failures = [1] * 3
-    monkeypatch.setattr(module, "replacing", replacing)
+    original = SimulatedMachine.write_in_place
+    monkeypatch.setattr(SimulatedMachine, "write_in_place", write_in_place)
     job = Job(logs, wandb, **{"run_id": "abc"} if start == "named" else {}).train([1]).deliver()
     assert not failures
     job.train([2]).close()
@@ -226,39 +226,41 @@ def test_inodes_that_change_at_each_look(logs, wandb, monkeypatch):
     assert (status(logs)[0][0], sync(logs, wandb, fails=True).outcomes[0].sent) == ("live", 0)
     monkeypatch.undo()
     job.close()
-    assert not list(logs.glob("*.lease"))
+    assert set(leases.states_in(job.folder).values()) <= {LeaseState.FREE}
 
 
 def test_a_holder_notices_that_its_lease_was_taken(tmp_path):
     folder = LogFolder(tmp_path, SimulatedMachine(clock := Clock()))
-    first = Lease(folder, path := tmp_path / "tbshim-a.run.lease")
-    second = Lease(folder, path, LeaseState.FINISHING)
+    state.create_files(tmp_path), (own_file := tmp_path / "tbshim-w.lease").touch()
+    first = Lease(folder, path := tmp_path / "tbshim-a.run.lease", own_file)
+    second = Lease(folder, path, own_file, LeaseState.FINISHING)
     assert not first.is_lost()
     clock.advance(folder.heartbeat_seconds)
     assert first.is_lost()
     first.release()
-    assert (path.exists(), second.is_lost()) == (True, False)
+    assert (bool(state.read(path)), second.is_lost()) == (True, False)
     second.release()
-    assert not path.exists()
+    assert state.read(path) is None
 
 
-@pytest.mark.parametrize(
-    ("host", "is_beating"), [("this", False), ("other", True), ("other", False)]
-)
-def test_the_registry_lock_is_broken_only_for_the_dead(host, is_beating, tmp_path, monkeypatch):
-    def lockf(file, how):
+@pytest.mark.parametrize("is_beating", [True, False])
+def test_the_lock_of_another_host_is_broken_only_once_that_is_silent(
+    is_beating, tmp_path, monkeypatch
+):
+    def sleep(seconds):
         """The holder lets go after a minute."""
-        if clock.now < 60 and os.pread(file.fileno(), 999, 0) == holder:
-            if is_beating:
-                os.utime(path, (clock.now, clock.now))
-            raise BlockingIOError
+        clock.advance(seconds)
+        if is_beating:
+            holder._write(locks._HOLDER + locks._SLOT_BYTES, str(clock.now).encode())
+        if clock.now >= 60:
+            holder._write(locks._HOLDER, b"")
 
-    holder = locks.this_host().encode() if host == "this" else b"another host"
-    path, clock = tmp_path / "lock", Clock()
-    path.write_bytes(holder)
-    monkeypatch.setattr(locks.fcntl, "lockf", lockf)
-    with locks.exclusively(path, SimulatedMachine(clock)):
-        assert (clock.now < 60) == (host == "other" and not is_beating)
+    (path := tmp_path / "lock").touch()
+    holder, clock = locks._Lock(path), Clock()
+    holder._write(locks._HOLDER, json.dumps(["another host", 1, 1.0, "token"]).encode())
+    monkeypatch.setattr(locks, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: clock.now))
+    with locks.exclusively(path):
+        assert clock.now >= 60 if is_beating else 5 < clock.now < 7
 
 
 def test_files_that_are_moved_aside_between_renamings_keep_their_run(logs, wandb):

@@ -7,7 +7,17 @@ import time
 
 import pytest
 from in_memory import MemoryWandb
-from jobs import Job, LiveJob, copy_folder, losses, status, sync, wait_until, write_bare_file
+from jobs import (
+    Job,
+    LiveJob,
+    copy_folder,
+    losses,
+    records,
+    status,
+    sync,
+    wait_until,
+    write_bare_file,
+)
 
 from tbshim._folder import leases
 from tbshim._folder.journal import record_kinds as kinds
@@ -150,9 +160,9 @@ def test_if_both_need_the_run_the_later_gets_its_own(run_id, logs, wandb):
 def test_a_holder_that_has_lost_its_lease_is_a_guest_and_takes_it_back(logs, wandb):
     trainer = LiveJob(logs, wandb).log("loss", range(5))
     assert has(wandb, losses(range(5)))
-    (lease,) = logs.glob("*.run.lease")
-    theirs = json.loads(lease.read_text()) | {"token": "theirs", "host": "another", "beat": 600}
-    lease.write_text(json.dumps(theirs))
+    (lease,) = records(logs, "*.run.lease")
+    theirs = json.loads(lease.read_bytes()) | {"token": "theirs", "host": "another", "beat": 600}
+    lease.write_bytes(json.dumps(theirs).encode())
     trainer.upload._holder.lease._lease._look()  # as its next heartbeat would
     trainer.log("loss", range(5, 10))
     wait_until(lambda: trainer.upload._holder is None)

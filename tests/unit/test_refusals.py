@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from jobs import Job, command, losses, statuses, sync
+from jobs import Job, command, losses, remove_records, statuses, sync
 
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._upload.protocols import StartRefused, UploadRefused, UploadStopped
@@ -123,7 +123,7 @@ def test_an_odd_record_is_named_and_skipped(line, logs, wandb):
     lines = journal.read_text().splitlines()
     lines[[text.startswith('["send"') for text in lines].index(True)] = json.dumps(line)
     journal.write_text("\n".join(lines) + "\n")
-    (said,) = Job(logs, wandb).train([6]).close().reporter.said("skipped")
+    (said,) = Job(logs, wandb).train([6]).close().reporter.said("corrupt")
     assert said.startswith(f"{journal}: corrupt line at byte")
     assert (wandb.run.points(), wandb.run.starts) == (losses(range(7)), 1)
 
@@ -158,7 +158,7 @@ def test_a_value_past_a_limit_is_left_out_and_not_refused(logs, wandb, capsys):
     job = Job(logs, wandb).train([1])
     job.text("long", "x " * 10**6, 1)
     assert job.close().reporter.said("'long' is left out of W&B")
-    next(logs.glob("*.checkpoint")).unlink()
+    remove_records(logs, "*.checkpoint")
     (run,) = statuses(logs, wandb)
     assert (run.missing, run.refused, run.left_out) == (0, 0, 1)
     sync(logs, wandb)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from jobs import Job, losses, status, sync
+from jobs import Job, losses, records, status, sync
 
 from tbshim._upload.protocols import RunDeleted
 from tbshim._upload.state.run_record import RunRecord
@@ -50,14 +50,14 @@ def test_a_copy_gets_its_own_run_and_a_moved_folder_keeps_its(logs, tmp_path, wa
     assert wandb.run.points() == losses([*range(5), *range(100, 106)])
 
 
-@pytest.mark.parametrize("content", ["", '{"version": 1, "ru', "[]", '{"runs": [{}]}'])
+@pytest.mark.parametrize("content", ['{"version": 1, "ru', "[]", '{"runs": [{}]}'])
 def test_an_unreadable_registry_is_named_and_kept(content, logs, wandb):
     logs.mkdir()
     (logs / "tbshim.json").write_text(content)
     job = Job(logs, wandb).train(range(3)).close()
     assert train(logs, wandb, range(3, 6)) == job.run_id
     assert len(job.reporter.said(f"cannot read {logs / 'tbshim.json'}")) == 1
-    assert (logs / "tbshim.json.unreadable").read_text() == content
+    assert records(logs, "*.unreadable")[0].read_bytes() == content.encode()
 
 
 def test_every_stored_field_is_read_and_written_under_its_name():

@@ -66,7 +66,7 @@ def test_all_is_deleted_but_event_files_and_journals(ending, then, logs, wandb):
     assert [run[1:] for run in status(logs)] == [(11, 0)]
 
 
-@pytest.mark.parametrize("lost", ["tbshim.json", "tbshim-streams.json", "both"])
+@pytest.mark.parametrize("lost", ["tbshim.json", "tbshim.state", "both"])
 def test_each_of_a_folders_runs_is_found_again(lost, logs, wandb):
     Job(logs, wandb).train([1]).close(), Job(logs, wandb).train([2]).close()
     Job(logs, wandb, resume="never").train([3]).close(), Job(logs, wandb).train([4]).close()

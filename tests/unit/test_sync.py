@@ -85,7 +85,7 @@ def blank_the_end(path, share):
     path.write_bytes(content[: int(len(content) * (1 - share))].ljust(len(content) + 40_000, b"\0"))
 
 
-@pytest.mark.parametrize("damaged", ["*tfevents*", "*.checkpoint", "tbshim-s*.json", "*.journal"])
+@pytest.mark.parametrize("damaged", ["*tfevents*", "tbshim.state", "tbshim.json", "*.journal"])
 def test_a_torn_tail_repeats_no_point(damaged, logs, wandb):
     job = Job(logs, wandb, axes=dict(MEGATRON_AXES))
     for step in range(100):

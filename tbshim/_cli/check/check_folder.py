@@ -6,19 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tbshim._cli.check.check_steps import Check, CheckFailed, run_python
-from tbshim._folder import locks
+from tbshim._folder import state
 from tbshim._folder.leases import Lease
-from tbshim._folder.storage.files import replacing
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.files import create_shared
 from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.machine import THIS_MACHINE
 
-_TRY_LOCK = """
-import fcntl
-try:
-    fcntl.lockf(open(sys.argv[1], "a"), fcntl.LOCK_EX | fcntl.LOCK_NB)
-except (BlockingIOError, PermissionError):
-    print("held")
+_READ_RECORD = """
+import pathlib
+from tbshim._folder import state
+print(state.read(pathlib.Path(sys.argv[1])).decode())
 """
-_READ = "print(open(sys.argv[1]).read())"
 _READ_LEASE = """
 import pathlib
 from tbshim._folder import leases
@@ -32,16 +31,10 @@ def folder_checks(folder: Path) -> list[Check]:
 
     return [
         Check(
-            "locks",
-            "a file lock keeps a second process out",
-            "Writers that start together may get separate runs; set rank to log from one.",
-            inside(_check_locks),
-        ),
-        Check(
-            "rename",
-            "a file can be replaced in one step",
+            "rewrite",
+            "a second process sees a file that was changed in place",
             "tbshim cannot store which run a folder has; keep the logs on another file system.",
-            inside(_check_rename),
+            inside(_check_rewrite),
         ),
         Check(
             "lease",
@@ -54,26 +47,21 @@ def folder_checks(folder: Path) -> list[Check]:
 
 def _in_temporary_folder(folder: Path, check: Callable[[Path], None]) -> None:
     with tempfile.TemporaryDirectory(prefix=".tbshim-check-", dir=folder) as scratch:
+        state.create_files(Path(scratch))
         check(Path(scratch))
 
 
-def _check_locks(folder: Path) -> None:
-    with locks.exclusively(folder / "lock"):
-        if _answer_of(_TRY_LOCK, folder / "lock") != "held":
-            raise CheckFailed("a second process was not kept out")
-
-
-def _check_rename(folder: Path) -> None:
+def _check_rewrite(folder: Path) -> None:
     for content in ("first", "second"):
-        with replacing(folder / "file") as file:
-            file.write(content.encode())
-        if _answer_of(_READ, folder / "file") != content:
-            raise CheckFailed("a second process did not see the new file")
+        state.write({folder / "record": content.encode()}, THIS_MACHINE)
+        if _answer_of(_READ_RECORD, folder / "record") != content:
+            raise CheckFailed("a second process did not see the new content")
 
 
 def _check_lease(folder: Path) -> None:
     path = folder / "tbshim-check.run.lease"
-    lease = Lease(LogFolder(folder), path)
+    create_shared(writers_file := formats.writers_file(folder, "check"))
+    lease = Lease(LogFolder(folder), path, writers_file)
     try:
         if _answer_of(_READ_LEASE, path) != "LIVE":
             raise CheckFailed("a live process was taken for dead")

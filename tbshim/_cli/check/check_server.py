@@ -15,7 +15,7 @@ from tbshim._upload.policy import StopSignals
 from tbshim._upload.protocols import RunPath, RunUnreadable
 from tbshim._upload.rows.stamps import STAMP_KEY, Stamp
 from tbshim._upload.state.history import ServerRow, read_rows
-from tbshim._upload.state.registry import Registry
+from tbshim._upload.state.registry import Registry, registry_for_command
 from tbshim._wandb.access import WandbAccess
 from tbshim._wandb.options import base_url_of, options_for
 from tbshim._wandb.server import WandbServer
@@ -96,6 +96,7 @@ class ServerChecks:
             if is_setting or name in _IGNORED_VARIABLES:
                 del os.environ[name]
         os.environ.update(WANDB_SILENT="true", WANDB_CACHE_DIR=str(scratch))
+        os.environ["XDG_CACHE_HOME"] = str(scratch)
         options = options_for(WandBConfig(mode="online"), SilentReporter())
         self.address = base_url_of(options)
         self.url: str | None = None
@@ -261,7 +262,7 @@ class ServerChecks:
     def _upload_folder(self) -> RunUpload:
         """As `tbshim sync` does, but for the wait at the end."""
         (folder,) = survey(LogFolder(self._folder))
-        registry = Registry(folder.folder)
+        registry = registry_for_command(folder.folder)
         access = WandbAccess(WandBConfig(mode="online"), SilentReporter())
         plan = UploadPlan(StopSignals(), wait_out_outages=False)
         plan.signals.shutdown.set()

@@ -32,7 +32,7 @@ from tbshim._upload.read.branch_search import find_branches
 from tbshim._upload.read.reader import count_points
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.rows.branches import Branches
-from tbshim._upload.state.registry import Registry, registry_for
+from tbshim._upload.state.registry import Registry, registry_for, registry_for_command
 from tbshim._upload.state.run_record import (
     MAIN_KEY,
     REPLACED_KEY,
@@ -71,7 +71,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         if config.mode == "disabled":
             raise output.CommandFailed("W&B is disabled; pass --mode online, or --dry-run")
         access = uploading.open_access(config, reporter, rebuilder.signals.deadline_passed)
-        interrupts.stop_on_signals(rebuilder.stop, rebuilder.remove_scratch)
+        interrupts.stop_on_signals(rebuilder.stop)
         result = rebuilder.run(access)
     except FOLDER_ERRORS as error:
         raise output.CommandFailed(f"{options.logdir}: {error}") from error
@@ -137,7 +137,6 @@ class Rebuilder:
         self._reporter = reporter
         self.signals = StopSignals()
         self.signals.shutdown.set()  # someone is waiting from the start
-        self._upload: RunUpload | None = None
 
     def count(self) -> Counts:
         """Return what the new run would have. This writes nothing."""
@@ -148,7 +147,7 @@ class Rebuilder:
 
     def run(self, access: Access) -> Result:
         """Make the new run, or go on with one that was interrupted, and upload it."""
-        registry = registry_for(self._folder)
+        registry = registry_for_command(self._folder)
 
         def read_runs() -> list[RunRecord]:
             with acquire.editing_unless_busy(self._folder, registry) as runs:
@@ -169,7 +168,6 @@ class Rebuilder:
             self.signals, wait_out_outages=False, on_batch=on_batch, on_sent=progress.count
         )
         upload = RunUpload(self.outcome, registry, access, plan)
-        self._upload = upload
         old = self._put_in_place(registry, draft, upload)
         with self.outcome.catching_errors():
             upload.finish()
@@ -183,10 +181,6 @@ class Rebuilder:
         """Make `run` return after the current batch. A signal handler may call this."""
         self.signals.interrupted.set()
         self.signals.deadline_passed.set()
-
-    def remove_scratch(self) -> None:
-        if self._upload:
-            self._upload.remove_scratch()
 
     def _draft(self, registry: Registry, runs: list[RunRecord]) -> _Draft:
         seen = copy.deepcopy(runs)
@@ -327,9 +321,10 @@ def _streams_with_run(run_folder: RunFolder) -> list[str]:
 
 def _hand_over(earlier: RunFolder, home: LogFolder) -> None:
     """Have a folder's streams feed the run that another folder keeps."""
+    registry = registry_for_command(earlier.folder)
     for name in _streams_with_run(earlier):
-        run_choice.note_home(earlier.folder.path, name, home.path)
-    with registry_for(earlier.folder).editing() as runs:
+        run_choice.note_home(earlier.folder, name, home.path)
+    with registry.editing() as runs:
         for run in runs:
             run.key = REPLACED_KEY
             run.streams.active = []

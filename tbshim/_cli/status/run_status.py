@@ -23,6 +23,7 @@ from tbshim._upload.read.bare_files import BareFiles
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.read.reader import find_unsent
 from tbshim._upload.read.run_streams import RunStreams
+from tbshim._upload.send import lost_media
 from tbshim._upload.send.resume import Patience, catch_up
 from tbshim._upload.send.standing import is_ended_with_all
 from tbshim._upload.state import run_lease
@@ -32,7 +33,7 @@ from tbshim._upload.state.registry import Registry, registry_for
 # A journal is written just before its events, so a kill can come between the two. What a writer
 # recorded in its last moments may thus be absent from an event file that nobody has damaged.
 _LAST_WRITE_SECONDS = 2
-_BEATS_TO_DECIDE = 30  # twice as many as the lease of a dead host can take
+_BEATS_TO_DECIDE = 60  # more than the lease of a dead host can take, also on a FUSE mount
 # A point takes up to two minutes to be grouped, uploaded, shown and confirmed.
 DEFAULT_MAX_LAG = 300.0
 
@@ -179,6 +180,9 @@ def _correct_by_server(
     if finding.exists:
         media = record.unconfirmed_media(registry.folder.path)
         missing += len(server.lacking_files(record.path, list(media)))
+        if lost_media.is_folder_missing(record, registry.folder.path):
+            history = registry.history_of(record, server)
+            missing += len(lost_media.find(history, finding.checkpoint))
     status.needs_verify = missing > status.missing
     status.missing = missing
 

@@ -30,7 +30,7 @@ from tbshim._upload.choose import acquire, run_choice
 from tbshim._upload.policy import StopSignals
 from tbshim._upload.protocols import Access
 from tbshim._upload.read.discovery import first_tags
-from tbshim._upload.state.registry import Registry, registry_for
+from tbshim._upload.state.registry import Registry, registry_for_command
 from tbshim._upload.state.run_record import Given, RunRecord
 
 # Each look lists the whole tree, and wandb uploads only every 15 s.
@@ -181,11 +181,9 @@ class Sync:
         self._stop.set()
 
     def clear_up(self) -> None:
-        """Leave no process and no temporary file behind, since this process is about to die."""
+        """Leave no process behind, since this process is about to die."""
         if self._plan.part_sender:
             self._plan.part_sender.abort()
-        for upload in list(self._uploads.values()):
-            upload.remove_scratch()
 
     def was_cut_short(self) -> bool:
         """Return whether a signal has kept points from being sent that were in the folder."""
@@ -220,7 +218,7 @@ class Sync:
         outcome = self._outcomes.setdefault(key, Outcome(run_folder, self._reporter))
         records = []
         with outcome.catching_errors():
-            registry = registry_for(run_folder.folder)
+            registry = registry_for_command(run_folder.folder)
             records = self._runs_of(run_folder, registry, outcome)
         has_nothing = not (records or self._plan.follows or run_folder.feeds_another_folder)
         if not (outcome.has_failed or has_nothing):
@@ -254,8 +252,8 @@ class Sync:
         acquire.upload_leftovers(folder)
         for stream, home in run_folder.homes_to_note.items():
             with contextlib.suppress(OSError):  # its points are then looked for in the run
-                run_choice.note_home(folder.path, stream, home)
-        if not records and not registry.path.exists():  # perhaps because its files are corrupt
+                run_choice.note_home(folder, stream, home)
+        if not records and not registry.has_runs():  # perhaps because its files are corrupt
             for file in run_folder.event_files:
                 first_tags(folder.path / file, outcome.fail)
         if run_folder.has_live_writer_without_run and not (records or self._plan.follows):

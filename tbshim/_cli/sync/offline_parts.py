@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from tbshim._base.reporter import Reporter
+from tbshim._folder import state
 from tbshim._folder.storage import formats, stored
 from tbshim._upload.protocols import RunPath, Server, UploadStopped
 from tbshim._upload.read.journal_stream import JournalStream
@@ -66,7 +67,7 @@ class OfflineParts:
         self._path = formats.run_file(registry.folder.path, streams.record.id, "parts.json")
         self._notes: dict[str, PartNote] = {}  # by the part's name
         with contextlib.suppress(OSError, *stored.DAMAGED):
-            self._notes = stored.decode(self._path.read_bytes(), dict[str, PartNote])
+            self._notes = stored.decode(state.read(self._path) or b"", dict[str, PartNote])
 
     def unsent(self) -> list[Part]:
         """Return the parts that a sync has yet to deal with, oldest first."""
@@ -158,8 +159,8 @@ class OfflineParts:
 
     def _note(self, part: Part, note: PartNote) -> None:
         self._notes[part.path.name] = note
-        self._registry.folder.machine.replace(self._path, stored.encode(self._notes))
-        self._registry.folder.upload([self._path])
+        state.write({self._path: stored.encode(self._notes)}, self._registry.folder.machine)
+        self._registry.folder.upload([self._path.with_name(formats.STATE)])
 
 
 def _parts_of(streams: RunStreams) -> dict[str, Part]:

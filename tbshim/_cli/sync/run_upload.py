@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -95,7 +94,6 @@ class _Open:
     lease: RunLease
     streams: RunStreams
     uploader: Uploader
-    scratch: Path  # for wandb's own files
 
 
 class RunUpload:
@@ -152,8 +150,7 @@ class RunUpload:
             raise UploadStopped(f"its run is live in {home}; sync this folder when that has ended")
         record.address.project = record.address.project or self._access.project
         record.address.entity = record.address.entity or self._access.entity
-        scratch = self._registry.folder.path / f".tbshim-upload-{record.id}"
-        client = self._access.client(self._reporter, scratch)
+        client = self._access.client(self._reporter)
         if client.is_disabled():
             raise UploadStopped("W&B is disabled in wandb's settings; pass --mode online")
         plan = self._plan
@@ -173,7 +170,7 @@ class RunUpload:
         uploader = Uploader(
             lease, streams, client, policy, plan.signals, self._reporter, on_batch, on_sent
         )
-        self._open = _Open(lease, streams, uploader, scratch)
+        self._open = _Open(lease, streams, uploader)
 
     def note_new_streams(self, run_folder: RunFolder) -> None:
         """Take in what a later look at the folder has found."""
@@ -208,12 +205,6 @@ class RunUpload:
         uploader, self._ended = self._ended, None
         if uploader and (count := uploader.confirm(first_look=_FIRST_LOOK)) is not None:
             self._plan.idle_counts[uploader.record.wandb_id] = count
-
-    def remove_scratch(self) -> None:
-        """Remove wandb's temporary files, but for media that a later sync may have to upload."""
-        if opened := self._open:
-            media = opened.lease.record.unconfirmed_media(self._registry.folder.path)
-            _remove_all_but(opened.scratch, set(media.values()))
 
     def _send_offline_parts(self, opened: _Open) -> None:
         """It must come before the uploader starts the run."""
@@ -277,7 +268,6 @@ class RunUpload:
         outcome.describe(opened.lease.record)
         outcome.was_interrupted = totals.was_interrupted
         outcome.has_failed |= bool(totals.lost) or totals.was_interrupted
-        self.remove_scratch()
         self._open = None
         opened.lease.release()
 
@@ -359,14 +349,3 @@ def _default_labels(run_folder: RunFolder) -> dict[str, Any]:
     if run_folder.joined_id:  # no one folder is to name it
         return {"name": run_folder.joined_id}
     return {"name": run_folder.name, "group": run_folder.group}
-
-
-def _remove_all_but(folder: Path, kept: set[Path]) -> None:
-    if not any(folder in path.parents for path in kept):
-        shutil.rmtree(folder, ignore_errors=True)
-        return
-    for path in folder.iterdir():
-        if path.is_dir() and not path.is_symlink():
-            _remove_all_but(path, kept)
-        elif path not in kept:
-            path.unlink(missing_ok=True)

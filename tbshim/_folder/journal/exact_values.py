@@ -1,21 +1,66 @@
-"""The exact values of a batch of scalars, for the journal. An event file rounds them to float32."""
+"""What a journal needs in order to give back the exact scalars that an event file has as float32.
+
+That is four bytes for each, and usually none for values that came from tensors.
+"""
 
 import base64
+import contextlib
+from array import array
+from operator import add, sub
+from typing import NamedTuple
 
 import msgspec
 
 _Numbers = list[int | float]
-_decoder = msgspec.msgpack.Decoder(_Numbers)
+_EXACT_INTEGERS = 2**53  # a float holds any below this
 
 
-def pack(values: _Numbers) -> str:
-    """Return the numbers as a text. It is far quicker to write than JSON."""
-    return base64.b64encode(msgspec.msgpack.encode(values)).decode()
+class Packed(NamedTuple):
+    """The fields of an `Events` record that have those names."""
+
+    remainders: str = ""  # each value's bits as a float64, less those of its float32, in Base64
+    integers: str = ""  # a 1 for each value that is an integer, in hexadecimal
+    exact: str = ""  # all the values in MessagePack, where the other two cannot say it
 
 
-def unpack(text: str, count: int) -> _Numbers:
-    """The reverse of `pack`. Raises ValueError unless the text holds so many numbers."""
-    values: _Numbers = _decoder.decode(base64.b64decode(text, validate=True))
-    if len(values) != count:
-        raise ValueError(f"{len(values)} values stand for {count} events")
+def pack(values: _Numbers) -> Packed:
+    """Return what the event file loses of these numbers."""
+    integers = ""
+    if int in set(map(type, values)):
+        integers = f"{int(''.join('01'[type(value) is int] for value in values), 2):x}"
+    if not integers or all(type(v) is not int or abs(v) < _EXACT_INTEGERS for v in values):
+        with contextlib.suppress(OverflowError):  # a value is too large or too small for float32
+            remainders = array("i", map(sub, _bits(array("d", values)), _bits_of_float32(values)))
+            return Packed(
+                base64.b64encode(remainders).decode() if any(remainders) else "", integers
+            )
+    return Packed(exact=base64.b64encode(msgspec.msgpack.encode(values)).decode())
+
+
+def unpack(packed: Packed, rounded: list[float]) -> _Numbers:
+    """Return the exact numbers, given those of the event file. Raises ValueError for damage."""
+    values: _Numbers = list(rounded)
+    if packed.exact:
+        values = msgspec.msgpack.decode(
+            base64.b64decode(packed.exact, validate=True), type=_Numbers
+        )
+    if packed.remainders:
+        remainders = array("i", base64.b64decode(packed.remainders, validate=True))
+        if len(remainders) != len(rounded):
+            raise ValueError(f"{len(remainders)} values stand for {len(rounded)} events")
+        bits = array("q", map(add, _bits_of_float32(values), remainders))
+        values = list(array("d", bits.tobytes()))
+    if len(values) != len(rounded):
+        raise ValueError(f"{len(values)} values stand for {len(rounded)} events")
+    if packed.integers:
+        flags = f"{int(packed.integers, 16):0{len(values)}b}"
+        values = [int(v) if flag == "1" else v for flag, v in zip(flags, values, strict=True)]
     return values
+
+
+def _bits(floats: "array[float]") -> "array[int]":
+    return array("q", floats.tobytes())
+
+
+def _bits_of_float32(values: _Numbers) -> "array[int]":
+    return _bits(array("d", array("f", values)))

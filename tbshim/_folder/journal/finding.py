@@ -10,6 +10,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from tbshim._folder import leases
 from tbshim._folder.journal.journal_index import JournalIndex
 from tbshim._folder.journal.record_kinds import LiveJournals, Settings, SpecRecord
 from tbshim._folder.storage import formats
@@ -63,7 +64,7 @@ def first_records(folder: Path) -> list[SpecRecord]:
     others = [path.name for path in folder.glob("*tfevents*") if ".tbshim-" not in path.name]
     settings["last_other_file"] = max(others, default="")
     sizes = {}
-    for stream in formats.streams_with_leases(folder):
+    for stream in leases.streams_with_leases(folder):
         with contextlib.suppress(OSError, KeyError):
             sizes[stream] = journals[stream].stat().st_size
     settings["has_company"] = bool(sizes)

@@ -16,7 +16,7 @@ from tbshim._folder.journal.record_kinds import (
     Log,
     record_of,
 )
-from tbshim._folder.storage import stored
+from tbshim._folder.storage import formats, stored
 from tbshim._folder.storage.formats import FORMAT
 from tbshim._folder.storage.open_folders import OpenFolders
 
@@ -81,8 +81,8 @@ class JournalReader:
     To go on where another reader stopped, pass its `place` and `event_files`. A journal that
     `is_over` is not opened unless its size has changed. NFS may show a live one's size late.
 
-    When a folder is renamed, its writer begins another part of the journal at the old path. The
-    earlier parts are read to their ends first, if they are in `folders`.
+    When a folder is renamed or deleted, its writer begins another part of the journal. The parts
+    that `folders` finds are read in their order.
     """
 
     def __init__(
@@ -96,6 +96,7 @@ class JournalReader:
     ) -> None:
         self.place = place
         self.event_files = dict(event_files)  # names by number
+        self.corrupt_lines = 0  # so far
         self._is_over = is_over
         self._path = path
         self._on_corrupt = on_corrupt
@@ -112,9 +113,10 @@ class JournalReader:
                 try:
                     line = self._parse(text)
                 except stored.DAMAGED:
-                    self._on_corrupt(
-                        f"{self._path}: corrupt line at byte {self.place.offset}; it is skipped"
-                    )
+                    if not text.startswith(formats.EXIT_PREFIX):
+                        self.corrupt_lines += 1
+                        place = f"{self._path}: corrupt line at byte {self.place.offset}"
+                        self._on_corrupt(f"{place}; its points are taken from the event files")
                 else:
                     yield line
                 self.place = self.place.after(text)
@@ -124,7 +126,9 @@ class JournalReader:
         record = record_of(topic, data)
         if isinstance(record, EventFile):
             self.event_files[record.file] = record.name
-        name = self.event_files[record.file] if isinstance(record, EventFile | Events) else ""
+        name = (
+            self.event_files.get(record.file, "") if isinstance(record, EventFile | Events) else ""
+        )
         return JournalLine(record, position, time, name)
 
     def _read_ahead(self) -> list[bytes]:
@@ -134,7 +138,7 @@ class JournalReader:
 
     def _read_in_any_part(self) -> list[bytes]:
         """Go on in the part that has the reader's place, or else at the start of the next one."""
-        parts = [*self._folders.places_of(self._path), self._path]
+        parts = sorted([*self._folders.places_of(self._path), self._path], key=_number_of_part)
         later_parts = parts
         for index, part in enumerate(parts):
             texts = self._texts_in(part, self.place)
@@ -165,3 +169,11 @@ def lines_of(path: Path, folders: OpenFolders | None = None) -> Iterator[Journal
     """Yield a journal's lines from its start. Damage is left to the reader that uploads it."""
     reader = JournalReader(path, lambda problem: None, Place(), {}, is_over=False, folders=folders)
     return reader.new_lines()
+
+
+def _number_of_part(path: Path) -> int:
+    """It is in the first record."""
+    with contextlib.suppress(OSError, *stored.DAMAGED), path.open("rb") as file:
+        file.readline()
+        return int(_Stored(*json.loads(file.readline())).data["part"])
+    return 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from tbshim._folder import state
 from tbshim._folder.journal import record_kinds as kinds
 from tbshim._folder.journal.journal_file import JournalLine, JournalReader, Place
 from tbshim._folder.journal.run_spec import RunSpec
@@ -75,13 +76,13 @@ class JournalIndex:
 
     def save(self, path: Path, machine: Machine) -> None:
         """Raises OSError."""
-        machine.replace(path, stored.encode(self))
+        state.write({path: stored.encode(self)}, machine)
 
     @classmethod
     def load(cls, path: Path, journal_path: Path) -> "JournalIndex":
         """Return the stored index; an empty one if it is missing, torn, or of another journal."""
         with contextlib.suppress(OSError, *stored.DAMAGED):
-            index = stored.decode(path.read_bytes(), cls)
+            index = stored.decode(state.read(path) or b"", cls)
             with journal_path.open("rb") as file:
                 if index.place.is_in(file):
                     return index

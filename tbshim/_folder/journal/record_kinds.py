@@ -200,7 +200,9 @@ class Events(JournalRecord, frozen=True):
     count: int  # 0 if they are for TensorBoard alone
     step: int | None = None  # the main series' latest; None if alerts go by none of these points
     subfolder: str = ""  # where they were meant to go, if that cannot be written
-    exact: str = ""  # see `exact_values`
+    remainders: str = ""  # for these three, see `exact_values.Packed`
+    integers: str = ""
+    exact: str = ""
     # What W&B gets in the place of a value: by the event's index and the tag. None is nothing.
     instead: list[tuple[int, str, Any]] = []
 

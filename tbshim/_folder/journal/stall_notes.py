@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
+from tbshim._folder import state
 from tbshim._folder.storage import stored
 from tbshim._folder.storage.machine import Machine
 
@@ -23,10 +24,10 @@ def path_of(journal: Path) -> Path:
 
 def write(journal: Path, note: StallNote, machine: Machine) -> None:
     """Raises OSError."""
-    machine.replace(path_of(journal), stored.encode(note))
+    state.write({path_of(journal): stored.encode(note)}, machine)
 
 
 def read(journal: Path) -> StallNote | None:
     with contextlib.suppress(OSError, *stored.DAMAGED):
-        return stored.decode(path_of(journal).read_bytes(), StallNote)
+        return stored.decode(state.read(path_of(journal)) or b"", StallNote)
     return None

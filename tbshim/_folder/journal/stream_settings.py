@@ -56,6 +56,7 @@ class StreamSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tr
     time: float = 0
     has_company: bool = False  # another writer may have been live
     earlier: int = 0  # how many journals
+    part: int = 0  # how often this journal has been begun anew, since its folder had gone
     last_other_file: str | None = None  # the latest of another writer's event files, or ""
 
     # How far the job has got.

@@ -1,16 +1,16 @@
-"""Replacing a file atomically, and appending to one."""
+"""Creates the files that several processes write to, and replaces a file atomically."""
 
 import contextlib
 import os
 import secrets
 import shutil
-import tempfile
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 # More than is left in a block that a file has already.
-_PROBE_BYTES = 64 * 1024
+_MIN_FREE_BYTES = 64 * 1024
 
 
 @contextlib.contextmanager
@@ -32,24 +32,28 @@ def replacing(path: Path, is_durable: bool = True) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def open_to_append(path: Path) -> IO[bytes]:
-    """Open a file, unbuffered, to read and append. It is created if need be.
+def create_shared(path: Path, content: bytes = b"") -> None:
+    """Create a file if it is missing, so that whoever may write in its folder may write to it.
 
-    In a folder that a group shares, a teammate's file may be replaced but not written. Such a
-    file is replaced by a copy of our own.
+    A teammate's file that may be replaced, but not written, is replaced by a copy of our own.
     """
     try:
-        return path.open("a+b", buffering=0)
-    except PermissionError:
+        with path.open("xb") as file:
+            file.write(content)
+    except FileExistsError:
+        if os.access(path, os.W_OK, effective_ids=True):
+            return
         with path.open("rb") as theirs, replacing(path) as ours:
             shutil.copyfileobj(theirs, ours)
-        return path.open("a+b", buffering=0)
+    with contextlib.suppress(OSError):  # not every file system has modes
+        folder_mode = path.parent.stat().st_mode
+        sharing = 0 if folder_mode & stat.S_ISVTX else folder_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        path.chmod(path.stat().st_mode | sharing)
 
 
-def can_write_in(folder: Path) -> bool:
+def has_room(folder: Path) -> bool:
+    """Return whether a folder can be written, and its disk is not full."""
     try:
-        with tempfile.TemporaryFile(prefix=".tbshim-probe-", dir=folder) as probe:
-            probe.write(bytes(_PROBE_BYTES))
+        return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= _MIN_FREE_BYTES
     except OSError:
         return False
-    return True

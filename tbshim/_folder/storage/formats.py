@@ -9,11 +9,13 @@ from pathlib import Path
 FORMAT = 5
 REGISTRY = "tbshim.json"
 STREAM_LISTS = "tbshim-streams.json"
-REGISTRY_LOCK = ".tbshim.lock"
+STATE = "tbshim.state"
+LOCK = ".tbshim.lock"
 STANDBY_LOG = "tbshim-standby.log"
 JOURNALS = "tbshim-*.journal"
 LEASES = "tbshim-*.lease"
-EXIT_FILES = "tbshim-*.exit"
+# A process that is ending appends this to its journal, and the C library then its exit status.
+EXIT_PREFIX = b"exit "
 
 
 class NewerFormat(Exception):
@@ -30,14 +32,19 @@ def stream_lease_path(journal: Path) -> Path:
     return journal.with_suffix(".stream.lease")
 
 
-def exit_path(journal: Path) -> Path:
-    return journal.with_suffix(".exit")
+def writers_file(folder: Path, stream: str) -> Path:
+    """Return the file that only a stream's writer and its uploader write to."""
+    return folder / f"tbshim-{writer_of_stream(stream)}.lease"
 
 
 def true_exit_code(journal: Path) -> int | None:
     """Return the status with which a stream's process has exited, if it has left that."""
     with contextlib.suppress(OSError, IndexError):
-        return exit_path(journal).read_bytes()[0]
+        with journal.open("rb") as file:
+            file.seek(-len(EXIT_PREFIX) - 1, os.SEEK_END)
+            if (ending := file.read()).startswith(EXIT_PREFIX):
+                return ending[-1]
+        return journal.with_suffix(".exit").read_bytes()[0]  # up to format 4
     return None
 
 
@@ -61,12 +68,6 @@ def pin_path(folder: Path, run_id: str) -> Path:
     return folder / f"tbshim-{run_id}.pin.lease"
 
 
-def streams_with_leases(folder: Path) -> list[str]:
-    """Return the streams whose writers may be alive."""
-    names = [path.name for path in folder.glob("tbshim-*.stream.lease")]
-    return [name.removeprefix("tbshim-").removesuffix(".stream.lease") for name in names]
-
-
 def writer_of_stream(stream: str) -> str:
     """Return the id of the writer whose stream this is: `0123abcd` for `../val/0123abcd-2`."""
     return os.path.basename(stream).partition("-")[0]
@@ -85,6 +86,13 @@ def check_format(folder: Path) -> None:
                     f"{path} has format version {version},"
                     f" and this tbshim knows up to {FORMAT}; upgrade tbshim"
                 )
+
+
+def is_earlier_format(folder: Path) -> bool:
+    """Return whether a folder's registry was last written by an earlier release."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        return _version_of(folder / REGISTRY) < FORMAT
+    return False
 
 
 def _modified(path: Path) -> float:

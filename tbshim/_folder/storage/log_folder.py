@@ -78,28 +78,28 @@ class LogFolder:
         """Return a publisher for one writer. It counts points as sent once readers can see them."""
         return _LocalPublisher(counts)
 
+    def prepare(self) -> None:
+        """Call it before the first write of a process. Raises OSError."""
+
     def download(self) -> None:
         """Bring the local files, here and below, up to date. Raises StoreError."""
 
     def upload(self, paths: Iterable[Path]) -> None:
         """Make readers see these files, in this order. Raises StoreError."""
 
-    def upload_lease(self, path: Path) -> None:
-        """Make other nodes see a lease's latest heartbeat. Raises StoreError."""
-
     def not_uploaded(self) -> list[Path]:
         """Return the journals and event files, here and below, that readers may not have whole."""
         return []
+
+    def delete(self, path: Path) -> None:
+        """Remove a file, for readers too. Raises OSError."""
+        path.unlink(missing_ok=True)
 
     def read(self, name: str) -> bytes | None:
         """Return a file as readers see it now, or None if there is none. Raises OSError."""
         with contextlib.suppress(FileNotFoundError):
             return (self.path / name).read_bytes()
         return None
-
-    def delete(self, path: Path) -> None:
-        """Remove a file, for readers too. Raises OSError."""
-        path.unlink(missing_ok=True)
 
 
 class _LocalPublisher:

@@ -4,13 +4,13 @@ Each `LogFolder` has one. The tests pass their own, whose clocks are skewed or q
 writes crash.
 """
 
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from tbshim._base.threads.worker import Flag, Worker
 from tbshim._folder.storage.disk import DiskQueue
-from tbshim._folder.storage.files import replacing
 from tbshim._folder.storage.processes import this_host
 
 
@@ -46,14 +46,26 @@ class Machine:
         return Worker(name, on_error, tick)
 
     def append(self, path: Path, offset: int, content: bytes | bytearray) -> None:
-        """Add to a file that had `offset` bytes. If an earlier try has left a part, go on there."""
-        with open(path, "ab") as file:
+        """Add to a file that had `offset` bytes. If an earlier try has left a part, go on there.
+
+        Only the first bytes create the file.
+        """
+        flags = os.O_WRONLY | os.O_APPEND | (0 if offset else os.O_CREAT)
+        with open(os.open(path, flags, 0o666), "ab") as file:
             file.write(content[max(0, file.tell() - offset) :])
 
-    def replace(self, path: Path, content: bytes, is_durable: bool = True) -> None:
-        """Replace a file in one step. Unless it `is_durable`, a machine's crash may empty it."""
-        with replacing(path, is_durable) as file:
-            file.write(content)
+    def write_in_place(self, path: Path, pieces: list[tuple[int, bytes]], is_durable: bool) -> None:
+        """Write bytes at offsets of a file, which must exist.
+
+        If `is_durable`, wait for the disk.
+        """
+        with path.open("r+b") as file:
+            for offset, content in pieces:
+                file.seek(offset)
+                file.write(content)
+            file.flush()
+            if is_durable:
+                os.fsync(file.fileno())
 
 
 THIS_MACHINE = Machine()

@@ -4,7 +4,9 @@ No object is ever appended to. A journal goes up in numbered parts, each of whic
 replaces the file from its offset on. A retry thus puts the same bytes under the same name.
 """
 
+import atexit
 import contextlib
+import fcntl
 import functools
 import json
 import os
@@ -13,14 +15,18 @@ import threading
 import zlib
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+from tbshim._folder.storage import formats
 from tbshim._folder.storage.files import replacing
 
 MANIFEST = ".tbshim-stored"
 _PART_NAME = re.compile(r"(?P<file>tbshim-.+)\.\d{8}-(?P<offset>\d+)")
-_REPLACED_WHOLE = (".json", ".lease", ".checkpoint", ".handed", ".exported", ".exit")
+_REPLACED_WHOLE = (".json", ".state", ".lease", ".checkpoint", ".handed", ".exported", ".exit")
 _START_TIME = re.compile(r"tfevents\.(?P<seconds>\d{10})\.")
+
+
+_buckets_in_use: dict[Path, IO[bytes]] = {}
 
 
 class Digest(NamedTuple):
@@ -83,7 +89,7 @@ class Mirror:
         path = self._path / stored.name
         if part := _PART_NAME.fullmatch(stored.name):
             self._take_part(self._path / part["file"], int(part["offset"]), stored.content)
-        elif _is_original_lease(path):
+        elif path.suffix == ".lease" and self._has_changed_here(path):  # its holder is on this node
             return
         else:
             with replacing(path) as file:
@@ -99,6 +105,24 @@ class Mirror:
         if part := _PART_NAME.fullmatch(name):
             name = part["file"]
         (self._path / name).unlink(missing_ok=True)
+
+    def remove_if_all_is_stored(self) -> None:
+        """Remove the folder's files, unless the store lacks some of what they say."""
+        paths = [path for path in self._path.iterdir() if path.is_file()]
+        for path in paths:
+            if holds_events(path.name) and path.name not in self.stored():
+                return
+            if path.suffix == ".journal" and self.next_upload(path.name):
+                return
+            if path.name == formats.REGISTRY and self._has_changed_here(path):
+                return
+        for path in sorted(paths, key=lambda path: path.name != MANIFEST):
+            path.unlink()
+
+    def _has_changed_here(self, path: Path) -> bool:
+        """Return whether a file has been changed since it was uploaded or downloaded."""
+        known = self.stored().get(path.name)
+        return known is not None and path.exists() and known != Digest.of(path.read_bytes())
 
     def _next_part(self, name: str) -> StoreObject | None:
         """The new part starts after the last one that the file still agrees with."""
@@ -173,6 +197,30 @@ def mirror_at(path: Path) -> Mirror:
     return Mirror(path)
 
 
+def use(bucket: Path) -> None:
+    """Keep a bucket's mirror until this process ends. The last process to use it clears it away."""
+    if bucket not in _buckets_in_use:
+        bucket.mkdir(parents=True, exist_ok=True)
+        lock = bucket.parents[2] / f"{bucket.parent.name}-{bucket.name}.in-use"
+        _buckets_in_use[bucket] = file = lock.open("ab")
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def clear_away() -> None:
+    """At exit: remove all that the stores have from the mirrors that no other process uses."""
+    while _buckets_in_use:
+        bucket, file = _buckets_in_use.popitem()
+        with file, contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for folder, _, _ in os.walk(bucket, topdown=False):
+                if Path(folder, MANIFEST).exists():
+                    mirror_at(Path(folder)).remove_if_all_is_stored()
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+
+
 def is_tbshims(name: str) -> bool:
     """Return whether an object is one that a mirror holds."""
     return holds_events(name) or may_change(name) or bool(_PART_NAME.fullmatch(name))
@@ -187,18 +235,18 @@ def may_change(name: str) -> bool:
     return name.startswith("tbshim") and name.endswith(_REPLACED_WHOLE)
 
 
-def _is_original_lease(path: Path) -> bool:
-    """The lease of a process on this node. Only its copy in the store carries a time."""
-    return path.suffix == ".lease" and path.exists() and b'"time"' not in path.read_bytes()
-
-
 def _modification_time(stored: StoreObject) -> float | None:
-    """A lease's time is its heartbeat, and an event file's is what `--since` goes by."""
-    if stored.name.endswith(".lease"):
+    """An event file's time is what `--since` goes by.
+
+    Up to format 4, a lease's was its heartbeat.
+    """
+    if stored.name.endswith(".lease") and stored.content.startswith(b'{"host"'):
         return float(json.loads(stored.content)["time"])
     if started := _START_TIME.search(stored.name):
         return int(started["seconds"])
     return None
 
 
+atexit.register(clear_away)  # a writer's exit handler is registered later, and so runs first
 os.register_at_fork(after_in_child=mirror_at.cache_clear)
+os.register_at_fork(after_in_child=_buckets_in_use.clear)

@@ -1,10 +1,12 @@
-"""Keeps folders open, so that their files can still be read after someone has renamed them."""
+"""Finds a folder's files after someone has renamed or deleted it."""
 
 import contextlib
 import os
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from pathlib import Path
+
+from tbshim._folder.storage import formats
 
 # Some file systems give a folder another inode number at each look, so each seems a new one.
 _MAX_HANDLES_FOR_A_PATH = 8
@@ -25,6 +27,8 @@ class OpenFolders:
 
     def __init__(self) -> None:
         self._handles: dict[Path, deque[_Handle]] = {}
+        # By folder: those whose sub-folders have what a writer could not put in it any more.
+        self.stand_ins: dict[Path, set[Path]] = defaultdict(set)
 
     def keep_open(self, path: Path) -> None:
         """Open the folder that is at a path now, if there is one, and it is not open yet."""
@@ -34,13 +38,15 @@ class OpenFolders:
                 handles.append(_Handle(path))
 
     def places_of(self, file: Path) -> list[Path]:
-        """Return a file's path in each folder that has been in its folder's place, oldest first."""
-        return [
-            handle.path / file.relative_to(path)
-            for path, handles in self._handles.items()
-            if file.is_relative_to(path)
-            for handle in handles
-        ]
+        """Return a file's path in each folder that has been in its folder's place."""
+        places = []
+        for path, handles in self._handles.copy().items():
+            if file.is_relative_to(path):
+                places += [handle.path / file.relative_to(path) for handle in handles.copy()]
+        for stand_in in self.stand_ins.get(file.parent, ()):
+            if formats.writer_of_stream(file.stem.removeprefix("tbshim-")) in stand_in.name:
+                places += stand_in.glob(f"*/{file.name}")
+        return places
 
     def close(self) -> None:
         self._handles = {}

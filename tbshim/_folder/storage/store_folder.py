@@ -1,7 +1,6 @@
 """A log folder in an object store, reached through fsspec and worked on in a local mirror."""
 
 import contextlib
-import json
 import os
 import re
 import time
@@ -39,6 +38,8 @@ class StoreFolder(LogFolder):
     def __init__(self, path: Path, url: str, machine: Machine) -> None:
         super().__init__(path, machine)
         self._url = url
+        below_bucket = url.partition("://")[2].count("/")
+        self._bucket = path.parents[below_bucket - 1] if below_bucket else path  # its mirror
 
     def __str__(self) -> str:
         return self._url
@@ -58,6 +59,7 @@ class StoreFolder(LogFolder):
 
     def download(self) -> None:
         """Files that have yet to be uploaded from the mirror are kept."""
+        self.prepare()
         known = {path.parent: mirror_at(path.parent).stored() for path in self._manifests()}
         listed = self._list()
         for folder, stored in known.items():
@@ -76,19 +78,17 @@ class StoreFolder(LogFolder):
                     if content and known.get(path.parent, {}).get(path.name) != Digest.of(content):
                         mirror_at(path.parent).take_download(StoreObject(path.name, content))
 
+    def prepare(self) -> None:
+        mirror.use(self._bucket)
+
     def upload(self, paths: Iterable[Path]) -> None:
         for path in filter(Path.exists, paths):
             if upload := mirror_at(path.parent).next_upload(path.name):
                 self._put(path.with_name(upload.name), upload.content)
                 mirror_at(path.parent).note_stored(upload)
 
-    def upload_lease(self, path: Path) -> None:
-        """Stores differ in how they report times, so the uploaded lease carries its own."""
-        stamped = json.loads(path.read_bytes()) | {"time": time.time()}
-        self._put(path, json.dumps(stamped).encode())
-
     def not_uploaded(self) -> list[Path]:
-        paths = sorted([*self.path.glob(formats.JOURNALS), *self.path.glob(formats.EXIT_FILES)])
+        paths = sorted(self.path.glob(formats.JOURNALS))
         for folder, _, names in os.walk(self.path):
             stored = mirror_at(Path(folder)).stored()
             new = sorted(name for name in names if mirror.holds_events(name) and name not in stored)

@@ -39,8 +39,7 @@ def editing_unless_busy(folder: LogFolder, registry: Registry) -> Iterator[list[
     _raise_if_busy(states.values())
     with registry.editing() as runs:
         _raise_if_busy(run_lease.state_of_run(registry, run.id) for run in runs)
-        abandoned = [path for path, state in states.items() if state is LeaseState.FREE]
-        leases.remove_abandoned(registry.folder, abandoned)
+        leases.clear_abandoned(registry.folder, states)
         yield runs
 
 
@@ -70,8 +69,7 @@ def upload_leftovers(folder: LogFolder) -> None:
     live = [path for path in journals if journal_stream.is_leased(path)]
     dead_writers = set(map(_writer_of_journal, journals)) - set(map(_writer_of_journal, live))
     event_files = [path for path in paths if writer_of_file(path.name) in dead_writers]
-    exits = [path for path in paths if path.match(formats.EXIT_FILES)]
-    folder.upload([*(path for path in journals if path not in live), *event_files, *exits])
+    folder.upload([*(path for path in journals if path not in live), *event_files])
 
 
 def bring_up_to_date(folder: LogFolder, reporter: Reporter) -> None:

@@ -9,6 +9,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from tbshim._base.reporter import Reporter, first_few
 from tbshim._base.threads.worker import Flag
@@ -16,16 +17,23 @@ from tbshim._folder import leases
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.storage import formats
+from tbshim._folder.storage.files import create_shared
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.open_folders import OpenFolders
 from tbshim._runs.verdict import NO_SETTINGS, Decision, Urgency
 from tbshim._upload.choose import acquire, run_choice
 from tbshim._upload.choose.run_choice import Asked, LiveWriter, RunChoice
 from tbshim._upload.orders import OwnStream
-from tbshim._upload.protocols import UploadStopped
+from tbshim._upload.protocols import FolderGone, UploadStopped
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.state import migration, run_lease
-from tbshim._upload.state.registry import Registry, UnreadableRegistry, registry_for
+from tbshim._upload.state.registry import (
+    Registry,
+    UnreadableRegistry,
+    is_folder_read_only,
+    registry_for,
+)
 from tbshim._upload.state.run_lease import RunLease
 from tbshim._upload.state.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord
 
@@ -47,13 +55,14 @@ class Home:
     folder: LogFolder
     registry: Registry
     record: RunRecord
+    writers_file: Path  # for the heartbeat and the notes
 
 
 class WriterClaim:
     """The claim of a process's writers to one run. One thread calls it at a time.
 
     `first` is the first writer's stream. Methods that wait raise UploadStopped once `stop` is set.
-    Any may raise NewerFormat.
+    Any may raise NewerFormat or FolderGone.
     """
 
     def __init__(
@@ -112,7 +121,9 @@ class WriterClaim:
         """The next attempt chooses its run."""
         if stream not in self._journals:
             name = os.path.relpath(stream.path, self._folder.path)
-            self._journals[stream] = JournalStream(self._folder, name)
+            places = OpenFolders()
+            places.stand_ins[stream.written_in].add(stream.private_folder)
+            self._journals[stream] = JournalStream(self._folder, name, folders=places)
             self._journals[stream].refresh()
             self._undecided[stream] = -1
 
@@ -210,29 +221,38 @@ class WriterClaim:
                     with_folder_up_to_date, self._folder, self.stop, self._reporter
                 )
             except OSError as error:
-                self._reporter.failure("uploads wait until the log folder can be written", error)
+                if not isinstance(error, FileNotFoundError):  # else it is being removed
+                    self._reporter.failure(
+                        "uploads wait until the log folder can be written", error
+                    )
                 if self._folder.machine.wait(self.stop, _RETRY_SECONDS):
                     raise UploadStopped(str(error)) from error
 
     def _attempt(self, may_hold: bool) -> RunLease | None:
+        if self._home and not self._home.writers_file.exists():
+            if not self._held_id:
+                raise FolderGone
+            self.streams, self._undecided = list(self._journals), {}  # nothing can judge them now
+            return None
         if self._keeps_apart and not self._held_id:
             self._leave_other_folder()
-        folder = self._home_folder()
-        registry = registry_for(folder)
-        _set_aside_if_unreadable(registry, self._reporter)
+        folder, registry, writers_file = self._find_home()
+        _start_afresh_if_unreadable(registry, self._reporter)
         lease = None
         try:
             with acquire.editing_unless_busy(folder, registry) as runs:
                 # Earlier jobs first, since this one may be the restart of one of them.
                 left_out = [stream.name for stream in self._journals]
                 if any(run_lease.is_leased(registry, run.id) for run in runs):
-                    left_out += formats.streams_with_leases(folder.path)  # the holder reads those
+                    left_out += leases.streams_with_leases(folder.path)  # the holder reads those
                 run_choice.assign_new_streams(folder, registry, runs, but=left_out)
                 if (record := self._choose(folder, registry, runs)) is None:
                     return None
-                self._home = Home(folder, registry, record)
+                self._home = Home(folder, registry, record, writers_file)
                 if may_hold and self._may_hold(self._home):
-                    lease = RunLease(folder, registry, self._home.record, self._reporter)
+                    lease = RunLease(
+                        folder, registry, record, self._reporter, writers_file=writers_file
+                    )
         except OSError:
             if lease:
                 lease.release()
@@ -240,10 +260,30 @@ class WriterClaim:
             raise
         return lease
 
+    def _find_home(self) -> tuple[LogFolder, Registry, Path]:
+        """Return the folder of the run's streams, its registry, and the file for our lease.
+
+        Where the log folder is read-only or gone, those two are in a folder of our own.
+        """
+        if self._home and (self._held_id or not self._keeps_apart):
+            return self._home.folder, self._home.registry, self._home.writers_file
+        first, folder = self._first, self._folder
+        if first.writers_file.exists() and not is_folder_read_only(folder.path):
+            folder = self._home_folder()
+            return folder, registry_for(folder), first.writers_file
+        if is_folder_read_only(folder.path):
+            registry = registry_for(folder)
+        elif self._settings.has_run or self._asked:
+            first.private_folder.mkdir(0o700, exist_ok=True)
+            registry = Registry(LogFolder(first.private_folder, folder.machine), folder)
+            registry.create()
+        else:  # its journal has gone too, before anyone had read it
+            raise FolderGone
+        create_shared(writers_file := formats.writers_file(registry.folder.path, first.name))
+        return folder, registry, writers_file
+
     def _home_folder(self) -> LogFolder:
         """Return the folder that keeps the run. It is another if that has the run of this id."""
-        if self._home and (self._held_id or not self._keeps_apart):
-            return self._home.folder
         folder = self._folder
         run_id = self._settings.run_id
         if run_id is None or self._settings.stands_in_for:
@@ -260,20 +300,18 @@ class WriterClaim:
             if is_rebuilt or self._keeps_apart:
                 return folder
         if other := run_choice.home_of_live_run(folder, self._settings):
-            folder.path.mkdir(parents=True, exist_ok=True)
-            run_choice.note_home(folder.path, self._first.name, other)
+            run_choice.note_home(folder, self._first.name, other)
             return open_folder(other, folder.machine)
         return folder
 
     def _leave_other_folder(self) -> None:
         home = self._home
-        note = formats.home_path(self._folder.path, self._first.name)
-        if home and note.exists():
+        if home and run_choice.noted_home(self._folder.path, self._first.name):
             with home.registry.editing() as runs:
                 for run in runs:
                     for stream in self._journals:
                         run.streams.remove(os.path.relpath(stream.path, home.folder.path))
-            note.unlink()
+            run_choice.note_home(self._folder, self._first.name, self._folder.path)
 
     def _choose(
         self, folder: LogFolder, registry: Registry, runs: list[RunRecord]
@@ -374,7 +412,7 @@ class WriterClaim:
         is_pinned = run_lease.is_pinned(home.registry, home.record.id)
         if is_pinned and not leases.is_of_own_trainer(path):
             return False
-        self._pin = Lease(home.registry.folder, path, is_trainers=True)
+        self._pin = Lease(home.registry.folder, path, home.writers_file, is_trainers=True)
         return True
 
 
@@ -384,7 +422,7 @@ def withdraw(stream: OwnStream, home: LogFolder) -> None:
     Raises OSError or UnreadableRegistry.
     """
     registry = registry_for(home)
-    if registry.path.exists():
+    if registry.has_runs():
         with registry.editing() as runs:
             for run in runs:
                 run.streams.remove(os.path.relpath(stream.path, home.path))
@@ -404,12 +442,12 @@ def _run_with(
     return next((run for run in own_runs if names.intersection(run.streams.active)), None)
 
 
-def _set_aside_if_unreadable(registry: Registry, reporter: Reporter) -> None:
+def _start_afresh_if_unreadable(registry: Registry, reporter: Reporter) -> None:
     try:
         registry.read()
     except UnreadableRegistry as error:
-        aside = registry.path.replace(f"{registry.path}.unreadable")
-        reporter.say(f"{error}; it is now {aside.name}, and the folder's run is found anew")
+        registry.start_afresh()
+        reporter.say(f"{error}; it is now written anew, and the folder's run is found by its id")
 
 
 def _line_about(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tbshim._folder import state
 from tbshim._folder.journal.finding import journal_of, journals_in
 from tbshim._folder.journal.series import is_loss
 from tbshim._folder.journal.stream_settings import StreamSettings
@@ -293,9 +294,18 @@ def first_free(name: str, taken: Collection[str | None]) -> str:
     return next(free for free in itertools.chain([name], numbered) if free not in taken)
 
 
-def note_home(folder: Path, stream: str, home: Path) -> None:
-    """Record that a stream belongs to a run which another folder keeps. Raises OSError."""
-    formats.home_path(folder, stream).write_bytes(os.fsencode(os.path.relpath(home, folder)))
+def note_home(folder: LogFolder, stream: str, home: Path) -> None:
+    """Record which folder keeps the run of a stream. Raises OSError."""
+    path_to_home = os.fsencode(os.path.relpath(home, folder.path))
+    state.write({formats.home_path(folder.path, stream): path_to_home}, folder.machine)
+
+
+def noted_home(folder: Path, stream: str) -> str | None:
+    """Return the path to the folder that `note_home` has named, if that is another."""
+    with contextlib.suppress(OSError):
+        if (path := state.read(formats.home_path(folder, stream))) and path != b".":
+            return os.fsdecode(path)
+    return None
 
 
 def _with_asked(facts: StreamFacts, asked: Asked | None) -> StreamFacts:
@@ -330,8 +340,7 @@ def _other_folder_with_run(
     settings = stream.spec.settings
     is_kept_here = any(run.id == settings.run_id and run.streams.active for run in runs)
     path_to_home = "." if is_kept_here else settings.home or "."
-    with contextlib.suppress(OSError):
-        path_to_home = os.fsdecode(formats.home_path(folder.path, stream.name).read_bytes())
+    path_to_home = noted_home(folder.path, stream.name) or path_to_home
     home = Path(os.path.normpath(folder.path / path_to_home))
     if home != folder.path and journals_in(home):
         return home

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tbshim._base.reporter import report_background_error
 from tbshim._base.threads.worker import Flag
-from tbshim._folder import leases
+from tbshim._folder import leases, state
 from tbshim._folder.events.file_names import writer_of_file
 from tbshim._folder.journal.finding import journals_in
 from tbshim._folder.leases import LeaseState
@@ -23,13 +23,14 @@ from tbshim._upload.state.run_record import RunRecord, assigned_streams
 
 # Often enough for a program that waits for a hand-over, and little for a shared file system.
 LOOK_SECONDS = 2
-_STREAM_FILES = ("*tfevents*", formats.JOURNALS, "tbshim-*.stream.lease")
+_STREAM_FILES = ("*tfevents*", formats.JOURNALS)
 
 
 class _Listing(NamedTuple):
     """What one look has seen."""
 
     files: set[str]  # of streams
+    leased: set[str]  # the streams that may have a writer
     subfolders: set[str]
     sizes: dict[Path, int]  # of the files that have no run yet, since they hold no points
 
@@ -63,7 +64,7 @@ class FolderWatch:
         self._new_subfolders: set[str] = set()
         self._journals_without_run: list[Path] = []
         self._files_without_run: list[Path] = []
-        self._registry_time: int | None = None
+        self._stored_lists: bytes | None = None
         if lease.folder.can_be_shared:
             self._looks.put_later(LOOK_SECONDS, self._look_again_and_again)
 
@@ -89,7 +90,7 @@ class FolderWatch:
                 self._looks.put_later(LOOK_SECONDS, self._look_again_and_again)
 
     def _look(self) -> None:
-        if not self._is_running:
+        if not self._is_running or self._lease.is_folder_gone():
             return
         registry = self._lease.registry
         if leases.state_of(registry.pin_path(self._lease.record.id)) is LeaseState.LIVE:
@@ -102,10 +103,11 @@ class FolderWatch:
         has_news = listing != self._searched or self._new_subfolders or self._has_files_in_doubt
         if has_news and self._last_search.is_set:
             self._last_search = self._searches.put(lambda: self._search(listing, is_thorough=False))
-        registry_time = registry.streams_path.stat().st_mtime_ns
-        if registry_time != self._registry_time:
+        if (stored_lists := state.read(registry.streams_path)) is None:
+            self._lease.save()  # the writer has made its folder again
+        elif stored_lists != self._stored_lists:
             self._take_stored_streams()
-            self._registry_time = registry_time
+        self._stored_lists = stored_lists
 
     def _list(self) -> _Listing:
         with os.scandir(self._path) as scan:
@@ -116,6 +118,7 @@ class FolderWatch:
                 sizes[path] = path.stat().st_size
         return _Listing(
             files={name for glob in _STREAM_FILES for name in fnmatch.filter(entries, glob)},
+            leased=set(leases.streams_with_leases(self._path)),
             subfolders={name for name, entry in entries.items() if entry.is_dir()},
             sizes=sizes,
         )
@@ -128,7 +131,7 @@ class FolderWatch:
             only = {file.partition("/")[0] for file in self.event_files}
             only |= new_subfolders | self._new_subfolders  # its first file may come a moment later
         event_files = event_files_of(self._path, only)
-        if self._is_running:
+        if self._is_running and not self._lease.is_folder_gone():
             self._assign_files(event_files)
         self.event_files = event_files
         self._new_subfolders = new_subfolders
@@ -137,6 +140,8 @@ class FolderWatch:
 
     def _assign_journals(self) -> None:
         lease = self._lease
+        if lease.is_folder_gone():
+            return
         assigned = set(assigned_streams(self._runs()))
         journals = {n: path for n, path in journals_in(self._path).items() if n not in assigned}
         self._journals_without_run = list(journals.values())

@@ -10,14 +10,15 @@ from tbshim._base.reporter import Reporter, describe
 from tbshim._base.threads.worker import Flag
 from tbshim._folder.journal.stream_settings import StreamSettings
 from tbshim._folder.leases import LeaseState
-from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
 from tbshim._folder.storage.machine import THIS_MACHINE, Machine
+from tbshim._folder.storage.open_folders import OpenFolders
 from tbshim._upload.choose.claim import WriterClaim
 from tbshim._upload.orders import Order, OwnStream, Status, UploadState
 from tbshim._upload.policy import StopSignals, UploadPolicy
 from tbshim._upload.protocols import (
     Client,
+    FolderGone,
     LeaseLost,
     RunBroken,
     RunCancelled,
@@ -27,6 +28,7 @@ from tbshim._upload.protocols import (
 )
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.read.stream import LiveStream
+from tbshim._upload.state.registry import Registry
 from tbshim._upload.state.run_lease import RunLease
 from tbshim._upload.state.run_record import RunRecord
 
@@ -91,7 +93,13 @@ class UploadThread:
     def status(self) -> Status:
         streams = self._streams.copy()
         deliveries = {name: copy.copy(live.delivery) for name, live in streams.items()}
-        return dataclasses.replace(self._status, deliveries=deliveries)
+        holder = self._last_holder
+        return dataclasses.replace(
+            self._status,
+            deliveries=deliveries,
+            progress=holder.uploader.progress if holder else 0,
+            is_starting=self._client is None,
+        )
 
     def _take(self, order: Order) -> None:
         if self._status.has_ended:
@@ -132,7 +140,9 @@ class UploadThread:
         self._streams[stream.name] = live
         if self._first_journal is None:
             folder = open_folder(stream.written_in, self._machine)
-            self._first_journal = JournalStream(folder, stream.name)
+            places = OpenFolders()
+            places.stand_ins[stream.written_in].add(stream.private_folder)
+            self._first_journal = JournalStream(folder, stream.name, folders=places)
         if self._claim:
             self._claim.add_stream(stream)
 
@@ -153,7 +163,7 @@ class UploadThread:
         if self._machine.uptime() < self._order.start_at:
             return False
         settings = self._settings()
-        has_run = (self._order.streams[0].log_folder / formats.REGISTRY).exists()
+        has_run = Registry(open_folder(self._order.streams[0].log_folder)).has_runs()
         return has_run or bool(settings.project) or settings.has_second_step
 
     def _settings(self) -> StreamSettings:
@@ -166,7 +176,7 @@ class UploadThread:
     def _work(self, method: "Callable[[Holder], None]") -> None:
         """Call a method of the holder, if this process is that or can become it."""
         claim = self._open_claim()
-        claim.must_decide = self._order.needs_run
+        claim.must_decide = self._order.needs_run or self._order.drains > self._status.drains
         self._review(claim)
         if self._holder and self._needs_run() and not claim.needs_run:
             claim.needs_run = True
@@ -243,6 +253,9 @@ class UploadThread:
             if self._settings().mode == "disabled":  # by the program; a sync chooses its run
                 raise WandbUnusable("")
             first, *others = self._order.streams
+            is_gone = not (first.is_private or first.writers_file.exists())
+            if is_gone and self._order.was_started and not self._settings().run_id:
+                raise FolderGone  # with it has gone which run this is
             folder = open_folder(first.log_folder, self._machine)
             stop = self._signals.deadline_passed
             self._claim = WriterClaim(folder, first, stop, self._reporter)
@@ -288,6 +301,8 @@ class UploadThread:
         if self._must_stop:
             holder.is_asked_to_hand_over.set()
         holder.begin()
+        if not all(s.spec.version for s in holder.streams.all() if s.own):
+            raise FolderGone  # just now
 
     def _let_go(self) -> None:
         """Stop being the holder. Rows that are still open are left to the next."""
@@ -323,6 +338,7 @@ class UploadThread:
                 self._let_go()  # a process that wants the run has interrupted it
         holder = self._holder
         self._release()
+        self._report(has_delivered=True)
         if holder:
             holder.uploader.confirm(confirm_until - self._machine.uptime())
         client = self._client if holder else None
@@ -382,6 +398,8 @@ class UploadThread:
                 self._reporter.once("wandb", error.line())
         elif isinstance(error, RunBroken):
             state = UploadState.CONNECTING
+        elif isinstance(error, FolderGone):
+            state = UploadState.CLOSED
         elif not self._must_stop:  # else `close()` reports the loss
             self._reporter.failure("W&B logging has stopped", error)
         try:

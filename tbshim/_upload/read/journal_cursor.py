@@ -50,6 +50,7 @@ class JournalCursor:
         self._bytes_passed_over = sum(start.described_bytes.values())
         self._converter = EventConverter(self._report_bad_value)
         self._names_in_bytes: dict[Path, str] = {}
+        self._corrupt_lines = 0  # that have been made up for
         self._missing_since: dict[str, float] = {}  # by event file
 
     def new_batches(self) -> Iterator[Batch]:
@@ -60,6 +61,10 @@ class JournalCursor:
             line = self._earlier_summary.pop(0)
             yield Batch(self._stream.name, line.position, line.end, line.time, line.record)
         for line in self._journal.new_lines():
+            if line.position > self._position and self._journal.corrupt_lines > self._corrupt_lines:
+                yield self._batch_of_hole(line)
+                self._position = line.position
+                self._corrupt_lines = self._journal.corrupt_lines
             if line.position < self._position or line.end == line.position:
                 continue
             if line.end > self._stream.end:  # else its spec would lack what came before this line
@@ -111,6 +116,20 @@ class JournalCursor:
             return stored
         return JournalIndex()
 
+    def _batch_of_hole(self, next_line: JournalLine) -> Batch:
+        """Return the points of the positions that corrupt lines had, from the event files alone.
+
+        Those lines may have had other records too, so each event takes the next of their positions.
+        """
+        batch = Batch(self._stream.name, self._position, self._position, next_line.time)
+        events = self._stream.events_between(self._position, next_line.position)
+        for subfolder, event in sorted(events, key=lambda item: item[1].wall_time):
+            if points := self._converter.points(event, subfolder):
+                points = [point for point in points if not isinstance(point.value, dict)]
+                batch.add_event(points, event, min(batch.end + 1, next_line.position))
+        batch.end = next_line.position
+        return batch
+
     def _batch_of_events(self, line: JournalLine, place: Events) -> Batch | None:
         """Return None if the events that the line names have yet to be written."""
         batch = Batch(self._stream.name, line.position, line.position, line.time)
@@ -140,7 +159,6 @@ class JournalCursor:
 
     def _read_events(self, path: Path, line: JournalLine, place: Events, batch: Batch) -> None:
         subfolder = place.subfolder or os.path.dirname(line.event_file)
-        exact = self._exact_values(place)
         # The journal has redacted texts. None means that a point is left out.
         instead = {(index, tag): value for index, tag, value in place.instead}
         # A copy of the folder may have been synced before its journal had arrived.
@@ -151,15 +169,19 @@ class JournalCursor:
             scalars = read_plain_scalars(path, place.start, place.end, place.count)
         if scalars:
             batch.tags = scalars.tags
-            batch.values = exact or scalars.values
+            batch.values = self._exact_values(place, scalars.values)
             batch.steps = scalars.steps
             batch.walltimes = scalars.walltimes
             batch.ends = list(range(line.position + 1, line.end + 1))
             batch.end = line.end
             return
-        events = read_events(path, place.start, place.end, self._stream.on_problem)
-        for index, stored in enumerate(events):
-            points = self._converter.points(stored.event, subfolder) if stored.event else []
+        events = list(read_events(path, place.start, place.end, self._stream.on_problem))
+        by_event = [self._converter.points(e.event, subfolder) if e.event else [] for e in events]
+        exact = []
+        if place.remainders or place.integers or place.exact:
+            rounded = [points[0].value if points else 0.0 for points in by_event]
+            exact = self._exact_values(place, rounded + [0.0] * (place.count - len(rounded)))
+        for index, (stored, points) in enumerate(zip(events, by_event, strict=True)):
             if exact:
                 points = [Point(point.tag, exact[index]) for point in points]
             if instead:
@@ -169,13 +191,14 @@ class JournalCursor:
                 points = self._not_sent_bare(points, in_bytes)
             batch.add_event(points, stored.event, batch.end + 1)
 
-    def _exact_values(self, place: Events) -> list[int | float]:
-        """Return none if the line has none, or they are damaged. The event file's then count."""
+    def _exact_values(self, place: Events, rounded: list[float]) -> list[int | float]:
+        """If the line's part of them is damaged, the event file's values count."""
+        packed = exact_values.Packed(place.remainders, place.integers, place.exact)
         try:
-            return exact_values.unpack(place.exact, place.count) if place.exact else []
-        except ValueError as error:
+            return exact_values.unpack(packed, rounded)
+        except (ValueError, OverflowError) as error:
             self._stream.on_problem(f"{self._stream.path}: values are rounded to float32: {error}")
-            return []
+            return list(rounded)
 
     def _name_in_bytes(self, path: Path) -> str:
         """Return what stamps call an event file that was sent without its journal, if any was."""

@@ -1,15 +1,20 @@
 """The stream of a tbshim writer, as its journal describes it."""
 
+import contextlib
 import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tbshim._folder import leases
+from tbshim._folder.events.framing import read_events
 from tbshim._folder.journal import finding
+from tbshim._folder.journal.journal_file import lines_of
 from tbshim._folder.journal.journal_index import JournalIndex
+from tbshim._folder.journal.record_kinds import Events
 from tbshim._folder.journal.thinning import ThinningState
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.storage import formats
@@ -50,6 +55,7 @@ class JournalStream:
         self.own: LiveStream | None = None
         self.may_grow = False  # it is being written, or just was
         self.has_writer = False  # at the last `look`
+        self.is_removed = False  # then nothing says that its writer was killed
         self.event_paths: dict[str, Path] = {}  # of the event files that have been moved
         # For a file that was uploaded before its journal came: whether a tag of it was sent.
         self.was_sent_bare: Callable[[str], bool] = lambda tag: True
@@ -75,8 +81,46 @@ class JournalStream:
         return self.spec.settings.earlier, self.started
 
     def event_path(self, name: str) -> Path:
-        """Return where an event file that the journal names is now."""
+        """Return where an event file that the journal names is now.
+
+        It has no name if the line with that is corrupt. Then it is the writer's first other file.
+        """
+        if not name:
+            files = self.path.parent.glob(
+                f"*tfevents*.tbshim-{formats.writer_of_stream(self.name)}*"
+            )
+            named = self.index.event_files.values()
+            return min((file for file in files if file.name not in named), default=self.path)
         return self.event_paths.get(name) or self.path.parent / name
+
+    def events_between(self, start: int, end: int) -> Iterator[tuple[str, Any]]:
+        """Yield the events that lie between the lines before and after some positions.
+
+        Each comes with its sub-folder. This reads the whole journal, and is for one with a hole.
+        """
+        before: dict[str, int] = {}  # by file
+        after: dict[str, int] = {}
+        for line in lines_of(self.path, self.folders):
+            if isinstance(line.record, Events) and line.position >= end:
+                after.setdefault(line.event_file, line.record.start)
+            elif isinstance(line.record, Events) and line.end <= start:
+                before[line.event_file] = line.record.end
+        for name in {*self.index.event_files.values(), *after} or {""}:
+            with contextlib.suppress(OSError):
+                path = self.event_path(name)
+                stop = after.get(name) or self._end_of_own_events(name, path)
+                for stored in read_events(path, before.get(name, 0), stop, self.on_problem):
+                    if stored.event:
+                        yield os.path.dirname(name), stored.event
+
+    def _end_of_own_events(self, name: str, path: Path) -> int:
+        """The writer's next stream may go on in the same file."""
+        writer, _, number = self.name.partition("-")
+        following = formats.journal_path(self.path.parent, f"{writer}-{int(number or 1) + 1}")
+        for line in lines_of(following):
+            if isinstance(line.record, Events) and line.event_file == name:
+                return line.record.start
+        return path.stat().st_size
 
     def has_just_changed(self) -> bool:
         """Return whether events that the journal names may have yet to be seen here."""
@@ -119,6 +163,7 @@ class JournalStream:
         """Find out whether the stream's writer is alive, and `refresh`."""
         self.has_writer = self.own.has_writer if self.own else is_leased(self.path)
         self.refresh()  # after the lease, or a stream that ends in between would look killed
+        self.is_removed = not (self.own or self.has_writer or self.path.exists())
 
     @property
     def is_live(self) -> bool:
@@ -128,5 +173,4 @@ class JournalStream:
 
 def is_leased(journal: Path) -> bool:
     """Return whether some process holds the lease on a journal's stream."""
-    lease = formats.stream_lease_path(journal)
-    return lease.exists() and leases.state_of(lease) is not LeaseState.FREE
+    return leases.state_of(formats.stream_lease_path(journal)) is not LeaseState.FREE

@@ -79,6 +79,7 @@ class RunStreams:
                 self.folder, name, self.on_problem, self._state_folder, folders=self._open_folders
             )
         self._journals[name].own = live
+        self._open_folders.stand_ins[live.stream.written_in].add(live.stream.private_folder)
         self.refresh_own()
 
     def refresh_own(self) -> None:
@@ -113,6 +114,7 @@ class RunStreams:
         listed = self.record.streams.active
         growing = [s for s in self._journals.values() if s.may_grow and not s.own]
         growing += self._open_journals(listed)
+        had_writers = [stream for stream in growing if stream.has_writer]
         for stream in growing:
             stream.look()
             # Without `follows`, a stream that has ended by now is read just once.
@@ -120,6 +122,7 @@ class RunStreams:
             stream.may_grow = stream.has_writer or (may_lag and stream.has_just_changed())
         self.looks += 1
         has_settled = any(not stream.may_grow for stream in growing)
+        has_settled |= any(not stream.has_writer for stream in had_writers)
         if has_settled or event_files != self._event_files or listed != self._listed:
             self._event_files = event_files
             self._listed = list(listed)
@@ -336,7 +339,7 @@ class RunStreams:
             self._add_bare_files(name, by_stream[name])
         for name, stream in read_here.items():
             stream.event_paths = by_stream[formats.writer_of_stream(name)]
-            if not (stream.may_grow or stream.spec.end):
+            if not (stream.has_writer or stream.spec.end):
                 self._find_events_past_journal(stream, by_stream[name])
 
     def _add_bare_files(self, stream: str, paths: dict[str, Path]) -> None:

@@ -30,7 +30,7 @@ def facts_of_journal(key: str, stream: JournalStream) -> StreamFacts:
         settings = spec.settings = settings.updated({"main_series": sample.main})
     settings = migration.with_main_series(settings, spec.series)
     prefix = settings.prefix
-    exit_code = 0 if stream.has_writer else None
+    exit_code = 0 if stream.has_writer or stream.is_removed else None
     index = stream.index
     is_open = stream.has_writer and not (spec.end or index.is_closed)
     return StreamFacts(

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from tbshim._upload.protocols import (
 from tbshim._upload.read import run_description
 from tbshim._upload.read.run_description import StartPoint
 from tbshim._upload.read.run_streams import RunStreams
+from tbshim._upload.send import lost_media
 from tbshim._upload.send.handover import Handover
 from tbshim._upload.send.other_folders import look_at_other_folders
 from tbshim._upload.send.resume import Finding, Patience, assume, catch_up
@@ -74,6 +74,7 @@ def connect(route: Route, notes: Notes, is_first: bool) -> Started:
     """
     record = route.lease.record
     is_unknown_here = record.address.url is None and not record.last_start.is_offline
+    lacks_media_folder = lost_media.is_folder_missing(record, route.lease.registry.folder.path)
     continued = None
     if route.client.is_open:  # in the trainer's wandb-core, which has taken its offset already
         opened = _start(route, is_first, exists=True)
@@ -95,6 +96,10 @@ def connect(route: Route, notes: Notes, is_first: bool) -> Started:
     if is_unknown_here:  # whoever sent its rows has sent the alerts among them
         ends = {stream: start.sent.end_of(stream) for stream in start.sent.ranges}
         record.streams.alerted = ends | record.streams.alerted
+    if lacks_media_folder and (history := _history(route)):
+        with contextlib.suppress(RunUnreadable):
+            for name, content in lost_media.make_again(route.streams, history, start):
+                opened.connection.upload_file(name, content)
     route.lease.save()
     info = opened.connection.info
     lost_rows = max(0, notes.furthest.own_rows - start.own_rows)
@@ -289,5 +294,4 @@ def _note_started(route: Route, info: RunInfo) -> None:
         if not (route.client.is_joined and last_start.labels):  # else they may be held back
             last_start.labels = run_description.labels(route.streams)
     if info.media_folder:
-        folder = route.lease.registry.folder.path
-        last_start.media_folder = os.path.relpath(info.media_folder, folder)
+        last_start.media_folder = str(info.media_folder)

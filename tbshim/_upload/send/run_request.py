@@ -31,7 +31,8 @@ def request_for(
         resume=_resume_policy(streams, is_first),
         start_point={},
         is_shared=lease.record.address.is_shared,
-        files_folder=lease.registry.folder.path,
+        offline_folder=lease.registry.folder.path,
+        last_media_folder=lease.record.media_path(lease.registry.folder.path),
         unconfirmed_media=lease.record.unconfirmed_media(lease.registry.folder.path),
         has_unknown_definitions=lease.record.address.url is not None
         and any(stream.spec.settings.is_in_programs_run for stream in streams.all()),

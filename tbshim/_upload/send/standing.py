@@ -91,8 +91,11 @@ def has_ended_whole(folder: LogFolder, registry: Registry, record: RunRecord) ->
 
 def _replace_notes(registry: Registry, record: RunRecord, old: Notes, new: Notes) -> None:
     def replace() -> None:
-        with registry.editing():
-            if not run_lease.is_leased(registry, record.id) and registry.notes_of(record) == old:
+        with registry.editing() as runs:
+            is_free = record.id in (run.id for run in runs) and not run_lease.is_leased(
+                registry, record.id
+            )
+            if is_free and registry.notes_of(record) == old:
                 NoteFiles(registry.folder, record.id).save(new)
 
     if new != old:

@@ -44,7 +44,7 @@ from tbshim._upload.send.row_rate import RowRate
 from tbshim._upload.send.sender import Sender, SenderParts
 from tbshim._upload.state import finished
 from tbshim._upload.state.history import History
-from tbshim._upload.state.notes import Ending, Notes, RunState
+from tbshim._upload.state.notes import NO_NOTE, Ending, Notes, RunState
 from tbshim._upload.state.run_lease import RunLease
 
 # Rows are sent whenever this much has been read. It bounds memory, and is still enough for tags
@@ -90,6 +90,7 @@ class Uploader:
         on_sent: Callable[[int], None] = lambda points: None,
     ) -> None:
         self.record = lease.record
+        self.progress = 0  # see `Status`
         self._lease = lease
         self._streams = streams
         self._client = client
@@ -154,7 +155,8 @@ class Uploader:
             state = self._notes.state or RunState()
             state.confirm(finding.checkpoint, self._machine.time())
             self._notes = self._lease.notes = Notes(state, exported=self._notes.exported)
-            self._lease.note_files.save(self._notes)
+            self._lease.note_writer.put(self._lease.note_files.state, stored.encode(state), True)
+            self._lease.note_writer.put(self._lease.note_files.handed, NO_NOTE)
         return finding
 
     def connect(self) -> None:
@@ -219,7 +221,8 @@ class Uploader:
             confirmed = finding.checkpoint
             state.confirm(confirmed, self._machine.time())
             self._monitor.take_in(state)
-        self._monitor.index_journals(state.sum_with(confirmed, self.record.streams.refused, 0))
+        if not self._lease.is_folder_gone():
+            self._monitor.index_journals(state.sum_with(confirmed, self.record.streams.refused, 0))
         if (waiting := handed.sent.points - confirmed.sent.points) <= 0:
             return confirmed.rows
         command = shlex.join(["tbshim", "status", "--verify", str(self._streams.folder)])
@@ -359,6 +362,7 @@ class Uploader:
         """See `Patience`. An uploader never starts the run too soon: it raises instead."""
         end = self._machine.uptime() + seconds
         while (left := end - self._machine.uptime()) > 0:
+            self.progress += 1
             if self._signals.interrupted.is_set:
                 self._was_interrupted = True
                 raise RunCancelled("it was interrupted before it had started the run")
@@ -448,6 +452,7 @@ class Uploader:
         media_bytes = 0
         for batch in sender.reader.read():
             self._on_batch(batch)
+            self.progress += 1
             if self._signals.interrupted.is_set:
                 self._was_interrupted = True
                 return

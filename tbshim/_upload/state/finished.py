@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from tbshim._folder import state
 from tbshim._folder.journal.finding import journal_of
 from tbshim._folder.journal.journal_index import JournalIndex
 from tbshim._folder.storage import formats, stored
@@ -35,7 +36,7 @@ def load(path: Path, logs: Path, listed: Collection[str]) -> dict[str, JournalIn
     that it had replaced.
     """
     with contextlib.suppress(OSError, *stored.DAMAGED):
-        indexes = stored.decode(path.read_bytes(), dict[str, JournalIndex])
+        indexes = stored.decode(state.read(path) or b"", dict[str, JournalIndex])
         if indexes.keys() <= set(listed) and all(
             journal_of(logs, name).stat().st_size >= index.place.offset
             for name, index in indexes.items()

@@ -2,12 +2,15 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from tbshim._base.reporter import Reporter, report_background_error
 from tbshim._base.threads.worker import Flag
+from tbshim._folder import state
+from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.storage.record_file import RecordFile
 
 # A write takes milliseconds. A disk that needs this long is hanging, and W&B goes on without it.
 _WRITE_SECONDS = 2
@@ -21,16 +24,25 @@ class NoteWriter:
     """Writes files in the order of the calls. Of several contents, only the last is kept.
 
     Any thread may call it. A write that fails is tried again with the next. Nothing is written
-    once the run's lease `is_lost`.
+    once the run's lease `is_lost`. Those of `own_notes` go to `writers_file`, and others to the
+    folder's shared records.
     """
 
-    def __init__(self, folder: LogFolder, is_lost: Callable[[], bool], reporter: Reporter) -> None:
+    def __init__(
+        self,
+        folder: LogFolder,
+        writers_file: Path,
+        own_notes: Collection[Path],
+        is_lost: Callable[[], bool],
+        reporter: Reporter,
+    ) -> None:
+        self._own_file = RecordFile(writers_file, folder.machine)
+        self._own_notes = own_notes
         self._is_lost = is_lost
         self._folder = folder
         self._reporter = reporter
         self._lock = threading.Lock()
         self._unwritten: dict[Path, tuple[bytes, bool]] = {}
-        self._written: dict[Path, None] = {}  # an ordered set
         self._writes = folder.machine.queue("the run's notes", reporter.failure)
         self._uploads = folder.machine.queue(
             "the upload of the run's notes", report_background_error
@@ -57,7 +69,7 @@ class NoteWriter:
     def publish(self) -> Flag:
         """Let other nodes see the files now. The flag is set once they can, or that has failed."""
         self._uploaded_at = self._folder.machine.uptime()
-        paths = list(self._written)
+        paths = [self._own_file.path, self._folder.path / formats.STATE]
         return self._uploads.put(lambda: self._folder.upload(paths))
 
     def close(self) -> None:
@@ -73,14 +85,25 @@ class NoteWriter:
         with self._lock:
             unwritten = dict(self._unwritten)
         try:
-            for path, write in unwritten.items():
-                self._folder.machine.replace(path, *write)
-                self._written[path] = None
-                with self._lock:
+            own = {path.name: write for path, write in unwritten.items() if path in self._own_notes}
+            if own:
+                is_durable = any(durable for _, durable in own.values())
+                self._own_file.write(
+                    {name: content for name, (content, _) in own.items()}, is_durable
+                )
+            if self._own_file.path.exists():  # else it is another folder, with the same path
+                shared = {
+                    path: content
+                    for path, (content, _) in unwritten.items()
+                    if path.name not in own
+                }
+                state.write(shared, self._folder.machine)
+            with self._lock:
+                for path, write in unwritten.items():
                     if self._unwritten.get(path) is write:
                         del self._unwritten[path]
         except FileNotFoundError:
-            pass  # the folder has been moved, and its writer is about to make it again
+            pass  # its user has removed the folder
         except OSError as error:
             self._reporter.failure("cannot record which rows were sent; retrying", error)
         self._is_hanging = False

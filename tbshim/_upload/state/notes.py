@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from tbshim._folder import leases, state
 from tbshim._folder.storage import formats, stored
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._folder.storage.machine import Machine
+from tbshim._folder.storage.record_file import RecordFile
 from tbshim._upload.rows.sent_ranges import SentRanges
 from tbshim._upload.rows.stamps import Span, Stamp
 
@@ -151,7 +153,7 @@ class RunState:
 
 @dataclass
 class Notes:
-    """A run's notes. Each is a file, and None if there is no such file."""
+    """A run's notes. Each is a record, and None if there is no such record."""
 
     state: RunState | None = None
     handed: Handed | None = None
@@ -169,50 +171,60 @@ class Notes:
 
 
 class NoteFiles:
-    """Where a run's notes are. To write, hold the run's lease or the registry lock."""
+    """Where a run's notes are.
+
+    The uploader that has the run's lease keeps them in its writer's file, which needs no lock. They
+    move to the folder's shared records when it lets go, or once another process finds it dead.
+    """
 
     def __init__(self, folder: LogFolder, run_id: str) -> None:
         self.state = formats.run_file(folder.path, run_id, "checkpoint")
         self.handed = formats.run_file(folder.path, run_id, "handed")
         self.exported = formats.run_file(folder.path, run_id, "exported")
+        self.paths = (self.state, self.handed, self.exported)
+        self._lease = formats.run_lease_path(folder.path, run_id)
         self._folder = folder
 
     def load(self) -> Notes:
         # In the reverse order of their writing, so that rows that are being confirmed are in one.
-        is_handed = _is_there(self.handed)
-        handed = _load(self.handed, Handed)
-        notes = Notes(_load(self.state, RunState), handed, _load(self.exported, Handed))
-        if is_handed and handed is None:  # a crash has torn it
+        handed = self._read(self.handed)
+        notes = Notes(
+            _decode(self._read(self.state), RunState),
+            _decode(handed, Handed),
+            _decode(self._read(self.exported), Handed),
+        )
+        if handed not in (None, NO_NOTE) and notes.handed is None:  # a crash has torn it
             notes.handed = Handed(notes.confirmed)
         return notes
 
     def save(self, notes: Notes) -> None:
-        """Write them now, on this thread. Raises OSError."""
-        by_path = {
-            self.state: notes.state,
-            self.handed: notes.handed,
-            self.exported: notes.exported,
-        }
-        for path, note in by_path.items():
-            if note:
-                self._folder.machine.replace(path, stored.encode(note))
-                self._folder.upload([path])
-            elif path.exists():
-                self._folder.delete(path)
+        """Write them now, while nobody has the run's lease. Raises OSError."""
+        records = zip(self.paths, (notes.state, notes.handed, notes.exported), strict=True)
+        self._share({path: stored.encode(note) for path, note in records})
+
+    def collect(self) -> None:
+        """Move them from the last uploader's file to the shared records, and end its lease."""
+        if leases.writers_file_of(self._lease):
+            self._share({path: self._read(path) for path in self.paths})
+
+    def _share(self, records: dict[Path, bytes | None]) -> None:
+        records[self._lease] = leases.released(self._lease)
+        state.write(records, self._folder.machine)
+        self._folder.upload([self.state.with_name(formats.STATE)])
+
+    def _read(self, path: Path) -> bytes | None:
+        with contextlib.suppress(OSError):
+            writers_file = leases.writers_file_of(self._lease)
+            content = RecordFile(writers_file).read(path.name) if writers_file else None
+            return state.read(path) if content is None else content
+        return None
 
 
 # What is written in the place of a note that no longer holds.
 NO_NOTE = stored.encode(None)
 
 
-def _is_there(path: Path) -> bool:
-    try:
-        return path.read_bytes() != NO_NOTE
-    except FileNotFoundError:
-        return False
-
-
-def _load(path: Path, kind: type[_Note]) -> _Note | None:
-    with contextlib.suppress(OSError, *stored.DAMAGED):
-        return stored.decode(path.read_bytes(), kind)
+def _decode(content: bytes | None, kind: type[_Note]) -> _Note | None:
+    with contextlib.suppress(*stored.DAMAGED):
+        return stored.decode(content or b"", kind)
     return None

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from tbshim._folder import state
 from tbshim._folder.storage import stored
 from tbshim._upload.rows.sent_ranges import SentRanges
 from tbshim._upload.state.run_lease import RunLease
@@ -36,7 +37,7 @@ def note_start(lease: RunLease, part: Path, streams: list[str], sent: SentRanges
 def starts_in(folder: Path) -> list[PartStart]:
     """Return a log folder's notes, oldest first."""
     starts = []
-    for path in folder.glob(_FILES):
+    for path in state.find(folder, _FILES):
         with contextlib.suppress(OSError, *stored.DAMAGED):
-            starts.append(stored.decode(path.read_bytes(), PartStart))
+            starts.append(stored.decode(state.read(path) or b"", PartStart))
     return sorted(starts, key=lambda start: start.time)

@@ -1,4 +1,7 @@
-"""The registry: a log folder's W&B runs in `tbshim.json`, and their streams in a file beside it."""
+"""The registry: a log folder's W&B runs in `tbshim.json`, and their streams in a shared record.
+
+`tbshim.json` is rewritten in place. A record has a copy of it, for a reader that finds it torn.
+"""
 
 import contextlib
 import glob
@@ -10,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tbshim._folder import locks
+from tbshim._folder import state
 from tbshim._folder.events.file_identity import mark_of
 from tbshim._folder.journal import finding
 from tbshim._folder.storage import formats, stored
@@ -40,6 +43,7 @@ class Registry:
         self.path = folder.path / formats.REGISTRY
         self._logs = logs or folder
         self.streams_path = folder.path / formats.STREAM_LISTS
+        self._copy_path = self.path.with_suffix(".json.copy")
         # Of the file as it was last read:
         self._other_fields: dict[str, Any] = {}
         self._to_migrate: dict[str, dict[str, Any]] = {}  # the entries of an earlier format, by id
@@ -48,12 +52,34 @@ class Registry:
         formats.check_format(self.folder.path)
         return self._read()
 
+    def has_runs(self) -> bool:
+        with contextlib.suppress(OSError, *stored.DAMAGED):
+            return bool(self._content()["runs"])
+        return self.path.exists()
+
+    def create(self) -> None:
+        """Make it ready for editing. See `state.create_files` for who may."""
+        self.folder.prepare()
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        state.create_files(self.folder.path)
+
+    def start_afresh(self) -> None:
+        """Replace a registry that cannot be read by an empty one, and keep its text in a record."""
+        with state.locked(self.folder.path):
+            damaged = {self.path.with_suffix(".json.unreadable"): self.path.read_bytes()}
+            state.write(damaged, self.folder.machine)
+            self._replace({"version": formats.FORMAT, "runs": []}, {})
+
     @contextlib.contextmanager
     def editing(self) -> Iterator[list[RunRecord]]:
-        """Hold the registry lock and yield the runs. They are stored unless the block raises."""
+        """Hold the folder's lock and yield the runs. They are stored unless the block raises.
+
+        Raises FileNotFoundError if the folder has been removed.
+        """
         formats.check_format(self.folder.path)
-        self.folder.path.mkdir(parents=True, exist_ok=True)
-        with locks.exclusively(self.folder.path / formats.REGISTRY_LOCK, self.folder.machine):
+        if formats.is_earlier_format(self.folder.path):  # so a writer has not made its files
+            self.create()
+        with state.locked(self.folder.path):
             runs = self._read()
             for run in runs:
                 if run.id in self._to_migrate:
@@ -89,31 +115,42 @@ class Registry:
         return formats.pin_path(self.folder.path, run_id)
 
     def take_over(self, other: "Registry") -> None:
-        """Copy the runs and notes of another registry of the same log folder."""
-        self.folder.path.mkdir(parents=True, exist_ok=True)
+        """Copy the runs and records of another registry of the same log folder."""
         runs = other.read()
-        for run in runs:
-            self._copy_files_of(run.id, other)
-            NoteFiles(self.folder, run.id).save(other.notes_of(run))
-        self._write(runs)
+        with state.locked(self.folder.path):
+            for run in runs:
+                self._copy_records_of(run.id, other)
+                NoteFiles(self.folder, run.id).save(other.notes_of(run))
+            self._write(runs)
 
-    def _copy_files_of(self, run_id: str, other: "Registry") -> None:
+    def _copy_records_of(self, run_id: str, other: "Registry") -> None:
         """Copy all that another registry of the same log folder keeps for a run, but its leases."""
         pattern = formats.run_file(Path(), glob.escape(run_id), "*").name
-        for path in other.folder.path.glob(pattern):
-            if not path.match(formats.LEASES):
+        for path in state.find(other.folder.path, pattern):
+            if path.suffix == ".ledger":  # of format 3 or earlier, and read as a file
                 with path.open("rb") as theirs, replacing(self.folder.path / path.name) as ours:
                     shutil.copyfileobj(theirs, ours)
+            elif not path.match(formats.LEASES):
+                state.write({self.folder.path / path.name: state.read(path)}, self.folder.machine)
+
+    def _content(self) -> Any:
+        """Return what `tbshim.json` holds. One that is missing, or being created, has no runs."""
+        try:
+            text = self.path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            text = b'{"runs": []}'
+        try:
+            return json.loads(text)
+        except ValueError:
+            return json.loads(state.read(self._copy_path) or text or b'{"runs": []}')
 
     def _read(self) -> list[RunRecord]:
         self._other_fields = {}
         self._to_migrate = {}
         try:
-            content = json.loads(self.path.read_bytes())
+            content = self._content()
             entries = stored.from_plain(content["runs"], list[dict[str, Any]])
             runs = self._migrated(content) if migration.is_earlier(content) else self._runs(entries)
-        except FileNotFoundError:
-            return []
         except stored.DAMAGED as error:
             raise UnreadableRegistry(
                 f"cannot read {self.folder}/{self.path.name}: {error}"
@@ -124,8 +161,8 @@ class Registry:
     def _runs(self, entries: list[dict[str, Any]]) -> list[RunRecord]:
         lists: dict[str, StreamList] = {}
         # Without the lists, each stream is given its run anew.
-        with contextlib.suppress(FileNotFoundError, *stored.DAMAGED):
-            lists = stored.decode(self.streams_path.read_bytes(), dict[str, StreamList])
+        with contextlib.suppress(*stored.DAMAGED):
+            lists = stored.decode(state.read(self.streams_path) or b"", dict[str, StreamList])
         runs = [RunRecord.from_stored(entry) for entry in entries]
         for run in runs:
             run.streams = lists.get(run.id, run.streams)
@@ -150,15 +187,21 @@ class Registry:
             "folder": location,
             "runs": [run.to_stored() for run in runs],
         }
-        # The lists first: one without a run does no harm.
-        self._replace(self.streams_path, stored.encode({run.id: run.streams for run in runs}))
-        self._replace(self.path, json.dumps(content, indent=1).encode())
+        self._replace(content, {run.id: run.streams for run in runs})
         with contextlib.suppress(StoreError):  # the next edit tries again
-            self.folder.upload([self.streams_path, self.path])
+            self.folder.upload([self.path.with_name(formats.STATE), self.path])
 
-    def _replace(self, path: Path, content: bytes) -> None:
-        if not (path.exists() and path.read_bytes() == content):
-            self.folder.machine.replace(path, content)
+    def _replace(self, content: dict[str, Any], lists: dict[str, StreamList]) -> None:
+        """The records go first: a list without its run does no harm."""
+        text = json.dumps(content, indent=1).encode()
+        records = {self.streams_path: stored.encode(lists), self._copy_path: text}
+        changed = {path: new for path, new in records.items() if state.read(path) != new}
+        state.write(changed, self.folder.machine)
+        if (old := self.path.read_bytes()) != text:
+            self.folder.machine.write_in_place(
+                self.path, [(0, text.ljust(len(old)))], is_durable=True
+            )
+            os.truncate(self.path, len(text))
 
 
 def _still_has(folder: LogFolder, run: RunRecord) -> bool:
@@ -180,27 +223,35 @@ def registry_for(folder: LogFolder, read_only: bool = False) -> Registry:
     A newer registry in the other place is copied first; with `read_only`, it is returned instead.
     """
     registry = Registry(folder)
-    is_read_only = _is_read_only(folder.path)
+    is_read_only = is_folder_read_only(folder.path)
     others = []
     if is_read_only:
         formats.check_format(folder.path)
         others = [registry]
         registry = _registry_in_state_home(folder.location(), folder)
-    elif not registry.path.exists():
+    elif not registry.has_runs():
         others = [_registry_in_state_home(at, folder) for at in migration.earlier_locations(folder)]
-    if not registry.path.exists():
+    if not registry.has_runs():
         others += _registry_before_a_move(folder)
         others += [
             Registry(LogFolder(at, folder.machine), folder)
             for at in finding.folders_aside(folder.path)
         ]
     if is_read_only and not read_only:
+        registry.create()
         _note_location(folder)
-    for other in [other for other in others if _is_newer(other.path, registry.path)][-1:]:
+    for other in [other for other in others if _is_newer(other, registry)][-1:]:
         if read_only:
             return other
         registry.take_over(other)
     return registry
+
+
+def registry_for_command(folder: LogFolder) -> Registry:
+    """As `registry_for`, after creating the files that the folder lacks."""
+    if not is_folder_read_only(folder.path):
+        Registry(folder).create()
+    return registry_for(folder)
 
 
 def _note_location(folder: LogFolder) -> None:
@@ -232,7 +283,7 @@ def _note_about(file: Path) -> Path:
     return state_home() / "read-only" / name
 
 
-def _is_read_only(folder: Path) -> bool:
+def is_folder_read_only(folder: Path) -> bool:
     """A folder that is not there is read-only if it cannot be made."""
     if not folder.exists():
         return not os.access(next(filter(Path.exists, folder.parents)), os.W_OK, effective_ids=True)
@@ -240,10 +291,10 @@ def _is_read_only(folder: Path) -> bool:
     return not (has_write_bit and os.access(folder, os.W_OK, effective_ids=True))
 
 
-def _is_newer(path: Path, other: Path) -> bool:
-    if not path.exists():
+def _is_newer(one: Registry, other: Registry) -> bool:
+    if not one.has_runs():
         return False
-    return not other.exists() or path.stat().st_mtime > other.stat().st_mtime
+    return not other.has_runs() or one.path.stat().st_mtime > other.path.stat().st_mtime
 
 
 def _registry_in_state_home(location: str, logs: LogFolder) -> Registry:

@@ -1,18 +1,25 @@
 """The sole right to upload to a run, and with it the right to change its record and notes."""
 
+import contextlib
 import copy
 import dataclasses
 import os
+import secrets
 import threading
+from pathlib import Path
 
 from tbshim._base.reporter import Reporter, report_background_error
 from tbshim._folder import leases
+from tbshim._folder import state as folder_state
 from tbshim._folder.leases import Lease, LeaseState
+from tbshim._folder.storage import formats
+from tbshim._folder.storage.files import create_shared
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._folder.storage.machine import Machine
+from tbshim._folder.storage.record_file import RecordFile
 from tbshim._upload.state import live_folders
 from tbshim._upload.state.note_writer import NoteWriter
-from tbshim._upload.state.notes import NoteFiles
+from tbshim._upload.state.notes import Instant, NoteFiles
 from tbshim._upload.state.registry import Registry, UnreadableRegistry
 from tbshim._upload.state.run_record import RunRecord
 
@@ -26,7 +33,8 @@ _ids_in_use: dict[str, Machine] = {}
 class RunLease:
     """Holds a run's lease until `release`. Create it while holding the registry lock.
 
-    `folder` is the log folder. The constructor may raise OSError.
+    `folder` is the log folder. A command has no `writers_file`, so one is made for the time being.
+    The constructor may raise OSError.
     """
 
     def __init__(
@@ -36,11 +44,18 @@ class RunLease:
         record: RunRecord,
         reporter: Reporter,
         state: LeaseState = LeaseState.LIVE,
+        writers_file: Path | None = None,
     ) -> None:
+        self._is_file_temporary = writers_file is None
+        self._writers_file = writers_file or formats.writers_file(
+            registry.folder.path, secrets.token_hex(4)
+        )
         self.folder = folder
         self.registry = registry
         self.record = record
         self.notes = registry.notes_of(record)  # as the last holder has left them
+        # If its node has been lost, the server's lag has been passing while that was found out.
+        silent = leases.seconds_silent(registry.lease_path(record.id))
         self._reporter = reporter
         self._stored_streams = set(record.streams.active)  # as they were last read or written
         self._merging = threading.Lock()
@@ -50,6 +65,10 @@ class RunLease:
             "the note of a live run", report_background_error
         )
         self._take(state)
+        if (handed := self.notes.handed) and silent and not handed.is_last:
+            now = Instant.now(folder.machine)
+            handed.alive_at = now._replace(uptime=now.uptime - silent, time=now.time - silent)
+            handed.is_dead = True
 
     def save(self) -> None:
         """Store the record as it is now. If the disk fails, the next call makes up for it."""
@@ -60,7 +79,8 @@ class RunLease:
         old_id = self.record.id
         self.release()
         self.record.id = run_id
-        self._take(self._lease.state)
+        with folder_state.locked(self.registry.folder.path):
+            self._take(self._lease.state)
         self._save_in_place_of(old_id)
 
     def add_streams(self, streams: list[str]) -> None:
@@ -74,7 +94,8 @@ class RunLease:
         Raises OSError or UnreadableRegistry.
         """
         with self._storing:
-            self._merge_streams(self.registry.read(), self.record.id)
+            if not self.is_folder_gone():
+                self._merge_streams(self.registry.read(), self.record.id)
 
     def begin_finishing(self) -> None:
         """From now on, other writers wait for the lease, and do not count on this holder."""
@@ -90,28 +111,54 @@ class RunLease:
         """Return whether another process has taken this one for dead, and the run over."""
         return self._lease.is_lost()
 
+    def is_folder_gone(self) -> bool:
+        """Return whether its user has removed the folder. Another may have its path by now."""
+        return not self._writers_file.exists()
+
     def release(self) -> None:
         self._is_released = True
         self.note_writer.close()
-        self._lease.release()
+        self._lease.release(before=self._move_notes)
+        if self._is_file_temporary:
+            with contextlib.suppress(OSError):
+                self.registry.folder.delete(self._writers_file)
         _ids_in_use.pop(self.record.id, None)
 
     def _take(self, state: LeaseState) -> None:
         run_id = self.record.id
         state_folder = self.registry.folder
-        self._lease = Lease(state_folder, self.registry.lease_path(run_id), state)
         self.note_files = NoteFiles(state_folder, run_id)
-        self.note_writer = NoteWriter(state_folder, self._lease.is_lost, self._reporter)
+        if self._is_file_temporary:
+            create_shared(self._writers_file)
+        self._move_notes()
+        self._lease = Lease(
+            state_folder, self.registry.lease_path(run_id), self._writers_file, state
+        )
+        self.note_writer = NoteWriter(
+            state_folder,
+            self._writers_file,
+            self.note_files.paths,
+            self._lease.is_lost,
+            self._reporter,
+        )
         self._is_released = False
         _ids_in_use[run_id] = self.folder.machine
         if state is LeaseState.LIVE and state_folder is self.folder and self.folder.can_be_shared:
             note = live_folders.note_path(run_id)
             self._announcements.put(lambda: live_folders.announce(note, self.folder))
 
+    def _move_notes(self) -> None:
+        self.note_files.collect()
+        own_file = RecordFile(self._writers_file, self.folder.machine)
+        if stale := {path.name for path in self.note_files.paths}.intersection(own_file.names()):
+            own_file.write(dict.fromkeys(stale), is_durable=False)
+
     def _save_in_place_of(self, stored_id: str) -> None:
         self._saves.put(lambda: self._store(stored_id)).wait(_SAVE_SECONDS)
 
     def _store(self, stored_id: str) -> None:
+        if self.is_folder_gone():
+            return
         try:
             with self._storing:
                 with self.registry.editing() as runs:
@@ -121,6 +168,8 @@ class RunLease:
                     streams = copy.copy(self.record.streams)  # its lists are replaced, not changed
                     _put(dataclasses.replace(self.record, streams=streams), runs, stored_id)
                 self._stored_streams = set(streams.active)
+        except FileNotFoundError:
+            pass  # it is going just now
         except (OSError, UnreadableRegistry) as error:
             self._reporter.failure(f"cannot update {self.registry.path}", error)
 

@@ -212,7 +212,7 @@ class _Stored:
 
 @dataclass
 class RunRecord:
-    """One run of a log folder. Paths in it are relative to the folder of `tbshim.json`."""
+    """One run of a log folder."""
 
     id: str
     # A restart continues the last run with its key. Stored as `seat`, and in journals as `slot`.
@@ -242,11 +242,15 @@ class RunRecord:
     def path(self) -> RunPath:
         return RunPath(self.address.entity, self.address.project, self.wandb_id)
 
+    def media_path(self, folder: Path) -> Path | None:
+        """Return wandb's folder of files that may not have been uploaded, if there is one."""
+        path = self.last_start.media_folder  # up to format 4, relative to the registry's `folder`
+        return None if path is None else Path(os.path.normpath(folder / path))
+
     def unconfirmed_media(self, folder: Path) -> dict[str, Path]:
         """Return the files that may not have been uploaded, newest first, by name in the run."""
-        if self.last_start.media_folder is None:
+        if (files := self.media_path(folder)) is None:
             return {}
-        files = Path(os.path.normpath(folder / self.last_start.media_folder))
         paths = [path for path in files.glob("media/**/*") if path.is_file()]
         paths.sort(key=lambda path: path.stat().st_mtime, reverse=True)
         return {str(path.relative_to(files)): path for path in paths}

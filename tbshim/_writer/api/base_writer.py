@@ -114,7 +114,7 @@ class BaseWriter:
 
     @try_catch_guard
     def close(self) -> None:
-        """As `finish()`; but once the writer has reopened, it waits for the event files alone."""
+        """As `finish()`, but it waits for no confirmation, and at most 10 s in an outage."""
         if self._tbshim_session and self._tbshim_to_wandb:
             self._tbshim_session.close()
         self.flush()

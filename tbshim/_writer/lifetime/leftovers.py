@@ -64,12 +64,12 @@ class Leftovers:
     def settle_private_folder(self, stats: dict[str, Any]) -> None:
         """Remove it if W&B has all that it holds. Else make it name its run, for a sync."""
         appender, run = self._appender, self._binding.run
-        if appender is None or not appender.is_private:
+        if appender is None:
             return
         if not stats["pending"] and stats["state"] != "failed":
             if not (run and run.upload.status.awaits_confirmation):  # else the side process does
-                self._files.after_writes(appender.remove_folder).wait(_WRITE_SECONDS)
-        elif run:
+                self._files.after_writes(appender.remove_private_folder).wait(_WRITE_SECONDS)
+        elif run and appender.is_private:
             names, folder = run.upload.status.run_names, self._binding.folder
             naming = [spill.naming(s, names, folder) for s in list(self._recorder.streams)[-1:]]
             self._files.on_dispatcher(lambda: appender.put(naming))

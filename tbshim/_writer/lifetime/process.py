@@ -10,12 +10,15 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import tensorboard.util.tensor_util  # noqa: F401  now, since on a thread it could deadlock a fork
 
 from tbshim._base import exit_status
 from tbshim._base.threads import threads_at_exit
+from tbshim._base.threads.daemons import on_our_thread
 from tbshim._base.threads.worker import Flag
 from tbshim._folder.storage.log_folder import LogFolder
 
@@ -46,9 +49,18 @@ class _ClosedInHandler(NamedTuple):
     writers_built: int  # by then
 
 
+class ClosedWriter(NamedTuple):
+    """The last writer that was closed on a folder."""
+
+    file: Path  # if this is gone, so is the folder that it wrote in
+    signature: object  # of its settings
+
+
 lock = threading.RLock()  # a signal handler may log while its thread holds it
 sessions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # oldest first
 exiting = Flag()  # the main thread has ended
+has_given_up = False  # waiting, at a second Ctrl-C
+last_closed: dict[Path, ClosedWriter] = {}
 _closing_unasked: set[Session] = set()  # this keeps them alive until they have closed
 _closed_in_handler: deque[_ClosedInHandler] = deque(maxlen=16)
 _held_at_exit: list[Session] = []  # when `sys.exit` turned out to be fatal
@@ -62,12 +74,13 @@ def register(session: Session) -> None:
     Any writer on another folder that the program has dropped by now was a trial that is over, and
     begins to close at once.
     """
-    global _writers_built
+    global _writers_built, has_given_up
     _writers_built += 1
+    has_given_up = False
     _install_hooks()
     for other in list(sessions):
         is_elsewhere = other.folder.path != session.folder.path
-        if is_elsewhere and not other.is_held() and other not in _closing_unasked:
+        if is_elsewhere and not other.is_held():
             _closing_unasked.add(other)
             other.begin_close(0)
     for other in list(_closing_unasked):
@@ -75,6 +88,29 @@ def register(session: Session) -> None:
             other.wait_closed()
             _closing_unasked.discard(other)
     sessions[session] = None
+
+
+def keep_until_exit(session: Session) -> None:
+    """Wait at exit for an upload that `close()` has left to go on."""
+    _closing_unasked.add(session)
+
+
+def is_thread_left_behind() -> bool:
+    """Return whether the program is exiting, and will not wait for the thread that calls."""
+    return exiting.is_set and threading.current_thread().daemon and not on_our_thread()
+
+
+@contextlib.contextmanager
+def interruptible_wait() -> Iterator[None]:
+    """A Ctrl-C while the program is ending already ends this wait and all later ones, quietly."""
+    global has_given_up
+    is_ending = exiting.is_set or isinstance(sys.exc_info()[1], KeyboardInterrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not is_ending:
+            raise
+        has_given_up = True
 
 
 def wait_at_exit(flag: Flag, seconds: float) -> None:
@@ -126,6 +162,7 @@ def _held_sessions() -> list[Session]:
     return [session for session in list(sessions) if session.is_held()]
 
 
+@interruptible_wait()
 def _close_all() -> None:
     """The process's status is that of the writers that the program, or its exception, still holds.
 
@@ -154,7 +191,7 @@ def _close_all() -> None:
         session.wait_closed()
     while _awaited_at_exit:
         flag, seconds = _awaited_at_exit.popitem()
-        flag.wait(seconds)
+        flag.wait(0 if has_given_up else seconds)
     if awaits_exit:
         for session in sharing_the_end:
             session.keep_exit_status()
@@ -177,6 +214,7 @@ def _disown_in_child() -> None:
         session.disown()
     sessions.clear()
     _closing_unasked.clear()
+    last_closed.clear()
     _closed_in_handler.clear()
     _held_at_exit.clear()
     _awaited_at_exit.clear()

@@ -1,13 +1,11 @@
 """The run binding: which run a writer feeds now, and how it moves from one to the next."""
 
 import time
-from pathlib import Path
 from typing import Any, Protocol
 
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.worker import Flag
 from tbshim._folder.journal.record_kinds import Closed, End, JournalRecord, LogCall, Settings
-from tbshim._folder.storage import formats
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._folder.storage.machine import THIS_MACHINE
 from tbshim._settings.config import WandBConfig
@@ -40,6 +38,8 @@ class Session(Protocol):
     def run_object(self, waits: bool) -> Any: ...
     def end_stream(self, exit_code: int) -> None: ...
 
+    def replace_closed_writers(self) -> None: ...
+
 
 class RunBinding:
     """Implements `_sharing.writers.Writer`.
@@ -61,7 +61,6 @@ class RunBinding:
         self.wants_run = False  # a call for W&B has come since the writer was last unbound
         self.run: LiveRun | None = None  # the latest, which may have ended
         self.endings: list[Flag] = []  # of the runs that this writer was the last to leave
-        self.ended_journal: Path | None = None  # of the last stream that has ended
         self._session = session
         self._opening = opening
         self._queue = session.queue
@@ -106,6 +105,7 @@ class RunBinding:
             self._queue.put_task(lambda: self._add_stream_to(run))
             self._has_told_side_process = False
             run.upload.wait_for_start_of_side_process()
+            self._session.replace_closed_writers()
 
     def unbind(self, exit_code: int, awaits_exit: bool = False) -> Flag:
         """End the stream. Return a flag that is set once the run has all that it is to get.
@@ -114,7 +114,6 @@ class RunBinding:
         """
         self.wants_run = False
         run = self._leave_run()
-        self._queue.put_task(self._note_journal)
         self.describe_run(End(exit_code, time.time(), awaits_exit))
         done = self._finish_with(run)
         dispatcher.remove_user(self)
@@ -223,8 +222,9 @@ class RunBinding:
         return self.run
 
     def _own_stream(self, name: str) -> OwnStream:
-        appender = self._session.files.appender
-        return OwnStream(name, self.folder.path, (appender or self).folder.path)
+        if appender := self._session.files.appender:
+            return OwnStream(name, self.folder.path, appender.private_folder, appender.is_private)
+        return OwnStream(name, self.folder.path, self.folder.path)
 
     def _add_stream_to(self, run: LiveRun) -> None:
         recorder = self._session.recorder
@@ -232,12 +232,6 @@ class RunBinding:
         recorder.publish()
         written = self._session.files.written()
         run.upload.add(self._own_stream(stream.name), written, recorder.counts)
-
-    def _note_journal(self) -> None:
-        recorder = self._session.recorder
-        if recorder.has_open_stream:
-            stream = self._own_stream(recorder.open_stream().name)
-            self.ended_journal = formats.journal_path(stream.written_in, stream.name)
 
     def _finish_with(self, run: LiveRun | None) -> Flag:
         """The last writer to leave a run ends it."""
@@ -247,7 +241,7 @@ class RunBinding:
         self.endings.append(run.upload.has_ended)
         began = THIS_MACHINE.uptime()
         self._queue.put_task(lambda: run.upload.end(self._session.files.written(), began))
-        return run.upload.has_ended
+        return run.upload.has_delivered
 
     def _drain(self, run: LiveRun | None) -> Flag:
         done = Flag()

@@ -1,9 +1,11 @@
 """The life of one writer on a rank that logs: open, closed, and open again."""
 
+import contextlib
 import dataclasses
 import enum
 import os
 import secrets
+import shlex
 import sys
 import time
 import weakref
@@ -34,21 +36,28 @@ from tbshim._writer.queue.dispatch import CallInfo, dispatcher
 from tbshim._writer.queue.event_files import FLUSH_SECONDS, EventFiles, appender_for
 from tbshim._writer.queue.forked_workers import ForwardedCall
 from tbshim._writer.queue.opening import opening_for
-from tbshim._writer.queue.recorder import Recorder
+from tbshim._writer.queue.recorder import Opening, Recorder
 from tbshim._writer.queue.stats import DISABLED, describe_losses
 from tbshim._writer.queue.writer_queue import WriterQueue
 
 # The most that `writer.run` waits: as long as one attempt to start a run may take.
 _RUN_START_SECONDS = 30
 _RUN_POLL_SECONDS = 0.1
+# After a second Ctrl-C: enough for the last points to be written, and the side process to be told.
+_INTERRUPTED_SECONDS = 0.5
+
+
+_STILL_UPLOADING = (
+    "close() has not waited for W&B, which is slow or cannot be reached. The upload goes on until"
+    " the program has ended; keep {} until then"
+)
 
 
 class State(enum.Enum):
     """What a call and `close()` do."""
 
     OPEN = enum.auto()
-    PAUSED = enum.auto()  # closed after it had reopened: its stream and its run go on
-    CLOSED = enum.auto()  # the next call opens it again
+    CLOSED = enum.auto()  # the next call opens it again. Its stream and its run may go on.
     DISOWNED = enum.auto()  # in a forked child: the files and the run are the parent's
 
 
@@ -80,6 +89,7 @@ class Session:
         remember_wandbs_keys()
         report_unknown_variables()
         writer_id = secrets.token_hex(4)
+        self._writer_id = writer_id
         self.folder = open_folder(log_dir)
         self.reporter = reporter
         self._job: str = next(_jobs_open_on(self.folder.path), writer_id)
@@ -97,7 +107,10 @@ class Session:
         self._leftovers = Leftovers(self._binding, self.recorder, self._shutdown, self.files)
         self._handle = weakref.ref(handle)
         self._state = State.CLOSED
-        self._times_opened = 0
+        # A program that has closed a writer here before is taken to call `close()` as a flush.
+        self._keeps_run_open = False
+        self._left_behind: Flag | None = None  # what a `close()` has given up waiting for
+        self._signature = _signature_of(config, opening)
         self._has_asked_for_run = False
         self._reported_exit: int | None = None  # if the last stream awaits the true one
         self._console_mode = console_mode(live_runs.session_options())
@@ -107,6 +120,9 @@ class Session:
             forked_workers.receivers[id(self)] = self
         process.register(self)
         self._open()
+        if appender:
+            self.queue.put_task(self.recorder.open_stream)  # so that no file is created later
+        self._follow_closed_writer()
         if self.uses_wandb:
             live_runs.watch_program(self._binding)
 
@@ -132,6 +148,8 @@ class Session:
         if self._state is State.DISOWNED:
             shared = info.kind, info.subfolder, info.to_wandb, info.media_bytes
             self._forward(ForwardedCall(*shared, tag, value, step, walltime, is_setting))
+            return
+        if self._state is State.CLOSED and process.is_thread_left_behind():
             return
         if not self.queue.fast_path.limit:
             with process.lock:
@@ -174,20 +192,34 @@ class Session:
         self.reporter.raise_background_error()
 
     def close(self) -> None:
-        """A writer that has reopened is taken to call this as a flush, so its run stays open."""
+        """Wait until the files are written, and W&B has been sent all or cannot be reached."""
         process.note_closed(self)
-        self._catch_up_with_forks()
-        if self._times_opened < 2:
-            # In a `finally` block, the program may be about to die, or may carry on.
-            self.begin_close(0, awaits_exit=sys.exc_info()[1] is not None)
-            self.wait_closed()
-        elif self._state is State.OPEN:
-            self._state = State.PAUSED
-            self.queue.fast_path.close()
-            self._binding.note_closed()
-            self._flush_files()
+        # In a `finally` block, the program may be about to die, or may carry on.
+        awaits_exit = sys.exc_info()[1] is not None
+        uploaded = self._begin_close(
+            0, keeps_run_open=self._keeps_run_open, awaits_exit=awaits_exit
+        )
+        run = self._binding.run
+        if uploaded is None:
+            return
+        if run:
+            process.last_closed[self.folder.path] = self._as_closed_writer()
+            process.keep_until_exit(self)
+        self._keeps_run_open = True
+        with process.interruptible_wait():
+            self._leftovers.save_if_disk_is_stuck()
+            is_behind = self._left_behind is not None and not self._left_behind.is_set
+            if run and (
+                is_behind or not self._shutdown.wait_while_upload_gets_on(uploaded, run.upload)
+            ):
+                self._left_behind = self._left_behind if is_behind else uploaded
+            if self._shutdown.wait() and uploaded.is_set:
+                self._clear_up()
+            elif not uploaded.is_set:
+                self.reporter.once("behind", _STILL_UPLOADING.format(shlex.quote(str(self.folder))))
 
     def finish(self, exit_code: int) -> None:
+        self._keeps_run_open = True
         self.begin_close(exit_code)
         self.wait_closed()
 
@@ -203,9 +235,30 @@ class Session:
         keeps_files_open: bool = False,
         awaits_exit: bool = False,
     ) -> None:
-        """Start to close, without waiting. A run of the program's is only drained, by default."""
+        """Start to close, without waiting.
+
+        `wait_closed` then waits for W&B to show all the rows.
+        """
+        uploaded = self._begin_close(
+            exit_code, False, leaves_programs_run, keeps_files_open, awaits_exit
+        )
+        pending = [flag for flag in (uploaded, *self._binding.endings) if flag and not flag.is_set]
+        if pending and not self._shutdown.is_under_way and not self._shutdown.has_timed_out:
+            self._shutdown.begin([])
+        for flag in pending:
+            self._shutdown.also_wait_for(flag)
+
+    def _begin_close(
+        self,
+        exit_code: int,
+        keeps_run_open: bool,
+        leaves_programs_run: bool = False,
+        keeps_files_open: bool = False,
+        awaits_exit: bool = False,
+    ) -> Flag | None:
+        """Return a flag that is set once W&B has been sent all; None if the writer was closed."""
         if self._state is State.DISOWNED:
-            return
+            return None
         self._catch_up_with_forks()
         binding = self._binding
         if not keeps_files_open and (console := self._console):
@@ -216,12 +269,14 @@ class Session:
             if binding.wants_run or self._has_late_calls():
                 binding.bind()
             if self._state is State.CLOSED and not binding.is_bound:
-                return
+                return None
             if not (keeps_files_open and self._state is State.OPEN):
                 dispatcher.remove_user(self)
                 self._state = State.CLOSED
             self.queue.fast_path.close()
-            if binding.is_in_programs_run and not leaves_programs_run:
+            if binding.is_bound and (
+                keeps_run_open or (binding.is_in_programs_run and not leaves_programs_run)
+            ):
                 uploaded = binding.drain()
                 binding.note_closed()
             else:
@@ -229,49 +284,103 @@ class Session:
                 uploaded = binding.unbind(exit_code, self._reported_exit is not None)
             fed_tracker = Flag()
             self.queue.put_task(lambda: self._tracker.flush(fed_tracker))
-            flushed = self.files.begin_flush()
-            self._shutdown.begin([flushed, uploaded, fed_tracker, *binding.endings])
+            self._shutdown.begin([self.files.begin_flush(), fed_tracker])
+        return uploaded
 
     def reopen_to_fail(self) -> None:
         """The exception in whose handler the writer was closed has turned out to be fatal."""
         if self._state is State.CLOSED and self._binding.has_been_bound:
             with process.lock:
+                self.queue.put_task(self.recorder.reopen_last_stream)
                 self._binding.bind()
 
     def is_closing(self) -> bool:
         """Return whether `wait_closed` would have to wait."""
-        return self._shutdown.has_work_left()
+        is_ending = not all(flag.is_set for flag in self._binding.endings)
+        return is_ending or self._shutdown.has_work_left()
 
     def wait_closed(self) -> None:
         """Wait for the close that has begun, clear up, and say what was lost."""
         if self._state is State.DISOWNED:
             return
-        self._leftovers.save_if_disk_is_stuck()
-        if not self._shutdown.wait():
-            return
+        with process.interruptible_wait():
+            if not process.has_given_up:
+                self._leftovers.save_if_disk_is_stuck()
+                if self._shutdown.wait():
+                    self._stop_upload()
+                    self._clear_up()
+                return
+        self._shutdown.cut_short(_INTERRUPTED_SECONDS)  # the side process may go on without us
+        with contextlib.suppress(KeyboardInterrupt):
+            if self._shutdown.wait():
+                self._report_losses()
+
+    def replace_closed_writers(self) -> None:
+        """End the streams of the folder's closed writers, whose run this one has just joined."""
+        for other in list(process.sessions):
+            is_closed = other._state is State.CLOSED and other._binding.is_bound
+            if (
+                is_closed
+                and other is not self
+                and other._binding.run is self._binding.run
+                and other.folder.path == self.folder.path
+            ):
+                self._left_behind = other._left_behind
+                other._begin_close(0, keeps_run_open=False, leaves_programs_run=True)
+
+    def _stop_upload(self) -> None:
         run = self._binding.run
         if run and not run.writers:
             run.upload.stop()
+
+    def _clear_up(self) -> None:
         is_over = self._state is State.CLOSED and not self._binding.is_bound
         is_needed_at_exit = self._reported_exit is not None and process.exiting.is_set
         if is_over and not is_needed_at_exit:
             self._leftovers.settle_private_folder(self.stats()["wandb"])
         self._report_losses()
 
+    def _as_closed_writer(self) -> process.ClosedWriter:
+        file = formats.writers_file(self.folder.path, self._writer_id)
+        return process.ClosedWriter(file, self._signature)
+
+    def _follow_closed_writer(self) -> None:
+        """A writer like the folder's last is taken for the next in a loop, and shares its run.
+
+        If it differs, or the folder has been removed since, a run that was kept open is ended.
+        """
+        last = process.last_closed.pop(self.folder.path, None)
+        if last is None:
+            return
+
+        def look() -> None:
+            self._keeps_run_open = last.signature == self._signature and last.file.exists()
+
+        self.files.after_writes(look).wait(FLUSH_SECONDS if self.files.appender else 0)
+        for other in [] if self._keeps_run_open else list(process.sessions):
+            if other._state is State.CLOSED and other.folder.path == self.folder.path:
+                other._begin_close(0, keeps_run_open=False)
+
     def keep_reported_status(self) -> None:
         """The process's exit has nothing to do with the last stream."""
         self._reported_exit = None
 
     def keep_exit_status(self) -> None:
-        """At exit: have the process's true status written beside the last stream's journal."""
+        """At exit: have the process's true status appended to the last stream's journal."""
         reported, self._reported_exit = self._reported_exit, None
-        journal, appender = self._binding.ended_journal, self.files.appender
-        if reported is None or not (journal and appender) or appender.seconds_stuck():
+        appender = self.files.appender
+        if reported is None or appender is None or appender.seconds_stuck():
             return
-        path = formats.exit_path(journal)
-        self.files.after_writes(lambda: exit_status.write_at_exit(path)).wait(FLUSH_SECONDS)
+        journals: list[Path] = []
+
+        def open_journal() -> None:
+            if journal := appender.journal_path():
+                exit_status.append_at_exit(journal, formats.EXIT_PREFIX)
+                journals.append(journal)
+
+        self.files.after_writes(open_journal).wait(FLUSH_SECONDS)
         run = self._binding.run
-        if not (run and run.upload.check_exit(journal, reported)):
+        if not (run and journals and run.upload.check_exit(journals[0], reported)):
             self._leftovers.settle_private_folder(self.stats()["wandb"])
 
     def run_object(self, waits: bool = True) -> Any:
@@ -348,9 +457,8 @@ class Session:
         self.queue.fast_path.close()
 
     def _open(self) -> None:
-        if self._state in (State.CLOSED, State.PAUSED):
+        if self._state is State.CLOSED:
             self._state = State.OPEN
-            self._times_opened += 1
             self._leftovers.forget()
             self.queue.put_new_file()
             dispatcher.add_user(self)
@@ -420,3 +528,11 @@ def _jobs_open_on(folder: Path) -> Iterator[str]:
     for other in list(process.sessions):
         if other.folder.path == folder and other._state is not State.CLOSED:
             yield other._job
+
+
+def _signature_of(config: WandBConfig, opening: Opening) -> object:
+    """Return all that a writer was asked for, to compare it with another's."""
+    variables = {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}
+    variables.pop("WANDB_SERVICE", None)
+    settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    return settings | {"config": opening.config}, variables

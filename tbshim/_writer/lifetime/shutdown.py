@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tbshim._base.threads.worker import Flag
 from tbshim._folder.appender import Appender
+from tbshim._hosting.hosted_upload import HostedUpload
 from tbshim._writer.queue.dispatch import dispatcher
 from tbshim._writer.queue.event_files import FLUSH_SECONDS
 from tbshim._writer.queue.writer_queue import WriterQueue
@@ -15,13 +16,17 @@ _SHARE_FOR_DEVICE = 0.5
 _SHARE_FOR_OUTPUTS = 0.95
 # The rest is for saving and uploading what such a disk has not taken.
 _SHARE_FOR_DISK = 0.25
-_STUCK_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+# `close()` waits so long for W&B. If the upload is getting on, it waits until that has stood still.
+_CLOSE_SECONDS = 9.5
+_STANDSTILL_SECONDS = 6
 
 
 class _Wait(NamedTuple):
     """What one close waits for, and until when."""
 
     flags: list[Flag]
+    began: float
     deadline: float
     is_recorded: Flag  # the dispatcher has got to the close
 
@@ -47,7 +52,7 @@ class Shutdown:
     def begin(self, flags: list[Flag]) -> None:
         """Start the clock. The close is complete once these flags are set."""
         now = time.monotonic()
-        wait = _Wait(flags, now + self.timeout * _SHARE_FOR_OUTPUTS, Flag())
+        wait = _Wait(flags, now, now + self.timeout * _SHARE_FOR_OUTPUTS, Flag())
         # The deadline is for the calls queued so far, whether or not anyone waits for this close.
         key = object()
         dispatcher.set_device_deadline(key, now + self.timeout * _SHARE_FOR_DEVICE)
@@ -70,10 +75,27 @@ class Shutdown:
             return True
         written = Flag()
         self._queue.put_task(lambda: appender.when_written(written))
-        while self.seconds_left() and not written.wait(_STUCK_POLL_SECONDS):
+        while self.seconds_left() and not written.wait(_POLL_SECONDS):
             if appender.seconds_stuck() > self.patience:
                 return False
         return True
+
+    def wait_while_upload_gets_on(self, done: Flag, upload: HostedUpload) -> bool:
+        """For `close()`: wait for a flag of the upload's, but not for an outage.
+
+        Return its state.
+        """
+        wait = self._wait
+        while wait and self.seconds_left() and not done.wait(_POLL_SECONDS):
+            is_standing_still = upload.seconds_without_progress() > _STANDSTILL_SECONDS
+            if is_standing_still and time.monotonic() > wait.began + _CLOSE_SECONDS:
+                break
+        return done.is_set
+
+    def cut_short(self, seconds: float) -> None:
+        """Bring the deadline forward."""
+        if wait := self._wait:
+            self._wait = wait._replace(deadline=min(wait.deadline, time.monotonic() + seconds))
 
     def wait(self) -> bool:
         """Wait for the flags or the deadline. Return whether this call has ended a close.

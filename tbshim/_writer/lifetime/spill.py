@@ -50,7 +50,9 @@ def spill(
         )
     written = Flag()
     appender.when_written(written)
-    return Spill(folder, [OwnStream(name, folder, folder) for name in names], written)
+    return Spill(
+        folder, [OwnStream(name, folder, appender.private_folder) for name in names], written
+    )
 
 
 def naming(stream: str, run_names: dict[str, Any], log_folder: LogFolder) -> Write:

@@ -1,8 +1,6 @@
 """A writer's files, as the training thread sees them: something to flush and to count."""
 
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tbshim._base.reporter import Reporter
@@ -27,12 +25,10 @@ def appender_for(
     reporter: Reporter,
 ) -> Appender | None:
     """Without TensorBoard, the uploader reads a private folder. Without either, there is none."""
-    if config.with_tensorboard:
-        return Appender(folder, writer_id, suffix, flush_secs, reporter)
-    if config.mode == "disabled":
+    is_private, has_uploader = not config.with_tensorboard, config.mode != "disabled"
+    if is_private and not has_uploader:
         return None
-    private = LogFolder(Path(tempfile.gettempdir(), f"tbshim-{writer_id}"))
-    return Appender(private, writer_id, suffix, flush_secs, reporter, is_private=True)
+    return Appender(folder, writer_id, suffix, flush_secs, reporter, is_private, has_uploader)
 
 
 class EventFiles:

@@ -75,6 +75,7 @@ class Recorder:
         self._filter = SettingsFilter(self._converter, reporter)
         self._filter.begin_arguments()
         self._stream: OpenStream | None = None
+        self._last_ended: OpenStream | None = None
         self._streams_opened = 0
         self._position = 0
         self._unpublished: list[Write] = []
@@ -136,6 +137,10 @@ class Recorder:
         self._add_record(kinds.Config(self._opening.config))
         self._add_record(kinds.Settings({"time": self._clock(), "format": FORMAT}))
         return self._stream
+
+    def reopen_last_stream(self) -> None:
+        """Go on with the stream that has ended, to give it another end. That needs no new file."""
+        self._stream = self._stream or self._last_ended
 
     def publish(self) -> None:
         """Let the disk have what has been recorded."""
@@ -238,8 +243,8 @@ class Recorder:
             end=0,
             count=batch.end - batch.start,
             step=self._series.main_step if is_watched else None,
-            exact=exact_values.pack(batch.values) if has_scalars else "",
             instead=instead,
+            **(exact_values.pack(batch.values)._asdict() if has_scalars else {}),
         )
         points = sum(map(bool, map(self._mapping.__getitem__, batch.tags)))
         self._add_write(Write(batch, calls, events, points))
@@ -287,7 +292,7 @@ class Recorder:
         self.publish()  # first: an uploader that sees the end must see all that came before it
         self._add_record(end)
         self.publish()
-        self._stream = None
+        self._last_ended, self._stream = self._stream, None
         self._own_summary = {}
 
     def _commit_programs_row(self, walltime: float) -> None:
