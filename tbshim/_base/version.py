@@ -1,3 +1,3 @@
 """The version of tbshim. The package's metadata takes it from here."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"

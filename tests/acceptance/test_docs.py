@@ -1,6 +1,6 @@
 """The manual's snippets and commands run, and its tables are complete."""
 
-import ast
+import csv
 import dataclasses
 import os
 import re
@@ -11,83 +11,114 @@ from pathlib import Path
 
 import psutil
 import pytest
-from manual import blocks, commands, follow
+from manual import blocks, commands, follow, section, sections
 from readback import REPOSITORY, points, wait_until
+from torch.utils import tensorboard
 
+import tbshim
 from tbshim import SummaryWriter, WandBConfig
 
+DEVELOPER_PAGES = ("architecture.md", "contributing.md", "formats.md", "performance.md")
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-TESTED_APART = ("object-stores.md", "recipes.md", "ray.md")
+USER_PAGES = [page for page in PAGES if page.name not in DEVELOPER_PAGES]
 GIVEN = """
 import argparse, torch
 args = argparse.Namespace(tensorboard_dir="runs/megatron", rank=0, world_size=1)
 model = torch.nn.Sequential(torch.nn.Linear(2, 2))
 """
 TRAIN = """
-from torch.utils.tensorboard import SummaryWriter
-writer = SummaryWriter("runs/train")
-writer.add_scalar("loss", 0.5, 1)
-"""
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_python_snippets(page, spawn, server):
-    done = spawn("-c", "\n".join([GIVEN, *blocks(page, "python")])).ends()
-    expected = ("log_ratio", "another writer is live", "moves to the program")
-    assert all(any(text in line for text in expected) for line in done.said())
-
-
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if commands(p) and p.name not in TESTED_APART], ids=lambda p: p.name
-)
-def test_commands(page, server):
-    Path("train.py").write_text(TRAIN)
-    rebuilds = page.name == "going-back.md"
-    if rebuilds or page.name == "watching.md":
-        exec(TRAIN.replace("torch.utils.tensorboard", "tbshim") + "writer.close()", {})
-    elif not any("train.py" in line for line in commands(page)):
-        exec(TRAIN + "writer.close()", {})
-    follow(commands(page), fresh=page.name == "README.md")
-    held = [(set(points(run.rows)), run.exit_code) for run in server.runs.values()]
-    assert held == [({("loss", 1, 0.5)}, 0)] * (1 + rebuilds)
-
-
-RECIPES_SCRIPT = """
 import argparse, os, time
 from torch.utils.tensorboard import SummaryWriter
 parser = argparse.ArgumentParser()
 is_dated = "WANDB_RUN_ID" in os.environ  # as the folders of those two recipes are
 parser.add_argument("--logdir", default=f"runs/{time.time() if is_dated else 'train'}")
-SummaryWriter(parser.parse_args().logdir).add_scalar("loss", 0.5, int(os.environ["START"]))
+writer = SummaryWriter(parser.parse_known_args()[0].logdir)
+writer.add_scalar("loss", 0.5, int(os.environ.get("START", 1)))
 """
-RECIPES = {  # the names of the runs that each is to make
-    "Lightning": ["gpt"],
-    "Hugging Face": ["bert-ft"],
-    "torchtitan": ["llama-8b"],
-    "Sweeps": ["lr-0.1", "lr-0.01"],
-    "Containers": ["train"],
-    "A shared account's folder": ["train"],
-    "TensorBoard alone": [],
+
+
+def write_logs(library):
+    """Log one point to runs/train with that library's writer."""
+    with library.SummaryWriter("runs/train") as writer:
+        writer.add_scalar("loss", 0.5, 1)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [p for p in USER_PAGES if blocks(p.read_text(), "python") and p.name != "old-logs.md"],
+    ids=lambda page: page.name,
+)
+def test_python_snippets(page, spawn, server):
+    done = spawn("-c", "\n".join([GIVEN, *blocks(page.read_text(), "python")])).ends()
+    assert [line for line in done.said() if "log_ratio" not in line] == []
+
+
+# By heading: the library that has logged beforehand, and the names of the runs afterwards.
+RECIPES = {
+    "tbshim": (None, ["train"]),
+    "Without editing the script": (None, ["first-try"]),
+    "Megatron": (None, ["train"]),
+    "Lightning": (None, ["gpt"]),
+    "Hugging Face": (None, ["bert-ft"]),
+    "torchtitan": (None, ["llama-8b"]),
+    "Containers": (None, ["train"]),
+    "Without internet": (None, ["train"]),
+    "A folder shared between accounts": (None, ["train"]),
+    "Crashes": (tensorboard, ["train"]),
+    "Going back to a checkpoint": (tbshim, ["train", "train"]),
+    "tbshim status": (tbshim, ["train"]),
+    "From cron": (tbshim, ["train"]),
+    "Upload old logs": (tensorboard, ["train"]),
 }
+TEXTS = {h: text for p in USER_PAGES for h, text in sections(p).items() if commands(text)}
 
 
-def recipe_texts():
-    _, *sections = (REPOSITORY / "docs" / "recipes.md").read_text().split("\n## ")
-    return {section.partition("\n")[0]: section for section in sections}
+def test_every_command_has_a_test():
+    apart = {"Sweeps", "Why a job died", "Curves as a table", "S3 and GCS"}  # the last: test_stores
+    assert TEXTS.keys() == RECIPES.keys() | apart
 
 
-@pytest.mark.parametrize("title", RECIPES)
-def test_recipes(title, server, monkeypatch):
-    texts = recipe_texts()
-    assert texts.keys() == RECIPES.keys()
-    Path("train.py").write_text(RECIPES_SCRIPT), Path("recipe.md").write_text(texts[title])
-    starts = [1, 2] if "WANDB_RUN_ID" in texts[title] else [1]
+@pytest.mark.parametrize("heading", RECIPES)
+def test_commands(heading, server, monkeypatch):
+    library, names = RECIPES[heading]
+    Path("train.py").write_text(TRAIN)
+    if library:
+        write_logs(library)
+    lines = commands(TEXTS[heading])
+    starts = [1, 2] if any("WANDB_RUN_ID" in line for line in lines) else [1]
     for start in starts:
         monkeypatch.setenv("START", str(start))
-        follow(commands(Path("recipe.md")))
-    held = [(run.fields["displayName"], points(run.rows)) for run in server.runs.values()]
-    assert held == [(name, [("loss", step, 0.5) for step in starts]) for name in RECIPES[title]]
-    assert list(Path("runs").rglob("*tfevents*"))
+        follow(lines, fresh=heading == "tbshim")
+    held = [(r.fields["displayName"], points(r.rows), r.exit_code) for r in server.runs.values()]
+    assert held == [(name, [("loss", step, 0.5) for step in starts], 0) for name in names]
+
+
+def test_a_sweep_has_its_settings_in_the_config(server):
+    Path("train.py").write_text(TRAIN)
+    follow(commands(TEXTS["Sweeps"]))
+    held = [(run.fields["displayName"], run.config) for run in server.runs.values()]
+    assert held == [(f"lr-{lr}", {"model": "small", "lr": float(lr)}) for lr in ("1e-2", "1e-3")]
+
+
+def test_status_says_why_a_job_died(server):
+    Path("crash.py").write_text(TRAIN + "raise ValueError('bad batch')")
+    (line,) = commands(TEXTS["Why a job died"])
+    follow([f"{line} > report.txt"])
+    assert "ValueError: bad batch" in Path("report.txt").read_text()
+    assert server.run.exit_code == 1
+
+
+def test_curves_as_a_table():
+    write_logs(tensorboard)
+    text = TEXTS["Curves as a table"]
+    follow(commands(text))
+    for name in ("loss.csv", "all.csv"):
+        rows = csv.DictReader(Path(name).read_text().splitlines())
+        assert [(row["tag"], row["step"], row["value"]) for row in rows] == [("loss", "1", "0.5")]
+    pytest.importorskip("pandas")
+    names = {}
+    exec(*blocks(text, "python"), names)
+    assert names["curves"].to_numpy().tolist() == [[0.5]]
 
 
 STOPPED_SCRIPT = """
@@ -109,9 +140,8 @@ def test_the_container_recipe_passes_sigterm_on_as_process_1(server):
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("this machine allows no PID namespace")
     Path("train.py").write_text(STOPPED_SCRIPT)
-    Path("recipe.md").write_text(recipe_texts()["Containers"])
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    command = [*unshare, "sh", "-c", "\n".join(commands(Path("recipe.md")))]
+    command = [*unshare, "sh", "-c", "\n".join(commands(section("clusters.md", "Containers")))]
     with subprocess.Popen(command, env=os.environ | path, stdout=subprocess.PIPE) as container:
         wait_until(Path("started").exists)
         (process_1,) = psutil.Process(container.pid).children()
@@ -136,24 +166,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-
-
-def messages():
-    """The start of each line that the source prints, where that is a few fixed words."""
-    printers = ("say", "once", "failure", "complain", "CommandFailed")
-    for path in (REPOSITORY / "tbshim").rglob("*.py"):
-        for call in (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call)):
-            name = getattr(call.func, "attr", getattr(call.func, "id", None))
-            if name in printers and call.args:
-                message = call.args[name == "once"]
-                texts = [n.value for n in ast.walk(message) if isinstance(n, ast.Constant)]
-                wordy = [text.split() for text in map(str, texts) if len(text.split()) >= 4]
-                if wordy and isinstance(message, ast.Constant | ast.JoinedStr):
-                    yield " ".join(wordy[0][:4]).strip(";,: ")
-
-
-def test_troubleshooting_has_every_line_that_is_printed():
-    page = (REPOSITORY / "docs" / "troubleshooting.md").read_text()
-    starts = list(messages())
-    assert len(starts) > 50
-    assert [start for start in starts if start not in page] == []

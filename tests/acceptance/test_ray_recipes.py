@@ -1,15 +1,15 @@
-"""The recipes of docs/ray.md, as they are written. `make test-ray` runs them."""
+"""The Ray recipes of docs/frameworks.md, as they are written. `make test-ray` runs them."""
 
 import shlex
 from pathlib import Path
 
 import pytest
-from manual import blocks
-from readback import REPOSITORY, losses, points, wait_until
+from manual import blocks, section
+from readback import losses, points, wait_until
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("only_loopback")]
 
-PAGE = REPOSITORY / "docs" / "ray.md"
+PAGE = section("frameworks.md", "Ray")
 SMALL_NODE = """ray.init(
     num_cpus=2, include_dashboard=False, object_store_memory=10**8, _node_ip_address="127.0.0.1",
 """

@@ -1,4 +1,4 @@
-"""The recipes of docs/slurm.md, under a real one-node Slurm. `make test-slurm` runs it."""
+"""The recipes of docs/clusters.md, under a real one-node Slurm. `make test-slurm` runs it."""
 
 import os
 import socket
@@ -77,7 +77,8 @@ def slurm():
 @pytest.fixture
 def submit(slurm, server, monkeypatch):
     def start(name):
-        (script,) = (s for s in blocks(REPOSITORY / "docs" / "slurm.md", "bash") if f"={name}" in s)
+        page = (REPOSITORY / "docs" / "clusters.md").read_text()
+        (script,) = (s for s in blocks(page, "bash") if f"={name}" in s)
         Path("job.sh").write_text(script)
         job = run("sbatch", "--parsable", "job.sh")
         wait_until(Path("trained0").exists)
@@ -104,7 +105,7 @@ def test_a_cancelled_job(standby, submit, server, monkeypatch):
 
 
 def test_a_requeued_job(submit, server):
-    run("scontrol", "requeue", job := submit("requeue"))
+    run("scontrol", "requeue", job := submit("online"))
     wait_until(lambda: server.runs and server.run.exit_code is not None)
     assert (points(server.run.rows), server.run.was_preempted) == (losses(range(100)), True)
     Path("end").touch()

@@ -8,18 +8,26 @@ import sys
 import textwrap
 from pathlib import Path
 
-from readback import wait_until
+from readback import REPOSITORY, wait_until
 
 
-def blocks(page, language):
-    found = re.findall(
-        rf"^( *)```{language}\n(.*?)^\1```", page.read_text(), re.DOTALL | re.MULTILINE
-    )
+def sections(page):
+    """Return the text under each of a page's first- and second-level headings, by heading."""
+    _, *parts = re.split(r"^##? (.*)\n", page.read_text(), flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def section(name, heading):
+    return sections(REPOSITORY / "docs" / name)[heading]
+
+
+def blocks(text, language):
+    found = re.findall(rf"^( *)```{language}\n(.*?)^\1```", text, re.DOTALL | re.MULTILINE)
     return [textwrap.dedent(block) for _, block in found]
 
 
-def commands(page):
-    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+def commands(text):
+    lines = [line for block in blocks(text, "sh") for line in block.splitlines()]
     return [line for line in lines if not line.startswith(("pip ", "make "))]
 
 
