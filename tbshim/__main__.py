@@ -5,18 +5,20 @@ Each command is imported only when it is chosen, so that help is quick.
 
 import importlib
 import os
+import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from tbshim._base import redact
 from tbshim._cli import arguments, output
+from tbshim._settings import config_option
 from tbshim._settings.config import WandBConfig
 from tbshim._settings.defaults import report_unknown_variables, with_defaults
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run a command. `run` ends as its program does, and the others in SystemExit."""
+    """Run a command. `run` becomes its program, and the others end in SystemExit."""
     parser = arguments.parser()
     options = parser.parse_args(argv)
     try:
@@ -25,24 +27,34 @@ def main(argv: Sequence[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
     if options.command == "run":
-        _run_program(parser, options, flags)
+        sys.exit(_run_program(parser, options, flags))
     else:
         sys.exit(_run_command(parser, options, config))
 
 
-def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig) -> None:
+def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig) -> int:
+    """Become the program. If it cannot be started, return the exit code that a shell would."""
+    from tbshim._writer.launch.command import become
+
     program = options.program
     if program[:1] == ["--"]:
         program = program[1:]
-    if not program:
-        parser.error("name a script to run, or a module with -m")
-    target, *program_arguments = program
-    if not options.is_module and not os.path.exists(target):
-        parser.error(f"there is no script {target}")
-    from tbshim._writer.launch.launcher import install, run_program
-
-    install(flags)
-    run_program(target, program_arguments, options.is_module)
+    if not program or not program[0]:
+        parser.error("name a command or a script to run, or a module with -m")
+    try:
+        config_option.pass_on(options.config)
+    except ValueError as error:
+        parser.error(f"argument --config: {error}")
+    try:
+        become(program, options.is_module, flags)
+    except OSError as error:
+        name = program[0]
+        if not os.path.exists(name) and not shutil.which(name):
+            output.complain(f"there is no command or script {name}; check the name, and PATH")
+            return 127
+        hint = f"If it is a shell script, use tbshim run bash {name}"
+        output.complain(f"cannot run {name}: {error.strerror}. {hint}")
+        return 126
 
 
 def _run_command(parser: ArgumentParser, options: Namespace, config: WandBConfig) -> int:

@@ -46,7 +46,7 @@ def parser() -> argparse.ArgumentParser:
             name, help=what, description=description, allow_abbrev=name != "run"
         )
 
-    _add_run(command("run", "run a training script, and log its TensorBoard calls to W&B too"))
+    _add_run(command("run", "run any command, and log its TensorBoard calls to W&B too"))
     _add_sync(command("sync", "upload the points that W&B does not have yet"))
     _add_status(
         command("status", "show how each run is doing, and whether all its points have reached W&B")
@@ -78,6 +78,13 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     _add_settings(command)
     _add_group_and_tags(command)
     add("--name", help="the name of the W&B run")
+    add(
+        "--config",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE|FILE",
+        help="add a value, or those of a YAML or JSON file, to the run's config; later ones win",
+    )
     add("--rank", metavar="first|last|all|N", help="which rank logs; all gives each its own run")
     add(
         "--role",
@@ -102,7 +109,7 @@ def _add_run(command: argparse.ArgumentParser) -> None:
         help="take the job for stalled once it has logged nothing for this long, such as 15m",
     )
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    add("program", nargs=argparse.REMAINDER, help="the script and its arguments")
+    add("program", nargs=argparse.REMAINDER, help="a command or a script, with its arguments")
 
 
 def _add_sync(command: argparse.ArgumentParser) -> None:

@@ -11,8 +11,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from tbshim._base import redact, switches
+from tbshim._base.plain import plain_config
 from tbshim._base.reporter import process_reporter
-from tbshim._settings import variables
+from tbshim._settings import config_option, variables
 from tbshim._settings.config import (
     MODES,
     RESUME_POLICIES,
@@ -70,6 +71,8 @@ def with_defaults(config: WandBConfig) -> WandBConfig:
             given[name] = getattr(WandBConfig(**{name: read(text)}), name)
         except ValueError as error:
             raise ValueError(f"{variable} is {text!r}: {error}") from None
+    if values := config_option.inherited():
+        given["config"] = values | plain_config(given.get("config"), process_reporter())
     config = dataclasses.replace(config, **given)
     server_lag()  # so that a wrong value raises now, and not on a thread
     _tidy_wandb_variables()

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import signal
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -26,11 +28,13 @@ writer.add_hparams({"lr": 0.1}, {"acc": 1})
 sys.exit(int(os.environ.get("STATUS", 0)))
 """
 TBSHIM = Path(sys.executable).with_name("tbshim")
+ONE_NODE = ["--standalone", "--local-addr=127.0.0.1"]
 ARGUMENTS = ["--name", "theirs", "-m", "--", "a b", "--help"]
 
 
 @pytest.fixture(autouse=True)
-def script(isolated):
+def script(isolated, monkeypatch):
+    monkeypatch.setenv("PATH", str(TBSHIM.parent), prepend=os.pathsep)
     Path("tools").mkdir()
     Path("tools/train.py").write_text(SCRIPT)
 
@@ -40,30 +44,84 @@ def test_the_program_sees_what_it_would_under_python(target, spawn, monkeypatch)
     monkeypatch.setenv("STATUS", "3")
     options = ["--project", "p", "--name=ours", "--mode", "Offline", "--megatron-axes"]
     under_python = spawn(*target, *ARGUMENTS, fresh=True).ends(3).stdout
-    for command in ([TBSHIM], ["-m", "tbshim"]):
-        shutil.rmtree("logs")
-        assert spawn(*command, "run", *options, *target, *ARGUMENTS).ends(3).stdout == under_python
-        run = offline_run("logs")
-        assert (run.info.project, run.info.display_name, run.exit_code) == ("p", "ours", 3)
-        assert ("loss vs samples", 512, 0.5) in points(run.rows, "samples")
-        assert (len(run.ids), run.config) == (1, {"lr": 0.1})
+    shutil.rmtree("logs")
+    assert spawn(TBSHIM, "run", *options, *target, *ARGUMENTS).ends(3).stdout == under_python
+    run = offline_run("logs")
+    assert (run.info.project, run.info.display_name, run.exit_code) == ("p", "ours", 3)
+    assert ("loss vs samples", 512, 0.5) in points(run.rows, "samples")
+    assert (len(run.ids), run.config) == (1, {"lr": 0.1})
+
+
+def test_a_script_keeps_the_interpreters_options(spawn):
+    Path("train").write_text("import sys; print(sys.stdout.write_through, __debug__)")
+    done = spawn("-u", "-O", "-m", "tbshim", "run", "train", fresh=True).ends()
+    assert done.stdout == "True False\n"
+
+
+def test_a_shell_script_with_an_inner_run_gets_flags_and_config(spawn, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "of the variable")
+    Path("base.yaml").write_text("optimizer: {name: adam, lr: 1}\nlayers: 1\npassword: made-up-1")
+    Path("train.py").write_text("""
+from tbshim import SummaryWriter, WandBConfig
+SummaryWriter("logs", config=WandBConfig(config={"layers": 2})).add_scalar("loss", 0.5, 1)
+""")
+    inner = "tbshim run --name inner --config optimizer.lr=1e-3 python train.py"
+    Path("job.sh").write_text(f"env; {inner}; exit 7")
+    outer = ["--project=p", "--name=outer", "--mode=offline", "--config=base.yaml"]
+    done = spawn(TBSHIM, "run", *outer, "bash", "job.sh").ends(7)
+    run = offline_run("logs")
+    assert (run.info.project, run.info.display_name, done.said()) == ("p", "inner", [])
+    optimizer = {"name": "adam", "lr": 0.001}
+    assert run.config == {"optimizer": optimizer, "layers": 2, "password": "[redacted]"}
+    assert "made-up-1" not in done.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGPIPE, signal.SIGUSR1])
+def test_signals_reach_the_command(number, spawn):
+    job = spawn(TBSHIM, "run", "bash", "-c", "trap 'exit 9' USR1; echo paused; read -t 60")
+    job.wait_paused().process.send_signal(number)
+    job.ends(9 if number == signal.SIGUSR1 else -number)
 
 
 def test_under_torchrun(spawn):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    done = spawn(*torchrun, "-m", "tbshim", "run", "--project", "p", "tools/train.py", "x").ends()
+    done = spawn(
+        "-m",
+        "torch.distributed.run",
+        *ONE_NODE,
+        "-m",
+        "tbshim",
+        "run",
+        "--project",
+        "p",
+        "tools/train.py",
+        "x",
+    ).ends()
     assert json.loads(done.stdout)[0] == ["tools/train.py", "x"]
     assert points(offline_run("logs").rows) == [("loss", 1, 0.5)]
 
 
 def test_a_launcher_passes_it_on_to_its_ranks(spawn):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    ranks = ["--nproc-per-node=2", "tools/train.py"]
+    torchrun = ["torchrun", *ONE_NODE, "--nproc-per-node=2", "tools/train.py"]
     options = ["--project=p", "--rank=last", "--mode=offline", "--megatron-axes"]
-    assert not spawn(TBSHIM, "run", *options, *torchrun, *ranks).ends().said()
+    assert not spawn(TBSHIM, "run", *options, *torchrun).ends().said()
     run = offline_run("logs")
     assert (run.info.project, [tag for tag, *_ in scalars("logs")].count("loss")) == ("p", 1)
     assert ("loss vs samples", 512, 0.5) in points(run.rows, "samples")
+
+
+@pytest.mark.frameworks
+def test_accelerate_launch(spawn, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    accelerate = ["accelerate", "launch", "--cpu", "tools/train.py"]
+    assert not spawn(TBSHIM, "run", "--mode=offline", *accelerate).ends().said("built no")
+    assert points(offline_run("logs").rows) == [("loss", 1, 0.5)]
+
+
+@pytest.mark.parametrize(("ranks", "lines"), [(1, 1), (2, 0)])
+def test_no_writer_is_reported_once_unless_another_node_may_have_it(ranks, lines, spawn):
+    launcher = ["python", "-c", f"import os; os.system('WORLD_SIZE={ranks} python -c pass')"]
+    done = spawn(TBSHIM, "run", "tbshim", "run", *launcher).ends()
+    assert len(done.said("built no SummaryWriter")) == lines
 
 
 def test_spawned_children_get_our_writers_whatever_they_import_first(spawn):
@@ -97,7 +155,8 @@ print(*sys.modules, file=sys.stderr)
     Path("train.py").write_text("import os, sys; os.system(f'{sys.executable} child.py')")
     plain = spawn("train.py").ends()
     ours = spawn(TBSHIM, "run", "train.py").ends()
-    assert (ours.stdout, "their own" in ours.stdout) == (plain.stdout, has_own)
+    assert ours.stdout == "their own\n" * has_own + plain.stdout  # tbshim itself runs it too
+    assert ("their own" in plain.stdout) == has_own
     added = set(ours.stderr.splitlines()[0].split()) - set(plain.stderr.split())
     assert added <= {"importlib", "importlib.machinery", "warnings", "__future__"} | {
         "importlib._bootstrap",
@@ -106,18 +165,28 @@ print(*sys.modules, file=sys.stderr)
     assert len(ours.said("built no SummaryWriter")) == 1
 
 
-def test_a_child_that_cannot_import_tbshim_keeps_its_writer(spawn):
-    child = "import sys; sys.modules['tbshim'] = None; import tensorboardX as x"
-    command = [sys.executable, "-c", f"{child}; print(x.SummaryWriter.__module__)"]
-    Path("train.py").write_text(f"import subprocess; subprocess.run({command}, check=True)")
-    done = spawn(TBSHIM, "run", "train.py").ends()
-    assert (done.stdout, len(done.said("keeps its own"))) == ("tensorboardX.writer\n", 1)
+def test_a_python_without_tbshim_and_torch_keeps_its_writer(spawn):
+    venv.create("bare", symlinks=True)
+    Path("tensorboardX.py").write_text("SummaryWriter = 'their own'")
+    source = "import tensorboardX; print(tensorboardX.SummaryWriter)"
+    done = spawn(TBSHIM, "run", "bare/bin/python", "-c", source).ends()
+    assert (done.stdout, done.stderr.splitlines()) == ("their own\n", done.said("keeps its own"))
+    assert len(done.said()) == 1
 
 
-def test_a_missing_script_or_a_wrong_mode_is_named(spawn):
-    assert "there is no script absent.py" in spawn(TBSHIM, "run", "absent.py").ends(2).stderr
-    wrong = spawn(TBSHIM, "run", "--mode", "of", "tools/train.py").ends(2)
-    assert "online, offline, disabled" in wrong.stderr
+@pytest.mark.parametrize(
+    ("arguments", "exit_code", "message"),
+    [
+        (["absent.py"], 127, "there is no command or script absent.py"),
+        (["./job.sh"], 126, "use tbshim run bash ./job.sh"),
+        (["--mode=of", "bash", "job.sh"], 2, "online, offline, disabled"),
+        (["--config=absent.yaml", "bash", "job.sh"], 2, "--config: cannot read 'absent.yaml'"),
+    ],
+)
+def test_a_job_that_cannot_start_says_why(arguments, exit_code, message, spawn):
+    Path("job.sh").write_text("echo started")
+    done = spawn(TBSHIM, "run", *arguments).ends(exit_code)
+    assert (message in done.stderr, done.stdout) == (True, "")
 
 
 def test_installed_settings_reach_the_guard_and_the_event_files(program):

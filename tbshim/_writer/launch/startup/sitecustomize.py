@@ -1,6 +1,7 @@
 """Python runs this as each process under `tbshim run` starts. It then runs the user's own.
 
-It imports tbshim only once the process imports a writer. It may find itself in any Python 3.
+Only the command's own process imports tbshim at once; the others do when they import a writer.
+It may find itself in any Python 3.
 """
 
 import os
@@ -34,6 +35,18 @@ def _install_at_import_of_a_writer() -> None:
         hooks.when_imported(module, _install)
 
 
+def _watch_for_a_program_without_a_writer() -> None:
+    try:
+        if os.environ.get("_TBSHIM_RUN_PID") == str(os.getpid()):
+            from tbshim._writer.launch import writer_wanted
+
+            writer_wanted.post()
+        if os.environ.get("WORLD_SIZE", "1") != "1":  # the writer may be on another node
+            os.unlink(os.environ["_TBSHIM_WRITER_WANTED"])
+    except Exception:  # this Python has no tbshim, or the file is gone; it is only for a hint
+        pass
+
+
 def _make_way_for_the_users() -> None:
     """If there is none, this raises the ImportError that Python expects."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
@@ -44,4 +57,7 @@ def _make_way_for_the_users() -> None:
 if __name__ == "sitecustomize":
     if sys.version_info >= (3, 7):  # noqa: UP036  an older one could not read the hooks
         _install_at_import_of_a_writer()
-    _make_way_for_the_users()
+    try:
+        _make_way_for_the_users()
+    finally:
+        _watch_for_a_program_without_a_writer()
