@@ -53,7 +53,7 @@ def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig)
             output.complain(f"there is no command or script {name}; check the name, and PATH")
             return 127
         hint = f"If it is a shell script, use tbshim run bash {name}"
-        output.complain(f"cannot run {name}: {error.strerror}. {hint}")
+        output.complain(f"cannot run {name} as a command ({error.strerror}). {hint}")
         return 126
 
 

@@ -1,6 +1,8 @@
 """The examples, as a user runs them."""
 
 import contextlib
+import csv
+import importlib.util
 import json
 import re
 import shutil
@@ -96,3 +98,31 @@ def test_an_installed_copy_runs_the_smallest_example(source, tmp_path, spawn, mo
     assert len(scalars("runs/minimal")) == 200
     rows = offline_run("runs/minimal").rows
     assert (len(rows), len(points(rows))) == (10, 100)
+    if source == "wheel":
+        use_the_installed_commands(site, spawn)
+
+
+def use_the_installed_commands(site, spawn):
+    def tbshim(*arguments):
+        return spawn(site / "bin" / "tbshim", *arguments, fresh=True).ends().stdout
+
+    Path("train.py").write_text("""
+import os, sys
+from torch.utils.tensorboard import SummaryWriter
+
+SummaryWriter("logs").add_scalar("loss", 0.1, 1)
+print(sys.modules["tbshim"].__file__, os.environ["PYTHONPATH"])
+""")
+    Path("base.yaml").write_text("lr: 1e-3")
+    package, startup = tbshim("run", "--config=base.yaml", sys.executable, "train.py").split()
+    assert package.startswith(str(site)) and startup.startswith(str(site))
+    run = offline_run("logs")
+    assert (run.config, points(run.rows)) == ({"lr": 0.001}, [("loss", 1, 0.1)])
+
+    (row,) = csv.DictReader(tbshim("export", "logs").splitlines())
+    assert (row["tag"], row["step"], row["value"]) == ("loss", "1", "0.1")
+    version = spawn("-c", "import tbshim; print(tbshim.__version__)", fresh=True).ends().stdout
+    assert (site / f"tbshim-{version.strip()}.dist-info").exists()
+    if importlib.util.find_spec("pandas"):  # an optional extra
+        source = "import tbshim; print(tbshim.read_scalars('logs').value.tolist())"
+        assert spawn("-c", source, fresh=True).ends().stdout == "[0.1]\n"
