@@ -4,12 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tbshim._base import exit_status as _exit_status
+from tbshim._base.version import VERSION as _VERSION
 from tbshim._settings.config import WandBConfig
 from tbshim._settings.guard import try_catch_guard
 from tbshim._settings.variables import MEGATRON_AXES
 
 if TYPE_CHECKING:
     from tbshim import health
+    from tbshim._cli.export.data_frame import read_scalars
     from tbshim._writer.api.torch_writer import SummaryWriter, WandbTBShim
     from tbshim._writer.launch.launcher import install
 
@@ -20,14 +22,17 @@ __all__ = [
     "WandbTBShim",
     "health",
     "install",
+    "read_scalars",
     "try_catch_guard",
 ]
+__version__ = _VERSION
 
 # The writer imports torch, which all else does without, so these are imported at their first use.
 _LAZY_NAMES = {
     "SummaryWriter": "tbshim._writer.api.torch_writer",
     "WandbTBShim": "tbshim._writer.api.torch_writer",
     "install": "tbshim._writer.launch.launcher",
+    "read_scalars": "tbshim._cli.export.data_frame",
 }
 
 _exit_status.watch_sys_exit()

@@ -12,7 +12,9 @@ from google_crc32c import value as crc32c
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
-_CRC_OFFSET = 0xA282EAD8
+CRC_OFFSET = 0xA282EAD8
+# A record with a tag of 200 bytes. Anything longer is likely to be media.
+MAX_SCALAR_BYTES = 256
 _MAX_EVENT_BYTES = 2**31  # protobuf's limit
 # About a thousand scalars. A run may have a thousand files that are read side by side.
 _READ_BYTES = 64 * 1024
@@ -34,7 +36,7 @@ def frame(data: bytes) -> bytes:
 
 def frame_all(events: list[bytes]) -> bytes:
     """As `frame` for each, with no call of a Python function for each."""
-    masked = [((c >> 15 | c << 17) + _CRC_OFFSET) & 0xFFFFFFFF for c in map(crc32c, events)]
+    masked = [((c >> 15 | c << 17) + CRC_OFFSET) & 0xFFFFFFFF for c in map(crc32c, events)]
     parts = [b""] * (3 * len(events))
     parts[0::3] = map(_header, map(len, events))
     parts[1::3] = events
@@ -57,7 +59,7 @@ def read_events(
     buffer_start = start
     while start + _HEADER.size <= stop:
         if start + _HEADER.size > buffer_start + len(buffer):
-            buffer = _read(path, start, _READ_BYTES)
+            buffer = read_bytes(path, start, _READ_BYTES)
             buffer_start = start
             if len(buffer) < _HEADER.size:
                 return
@@ -72,7 +74,7 @@ def read_events(
         if end > stop:
             return
         if end > buffer_start + len(buffer):
-            buffer = _read(path, start, max(end - start, _READ_BYTES))
+            buffer = read_bytes(path, start, max(end - start, _READ_BYTES))
             buffer_start = start
             if len(buffer) < end - start:
                 return
@@ -102,7 +104,7 @@ def events_in(path: Path) -> Iterator[Any]:
 
 def first_record_after(path: Path, offset: int) -> int | None:
     """Return where a record starts at or soon after an offset, if one does. Raises OSError."""
-    buffer = _read(path, offset, _READ_BYTES)
+    buffer = read_bytes(path, offset, _READ_BYTES)
     for start in range(len(buffer) - _HEADER.size):
         length, _ = _HEADER.unpack_from(buffer, start)
         if length < _MAX_EVENT_BYTES and buffer.startswith(_header(length), start):
@@ -110,7 +112,7 @@ def first_record_after(path: Path, offset: int) -> int | None:
     return None
 
 
-def _read(path: Path, start: int, size: int) -> bytes:
+def read_bytes(path: Path, start: int, size: int) -> bytes:
     with path.open("rb") as file:  # not held open: one run may have thousands of files
         file.seek(start)
         return file.read(size)
@@ -135,4 +137,4 @@ def _header(length: int) -> bytes:
 def _checksum(data: bytes) -> bytes:
     """TensorFlow's masked CRC."""
     crc = crc32c(data)
-    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + _CRC_OFFSET) & 0xFFFFFFFF)
+    return _CHECKSUM.pack(((crc >> 15 | crc << 17) + CRC_OFFSET) & 0xFFFFFFFF)

@@ -4,39 +4,24 @@ A plain scalar is an event with a time, a step, one tag and its `simple_value`, 
 """
 
 import functools
-import re
 import struct
 from array import array
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
-from tbshim._folder.events.framing import frame_all
+from tbshim._folder.events.framing import MAX_SCALAR_BYTES, StoredEvent, read_bytes, read_events
 
-# Enough for a tag of 200 bytes. Anything longer is likely to be media, and is not read twice.
-_MAX_RECORD_BYTES = 256
-# In protobuf, a field is a byte for its number and type, and then its value. A whole number, such
-# as a length, ends with its first byte below 0x80.
-_RECORD = re.compile(
-    rb"""
-    .{12}  # the length and its checksum
-    (?P<event>
-        \x09 (?P<walltime> .{8} )
-        (?P<step> \x10 [\x80-\xff]{0,9} [\x00-\x7f] | )  # step 0 is left out
-        (?P<summary_up_to_value>
-            \x2a [\x80-\xff]? [\x00-\x7f]  # the summary
-            \x0a [\x80-\xff]? [\x00-\x7f]  # its one item
-            \x0a [\x80-\xff]? [\x00-\x7f] [^\x15]{1,256}  # the tag
-            \x15
-        )
-        (?P<value> .{4} )
-    )
-    .{4}  # the event's checksum
-    """,
-    re.VERBOSE | re.DOTALL,
-)
+if TYPE_CHECKING:
+    from tbshim._folder.events.scalar_block import ScalarBlock
+
+# Some 2,500 scalars, which hides the cost of a call to NumPy.
+_BLOCK_BYTES = 128 * 1024
+# Fewer are read one by one. So the side process of most jobs does without NumPy, and its 10 MB.
+_MIN_BYTES = 16 * 1024
+_MIN_STRETCH = 8
 _ZERO_AS_FLOAT = bytes(4)
 _pack_walltime = functools.partial(struct.Struct("<Bd").pack, 0x09)
 _pack_value = struct.Struct("<f").pack
@@ -53,6 +38,18 @@ class PlainScalars(NamedTuple):
     walltimes: list[float]
 
 
+class StoredScalars(NamedTuple):
+    """Neighbouring events, the offset of the first in its file, and the offset after each."""
+
+    start: int
+    ends: list[int]
+    scalars: PlainScalars
+
+    @property
+    def end(self) -> int:
+        return self.ends[-1]
+
+
 def serialise(scalars: PlainScalars) -> list[bytes]:
     """Return the events as protobuf would write them. No wall time may be 0, which it omits."""
     step_fields = {step: Event(step=step).SerializeToString() for step in set(scalars.steps)}
@@ -67,34 +64,63 @@ def serialise(scalars: PlainScalars) -> list[bytes]:
 
 
 def read_plain_scalars(path: Path, start: int, stop: int, count: int) -> PlainScalars | None:
-    """Return the events between two offsets; None unless they are `count` undamaged plain scalars.
+    """Return the events between two offsets, if they are `count` undamaged plain scalars.
 
-    Raises OSError if the file cannot be read.
+    Otherwise, and near the file's end, return None. Raises OSError if the file cannot be read.
     """
-    if not 0 < stop - start <= count * _MAX_RECORD_BYTES:
+    status = path.stat()
+    if not 0 < stop - start <= count * MAX_SCALAR_BYTES or status.st_size < start + _MIN_BYTES:
         return None
-    with path.open("rb") as file:
-        file.seek(start)
-        content = file.read(stop - start)
-    # Not `findall`: its tuples would set off full garbage collections, which stall a trainer.
-    pieces = _RECORD.split(content)
-
-    def column(group: str) -> list[bytes]:
-        return pieces[_RECORD.groupindex[group] :: _RECORD.groups + 1]
-
-    events = column("event")
-    # Framing them again tests every length and checksum, and that nothing lies between them.
-    if len(events) != count or frame_all(events) != content:
-        return None
-    try:
-        return PlainScalars(
-            tags=list(map(_tag_of, column("summary_up_to_value"))),
-            values=list(struct.unpack(f"<{count}f", b"".join(column("value")))),
-            steps=list(map(_step_of, column("step"))),
-            walltimes=list(struct.unpack(f"<{count}d", b"".join(column("walltime")))),
+    if stop - start > _MIN_BYTES:
+        block = _read_block(path, start, stop - start)
+    else:  # the next calls will ask for what follows
+        block = _shared_block(
+            path, start - start % _BLOCK_BYTES, status.st_size, status.st_ctime_ns
         )
-    except (DecodeError, ValueError):
-        return None
+    part = block.filling(start, stop)
+    return _scalars_in(block, part) if part and part.stop - part.start == count else None
+
+
+def read_in_bulk(
+    path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
+) -> Iterator[StoredEvent | StoredScalars]:
+    """As `read_events`, but a stretch of plain scalars comes as one item."""
+    while stop - start >= _MIN_BYTES:
+        block_end = min(stop, start + _BLOCK_BYTES)
+        block = _read_block(path, start, block_end - start)
+        stretches = (part for part in block.stretches() if part.stop - part.start >= _MIN_STRETCH)
+        by_start = {int(block.starts[part.start]): part for part in stretches}
+        events = None
+        while start < block_end - MAX_SCALAR_BYTES:
+            item: StoredEvent | StoredScalars | None
+            if part := by_start.get(start):
+                item = StoredScalars(start, block.ends[part].tolist(), _scalars_in(block, part))
+                events = None
+            else:
+                events = events or read_events(path, start, stop, on_corrupt)
+                item = next(events, None)
+            if item is None:
+                return
+            yield item
+            start = item.end
+    yield from read_events(path, start, stop, on_corrupt)
+
+
+def _read_block(path: Path, start: int, size: int) -> "ScalarBlock":
+    from tbshim._folder.events.scalar_block import ScalarBlock  # see _MIN_BYTES
+
+    return ScalarBlock(read_bytes(path, start, size), start)
+
+
+@functools.lru_cache(maxsize=64)  # of 100 kB each, for files that are read side by side
+def _shared_block(path: Path, start: int, file_size: int, changed_at: int) -> "ScalarBlock":
+    """The last two arguments keep the cache from answering for a file that has changed."""
+    return _read_block(path, start, _BLOCK_BYTES + _MIN_BYTES)
+
+
+def _scalars_in(block: "ScalarBlock", part: slice) -> PlainScalars:
+    columns = block.tags, block.values, block.steps, block.walltimes
+    return PlainScalars(*(column[part].tolist() for column in columns))
 
 
 @functools.lru_cache(maxsize=_CACHED_TAGS)
@@ -102,17 +128,3 @@ def _summary_up_to_value(tag: str) -> bytes:
     event = Event()
     event.summary.value.add(tag=tag, simple_value=0)
     return bytes(event.SerializeToString()).removesuffix(_ZERO_AS_FLOAT)
-
-
-@functools.lru_cache(maxsize=_CACHED_TAGS)
-def _tag_of(summary_up_to_value: bytes) -> str:
-    """Raises DecodeError or ValueError if the bytes only look like a plain scalar's."""
-    (item,) = Event.FromString(summary_up_to_value + _ZERO_AS_FLOAT).summary.value
-    if _summary_up_to_value(item.tag) != summary_up_to_value:
-        raise ValueError("not a plain scalar")
-    return str(item.tag)
-
-
-@functools.lru_cache(maxsize=16)  # a step's points come together, among those on a few other axes
-def _step_of(field: bytes) -> int:
-    return int(Event.FromString(field).step)

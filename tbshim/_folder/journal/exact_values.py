@@ -5,6 +5,7 @@ That is four bytes for each, and usually none for values that came from tensors.
 
 import base64
 import contextlib
+import struct
 from array import array
 from operator import add, sub
 from typing import NamedTuple
@@ -48,8 +49,8 @@ def unpack(packed: Packed, rounded: list[float]) -> _Numbers:
         remainders = array("i", base64.b64decode(packed.remainders, validate=True))
         if len(remainders) != len(rounded):
             raise ValueError(f"{len(remainders)} values stand for {len(rounded)} events")
-        bits = array("q", map(add, _bits_of_float32(values), remainders))
-        values = list(array("d", bits.tobytes()))
+        bits = array("q", list(map(add, _bits_of_float32(values), remainders)))
+        values = array("d", bits.tobytes()).tolist()
     if len(values) != len(rounded):
         raise ValueError(f"{len(values)} values stand for {len(rounded)} events")
     if packed.integers:
@@ -63,4 +64,5 @@ def _bits(floats: "array[float]") -> "array[int]":
 
 
 def _bits_of_float32(values: _Numbers) -> "array[int]":
-    return _bits(array("d", array("f", values)))
+    # `struct` takes many numbers faster than an array does, but refuses those that are too large.
+    return array("q", struct.pack(f"{len(values)}d", *array("f", values)))

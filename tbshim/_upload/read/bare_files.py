@@ -4,6 +4,7 @@ They come from a writer whose journal is not in the folder, or from past the end
 A stamp knows each by its mark, and a position in it is a byte offset.
 """
 
+import functools
 import heapq
 import itertools
 import os
@@ -15,6 +16,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event
+
 from tbshim._base.plain import plain_config
 from tbshim._base.records import Point
 from tbshim._base.reporter import Reporter
@@ -22,6 +25,7 @@ from tbshim._folder.events.convert import EventConverter
 from tbshim._folder.events.file_identity import MAX_HEADER_EVENTS, is_in_bytes, stream_in_bytes
 from tbshim._folder.events.file_names import writer_of_file
 from tbshim._folder.events.framing import StoredEvent, read_events
+from tbshim._folder.events.plain_scalars import StoredScalars, read_in_bulk
 from tbshim._folder.events.plugin_names import FirstMetadata
 from tbshim._folder.events.settings_filter import SettingsFilter
 from tbshim._folder.journal.batch import Batch
@@ -42,6 +46,7 @@ from tbshim._upload.rows.sent_ranges import SentRanges
 _BATCH_BYTES = 100_000
 KERAS_FOLDERS = ("train", "validation")
 _HPARAMS_FILE = "hparams.yaml"
+_NO_EVENT = Event()
 
 
 @dataclass(slots=True)
@@ -50,7 +55,7 @@ class _TimedEvent:
 
     time: float
     file: str
-    stored: StoredEvent
+    stored: StoredEvent | StoredScalars
 
 
 class BareFiles:
@@ -145,24 +150,28 @@ class _BareCursor:
         return SettingsFilter(converter, Reporter())
 
     def _batches_of(self, files: list[str], settings: SettingsFilter) -> Iterator[Batch]:
-        by_file = [self._timed_events(file) for file in files]
+        # The events of several files must come one by one, or a step's points would be parted.
+        by_file = [self._timed_events(file, in_bulk=len(files) == 1) for file in files]
         batch = None
         subfolder = ""
         writer = None
         merged = heapq.merge(*by_file, key=attrgetter("time"))
-        for item in settings.foreseeing(merged, attrgetter("stored.event")):
+        for item in settings.foreseeing(merged, lambda i: getattr(i.stored, "event", _NO_EVENT)):
             stored = item.stored
             name = self._files.names[item.file]
-            if batch and not _continues(batch, name, stored):
+            if batch and not _continues(batch, name, stored.start):
                 yield from self._with_settings(batch, settings)
                 batch = None
             if batch is None:
                 subfolder = os.path.dirname(item.file)
                 writer = writer_of_file(item.file)
-            if subfolder and not writer:
-                points = self._points_of_other_writer(stored.event, subfolder, settings)
-            else:
-                points = settings.points_for_rows(stored.event, subfolder)
+            if isinstance(stored, StoredScalars):
+                batch = batch or Batch(name, stored.start, stored.start, item.time)
+                _add_scalars(
+                    batch, stored, functools.partial(self._points, subfolder, writer, settings)
+                )
+                continue
+            points = self._points(subfolder, writer, settings, stored.event)
             if writer and self._passed_over[writer] < self._sent_by_position[writer]:
                 self._passed_over[writer] += bool(points)
                 continue
@@ -171,10 +180,12 @@ class _BareCursor:
         if batch:
             yield from self._with_settings(batch, settings)
 
-    def _points_of_other_writer(
-        self, event: Any, subfolder: str, settings: SettingsFilter
+    def _points(
+        self, subfolder: str, writer: str | None, settings: SettingsFilter, event: Any
     ) -> list[Point]:
-        """Return the points of an event in a sub-folder, under the names that its author meant."""
+        """Return the points of an event, under the names that its author meant."""
+        if writer or not subfolder:
+            return settings.points_for_rows(event, subfolder)
         if subfolder in KERAS_FOLDERS:
             points = settings.points_for_rows(event, "")
             return [Point(f"{subfolder}/{tag}", value) for tag, value in points]
@@ -199,20 +210,20 @@ class _BareCursor:
             elif isinstance(record, SpecRecord):
                 self._files.spec.apply(record)
 
-    def _timed_events(self, file: str) -> Iterator[_TimedEvent]:
+    def _timed_events(self, file: str, in_bulk: bool) -> Iterator[_TimedEvent]:
         """A file's header is written after its first point was timed, so it takes that time."""
-        events = self._new_events(file)
+        events = self._new_events(file, in_bulk)
         header = []
         for stored in itertools.islice(events, MAX_HEADER_EVENTS):
             header.append(stored)
-            if stored.event.HasField("summary"):
+            if isinstance(stored, StoredScalars) or stored.event.HasField("summary"):
                 break
         for stored in header:
-            yield _TimedEvent(header[-1].event.wall_time, file, stored)
+            yield _TimedEvent(_time_of(header[-1]), file, stored)
         for stored in events:
-            yield _TimedEvent(stored.event.wall_time, file, stored)
+            yield _TimedEvent(_time_of(stored), file, stored)
 
-    def _new_events(self, file: str) -> Iterator[StoredEvent]:
+    def _new_events(self, file: str, in_bulk: bool) -> Iterator[StoredEvent | StoredScalars]:
         path = self._files.paths[file]
         self._offsets.setdefault(file, self._files.starts[file])
         try:
@@ -221,16 +232,18 @@ class _BareCursor:
                 yield from self._events_up_to_first_scalar(file, size)
             gaps = self._sent.unsent(self._files.names[file], self._offsets[file], size)
             is_thinned = self._every_for(self._files.names[file]) > 1
-            if is_thinned or self._sent_by_position[writer_of_file(file)]:  # every event counts
+            passes_over = self._sent_by_position[writer_of_file(file)] > 0
+            read = read_in_bulk if in_bulk and not passes_over else read_events
+            if is_thinned or passes_over:  # every event counts
                 gaps = [range(self._offsets[file], size)]
             is_continued = self._sent.overlaps(self._files.names[file], 0, size)
             first_metadata = FirstMetadata(path) if is_continued else None
             for gap in gaps:
-                for stored in read_events(path, gap.start, gap.stop, self._files.on_problem):
+                for stored in read(path, gap.start, gap.stop, self._files.on_problem):
                     self._offsets[file] = stored.end
-                    if stored.event is None:
+                    if isinstance(stored, StoredEvent) and stored.event is None:
                         continue
-                    if first_metadata:
+                    if isinstance(stored, StoredEvent) and first_metadata:
                         first_metadata.complete(stored.event)
                     yield stored
         except FileNotFoundError:
@@ -253,7 +266,32 @@ class _BareCursor:
                 return
 
 
-def _continues(batch: Batch, stream: str, stored: StoredEvent) -> bool:
-    """Return whether an event comes right after a batch in the same file, and still fits in it."""
-    is_next = batch.end == stored.start and batch.stream == stream
+def _continues(batch: Batch, stream: str, start: int) -> bool:
+    """Return whether an offset comes right after a batch in the same file, which has room left."""
+    is_next = batch.end == start and batch.stream == stream
     return is_next and batch.end - batch.start < _BATCH_BYTES
+
+
+def _time_of(stored: StoredEvent | StoredScalars) -> float:
+    if isinstance(stored, StoredScalars):
+        return stored.scalars.walltimes[0]
+    return float(stored.event.wall_time)
+
+
+def _add_scalars(
+    batch: Batch, stored: StoredScalars, points_of: Callable[[Any], list[Point]]
+) -> None:
+    """One event of each tag, its last, shows what the tag is called, or that it is no series."""
+    tags, values, steps, walltimes = stored.scalars
+    names = {
+        tag: point.tag
+        for tag, value in dict(zip(tags, values, strict=True)).items()
+        for point in points_of(Event(summary={"value": [{"tag": tag, "simple_value": value}]}))
+    }
+    if names:  # none has one in a folder of `add_hparams`
+        batch.tags += map(names.__getitem__, tags)
+        batch.values += values
+        batch.steps += steps
+        batch.walltimes += walltimes
+        batch.ends += stored.ends
+    batch.end = stored.end

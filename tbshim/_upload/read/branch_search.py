@@ -1,7 +1,9 @@
 """Reads a run's streams once, to find where training has gone back."""
 
+import heapq
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import SessionLog
@@ -18,10 +20,11 @@ from tbshim._runs.jobs import RunJobs
 from tbshim._upload.read.bare_files import BareFiles
 from tbshim._upload.read.journal_stream import JournalStream
 from tbshim._upload.read.run_streams import RunStreams
-from tbshim._upload.read.stream import Reading
+from tbshim._upload.read.stream import Reading, Stream
 from tbshim._upload.read.stream_facts import first_files
 from tbshim._upload.rows.branches import Attempt, Branches
 from tbshim._upload.rows.sent_ranges import SentRanges
+from tbshim._upload.rows.tag_mapping import TagMapping
 
 
 def find_branches(
@@ -31,21 +34,28 @@ def find_branches(
 ) -> Branches:
     """Return the cuts of all streams; with `ends`, of what they held at an earlier rebuild."""
     chosen = [stream for stream in streams.all() if ends is None or streams.is_rebuilt(stream)]
-    branches = _branches_for(streams, ends)
-    for stream in chosen:
-        mapping = streams.tag_mapping(stream, streams.current_pass)
-        cursor = streams.cursor(stream, SentRanges(streams.current_pass), Reading.WHOLE)
-        for batch in cursor.new_batches():
-            on_batch(batch)
-            end = batch.end if ends is None else ends.get(batch.stream, 0)
-            if batch.end <= end:
-                branches.note(batch, mapping)
-            elif batch.start < end:  # a bare file has grown since
-                branches.note(batch.with_only([e <= end for e in batch.ends]), mapping)
+    branches = branches_for(streams, ends)
+    for batch, mapping in whole_batches(streams, chosen):
+        on_batch(batch)
+        end = batch.end if ends is None else ends.get(batch.stream, 0)
+        if batch.end <= end:
+            branches.note(batch, mapping)
+        elif batch.start < end:  # a bare file has grown since
+            branches.note(batch.with_only([e <= end for e in batch.ends]), mapping)
     return branches
 
 
-def _branches_for(streams: RunStreams, ends: Mapping[str, int] | None) -> Branches:
+def whole_batches(streams: RunStreams, chosen: list[Stream]) -> Iterator[tuple[Batch, TagMapping]]:
+    """Yield all that some of a run's streams hold, one after the other, and not thinned."""
+    for stream in chosen:
+        mapping = streams.tag_mapping(stream, streams.current_pass)
+        cursor = streams.cursor(stream, SentRanges(streams.current_pass), Reading.WHOLE)
+        for batch in heapq.merge(*cursor.new_batches_apart(), key=attrgetter("time")):
+            yield batch, mapping
+
+
+def branches_for(streams: RunStreams, ends: Mapping[str, int] | None = None) -> Branches:
+    """Return a `Branches` that knows the run's attempts, and has yet to see their points."""
     journals = streams.journals()
     names = _names_in_stamps(streams)
     facts = [stream for job in streams.jobs().jobs for stream in job.streams if stream.key in names]

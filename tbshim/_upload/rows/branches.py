@@ -113,7 +113,7 @@ class Branches:
         process = attempt.streams[stream]
         ends = self._ends_by_process[process]
         by_name = self._series[process, points.group]
-        for name, step, end in zip(points.names, points.steps, points.ends, strict=True):
+        for name, step, end in _points_that_tell(points, by_name):
             if (series := by_name.get(name)) is None:
                 first_step = self._first_steps.setdefault((points.group, name), step)
                 series = by_name[name] = _Series(first_step)
@@ -128,12 +128,12 @@ class Branches:
         """Return the batch less its replaced points. It keeps its positions."""
         points = _points_of(batch, mapping)
         is_kept = list(self._which_are_kept(batch, points, mapping))
+        if all(is_kept):
+            return batch
         if batch.end > self._counted_until.get(batch.stream, 0):
             self._counted_until[batch.stream] = batch.end
             dropped = (name for name, kept in zip(points.names, is_kept, strict=True) if not kept)
             self.dropped.update(map(mapping.name_of, dropped))
-        if all(is_kept):
-            return batch
         if batch.record is None:
             return batch.with_only(is_kept)
         record = None
@@ -143,22 +143,24 @@ class Branches:
         return dataclasses.replace(batch, record=record)
 
     def _note_main_steps(self, attempt: Attempt, points: _Points, mapping: TagMapping) -> None:
-        is_main = (mapping.prefix + name == self._main for name in points.names)
-        if points.group != _WITHOUT_STEP and (
-            steps := [*itertools.compress(points.steps, is_main)]
-        ):
+        if self._main is None or not self._main.startswith(mapping.prefix):
+            return
+        main = self._main.removeprefix(mapping.prefix)
+        steps = [s for name, s in zip(points.names, points.steps, strict=True) if name == main]
+        if steps and points.group != _WITHOUT_STEP:
             attempt.first_step = steps[0] if attempt.first_step is None else attempt.first_step
             attempt.highest_step = max(attempt.highest_step, *steps)
 
     def _which_are_kept(self, batch: Batch, points: _Points, mapping: TagMapping) -> Iterator[bool]:
+        """Yield whether each point is kept; or nothing, if no cut touches the batch."""
         stream = batch.stream
         attempt = self._attempt_of.get(stream)
         by_name = self._series[attempt.streams[stream], points.group] if attempt else {}
         own_cuts = {name: s for name in set(points.names) if (s := by_name.get(name)) and s.cuts}
         cuts = [cut for cut in self._cuts_of(stream) if cut.position > batch.start]
         if not (own_cuts or cuts):
-            yield from [True] * len(points.names)
             return
+        lowest = min((cut.step for cut in cuts), default=math.inf)
         for name, step, end in zip(points.names, points.steps, points.ends, strict=True):
             # A point on another x-axis belongs to the iteration that was logged before it.
             iteration = self._iteration.get(stream, -math.inf)
@@ -168,7 +170,9 @@ class Branches:
                     attempt and attempt.is_trainer
                 ):
                     self._iteration[stream] = step
-            is_cut = any(end <= cut.position and iteration >= cut.step for cut in cuts)
+            is_cut = iteration >= lowest and any(
+                end <= cut.position and iteration >= cut.step for cut in cuts
+            )
             yield not (
                 is_cut or (name in own_cuts and own_cuts[name].is_replaced(stream, end, step))
             )
@@ -197,6 +201,17 @@ def _restart_steps(attempts: list[Attempt]) -> Iterator[int | None]:
             steps.append(attempt.first_step)
         yield min(steps, default=None)
         reached = max(reached, attempt.highest_step)
+
+
+def _points_that_tell(
+    points: _Points, by_name: dict[str, _Series]
+) -> Iterator[tuple[str, int, int]]:
+    """Yield names, steps and ends. If no series begins or goes back, the last of each will do."""
+    if points.steps == sorted(points.steps):
+        last_steps = dict(zip(points.names, points.steps, strict=True))
+        if all(name in by_name and by_name[name].step <= points.steps[0] for name in last_steps):
+            return ((name, step, points.ends[-1]) for name, step in last_steps.items())
+    return zip(points.names, points.steps, points.ends, strict=True)
 
 
 def _points_of(batch: Batch, mapping: TagMapping) -> _Points:

@@ -1,0 +1,1 @@
+"""`tbshim export` and `tbshim.read_scalars`."""
