@@ -23,6 +23,7 @@ def read_table(scalars: int, rounds: int) -> dict[str, list[dict[str, float]]]:
     """
     samples = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
+        _in_new_process(_write, "tbshim", Path(scratch, "small"), 1000)
         for writer in ("tbshim", "torch"):
             _in_new_process(_write, writer, Path(scratch, writer), scalars)
         trials = [("tbshim", "tbshim"), ("tbshim", "torch")] * rounds
@@ -55,17 +56,18 @@ def _write(name: str, folder: Path, scalars: int) -> None:
 
 
 def _read(name: str, folder: Path, scalars: int) -> dict[str, float]:
-    """Imports are not timed."""
-    importlib.import_module("pandas")
-    reader = (
-        importlib.import_module(name).SummaryReader if name == "tbparse" else tbshim.read_scalars
-    )
+    """A small folder is read first, so that no import is timed."""
+    read = _with_tbparse if name == "tbparse" else tbshim.read_scalars
+    read(folder.with_name("small"))
     cpu, wall = time.process_time(), time.perf_counter()
-    if name == "tbparse":
-        table = reader(str(folder), extra_columns={"dir_name", "wall_time"}).scalars
-    else:
-        table = reader(folder)
+    table = read(folder)
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
     assert len(table) == scalars
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
     return {"cpu": cpu / scalars * 1e6, "wall": wall / scalars * 1e6, "memory": memory}
+
+
+def _with_tbparse(folder: Path) -> Any:
+    from tbparse import SummaryReader
+
+    return SummaryReader(str(folder), extra_columns={"dir_name", "wall_time"}).scalars

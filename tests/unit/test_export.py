@@ -43,6 +43,14 @@ def test_the_table_has_what_rebuild_keeps(logs, wandb, capsys):
     assert points(logs) == table
 
 
+def test_values_that_were_logged_in_a_burst_are_exact(logs):
+    values = [(-1.1) ** (step % 200) for step in range(1000)]
+    job = Job(logs)
+    job.scalars([("loss", value, step) for step, value in enumerate(values)])
+    job.close()
+    assert tbshim.read_scalars(logs).value.tolist() == values
+
+
 def test_a_series_that_goes_back_in_another_writers_file_replaces_its_points(logs):
     again = [scalar_event("loss", -1, step) for step in range(5000, 5500)]
     write_bare_file(logs, [*range(1, 6000), *again])

@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import os
+import struct
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from tbshim._base.reporter import SilentReporter
 from tbshim._cli.selection import Selection
@@ -116,7 +119,7 @@ class Curves:
         for batch, mapping in whole_batches(streams, streams.all()):
             branches.note(batch, mapping)
             if in_memory:
-                held.append((_without_media(batch), mapping))
+                held.append((_compacted(batch), mapping))
         for batch, mapping in held if in_memory else whole_batches(streams, streams.all()):
             yield branches.without_replaced(batch, mapping), mapping
 
@@ -129,12 +132,23 @@ class Curves:
             batch.tags = [prefix + tag for tag in batch.tags]
         if self._globs is not None:
             batch = batch.with_only(list(map(self._is_wanted, batch.tags)))
-        if not set(map(type, batch.values)) <= _NUMBERS:
+        if not (isinstance(batch.values, array) or set(map(type, batch.values)) <= _NUMBERS):
             batch = batch.with_only([type(value) in _NUMBERS for value in batch.values])
         return batch
 
 
-def _without_media(batch: Batch) -> Batch:
-    if batch.media_bytes:
-        batch.values = [value if type(value) in _NUMBERS else None for value in batch.values]
+def _compacted(batch: Batch) -> Batch:
+    """Let go of a batch's media. Its numbers become floats in arrays, in a fourth of the memory."""
+    columns: Any = batch  # its readers take any sequence
+    columns.ends, columns.steps = _packed("q", batch.ends), _packed("q", batch.steps)
+    columns.walltimes = _packed("d", batch.walltimes)
+    try:
+        columns.values = _packed("d", batch.values)
+    except struct.error:
+        columns.values = [value if type(value) in _NUMBERS else None for value in batch.values]
     return batch
+
+
+def _packed(code: str, numbers: list[Any]) -> "array[Any]":
+    """Return `array(code, numbers)`, which takes twice as long."""
+    return array(code, struct.pack(f"{len(numbers)}{code}", *numbers))

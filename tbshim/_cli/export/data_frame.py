@@ -4,6 +4,7 @@ import importlib
 import itertools
 import os
 import struct
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from types import ModuleType
@@ -46,15 +47,15 @@ def as_data_frame(curves: Curves) -> "pandas.DataFrame":
     runs, tags, steps, values, times = (bytearray() for _ in COLUMNS)
     for run, batch in curves.batches(in_memory=True):
         count = len(batch.tags)
-        runs += struct.pack("q", index_of[run]) * count
-        tags += struct.pack(f"{count}q", *map(index_of.__getitem__, batch.tags))
-        steps += struct.pack(f"{count}q", *batch.steps)
-        values += struct.pack(f"{count}d", *batch.values)
-        times += struct.pack(f"{count}d", *batch.walltimes)
+        runs += struct.pack("i", index_of[run]) * count
+        tags += struct.pack(f"{count}i", *map(index_of.__getitem__, batch.tags))
+        steps += array("q", batch.steps)
+        values += array("d", batch.values)
+        times += array("d", batch.walltimes)
     names = pandas.Index(list(index_of), dtype=str)
     columns = (
-        names.take(np.frombuffer(runs, np.int64)),
-        names.take(np.frombuffer(tags, np.int64)),
+        names.take(np.frombuffer(runs, np.int32)),
+        names.take(np.frombuffer(tags, np.int32)),
         np.frombuffer(steps, np.int64),
         np.frombuffer(values, np.float64),
         np.frombuffer(times, np.float64),

@@ -14,6 +14,7 @@ import msgspec
 
 _Numbers = list[int | float]
 _EXACT_INTEGERS = 2**53  # a float holds any below this
+_MANY_VALUES = 500
 
 
 class Packed(NamedTuple):
@@ -49,14 +50,21 @@ def unpack(packed: Packed, rounded: list[float]) -> _Numbers:
         remainders = array("i", base64.b64decode(packed.remainders, validate=True))
         if len(remainders) != len(rounded):
             raise ValueError(f"{len(remainders)} values stand for {len(rounded)} events")
-        bits = array("q", list(map(add, _bits_of_float32(values), remainders)))
-        values = array("d", bits.tobytes()).tolist()
+        values = array("d", _sums(_bits_of_float32(values), remainders)).tolist()
     if len(values) != len(rounded):
         raise ValueError(f"{len(values)} values stand for {len(rounded)} events")
     if packed.integers:
         flags = f"{int(packed.integers, 16):0{len(values)}b}"
         values = [int(v) if flag == "1" else v for flag, v in zip(flags, values, strict=True)]
     return values
+
+
+def _sums(bits: "array[int]", remainders: "array[int]") -> bytes:
+    if len(bits) < _MANY_VALUES:
+        return array("q", map(add, bits, remainders)).tobytes()
+    import numpy  # which the side process of most jobs does without
+
+    return numpy.add(bits, remainders).tobytes()
 
 
 def _bits(floats: "array[float]") -> "array[int]":
