@@ -74,7 +74,8 @@ TEXTS = {h: text for p in USER_PAGES for h, text in sections(p).items() if comma
 
 
 def test_every_command_has_a_test():
-    apart = {"Sweeps", "Why a job died", "Curves as a table", "S3 and GCS"}  # the last: test_stores
+    apart = {"Sweeps", "Why a job died", "Curves as a table", "Live charts without internet"}
+    apart.add("S3 and GCS")  # in tests/faults/test_stores.py
     assert TEXTS.keys() == RECIPES.keys() | apart
 
 
@@ -98,6 +99,13 @@ def test_a_sweep_has_its_settings_in_the_config(server):
     follow(commands(TEXTS["Sweeps"]))
     held = [(run.fields["displayName"], run.config) for run in server.runs.values()]
     assert held == [(f"lr-{lr}", {"model": "small", "lr": float(lr)}) for lr in ("1e-2", "1e-3")]
+
+
+def test_live_charts_without_internet(server):
+    Path("train.py").write_text(TRAIN)
+    lines = commands(TEXTS["Live charts without internet"])
+    follow(lines, interrupt_when=lambda: any(run.rows for run in server.runs.values()))
+    assert points(server.run.rows) == [("loss", 1, 0.5)]
 
 
 def test_status_says_why_a_job_died(server):

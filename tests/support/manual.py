@@ -31,36 +31,33 @@ def commands(text):
     return [line for line in lines if not line.startswith(("pip ", "make "))]
 
 
-def forked_commands():
-    """Return a folder whose `python` and `tbshim` start with torch and wandb imported."""
-    folder = Path("forked").absolute()
-    folder.mkdir(exist_ok=True)
-    for name, first in {"python": [], "tbshim": ["-m", "tbshim"]}.items():
-        (folder / name).write_text(
-            f"#!{sys.executable} -S\n"
-            f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
-            f"import launcher; launcher.stand_in_for_python({first} + sys.argv[1:])\n"
-        )
-        (folder / name).chmod(0o755)
-    return folder
+def forked_tbshim():
+    """Return a folder whose `tbshim` starts with torch and wandb imported."""
+    command = Path("forked", "tbshim").absolute()
+    command.parent.mkdir(exist_ok=True)
+    command.write_text(
+        f"#!{sys.executable} -S\n"
+        f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
+        "import launcher; launcher.stand_in_for_python(['-m', 'tbshim', *sys.argv[1:]])\n"
+    )
+    command.chmod(0o755)
+    return command.parent
 
 
-def follow(lines, fresh=False):
-    """Run a page's commands in one shell, as its reader would."""
+def follow(lines, fresh=False, interrupt_when=None):
+    """Run a page's commands in one shell. The last gets Ctrl-C once `interrupt_when()` is true."""
     path = [Path(sys.executable).parent, os.environ["PATH"]]
-    script = [re.sub(r"(.*--follow)", r"echo following; exec \1", line) for line in lines]
+    script = [*lines[:-1], f"exec {lines[-1]}"] if interrupt_when else lines
     tools = {
-        "PATH": ":".join(map(str, path if fresh else [forked_commands(), *path])),
+        "PATH": ":".join(map(str, path if fresh else [forked_tbshim(), *path])),
         "PET_LOCAL_ADDR": "127.0.0.1",
     }
     expected = [0]
-    command = ["bash", "-ec", "\n".join(script)]
-    with subprocess.Popen(
-        command, env=os.environ | tools, stdout=subprocess.PIPE, text=True
-    ) as shell:
-        if "following\n" in shell.stdout:
-            wait_until(lambda: any(Path().glob("runs/*/.tbshim-upload-*/wandb/latest-run")))
-            shell.send_signal(signal.SIGINT)
-            shell.stdout.read()
+    with subprocess.Popen(["bash", "-ec", "\n".join(script)], env=os.environ | tools) as shell:
+        if interrupt_when:
             expected.append(130)  # if it was still reading
+            try:
+                wait_until(interrupt_when)
+            finally:
+                shell.send_signal(signal.SIGINT)
     assert shell.returncode in expected
