@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from traceback import TracebackException
 from typing import Any, NamedTuple
 
 
@@ -22,6 +23,7 @@ class Ending(NamedTuple):
     exit_code: int = 0
     error_ids: frozenset[int] | None = None  # of the exceptions that led to it, if they are known
     is_certain: bool = False
+    error: TracebackException | None = None  # the exception that the process dies of
 
 
 class _ExitCall:
@@ -34,7 +36,7 @@ class _ExitCall:
 
     def __init__(self, error: SystemExit) -> None:
         self.number = next(self._numbers)
-        self.ending = Ending(exit_code_of(error), _ids_of(error))
+        self.ending = ending_by(error)
 
     def __del__(
         self, getframe: Any = sys._getframe, is_finalizing: Any = sys.is_finalizing
@@ -58,6 +60,7 @@ class _WatchedExit:
         except SystemExit as error:
             if threading.current_thread() is threading.main_thread():
                 _call = _ExitCall(error)  # this frame holds it
+                _last_call[:] = [_call.ending]
             raise
 
     def __reduce__(self) -> str:
@@ -66,6 +69,7 @@ class _WatchedExit:
 
 _fatal: tuple[int, Ending] | None = None  # with the number of its call
 _child_ending: Ending | None = None
+_last_call = [Ending()]  # of `sys.exit`, whether or not it was fatal
 # Called when an exit turns out to be fatal, while the program's frames still hold their variables.
 before_frames_go: list[Callable[[], None]] = []
 
@@ -75,11 +79,6 @@ def watch_sys_exit() -> None:
     sys.exit = _WatchedExit(sys.exit)
 
 
-def note_fatal(error: SystemExit) -> None:
-    """Say that nothing will catch this."""
-    _note_fatal(sys.maxsize, Ending(exit_code_of(error), _ids_of(error)))
-
-
 def note_end_of_child() -> None:
     """Call it in an exit handler. multiprocessing catches its target's exception itself."""
     global _child_ending
@@ -87,7 +86,8 @@ def note_end_of_child() -> None:
     while frame := frame and frame.f_back:
         if frame.f_globals.get("__name__") == "multiprocessing.process":
             exit_code = (frame.f_locals.get("exitcode") or 0) & 0xFF
-            _child_ending = Ending(exit_code, is_certain=True)
+            error = _last_call[0].error if _last_call[0].exit_code == exit_code else None
+            _child_ending = Ending(exit_code, is_certain=True, error=error)
             return  # after a fork, the frames further out are the parent's
 
 
@@ -105,7 +105,7 @@ def ending() -> Ending:
         return _fatal[1]
     if error := uncaught():
         # A debugger or a test runner may have set that name, and have gone on.
-        return Ending(1, _ids_of(error), is_certain=isinstance(error, KeyboardInterrupt))
+        return ending_by(error)._replace(is_certain=isinstance(error, KeyboardInterrupt))
     return Ending()
 
 
@@ -142,6 +142,17 @@ def _note_fatal(number: int, ending: Ending) -> None:
     if is_first:
         for callback in before_frames_go:
             callback()
+
+
+def ending_by(error: BaseException) -> Ending:
+    """Return how the process ends if nothing catches this exception."""
+    exit_code = exit_code_of(error)
+    # Hydra and `torch.multiprocessing` catch an exception, and call `sys.exit` in its handler.
+    cause = error.__context__ if isinstance(error, SystemExit) else error
+    summary = None
+    if exit_code and cause:
+        summary = TracebackException.from_exception(cause, lookup_lines=False)
+    return Ending(exit_code, _ids_of(error), error=summary)
 
 
 def _ids_of(error: BaseException | None) -> frozenset[int]:

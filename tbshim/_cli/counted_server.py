@@ -28,6 +28,9 @@ class CountedServer:
     def url_of(self, run: RunPath) -> str:
         return self._server.url_of(run)
 
+    def add_tag(self, run: RunPath, tag: str) -> None:
+        self._server.add_tag(run, tag)
+
     def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         page = self._server.read_page(run, start, stop)
         pages = self._rows_read.setdefault(run, {})

@@ -64,7 +64,7 @@ class _Content(msgspec.Struct):
     process: ProcessId
     state: LeaseState = msgspec.field(name="holder")
     heartbeat_seconds: float = msgspec.field(name="beat")
-    trainer: list[float | None] = []  # its `ProcessId`, if the holder is a side process
+    trainer: list[int | float | None] = []  # its `ProcessId`, if the holder is a side process
     token: str = ""  # tells this lease from any other of the same name; for a stream, its name
     writers_file: str | None = None  # relative to the folder
     # Of the file that it is written in. In a copy of the folder, both are others.

@@ -49,6 +49,12 @@ _DEFAULT_SERVER_LAG = 20.0
 _MAX_SERVER_LAG = 3600
 
 _installed_defaults: dict[str, Any] = {}
+# What each of wandb's switches keeps from W&B, by the names of `StreamSettings`.
+_WITHHELD_BY_SWITCH = {
+    "disable_git": ["git_commit"],
+    "x_disable_meta": ["command"],
+    "x_disable_machine_info": ["command", "host", "git_commit"],
+}
 
 
 def set_defaults(defaults: WandBConfig) -> None:
@@ -184,10 +190,21 @@ def user_settings_file() -> Path:
     return Path(os.path.expanduser(folder), "settings")
 
 
-def console_mode(of_session: Mapping[str, Any]) -> str:
-    """Return wandb's setting `console`. It is off by default, since Megatron prints its key."""
-    given = of_session.get("console") or os.environ.get("WANDB_CONSOLE")
-    return str(given or _read_settings_files().get("console") or "off").lower()
+def wandb_setting(name: str, of_session: Mapping[str, Any]) -> str:
+    """Return a setting from `wandb.setup`, a variable or a settings file; "" if it is unset."""
+    variable = f"WANDB_{name.upper()}"
+    # wandb takes WANDB__DISABLE_META for WANDB_X_DISABLE_META.
+    of_variable = os.environ.get(variable) or os.environ.get(variable.replace("_X_", "__", 1))
+    return str(of_session.get(name) or of_variable or _read_settings_files().get(name, "")).strip()
+
+
+def withheld(of_session: Mapping[str, Any]) -> list[str]:
+    """Return what the settings keep from W&B: any of command, host, git_commit and output."""
+    names = {"output"} if wandb_setting("console", of_session).lower() == "off" else set()
+    for switch, kept_back in _WITHHELD_BY_SWITCH.items():
+        if wandb_setting(switch, of_session).lower() in switches.ON:
+            names.update(kept_back)
+    return sorted(names)
 
 
 def _read_settings_files() -> dict[str, str]:

@@ -23,6 +23,7 @@ from tbshim._folder.journal.record_kinds import (
     SummaryChange,
 )
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS
+from tbshim._settings.defaults import withheld
 from tbshim._sharing.logged_values import StepCounter, plain_values
 from tbshim._upload.rows.tag_mapping import matches
 from tbshim._wandb import compat
@@ -57,6 +58,7 @@ def settings_of(run: wandb.Run) -> dict[str, Any]:
     """Return the journal's settings for a run of the program's."""
     settings = {name: getattr(run, name) for name in ("project", "entity", *LABELS)}
     settings |= {"run_id": run.id, "tags": list(run.tags or ()), "mode": run.settings.mode}
+    settings["withheld"] = withheld(vars(run.settings))
     for name in START_POINT_SETTINGS:
         if moment := getattr(run.settings, name):
             settings[name] = f"{moment.run}?{moment.metric}={int(moment.value)}"

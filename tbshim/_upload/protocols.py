@@ -99,6 +99,14 @@ class RunPath(NamedTuple):
     run_id: str
 
 
+class TrainerProcess(NamedTuple):
+    """What a run's Overview tab says of the process that trained it."""
+
+    command: list[str]
+    host: str | None
+    git_commit: str | None
+
+
 @dataclass(frozen=True)
 class RunRequest:
     """Which run to start or resume, and how."""
@@ -118,6 +126,7 @@ class RunRequest:
     # The program has held the run, and may have defined metrics that no journal has.
     has_unknown_definitions: bool
     log_folder: str | None  # to name in a hint; None if no event files are written
+    trainer: TrainerProcess | None = None  # if no process of the trainer's has described the run
 
 
 @dataclass(frozen=True)
@@ -263,6 +272,9 @@ class Server(Protocol):
 
     def url_of(self, run: RunPath) -> str:
         """Return the address of a run's page."""
+
+    def add_tag(self, run: RunPath, tag: str) -> None:
+        """Tag a run, without starting it."""
 
     def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         """Return the rows of these `_step`s in order; of more than PAGE_ROWS, only a sample."""

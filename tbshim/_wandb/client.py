@@ -13,7 +13,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._folder.journal.record_kinds import Definition
 from tbshim._upload.orders import RunHandle
 from tbshim._upload.protocols import RunBroken, RunInfo, RunPath, RunRequest, RunUnreadable
-from tbshim._wandb import metadata, sdk, wandb_cache
+from tbshim._wandb import compat, metadata, sdk, wandb_cache
 from tbshim._wandb.connection import WandbConnection
 from tbshim._wandb.media_copies import MediaCopies
 from tbshim._wandb.options import ClientOptions, base_url_of, is_offline_for_want_of_key, mode_of
@@ -212,6 +212,8 @@ class WandbClient:
             raise
         if run.offline:  # wandb-core makes this link whatever the settings say
             Path(run.settings.log_dir, "debug-core.log").unlink(missing_ok=True)
+        if request.trainer and request.trainer.command:
+            compat.describe_process(run, request.trainer)
         if metadata.wants_code(settings):
             metadata.save_code(run)
         if request.name_if_new and not (run.resumed or run.offline):
@@ -226,6 +228,9 @@ class WandbClient:
             settings["run_name"] = request.name_if_new
         settings |= {f"run_{name}": value for name, value in request.labels.items()}
         settings |= {"run_id": request.run_id, "project": request.project, "entity": request.entity}
+        if trainer := request.trainer:
+            settings |= {"program": next(iter(trainer.command), ""), "host": trainer.host or ""}
+            settings |= {"git_commit": trainer.git_commit, "x_disable_machine_info": False}
         return settings | (request.start_point or {"resume": request.resume})
 
     def _file_settings(self, request: RunRequest) -> dict[str, Any]:

@@ -24,7 +24,7 @@ import wandb
 
 from tbshim._base.version import VERSION
 from tbshim._settings.defaults import user_settings_file
-from tbshim._upload.protocols import WandbUnusable
+from tbshim._upload.protocols import TrainerProcess, WandbUnusable
 
 
 class Part(enum.Enum):
@@ -46,6 +46,7 @@ class Part(enum.Enum):
     ENCODE_JSON = "wandb.util:json_dumps_safer_history"
     SUMMARY_WRITER = "wandb:Run._summary_update_callback"
     REQUEST = "wandb.proto.wandb_server_pb2:ServerRequest"
+    ENVIRONMENT_RECORD = "wandb.proto.wandb_internal_pb2:EnvironmentRecord"
     TENSORBOARD_CALLBACK = "wandb:Run._tensorboard_callback"
     # Of the session, which `wandb.setup` returns:
     REMOVE_ACTIVE_RUN = "remove_active_run"
@@ -75,6 +76,7 @@ class Part(enum.Enum):
     IS_ATTACHED = "_is_attached"
     HAS_DEFINED_METRICS = "_telemetry_obj.feature.metric"
     PUBLISH_FILE = "_publish_file"
+    PUBLISH_ENVIRONMENT = "_interface.publish_environment"
     # Of a run's interface, its connection to the core process:
     PUBLISH = "_publish"
     ASSIGN = "_assign"
@@ -448,6 +450,20 @@ def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
     for name, value in labels.items():
         setattr(find(Part.SETTINGS, run), f"run_{name}", tuple(value) if name == "tags" else value)
     run.name = run.name or ""  # this setter sends all of them
+
+
+def describe_process(run: wandb.Run, trainer: TrainerProcess) -> None:
+    """Give a run the metadata of another process. wandb would take `sys.argv` of this one."""
+    program, *arguments = trainer.command
+    with contextlib.suppress(MissingPart):
+        record = find(Part.ENVIRONMENT_RECORD)(
+            program=program,
+            args=arguments,
+            host=trainer.host,
+            git=trainer.git_commit and {"commit": trainer.git_commit},
+            writer_id="tbshim",
+        )
+        find(Part.PUBLISH_ENVIRONMENT, run)(record)
 
 
 def allow_config_changes(run: wandb.Run) -> None:

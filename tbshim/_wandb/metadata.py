@@ -1,16 +1,14 @@
 """Keeps secrets out of what wandb collects by itself, for a run that tbshim starts."""
 
-import subprocess
 from pathlib import Path
 
 import wandb
 
 from tbshim._base import redact
+from tbshim._base.git import git
 from tbshim._wandb import compat
 from tbshim._wandb.options import ClientOptions
 
-# Longer than git takes on a slow shared file system.
-_GIT_SECONDS = 30
 # The settings that wandb sends as they are, to describe the run.
 _DESCRIBING = ("docker", "git_remote_url", "host", "program", "username", "x_label")
 
@@ -21,7 +19,7 @@ def safe_settings(settings: ClientOptions) -> ClientOptions:
     changes["save_code"] = False  # `save_code` below does it
     if not (settings.get("disable_git") or settings.get("git_remote_url")):
         root = settings.get("git_root") or settings["root_dir"]
-        url = _git(root, "remote", "get-url", settings.get("git_remote", "origin")).strip()
+        url = git(root, "remote", "get-url", settings.get("git_remote", "origin")).strip()
         if redact.scrub(url) != url:  # wandb removes a password, but not a token in a user's place
             scheme, _, rest = url.partition("://")
             changes["git_remote_url"] = redact.scrub(f"{scheme}://{rest.rpartition('@')[2]}")
@@ -30,7 +28,7 @@ def safe_settings(settings: ClientOptions) -> ClientOptions:
 
 def git_root() -> str | None:
     """Return the repository that the working folder is in."""
-    return _git(".", "rev-parse", "--show-toplevel").strip() or None
+    return git(".", "rev-parse", "--show-toplevel").strip() or None
 
 
 def wants_code(settings: ClientOptions) -> bool:
@@ -47,7 +45,7 @@ def save_code(run: wandb.Run) -> None:
     if settings.program_relpath and settings.program_abspath:
         files[f"code/{settings.program_relpath}"] = _read(Path(settings.program_abspath))
     if not settings.disable_git:
-        files["diff.patch"] = _git(
+        files["diff.patch"] = git(
             settings.git_root or settings.root_dir, "diff", "--submodule=diff", "HEAD"
         )
     for path in Path(settings.code_dir).rglob("*.py") if settings.code_dir else ():
@@ -64,13 +62,3 @@ def save_code(run: wandb.Run) -> None:
 
 def _read(path: Path) -> str:
     return path.read_text(errors="replace") if path.is_file() else ""
-
-
-def _git(folder: str, *arguments: str) -> str:
-    """Return what git prints; nothing outside a repository, or without git."""
-    command = ["git", "-C", folder, *arguments]
-    try:
-        done = subprocess.run(command, capture_output=True, errors="replace", timeout=_GIT_SECONDS)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout

@@ -35,6 +35,10 @@ _ROWS = """query HistoryPage($entity: String!, $project: String!, $run: String!,
     run(name: $run) { history(minStep: $minStep, maxStep: $maxStep, samples: $pageSize) } } }"""
 _RUN = """query RunState($entity: String!, $project: String!, $name: String!) {
   project(name: $project, entityName: $entity) { run(name: $name) { state config } } }"""
+_TAGS = """query RunTags($entity: String!, $project: String!, $name: String!) {
+  project(name: $project, entityName: $entity) { run(name: $name) { id tags } } }"""
+_SET_TAGS = """mutation SetRunTags($id: String!, $tags: [String!]) {
+  upsertBucket(input: {id: $id, tags: $tags}) { bucket { id } } }"""
 _FILES = """query RunFiles($entity: String!, $project: String!, $name: String!,
                $fileNames: [String], $fileLimit: Int) {
   project(name: $project, entityName: $entity) {
@@ -73,6 +77,14 @@ class WandbServer:
         app_url = wandb.Settings(base_url=base_url_of(self._options)).app_url
         entity, project = self._place_of(run).values()
         return f"{app_url}/{urllib.parse.quote(f'{entity}/{project}/runs/{run.run_id}')}"
+
+    def add_tag(self, run: RunPath, tag: str) -> None:
+        def read(answer: Any) -> tuple[str, list[str]]:
+            return answer["project"]["run"]["id"], answer["project"]["run"]["tags"] or []
+
+        storage_id, tags = self._ask(_TAGS, run, {"name": run.run_id}, read)
+        if tag not in tags:
+            self._client.query(_SET_TAGS, {"id": storage_id, "tags": [*tags, tag]})
 
     def read_page(self, run: RunPath, start: int, stop: int) -> list[dict[str, Any]]:
         def read(answer: Any) -> list[dict[str, Any]]:

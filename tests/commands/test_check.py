@@ -36,7 +36,7 @@ def test_all_is_well(no_torch, server, spawn, tmp_path, monkeypatch):
     results = {check["name"]: check["result"] for check in report["checks"]}
     assert results == dict.fromkeys([*OF_SERVER, "rewrite", "lease"], "ok")
     assert (len(lines), "project tbshim-check" in lines[0], "wandb 0." in lines[-1]) == (
-        16,
+        15,
         True,
         True,
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from jobs import records
 from readback import IS_OLD_WANDB, losses, points, sync_here, wait_until
 
 from tbshim import SummaryWriter
@@ -64,7 +65,7 @@ def test_two_starts_arrive_whole_and_once_from_a_copy(program, server, spawn, mo
 @pytest.mark.skipif(IS_OLD_WANDB, reason="its sync cannot resume a run")
 def test_a_killed_part_is_named_and_filled_in(program, server, spawn, monkeypatch, said):
     killed = job(program, monkeypatch, 0, "kill").wait_paused()
-    wait_until(lambda: list(Path("logs").glob("*.part.json")))
+    wait_until(lambda: records(Path("logs"), "*.part.json"))
     killed.kill()
     job(program, monkeypatch, 10).ends()
     assert sync_here("logs") == sync_here("logs") == 0

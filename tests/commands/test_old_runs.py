@@ -24,7 +24,7 @@ def test_a_tree_gets_groups_a_short_table_and_no_litter(logs, sync, server):
     )
     assert "wandb:" not in done.stderr
     left = sorted(path.suffix for path in (logs / "alone").iterdir() if "tfevents" not in path.name)
-    assert left == [".checkpoint", ".json", ".json"]
+    assert left == [".json", ".lock", ".state"]
 
     server.bodies.clear()
     write(logs / "alone", [3], filename_suffix=".z")

@@ -7,6 +7,7 @@ import urllib.parse
 import urllib.request
 
 import pytest
+from conftest import end_all_writers
 from readback import REPOSITORY, losses, points, status_here, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
@@ -59,6 +60,7 @@ def shown_by_data_server(spawn, logs, tags):
 def test_the_run_has_what_tensorboards_data_server_shows(writer_class, logs, server, spawn):
     pytest.importorskip("tensorboard_data_server").server_binary() or pytest.skip("no binary here")
     go_back(writer_class, logs)
+    end_all_writers()
     for index, path in enumerate(
         sorted(logs.glob("*tfevents*"), key=lambda p: p.stat().st_mtime_ns)
     ):

@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,10 +152,9 @@ def test_an_interrupted_sync_picks_up_where_it_stopped(how, logs, program, sync,
         first.process.send_signal(signal.SIGINT)
         assert first.resume().wait_paused().resume().ends(130).said("interrupted")
     assert 0 < len(server.run.rows) < 5000
-    assert how == "SIGKILL" or not list(logs.glob(".tbshim-upload-*/*/*/*.wandb"))
     sync(logs).ends()
     assert points(server.run.rows, "_step") == losses(range(5000))
-    assert not list(logs.glob(".tbshim-*"))
+    assert not list((Path.home() / ".cache/tbshim").iterdir())
 
 
 def test_follow_tails_growing_files_and_new_runs(logs, sync, server):
@@ -229,19 +229,19 @@ def test_a_killed_job_ends_with_a_whole_run(mode, repair, program, sync, server,
 
 
 @pytest.mark.parametrize("has_media", [False, True])
-def test_a_failed_sync_leaves_only_media_that_it_has_yet_to_upload(has_media, logs, sync, server):
+def test_a_failed_sync_keeps_its_media_for_the_next(has_media, logs, sync, server):
     with TorchWriter(logs) as writer:
         writer.add_scalar("loss", 0.25, 1)
         writer.add_image("image", np.zeros((3, 2, 2)), 1) if has_media else None
     server.loses_files = True
     assert sync(logs, "--close-timeout=2").ends(1).said("did not finish in time")
-    left = [path.suffix for path in logs.glob(".tbshim-*/**/*") if not path.is_dir()]
-    assert (left, any(logs.glob(".tbshim-*"))) == ([".png"] * has_media, has_media)
+    cache = Path.home() / ".cache/tbshim"
+    assert len(list(cache.rglob("*.png"))) == has_media
     server.loses_files = False
     sync(logs).ends()
     (row,) = server.run.rows
     assert not has_media or row["image"]["path"] in server.run.files
-    assert not list(logs.glob(".tbshim-*"))
+    assert not list(cache.iterdir())
 
 
 @pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

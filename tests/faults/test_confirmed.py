@@ -1,5 +1,6 @@
 """What the server confirms, refuses and shows, through the real SDK."""
 
+from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
@@ -102,6 +103,7 @@ def test_uploads_that_get_nowhere_are_noticed(
             await_confirmation(writer, 5)
             wait_until(lambda: said("confirms rows again, up to step 5"))
             assert (len(said()), health(writer)["last_error"]) == (2, None)
+        writer.finish()
     server.stores_rows = True
     assert counts(writer)[:2] == ["closed", 6]
     assert bool(said("the last 3 points were uploaded, and are not confirmed yet")) == (
@@ -116,11 +118,12 @@ def test_a_row_that_is_always_refused(logs, server, said, spawn):
         train(writer, range(6))
         writer.add_scalar("poison", 1.0, 6)
         train(writer, range(7, 12))
+        writer.finish()
     assert points(server.run.rows) == losses([*range(6), *range(7, 12)])
     assert (counts(writer), server.run.exit_code) == (["closed", 11, 0, 1], 0)
     assert said()[0] == "tbshim: W&B refuses the row of step 6 ('poison'); the rest goes on"
     assert not said("tbshim sync")  # it would not help
-    assert len(list(logs.glob("wandb/run-*"))) == 1
+    assert not list((Path.home() / ".cache/tbshim").iterdir())
     header, run, *_, refused = spawn("-m", "tbshim", "status", logs).ends(1).stdout.splitlines()
     assert (header.split()[-2:], run.split()[-2:]) == (["points", "missing"], ["12", "0"])
     assert refused == f"W&B has refused 1 points of {logs}."
@@ -146,6 +149,7 @@ def test_verifying_twice_changes_nothing_for_any_kind_of_value(logs, server):
 def test_a_run_is_read_back_in_pages(gap, most_pages, logs, server):
     with SummaryWriter(logs) as writer:
         train(writer, range(0, 2500 * gap, gap))
+        writer.finish()
     del server.run.streams[HISTORY][1200:1210]
     server.graphql_errors["HistoryPage"] = 2
     assert status_here(logs, "--verify") == [("finished", 2500, 10)]

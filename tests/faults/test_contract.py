@@ -76,7 +76,7 @@ def world(request):
 @pytest.fixture
 def start(tmp_path):
     names = RUN.run_id, RUN.project, RUN.entity
-    return RunRequest(*names, {}, None, {}, "allow", {}, False, tmp_path, {}, False, None)
+    return RunRequest(*names, {}, None, {}, "allow", {}, False, tmp_path, None, {}, False, None)
 
 
 def rows(steps, name="loss"):

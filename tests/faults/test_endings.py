@@ -252,6 +252,8 @@ def test_closed_writers_are_freed(way, server):
         run and run.finish()
 
     def alive():
+        # The next writer lets go of those that were kept until W&B had confirmed their rows.
+        SummaryWriter("next", config=WandBConfig(mode="disabled")).close()
         gc.collect()
         return sum(type(item) is Recorder for item in gc.get_objects())
 
@@ -439,7 +441,7 @@ def test_under_tbshim_run_any_system_exit_is_seen(spawn, server, tmp_path):
     source = "from tbshim import SummaryWriter as W\nW('logs').add_scalar('a', 1.0, 1)\n"
     (tmp_path / "train.py").write_text(source + "raise SystemExit(5)")
     spawn("-m", "tbshim", "run", "train.py").ends(5)
-    assert server.run.exit_code == 5
+    wait_until(lambda: server.run.exit_code == 5)
 
 
 @pytest.mark.parametrize("preempt_time", ["None", "2026-01-31T12:00:00"])

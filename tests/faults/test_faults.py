@@ -9,6 +9,7 @@ import signal
 
 import numpy as np
 import pytest
+from jobs import records
 from readback import losses, offline_run, points, scalars, sync_here, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
@@ -153,7 +154,7 @@ def test_clearing_up_after_a_killed_core_starts_no_other(program, server):
 def test_a_killed_core_of_an_offline_run(program, logs, server, sync, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     job = program(WITH_CLOSE, 60, 20).wait_paused()
-    wait_until(lambda: list(logs.glob("*.exported")))
+    wait_until(lambda: records(logs, "*.exported"))
     job.core().kill()
     job.resume().wait_paused().resume().ends()
     run = offline_run(logs)

@@ -40,6 +40,7 @@ def train(logs, steps, **settings):
     with SummaryWriter(logs, config=WandBConfig(**settings)) as writer:
         for step in steps:
             writer.add_scalar("loss", step / 4, step)
+        writer.finish()
     return writer
 
 
@@ -146,7 +147,7 @@ def test_a_program_that_never_finishes_its_run_is_confirmed_after_its_exit(laggi
 
 def test_the_programs_finish_does_not_wait_for_the_confirmation(server, logs, monkeypatch):
     server.lag = 10**6
-    monkeypatch.setenv("TBSHIM_SERVER_LAG", "3000")
+    monkeypatch.setenv("TBSHIM_SERVER_LAG", "320")  # longer than a test may take
     wandb.init()
     writer = SummaryWriter(logs, config=WandBConfig(close_timeout=3000))
     writer.add_scalar("loss", 0.5, 1)
@@ -213,6 +214,7 @@ def test_a_table_that_meets_an_outage_is_sent_afterwards(server, logs, said, mon
         wait_until(lambda: server.faults_served and counts(writer)[1] == 3)
         wait_until(lambda: counts(writer)[1] == 2)  # wandb has given up on the table
         server.set_fault(None)
+        writer.finish()
     assert sorted(name for name, _, _ in sent(server)) == ["curve_table", "loss", "loss"]
     assert (counts(writer), status_here(logs), said()) == (
         ["closed", 3, 0, 0],

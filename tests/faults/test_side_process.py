@@ -12,6 +12,7 @@ from conftest import side_processes
 from readback import (
     KEY,
     is_gone,
+    leases_held,
     losses,
     offline_run,
     points,
@@ -89,7 +90,7 @@ os.abort() if torch.distributed.get_rank() == 0 else time.sleep(600)
 """)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     spawn(*torchrun, "--nproc-per-node=2", "train.py").ends(1)
-    wait_until(lambda: server.runs and server.run.exit_code == 1 and not any(logs.glob("*.lease")))
+    wait_until(lambda: server.runs and server.run.exit_code == 1 and not leases_held(logs))
     assert points(server.run.rows) == scalars(logs) == losses(range(202))
 
 
@@ -161,7 +162,7 @@ def test_a_successor_waits_for_the_side_process(successor, program, server, sync
     side = job.side_process()
     server.set_fault(429)
     job.resume().process.wait()
-    wait_until(lambda: "FINISHING" in "".join(map(Path.read_text, logs.glob("*.run.lease"))))
+    wait_until(lambda: "FINISHING" in leases_held(logs).values())
     if successor == "sync":
         command = sync(logs)
         wait_until(lambda: psutil.Process(command.process.pid).children())
@@ -409,14 +410,13 @@ def test_its_log_says_what_it_decided_and_stays_bounded(
 ):
     monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("t")))
     logs.mkdir()
-    for name in ("tbshim-standby.log", "tbshim-standby.log.1"):
-        (logs / name).write_text("x" * 256 * 1024)
+    (logs / "tbshim-standby.log").write_text("an old line\n" * 30_000)
     job = dying(program, before="assert writer.run")
     outlived(job, job.side_process())
     text = (logs / "tbshim-standby.log").read_text()
     for decision in ("the trainer has died", "resumes at _step", "exit_code=1", "has finished"):
         assert decision in text
-    assert (len(list(logs.glob("*.log*"))), "xx" in text) == (2, False)
+    assert len(text) < 256 * 1024
     assert not list(temporary.glob("tbshim-*"))
 
 

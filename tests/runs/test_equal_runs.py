@@ -102,7 +102,7 @@ def test_what_the_program_gave_wandb_itself_is_in_the_folder(logs, tmp_path, ser
     live = essence(server.runs.pop(run.id))
     assert (live["summary"]["loss"], live["axes"]["theirs"], live["exit_code"]) == (9, "epoch", 2)
 
-    ours = shutil.ignore_patterns("tbshim*.json", "*.checkpoint", "*.handed", "*.finished")
+    ours = shutil.ignore_patterns("tbshim.json", "tbshim.state", "*.lease")
     assert sync_here(shutil.copytree(logs, tmp_path / "copy", ignore=ours)) == 0
     assert essence(server.run) == live
 
@@ -137,6 +137,7 @@ def test_megatron_axes_add_the_skipped_series_once(first, logs, server):
             for step in steps:
                 w.add_scalar("loss", step / 4, step)
                 w.add_scalar("loss vs samples", step / 4, 8 * step)
+        end_all_writers()
 
     train(range(10))
     assert sync_here(logs) == 0

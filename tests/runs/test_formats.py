@@ -135,6 +135,6 @@ def test_the_journal_is_written_unasked_and_is_no_event_file(logs):
         writer.flush()
         (journal,) = logs.glob("*.journal")
         text = journal.read_text()
-    assert all(part in text for part in ('"project":"p"', '"exact"', "sent with [redacted]"))
+    assert all(part in text for part in ('"project":"p"', '"remainders"', "sent with [redacted]"))
     assert "hf_madeUpForJournal" not in text
     assert not io_wrapper.IsTensorFlowEventsFile(str(journal))

@@ -6,12 +6,15 @@ import pytest
 from readback import IS_OLD_WANDB, losses, offline_run, points, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
+from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._upload.state.registry import Registry
 
 
 def train(folder, steps, **settings):
     with SummaryWriter(folder, config=WandBConfig(**settings)) as writer:
         for step in steps:
             writer.add_scalar("loss", step / 4, step)
+        writer.finish()
     return writer.url and writer.url.rpartition("/")[2]
 
 
@@ -105,7 +108,7 @@ def test_the_id_is_stored_before_the_server_has_answered(logs, server):
     server.set_fault(500)
     with SummaryWriter(logs, config=WandBConfig(project="p")) as writer:
         writer.add_scalar("a", 1.0, 1)
-        wait_until((logs / "tbshim.json").exists)
+        wait_until(Registry(LogFolder(logs)).read)
         (stored,) = json.loads((logs / "tbshim.json").read_text())["runs"]
         server.set_fault(None)
     assert list(server.runs) == [stored["id"]]

@@ -1,11 +1,10 @@
 """Several processes on one folder, and a program whose `wandb.init` comes again at a restart."""
 
-import os
-
 import pytest
 import wandb
 from conftest import side_processes
-from readback import counts, losses, points, status_here, sync_here, wait_until
+from jobs import records
+from readback import counts, leases_held, losses, points, status_here, sync_here, wait_until
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import SummaryWriter, WandBConfig
@@ -95,7 +94,7 @@ def test_when_the_programs_init_makes_a_new_run(reason, logs, server, said, prog
     assert (run.id != first, len(server.runs[run.id].rows)) == (True, 1)
     assert said() == said(f"restart of run {first}, set WANDB_RESUME=allow")
     assert bool(said()) == (reason == "no resume")
-    assert not list(logs.glob("*.lease"))
+    assert not leases_held(logs)
 
 
 NVIDIAS = """
@@ -149,13 +148,11 @@ def test_an_init_waits_for_the_side_process_of_the_job_before(logs, server, prog
     standby = job.side_process()
     server.upload_fault = 500
     job.process.kill()
-    wait_until(
-        lambda: "FINISHING" in "".join(path.read_text() for path in logs.glob("*.run.lease"))
-    )
+    wait_until(lambda: "FINISHING" in leases_held(logs).values())
     server.upload_fault = None
     with SummaryWriter(logs) as writer, wandb.init(project="p", name="train", resume="allow"):
         assert not any(
-            b'"process": [%d' % standby.pid in p.read_bytes() for p in logs.glob("*.lease")
+            b'"process": [%d' % standby.pid in p.read_bytes() for p in records(logs, "*.lease")
         )
         expected = evaluate(writer, [5])
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(5)) + expected, 1)
@@ -177,6 +174,7 @@ def test_an_evaluator_joins_the_run_and_outlives_a_trainer_that_fails(
         trainer.resume().ends(3)
         expected += evaluate(writer, [130])
         wait_until(lambda: series(server.run, "eval") == expected)
+        writer.finish()
     assert series(server.run, "loss") == losses(range(100, 106))
     assert (server.run.fields["displayName"], server.run.fields.get("jobType")) == ("train", None)
     assert (server.run.config, server.run.exit_code) == ({"lr": 1, "shots": 5}, 3)
@@ -207,7 +205,7 @@ def test_a_process_that_needs_the_run_gets_it(need, program, server, logs):
     writer.close(), wandb.finish()
     assert sorted(points(server.run.rows)) == [*expected, *losses(range(6)), ("theirs", 1, 1)]
     assert (server.run.fields["displayName"], server.run.config["lr"]) == ("train", 1)
-    assert (trainer.said(), list(logs.glob("*.lease"))) == ([], [])
+    assert (trainer.said(), leases_held(logs)) == ([], {})
 
 
 @pytest.mark.parametrize("need", ["writer.run", "init"])
@@ -279,7 +277,7 @@ def test_64_ranks_give_one_run_one_core_and_one_line(program, server, logs):
     assert job.resume().ends().stdout == "1\n"
     assert sorted(points(server.run.rows)) == [("loss", 0, rank) for rank in range(64)]
     assert (len(job.said()), len(job.said("TBSHIM_RANK")), server.run.exit_code) == (1, 1, 0)
-    assert not [name for name in os.listdir(logs) if name.endswith(".lease")]
+    assert not leases_held(logs)
 
 
 CELL = """

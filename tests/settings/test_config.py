@@ -54,7 +54,7 @@ def test_settings_reach_the_run(logs, server):
     fields = server.runs["chosen"].fields
     sent = [fields[name] for name in ("displayName", "notes", "tags", "groupName", "jobType")]
     assert sent == ["n", "x", ["t"], "g", "j"]
-    assert (logs / "wandb").is_dir()
+    assert list(logs.glob("*tfevents*"))
 
 
 def test_what_is_unset_falls_to_wandbs_variables_however_they_are_typed(logs, monkeypatch):

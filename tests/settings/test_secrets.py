@@ -33,6 +33,12 @@ ARGUMENTS = """
 """
 
 
+@pytest.fixture(autouse=True)
+def wandbs_files_are_kept(tmp_path, monkeypatch):
+    """So that they can be searched too."""
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+
+
 def written_files(tmp_path):
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert any(path.suffix == ".wandb" for path in files)
@@ -48,7 +54,7 @@ def test_a_key_on_the_command_line(flag, config, program, server, tmp_path, monk
         assert KEY.encode() not in content
         assert HF_TOKEN.encode() not in content
     assert not (Path.home() / ".netrc").exists()
-    run = server.run if "from_args" in config else offline_run("logs")
+    run = server.run if "from_args" in config else offline_run(tmp_path)
     assert run.config["wandb_api_key"] == run.config["hf_token"] == "[redacted]"
     assert len(run.rows) == 3
 

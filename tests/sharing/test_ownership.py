@@ -109,7 +109,7 @@ def test_a_shared_run(starter, logs, server, monkeypatch, said):
         with SummaryWriter(logs) as writer:
             train(writer, steps)
             wandb.log({"theirs": steps.start})
-        wandb.finish()
+        wandb.finish(), writer.finish()
     monkeypatch.delenv("WANDB_MODE", raising=False)
     assert sync_here(logs) == 0
     assert named(server.run.rows, "loss") == losses(range(10))
@@ -305,7 +305,7 @@ def test_a_writer_that_logged_nothing_makes_no_run(program, server, logs):
 
 
 @pytest.mark.parametrize("ending", ["writer.finish()", "pass"])
-def test_once_reopened_close_waits_for_the_event_files_alone(ending, program, server):
+def test_once_reopened_close_leaves_the_run_open(ending, program, server):
     source = f"""
         writer = SummaryWriter("logs")
         for step in range(10):
@@ -321,7 +321,7 @@ def test_once_reopened_close_waits_for_the_event_files_alone(ending, program, se
     server.set_fault("hang")
     job.resume().wait_paused()
     server.set_fault(None)
-    wait_until(lambda: len(server.run.rows) == 9)
+    wait_until(lambda: len(server.run.rows) == 10)
     assert server.run.exit_code is None
     job.resume().ends()
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(10)), 0)

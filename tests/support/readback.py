@@ -19,6 +19,8 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.util.tensor_util import make_ndarray
 
 from tbshim.__main__ import main
+from tbshim._folder import leases
+from tbshim._folder.storage.log_folder import LogFolder
 
 KEY = "0123456789abcdef" * 2 + "madeup00"
 IS_OLD_WANDB = version("wandb").startswith("0.2")
@@ -230,3 +232,9 @@ def is_gone(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True
+
+
+def leases_held(folder):
+    """The state of each of a folder's leases that has not been released, by its name."""
+    states = leases.states_in(LogFolder(Path(folder)))
+    return {path.name: state.name for path, state in states.items() if state.name != "FREE"}

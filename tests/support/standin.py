@@ -309,6 +309,14 @@ class StandIn:
         state = "running" if run.is_running else "failed" if run.exit_code else "finished"
         return {"project": {"run": {"state": state, "config": json.dumps(run.raw_config)}}}
 
+    def _on_RunTags(self, variables):
+        tags = self.runs[variables["name"]].fields.get("tags", [])
+        return {"project": {"run": {"id": variables["name"], "tags": tags}}}
+
+    def _on_SetRunTags(self, variables):
+        self.runs[variables["id"]].fields["tags"] = variables["tags"]
+        return {"upsertBucket": {"bucket": {"id": variables["id"]}}}
+
     def _on_HistoryPage(self, variables):
         self.pages.append(steps := range(variables["minStep"], variables["maxStep"]))
         run = self.runs[variables["run"]]

@@ -153,6 +153,11 @@ class MemoryWandb:
     def url_of(self, run):
         return f"memory/runs/{run.run_id}"
 
+    def add_tag(self, run, tag):
+        self._answer()
+        labels = self.runs[run.run_id].labels
+        labels["tags"] = list(dict.fromkeys([*labels.get("tags", []), tag]))
+
     def read_page(self, run, start, stop):
         self._answer()
         self.pages.append(range(start, stop))

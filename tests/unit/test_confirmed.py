@@ -126,7 +126,8 @@ def test_no_work_grows_with_the_number_of_earlier_writers(ending, tmp_path, wand
         assert records(logs, "*.finished")[0].read_bytes().count(b"argument 0") == 1
         return opened, len((logs / "tbshim.json").read_bytes())
 
-    assert work_after(11) == work_after(40)
+    few, many = work_after(11), work_after(40)
+    assert (many[0] <= few[0], many[1]) == (True, few[1])  # only the first warms the caches
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import wandb
+from conftest import end_all_writers
 from readback import losses, points, scalars, sync_here
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
@@ -58,6 +59,7 @@ def test_several_trials_make_a_table(writer_class, logs, server):
             writer.add_scalar("loss", 1.0, trials[0])
             for n in trials:
                 writer.add_hparams({"lr": n + 0.5}, {"acc": n / 4, "f1": 1.0}, run_name=f"t{n}")
+        end_all_writers()
         assert sync_here(logs) == 0
     table = json.loads(server.run.files[server.run.summary["hparams"]["path"]])
     assert table["columns"] == ["trial name", "lr", "acc", "f1"]

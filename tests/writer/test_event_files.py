@@ -93,7 +93,7 @@ def test_the_default_folder_is_torchs():
     with SummaryWriter(comment="-trial", config=NO_WANDB) as writer:
         assert writer.get_logdir().startswith("runs/")
         assert writer.get_logdir().endswith("-trial")
-        assert len(os.listdir(writer.get_logdir())) == 1
+        assert sum("tfevents" in name for name in os.listdir(writer.get_logdir())) == 1
 
 
 def test_points_reach_the_file_unasked_whatever_flush_secs_says(logs):

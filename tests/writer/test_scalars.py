@@ -208,4 +208,5 @@ def test_a_far_step_costs_the_run_nothing(far, logs, server):
             for step in steps:
                 writer.add_scalar("a", 1.0, step)
                 writer.flush_all()
+            writer.finish()
     assert [step for _, step, _ in points(server.run.rows)] == [1, far, *range(2, 12)]

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -131,8 +132,7 @@ def test_tbshim_run_puts_it_in_place(spawn):
 
 
 def test_tensorboardx_is_optional(spawn):
-    Path("train.py").write_text("import tbshim.tensorboardX")
-    absent = "import sys; sys.modules['tensorboardX'] = None; import tbshim.__main__ as m; m.main()"
-    done = spawn("-c", absent, "run", "train.py").ends(1)
+    absent = "import sys; sys.modules['tensorboardX'] = None; import tbshim.tensorboardX"
+    done = spawn("-m", "tbshim", "run", sys.executable, "-c", absent).ends(1)
     assert "needs: pip install tensorboardX" in done.stderr
     assert len(done.said("built no SummaryWriter")) == 1

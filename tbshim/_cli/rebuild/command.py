@@ -26,7 +26,7 @@ from tbshim._settings.config import WandBConfig
 from tbshim._upload.choose import acquire, run_choice
 from tbshim._upload.choose.experiments import last_experiment
 from tbshim._upload.policy import StopSignals
-from tbshim._upload.protocols import Access
+from tbshim._upload.protocols import Access, RunUnreadable, Server
 from tbshim._upload.read import run_description
 from tbshim._upload.read.branch_search import find_branches
 from tbshim._upload.read.reader import count_points
@@ -175,12 +175,25 @@ class Rebuilder:
             if not self.outcome.was_interrupted:
                 progress.expect(self._folder.path, 0)
         progress.close()
+        if not (self.outcome.has_failed or self.outcome.was_interrupted or access.is_offline()):
+            self._tag_as_superseded(old, access.server)
         return Result(draft.record, old, _dropped_from(draft.streams))
 
     def stop(self) -> None:
         """Make `run` return after the current batch. A signal handler may call this."""
         self.signals.interrupted.set()
         self.signals.deadline_passed.set()
+
+    def _tag_as_superseded(self, old_runs: list[RunRecord], server: Server) -> None:
+        """Tag the replaced runs, which have the same name as the new one."""
+        for run in old_runs:
+            try:
+                server.add_tag(run.path, "superseded")
+            except RunUnreadable as error:
+                self._reporter.say(
+                    f"the old run {run.wandb_id} could not be tagged as superseded ({error})."
+                    " If it still exists, tag it in W&B"
+                )
 
     def _draft(self, registry: Registry, runs: list[RunRecord]) -> _Draft:
         seen = copy.deepcopy(runs)

@@ -8,9 +8,9 @@ from tbshim._cli.sync.run_upload import Outcome
 from tbshim._upload.state.run_record import RunRecord
 
 _ONLY_IN_OLD_RUN = (
-    "Only the old run has: system metrics, console logs, saved files and artifacts; media that the"
-    " program gave to wandb.log, and what it logged before the writer's first point; and edits"
-    " made in W&B."
+    "Only the old run has: system metrics, wandb's console logs, saved files and artifacts; media"
+    " that the script gave to wandb.log, and what it logged before the writer's first point; and"
+    " edits made in W&B."
 )
 
 

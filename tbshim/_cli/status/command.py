@@ -132,6 +132,7 @@ def _as_json(status: RunStatus) -> dict[str, Any]:
         "step": status.trainer.step,
         "idle": None if logged_at is None else round(max(0, time.time() - logged_at), 1),
         "health": status.health,
+        "reason": status.trainer.reason,
         "thinned": status.thinned,
         **status.confirmation.fields(),
         **_left_out_as_json(status),

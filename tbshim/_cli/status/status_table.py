@@ -59,6 +59,8 @@ def _cells(status: RunStatus) -> tuple[object, ...]:
 def _remarks(status: RunStatus, is_only_run: bool) -> list[str]:
     folder = status.folder
     lines = []
+    if status.trainer.reason:
+        lines.append(f"The job of {folder} failed: {status.trainer.reason}")
     if status.health == "stalled":
         lines.append(f"The trainer of {folder} is alive, but has stopped logging.")
     if status.state == "live" and status.missing:

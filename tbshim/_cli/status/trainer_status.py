@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ class TrainerStatus:
     logged_at: float | None = None
     diverged: list[str] = field(default_factory=list)  # the series
     has_failed: bool = False  # or was killed, and no restart has begun
+    reason: str | None = None  # why it has failed
     # By process: when it last logged to this run, or began to. Only those that are expected to.
     heard_at: dict[str | None, float] = field(default_factory=dict)
     idle_limit: float = math.inf
@@ -37,11 +39,28 @@ class TrainerStatus:
 def trainer_status(streams: RunStreams) -> TrainerStatus:
     status = _by_journals(streams.jobs()) if streams.journals() else TrainerStatus()
     status.has_failed = streams.exit_code() != 0 and not status.heard_at
+    if status.has_failed:
+        status.reason = _reason_for_failure(streams)
     if status.logged_at is None:
         for stream in streams.of_trainer():
             if isinstance(stream, BareFiles):
                 _add_bare_files(status, stream, streams)
     return status
+
+
+def _reason_for_failure(streams: RunStreams) -> str:
+    """Return the last line of the trainer's exception, or else how its process has ended."""
+    exit_code = streams.exit_code()
+    if exit_code is None:
+        return "killed by a signal, or its machine was lost"
+    journals = streams.journals()
+    for attempt in streams.jobs().trainers()[-1:]:
+        for stream in attempt.streams:
+            if stream.key in journals and (error := journals[stream.key].spec.settings.error):
+                return error
+    with contextlib.suppress(ValueError):  # by convention, 128 plus the number of a signal
+        return f"exit code {exit_code} ({signal.Signals(exit_code - 128).name})"
+    return f"exit code {exit_code}"
 
 
 def _by_journals(jobs: RunJobs) -> TrainerStatus:

@@ -268,6 +268,12 @@ class Output(JournalRecord, frozen=True):
     text: str
 
 
+class Traceback(Output, frozen=True):
+    """The traceback of the exception that the process has died of."""
+
+    topic = "traceback"
+
+
 class Table(JournalRecord, frozen=True):
     """An embedding."""
 

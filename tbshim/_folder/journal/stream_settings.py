@@ -50,6 +50,11 @@ class StreamSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tr
     scheduler_job: str | None = None  # Slurm's or torchrun's id, which a restart keeps
     is_restart: bool = False  # by the word of Slurm or torchrun
     slurm: dict[str, Any] | None = None
+    command: list[str] = []  # `sys.argv`, redacted
+    host: str | None = None
+    git_commit: str | None = None
+    withheld: list[str] = []  # what wandb's settings keep from W&B; see `withheld()`
+    error: str | None = None  # the last line of the exception that the process has died of
 
     # What the folder had when the stream began, which orders streams without a clock.
     format: int = 4  # or an earlier one

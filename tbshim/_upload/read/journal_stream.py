@@ -161,6 +161,12 @@ class JournalStream:
 
     def look(self) -> None:
         """Find out whether the stream's writer is alive, and `refresh`."""
+        if self.index.is_over and not self.own:  # a run may have thousands of those
+            place = self.index.place
+            self.refresh()
+            self.index.is_over = self.index.place == place
+            if self.index.is_over:
+                return
         self.has_writer = self.own.has_writer if self.own else is_leased(self.path)
         self.refresh()  # after the lease, or a stream that ends in between would look killed
         self.is_removed = not (self.own or self.has_writer or self.path.exists())

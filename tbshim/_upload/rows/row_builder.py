@@ -42,7 +42,7 @@ class PendingRows:
     summary: dict[str, SummaryValue] = field(default_factory=dict)  # all that stand, sent or not
     new_summary_names: set[str] = field(default_factory=set)
     alerts: list[LoggedAlert] = field(default_factory=list)
-    output: list[str] = field(default_factory=list)
+    output: list[kinds.Output] = field(default_factory=list)
     # Their programs log with `step=`. wandb would hold such a row until the next step, as we do.
     waiting_streams: set[str] = field(default_factory=set)
 
@@ -247,7 +247,7 @@ class RowBuilder:
             case _ if self._sent.has(batch.stream, batch.start):
                 self._pass_over(unassigned, batch.end)
             case kinds.Output():
-                self._pending.output.append(record.text)
+                self._pending.output.append(record)
             case kinds.Table():
                 self._add_table(record, unassigned)
             case kinds.Log():

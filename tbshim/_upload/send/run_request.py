@@ -3,7 +3,8 @@
 import hashlib
 from typing import Any
 
-from tbshim._upload.protocols import RunRequest
+from tbshim._settings.defaults import withheld
+from tbshim._upload.protocols import RunRequest, TrainerProcess
 from tbshim._upload.read import run_description
 from tbshim._upload.read.run_streams import RunStreams
 from tbshim._upload.state.run_lease import RunLease
@@ -37,6 +38,7 @@ def request_for(
         has_unknown_definitions=lease.record.address.url is not None
         and any(stream.spec.settings.is_in_programs_run for stream in streams.all()),
         log_folder=_folder_to_sync(streams),
+        trainer=_trainer_to_describe(streams, is_new_run=default_labels is not None),
     )
 
 
@@ -85,3 +87,22 @@ def _folder_to_sync(streams: RunStreams) -> str | None:
     if not any(live.stream.is_private for live in streams.own().values()):
         return str(streams.folder)
     return None
+
+
+def _trainer_to_describe(streams: RunStreams, is_new_run: bool) -> TrainerProcess | None:
+    """Return what the journal says of the trainer's last attempt, unless W&B has that."""
+    of_trainer = streams.of_trainer()
+    attempts = [s.spec.settings for s in streams.journals().values() if s in of_trainer]
+    if streams.own() or not attempts:
+        return None
+    last = attempts[-1]
+    was_never_online = last.mode in ("disabled", "offline") and not last.is_in_programs_run
+    if not (is_new_run or was_never_online):
+        return None
+    hidden = {*last.withheld, *withheld({})}
+    trainer = TrainerProcess(
+        command=[] if "command" in hidden else last.command,
+        host=None if "host" in hidden else last.host,
+        git_commit=None if "git_commit" in hidden else last.git_commit,
+    )
+    return trainer if any(trainer) else None

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tbshim._base.records import Media
+from tbshim._folder.journal.record_kinds import Traceback
 from tbshim._runs.alert_texts import Alert
+from tbshim._settings.defaults import withheld
 from tbshim._upload.protocols import ContentRefused, LeftOut, ServerUnreachable, UploadStopped
 from tbshim._upload.read import run_description
 from tbshim._upload.read.reader import RunReader
@@ -87,9 +89,7 @@ class Sender:
             self._send_rows(rest)
         self.record_refused_rows()
         self._send_summary(rows)
-        if self.pending.output:
-            self._connection.write_output("".join(self.pending.output))
-            self.pending.output = []
+        self._send_output()
         while self.pending.alerts:
             record, call = self.pending.alerts.pop(0)
             self.send_alert(
@@ -227,6 +227,14 @@ class Sender:
         self._sent.axes.update(axes)
         self._unstamped_axes.update(axes)
         self.handover.add_without_row(Stamp(axes=axes))
+
+    def _send_output(self) -> None:
+        """Send console output. In the script's own run, wandb has captured the traceback itself."""
+        records, self.pending.output = self.pending.output, []
+        if self._client.is_joined:
+            records = [record for record in records if not isinstance(record, Traceback)]
+        if records and "output" not in withheld({}):
+            self._connection.write_output("".join(record.text for record in records))
 
     def _fit(self, rows: list[Row]) -> list[Row]:
         """Return the rows within W&B's limits, with their stamps filled in."""

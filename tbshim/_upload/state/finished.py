@@ -53,8 +53,12 @@ def encode(streams: Mapping[str, FinishedStream]) -> bytes:
     }
     config: set[str] = set()
     definitions: set[str] = set()
+    has_later_command = False
     for name, stream in reversed(list(streams.items())):
         spec = indexes[name].spec
+        if has_later_command:
+            spec.settings = spec.settings.updated({"command": []})
+        has_later_command |= stream.is_trainers
         spec.arguments = _without(spec.arguments, config)
         spec.config = _without(spec.config, config)
         spec.programs_config = {}  # only its own job's uploader needs that

@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from traceback import TracebackException
 from typing import Any, NamedTuple, Protocol
 
 import tensorboard.util.tensor_util  # noqa: F401  now, since on a thread it could deadlock a fork
@@ -33,6 +34,8 @@ class Session(Protocol):
         self, exit_code: int, *, leaves_programs_run: bool = False, awaits_exit: bool = False
     ) -> None: ...
     def reopen_to_fail(self) -> None: ...
+
+    def record_fatal_error(self, error: TracebackException) -> None: ...
     def is_closing(self) -> bool: ...
     def wait_closed(self) -> None: ...
     def keep_exit_status(self) -> None: ...
@@ -182,12 +185,15 @@ def _close_all() -> None:
     sharing_the_end = [*(_held_at_exit or _held_sessions() or closing), *closed_before]
     for session in reversed(closing):
         is_its_end = session in sharing_the_end
+        if is_its_end and ending.error:
+            session.record_fatal_error(ending.error)
         session.begin_close(
             ending.exit_code if is_its_end else 0,
             leaves_programs_run=True,
             awaits_exit=awaits_exit and is_its_end,
         )
-    for session in closing:
+    # Whoever ends a run goes first. The others then know what has become of their points.
+    for session in sorted(closing, key=lambda session: not session.is_closing()):
         session.wait_closed()
     while _awaited_at_exit:
         flag, seconds = _awaited_at_exit.popitem()

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from traceback import TracebackException
 from typing import Any, NamedTuple
 
 from tbshim._base import exit_status, redact
@@ -18,12 +19,12 @@ from tbshim._base.records import CallKind
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads.daemons import on_our_thread
 from tbshim._base.threads.worker import Flag
-from tbshim._folder.journal.record_kinds import JournalRecord, Output, Send, Settings
+from tbshim._folder.journal.record_kinds import JournalRecord, Output, Send, Settings, Traceback
 from tbshim._folder.storage import formats
 from tbshim._folder.storage.locations import open_folder
 from tbshim._runs.verdict import READ_RUN
 from tbshim._settings.config import WandBConfig
-from tbshim._settings.defaults import console_mode, report_unknown_variables
+from tbshim._settings.defaults import report_unknown_variables, wandb_setting
 from tbshim._sharing import live_runs
 from tbshim._writer.lifetime import process
 from tbshim._writer.lifetime.console import Console
@@ -47,6 +48,10 @@ _RUN_POLL_SECONDS = 0.1
 _INTERRUPTED_SECONDS = 0.5
 
 
+_MAX_ERROR_CHARACTERS = 300
+_MAX_TRACEBACK_CHARACTERS = 16_000
+# Longer than any secret.
+_REDACTION_MARGIN = 10_000
 _STILL_UPLOADING = (
     "close() has not waited for W&B, which is slow or cannot be reached. The upload goes on until"
     " the program has ended; keep {} until then"
@@ -113,7 +118,8 @@ class Session:
         self._signature = _signature_of(config, opening)
         self._has_asked_for_run = False
         self._reported_exit: int | None = None  # if the last stream awaits the true one
-        self._console_mode = console_mode(live_runs.session_options())
+        # Unlike in wandb, it is off by default, since Megatron prints its key.
+        self._console_mode = wandb_setting("console", live_runs.session_options()).lower()
         self._console: Console | None = None
         self._serves_forks = library.serves_forks
         if library.serves_forks:
@@ -215,16 +221,18 @@ class Session:
                 self._left_behind = self._left_behind if is_behind else uploaded
             if self._shutdown.wait() and uploaded.is_set:
                 self._clear_up()
-            elif not uploaded.is_set:
+            elif not (uploaded.is_set or is_behind):
                 self.reporter.once("behind", _STILL_UPLOADING.format(shlex.quote(str(self.folder))))
 
     def finish(self, exit_code: int) -> None:
         self._keeps_run_open = True
+        self._record_error_being_handled(exit_code)
         self.begin_close(exit_code)
         self.wait_closed()
 
     def end_stream(self, exit_code: int) -> None:
         """The program has finished the run. The event files go on."""
+        self._record_error_being_handled(exit_code)
         self.begin_close(exit_code, leaves_programs_run=True, keeps_files_open=True)
         self.wait_closed()
 
@@ -293,6 +301,23 @@ class Session:
             with process.lock:
                 self.queue.put_task(self.recorder.reopen_last_stream)
                 self._binding.bind()
+
+    def record_fatal_error(self, error: TracebackException) -> None:
+        """Put the exception that the process dies of in the journal, if the stream is open."""
+        if not (self._binding.is_bound or self._binding.wants_run):
+            return
+        last_line = _shortened("".join(error.format_exception_only()), _MAX_ERROR_CHARACTERS)
+        self.queue.put_record(Settings({"error": " ".join(last_line.split())}))
+        is_printed = process.exiting.is_set
+        if not (is_printed and any(other._console for other in self._sessions_on_folder())):
+            text = _shortened("".join(error.format()), _MAX_TRACEBACK_CHARACTERS)
+            self.queue.put_record(Traceback(text))
+
+    def _record_error_being_handled(self, exit_code: int) -> None:
+        """Record the exception for which the script fails its run, as a `with` block does."""
+        handled = sys.exc_info()[1]
+        if exit_code and handled and (error := exit_status.ending_by(handled).error):
+            self.record_fatal_error(error)
 
     def is_closing(self) -> bool:
         """Return whether `wait_closed` would have to wait."""
@@ -466,9 +491,12 @@ class Session:
 
     def _capture_console(self) -> None:
         """Of the writers on one folder, which share a run, the first does it."""
-        others = (s for s in list(process.sessions) if s.folder.path == self.folder.path)
-        if self._console_mode != "off" and not any(other._console for other in others):
+        is_captured = any(other._console for other in self._sessions_on_folder())
+        if self._console_mode not in ("", "off") and not is_captured:
             self._console = Console(self._console_mode, self._on_output)
+
+    def _sessions_on_folder(self) -> list["Session"]:
+        return [other for other in list(process.sessions) if other.folder.path == self.folder.path]
 
     def _on_output(self, text: str) -> None:
         """wandb captures the output itself for a run of the program's."""
@@ -536,3 +564,14 @@ def _signature_of(config: WandBConfig, opening: Opening) -> object:
     variables.pop("WANDB_SERVICE", None)
     settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     return settings | {"config": opening.config}, variables
+
+
+def _shortened(text: str, limit: int) -> str:
+    """Return a text redacted, and without its middle if it is longer than `limit`."""
+    if len(text) <= limit:
+        return redact.scrub(text)
+    # Redacting comes first, since half of a secret is not recognised.
+    half = limit // 2
+    start = redact.scrub(text[: half + _REDACTION_MARGIN])
+    end = redact.scrub(text[-half - _REDACTION_MARGIN :])
+    return f"{start[:half]} [...] {end[-half:]}"

@@ -1,17 +1,21 @@
 """Whether this rank logs, and what each of its streams opens with."""
 
+import functools
 import os
 import secrets
+import socket
 import sys
 from typing import Any, NamedTuple
 
-from tbshim._base import slurm
+from tbshim._base import redact, slurm
+from tbshim._base.git import git
 from tbshim._base.plain import plain_config
-from tbshim._base.reporter import Reporter
+from tbshim._base.reporter import Reporter, report_background_error
+from tbshim._base.threads.worker import Worker
 from tbshim._folder.events.file_names import this_origin
 from tbshim._folder.storage.log_folder import LogFolder
 from tbshim._settings.config import WandBConfig
-from tbshim._settings.defaults import default_run_name, run_settings
+from tbshim._settings.defaults import default_run_name, run_settings, wandb_setting, withheld
 from tbshim._writer.queue.recorder import Opening
 
 # Together, these tell one launch from the next wherever its launcher allows that.
@@ -20,6 +24,8 @@ _LAUNCH_VARIABLES = (
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
 )
 _RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+# git takes milliseconds. On a file system that hangs, the job goes on without its commit.
+_GIT_SECONDS = 2
 # With the pid, this tells one process from every other that has written in a folder.
 _INTERPRETER = secrets.token_hex(4)
 
@@ -57,6 +63,7 @@ def opening_for(
         settings["scheduler_job"] = job_id.strip()
     if start := slurm.this_start():
         settings["slurm"] = start
+    settings |= _describe_process(settings.get("withheld", []))
     return Opening(settings, run_config)
 
 
@@ -65,6 +72,8 @@ def settings_of_run(
 ) -> dict[str, Any]:
     """As `run_settings`, for this folder and this rank."""
     settings = run_settings(config, of_session)
+    if kept_back := withheld(of_session):
+        settings["withheld"] = kept_back
     settings["default_name"] = default_run_name(log_folder.path)
     if config.rank == "all":
         run_key = f"rank{process_rank(config).rank}"
@@ -103,3 +112,28 @@ def logs_on_this_rank(config: WandBConfig) -> bool:
             name = "TBSHIM_RANK"
         raise ValueError(f"{name} is {config.rank}; use first, last, all or 0 to {world_size - 1}")
     return rank == config.rank
+
+
+def _describe_process(kept_back: list[str]) -> dict[str, Any]:
+    """Return the command line, host and git commit, for a run that is synced later or rebuilt."""
+    described: dict[str, Any] = {}
+    if "command" not in kept_back:
+        described["command"] = redact.command_line(list(map(str, sys.argv)))
+    if "host" not in kept_back:
+        described["host"] = redact.scrub(wandb_setting("host", {}) or socket.gethostname())
+    if "git_commit" not in kept_back:
+        described["git_commit"] = wandb_setting("git_commit", {}) or _git_commit()
+    return described
+
+
+@functools.cache
+def _git_commit() -> str | None:
+    """Return the commit of the working folder. It is looked up once, like the process's code."""
+    found: list[str] = []
+
+    def look_up() -> None:
+        root = wandb_setting("git_root", {}) or "."
+        found.append(git(root, "rev-parse", "--quiet", "--verify", "HEAD").strip())
+
+    Worker("git", report_background_error).put(look_up).wait(_GIT_SECONDS)
+    return next(filter(None, found), None)

@@ -269,6 +269,8 @@ class Recorder:
                 self._take_summary(record)
             case kinds.Settings({"asked_before_any_step": _}) if self._has_steps():
                 pass
+            case kinds.Traceback() if "output" in self.open_stream().spec.settings.withheld:
+                pass
             case kinds.End():
                 self._end_stream(record, walltime)
             case _:
