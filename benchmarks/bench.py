@@ -22,6 +22,7 @@ import torch
 import trials
 from contenders import CONTENDERS, ROW_LOGGERS
 from earlier_writers import by_earlier_writers
+from footprint import OUTAGE_SECONDS, WAYS, one_writer, writer_in_each_epoch
 from run_age import by_age
 from small_runs import RUNS, STEPS, small_runs
 from trials import Figures
@@ -173,6 +174,19 @@ def store(options: argparse.Namespace) -> None:
     print_table("flush() to an object store", columns, samples)
 
 
+def footprint(options: argparse.Namespace) -> None:
+    for has_outage in (False, True):
+        when = f"an outage of {OUTAGE_SECONDS} s" if has_outage else "W&B can be reached"
+        rounds = 1 if has_outage else options.rounds
+        columns = {"close": "close, s", "files": "files in the folder", "size": "their size, MB"}
+        samples = interleaved(WAYS, rounds, one_writer, has_outage)
+        print_table(f"2,000 steps of 20 scalars; {when}", columns, samples)
+        columns = {"first": "first epoch, s", "second": "second, s", "later": "later ones, ms"}
+        columns |= {"worst": "the worst of those, ms", "runs": "runs in W&B"}
+        samples = interleaved(WAYS, rounds, writer_in_each_epoch, has_outage)
+        print_table(f"a writer in each epoch; {when}", columns, samples)
+
+
 def cuda(options: argparse.Namespace) -> None:
     if not torch.cuda.is_available():
         print("\nCUDA: skipped, since there is no GPU")
@@ -217,7 +231,7 @@ def rebuild(options: argparse.Namespace) -> None:
 
 def main() -> None:
     in_order = (cost, loop, steady, rows, media, tags, sync, rebuild, tree, heal)
-    in_order += (age, writers, lab, store, cuda, long)
+    in_order += (age, writers, lab, store, footprint, cuda, long)
     parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts)

@@ -111,9 +111,9 @@ def media(folder: Path, name: str, method: str, shape: tuple[int, ...]) -> Figur
             cpu = time.process_time()
     contender.close()
     figures = {"cpu": (time.process_time() - cpu) / MEDIA_CALLS * 1e3}
-    _require(scalars_in_event_files(folder), MEDIA_CALLS + 1, "the event files")
+    require(scalars_in_event_files(folder), MEDIA_CALLS + 1, "the event files")
     if contender.feeds_wandb:
-        _require(points_in_wandb(folder, ["media"]), MEDIA_CALLS + 1, "W&B")
+        require(points_in_wandb(folder, ["media"]), MEDIA_CALLS + 1, "W&B")
     return figures | {"caller": statistics.mean(callers[1:]) * 1e3}
 
 
@@ -125,7 +125,7 @@ def many_tags(folder: Path, count: str) -> Figures:
             contender.writer.add_scalar(tag, 0.5, step)
     contender.close()
     figures = {"seconds": time.perf_counter() - start}
-    _require(points_in_wandb(folder, tags), 3 * len(tags), "W&B")
+    require(points_in_wandb(folder, tags), 3 * len(tags), "W&B")
     return figures
 
 
@@ -145,7 +145,7 @@ def healing(folder: Path, name: str, scalars: int, work: str) -> Figures:
     figures = {"worst": max(added), "p99": float(np.percentile(added, 99))}
     figures |= {"mean": statistics.mean(added), "seconds": time.perf_counter() - start}
     writer.close(), wandb.finish()
-    _require(points_in_wandb(folder), scalars + len(added), "W&B")
+    require(points_in_wandb(folder), scalars + len(added), "W&B")
     return figures
 
 
@@ -159,7 +159,7 @@ def flushes(folder: Path, url: str) -> Figures:
             start = time.perf_counter()
             writer.flush()
             seconds.append(time.perf_counter() - start)
-    _require(writer.stats()["tensorboard"]["delivered"], len(seconds), "the store")
+    require(writer.stats()["tensorboard"]["delivered"], len(seconds), "the store")
     first, last = statistics.median(seconds[:100]), statistics.median(seconds[-100:])
     return {"first": first * 1e3, "last": last * 1e3}
 
@@ -221,7 +221,7 @@ def steady(folder: Path, rate: str, seconds: int) -> Figures:
     figures = {"rate": steps * len(TAGS) / (logged - start), "close": time.perf_counter() - logged}
     for name, samples in {"backlog": backlog, "memory": memory}.items():
         figures |= {f"early {name}": max(samples[10:30]), f"late {name}": max(samples[80:])}
-    _require(points_in_wandb(folder), steps * len(TAGS), "W&B")
+    require(points_in_wandb(folder), steps * len(TAGS), "W&B")
     return figures
 
 
@@ -241,7 +241,7 @@ def rows(folder: Path, name: str, width: int, values_a_second: int, seconds: int
     contender.close()
     figures = {"cpu": (time.process_time() - cpu) / steps * 1e6, "memory": memory}
     figures |= {"rate": steps * width / (logged - start), "end": time.perf_counter() - logged}
-    _require(points_in_wandb(folder, keys), steps * width, "W&B")
+    require(points_in_wandb(folder, keys), steps * width, "W&B")
     return figures | {"backlog": max(backlog)}
 
 
@@ -279,7 +279,7 @@ def sync(folder: Path, scalars: int) -> Figures:
     with contextlib.suppress(SystemExit), redirect_stdout(quiet), redirect_stderr(quiet):
         tbshim.__main__.main()
     figures = {"seconds": time.perf_counter() - start, "memory": _peak_megabytes()}
-    _require(points_in_wandb(folder), scalars, "W&B")
+    require(points_in_wandb(folder), scalars, "W&B")
     return figures
 
 
@@ -308,7 +308,7 @@ def upload_branches(folder: Path, command: str, scalars: int) -> Figures:
         time.sleep(0.05)
     figures = {"seconds": time.perf_counter() - start, "memory": memory / 1e6}
     replaced = 9 * scalars // 1000 * (command == "rebuild")
-    _require(points_in_wandb(folder), scalars - replaced, "W&B")
+    require(points_in_wandb(folder), scalars - replaced, "W&B")
     return figures
 
 
@@ -346,15 +346,15 @@ def _peak_megabytes() -> float:
 
 def _check_whole(folder: Path, contender: Contender, steps: int) -> None:
     if contender.writer:
-        _require(scalars_in_event_files(folder), steps * SCALARS_A_STEP, "the event files")
+        require(scalars_in_event_files(folder), steps * SCALARS_A_STEP, "the event files")
     if contender.run or contender.feeds_wandb:
-        _require(points_in_wandb(folder), steps * len(TAGS), "W&B")
+        require(points_in_wandb(folder), steps * len(TAGS), "W&B")
 
 
 class DroppedPoints(Exception):
     pass
 
 
-def _require(found: int, expected: int, where: str) -> None:
+def require(found: int, expected: int, where: str) -> None:
     if found != expected:
         raise DroppedPoints(f"{found:,} of {expected:,} points in {where}")

@@ -25,6 +25,7 @@ class Clock:
         self._due = []
         self._order = itertools.count()
         self._lock = threading.RLock()
+        self.on_step = lambda: None  # called before each write, or call to wandb, of any machine
 
     def schedule(self, job, delay):
         with self._lock:
@@ -101,6 +102,7 @@ class SimulatedMachine(Machine):
 
     def step(self, half_of_it=lambda: None):
         self.raise_if_dead()
+        self.clock.on_step()
         self.steps_left -= 1
         if self.steps_left < 0:
             half_of_it()

@@ -5,24 +5,30 @@ The server counts what it was sent, since nobody knows whether the real one over
 
 import contextlib
 import random
+import shutil
 from collections import Counter
 
 from in_memory import MemoryWandb
-from jobs import Job, ScriptJob, SyncCommand, remove_records, statuses, sync
+from jobs import Job, ScriptJob, SyncCommand, remove_records, status, statuses, sync
 from simulated import Crash
 
 from tbshim._folder.events.framing import read_events
 from tbshim._upload.policy import UploadPolicy
-from tbshim._upload.protocols import UploadStopped
+from tbshim._upload.protocols import FolderGone, UploadStopped
 
 ROLES = {"trainer": ("loss", "rate"), "evaluator": ("score",), "second evaluator": ("bleu",)}
 OF_A_JOB = ["log"] * 8 + ["close", "kill", "crash soon", "crash soon", "lose the core"]
 OF_A_JOB += ["crash the uploader"]
 OF_THE_CLUSTER = ["pause"] * 4 + ["outage", "sync", "crashing sync", "lose notes", "check"]
 OF_THE_CLUSTER += ["second experiment"]
+OF_THE_USER = ["delete", "move", "delete soon", "move soon"]
+MOST_TIMES_TAKEN = 7  # in one job's life: a writer tells only its last eight folders of its end
+WITHOUT_FAULTS = ["log"] * 12 + ["close", "close", "close", "pause", "pause", "sync"]
 
 
 class Simulation:
+    actions = 2 * OF_A_JOB + OF_THE_CLUSTER
+
     def __init__(self, seed, logs):
         self.rng, self.logs = random.Random(seed), logs
         self.wandb = MemoryWandb()
@@ -38,15 +44,18 @@ class Simulation:
 
     def run(self, actions):
         roles = list(ROLES)[: self.rng.randint(1, len(ROLES))]
-        for action in self.rng.choices(2 * OF_A_JOB + OF_THE_CLUSTER, k=actions):
+        for action in self.rng.choices(self.actions, k=actions):
             role = self.rng.choice(roles)
             self.story.append((round(self.wandb.now), action, role))
             with contextlib.suppress(Crash):
                 self.act(action, role)
             self.jobs = {role: job for role, job in self.jobs.items() if not job.machine.is_dead}
             if self.is_on_time:
-                assert set(self.sent().values()) <= {1}, self.story
+                self.check_no_repeats()
         self.finish()
+
+    def check_no_repeats(self):
+        assert set(self.sent().values()) <= {1}, self.story
 
     @property
     def is_on_time(self):
@@ -107,10 +116,11 @@ class Simulation:
         policy = UploadPolicy(idle_seconds=30)
         name = (self.experiment if self.has_names else "trainer") if role == "trainer" else role
         kind = ScriptJob if role == "trainer" and self.rng.random() < self.share_of_scripts else Job
-        self.jobs[role] = kind(
-            self.logs, self.wandb, policy, machine=self.machine(crashes), name=name, **given
-        )
+        self.jobs[role] = self.build(kind, policy, self.machine(crashes), name=name, **given)
         self.log(role)
+
+    def build(self, kind, policy, machine, **settings):
+        return kind(self.logs, self.wandb, policy, machine=machine, **settings)
 
     def log(self, role):
         """No two points have the same value, so a repeat at the server is a fault."""
@@ -123,17 +133,20 @@ class Simulation:
                 batches[-1].append((tag, float(self.value), self.steps[role]))
                 batches += [[]] * (self.rng.random() < self.share_of_breaks)
         for batch in filter(None, batches):
-            job.scalars(batch), job.flush()
+            self.write(job, batch)
             if self.rng.random() < 0.3:
                 self.take_over_if_free(job)
         if isinstance(job, ScriptJob):
             self.value += 1
             self.names[self.value] = self.experiment
-            job.scalar("both ways", float(self.value), self.steps[role]), job.flush()
+            self.write(job, [("both ways", float(self.value), self.steps[role])])
             job.wandb_log({"both ways": float(self.value)}, self.steps[role]), job.flush()
         self.take_over_if_free(job)
         if job.uploader:
             job._holder.sync_once()
+
+    def write(self, job, points):
+        job.scalars(points), job.flush()
 
     def take_over_if_free(self, job):
         if getattr(job, "side", None) and job.side.is_dead:
@@ -202,10 +215,10 @@ class Simulation:
             for server in (None, self.wandb):
                 assert {run.missing for run in statuses(self.logs, server)} == {0}, self.story
 
-    def written(self):
+    def written(self, folder=None):
         return Counter(
             (value.tag, stored.event.step, value.simple_value)
-            for path in self.logs.glob("*tfevents*")
+            for path in (folder or self.logs).glob("*tfevents*")
             for stored in read_events(path, 0, path.stat().st_size, print)
             for value in stored.event.summary.value
         )
@@ -216,3 +229,114 @@ class Simulation:
     def sent(self):
         runs = self.wandb.runs.values()
         return Counter(point for run in runs for point in run.points(run.received))
+
+
+class JobWithUser(Job):
+    def try_to_hold(self, takes_over=False):
+        with contextlib.suppress(FolderGone):  # the upload loop takes it for a quiet end
+            super().try_to_hold(takes_over)
+
+
+class SimulationWithUser(Simulation):
+    """The folder's user also deletes it, or moves it away: between actions, or before any write.
+
+    In half of the stories nothing else goes wrong, and so every run must end as finished.
+    """
+
+    def __init__(self, seed, logs):
+        super().__init__(seed, logs)
+        self.wandb.lag = min(self.wandb.lag, self.wandb.max_lag)
+        self.has_faults = seed % 2
+        self.actions = (self.actions if self.has_faults else WITHOUT_FAULTS) + OF_THE_USER
+        self.archives = []
+        self.times_taken = 0
+        self.in_new_folders = set()  # the points of jobs whose first folder has been taken
+        self.must_stay_away = False  # the folder has gone, and nothing has been logged since
+        self.planned, self.steps_until_then = None, 0
+        self.wandb.clock.on_step = self.count_step
+
+    def act(self, action, role):
+        try:
+            if action in ("delete", "move"):
+                self.take_folder_between_actions(action)
+            elif action in OF_THE_USER:
+                self.planned, self.steps_until_then = action.split()[0], self.rng.randrange(40)
+            else:
+                super().act(action, role)
+        finally:
+            assert not (self.must_stay_away and self.logs.exists()), self.story
+
+    def count_step(self):
+        self.steps_until_then -= 1
+        if self.planned and self.steps_until_then < 0:
+            how, self.planned = self.planned, None
+            self.story.append(f"{how} now")
+            self.take_folder(how)
+
+    def take_folder(self, how):
+        first = min((job.times_taken for job in self.jobs.values()), default=self.times_taken)
+        if self.logs.exists() and self.times_taken - first < MOST_TIMES_TAKEN:
+            self.times_taken += 1
+            if how == "delete":
+                shutil.rmtree(self.logs)
+            else:
+                self.archives.append(self.logs.rename(f"{self.logs}{len(self.archives)}"))
+            self.must_stay_away = True
+
+    def take_folder_between_actions(self, how):
+        # Simulated processes share a pid, so a live one's lease is known only by its first path.
+        has_status = how == "move" and self.logs.exists() and not self.jobs
+        before = status(self.logs) if has_status else None
+        self.take_folder(how)
+        if has_status:
+            assert status(self.archives[-1]) == before, self.story
+
+    @contextlib.contextmanager
+    def may_create_folder(self):
+        try:
+            yield
+        finally:
+            self.must_stay_away = not self.logs.exists()
+
+    def build(self, kind, policy, machine, **settings):
+        times_taken = self.times_taken
+        with self.may_create_folder():
+            job = super().build(JobWithUser, policy, machine, **settings)
+        job.times_taken = times_taken  # before it began
+        return job
+
+    def write(self, job, points):
+        with self.may_create_folder():
+            try:
+                super().write(job, points)
+            finally:
+                if self.times_taken > job.times_taken:
+                    self.in_new_folders.update((tag, step, value) for tag, value, step in points)
+
+    def sync(self, crashes):
+        with self.may_create_folder():
+            super().sync(crashes)
+
+    def check_no_repeats(self):
+        """A folder that a live job has made again may not name its run, and so get another."""
+        for run in self.wandb.runs.values():
+            assert set(Counter(run.points(run.received)).values()) <= {1}, self.story
+        in_two_runs = {point for point, times in self.sent().items() if times > 1}
+        assert in_two_runs <= self.in_new_folders, self.story
+
+    def finish(self):
+        self.planned = None
+        for role, job in list(self.jobs.items()):
+            job.machine.kill() if self.has_faults else self.act("close", role)
+        self.wandb.faults = []
+        self.wandb.clock.advance(max(60, self.wandb.down_until - self.wandb.now))
+        assert not (self.must_stay_away and self.logs.exists()), self.story
+        folders = [folder for folder in (*self.archives, self.logs) if self.written(folder)]
+        for folder in folders:
+            sync(folder, self.wandb)
+        self.wandb.clock.advance(self.wandb.lag)
+        self.check_no_repeats()
+        for folder in folders:
+            assert not self.written(folder) - self.held(), self.story
+        if not self.has_faults:
+            assert {run.exit_code for run in self.wandb.runs.values()} <= {0}, self.story

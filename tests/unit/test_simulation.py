@@ -1,7 +1,7 @@
 """With a lag of up to 20 s each point is sent once. With more, none is lost to `--verify`."""
 
 import pytest
-from simulation import Simulation
+from simulation import Simulation, SimulationWithUser
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -13,3 +13,14 @@ def test_a_short_story(seed, logs):
 @pytest.mark.parametrize("seed", range(100, 400))
 def test_a_long_story(seed, logs):
     Simulation(seed, logs).run(actions=150)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_short_story_with_folders_deleted_and_moved(seed, logs):
+    SimulationWithUser(seed, logs).run(actions=30)
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("seed", range(100, 300))
+def test_a_long_story_with_folders_deleted_and_moved(seed, logs):
+    SimulationWithUser(seed, logs).run(actions=100)
