@@ -1,6 +1,6 @@
 """Decides which of the process's runs a writer feeds. It works without wandb.
 
-Once the program has imported that, `program.py` watches what it does with it. docs/sharing.md has
+Once the program has imported that, `program.py` watches what it does with it. docs/wandb-calls.md has
 the rules.
 """
 

@@ -4,7 +4,7 @@ import configparser
 import shlex
 from pathlib import Path
 
-from manual import blocks
+from manual import blocks, section
 from readback import REPOSITORY, losses, points, scalars
 
 TRAIN = """
@@ -37,5 +37,5 @@ def test_the_light_install_names_every_requirement_but_torch():
     setup = configparser.ConfigParser()
     setup.read(REPOSITORY / "setup.cfg")
     required = setup["options"]["install_requires"].split()
-    _, light = blocks(REPOSITORY / "docs" / "install.md", "sh")
+    (light,) = blocks(section("getting-started.md", "Install"), "sh")
     assert shlex.split(light.splitlines()[1])[2:] == [r for r in required if "torch" not in r]

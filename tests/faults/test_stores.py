@@ -6,8 +6,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from manual import commands, follow
-from readback import REPOSITORY, losses, points, wait_until
+from manual import commands, follow, section
+from readback import losses, points, wait_until
 
 NOWHERE = "127.0.0.1:9"
 TRAIN = """
@@ -149,7 +149,7 @@ def test_sync_and_status_take_a_url(store, program, spawn, sync, server, on_node
     assert status(spawn, root, 1) == [(store.url, "never sent", 11, 11)]
     assert store.names() == before
     on_node("login")
-    recipe = commands(REPOSITORY / "docs" / "object-stores.md")
+    recipe = commands(section("clusters.md", "S3 and GCS"))
     follow([line.replace("s3://bucket/runs", root) for line in recipe])
     on_node("laptop")
     sync(root + "/").ends()

@@ -40,7 +40,7 @@ DEFAULT_MAX_LAG = 300.0
 
 @dataclass
 class RunStatus:
-    """One line of the output. docs/commands.md describes the fields."""
+    """One line of the output. docs/monitoring.md describes the fields."""
 
     folder: str
     id: str | None  # None until a writer or a sync has made the run
