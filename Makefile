@@ -69,7 +69,7 @@ lint: .venv/dev.ok
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/dev.ok
+bench: .venv/dev.ok .venv/bench.ok
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 # What the rules below install one by one, in a quarter of the time, with uv.
@@ -93,6 +93,6 @@ install-all: .venv/pyvenv.cfg
 	$(PIP) --upgrade --target .venv/oldest $(OLDEST)
 	touch $@
 
-.venv/dev.ok .venv/frameworks.ok .venv/ray.ok: .venv/%.ok: .venv/base.ok
+.venv/dev.ok .venv/bench.ok .venv/frameworks.ok .venv/ray.ok: .venv/%.ok: .venv/base.ok
 	$(INSTALL) '.[$*]'
 	touch $@

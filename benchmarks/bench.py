@@ -23,6 +23,7 @@ import trials
 from contenders import CONTENDERS, ROW_LOGGERS
 from earlier_writers import by_earlier_writers
 from footprint import OUTAGE_SECONDS, WAYS, one_writer, writer_in_each_epoch
+from read_table import read_table
 from run_age import by_age
 from small_runs import RUNS, STEPS, small_runs
 from trials import Figures
@@ -187,6 +188,12 @@ def footprint(options: argparse.Namespace) -> None:
         print_table(f"a writer in each epoch; {when}", columns, samples)
 
 
+def table(options: argparse.Namespace) -> None:
+    columns = {"cpu": "CPU for a scalar, µs", "wall": "time, µs", "memory": "peak MB"}
+    for scalars in (200_000, 2_000_000):
+        print_table(f"{scalars:,} scalars", columns, read_table(scalars, options.rounds))
+
+
 def cuda(options: argparse.Namespace) -> None:
     if not torch.cuda.is_available():
         print("\nCUDA: skipped, since there is no GPU")
@@ -231,7 +238,7 @@ def rebuild(options: argparse.Namespace) -> None:
 
 def main() -> None:
     in_order = (cost, loop, steady, rows, media, tags, sync, rebuild, tree, heal)
-    in_order += (age, writers, lab, store, footprint, cuda, long)
+    in_order += (age, writers, lab, store, footprint, table, cuda, long)
     parts = {part.__name__: part for part in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts)

@@ -1,4 +1,4 @@
-"""Each rule of docs/sharing.md: the program is never harmed, in whatever order it calls wandb."""
+"""Each rule of docs/wandb-calls.md: the program is never harmed, in whatever order it calls wandb."""
 
 import random
 import signal

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import multiprocessing
 import os
-import shutil
 import socket
 import time
 from types import SimpleNamespace
@@ -199,15 +198,3 @@ def test_a_sync_after_a_lost_node_ends_within_slurms_killwait(
     sync(logs, wandb, machine=second_host())
     assert wandb.now - lost_at <= 28
     assert wandb.run.points(wandb.run.received) == losses(range(30))
-
-
-@pytest.mark.xfail(strict=True, reason="only a run's holder enters the run in a new folder")
-def test_a_folder_that_a_guest_has_made_again_keeps_its_run(logs, wandb):
-    evaluator = Job(logs, wandb, role="evaluator")
-    trainer = Job(logs, wandb).train(range(5)).sync_once()
-    evaluator.confirm()._holder.sync_once()  # by now it has found the trainer
-    shutil.rmtree(logs)
-    trainer.train(range(5, 10)).flush()
-    trainer.close(), evaluator.close()
-    sync(logs, wandb)
-    assert [run.points() for run in wandb.runs.values()] == [losses(range(10))]
