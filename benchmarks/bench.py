@@ -104,7 +104,7 @@ def steady(options: argparse.Namespace) -> None:
         interleaved(["40000"], 1, trials.steady, options.seconds),
     )
     columns = {"resident": "resident, MB", "own": "not shared with others, MB"}
-    print_table("side process", columns, {"of a guest": [measure(trials.guest)]})
+    print_table("side process", columns, {"of a guest": [measure(trials.follower)]})
 
 
 def rows(options: argparse.Namespace) -> None:
@@ -221,7 +221,7 @@ def sync(options: argparse.Namespace) -> None:
             measure(trials.write_events, scalars, folder=folder)
             figures = measure(trials.sync, scalars, folder=folder)
         samples[f"tbshim sync, {scalars:,}"].append(figures)
-        samples[f"wandb.log alone, {scalars:,}"].append(measure(trials.bare_rows, scalars))
+        samples[f"wandb.log alone, {scalars:,}"].append(measure(trials.plain_rows, scalars))
     print_table("scalars", {"seconds": "seconds", "memory": "peak MB"}, samples)
 
 

@@ -11,7 +11,7 @@ import torch.utils.tensorboard
 import wandb
 
 import tbshim
-from tbshim._folder.events.framing import read_events
+from tbshim._folder.event_files import read_events
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from offline_file import read_records
@@ -87,7 +87,7 @@ CONTENDERS: dict[str, Callable[[str], Contender]] = {
     "tensorboardX + wandb.log": lambda folder: Contender(_tensorboardx(folder), _run(folder), True),
     "wandb.log alone": lambda folder: Contender(None, _run(folder), True),
 }
-# Programs that log only with `wandb.log`.
+# Scripts that log only with `wandb.log`.
 ROW_LOGGERS: dict[str, Callable[[str], Contender]] = {
     "beside tbshim": lambda folder: _beside_init(folder, logs_rows=True),
     "wandb alone": CONTENDERS["wandb.log alone"],

@@ -48,7 +48,7 @@ class _Folder:
         """Return the CPU seconds of the whole job, and then the size of `tbshim.json`."""
         cpu = family.cpu_seconds()
         self._run("-c", _RESTART, str(self._attempts))
-        family.wait_for_side_processes()
+        family.wait_for_uploader_processes()
         cpu = family.cpu_seconds() - cpu
         self._attempts += 1
         assert len(self.server.run.received) == self._attempts * _STEPS

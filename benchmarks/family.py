@@ -1,4 +1,4 @@
-"""Counts the processes that a trial leaves behind it, such as a trainer's side process."""
+"""Counts the processes that a trial leaves behind it, such as a trainer's uploader process."""
 
 import contextlib
 import ctypes
@@ -24,15 +24,15 @@ def cpu_seconds() -> float:
     return seconds
 
 
-def side_processes() -> list[psutil.Process]:
+def uploader_processes() -> list[psutil.Process]:
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
-            if "side_main" in " ".join(child.cmdline()):
+            if "_uploader_process.main" in " ".join(child.cmdline()):
                 found.append(child)
     return found
 
 
-def wait_for_side_processes() -> None:
-    while side_processes():
+def wait_for_uploader_processes() -> None:
+    while uploader_processes():
         time.sleep(0.02)

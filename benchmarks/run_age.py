@@ -110,8 +110,8 @@ class _AgedRun:
         self._server.stores_rows = False
         job.stdin.write(b"\n")
         assert job.stdout.readline() == b"logged\n"
-        trainer.suspend()  # or it would replace its side process
-        (side,) = family.side_processes()
+        trainer.suspend()  # or it would replace its uploader process
+        (side,) = family.uploader_processes()
         for process in (*side.children(), side, trainer):
             process.kill()
         job.wait()
@@ -163,7 +163,7 @@ class _AgedRun:
             command, cwd=self._scratch, env=self._environment, capture_output=True
         )
         assert done.returncode == exit_code, done.stderr
-        family.wait_for_side_processes()
+        family.wait_for_uploader_processes()
         return done.stdout
 
 

@@ -16,12 +16,12 @@ from standin import StandIn
 
 RUNS, STEPS = 200, 100
 _SYNC = "import tbshim.__main__ as m; m.main()"
-_ONE_AT_A_TIME = f"import tbshim._cli.sync.command as s; s._AT_ONCE = 1; {_SYNC}"
+_ONE_AT_A_TIME = f"import tbshim._cli.sync as s; s._AT_ONCE = 1; {_SYNC}"
 _WANDB_ALONE = f"""
 import sys, wandb
-from tbshim._wandb.options import NOT_THE_TRAINER
+from tbshim._wandb.options import NO_METADATA
 for _ in range({RUNS}):
-    with wandb.init(dir=sys.argv[2], settings=NOT_THE_TRAINER | {{"console": "off"}}) as run:
+    with wandb.init(dir=sys.argv[2], settings=NO_METADATA | {{"console": "off"}}) as run:
         for step in range({STEPS}):
             run.log({{"loss": 1 / (step + 3)}}, step=step, commit=True)
 """

@@ -203,10 +203,10 @@ def long_run(folder: Path, steps: int) -> Figures:
 
 
 def steady(folder: Path, rate: str, seconds: int) -> Figures:
-    """Log so many points a second, all of them for W&B, and watch a holder's side process."""
+    """Log so many points a second, all of them for W&B, and watch a leader's uploader process."""
     family.adopt_orphans()
     writer = CONTENDERS["tbshim"](str(folder)).writer
-    (side,) = family.side_processes()
+    (side,) = family.uploader_processes()
     steps, start, backlog, memory = int(rate) * seconds // len(TAGS), time.perf_counter(), [], []
     for step in range(steps):
         for index, tag in enumerate(TAGS):
@@ -226,7 +226,7 @@ def steady(folder: Path, rate: str, seconds: int) -> Figures:
 
 
 def rows(folder: Path, name: str, width: int, values_a_second: int, seconds: int) -> Figures:
-    """A program with a run of its own calls `wandb.log` with so many numbers, at a steady rate."""
+    """A script with a run of its own calls `wandb.log` with so many numbers, at a steady rate."""
     contender, keys = ROW_LOGGERS[name](str(folder)), [f"train/metric-{n}" for n in range(width)]
     steps, backlog = values_a_second * seconds // width, [0.0]
     values = [{key: _value(step, n) for n, key in enumerate(keys)} for step in range(100)]
@@ -245,20 +245,20 @@ def rows(folder: Path, name: str, width: int, values_a_second: int, seconds: int
     return figures | {"backlog": max(backlog)}
 
 
-def guest(folder: Path) -> Figures:
-    """The memory of the side process of a writer whose run another process holds."""
+def follower(folder: Path) -> Figures:
+    """The memory of the uploader process of a writer whose run another process holds."""
     family.adopt_orphans()
     source = "import sys, tbshim\nconfig = tbshim.WandBConfig(mode='offline')\n"
     source += "writer = tbshim.SummaryWriter(sys.argv[1], config=config)\n"
     source += "writer.add_scalar('eval', 1.0, 1), writer.url, print(flush=True), sys.stdin.read()"
-    holder = CONTENDERS["tbshim"](str(folder))
-    (holders,) = family.side_processes()
+    leader = CONTENDERS["tbshim"](str(folder))
+    (leaders,) = family.uploader_processes()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", source, folder], **pipes) as evaluator:
         evaluator.stdout.readline()
         time.sleep(5)
-        (memory,) = [p.memory_full_info() for p in family.side_processes() if p != holders]
-    holder.close()
+        (memory,) = [p.memory_full_info() for p in family.uploader_processes() if p != leaders]
+    leader.close()
     return {"resident": memory.rss / 1e6, "own": memory.uss / 1e6}
 
 
@@ -312,7 +312,7 @@ def upload_branches(folder: Path, command: str, scalars: int) -> Figures:
     return figures
 
 
-def bare_rows(folder: Path, scalars: int) -> Figures:
+def plain_rows(folder: Path, scalars: int) -> Figures:
     start = time.perf_counter()
     contender, steps = CONTENDERS["wandb.log alone"](str(folder)), scalars // len(TAGS)
     for step in range(steps):

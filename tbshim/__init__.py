@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from tbshim._base import exit_status as _exit_status
 from tbshim._base.version import VERSION as _VERSION
-from tbshim._settings.config import WandBConfig
-from tbshim._settings.guard import try_catch_guard
+from tbshim._settings.config import WandBConfig, try_catch_guard
 from tbshim._settings.variables import MEGATRON_AXES
 
 if TYPE_CHECKING:
     from tbshim import health
-    from tbshim._cli.export.data_frame import read_scalars
-    from tbshim._writer.api.torch_writer import SummaryWriter, WandbTBShim
-    from tbshim._writer.launch.launcher import install
+    from tbshim._cli.export import read_scalars
+    from tbshim._writer.launcher import install
+    from tbshim._writer.torch_writer import SummaryWriter, WandbTBShim
 
 __all__ = [
     "MEGATRON_AXES",
@@ -29,10 +28,10 @@ __version__ = _VERSION
 
 # The writer imports torch, which all else does without, so these are imported at their first use.
 _LAZY_NAMES = {
-    "SummaryWriter": "tbshim._writer.api.torch_writer",
-    "WandbTBShim": "tbshim._writer.api.torch_writer",
-    "install": "tbshim._writer.launch.launcher",
-    "read_scalars": "tbshim._cli.export.data_frame",
+    "SummaryWriter": "tbshim._writer.torch_writer",
+    "WandbTBShim": "tbshim._writer.torch_writer",
+    "install": "tbshim._writer.launcher",
+    "read_scalars": "tbshim._cli.export",
 }
 
 _exit_status.watch_sys_exit()

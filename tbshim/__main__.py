@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from tbshim._base import redact
 from tbshim._cli import arguments, output
-from tbshim._settings import config_option
+from tbshim._settings import defaults
 from tbshim._settings.config import WandBConfig
 from tbshim._settings.defaults import report_unknown_variables, with_defaults
 
@@ -27,14 +27,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
     if options.command == "run":
-        sys.exit(_run_program(parser, options, flags))
+        sys.exit(_run_script(parser, options, flags))
     else:
         sys.exit(_run_command(parser, options, config))
 
 
-def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig) -> int:
+def _run_script(parser: ArgumentParser, options: Namespace, flags: WandBConfig) -> int:
     """Become the program. If it cannot be started, return the exit code that a shell would."""
-    from tbshim._writer.launch.command import become
+    from tbshim._writer.launcher import exec_command
 
     program = options.program
     if program[:1] == ["--"]:
@@ -42,24 +42,24 @@ def _run_program(parser: ArgumentParser, options: Namespace, flags: WandBConfig)
     if not program or not program[0]:
         parser.error("name a command or a script to run, or a module with -m")
     try:
-        config_option.pass_on(options.config)
+        defaults.export_config_options(options.config)
     except ValueError as error:
         parser.error(f"argument --config: {error}")
     try:
-        become(program, options.is_module, flags)
+        exec_command(program, options.is_module, flags)
     except OSError as error:
         name = program[0]
         if not os.path.exists(name) and not shutil.which(name):
-            output.complain(f"there is no command or script {name}; check the name, and PATH")
+            output.print_error(f"there is no command or script {name}; check the name, and PATH")
             return 127
         hint = f"If it is a shell script, use tbshim run bash {name}"
-        output.complain(f"cannot run {name} as a command ({error.strerror}). {hint}")
+        output.print_error(f"cannot run {name} as a command ({error.strerror}). {hint}")
         return 126
 
 
 def _run_command(parser: ArgumentParser, options: Namespace, config: WandBConfig) -> int:
     """Return the exit code."""
-    from tbshim._cli.selection import log_locations
+    from tbshim._cli.survey import log_locations
 
     try:
         if "logdirs" in options:
@@ -73,10 +73,10 @@ def _run_command(parser: ArgumentParser, options: Namespace, config: WandBConfig
     redact.learn_from_process()
     report_unknown_variables()
     try:
-        command = importlib.import_module(f"tbshim._cli.{options.command}.command")
+        command = importlib.import_module(f"tbshim._cli.{options.command}")
         return int(command.main(options, config))
     except (OSError, ValueError, output.CommandFailed) as error:
-        output.complain(str(error))
+        output.print_error(str(error))
         return 1
     except KeyboardInterrupt:
         return output.INTERRUPTED

@@ -7,6 +7,6 @@ if importlib.util.find_spec("tensorboardX") is None:
         "tbshim.tensorboardX needs: pip install tensorboardX", name="tensorboardX"
     )
 
-from tbshim._writer.api.x_writer import SummaryWriter
+from tbshim._writer.x_writer import SummaryWriter
 
 __all__ = ["SummaryWriter"]

@@ -12,24 +12,24 @@ import time
 
 import psutil
 import pytest
-from hurried import HurriedMachine
+from fast_machine import FastMachine
 from launcher import (
     FLIGHTS,
     SHOW_STACKS,
     flying_clock,
-    fork_side_processes,
+    fork_uploader_processes,
     launchers,
-    name_of_side_process,
+    name_of_uploader_process,
     start_forked,
 )
 from readback import KEY, PATIENCE, wait_until
 from standin import StandIn
 
 from tbshim._base import redact
-from tbshim._folder.storage.machine import THIS_MACHINE
-from tbshim._hosting import side_process
+from tbshim._folder.machine import THIS_MACHINE
 from tbshim._sharing import live_runs
-from tbshim._writer.lifetime import process
+from tbshim._uploader_process import proxy
+from tbshim._writer import process
 
 NOWHERE = "http://127.0.0.1:9"
 
@@ -38,7 +38,7 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         config.add_cleanup((stack := contextlib.ExitStack()).close)
         stack.enter_context(launchers())
-    fork_side_processes()
+    fork_uploader_processes()
 
 
 def pytest_collection_finish():
@@ -46,27 +46,27 @@ def pytest_collection_finish():
 
 
 def end_all_writers():
-    """As the end of a program would."""
+    """As the end of a script would."""
     process._close_all()
     process.sessions.clear()
     process._closing_unasked.clear()
     process.last_closed.clear()
     redact._known.clear()
-    live_runs.process.has_seen_init = False
-    live_runs.process.last_logged_to = None
-    live_runs.process.last_ended.clear()
-    live_runs.process.on_change()
+    live_runs.process_runs.has_seen_init = False
+    live_runs.process_runs.last_logged_to = None
+    live_runs.process_runs.last_ended.clear()
+    live_runs.process_runs.on_change()
 
 
-def side_processes(trainer_pid):
+def uploader_processes(trainer_pid):
     """They are no children of their trainer, whose pid is an argument of theirs."""
 
     def is_its_own(process):
         with contextlib.suppress(psutil.Error):
-            if process.name() == name_of_side_process(trainer_pid):
+            if process.name() == name_of_uploader_process(trainer_pid):
                 return True
             command = process.cmdline()
-            return command[4:5] == [str(trainer_pid)] and "side_main" in command[2]
+            return command[4:5] == [str(trainer_pid)] and "_uploader_process.main" in command[2]
         return False
 
     psutil.process_iter.cache_clear()  # pids come round again
@@ -82,12 +82,13 @@ def side_processes(trainer_pid):
 
 
 def family_of(pid):
-    """A process's descendants, their side processes and its own, and the descendants of those."""
+    """A process's descendants, their uploader processes and its own, and the descendants of
+    those."""
     family = []
     with contextlib.suppress(psutil.NoSuchProcess):
         family += psutil.Process(pid).children(recursive=True)
     for side in [
-        side for p in (pid, *(child.pid for child in family)) for side in side_processes(p)
+        side for p in (pid, *(child.pid for child in family)) for side in uploader_processes(p)
     ]:
         with contextlib.suppress(psutil.NoSuchProcess):
             family += [side, *side.children(recursive=True)]
@@ -157,7 +158,7 @@ def logs(tmp_path):
 def time_flies(monkeypatch, tmp_path):
     """Within `with time_flies(most):`, our clock gains 50 s a second, up to so many.
 
-    So does that of the side process, which is one that only this test has.
+    So does that of the uploader process, which is one that only this test has.
     """
 
     def save():
@@ -178,16 +179,16 @@ def time_flies(monkeypatch, tmp_path):
     save()
     monkeypatch.setenv(FLIGHTS, str(path))
     monkeypatch.setattr(THIS_MACHINE, "uptime", flying_clock(path))
-    monkeypatch.setattr(THIS_MACHINE, "queue", HurriedMachine().queue)
-    monkeypatch.setattr(side_process, "_processes", [])
+    monkeypatch.setattr(THIS_MACHINE, "queue", FastMachine().queue)
+    monkeypatch.setattr(proxy, "_processes", [])
     yield fly
     end_all_writers()
-    for own in side_process._processes:
+    for own in proxy._processes:
         own._kill()
 
 
 @pytest.fixture
-def said(caplog):
+def warned(caplog):
     """The lines that tbshim has logged so far and that hold the given text."""
 
     def lines(text=""):
@@ -223,7 +224,7 @@ def train(writer, steps):
     def stderr(self):
         return self._stderr_path.read_text()
 
-    def said(self, text=""):
+    def warned(self, text=""):
         lines = self.stderr.splitlines()
         return [line for line in lines if line.startswith("tbshim:") and text in line]
 
@@ -245,9 +246,9 @@ def train(writer, steps):
         self._descendants.append(core)
         return core
 
-    def side_process(self):
-        wait_until(lambda: side_processes(self.process.pid))
-        (side,) = side_processes(self.process.pid)
+    def uploader_process(self):
+        wait_until(lambda: uploader_processes(self.process.pid))
+        (side,) = uploader_processes(self.process.pid)
         return side
 
     def kill(self):
@@ -281,7 +282,7 @@ def start_interpreter(arguments, stderr):
 def spawn(tmp_path):
     """Start `python ARGUMENTS`; whatever still runs at the end of the test is killed.
 
-    Unless it is `fresh`, the program starts with torch and wandb imported.
+    Unless it is `fresh`, the script starts with torch and wandb imported.
     """
     started = []
 

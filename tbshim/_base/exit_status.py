@@ -1,4 +1,4 @@
-"""Finds out how the program is ending. Python shows its exit status to no exit handler.
+"""Finds out the exit status of the script, which Python shows to no exit handler.
 
 An uncaught exception and `sys.exit` can be known before the process ends. Any other `SystemExit`
 can only be known afterwards, from what `append_at_exit` writes.
@@ -17,7 +17,7 @@ from traceback import TracebackException
 from typing import Any, NamedTuple
 
 
-class Ending(NamedTuple):
+class ExitInfo(NamedTuple):
     """What is known of the end of the process."""
 
     exit_code: int = 0
@@ -29,7 +29,7 @@ class Ending(NamedTuple):
 class _ExitCall:
     """One call of `sys.exit`. Its exception's traceback keeps it alive.
 
-    If nothing catches that exception, Python drops it with no frame of the program's left.
+    If nothing catches that exception, Python drops it with no frame of the script's left.
     """
 
     _numbers = itertools.count()
@@ -67,11 +67,11 @@ class _WatchedExit:
         return "exit"
 
 
-_fatal: tuple[int, Ending] | None = None  # with the number of its call
-_child_ending: Ending | None = None
-_last_call = [Ending()]  # of `sys.exit`, whether or not it was fatal
-# Called when an exit turns out to be fatal, while the program's frames still hold their variables.
-before_frames_go: list[Callable[[], None]] = []
+_fatal: tuple[int, ExitInfo] | None = None  # with the number of its call
+_child_ending: ExitInfo | None = None
+_last_call = [ExitInfo()]  # of `sys.exit`, whether or not it was fatal
+# Called when an exit turns out to be fatal, while the script's frames still hold their variables.
+on_fatal_exit: list[Callable[[], None]] = []
 
 
 def watch_sys_exit() -> None:
@@ -79,7 +79,7 @@ def watch_sys_exit() -> None:
     sys.exit = _WatchedExit(sys.exit)
 
 
-def note_end_of_child() -> None:
+def record_child_exit() -> None:
     """Call it in an exit handler. multiprocessing catches its target's exception itself."""
     global _child_ending
     frame = inspect.currentframe()
@@ -87,18 +87,18 @@ def note_end_of_child() -> None:
         if frame.f_globals.get("__name__") == "multiprocessing.process":
             exit_code = (frame.f_locals.get("exitcode") or 0) & 0xFF
             error = _last_call[0].error if _last_call[0].exit_code == exit_code else None
-            _child_ending = Ending(exit_code, is_certain=True, error=error)
+            _child_ending = ExitInfo(exit_code, is_certain=True, error=error)
             return  # after a fork, the frames further out are the parent's
 
 
 def uncaught() -> BaseException | None:
-    """Return the exception, other than SystemExit, with which the program is ending."""
-    if hasattr(sys, "ps1"):  # at a prompt, an error does not end the program
+    """Return the exception, other than SystemExit, with which the script is ending."""
+    if hasattr(sys, "ps1"):  # at a prompt, an error does not end the script
         return None
     return getattr(sys, "last_value", None)
 
 
-def ending() -> Ending:
+def exit_info() -> ExitInfo:
     if _child_ending:
         return _child_ending
     if _fatal:
@@ -106,7 +106,7 @@ def ending() -> Ending:
     if error := uncaught():
         # A debugger or a test runner may have set that name, and have gone on.
         return ending_by(error)._replace(is_certain=isinstance(error, KeyboardInterrupt))
-    return Ending()
+    return ExitInfo()
 
 
 def exit_code_of(error: BaseException) -> int:
@@ -133,18 +133,18 @@ def append_at_exit(path: Path, prefix: bytes) -> None:
         libc.on_exit(libc.fputc, file)  # it is called with the status and the file
 
 
-def _note_fatal(number: int, ending: Ending) -> None:
+def _note_fatal(number: int, ending: ExitInfo) -> None:
     """A call that was made while another's exception was handled has the last word."""
     global _fatal
     is_first = _fatal is None
     if _fatal is None or number > _fatal[0]:
         _fatal = number, ending
     if is_first:
-        for callback in before_frames_go:
+        for callback in on_fatal_exit:
             callback()
 
 
-def ending_by(error: BaseException) -> Ending:
+def ending_by(error: BaseException) -> ExitInfo:
     """Return how the process ends if nothing catches this exception."""
     exit_code = exit_code_of(error)
     # Hydra and `torch.multiprocessing` catch an exception, and call `sys.exit` in its handler.
@@ -152,7 +152,7 @@ def ending_by(error: BaseException) -> Ending:
     summary = None
     if exit_code and cause:
         summary = TracebackException.from_exception(cause, lookup_lines=False)
-    return Ending(exit_code, _ids_of(error), error=summary)
+    return ExitInfo(exit_code, _ids_of(error), error=summary)
 
 
 def _ids_of(error: BaseException | None) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""Runs a function when the program imports a module, without importing that module itself.
+"""Runs a function when the script imports a module, without importing that module itself.
 
 Every process under `tbshim run` loads this file as it starts. So it imports nothing of tbshim's,
 and nothing that takes time, such as `typing` or `importlib.util`.

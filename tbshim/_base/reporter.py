@@ -1,4 +1,4 @@
-"""Writes tbshim's log lines: warnings once for each cause, and the uploader's debug lines."""
+"""Logs tbshim's warnings, once for each cause, and its debug messages."""
 
 import functools
 import logging
@@ -6,18 +6,17 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
-from tbshim._base import switches
+from tbshim._base import environment
 from tbshim._base.redact import scrub
-from tbshim._base.threads.daemons import on_our_thread
-from tbshim._base.threads.worker import Flag, Worker
+from tbshim._base.threads import Flag, Worker, on_tbshim_thread
 
-# A program that makes up a bad tag at every step must not fill its log, or our memory.
+# A script that makes up a bad tag at every step must not fill its log, or our memory.
 _MAX_CAUSES = 1000
 # Long enough to print a line. A logging handler that is stuck costs the caller no more.
 _LINE_SECONDS = 1
 
 _logger = logging.getLogger("tbshim")
-# The program may wait for one of our threads while it holds a logging handler's lock. So those
+# The script may wait for one of our threads while it holds a logging handler's lock. So those
 # threads do not log themselves, but hand their lines to this one.
 _line_writer = Worker("log lines", lambda what, error: traceback.print_exception(error))
 _last_line: Flag | None = None  # set once the last of those has been written
@@ -27,27 +26,27 @@ class Reporter:
     """The log lines of one writer or command. Known secrets are scrubbed from each.
 
     If it is not `guarded`, it keeps each error of a background thread for the caller to raise.
-    With `names_flags`, hints name command-line flags in place of Python arguments.
+    With `hints_use_flags`, hints name command-line flags in place of Python arguments.
     """
 
     def __init__(
         self,
         guarded: bool = True,
-        names_flags: bool | None = None,
+        hints_use_flags: bool | None = None,
     ) -> None:
         self.guarded = guarded
-        self.names_flags = names_flags
+        self.hints_use_flags = hints_use_flags
         self._causes: set[object] = set()
         self._unraised: list[Exception] = []
         self._debug_logger = _debug_logger()
 
-    def say(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         """Log a warning."""
         self._write(functools.partial(_logger.warning, "tbshim: %s", scrub(message)))
 
     def print(self, line: str) -> None:
         """Print a line that is no warning, on standard error."""
-        # In one write, or a line of the side process could come before its end.
+        # In one write, or a line of the uploader process could come before its end.
         self._write(lambda: print(f"{scrub(line)}\n", end="", file=sys.stderr, flush=True))
 
     @property
@@ -60,24 +59,24 @@ class Reporter:
             line = scrub(message)
             self._write(functools.partial(self._debug_logger.debug, "tbshim debug: %s", line))
 
-    def once(self, cause: object, message: str) -> None:
+    def warn_once(self, cause: object, message: str) -> None:
         """Log a warning, unless there has been one for this cause."""
         if cause in self._causes or len(self._causes) >= _MAX_CAUSES:
             return
         self._causes.add(cause)
-        self.say(message)
+        self.warn(message)
         if len(self._causes) == _MAX_CAUSES:
-            self.say(f"that is {_MAX_CAUSES} distinct problems; stats() still counts losses")
+            self.warn(f"that is {_MAX_CAUSES} distinct problems; stats() still counts losses")
 
     def failure(self, what: str, error: Exception) -> None:
         """Log `what` and its error, once for each type of error."""
         cause = (what, type(error))
         if cause not in self._causes:
-            self.keep_for_caller(error)
-        self.once(cause, f"{what}: {describe(error)}")
+            self.defer_error(error)
+        self.warn_once(cause, f"{what}: {describe_error(error)}")
 
-    def keep_for_caller(self, error: Exception) -> None:
-        """If the reporter is not guarded, have the program's next call raise this."""
+    def defer_error(self, error: Exception) -> None:
+        """If the reporter is not guarded, have the script's next call raise this."""
         if not self.guarded:
             self._unraised.append(error)
 
@@ -86,7 +85,7 @@ class Reporter:
         if self._unraised:
             raise self._unraised.pop(0)
 
-    def wait_for_lines(self) -> None:
+    def wait_for_messages(self) -> None:
         """Wait briefly until the lines of background threads have been written."""
         global _last_line
         line = _last_line
@@ -96,17 +95,17 @@ class Reporter:
 
     def _write(self, log: Callable[[], None]) -> None:
         global _last_line
-        if on_our_thread():
+        if on_tbshim_thread():
             _last_line = _line_writer.put(log)
         else:
-            self.wait_for_lines()
+            self.wait_for_messages()
             log()
 
 
 class SilentReporter(Reporter):
     """For code that only looks at a folder. Hints are for whoever logs or syncs."""
 
-    def say(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         pass
 
 
@@ -128,26 +127,26 @@ def set_process_reporter(reporter: Reporter) -> None:
 def report_background_error(what: str, error: Exception) -> None:
     """Log an error in work that is tried again anyway. A disk's error is only a debug line."""
     if isinstance(error, OSError):
-        process_reporter().debug(f"{what}: {describe(error)}")
+        process_reporter().debug(f"{what}: {describe_error(error)}")
     else:
         process_reporter().failure(what, error)
 
 
 def _debug_logger() -> logging.Logger:
-    if not switches.is_on("TBSHIM_DEBUG"):
+    if not environment.is_enabled("TBSHIM_DEBUG"):
         return _logger
-    logger = logging.Logger("tbshim", logging.DEBUG)  # apart from the program's own handlers
+    logger = logging.Logger("tbshim", logging.DEBUG)  # apart from the script's own handlers
     logger.addHandler(logging.StreamHandler())
     return logger
 
 
-def first_few(names: Sequence[str], most: int) -> str:
+def join_limited(names: Sequence[str], most: int) -> str:
     """Return `a, b and 3 more`."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return an error's message; after the name of its type, unless that is one of tbshim's."""
     if type(error).__module__.startswith("tbshim"):
         return str(error)

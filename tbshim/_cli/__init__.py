@@ -1,1 +1,1 @@
-"""The command line. Each command has a folder, and `arguments.py` has their flags."""
+"""The command line. Each command has a module, and `arguments.py` has their flags."""

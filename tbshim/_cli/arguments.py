@@ -227,14 +227,14 @@ def _add_folders(command: argparse.ArgumentParser) -> None:
     add("--exclude-runs", **_list(variables.globs, "PATH|GLOB"), help="leave out these run folders")
     add(
         "--since",
-        type=_checked(variables.moment),
+        type=_checked(variables.timestamp),
         metavar="DATE|AGE",
         help="take only the runs written to since a date (2026-01-31) or within a time (7d)",
     )
 
 
 def _run_id(text: str) -> str:
-    run_id = variables.unquoted(text)
+    run_id = variables.unquote(text)
     if not run_id:
         raise ValueError("it is empty")
     check_for_wandb(WandBConfig(run_id=run_id))

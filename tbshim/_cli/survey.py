@@ -1,40 +1,173 @@
-"""Finds the run folders that a command is to work on, and gives each of their streams a run."""
+"""Finds and filters the run folders that a command works on."""
 
 import contextlib
+import glob
 import math
 import os
+from argparse import Namespace
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
-from tbshim._cli.selection import Found, Selection, is_event_file
-from tbshim._folder.events.framing import events_in
-from tbshim._folder.storage import formats
-from tbshim._folder.storage.locations import open_folder
-from tbshim._folder.storage.log_folder import LogFolder
-from tbshim._folder.storage.machine import Machine
-from tbshim._runs.verdict import Urgency, latest
-from tbshim._settings.config import MODES
-from tbshim._settings.defaults import default_run_name, short_name
-from tbshim._upload.choose.bare_streams import (
-    give_to_earlier_jobs,
-    id_for_bare_streams,
-    new_bare_streams,
-)
-from tbshim._upload.choose.run_choice import RunChooser, assign_new_streams, fork_if_copy, read_jobs
-from tbshim._upload.protocols import UploadStopped
-from tbshim._upload.read.discovery import event_files_of, find_run_folders, run_folders_around
-from tbshim._upload.read.journal_stream import JournalStream
-from tbshim._upload.state import run_lease
-from tbshim._upload.state.registry import Registry, UnreadableRegistry
-from tbshim._upload.state.run_ids import derived_id
-from tbshim._upload.state.run_record import (
+from tbshim._cli.output import CommandFailed
+from tbshim._folder import formats
+from tbshim._folder.event_files import events_in
+from tbshim._folder.leases import streams_with_leases
+from tbshim._folder.log_folder import LogFolder, open_folder
+from tbshim._folder.machine import Machine
+from tbshim._reading.journal_stream import JournalStream
+from tbshim._reading.plain_files import event_files_of, find_run_folders, run_folders_around
+from tbshim._rows.tag_mapping import matches
+from tbshim._runs import run_lease
+from tbshim._runs.jobs import Urgency, last_trained
+from tbshim._runs.protocols import UploadStopped
+from tbshim._runs.registry import Registry, UnreadableRegistry
+from tbshim._runs.run_record import (
     OTHER_PROJECT_KEY,
     REPLACED_KEY,
     RunAddress,
     RunRecord,
     StreamList,
+    derived_id,
 )
+from tbshim._settings.config import MODES
+from tbshim._settings.defaults import default_run_name, short_name
+from tbshim._upload.experiments import assign_earlier_files, id_for_plain_streams, new_plain_streams
+from tbshim._upload.run_choice import RunChooser, assign_new_streams, fork_if_copy, read_jobs
+
+# Which run folders a command takes: its paths and its filters, as people give them.
+
+
+class FoundFolder(NamedTuple):
+    """A run folder, as a filter sees it."""
+
+    path: Path
+    event_files: list[str]  # relative to it
+    run_name: str  # "" if its path below the command's folders says nothing
+    names: list[Path]  # its paths from those folders
+
+
+class _Filter:
+    """A glob for the names of run folders. Unless it starts with a wildcard, it is a path too."""
+
+    def __init__(self, text: str, roots: Sequence[Path]) -> None:
+        self._glob = os.path.normpath(text)
+        self._places: set[Path] = set()
+        if not glob.has_magic(text.partition("/")[0]) or "://" in text:
+            location = os.path.expanduser(text)
+            patterns = [str(open_folder(location).path), *(str(root / text) for root in roots)]
+            found = [path for pattern in patterns for path in expand(pattern)]
+            self._places = {form for path in found for form in _forms_of(Path(path))}
+        # Such a folder counts as a match even while it has no event files.
+        self.is_below_roots = not set(roots).isdisjoint(
+            above for place in self._places for above in (place, *place.parents)
+        )
+
+    def takes(self, folder: FoundFolder) -> bool:
+        """Return whether it names the folder, one above it, or a place with some of its files."""
+        names = [str(above) for name in folder.names for above in (name, *name.parents[:-1])]
+        if any(matches(name, self._glob) for name in names):
+            return True
+        files = (folder.path / file for file in folder.event_files if self._places)
+        paths = (form for file in files for form in _forms_of(file))
+        return any(not self._places.isdisjoint((path, *path.parents)) for path in paths)
+
+
+@dataclass
+class Selection:
+    """The flags that say which run folders to take, and whether to join them."""
+
+    include: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    since: float | None = None
+    run_id: str | None = None
+    keeps_live: bool = False  # whatever `since` says, since a job may have hung long ago
+
+    @classmethod
+    def from_options(cls, options: Namespace) -> "Selection":
+        return cls(options.include, options.exclude_runs, options.since, options.id)
+
+    def as_flags(self) -> list[str]:
+        """Return them for a command to advise, which is not to take what this one left out."""
+        flags = [f"--include={text}" for text in self.include]
+        flags += [f"--exclude-runs={text}" for text in self.exclude]
+        if self.since is not None:
+            flags.append(f"--since={datetime.fromtimestamp(self.since).isoformat('T', 'seconds')}")
+        return [*flags, f"--id={self.run_id}"] if self.run_id else flags
+
+    def check(self, folders: Sequence[FoundFolder], roots: Sequence[Path]) -> None:
+        """Raise CommandFailed for a filter that matches no folder. A typo could leak a run."""
+        for flag, texts in (("--include", self.include), ("--exclude-runs", self.exclude)):
+            for text in texts:
+                wanted = _Filter(text, roots)
+                if not (wanted.is_below_roots or any(map(wanted.takes, folders))):
+                    example = f", such as {str(folders[0].names[0])!r}" if folders else ""
+                    raise CommandFailed(
+                        f"{flag} {text!r} matches no folder, so nothing was done."
+                        f" Give a folder's path, or a glob for its name{example}"
+                    )
+
+    def taken(self, folders: Sequence[FoundFolder], roots: Sequence[Path]) -> list[FoundFolder]:
+        included = [_Filter(text, roots) for text in self.include]
+        return [
+            folder
+            for folder in self.not_excluded(folders, roots)
+            if (not included or any(wanted.takes(folder) for wanted in included))
+            and self._is_recent(folder)
+        ]
+
+    def not_excluded(
+        self, folders: Sequence[FoundFolder], roots: Sequence[Path]
+    ) -> list[FoundFolder]:
+        excluded = [_Filter(text, roots) for text in self.exclude]
+        return [folder for folder in folders if not any(one.takes(folder) for one in excluded)]
+
+    def no_runs_message(self, logdirs: Sequence[str]) -> str:
+        """Return the message for a command that has found no folder."""
+        message = f"there are no event files under {', '.join(logdirs)}"
+        if self.include or self.exclude or self.since is not None:
+            message += " that --include, --exclude-runs and --since let pass"
+        return message
+
+    def _is_recent(self, folder: FoundFolder) -> bool:
+        if self.keeps_live and streams_with_leases(folder.path):
+            return True
+        times = ((folder.path / file).stat().st_mtime for file in folder.event_files)
+        return self.since is None or max(times) >= self.since
+
+
+def log_locations(texts: Sequence[str]) -> list[str]:
+    """Return the folders, event files and URLs that a command's arguments name.
+
+    Other files are passed over, since `runs/*` may bring some. Raises ValueError.
+    """
+    locations = []
+    for text in texts:
+        found = [text] if "://" in text else expand(os.path.expanduser(text))
+        if not found:
+            raise ValueError(f"{text} is not a folder")
+        locations += [path for path in found if not os.path.isfile(path) or is_event_file(path)]
+    if not locations:
+        raise ValueError(f"{texts[0]} is not a folder, nor an event file")
+    return locations
+
+
+def is_event_file(path: str | Path) -> bool:
+    return "tfevents" in os.path.basename(path) and os.path.isfile(path)
+
+
+def expand(pattern: str) -> list[str]:
+    """Return a path that exists, or else the paths that it matches as a glob."""
+    return [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))
+
+
+def _forms_of(path: Path) -> tuple[Path, Path]:
+    return Path(os.path.abspath(path)), Path(os.path.realpath(path))
+
+
+# Finds the run folders that a command is to work on, and gives each of their streams a run.
 
 # What can go wrong with one folder, without harm to the others.
 FOLDER_ERRORS = (UploadStopped, OSError, ValueError, UnreadableRegistry, formats.NewerFormat)
@@ -53,7 +186,7 @@ class RunFolder:
     # The streams that are written elsewhere and belong to a run of this folder, by their paths.
     streams_elsewhere: dict[str, JournalStream] = field(default_factory=dict)
     feeds_another_folder: bool = False  # the reverse: it has streams whose run is kept elsewhere
-    homes_to_note: dict[str, Path] = field(default_factory=dict)  # of those, by stream
+    homes_to_save: dict[str, Path] = field(default_factory=dict)  # of those, by stream
     has_live_writer_without_run: bool = False
     joined_id: str | None = None  # of the run that `--id` names
 
@@ -80,11 +213,11 @@ class RunFolder:
         have never been sent.
         """
         self.assign_streams(registry, runs)
-        new = new_bare_streams(self.folder.path, runs, self.event_files)
+        new = new_plain_streams(self.folder.path, runs, self.event_files)
         is_status = None in self.live_modes
-        without_journal = give_to_earlier_jobs(self.folder, runs, new, self.event_files, is_status)
+        without_journal = assign_earlier_files(self.folder, runs, new, self.event_files, is_status)
         if without_journal and not runs:
-            first_id = id_for_bare_streams(self.folder.path, without_journal, self.event_files)
+            first_id = id_for_plain_streams(self.folder.path, without_journal, self.event_files)
             runs.append(RunRecord(first_id, address=RunAddress(project, entity)))
         chosen = self._runs_in_project(registry, runs, RunAddress(project, entity))
         if without_journal:
@@ -105,7 +238,7 @@ class RunFolder:
         main_runs = [run for run in reversed(chosen) if run.is_main]
         if len(main_runs) > 1:
             jobs = [read_jobs(self.folder, registry.folder.path, run) for run in main_runs]
-            first = main_runs[latest(jobs)]
+            first = main_runs[last_trained(jobs)]
             chosen.sort(key=lambda run: run is not first)
 
     def _runs_in_project(
@@ -141,9 +274,9 @@ def _copy_streams(runs: list[RunRecord], copy: StreamList) -> None:
             # What a deleted run had is not lost for that, unlike what a rewind has cut off.
             if not run.streams.start_points_used:
                 copy.add(run.streams.retired)
-            copy.add(run.streams.as_a_copy_needs_them())
+            copy.add(run.streams.streams_for_copy())
             copy.cut_at |= run.streams.cut_at
-            copy.marks |= run.streams.marks
+            copy.fingerprints |= run.streams.fingerprints
             copy.start_points_used = sorted(
                 {*copy.start_points_used, *run.streams.start_points_used}
             )
@@ -155,7 +288,7 @@ def open_root(logdir: str) -> LogFolder:
     return open_folder(root)
 
 
-def survey(root: LogFolder) -> list[RunFolder]:
+def survey_folder(root: LogFolder) -> list[RunFolder]:
     """As `survey_all`, for one folder."""
     return survey_all([root], Selection())
 
@@ -194,7 +327,7 @@ def survey_all(
         with contextlib.suppress(*FOLDER_ERRORS):  # reported when the folder is worked on
             for home, stream in _streams_for_other_folders(source):
                 key = home.resolve()
-                found = candidates.get(key) or Found(home, event_files_of(home), "", [])
+                found = candidates.get(key) or FoundFolder(home, event_files_of(home), "", [])
                 if selection.not_excluded([found], roots):
                     path_from_home = os.path.relpath(source.folder.path / stream.name, home)
                     folders.setdefault(key, _run_folder(found, machine))
@@ -213,7 +346,9 @@ def _roots_for(given: Sequence[LogFolder]) -> list[Path]:
     return run_folders_around(paths)
 
 
-def _run_folders_below(given: Sequence[LogFolder], roots: Sequence[Path]) -> dict[Path, Found]:
+def _run_folders_below(
+    given: Sequence[LogFolder], roots: Sequence[Path]
+) -> dict[Path, FoundFolder]:
     """Return them by their real paths. Names start at the folder that holds all that were given.
 
     So `runs/*` gives the same names as `runs`.
@@ -224,7 +359,7 @@ def _run_folders_below(given: Sequence[LogFolder], roots: Sequence[Path]) -> dic
         for folder, root in zip(given, roots, strict=True)
     ]
     top = Path(os.path.commonpath(shown))
-    found: dict[Path, Found] = {}
+    found: dict[Path, FoundFolder] = {}
     real_roots = {folder.path for folder in given}
     for folder, root, shown_root in zip(given, roots, shown, strict=True):
         if folder.path.is_symlink() and root in real_roots:  # as `latest` is among `runs/*`
@@ -236,12 +371,12 @@ def _run_folders_below(given: Sequence[LogFolder], roots: Sequence[Path]) -> dic
                 below_top = (shown_root / below_root).relative_to(top)
                 names = [below_root if path != root else Path(shown_root.name), below_top]
                 found.setdefault(
-                    path.resolve(), Found(path, event_files, short_name(below_top), names)
+                    path.resolve(), FoundFolder(path, event_files, short_name(below_top), names)
                 )
     return found
 
 
-def _run_folder(found: Found, machine: Machine) -> RunFolder:
+def _run_folder(found: FoundFolder, machine: Machine) -> RunFolder:
     """The run is named as TensorBoard names it, and grouped by the folder above."""
     name = found.run_name or default_run_name(found.path)
     group = os.path.dirname(found.run_name) or None
@@ -254,7 +389,7 @@ def _streams_for_other_folders(source: RunFolder) -> Iterator[tuple[Path, Journa
     rest = assign_new_streams(source.folder, registry, registry.read(), source.live_modes)
     for stream in rest.of_other_folders:
         home = rest.folder_of_run[stream.spec.settings.run_id or ""]
-        if not stream.spec.settings.is_in_programs_run:
-            source.homes_to_note[stream.name] = home
+        if not stream.spec.settings.is_in_script_run:
+            source.homes_to_save[stream.name] = home
         source.feeds_another_folder = True
         yield home, stream

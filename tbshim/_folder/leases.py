@@ -24,13 +24,10 @@ import msgspec
 import psutil
 
 from tbshim._base.reporter import report_background_error
-from tbshim._folder import state
-from tbshim._folder.storage import formats, stored
-from tbshim._folder.storage.log_folder import LogFolder
-from tbshim._folder.storage.machine import Machine
-from tbshim._folder.storage.open_folders import OpenFolders
-from tbshim._folder.storage.processes import ProcessId, this_host
-from tbshim._folder.storage.record_file import RESERVED_BYTES
+from tbshim._folder import formats, state_file
+from tbshim._folder.log_folder import LogFolder
+from tbshim._folder.machine import Machine, OpenFolders, ProcessId, this_host
+from tbshim._folder.state_file import RESERVED_BYTES
 
 # A writer's file begins with the heartbeat, and then has the lease of its stream.
 _HEARTBEAT_BYTES = 16
@@ -53,7 +50,7 @@ class LeaseState(enum.Enum):
     LIVE = "LIVE"  # a process that may go on for weeks
 
     @property
-    def is_worth_waiting_for(self) -> bool:
+    def will_end_soon(self) -> bool:
         return self in (LeaseState.UNDECIDED, LeaseState.FINISHING)
 
 
@@ -64,9 +61,11 @@ class _Content(msgspec.Struct):
     process: ProcessId
     state: LeaseState = msgspec.field(name="holder")
     heartbeat_seconds: float = msgspec.field(name="beat")
-    trainer: list[int | float | None] = []  # its `ProcessId`, if the holder is a side process
+    trainer: list[int | float | None] = []  # its `ProcessId`, if the holder is an uploader process
     token: str = ""  # tells this lease from any other of the same name; for a stream, its name
-    writers_file: str | None = None  # relative to the folder
+    writer_file: str | None = msgspec.field(
+        default=None, name="writers_file"
+    )  # relative to the folder
     # Of the file that it is written in. In a copy of the folder, both are others.
     path_checksum: int | None = None
     inode: int | None = None
@@ -102,7 +101,7 @@ class StreamLease:
     def __init__(self, folder: LogFolder, stream: str, places: OpenFolders) -> None:
         self._folder = folder
         self._places = places
-        self._path = formats.writers_file(folder.path, stream)
+        self._path = formats.writer_file(folder.path, stream)
         self._key = os.path.realpath(
             formats.stream_lease_path(formats.journal_path(folder.path, stream))
         )
@@ -129,34 +128,34 @@ class StreamLease:
         if self._is_held:
             self._queue.put_later(self._folder.heartbeat_seconds, self._beat)
             self.write()
-            _write_at(0, _new_heartbeat(), self._places.places_of(self._path))
+            _write_at(0, _new_heartbeat(), self._places.locations_of(self._path))
             self._folder.upload([self._path])
 
     def _erase(self) -> None:
-        _write_at(_HEARTBEAT_BYTES, b"", [self._path, *self._places.places_of(self._path)])
+        _write_at(_HEARTBEAT_BYTES, b"", [self._path, *self._places.locations_of(self._path)])
         self._folder.upload([self._path])
 
 
 class Lease:
     """A lease in a folder's shared records, until `release`. Create it under the folder's lock.
 
-    Its heartbeat goes to `writers_file`. One that `is_trainers` holds until the trainer ends, even
-    if its side process dies. The constructor may raise OSError.
+    Its heartbeat goes to `writer_file`. One that `for_trainer` holds until the trainer ends, even
+    if its uploader process dies. The constructor may raise OSError.
     """
 
     def __init__(
         self,
         folder: LogFolder,
         path: Path,
-        writers_file: Path,
+        writer_file: Path,
         lease_state: LeaseState = LeaseState.LIVE,
-        is_trainers: bool = False,
+        for_trainer: bool = False,
     ) -> None:
         self.state = lease_state
         self._folder = folder
         self._path = path
-        self._writers_file = writers_file
-        self._process = _trainer if is_trainers else None
+        self._writer_file = writer_file
+        self._process = _trainer if for_trainer else None
         self._key = os.path.realpath(path)
         self._token = secrets.token_hex(8)
         self._write()
@@ -186,14 +185,14 @@ class Lease:
 
     def _write(self) -> None:
         file = self._path.with_name(formats.STATE)
-        relative = os.path.relpath(self._writers_file, self._path.parent)
+        relative = os.path.relpath(self._writer_file, self._path.parent)
         content = _new_content(self._folder, file, self.state, self._token, relative, self._process)
-        state.write({self._path: content}, self._folder.machine)
+        state_file.write({self._path: content}, self._folder.machine)
 
     def _rewrite(self) -> None:
         """A folder without the writer's file is another, which only has the same path."""
-        if self._is_held and self._writers_file.exists():
-            with state.locked(self._path.parent):
+        if self._is_held and self._writer_file.exists():
+            with state_file.locked(self._path.parent):
                 self._look()
                 if not self._is_lost:
                     self._write()
@@ -210,13 +209,13 @@ class Lease:
             is_in_place = False
         if not is_in_place:  # the writer may have made its folder again
             self._rewrite()
-        _write_at(0, _new_heartbeat(), [self._writers_file])
-        self._folder.upload([self._writers_file, self._path.with_name(formats.STATE)])
+        _write_at(0, _new_heartbeat(), [self._writer_file])
+        self._folder.upload([self._writer_file, self._path.with_name(formats.STATE)])
 
     def _look(self) -> bool:
         """Return whether the folder has this lease, and note if it has been taken."""
         try:
-            if not self._writers_file.exists():
+            if not self._writer_file.exists():
                 return False
             found = _find(self._path)
         except OSError:
@@ -232,10 +231,10 @@ class Lease:
         return silence > self._folder.heartbeat_seconds * _MISSED_BEATS
 
     def _remove(self, before: Callable[[], None]) -> None:
-        with state.locked(self._path.parent):
+        with state_file.locked(self._path.parent):
             if (found := _find(self._path)) and found.content.token == self._token:
                 before()
-                state.write({self._path: released(self._path)}, self._folder.machine)
+                state_file.write({self._path: released(self._path)}, self._folder.machine)
         self._folder.upload([self._path.with_name(formats.STATE)])
 
 
@@ -260,7 +259,7 @@ def state_of(path: Path) -> LeaseState:
         return LeaseState.FREE
     except OSError:  # such as NFS's ESTALE
         return LeaseState.UNDECIDED
-    # With our own pid, it is the program that `exec` replaced by this one.
+    # With our own pid, it is the script that `exec` replaced by this one.
     if content.process.pid == os.getpid() or not content.process.is_running():
         return LeaseState.FREE
     if (trainer := _trainer_in(content)) and not trainer.is_running():
@@ -268,7 +267,7 @@ def state_of(path: Path) -> LeaseState:
     return content.state
 
 
-def holder_of(path: Path) -> str:
+def describe_owner(path: Path) -> str:
     """Return who holds a lease, in words."""
     if os.path.realpath(path) in _ours:
         return "this process"
@@ -279,10 +278,10 @@ def holder_of(path: Path) -> str:
     return "another process"
 
 
-def writers_file_of(path: Path) -> Path | None:
+def writer_file_of(path: Path) -> Path | None:
     """Return the file of the writer whose uploader has a run's lease, or has died with it."""
     found = _find(path)
-    return found.heartbeat_file if found and found.content.writers_file else None
+    return found.heartbeat_file if found and found.content.writer_file else None
 
 
 def seconds_silent(path: Path) -> float:
@@ -292,8 +291,8 @@ def seconds_silent(path: Path) -> float:
     return time.monotonic() - heartbeat.first_seen if heartbeat else 0
 
 
-def is_of_own_trainer(path: Path) -> bool:
-    """Return whether a lease is that of this side process's trainer, and so ours to renew."""
+def is_held_by_own_trainer(path: Path) -> bool:
+    """Return whether a lease is that of this uploader process's trainer, and so ours to renew."""
     if _trainer is None or os.path.realpath(path) in _ours or not (found := _find(path)):
         return False
     return found.content.host == this_host() and found.content.process.pid == _trainer.pid
@@ -317,7 +316,7 @@ def states_in(folder: LogFolder) -> dict[Path, LeaseState]:
     )
     paths = [
         *map(formats.stream_lease_path, journals),
-        *state.find(folder.path, "tbshim-*.*.lease"),
+        *state_file.find(folder.path, "tbshim-*.*.lease"),
     ]
     return {path: state_of(path) for path in paths}
 
@@ -325,12 +324,12 @@ def states_in(folder: LogFolder) -> dict[Path, LeaseState]:
 def clear_abandoned(folder: LogFolder, states: dict[Path, LeaseState]) -> None:
     """Empty the files of writers that have gone, so that nobody reads them. Hold the lock."""
     in_use = set()
-    for path in state.find(folder.path, "tbshim-*.*.lease"):
-        in_use.add(writers_file_of(path))
+    for path in state_file.find(folder.path, "tbshim-*.*.lease"):
+        in_use.add(writer_file_of(path))
     for stream in streams_with_leases(folder.path):
         path = formats.stream_lease_path(formats.journal_path(folder.path, stream))
         if states.get(path) is not LeaseState.FREE:
-            in_use |= {path, formats.writers_file(folder.path, stream)}
+            in_use |= {path, formats.writer_file(folder.path, stream)}
     for path in set(_files_in_use(folder.path)) - in_use:
         if len(path.suffixes) == 1 or states.get(path) is LeaseState.FREE:
             with contextlib.suppress(OSError):
@@ -338,7 +337,7 @@ def clear_abandoned(folder: LogFolder, states: dict[Path, LeaseState]) -> None:
                 folder.upload([path])
 
 
-def hold_on_behalf_of(trainer: ProcessId) -> None:
+def set_trainer_process(trainer: ProcessId) -> None:
     """Make this process's leases live only while that process runs, and finishing afterwards."""
     global _trainer
     _trainer = trainer
@@ -348,11 +347,11 @@ def _new_heartbeat() -> bytes:
     return secrets.token_hex(_HEARTBEAT_BYTES // 2).encode()
 
 
-def _write_at(offset: int, content: bytes, writers_files: list[Path]) -> None:
+def _write_at(offset: int, content: bytes, writer_files: list[Path]) -> None:
     """Write the heartbeat, or the stream's lease after it, in those files that can be written."""
     if offset:
         content = content.ljust(RESERVED_BYTES - offset)
-    for path in writers_files:
+    for path in writer_files:
         with contextlib.suppress(OSError), path.open("r+b", buffering=0) as file:
             os.pwrite(file.fileno(), content, offset)
 
@@ -362,16 +361,16 @@ def _new_content(
     file: Path,
     lease_state: LeaseState,
     token: str,
-    writers_file: str | None = None,
+    writer_file: str | None = None,
     process: ProcessId | None = None,
 ) -> bytes:
     process = process or ProcessId.of(os.getpid())
     trainer = list(_trainer or ())
     beat = folder.heartbeat_seconds
-    content = _Content(this_host(), process, lease_state, beat, trainer, token, writers_file)
+    content = _Content(this_host(), process, lease_state, beat, trainer, token, writer_file)
     if folder.can_be_shared:  # every mirror of an object store is a copy
         content.path_checksum, content.inode = _identity_of(file)
-    return json.dumps(stored.to_plain(content)).encode()
+    return json.dumps(formats.to_plain(content)).encode()
 
 
 def _find(path: Path) -> _Found | None:
@@ -379,14 +378,14 @@ def _find(path: Path) -> _Found | None:
     folder = path.parent
     if path.name.endswith(".stream.lease"):
         stream = path.name.removeprefix("tbshim-").removesuffix(".stream.lease")
-        file = formats.writers_file(folder, stream)
+        file = formats.writer_file(folder, stream)
         if (content := _parse(_stream_lease_in(file))) and content.token == stream:
             return _Found(content, file, file)
-    if (content := _parse(state.read(path))) is None:
+    if (content := _parse(state_file.read(path))) is None:
         return None
-    if content.writers_file is None:
+    if content.writer_file is None:
         return _Found(content, path, path)
-    heartbeat_file = Path(os.path.normpath(folder / content.writers_file))
+    heartbeat_file = Path(os.path.normpath(folder / content.writer_file))
     return _Found(content, folder / formats.STATE, heartbeat_file)
 
 
@@ -398,23 +397,23 @@ def _files_in_use(folder: Path) -> list[Path]:
     return paths
 
 
-def _stream_lease_in(writers_file: Path) -> bytes | None:
+def _stream_lease_in(writer_file: Path) -> bytes | None:
     with (
         contextlib.suppress(FileNotFoundError, NotADirectoryError),
-        writers_file.open("rb") as file,
+        writer_file.open("rb") as file,
     ):
         return file.read(RESERVED_BYTES)[_HEARTBEAT_BYTES:]
     return None
 
 
 def _parse(content: bytes | None) -> _Content | None:
-    with contextlib.suppress(*stored.DAMAGED):
-        return stored.from_plain(json.loads(content or b""), _Content)
+    with contextlib.suppress(*formats.DECODE_ERRORS):
+        return formats.from_plain(json.loads(content or b""), _Content)
     return None
 
 
 def _trainer_in(content: _Content) -> ProcessId | None:
-    return stored.from_plain(content.trainer, ProcessId) if content.trainer else None
+    return formats.from_plain(content.trainer, ProcessId) if content.trainer else None
 
 
 def _identity_of(file: Path) -> tuple[int, int]:

@@ -1,1 +1,1 @@
-"""The rule for which run a job joins, and whose name, config and status a run has."""
+"""The rules for runs and jobs, and what a log folder stores of its runs."""

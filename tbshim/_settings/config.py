@@ -1,15 +1,19 @@
-"""`WandBConfig`: a writer's settings, and the names that Megatron forks have for them."""
+"""`WandBConfig`, a writer's settings, and the decorator that applies its `try_catch_guard`."""
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from tbshim._base import redact
+from tbshim._base.reporter import Reporter
 from tbshim._settings import variables
+
+# `WandBConfig`: a writer's settings, and the names that Megatron forks have for them.
 
 MODES = ("online", "offline", "disabled", "shared")
 RESUME_POLICIES = ("allow", "must", "never", "auto")
@@ -99,9 +103,9 @@ class WandBConfig:
         for name in _TEXT_FIELDS:
             setattr(self, name, _text(getattr(self, name)))
         redact.remember(self.api_key)
-        self.uploader = choose("uploader", self.uploader, ("thread", "process"))
-        self.role = choose("role", self.role, ("trainer", "evaluator"))
-        self.mode = choose("mode", self.mode, MODES)
+        self.uploader = parse_choice("uploader", self.uploader, ("thread", "process"))
+        self.role = parse_choice("role", self.role, ("trainer", "evaluator"))
+        self.mode = parse_choice("mode", self.mode, MODES)
         self.resume = _resume_policy(self.resume)
         self.rank = _rank(self.rank)
         self.tags = _strings("tags", self.tags)
@@ -153,7 +157,7 @@ class WandBConfig:
         return cls(**(values | overrides), _unchosen=unchosen)
 
 
-def chosen_settings(config: WandBConfig) -> dict[str, Any]:
+def explicit_settings(config: WandBConfig) -> dict[str, Any]:
     """Return the fields that someone has set, even if they set them to the default."""
     chosen = {}
     for setting in dataclasses.fields(config):
@@ -164,7 +168,7 @@ def chosen_settings(config: WandBConfig) -> dict[str, Any]:
     return chosen
 
 
-def choose(name: str, value: object, choices: Sequence[str], or_else: str = "") -> str | None:
+def parse_choice(name: str, value: object, choices: Sequence[str], or_else: str = "") -> str | None:
     """Return the choice that `value` spells in any letter case, or None if it is unset or blank.
 
     Raises ValueError for anything else. `or_else` ends that message's list of choices.
@@ -188,7 +192,7 @@ def _resume_policy(value: str | bool | None) -> str | None:
         return "allow"
     if value is False:
         return "never"
-    return choose("resume", value, RESUME_POLICIES)
+    return parse_choice("resume", value, RESUME_POLICIES)
 
 
 def _rank(value: str | int | None) -> str | int | None:
@@ -196,7 +200,7 @@ def _rank(value: str | int | None) -> str | int | None:
         return "last"
     if str(value).strip().isdecimal():
         return int(str(value))
-    return choose("rank", value, ("first", "last", "all"), " or a rank's number")
+    return parse_choice("rank", value, ("first", "last", "all"), " or a rank's number")
 
 
 def _max_idle(value: Any) -> float | None:
@@ -247,3 +251,51 @@ def _axes(mapping: Any) -> dict[str, str] | None:
         if axis.startswith("_") or "*" in axis:
             raise ValueError(f"axis {axis!r} must not start with '_' or hold '*'")
     return axes
+
+
+# The decorator that turns an error in a logging call into a log line.
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@overload
+def try_catch_guard(function: _Function) -> _Function: ...
+@overload
+def try_catch_guard() -> Callable[[_Function], _Function]: ...
+def try_catch_guard(function: Callable[..., Any] | None = None) -> Any:
+    """Make an Exception cost only the call: it is logged once per cause, and None is returned.
+
+    On a method of an object whose `cfg.try_catch_guard` is False, errors raise.
+    """
+    if function is None:
+        return try_catch_guard
+    own_reporter = Reporter()
+
+    @functools.wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            owner = next(iter(args), None)
+            reporter: Reporter = getattr(owner, "_tbshim_reporter", own_reporter)
+            if not _is_guarded(getattr(owner, "cfg", None), reporter.guarded):
+                raise
+            name = function.__name__.removeprefix("_tbshim").lstrip("_")
+            reporter.failure(f"{name}({_tag_of_call(args, kwargs)}) was skipped", error)
+            return None
+
+    return guarded
+
+
+def _tag_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    for value in (*args[:2], kwargs.get("tag"), kwargs.get("main_tag")):
+        if isinstance(value, str):
+            return repr(value)
+    return ""
+
+
+def _is_guarded(config: Any, otherwise: bool) -> bool:
+    """The script may change its config at any time; `install()` fills only what that leaves."""
+    if isinstance(config, WandBConfig):
+        return bool(explicit_settings(config).get("try_catch_guard", otherwise))
+    return getattr(config, "try_catch_guard", otherwise)

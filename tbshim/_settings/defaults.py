@@ -1,27 +1,31 @@
-"""Fills in what a `WandBConfig` leaves unset: from `install()`, and from the environment."""
+"""Fills in settings from `install()`, `tbshim run --config`, the environment and wandb's files."""
 
+import ast
 import configparser
 import contextlib
 import dataclasses
 import difflib
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from tbshim._base import redact, switches
-from tbshim._base.plain import plain_config
+from tbshim._base import environment, redact
+from tbshim._base.plain_data import plain_config
 from tbshim._base.reporter import process_reporter
-from tbshim._settings import config_option, variables
+from tbshim._settings import variables
 from tbshim._settings.config import (
     MODES,
     RESUME_POLICIES,
     START_POINT_SETTINGS,
     WandBConfig,
-    choose,
-    chosen_settings,
+    explicit_settings,
+    parse_choice,
 )
+
+# Fills in what a `WandBConfig` leaves unset: from `install()`, and from the environment.
 
 _OLD_MODE_NAMES = {"dryrun": "offline", "run": "online"}
 # By our name for it: wandb's name for each setting of a run, and its variable.
@@ -59,7 +63,7 @@ _WITHHELD_BY_SWITCH = {
 
 def set_defaults(defaults: WandBConfig) -> None:
     """Give every later writer these settings, where it leaves its own unset."""
-    _installed_defaults.update(chosen_settings(defaults))
+    _installed_defaults.update(explicit_settings(defaults))
 
 
 def with_defaults(config: WandBConfig) -> WandBConfig:
@@ -67,22 +71,22 @@ def with_defaults(config: WandBConfig) -> WandBConfig:
 
     Raises ValueError, naming the variable, if one of them has a wrong value.
     """
-    given = _installed_defaults | chosen_settings(config)
+    given = _installed_defaults | explicit_settings(config)
     for name, read in variables.READERS.items():
         variable = f"TBSHIM_{name.upper()}"
-        text = variables.unquoted(os.environ.get(variable, ""))
+        text = variables.unquote(os.environ.get(variable, ""))
         if not text or name in given:
             continue
         try:
             given[name] = getattr(WandBConfig(**{name: read(text)}), name)
         except ValueError as error:
             raise ValueError(f"{variable} is {text!r}: {error}") from None
-    if values := config_option.inherited():
+    if values := inherited_config():
         given["config"] = values | plain_config(given.get("config"), process_reporter())
     config = dataclasses.replace(config, **given)
     server_lag()  # so that a wrong value raises now, and not on a thread
     _tidy_wandb_variables()
-    if config.mode is None and switches.is_on("WANDB_DISABLED"):
+    if config.mode is None and environment.is_enabled("WANDB_DISABLED"):
         config.mode = "disabled"
     if config.mode is None and (mode := os.environ.get("WANDB_MODE")):
         config.mode = _OLD_MODE_NAMES.get(mode, mode)
@@ -91,7 +95,7 @@ def with_defaults(config: WandBConfig) -> WandBConfig:
 
 def server_lag() -> float:
     """Return the most seconds that the server is taken to need to show a row. Raises ValueError."""
-    text = variables.unquoted(os.environ.get("TBSHIM_SERVER_LAG", ""))
+    text = variables.unquote(os.environ.get("TBSHIM_SERVER_LAG", ""))
     try:
         seconds = variables.duration(text) if text else _DEFAULT_SERVER_LAG
     except ValueError as error:
@@ -101,10 +105,10 @@ def server_lag() -> float:
     return seconds
 
 
-def run_settings(config: WandBConfig, of_session: Mapping[str, Any] = {}) -> dict[str, Any]:
+def run_settings(config: WandBConfig, session_settings: Mapping[str, Any] = {}) -> dict[str, Any]:
     """Return what the journal says of the run.
 
-    Each value is from `config`, or else from what the program has given to `wandb.setup`, from
+    Each value is from `config`, or else from what the script has given to `wandb.setup`, from
     wandb's variables, or from its settings files.
     """
     settings: dict[str, Any] = {
@@ -117,9 +121,11 @@ def run_settings(config: WandBConfig, of_session: Mapping[str, Any] = {}) -> dic
         "every": config.every,
     }
     of_files = _read_settings_files()
-    for name, (wandbs_name, variable) in _RUN_SETTINGS.items():
-        value = getattr(config, name) or of_session.get(wandbs_name) or os.environ.get(variable)
-        settings[name] = value or of_files.get(wandbs_name)
+    for name, (wandb_name, variable) in _RUN_SETTINGS.items():
+        value = (
+            getattr(config, name) or session_settings.get(wandb_name) or os.environ.get(variable)
+        )
+        settings[name] = value or of_files.get(wandb_name)
     if tags := settings["tags"]:
         settings["tags"] = tags.split(",") if isinstance(tags, str) else list(tags)
     for name in ("name", "notes"):
@@ -159,7 +165,7 @@ def report_unknown_variables() -> None:
             ending = name.upper().partition("_")[2]
             (nearest,) = difflib.get_close_matches(ending, endings, n=1, cutoff=0)
             line = f"{name} is not a variable of tbshim's; did you mean {endings[nearest]}?"
-            process_reporter().once(name, line)
+            process_reporter().warn_once(name, line)
 
 
 def short_name(folder: PurePath) -> str:
@@ -190,19 +196,21 @@ def user_settings_file() -> Path:
     return Path(os.path.expanduser(folder), "settings")
 
 
-def wandb_setting(name: str, of_session: Mapping[str, Any]) -> str:
+def wandb_setting(name: str, session_settings: Mapping[str, Any]) -> str:
     """Return a setting from `wandb.setup`, a variable or a settings file; "" if it is unset."""
     variable = f"WANDB_{name.upper()}"
     # wandb takes WANDB__DISABLE_META for WANDB_X_DISABLE_META.
     of_variable = os.environ.get(variable) or os.environ.get(variable.replace("_X_", "__", 1))
-    return str(of_session.get(name) or of_variable or _read_settings_files().get(name, "")).strip()
+    return str(
+        session_settings.get(name) or of_variable or _read_settings_files().get(name, "")
+    ).strip()
 
 
-def withheld(of_session: Mapping[str, Any]) -> list[str]:
+def withheld(session_settings: Mapping[str, Any]) -> list[str]:
     """Return what the settings keep from W&B: any of command, host, git_commit and output."""
-    names = {"output"} if wandb_setting("console", of_session).lower() == "off" else set()
+    names = {"output"} if wandb_setting("console", session_settings).lower() == "off" else set()
     for switch, kept_back in _WITHHELD_BY_SWITCH.items():
-        if wandb_setting(switch, of_session).lower() in switches.ON:
+        if wandb_setting(switch, session_settings).lower() in environment.ON:
             names.update(kept_back)
     return sorted(names)
 
@@ -222,7 +230,7 @@ def _tidy_wandb_variables() -> None:
     choices = {"WANDB_MODE": (*MODES, *_OLD_MODE_NAMES), "WANDB_RESUME": RESUME_POLICIES}
     choices["WANDB_CONSOLE"] = ("auto", "off", "wrap", "wrap_raw", "wrap_emu", "redirect")
     for variable, allowed in choices.items():
-        _set_variable(variable, choose(variable, os.environ.get(variable), allowed))
+        _set_variable(variable, parse_choice(variable, os.environ.get(variable), allowed))
     _set_variable("WANDB_API_KEY", os.environ.get("WANDB_API_KEY", "").strip())
 
 
@@ -231,3 +239,76 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ.pop(name, None)
     elif value != os.environ[name]:
         os.environ[name] = value
+
+
+# Reads `tbshim run --config`, and carries its values to the job in the environment.
+
+_VARIABLE = "_TBSHIM_RUN_CONFIG"
+_MAX_BYTES = 100_000  # Linux starts no script that has a variable of 128 KiB
+_TOO_LARGE = "the settings are larger than 100 kB; give only those that tell the runs apart"
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def inherited_config() -> dict[str, Any]:
+    """Return the values of the `tbshim run` that this process runs under."""
+    return dict(json.loads(os.environ.get(_VARIABLE, "{}")))
+
+
+def export_config_options(options: Sequence[str]) -> None:
+    """Give each `KEY=VALUE` and each file's values to later processes. Raises ValueError.
+
+    They are redacted first, since job scripts often print their environment.
+    """
+    config = inherited_config()
+    for option in options:
+        given = {str(name): value for name, value in _read(option).items()}
+        plain = plain_config(given, process_reporter())
+        if len(plain) < len(given):
+            raise ValueError(_TOO_LARGE)
+        config = _merged(config, plain)
+    text = json.dumps(redact.scrubbed(config))
+    if len(text) > _MAX_BYTES:
+        raise ValueError(_TOO_LARGE)
+    os.environ[_VARIABLE] = text
+
+
+def _read(option: str) -> dict[Any, Any]:
+    path = os.path.expanduser(option)
+    if "=" in option and not os.path.isfile(path):  # a sweep's folders have names like lr=0.1
+        return _read_pair(option)
+    from tbshim._settings.settings_file import read_settings  # its parser is slow to import
+
+    try:
+        return read_settings(Path(path), is_hand_written=True)
+    except OSError as error:
+        problem = f"{error.strerror}; give KEY=VALUE, or a YAML or JSON file"
+    except ValueError as error:
+        problem = str(error)
+    raise ValueError(f"cannot read {option!r}: {problem}")
+
+
+def _read_pair(option: str) -> dict[str, Any]:
+    """`optimizer.lr=0.1` gives `{"optimizer": {"lr": 0.1}}`."""
+    key, _, text = option.partition("=")
+    value = _read_value(text.strip())
+    for name in reversed(key.split(".")):
+        if not name.strip():
+            raise ValueError(f"the key {key!r} lacks a name; give one as in optimizer.lr=0.1")
+        value = {name.strip(): value}
+    return dict(value)
+
+
+def _read_value(text: str) -> Any:
+    """Not as YAML, which would make 8 of `010`, 90 of `1:30`, and nothing of `#fff`."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        value = ast.literal_eval(text)
+        json.dumps(value, allow_nan=False)  # it refuses `1j`, and a hash such as `12e3456`
+        if not isinstance(value, tuple):
+            return value
+    return _WORDS.get(text.lower(), text)
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return earlier | {name: _merged(earlier.get(name), value) for name, value in later.items()}

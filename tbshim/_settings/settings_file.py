@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+# Reads a YAML or JSON file of settings, without running any code that it names.
+
 # Python's YAML parser takes seconds for more, and no settings are that long.
 _MAX_BYTES = 2**20
 
@@ -28,7 +30,7 @@ def _construct_plain(loader: Any, tag: str, node: Any) -> Any:
     return node.value or tag.rpartition(":")[2]  # a class or a function has only its tag
 
 
-# Subclasses, so that the program's own SafeLoader stays as it is.
+# Subclasses, so that the script's own SafeLoader stays as it is.
 _PlainLoader: Any = type("PlainLoader", (yaml.SafeLoader,), {})
 _PlainLoader.add_multi_constructor("", _construct_plain)
 _HandWrittenLoader: Any = type("HandWrittenLoader", (_PlainLoader,), {})
@@ -63,3 +65,13 @@ def _line(error: Exception) -> str:
         return f" (line {error.lineno})"
     mark = getattr(error, "problem_mark", None)
     return f" (line {mark.line + 1})" if mark else ""
+
+
+# Reads the `hparams.yaml` that Lightning writes beside its event files.
+
+
+def read_hparams(path: Path) -> dict[Any, Any]:
+    """Return the settings. Raises OSError, and ValueError for a file that holds none."""
+    settings = read_settings(path, is_hand_written=False)
+    # Lightning's event has a better value for those.
+    return {name: value for name, value in settings.items() if not isinstance(value, Pickled)}

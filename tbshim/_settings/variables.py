@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta
 from typing import Any
 
-from tbshim._base.switches import OFF, ON
+from tbshim._base.environment import OFF, ON
 
 MEGATRON_AXES: Mapping[str, str] = {
     "* vs samples": "samples",
@@ -44,7 +44,7 @@ _IN_BRACKETS = re.compile(r"""\[(\s*["'].*|[^\[\]]*[,*=/][^\[\]]*|)\]""", re.DOT
 _ITEM = re.compile(rf"{_QUOTED}(?=[\s,]|$)|(?![\s,])(?:\[[^\]\n]*\]|[^,\n])+")
 
 
-def unquoted(text: str) -> str:
+def unquote(text: str) -> str:
     """Return a text less the blanks and quotes around it. `docker --env-file` passes those on."""
     text = text.strip()
     while re.fullmatch(_QUOTED, text):
@@ -54,10 +54,10 @@ def unquoted(text: str) -> str:
 
 def items(text: str) -> list[str]:
     """Read `a, b`, `"a, b"`, `"a" "b"`, `["a", "b"]`, or an item on each line."""
-    text = unquoted(text)
+    text = unquote(text)
     if inside := _IN_BRACKETS.fullmatch(text):
         text = inside[1]
-    return [item for item in map(unquoted, _ITEM.findall(text)) if item]
+    return [item for item in map(unquote, _ITEM.findall(text)) if item]
 
 
 def globs(text: str) -> list[str]:
@@ -75,7 +75,7 @@ def globs(text: str) -> list[str]:
 
 def duration(text: str) -> float:
     """Read `90`, `2m`, `5 min`, `7 days`, `1h30m` or `01:30:00`, and return the seconds."""
-    text = unquoted(text)
+    text = unquote(text)
     if re.fullmatch(_NUMBER, text):
         return float(text)
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):  # as Slurm has it
@@ -98,7 +98,7 @@ def describe_duration(seconds: float) -> str:
 
 def count(text: str) -> int:
     """Read `100`, `1,000`, `1_000` or `1e3`."""
-    if not re.fullmatch(r"\d{1,3}([,_ ]\d{3})+|\d+(\.0*)?([eE]\+?\d)?", text := unquoted(text)):
+    if not re.fullmatch(r"\d{1,3}([,_ ]\d{3})+|\d+(\.0*)?([eE]\+?\d)?", text := unquote(text)):
         raise ValueError(f"{text!r} is no whole number")
     return int(float(re.sub("[,_ ]", "", text)))
 
@@ -112,9 +112,9 @@ def _seconds_in(unit: str) -> float:
     raise ValueError(f"{unit!r} is no unit of time; use s, min, h, d, w, mo or y")
 
 
-def moment(text: str) -> float:
+def timestamp(text: str) -> float:
     """Read a date with the year first, `yesterday` or an age, and return seconds since 1970."""
-    text = unquoted(text)
+    text = unquote(text)
     if text.lower() in _DAYS_BACK:
         text = str(date.today() - timedelta(days=_DAYS_BACK[text.lower()]))
     if found := _DATE.fullmatch(text.upper()):
@@ -145,7 +145,7 @@ def axes(text: str) -> dict[str, str]:
 
 
 def _pair(item: str, shape: str) -> tuple[str, str]:
-    left, _, right = map(unquoted, item.rpartition("="))
+    left, _, right = map(unquote, item.rpartition("="))
     if not (left and right):
         raise ValueError(f"{item!r} is not {shape}")
     return left, right

@@ -1,1 +1,1 @@
-"""Which run each writer feeds, and how it shares that with a program that calls wandb."""
+"""Shares a run between the writers and a script that calls wandb itself."""

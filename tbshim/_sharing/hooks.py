@@ -1,33 +1,133 @@
-"""Hooks on one Run object, which turn what the program does to it into journal records.
-
-wandb drops rows whenever two writers move one run's step. So the program's rows go through our
-queue, and the folder learns of its config, summary and definitions too.
-"""
+"""Hooks on a `wandb.Run` that turn the script's calls into journal records."""
 
 import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import wandb
 
-from tbshim._base.plain import plain_config
+from tbshim._base.plain_data import plain_config
 from tbshim._base.reporter import Reporter
-from tbshim._folder.journal.record_kinds import (
+from tbshim._folder.record_kinds import (
     Definition,
     Definitions,
     JournalRecord,
-    ProgramsConfig,
+    LogCall,
+    ScriptConfig,
     SummaryChange,
 )
+from tbshim._rows.tag_mapping import matches
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS
 from tbshim._settings.defaults import withheld
-from tbshim._sharing.logged_values import StepCounter, plain_values
-from tbshim._upload.rows.tag_mapping import matches
 from tbshim._wandb import compat
-from tbshim._wandb.compat import Part
+from tbshim._wandb.compat import Internal
+
+# Turns the script's calls of `wandb.log` into journal records, with wandb's meaning of steps.
+
+_PLAIN_TYPES = frozenset((int, float, bool, str, type(None)))
+
+
+class PlainValues(NamedTuple):
+    """Logged values, as JSON can hold them."""
+
+    values: dict[str, Any]
+    unencoded: list[str]  # the names of those that cannot be
+    media: dict[str, str]  # by name: the id of the run that has been given that value's files
+
+
+class StepCounter:
+    """Counts a run's step as wandb would, had only the script logged to it.
+
+    `start` is the step so far. After a resume, the script may go back to an earlier checkpoint.
+    """
+
+    def __init__(self, start: int = 0) -> None:
+        self.step = start
+        self._has_given_step = False
+
+    def record(self, plain: PlainValues, step: int | None, commit: bool | None) -> LogCall:
+        """Return the record for a call, and count it.
+
+        Until the script has given a step, its calls have none, and join the writer's rows.
+        """
+        commits = step is None if commit is None else commit
+        is_step_given = step is not None
+        if step is not None:
+            self.step = max(self.step, step) if self._has_given_step else step
+            self._has_given_step = True
+        elif self._has_given_step:
+            step = self.step
+        if commits and step in (None, self.step):
+            self.step += 1
+        return LogCall(plain.values, step, commits, plain.unencoded, plain.media, is_step_given)
+
+
+def plain_values(
+    data: Mapping[str, Any], run: wandb.Run | None, step: int, reporter: Reporter | None
+) -> PlainValues:
+    """Return a copy of logged values, so that the caller may change the originals.
+
+    As in wandb, the files of media go to the run during the call. Without a run, media are left
+    out. Raises TypeError where wandb would for the whole call.
+    """
+    if not isinstance(data, Mapping) or not _are_texts(data):
+        raise TypeError("wandb.log takes a mapping whose keys are strings")
+    if _PLAIN_TYPES.issuperset(map(type, data.values())):
+        return PlainValues(dict(data), [], {})
+    plain = PlainValues({}, [], {})
+    for name, value in data.items():
+        try:
+            values = _as_json(name, value, run, step)
+        except Exception as error:
+            plain.unencoded.append(name)
+            if reporter:
+                reporter.failure(f"{name!r} is left out of W&B", error)
+            continue
+        plain.values.update(values)
+        if run and _has_files(values):
+            plain.media.update(dict.fromkeys(values, run.id))
+    return plain
+
+
+def _are_texts(keys: Mapping[Any, Any]) -> bool:
+    return all(issubclass(kind, str) for kind in set(map(type, keys)))
+
+
+def _as_json(name: str, value: Any, run: wandb.Run | None, step: int) -> dict[str, Any]:
+    is_tensor = hasattr(value, "detach") and hasattr(value, "numel")
+    if isinstance(value, np.generic) or (is_tensor and value.numel() == 1):
+        value = value.item()
+    if type(value) in _PLAIN_TYPES:
+        return {name: value}
+    if isinstance(value, wandb.Histogram):  # it needs no run
+        value = value.to_json()
+    with contextlib.suppress(AssertionError):  # how wandb says that it needs one
+        return compat.as_json(run, name, _with_own_dicts(value), step)
+    raise ValueError("it needs a Run, and there is none that works")
+
+
+def _with_own_dicts(value: Any) -> Any:
+    """wandb replaces media in place, and the script may log the same dict again."""
+    if isinstance(value, Mapping):
+        return {name: _with_own_dicts(item) for name, item in value.items()}
+    return value
+
+
+def _has_files(value: Any) -> bool:
+    if isinstance(value, dict):
+        is_media = "_type" in value and not {"path", "filenames", "artifact_path"}.isdisjoint(value)
+        return is_media or _has_files(list(value.values()))
+    return isinstance(value, list) and any(map(_has_files, value))
+
+
+# Hooks on one Run object, which turn what the script does to it into journal records.
+#
+# wandb drops rows whenever two writers move one run's step. So the script's rows go through our
+# queue, and the folder learns of its config, summary and definitions too.
 
 
 @contextlib.contextmanager
@@ -55,7 +155,7 @@ def patched(owner: object, name: str, replacement: Callable[..., Any]) -> Iterat
 
 
 def settings_of(run: wandb.Run) -> dict[str, Any]:
-    """Return the journal's settings for a run of the program's."""
+    """Return the journal's settings for a run of the script's."""
     settings = {name: getattr(run, name) for name in ("project", "entity", *LABELS)}
     settings |= {"run_id": run.id, "tags": list(run.tags or ()), "mode": run.settings.mode}
     settings["withheld"] = withheld(vars(run.settings))
@@ -70,7 +170,7 @@ _counters: weakref.WeakKeyDictionary[wandb.Run, StepCounter] = weakref.WeakKeyDi
 
 
 class RunHooks:
-    """Passes each of the program's calls on a run to `on_record`.
+    """Passes each of the script's calls on a run to `on_record`.
 
     Its rows go only there, for as long as something `is_uploading` them.
     """
@@ -86,9 +186,9 @@ class RunHooks:
         self._reporter = reporter
         self._steps = StepCounter()
         self._run: wandb.Run | None = None
-        self._logged: dict[str, Any] = {}  # the program's latest values; their row may be queued
+        self._logged: dict[str, Any] = {}  # the script's latest values; their row may be queued
         self._reductions: dict[str, Sequence[str]] = {}  # by defined name: min, max and so on
-        self._programs_names: set[str] = set()  # in the config
+        self._script_names: set[str] = set()  # in the config
         self._written: dict[str, Any] = {}  # to the summary, and not logged since
         self._patches = contextlib.ExitStack()
 
@@ -96,9 +196,9 @@ class RunHooks:
         """Hook a run. `on_finish` takes the place of its finish, and is given the original."""
         self._run = run
         # Not the public methods: `wandb.watch` and `with wandb.init():` go around those.
-        hooks: dict[Part, Callable[..., Any]] = {
-            Part.CONFIG_CALLBACK: self._on_config,
-            Part.FINISH: on_finish,
+        hooks: dict[Internal, Callable[..., Any]] = {
+            Internal.CONFIG_CALLBACK: self._on_config,
+            Internal.FINISH: on_finish,
         }
         if run.disabled:  # its public methods do nothing themselves
             self._patch(run, "log", self._on_disabled_log)
@@ -109,12 +209,12 @@ class RunHooks:
             _answer_step_locally()
             self._patches.callback(_counters.pop, run, None)
             _counters[run] = self._steps
-            with contextlib.suppress(compat.MissingPart):
-                self._patch(*compat.hook_point(run, Part.SEND_TELEMETRY), _unless_core_is_dead)
-            hooks[Part.LOG] = self._on_log
-            hooks[Part.DEFINE_METRIC] = self._on_define_metric
-            hooks[Part.SUMMARY_CALLBACK] = self._on_summary_write
-            hooks[Part.SUMMARY_READER] = self._on_summary_read
+            with contextlib.suppress(compat.MissingInternal):
+                self._patch(*compat.hook_point(run, Internal.SEND_TELEMETRY), _unless_core_is_dead)
+            hooks[Internal.LOG] = self._on_log
+            hooks[Internal.DEFINE_METRIC] = self._on_define_metric
+            hooks[Internal.SUMMARY_CALLBACK] = self._on_summary_write
+            hooks[Internal.SUMMARY_READER] = self._on_summary_read
         for part, hook in hooks.items():
             self._patch(*compat.hook_point(run, part), hook)
         if run.resumed:  # it has values that we took from logged texts, and wandb would defend
@@ -124,13 +224,13 @@ class RunHooks:
         self._patches.close()
         self._run = None
 
-    def let_program_override_config(self, run: wandb.Run) -> None:
+    def let_script_override_config(self, run: wandb.Run) -> None:
         """For a run that we have started: its config has guesses, from logged texts."""
         guesses = set(run.config.keys())
 
         def set_defaults(original: Callable[[Any], None], d: Any) -> None:
             defaults = compat.config_values(d, include=None, exclude=None)
-            names = guesses.intersection(defaults) - self._programs_names
+            names = guesses.intersection(defaults) - self._script_names
             run.config.update({name: defaults[name] for name in names})
             original(d)
 
@@ -162,7 +262,7 @@ class RunHooks:
         self._on_record(self._steps.record(plain, step, commit))
 
     def _run_for_files(self) -> wandb.Run | None:
-        """A Run that the program's `wandb.init` has superseded leaves them to that call's."""
+        """A Run that the script's `wandb.init` has superseded leaves them to that call's."""
         for run in (self._run, wandb.run):
             if run and not (run.disabled or compat.is_detached(run)):
                 return run
@@ -173,7 +273,7 @@ class RunHooks:
         if self._run and self._run.disabled:
             held = plain_values(dict(self._run.summary), None, 0, None).values
             written = {k: v for k, v in held.items() if v != self._logged.get(k)}
-            self._on_record(SummaryChange(written, by_program=True))
+            self._on_record(SummaryChange(written, by_script=True))
 
     def _patch(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         self._patches.enter_context(patched(owner, name, replacement))
@@ -184,7 +284,7 @@ class RunHooks:
             self._log(*args, **kwargs)
 
     def _on_summary_read(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """The program expects to find in the summary what it has just logged."""
+        """The script expects to find in the summary what it has just logged."""
         summary = original()
         for name, value in self._logged.copy().items():
             if pattern := next((p for p in self._reductions if matches(name, p)), None):
@@ -202,7 +302,9 @@ class RunHooks:
             self._logged.pop(item.key[0], None)
             self._written.pop(item.key[0], None)
         self._written.update(plain.values)
-        self._on_record(SummaryChange(plain.values, removed, by_program=True, lacks=plain.lacks))
+        self._on_record(
+            SummaryChange(plain.values, removed, by_script=True, unencoded=plain.unencoded)
+        )
 
     def _on_define_metric(self, original: Callable[..., Any], name: str, *args: Any) -> Any:
         metric = original(name, *args)
@@ -222,14 +324,14 @@ class RunHooks:
         original(**change)
         values = change.get("data") or {change.get("key"): change.get("val")}
         values = {k: v for k, v in values.items() if isinstance(k, str) and k != "_wandb"}
-        self._programs_names.update(values)
+        self._script_names.update(values)
         if values:
-            self._on_record(ProgramsConfig(plain_config(values, None)))
+            self._on_record(ScriptConfig(plain_config(values, None)))
 
 
 @functools.cache
 def _answer_step_locally() -> None:
-    """Have `step` of a hooked run go by the program's calls, which wandb-core gets only later."""
+    """Have `step` of a hooked run go by the script's calls, which wandb-core gets only later."""
     ask_core = vars(wandb.Run)["step"].fget
 
     def step(run: wandb.Run) -> int:

@@ -1,1 +1,1 @@
-"""Turns a log folder into the rows of a run. It reaches W&B only through a `Client`."""
+"""Chooses a run, finds out what W&B has of it, and sends the rest through a `Client`."""

@@ -1,24 +1,47 @@
-"""The client for one run, through the wandb SDK."""
+"""The client for one run, through the wandb SDK, and a command's access to many runs."""
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import wandb
 
 from tbshim._base.reporter import Reporter
-from tbshim._folder.journal.record_kinds import Definition
-from tbshim._upload.orders import RunHandle
-from tbshim._upload.protocols import RunBroken, RunInfo, RunPath, RunRequest, RunUnreadable
-from tbshim._wandb import compat, metadata, sdk, wandb_cache
+from tbshim._folder.record_kinds import Definition
+from tbshim._runs.protocols import (
+    RunBroken,
+    RunHandle,
+    RunInfo,
+    RunPath,
+    RunRequest,
+    RunUnreadable,
+    Server,
+    UploadStopped,
+)
+from tbshim._settings.config import WandBConfig
+from tbshim._wandb import cache, compat, options, sdk
+from tbshim._wandb.cache import MediaCopies
 from tbshim._wandb.connection import WandbConnection
-from tbshim._wandb.media_copies import MediaCopies
-from tbshim._wandb.options import ClientOptions, base_url_of, is_offline_for_want_of_key, mode_of
-from tbshim._wandb.runs import JoinedRun, OwnedRun
-from tbshim._wandb.server import WandbServer
+from tbshim._wandb.options import (
+    NO_METADATA,
+    ClientOptions,
+    base_url_of,
+    is_offline_without_key,
+    lacks_key,
+    mode_of,
+    options_for,
+)
+from tbshim._wandb.sdk import JoinedRun, OwnedRun
+from tbshim._wandb.server import Wait, WandbServer, sleep
+
+# The client for one run, through the wandb SDK.
 
 # Time for a few retries, and a third of what `wandb.init` takes to give up.
 _QUESTION_SECONDS = 10
@@ -27,7 +50,7 @@ _QUESTION_SECONDS = 10
 class WandbClient:
     """See `Client`. It starts a run of its own, unless it is given the `handle` of an open one.
 
-    A run that `is_for_program` is started just once, since the program gets its Run object.
+    A run that `is_for_script` is started just once, since the script gets its Run object.
     Commands pass a `server` that several clients share. The constructor raises RunBroken if the
     handle no longer works.
     """
@@ -38,12 +61,12 @@ class WandbClient:
         reporter: Reporter,
         *,
         handle: RunHandle | None = None,
-        is_for_program: bool = False,
+        is_for_script: bool = False,
         server: WandbServer | None = None,
     ) -> None:
         self.options = dict(options)
         self._reporter = reporter
-        self._is_for_program = is_for_program or handle is not None
+        self._is_for_script = is_for_script or handle is not None
         self._server = server or WandbServer(self.options, _QUESTION_SECONDS)
         self._latest: OwnedRun | JoinedRun | None = None
         self._is_open = False  # whether the latest run can be written to
@@ -53,7 +76,7 @@ class WandbClient:
         self.run_handle: RunHandle | None = None
         if handle:
             run = sdk.attach(handle)
-            self._latest = JoinedRun(run) if handle.is_programs else OwnedRun(run)
+            self._latest = JoinedRun(run) if handle.is_script_run else OwnedRun(run)
             self._is_open = self._has_connected = True
             self._define_as_globs = handle.may_have_definitions
 
@@ -66,8 +89,8 @@ class WandbClient:
         return self._is_open
 
     @property
-    def is_spent(self) -> bool:
-        return self._is_for_program and self._has_connected and not self._is_open
+    def has_lost_run_object(self) -> bool:
+        return self._is_for_script and self._has_connected and not self._is_open
 
     @property
     def address(self) -> str:
@@ -77,14 +100,14 @@ class WandbClient:
         return mode_of(self.options) == "disabled"
 
     def mode(self) -> str:
-        is_keyless = not self._is_open and is_offline_for_want_of_key(self.options)
+        is_keyless = not self._is_open and is_offline_without_key(self.options)
         return "offline" if is_keyless else mode_of(self.options)
 
     def server(self) -> WandbServer:
         return self._server
 
     def connect(self, request: RunRequest) -> WandbConnection:
-        if self.is_spent:
+        if self.has_lost_run_object:
             raise RunBroken("the run has been ended")
         failed_folder = None
         definitions = {}
@@ -99,14 +122,14 @@ class WandbClient:
         if not run.offline:
             connection.upload_lost_media(request.unconfirmed_media, self.server())
             if request.last_media_folder not in (None, Path(run.dir)):
-                wandb_cache.remove(request.last_media_folder)
-            if not self._is_for_program:
+                cache.remove_cache_folder(request.last_media_folder)
+            if not self._is_for_script:
                 path = RunPath(run.entity, run.project, run.id)
                 self._media_copies = MediaCopies(Path(run.dir), path, self.server(), self._reporter)
             if failed_folder:
                 self._remove_folder_of_restart(failed_folder)
-        if self._is_for_program and not self._has_connected:
-            self.run_handle = sdk.handle_of(run, is_programs=False)
+        if self._is_for_script and not self._has_connected:
+            self.run_handle = sdk.handle_of(run, is_script_run=False)
         self._has_connected = True
         return connection
 
@@ -116,7 +139,7 @@ class WandbClient:
     def check(self) -> None:
         self._held().check()
         if self._media_copies:
-            self._media_copies.remove_arrived_if_due()
+            self._media_copies.remove_uploaded_if_due()
 
     def flush(self, exit_code: int) -> None:
         held = self._held()
@@ -131,22 +154,22 @@ class WandbClient:
             held.run.mark_preempting()
         self._is_open = self.is_joined
         held.finish(exit_code)
-        if held.has_ended_whole() and not held.run.offline:
-            wandb_cache.remove(Path(held.run.dir))
+        if held.has_ended_complete() and not held.run.offline:
+            cache.remove_cache_folder(Path(held.run.dir))
         if self._media_copies:
-            self._media_copies.remove_arrived()
+            self._media_copies.remove_uploaded()
 
-    def note_finished_by_program(self) -> None:
+    def mark_finished_by_script(self) -> None:
         self._held().has_finished = True
 
-    def has_ended_whole(self) -> bool:
-        return self._held().has_ended_whole()
+    def has_ended_complete(self) -> bool:
+        return self._held().has_ended_complete()
 
     def disconnect(self, exit_code: int) -> None:
-        if not self._is_open or self._held().survives_fault():
+        if not self._is_open or self._held().is_usable():
             return
         self._is_open = False
-        if not self.is_joined:  # the program ends its own
+        if not self.is_joined:  # the script ends its own
             with contextlib.suppress(Exception):
                 sdk.finish(self._held().run, exit_code)
 
@@ -181,16 +204,16 @@ class WandbClient:
             url=None if run.offline else run.url,
             next_step=sdk.next_step(run),
             is_resumed=run.resumed,
-            start_id=f"{run.id} {run.settings.x_start_time}" if self._is_for_program else None,
+            start_id=f"{run.id} {run.settings.x_start_time}" if self._is_for_script else None,
             is_shared=run.settings.mode == "shared",
             is_offline=run.offline,
             media_folder=None if run.offline else Path(run.dir),
-            programs_part=Path(run.dir).parent if run.offline and self._is_for_program else None,
+            script_part=Path(run.dir).parent if run.offline and self._is_for_script else None,
         )
 
     def _start(self, request: RunRequest) -> None:
         """With no API key, the run is offline."""
-        is_keyless = is_offline_for_want_of_key(self.options)
+        is_keyless = is_offline_without_key(self.options)
         if is_keyless:
             self.options["mode"] = "offline"
         elif request.is_shared and self.options["mode"] != "offline":
@@ -199,23 +222,23 @@ class WandbClient:
         if is_keyless:
             command = shlex.join(_upload_command(request, run))
             hint = f"Upload: wandb login && {command}"
-            self._reporter.once("key", f"no W&B API key, so the run is offline. {hint}")
+            self._reporter.warn_once("key", f"no W&B API key, so the run is offline. {hint}")
 
     def _init(self, request: RunRequest) -> wandb.Run:
         if self.options["mode"] != "offline":
-            self._server.make_room_for_run()
+            self._server.wait_for_rate_limit()
         settings = self._settings_for(request)
         try:
-            run = sdk.start(settings | metadata.safe_settings(settings), request.config)
+            run = sdk.start(settings | options.safe_settings(settings), request.config)
         except Exception:
-            wandb_cache.remove(Path(settings["root_dir"]))
+            cache.remove_cache_folder(Path(settings["root_dir"]))
             raise
         if run.offline:  # wandb-core makes this link whatever the settings say
             Path(run.settings.log_dir, "debug-core.log").unlink(missing_ok=True)
         if request.trainer and request.trainer.command:
             compat.describe_process(run, request.trainer)
-        if metadata.wants_code(settings):
-            metadata.save_code(run)
+        if options.wants_code(settings):
+            options.save_code(run)
         if request.name_if_new and not (run.resumed or run.offline):
             run.name = request.name_if_new
         self._latest = OwnedRun(run)
@@ -237,12 +260,12 @@ class WandbClient:
         """Return where wandb is to keep its files, unless the user has chosen a place."""
         if "root_dir" in self.options:
             return {}
-        settings: dict[str, Any] = {"symlink": False, "git_root": metadata.git_root()}
+        settings: dict[str, Any] = {"symlink": False, "git_root": options.git_root()}
         root = request.offline_folder
         if self.options["mode"] != "offline" or not root.exists():
-            root = wandb_cache.new_folder(request.run_id)
-            # The log folder has every row. But not what the program does with a Run of its own.
-            is_needed = self._is_for_program or self.options["mode"] == "offline"
+            root = cache.new_cache_folder(request.run_id)
+            # The log folder has every row. But not what the script does with a Run of its own.
+            is_needed = self._is_for_script or self.options["mode"] == "offline"
             settings["x_skip_transaction_log"] = not is_needed
         elif (root / "wandb").exists() and not os.access(root / "wandb", os.W_OK):
             root = root / f"wandb-{os.getuid()}"  # another account has made that one
@@ -256,3 +279,109 @@ def _upload_command(request: RunRequest, run: wandb.Run) -> list[str]:
         return ["tbshim", "sync", request.log_folder]
     parts = Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}*")
     return ["wandb", "sync", *sorted(map(str, parts))]
+
+
+# Has `wandb sync` send one offline part.
+
+# `wandb sync` exits with 0 whatever has happened, so its lines have to be read.
+_ERROR = re.compile(r"^wandb: ERROR (.*)", re.MULTILINE)
+_UNREADABLE = re.compile(r"Failed to (read|sync all data)|\.wandb file is (empty|incomplete)")
+_FIRST_TO_RESUME = (0, 31)
+
+
+class WandbSync:
+    """See `PartSender`. Any thread may call it."""
+
+    def __init__(self, options: ClientOptions) -> None:
+        self.can_resume = compat.WANDB_RELEASE >= _FIRST_TO_RESUME
+        self._running: set[subprocess.Popen[str]] = set()
+        self._environment = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"} | {
+            "WANDB_MODE": "online",
+            "WANDB_SILENT": "false",
+            "WANDB_BASE_URL": base_url_of(options),
+        }
+
+    def has_sent(self, part: Path, run: RunPath) -> bool:
+        return _mark(part, run).exists()
+
+    def send(self, part: Path, run: RunPath) -> bool:
+        # wandb notes in the part that it is sent, also after an error or to another run, and from
+        # which step. Through links each try starts afresh, and the part may be read-only.
+        with tempfile.TemporaryDirectory(prefix="tbshim-sync-") as scratch:
+            links = Path(scratch, part.name)
+            links.mkdir()
+            files = list(part.glob("*.wandb"))
+            for path in (*files, part / "files"):
+                (links / path.name).symlink_to(path)
+            errors = self._errors_of_sync(links, run) if files else []
+        if refusals := [error for error in errors if not _UNREADABLE.search(error)]:
+            raise UploadStopped(
+                f"wandb sync has failed on {part}: {refusals[0].rstrip('.')}."
+                " Sync again; or to go on without that part, move it away first"
+            )
+        if errors or not files:
+            return False
+        if _mark(part, run).with_suffix("").exists():
+            with contextlib.suppress(OSError):  # it keeps the user's own `wandb sync` away
+                _mark(part, run).touch()
+        return True
+
+    def abort(self) -> None:
+        for process in list(self._running):
+            process.kill()
+
+    def _errors_of_sync(self, part: Path, run: RunPath) -> list[str]:
+        flags = {"id": run.run_id, "project": run.project, "entity": run.entity}
+        command = [sys.executable, "-m", "wandb", "sync", str(part)]
+        command += [f"--{name}={value}" for name, value in flags.items() if value]
+        process = subprocess.Popen(
+            command,
+            env=self._environment | {"WANDB_DIR": str(part.parent)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,  # out of Ctrl-C's reach: half a part cannot be completed
+        )
+        self._running.add(process)
+        printed = process.communicate()[0]
+        self._running.discard(process)
+        crashes = [f"exit code {process.returncode}"] if process.returncode else []
+        return _ERROR.findall(printed) or crashes
+
+
+def _mark(part: Path, run: RunPath) -> Path:
+    return part / f"run-{run.run_id}.wandb.synced"
+
+
+# How a command reaches W&B, for all the runs that it works on.
+
+
+class WandbAccess:
+    """See `CommandAccess`. The constructor starts wandb's core process.
+
+    `wait` waits out a rate limit. It raises ValueError if wandb refuses a setting, and
+    MissingInternal.
+    """
+
+    def __init__(self, config: WandBConfig, reporter: Reporter, wait: Wait = sleep) -> None:
+        self._options = options_for(config, reporter) | NO_METADATA
+        sdk.start_core()
+        self.project: str | None = self._options.get("project")
+        self.entity: str | None = self._options.get("entity")
+        self._server = WandbServer(self._options, wait=wait)
+        self.server: Server = self._server
+
+    def is_offline(self) -> bool:
+        return mode_of(self._options) == "offline" or lacks_key(self._options)
+
+    def lacks_key(self) -> bool:
+        """Return whether the runs are to be online, but there is no API key."""
+        return is_offline_without_key(self._options)
+
+    def part_sender(self) -> WandbSync | None:
+        """Return None if nothing is to reach the server."""
+        return None if self.is_offline() else WandbSync(self._options)
+
+    def client(self, reporter: Reporter) -> WandbClient:
+        return WandbClient(self._options, reporter, server=self._server)

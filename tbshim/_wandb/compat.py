@@ -1,8 +1,8 @@
 """Every use of a part of wandb that is not public. No other module touches one.
 
-Each part is named in `Part`, and has a test in tests/sharing/test_compat.py. If a new release of
-wandb lacks one, a function here does the same in a public way or does without. Where it cannot, it
-raises MissingPart, and the writer goes on with event files.
+Each part is named in `Internal`, and has a test in tests/sharing/test_compat.py. If a new release
+of wandb lacks one, a function here does the same in a public way or does without. Where it cannot,
+it raises MissingInternal, and the writer goes on with event files.
 """
 
 import contextlib
@@ -23,11 +23,11 @@ import psutil
 import wandb
 
 from tbshim._base.version import VERSION
+from tbshim._runs.protocols import TrainerProcess, WandbUnusable
 from tbshim._settings.defaults import user_settings_file
-from tbshim._upload.protocols import TrainerProcess, WandbUnusable
 
 
-class Part(enum.Enum):
+class Internal(enum.Enum):
     """A private part. One with a colon is in a module; any other is an attribute of an object."""
 
     INIT = "wandb.sdk:init"
@@ -89,30 +89,30 @@ class Part(enum.Enum):
 
 WANDB_RELEASE = tuple(map(int, re.findall(r"\d+", wandb.__version__)[:2]))
 
-# The parts that have no public substitute: to upload at all, and to share a run with the program.
+# The parts that have no public substitute: to upload at all, and to share a run with the script.
 _MODULE_PARTS_TO_UPLOAD = (
-    Part.SESSION_CREDENTIALS,
-    Part.NETRC_CREDENTIALS,
-    Part.SETTINGS_FROM_VARIABLES,
-    Part.SETTINGS_FROM_DICT,
+    Internal.SESSION_CREDENTIALS,
+    Internal.NETRC_CREDENTIALS,
+    Internal.SETTINGS_FROM_VARIABLES,
+    Internal.SETTINGS_FROM_DICT,
 )
 _MODULE_PARTS_TO_SHARE = (
-    Part.SET_GLOBAL_RUN,
-    Part.UNSET_GLOBAL_RUN,
-    Part.VALUES_TO_JSON,
-    Part.ENCODE_JSON,
-    Part.SUMMARY_WRITER,
+    Internal.SET_GLOBAL_RUN,
+    Internal.UNSET_GLOBAL_RUN,
+    Internal.VALUES_TO_JSON,
+    Internal.ENCODE_JSON,
+    Internal.SUMMARY_WRITER,
 )
-_RUN_PARTS_TO_UPLOAD = (Part.INTERFACE, Part.IS_FINISHED, Part.SETTINGS)
+_RUN_PARTS_TO_UPLOAD = (Internal.INTERFACE, Internal.IS_FINISHED, Internal.SETTINGS)
 _RUN_PARTS_TO_SHARE = (
-    Part.LOG,
-    Part.LOCAL_STEP,
-    Part.CHARTS_TO_TABLES,
-    Part.FINISH,
-    Part.DEFINE_METRIC,
-    Part.CONFIG_CALLBACK,
-    Part.SUMMARY_CALLBACK,
-    Part.SUMMARY_READER,
+    Internal.LOG,
+    Internal.LOCAL_STEP,
+    Internal.CHARTS_TO_TABLES,
+    Internal.FINISH,
+    Internal.DEFINE_METRIC,
+    Internal.CONFIG_CALLBACK,
+    Internal.SUMMARY_CALLBACK,
+    Internal.SUMMARY_READER,
 )
 # A file name may have 255 bytes, and wandb adds a step, a hash and an extension.
 _MAX_KEY_BYTES = 128
@@ -121,7 +121,7 @@ _FATAL_UPLOAD = re.compile(rb"filestream: fatal error: (?P<reason>[^\n]{0,400})"
 _HTTP_STATUS = re.compile(r'"status":(\d+)')
 
 
-class MissingPart(WandbUnusable):
+class MissingInternal(WandbUnusable):
     """This release of wandb lacks a part that tbshim cannot do without."""
 
     def __init__(self, name: str) -> None:
@@ -132,37 +132,38 @@ class MissingPart(WandbUnusable):
 
 
 class HookPoint(NamedTuple):
-    """An attribute through which wandb passes one kind of the program's calls."""
+    """An attribute through which wandb passes one kind of the script's calls."""
 
     owner: object
     name: str
 
 
-def path_of(part: Part) -> str:
+def path_of(part: Internal) -> str:
     """Return where a part is. The tests replace this function, to play a wandb that moved one."""
     return part.value
 
 
-def find(part: Part, owner: object = None) -> Any:
-    """Return a part of a module, or of `owner`. Raises MissingPart."""
+def find(part: Internal, owner: object = None) -> Any:
+    """Return a part of a module, or of `owner`. Raises MissingInternal."""
     path = path_of(part)
     try:
         if ":" in path:
             return pkgutil.resolve_name(path)
         return operator.attrgetter(path)(owner)
     except (ImportError, AttributeError, KeyError):  # a summary takes any name for a key
-        raise MissingPart(path.replace(":", ".")) from None
+        raise MissingInternal(path.replace(":", ".")) from None
 
 
-def _find_or(default: Any, part: Part, owner: object = None) -> Any:
+def _find_or(default: Any, part: Internal, owner: object = None) -> Any:
     try:
         return find(part, owner)
-    except MissingPart:
+    except MissingInternal:
         return default
 
 
 def check_modules(to_share: bool) -> None:
-    """Raise MissingPart unless wandb has what it takes to upload, and perhaps to share a run."""
+    """Raise MissingInternal unless wandb has what it takes to upload, and perhaps to share a
+    run."""
     for part in _MODULE_PARTS_TO_UPLOAD:
         find(part)
     for part in _MODULE_PARTS_TO_SHARE:
@@ -173,10 +174,10 @@ def check_modules(to_share: bool) -> None:
 def check_run(run: wandb.Run, to_share: bool) -> None:
     """The same, for the parts that only a started run has."""
     if run.disabled:  # nothing is uploaded to it, and only these of its parts are hooked
-        find(Part.CONFIG_CALLBACK, run)
-        find(Part.FINISH, run)
+        find(Internal.CONFIG_CALLBACK, run)
+        find(Internal.FINISH, run)
         return
-    find(Part.REMOVE_ACTIVE_RUN, _session())
+    find(Internal.REMOVE_ACTIVE_RUN, _session())
     for part in _RUN_PARTS_TO_UPLOAD:
         find(part, run)
     if to_share:
@@ -192,25 +193,25 @@ def apply_files(settings: wandb.Settings) -> None:
     from_files = wandb.Settings(silent=True)
     from_files.root_dir = os.environ.get("WANDB_DIR") or from_files.root_dir
     from_files.settings_system = str(user_settings_file())
-    _find_or(lambda settings: None, Part.SETTINGS_FROM_FILES)(from_files)
+    _find_or(lambda settings: None, Internal.SETTINGS_FROM_FILES)(from_files)
     names = from_files.model_fields_set - {"silent", "root_dir", "settings_system"}
     apply_values(settings, {name: getattr(from_files, name) for name in names})
 
 
 def apply_variables(settings: wandb.Settings, variables: Mapping[str, str] = os.environ) -> None:
     """Change settings as the WANDB_* variables say."""
-    find(Part.SETTINGS_FROM_VARIABLES)(settings, dict(variables))
+    find(Internal.SETTINGS_FROM_VARIABLES)(settings, dict(variables))
 
 
 def apply_values(settings: wandb.Settings, values: dict[str, Any]) -> None:
     """Change settings to these values, except where they are None."""
-    find(Part.SETTINGS_FROM_DICT)(settings, values)
+    find(Internal.SETTINGS_FROM_DICT)(settings, values)
 
 
 def reread_variables() -> None:
     """Make the next `wandb.init` see variables that were set after our own run started wandb."""
     session = wandb.setup()
-    has_changed = _find_or(lambda: True, Part.ENVIRONMENT_CHANGED, session)
+    has_changed = _find_or(lambda: True, Internal.ENVIRONMENT_CHANGED, session)
     if has_changed():
         apply_variables(session.settings)
 
@@ -227,7 +228,7 @@ def default_mode() -> str:
 
 def stored_key(host: str) -> str | None:
     """Return the key that the environment or `wandb login` has for a server, if there is one."""
-    for source in (Part.SESSION_CREDENTIALS, Part.NETRC_CREDENTIALS):
+    for source in (Internal.SESSION_CREDENTIALS, Internal.NETRC_CREDENTIALS):
         credentials = find(source)(host=host)
         if key := getattr(credentials, "api_key", credentials):
             return key if isinstance(key, str) else None
@@ -239,23 +240,23 @@ def stored_key(host: str) -> str | None:
 def access_token(base_url: str) -> str:
     """Return the token that W&B has given for the identity token. wandb keeps and renews it."""
     api = wandb.Api({"base_url": base_url})
-    fetch = _find_or(None, Part.ACCESS_TOKEN, api) or find(Part.ACCESS_TOKEN_IN_0_27, api)
+    fetch = _find_or(None, Internal.ACCESS_TOKEN, api) or find(Internal.ACCESS_TOKEN_IN_0_27, api)
     return str(fetch())
 
 
 def account_saves_code() -> bool:
     """Return whether the W&B account that has started a run has code saving turned on."""
-    return bool((_find_or(dict, Part.ACCOUNT_SETTINGS, _session())() or {}).get("save_code"))
+    return bool((_find_or(dict, Internal.ACCOUNT_SETTINGS, _session())() or {}).get("save_code"))
 
 
 def session_options() -> dict[str, Any]:
-    """Return what the program has given to `wandb.setup` or `wandb.login`, as plain data."""
-    settings = _find_or(None, Part.LOADED_SETTINGS, _session())
+    """Return what the script has given to `wandb.setup` or `wandb.login`, as plain data."""
+    settings = _find_or(None, Internal.LOADED_SETTINGS, _session())
     if settings is None:
         return {}
-    # What came from a variable is read again later, since the program may have changed that.
+    # What came from a variable is read again later, since the script may have changed that.
     from_variables = wandb.Settings()
-    apply_variables(from_variables, _find_or(None, Part.LOADED_VARIABLES, _session()) or {})
+    apply_variables(from_variables, _find_or(None, Internal.LOADED_VARIABLES, _session()) or {})
     options = {}
     for name in settings.model_fields_set:
         value = getattr(settings, name)
@@ -270,23 +271,23 @@ def session_options() -> dict[str, Any]:
 
 
 def keys_in_use() -> list[str | None]:
-    """Return the API keys that the program may have given to `wandb.login` or `wandb.setup`."""
+    """Return the API keys that the script may have given to `wandb.login` or `wandb.setup`."""
     # Loading wandb's settings now would keep it from seeing variables that are set later.
-    settings = _find_or(None, Part.LOADED_SETTINGS, _session())
+    settings = _find_or(None, Internal.LOADED_SETTINGS, _session())
     if settings is None:
         return []
-    credentials = find(Part.SESSION_CREDENTIALS)(host=settings.base_url)
+    credentials = find(Internal.SESSION_CREDENTIALS)(host=settings.base_url)
     return [settings.api_key, getattr(credentials, "api_key", None)]
 
 
 def default_config() -> dict[str, Any]:
     """Return the values that every run's config starts with, from `config-defaults.yaml`."""
-    return dict(_find_or(dict, Part.CONFIG_CLASS)())
+    return dict(_find_or(dict, Internal.CONFIG_CLASS)())
 
 
 def config_values(config: Any, include: Any, exclude: Any) -> dict[str, Any]:
     """Return the values that `wandb.init` would take from its `config` argument."""
-    if parse_config := _find_or(None, Part.PARSE_CONFIG):
+    if parse_config := _find_or(None, Internal.PARSE_CONFIG):
         return dict(parse_config(config, include=include, exclude=exclude))
     values = dict(getattr(config, "__dict__", config))
     return {
@@ -298,32 +299,32 @@ def config_values(config: Any, include: Any, exclude: Any) -> dict[str, Any]:
 
 
 def init(**arguments: Any) -> wandb.Run:
-    """Call `wandb.init`, around any patch that the program or a library has put on it."""
-    run: wandb.Run = _find_or(wandb.init, Part.INIT)(**arguments)
+    """Call `wandb.init`, around any patch that the script or a library has put on it."""
+    run: wandb.Run = _find_or(wandb.init, Internal.INIT)(**arguments)
     return run
 
 
-def hide_from_program(run: wandb.Run) -> None:
-    """Keep the program's own `wandb.init` from returning or finishing this run."""
-    find(Part.REMOVE_ACTIVE_RUN, _session())(run)
+def hide_from_script(run: wandb.Run) -> None:
+    """Keep the script's own `wandb.init` from returning or finishing this run."""
+    find(Internal.REMOVE_ACTIVE_RUN, _session())(run)
 
 
-def may_program_have_a_run() -> bool:
-    return _find_or(True, Part.LAST_ACTIVE_RUN, _session()) is not None
+def may_script_have_a_run() -> bool:
+    return _find_or(True, Internal.LAST_ACTIVE_RUN, _session()) is not None
 
 
 def set_global_run(run: wandb.Run) -> None:
     """Point `wandb.run`, `wandb.log` and the like to a run."""
-    find(Part.SET_GLOBAL_RUN)(run)
+    find(Internal.SET_GLOBAL_RUN)(run)
 
 
 def unset_global_run() -> None:
-    find(Part.UNSET_GLOBAL_RUN)()
+    find(Internal.UNSET_GLOBAL_RUN)()
 
 
 def session_of(run: wandb.Run) -> Any:
     """Return what `wandb.setup` returned when a run was started."""
-    return _find_or(_session(), Part.SESSION_OF_RUN, run)
+    return _find_or(_session(), Internal.SESSION_OF_RUN, run)
 
 
 def is_torn_down(session: Any) -> bool:
@@ -333,7 +334,7 @@ def is_torn_down(session: Any) -> bool:
 
 def release_run_id(run_id: str, session: Any) -> None:
     """Let a session's core process take a run id again. Raises if that process is dead."""
-    if service := _find_or(None, Part.SERVICE, session):
+    if service := _find_or(None, Internal.SERVICE, session):
         service().inform_finish(run_id)
 
 
@@ -349,14 +350,14 @@ def core_processes() -> list[psutil.Process]:
 
 def _session() -> Any:
     """Unlike the public `wandb.setup`, the private way starts no core process."""
-    return _find_or(wandb.setup, Part.SESSION)()
+    return _find_or(wandb.setup, Internal.SESSION)()
 
 
 # One run
 
 
-def hook_point(run: wandb.Run, part: Part) -> HookPoint:
-    """Return where to patch one of a run's parts. Raises MissingPart."""
+def hook_point(run: wandb.Run, part: Internal) -> HookPoint:
+    """Return where to patch one of a run's parts. Raises MissingInternal."""
     find(part, run)
     owner_name, _, name = path_of(part).rpartition(".")
     if owner_name:
@@ -370,7 +371,7 @@ def attach(run: wandb.Run, settings: dict[str, Any]) -> None:
     Those are: it becomes `wandb.run`, a resumed run's summary goes back to what it was at the
     start, and the file of `resume="auto"` is removed.
     """
-    write_summary = find(Part.SUMMARY_WRITER)
+    write_summary = find(Internal.SUMMARY_WRITER)
     is_attached = False
     vars(run)[write_summary.__name__] = lambda change: is_attached and write_summary(run, change)
     session = _session()
@@ -381,8 +382,8 @@ def attach(run: wandb.Run, settings: dict[str, Any]) -> None:
     finally:
         vars(session.settings)["resume"] = resume
     is_attached = True
-    vars(find(Part.SETTINGS, run)).update(settings)
-    hide_from_program(run)
+    vars(find(Internal.SETTINGS, run)).update(settings)
+    hide_from_script(run)
     if global_run is None:
         unset_global_run()
     else:
@@ -390,8 +391,8 @@ def attach(run: wandb.Run, settings: dict[str, Any]) -> None:
 
 
 def detach(run: wandb.Run) -> None:
-    """Make a Run ignore later calls. The program may hold it, and a finished one would raise."""
-    setattr(run, path_of(Part.INTERFACE), None)
+    """Make a Run ignore later calls. The script may hold it, and a finished one would raise."""
+    setattr(run, path_of(Internal.INTERFACE), None)
 
 
 def detach_for_finish(run: wandb.Run) -> wandb.Run:
@@ -407,7 +408,7 @@ def detach_for_finish(run: wandb.Run) -> wandb.Run:
 
 def own_step(run: wandb.Run) -> int:
     """Return the step that this process's calls of `log` have reached, without asking the core."""
-    return int(find(Part.LOCAL_STEP, run))
+    return int(find(Internal.LOCAL_STEP, run))
 
 
 def as_json(run: wandb.Run | None, key: str, value: Any, step: int) -> dict[str, Any]:
@@ -417,66 +418,68 @@ def as_json(run: wandb.Run | None, key: str, value: Any, step: int) -> dict[str,
     """
     values = {key: with_short_file_names(value, key)}
     if run:
-        values = find(Part.CHARTS_TO_TABLES, run)(values)
-    values = find(Part.VALUES_TO_JSON)(run, values, step=step, ignore_copy_err=True)
-    return dict(json.loads(find(Part.ENCODE_JSON)(values)))
+        values = find(Internal.CHARTS_TO_TABLES, run)(values)
+    values = find(Internal.VALUES_TO_JSON)(run, values, step=step, ignore_copy_err=True)
+    return dict(json.loads(find(Internal.ENCODE_JSON)(values)))
 
 
 def is_detached(run: wandb.Run) -> bool:
-    return find(Part.INTERFACE, run) is None
+    return find(Internal.INTERFACE, run) is None
 
 
 def has_begun_to_finish(run: wandb.Run) -> bool:
-    return bool(find(Part.IS_FINISHED, run))
+    return bool(find(Internal.IS_FINISHED, run))
 
 
 def has_finished_in_time(run: wandb.Run) -> bool:
     """Return whether a run has been finished without a timeout; False if wandb does not say."""
-    return has_begun_to_finish(run) and not _find_or(True, Part.FINISH_TIMED_OUT, run)
+    return has_begun_to_finish(run) and not _find_or(True, Internal.FINISH_TIMED_OUT, run)
 
 
 def is_attached(run: wandb.Run) -> bool:
     """Return whether another process has started the run, and passed it to this one."""
-    return bool(_find_or(False, Part.IS_ATTACHED, run))
+    return bool(_find_or(False, Internal.IS_ATTACHED, run))
 
 
 def may_have_defined_metrics(run: wandb.Run) -> bool:
     """Return whether `define_metric` may have been called. What it was given cannot be read."""
-    return bool(_find_or(True, Part.HAS_DEFINED_METRICS, run))
+    return bool(_find_or(True, Internal.HAS_DEFINED_METRICS, run))
 
 
 def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
     """Change a run's name, group, tags, notes or job type. Only three have a public setter."""
     for name, value in labels.items():
-        setattr(find(Part.SETTINGS, run), f"run_{name}", tuple(value) if name == "tags" else value)
+        setattr(
+            find(Internal.SETTINGS, run), f"run_{name}", tuple(value) if name == "tags" else value
+        )
     run.name = run.name or ""  # this setter sends all of them
 
 
 def describe_process(run: wandb.Run, trainer: TrainerProcess) -> None:
     """Give a run the metadata of another process. wandb would take `sys.argv` of this one."""
     program, *arguments = trainer.command
-    with contextlib.suppress(MissingPart):
-        record = find(Part.ENVIRONMENT_RECORD)(
+    with contextlib.suppress(MissingInternal):
+        record = find(Internal.ENVIRONMENT_RECORD)(
             program=program,
             args=arguments,
             host=trainer.host,
             git=trainer.git_commit and {"commit": trainer.git_commit},
             writer_id="tbshim",
         )
-        find(Part.PUBLISH_ENVIRONMENT, run)(record)
+        find(Internal.PUBLISH_ENVIRONMENT, run)(record)
 
 
 def allow_config_changes(run: wandb.Run) -> None:
-    """A resumed run has its old config, and wandb raises if the program then sets other values."""
-    if check := _find_or(None, Part.CONFIG_CHECK, run):
-        _, name = hook_point(run, Part.CONFIG_CHECK)
+    """A resumed run has its old config, and wandb raises if the script then sets other values."""
+    if check := _find_or(None, Internal.CONFIG_CHECK, run):
+        _, name = hook_point(run, Internal.CONFIG_CHECK)
         vars(run.config)[name] = lambda key, value, allow_val_change=None: check(key, value, True)
 
 
 def set_config_locally(run: wandb.Run, values: Mapping[str, Any]) -> None:
-    """Let the program read these values in `run.config`, without sending them to W&B."""
-    items = _find_or(None, Part.CONFIG_ITEMS, run)
-    if items is None:  # what the program reads matters more
+    """Let the script read these values in `run.config`, without sending them to W&B."""
+    items = _find_or(None, Internal.CONFIG_ITEMS, run)
+    if items is None:  # what the script reads matters more
         run.config.update(dict(values), allow_val_change=True)
     else:
         items.update(values)
@@ -484,7 +487,7 @@ def set_config_locally(run: wandb.Run, values: Mapping[str, Any]) -> None:
 
 def upload_file(run: wandb.Run, name: str) -> None:
     """Upload a file that lies in a run's folder, as wandb does its media."""
-    if publish_file := _find_or(None, Part.PUBLISH_FILE, run):
+    if publish_file := _find_or(None, Internal.PUBLISH_FILE, run):
         publish_file(name)
     else:
         run.save(os.path.join(run.dir, name), base_path=run.dir, policy="now")
@@ -501,7 +504,7 @@ def with_short_file_names(value: Any, key: str) -> Any:
     if not isinstance(value, list):
         items = [getattr(value, "table", value)]  # a chart has its file in its table
     for item in items:
-        if isinstance(item, _find_or((), Part.MEDIA)):
+        if isinstance(item, _find_or((), Internal.MEDIA)):
             item.bind_to_run = functools.partial(_bind_with_short_key, item.bind_to_run)
     return value
 
@@ -534,13 +537,13 @@ def rows_sent_together(run: wandb.Run) -> Iterator[None]:
     is missing, the rows go one by one.
     """
     try:
-        interface = find(Part.INTERFACE, run)
-        make_request = find(Part.REQUEST)
-        publish = find(Part.PUBLISH, interface)
-        assign_to_run = find(Part.ASSIGN, interface)
-        run_in_event_loop = find(Part.EVENT_LOOP, interface)
-        socket = find(Part.SOCKET, interface)
-    except MissingPart:
+        interface = find(Internal.INTERFACE, run)
+        make_request = find(Internal.REQUEST)
+        publish = find(Internal.PUBLISH, interface)
+        assign_to_run = find(Internal.ASSIGN, interface)
+        run_in_event_loop = find(Internal.EVENT_LOOP, interface)
+        socket = find(Internal.SOCKET, interface)
+    except MissingInternal:
         yield
         return
     thread = threading.get_ident()

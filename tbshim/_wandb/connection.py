@@ -1,8 +1,8 @@
-"""Writes rows, axes, config and summary to a started `wandb.Run`."""
+"""Writes rows, x-axes, config and summary to a started `wandb.Run`."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +10,111 @@ import wandb
 
 from tbshim._base.records import Media
 from tbshim._base.reporter import Reporter
-from tbshim._upload.protocols import (
-    LeftOut,
-    Logged,
+from tbshim._rows.grouping import Row
+from tbshim._rows.source_ranges import SOURCES_KEY
+from tbshim._rows.tag_mapping import STEP_AXIS
+from tbshim._runs.protocols import (
+    LogResult,
+    RejectedValue,
     RunInfo,
     RunPath,
     RunUnreadable,
     Server,
     ServerUnreachable,
 )
-from tbshim._upload.rows.grouping import Row
-from tbshim._upload.rows.stamps import STAMP_KEY
 from tbshim._wandb import compat, sdk
-from tbshim._wandb.axes import AxisDefiner
+from tbshim._wandb.compat import WANDB_RELEASE
+
+# Tells a run the x-axis of each series.
+
+# In wandb's core, definitions cost time by the square of their number: 500 take 0.14 s, and with
+# 20,000 no row arrives. Past the first figure, one glob stands for all series on the step axis.
+_MAX_ON_STEP_AXIS = 500
+_MAX_DEFINITIONS = 3000
+# Before 0.32, a glob costs as much as one definition for each name that it matches.
+_GLOBS_ARE_CHEAP = WANDB_RELEASE >= (0, 32)
+
+
+class AxisDefiner:
+    """Calls `define_metric` for our series and, after a restart, for the script's.
+
+    With `as_globs`, each name is defined as a glob, which an exact definition overrides.
+    """
+
+    def __init__(self, run: wandb.Run, as_globs: bool, reporter: Reporter) -> None:
+        self._run = run
+        self._as_globs = as_globs
+        self._reporter = reporter
+        self._ours: dict[str, str | None] = {}  # axes, by defined name
+        self._script_definitions: dict[str, Any] = {}  # arguments, by defined name
+        self._step_axis = STEP_AXIS
+        self._on_step_axis: list[str] = []  # the series so far
+        self._define(STEP_AXIS, None)
+
+    def repeat_script_definitions(self, definitions: Mapping[str, Any]) -> None:
+        for name, arguments in definitions.items():
+            if self._script_definitions.get(name) != arguments:
+                self._run.define_metric(name, **arguments)
+                self._script_definitions[name] = arguments
+
+    def define(self, axes: Mapping[str, str]) -> None:
+        """Give series their axes, by name, unless the script has given them one.
+
+        An axis for `global_step` itself is the key that takes its place.
+        """
+        if axes.get(STEP_AXIS, self._step_axis) != self._step_axis:
+            self._step_axis = axes[STEP_AXIS]
+            self._define(self._step_axis, None)
+            if STEP_AXIS not in self._script_definitions:
+                self._define(STEP_AXIS, STEP_AXIS)
+            # By their exact names too, since a glob applies only to a series' first point.
+            globs = [name for name, axis in self._ours.items() if axis == STEP_AXIS]
+            exact = map(_escaped, self._without_script_axes(self._on_step_axis))
+            for name in self._without_script_axes(dict.fromkeys([*globs, *exact])):
+                self._define(name, STEP_AXIS, again=True)
+        axes = {name: axes[name] for name in self._without_script_axes(axes)}
+        self._on_step_axis += [name for name, axis in axes.items() if axis == STEP_AXIS]
+        is_crowded = "*" in self._ours or len(self._ours) + len(axes) > _MAX_ON_STEP_AXIS
+        for name, axis in axes.items():
+            if axis != STEP_AXIS:
+                self._define(_escaped(axis), STEP_AXIS)
+                self._define(_escaped(name), axis)
+            elif name.startswith("_"):  # no glob matches such a name
+                self._define(_escaped(name), axis)
+            elif is_crowded and _GLOBS_ARE_CHEAP:
+                self._define("*", axis)
+            elif self._as_globs or "*" in name or "\\" in name:
+                self._define(name.partition("*")[0] + "*", axis)
+            else:
+                self._define(_escaped(name), axis)
+
+    def _without_script_axes(self, names: Iterable[str]) -> list[str]:
+        """Return the names to which the script has not given an axis."""
+        theirs = {
+            STEP_AXIS,
+            *(n for n, given in self._script_definitions.items() if given.get("step_metric")),
+        }
+        prefixes = tuple(name.removesuffix("*") for name in theirs if name.endswith("*"))
+        return [name for name in names if name not in theirs and not name.startswith(prefixes)]
+
+    def _define(self, name: str, axis: str | None, again: bool = False) -> None:
+        if len(self._ours) >= _MAX_DEFINITIONS and name != "*" and name not in self._ours:
+            limit = f"wandb takes {_MAX_DEFINITIONS:,} series with an x-axis of their own"
+            self._reporter.warn_once(
+                "axes", f"{limit}; for {name!r} and later ones, choose it in W&B"
+            )
+        elif (again or self._ours.get(name, "") != axis) and "*" not in name[:-1]:
+            key = self._step_axis if axis == STEP_AXIS else axis and _escaped(axis)
+            # `step_sync` would put a stale x in the rows that have none.
+            self._run.define_metric(name, step_metric=key, step_sync=False)
+            self._ours[name] = axis
+
+
+def _escaped(name: str) -> str:
+    return name.replace(".", "\\.")  # a bare dot means a nested key
+
+
+# Writes rows, axes, config and summary to a started `wandb.Run`.
 
 # If the server cannot say which files it lacks, the newest are sent again. This is a few minutes
 # of a job that logs images fast.
@@ -32,7 +124,7 @@ _ROWS_AT_ONCE = 100
 
 
 class WandbConnection:
-    """See `Connection`. With `define_as_globs`, our axes yield to those that the program has."""
+    """See `Connection`. With `define_as_globs`, our axes yield to those that the script has."""
 
     def __init__(
         self,
@@ -58,10 +150,10 @@ class WandbConnection:
 
     def define_metrics(self, definitions: Mapping[str, Any]) -> None:
         with self._reporting_errors("a definition"):
-            self._axes.repeat_programs_definitions(definitions)
+            self._axes.repeat_script_definitions(definitions)
 
-    def log(self, rows: list[Row]) -> Logged:
-        logged = Logged([], [])
+    def log(self, rows: list[Row]) -> LogResult:
+        logged = LogResult([], [])
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             # If the run itself is at fault, this block raises, and no value is blamed.
             with compat.rows_sent_together(self._run):
@@ -73,7 +165,7 @@ class WandbConnection:
         with self._reporting_errors("a change of the run's name"):
             compat.set_labels(self._run, labels)
 
-    def note_programs_config(self, values: Mapping[str, Any]) -> None:
+    def restore_script_config(self, values: Mapping[str, Any]) -> None:
         held = dict(self._run.config)
         raced = self._config_names_sent.intersection(values)
         self.send_config({name: values[name] for name in raced if held[name] != values[name]})
@@ -113,7 +205,7 @@ class WandbConnection:
     def upload_lost_media(self, media: Mapping[str, Path], server: Server) -> None:
         """Upload those of these files that the server lacks. A row can arrive before its image."""
         try:
-            lacking = server.lacking_files(self._path, list(media))
+            lacking = server.missing_files(self._path, list(media))
         except RunUnreadable:
             lacking = list(media)[:_MEDIA_IN_DOUBT]
         for name in lacking:
@@ -127,10 +219,10 @@ class WandbConnection:
                 path.write_bytes(content)
             compat.upload_file(self._run, name)
 
-    def _log_row(self, row: Row, logged: Logged) -> None:
+    def _log_row(self, row: Row, logged: LogResult) -> None:
         """Log a row, and add to `logged` what wandb does not take of it."""
-        if logged.put_off and any(map(_is_table, row.values.values())):  # each would wait as long
-            logged.put_off.append(row)
+        if logged.postponed and any(map(_is_table, row.values.values())):  # each would wait as long
+            logged.postponed.append(row)
             return
         step = None if self.info.is_shared else row.number
         try:
@@ -140,16 +232,16 @@ class WandbConnection:
             self._run.log(values | _place_of(row), step=step, commit=True)
             return
         except Exception as error:
-            if sdk.is_about_server(error):
-                logged.put_off.append(row)
+            if sdk.is_server_error(error):
+                logged.postponed.append(row)
                 return
         # One bad value fails a whole row, so each is tried alone.
         for name, value in row.values.items():
             try:
                 self._run.log({name: _built(name, value)}, step=step, commit=False)
             except Exception as error:
-                logged.left_out.append(LeftOut(row, name, error))
-                row.stamp.left_out += 1
+                logged.left_out.append(RejectedValue(row, name, error))
+                row.sources.left_out += 1
         self._run.log(_place_of(row), step=step, commit=True)
 
     @contextlib.contextmanager
@@ -160,13 +252,13 @@ class WandbConnection:
         except Exception as error:
             if not sdk.is_alive(self._run):
                 raise
-            if sdk.is_about_server(error):  # as for a table in the summary
+            if sdk.is_server_error(error):  # as for a table in the summary
                 raise ServerUnreachable(str(error)) from error
             self._reporter.failure(f"{what} is left out of W&B", error)
 
 
 def _place_of(row: Row) -> dict[str, Any]:
-    place = {"_timestamp": row.walltime, STAMP_KEY: row.stamp.to_text()}
+    place = {"_timestamp": row.walltime, SOURCES_KEY: row.sources.to_text()}
     return dict.fromkeys(row.step_names, row.step) | place
 
 

@@ -15,8 +15,8 @@ from tensorboard.plugins.mesh.plugin_data_pb2 import MeshPluginData
 from tensorboard.util.tensor_util import make_ndarray
 
 from tbshim._base.records import Media
-from tbshim._folder.events.convert import mesh_data
-from tbshim._upload.send.limits import check_table
+from tbshim._folder.event_points import mesh_data
+from tbshim._runs.protocols import check_table
 
 _MAX_BINS = 512  # W&B's limit
 

@@ -1,21 +1,25 @@
-"""Client options: the wandb settings that say how to reach W&B, whichever the run."""
+"""The settings with which wandb reaches W&B, with secrets kept out of its metadata."""
 
 import base64
 import os
+from pathlib import Path
 from typing import Any
 
 import wandb
 
 from tbshim._base import redact
+from tbshim._base.environment import git
 from tbshim._base.reporter import Reporter
+from tbshim._runs.protocols import UploadStopped
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS, WandBConfig
-from tbshim._upload.protocols import UploadStopped
 from tbshim._wandb import compat
+
+# Client options: the wandb settings that say how to reach W&B, whichever the run.
 
 ClientOptions = dict[str, Any]  # by the names of `wandb.Settings`
 
 # Nothing of the process that starts the run is to describe it.
-NOT_THE_TRAINER: ClientOptions = {
+NO_METADATA: ClientOptions = {
     "program": "",
     "host": "",
     "x_disable_meta": True,
@@ -28,7 +32,7 @@ NOT_THE_TRAINER: ClientOptions = {
     "save_code": False,
     "silent": True,
 }
-# A third of wandb's own. We retry anyway, and the program's `wandb.init` may be waiting.
+# A third of wandb's own. We retry anyway, and the script's `wandb.init` may be waiting.
 _INIT_SECONDS = 30
 # wandb takes a timeout of 0 for none at all.
 _MIN_FINISH_SECONDS = 1
@@ -36,13 +40,13 @@ _ROUTE_TO_SERVER = ("base_url", "http_proxy", "https_proxy", "x_proxies", "x_ext
 
 
 def options_for(
-    config: WandBConfig, reporter: Reporter, of_session: ClientOptions | None = None
+    config: WandBConfig, reporter: Reporter, session_settings: ClientOptions | None = None
 ) -> ClientOptions:
-    """Return our defaults, overridden by wandb's settings files, its variables, what the program
+    """Return our defaults, overridden by wandb's settings files, its variables, what the script
     has given to `wandb.setup`, and `config`, in that order.
 
 
-    Raises ValueError if wandb refuses a value, and MissingPart.
+    Raises ValueError if wandb refuses a value, and MissingInternal.
     """
     compat.check_modules(to_share=False)
     # These reach the run through the journal. They are passed here only to be checked.
@@ -64,11 +68,11 @@ def options_for(
             init_timeout=_INIT_SECONDS,
             finish_timeout=max(config.close_timeout, _MIN_FINISH_SECONDS),
             finish_timeout_raises=True,
-            stop_fn=lambda: reporter.say("W&B asked the run to stop; training goes on"),
+            stop_fn=lambda: reporter.warn("W&B asked the run to stop; training goes on"),
         )
         compat.apply_files(settings)
         compat.apply_variables(settings)
-        compat.apply_values(settings, of_session or {})
+        compat.apply_values(settings, session_settings or {})
         compat.apply_values(settings, given | of_run)
     except (ValueError, wandb.Error) as error:
         raise ValueError(redact.scrub(f"a W&B setting is wrong: {error}")) from None
@@ -85,7 +89,7 @@ def options_for(
 
 
 def options_of(run: wandb.Run) -> ClientOptions:
-    """Return how a run of the program's reaches W&B."""
+    """Return how a run of the script's reaches W&B."""
     redact.remember(run.settings.api_key)
     names = ("mode", "api_key", "identity_token_file", "credentials_file", *_ROUTE_TO_SERVER)
     options = {name: value for name in names if (value := getattr(run.settings, name))}
@@ -112,7 +116,7 @@ def mode_of(options: ClientOptions) -> str:
     return str(options["mode"])
 
 
-def is_offline_for_want_of_key(options: ClientOptions) -> bool:
+def is_offline_without_key(options: ClientOptions) -> bool:
     return mode_of(options) != "offline" and lacks_key(options)
 
 
@@ -125,3 +129,60 @@ def _key_of(options: ClientOptions) -> str | None:
     if options.get("api_key") or options.get("identity_token_file"):
         return options.get("api_key")
     return compat.stored_key(base_url_of(options))
+
+
+# Keeps secrets out of what wandb collects by itself, for a run that tbshim starts.
+
+# The settings that wandb sends as they are, to describe the run.
+_DESCRIBING = ("docker", "git_remote_url", "host", "program", "username", "x_label")
+
+
+def safe_settings(settings: ClientOptions) -> ClientOptions:
+    """Return the changes to a run's settings that keep secrets back."""
+    changes: ClientOptions = {n: redact.scrub(settings[n]) for n in _DESCRIBING if settings.get(n)}
+    changes["save_code"] = False  # `save_code` below does it
+    if not (settings.get("disable_git") or settings.get("git_remote_url")):
+        root = settings.get("git_root") or settings["root_dir"]
+        url = git(root, "remote", "get-url", settings.get("git_remote", "origin")).strip()
+        if redact.scrub(url) != url:  # wandb removes a password, but not a token in a user's place
+            scheme, _, rest = url.partition("://")
+            changes["git_remote_url"] = redact.scrub(f"{scheme}://{rest.rpartition('@')[2]}")
+    return changes
+
+
+def git_root() -> str | None:
+    """Return the repository that the working folder is in."""
+    return git(".", "rev-parse", "--show-toplevel").strip() or None
+
+
+def wants_code(settings: ClientOptions) -> bool:
+    """Return whether the settings, or else the user's W&B account, ask for the source code."""
+    if settings.get("disable_code") or settings.get("save_code") is False:
+        return False
+    return bool(settings.get("save_code")) or compat.account_saves_code()
+
+
+def save_code(run: wandb.Run) -> None:
+    """Save what wandb's own `save_code` would, redacted: the script, the diff, and `code_dir`."""
+    settings = run.settings
+    files = {}
+    if settings.program_relpath and settings.program_abspath:
+        files[f"code/{settings.program_relpath}"] = _read(Path(settings.program_abspath))
+    if not settings.disable_git:
+        files["diff.patch"] = git(
+            settings.git_root or settings.root_dir, "diff", "--submodule=diff", "HEAD"
+        )
+    for path in Path(settings.code_dir).rglob("*.py") if settings.code_dir else ():
+        relative = path.relative_to(settings.code_dir or "")
+        if not any(part.startswith(".") or part == "wandb" for part in relative.parts):
+            files[f"code/{relative}"] = _read(path)
+    for name, text in files.items():
+        if text:
+            path = Path(run.dir, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(redact.scrub(text))
+            compat.upload_file(run, name)
+
+
+def _read(path: Path) -> str:
+    return path.read_text(errors="replace") if path.is_file() else ""

@@ -1,4 +1,4 @@
-"""Starts and ends W&B runs, and looks after wandb's core process."""
+"""Starts, checks and ends `wandb.Run` objects, and looks after wandb-core."""
 
 import contextlib
 import os
@@ -11,19 +11,23 @@ from typing import Any, cast
 import psutil
 import wandb
 
-from tbshim._base.plain import plain_config
-from tbshim._settings.config import LABELS, START_POINT_SETTINGS
-from tbshim._upload.orders import RunHandle
-from tbshim._upload.protocols import (
+from tbshim._base.plain_data import plain_config
+from tbshim._runs.protocols import (
+    ContentRefused,
     RateLimited,
     RunBroken,
     RunDeleted,
+    RunHandle,
     ServerUnreachable,
     StartRefused,
+    UploadRefused,
     UploadStopped,
     WandbUnusable,
 )
+from tbshim._settings.config import LABELS, START_POINT_SETTINGS
 from tbshim._wandb import compat
+
+# Starts and ends W&B runs, and looks after wandb's core process.
 
 # SIGKILL takes effect at once, unless the process is stuck on a disk.
 _KILL_SECONDS = 1
@@ -37,17 +41,17 @@ def start_core() -> None:
     wandb.setup(wandb.Settings(silent=True))
 
 
-def is_about_server(error: Exception) -> bool:
+def is_server_error(error: Exception) -> bool:
     """Return whether a call has failed for want of the server's answer, whatever it was given."""
     return isinstance(error, wandb.errors.CommError)
 
 
-def says_run_is_deleted(error: Exception) -> bool:
+def is_run_deleted_error(error: Exception) -> bool:
     return _DELETED in str(error) or "410" in _STATUS_IN_MESSAGE.findall(str(error))
 
 
 def start(settings: Mapping[str, Any], config: Mapping[str, Any]) -> wandb.Run:
-    """Start or resume a run that the program's own `wandb.init` does not see.
+    """Start or resume a run that the script's own `wandb.init` does not see.
 
     Raises ServerUnreachable, RunDeleted, UploadStopped for any other lasting refusal, or
     StartRefused.
@@ -70,10 +74,10 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any]) -> wandb.Run:
         vars(session.settings).update(from_variables)
     try:
         compat.check_run(run, to_share=False)
-    except compat.MissingPart:
+    except compat.MissingInternal:
         run.finish(1)
         raise
-    compat.hide_from_program(run)
+    compat.hide_from_script(run)
     return run
 
 
@@ -85,14 +89,14 @@ def core_address() -> str:
     raise WandbUnusable("WANDB_SERVICE has been removed, so the program's run cannot be reached")
 
 
-def handle_of(run: wandb.Run, is_programs: bool) -> RunHandle:
+def handle_of(run: wandb.Run, is_script_run: bool) -> RunHandle:
     """Return what another process needs in order to `attach` to a run."""
     values = vars(run.settings)
     settings = {
         n: v for n, v in values.items() if isinstance(v, str | float | int | Sequence | dict)
     }
-    may_have_definitions = is_programs and compat.may_have_defined_metrics(run)
-    return RunHandle(pickle.dumps((run, settings)), is_programs, may_have_definitions)
+    may_have_definitions = is_script_run and compat.may_have_defined_metrics(run)
+    return RunHandle(pickle.dumps((run, settings)), is_script_run, may_have_definitions)
 
 
 def attach(handle: RunHandle) -> wandb.Run:
@@ -103,7 +107,7 @@ def attach(handle: RunHandle) -> wandb.Run:
     try:
         run, settings = pickle.loads(handle.pickled)
         compat.attach(run, settings)
-    except compat.MissingPart:
+    except compat.MissingInternal:
         raise
     except Exception as error:
         raise RunBroken(
@@ -123,8 +127,8 @@ def forget_if_core_is_dead(run: wandb.Run) -> None:
 
 
 def finish(run: wandb.Run, exit_code: int) -> None:
-    """End a run, unless the program has begun to. Raises UploadStopped if its upload times out."""
-    if compat.has_begun_to_finish(run):  # detaching it now would make the program's call raise
+    """End a run, unless the script has begun to. Raises UploadStopped if its upload times out."""
+    if compat.has_begun_to_finish(run):  # detaching it now would make the script's call raise
         return
     try:
         compat.detach_for_finish(run).finish(exit_code)
@@ -158,8 +162,8 @@ def is_alive(run: wandb.Run) -> bool:
 
 
 def kill_core() -> None:
-    """End the core process, unless the program needs it. At exit, wandb waits for it for ever."""
-    if compat.may_program_have_a_run():
+    """End the core process, unless the script needs it. At exit, wandb waits for it for ever."""
+    if compat.may_script_have_a_run():
         return
     for core in compat.core_processes():
         with contextlib.suppress(psutil.Error):
@@ -173,7 +177,7 @@ def release_id(run_id: str, session: Any) -> None:
     try:
         compat.release_run_id(run_id, session)
     except Exception:
-        if not compat.is_torn_down(session):  # the next one may be the program's
+        if not compat.is_torn_down(session):  # the next one may be the script's
             tear_down()
 
 
@@ -207,3 +211,86 @@ def _diagnose(error: Exception, settings: Mapping[str, Any]) -> Exception:
     if (isinstance(error, wandb.errors.UsageError) or 403 in statuses) and not has_start_point:
         return UploadStopped(f"W&B refused the run: {error}")
     return StartRefused(f"W&B did not take the run: {error}")
+
+
+# The two kinds of run that a client uploads to: one that it owns, and one that it has joined.
+
+_STATUS = re.compile(r"failed to upload: (4\d\d)")
+_STATUSES_FOR_CONTENT = ("400", "413", "415", "422")
+
+
+class OwnedRun:
+    """A run that tbshim started. It ends it, and starts it again after a fault."""
+
+    def __init__(self, run: wandb.Run) -> None:
+        self.run = run
+        self._log = compat.DebugLog(run.settings.log_internal)
+        self.has_finished = False
+
+    def lowest_free_step(self) -> int:
+        """Nobody else moves this run's step, so there is no need to ask."""
+        return 0
+
+    def check(self) -> None:
+        """Raise ConnectionError or UploadRefused if the run needs to be started again."""
+        _check_core(self.run)
+        _check_uploads(self._log)
+
+    def finish(self, exit_code: int) -> None:
+        """Raises as `check` does if rows were lost, and UploadStopped if time runs out."""
+        finish(self.run, exit_code)
+        _check_uploads(self._log)
+        self.has_finished = True
+
+    def has_ended_complete(self) -> bool:
+        return self.has_finished
+
+    def is_usable(self) -> bool:
+        return False
+
+
+class JoinedRun:
+    """A run of the script's. Ending it, or starting it again, would break the script's calls."""
+
+    def __init__(self, run: wandb.Run) -> None:
+        self.run = run
+        self._log = compat.DebugLog(run.settings.log_internal)
+        self.has_finished = False
+
+    def lowest_free_step(self) -> int:
+        """A child process of the script may be logging to the run, too."""
+        return next_step(self.run)
+
+    def check(self) -> None:
+        """As `OwnedRun.check`."""
+        _check_core(self.run)
+        _check_uploads(self._log)
+
+    def finish(self, exit_code: int) -> None:
+        """Leave the run open. Raises as `check` does if wandb has stopped uploading it."""
+        _check_uploads(self._log)
+
+    def has_ended_complete(self) -> bool:
+        return self.has_finished and not self._log.fatal_upload_error()
+
+    def is_usable(self) -> bool:
+        return is_alive(self.run) and not self._log.fatal_upload_error()
+
+
+def _check_core(run: wandb.Run) -> None:
+    if not is_alive(run):
+        raise ConnectionError("wandb's core process is gone")
+
+
+def _check_uploads(log: compat.DebugLog) -> None:
+    if failure := log.fatal_upload_error():
+        raise _upload_error(failure)
+
+
+def _upload_error(failure: str) -> Exception:
+    status = _STATUS.search(failure)
+    if status is None or status[1] == "401":  # starting the run again tells if the key is at fault
+        return ConnectionError(failure)
+    if status[1] in _STATUSES_FOR_CONTENT:
+        return ContentRefused(failure)
+    return UploadRefused(failure)

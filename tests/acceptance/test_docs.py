@@ -50,7 +50,7 @@ def write_logs(library):
 )
 def test_python_snippets(page, spawn, server):
     done = spawn("-c", "\n".join([GIVEN, *blocks(page.read_text(), "python")])).ends()
-    assert [line for line in done.said() if "log_ratio" not in line] == []
+    assert [line for line in done.warned() if "log_ratio" not in line] == []
 
 
 # By heading: the library that has logged beforehand, and the names of the runs afterwards.

@@ -9,7 +9,7 @@ from readback import event_files, losses, named, offline_run, points, scalars
 
 pytestmark = pytest.mark.frameworks
 
-PROGRAMS = {
+SCRIPT = {
     "transformers": """
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -100,10 +100,10 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("framework", PROGRAMS)
+@pytest.mark.parametrize("framework", SCRIPT)
 def test_wandb_holds_every_scalar_of_the_event_files(framework, spawn, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    Path("train.py").write_text(PROGRAMS[framework])
+    Path("train.py").write_text(SCRIPT[framework])
     done = spawn("-m", "tbshim", "run", "--mode=offline", "train.py").ends()
 
     (root,) = (path.parent for path in Path("logs").rglob("tbshim.json"))
@@ -117,13 +117,13 @@ def test_wandb_holds_every_scalar_of_the_event_files(framework, spawn, monkeypat
     assert sent == set(written)
     assert len(run.ids) == 1
     assert run.config.items() >= SETTINGS.get(framework, {}).items()
-    assert not done.said()
+    assert not done.warned()
 
 
 @pytest.mark.parametrize("has_hp_metric", [True, False])
 def test_lightnings_recipe_keeps_two_experiments_apart(has_hp_metric, spawn, server):
     logger = f'Logger("logs", version="main", default_hp_metric={has_hp_metric})'
-    source = PROGRAMS["lightning"].replace('Logger("logs")', logger)
+    source = SCRIPT["lightning"].replace('Logger("logs")', logger)
     for lr in ("0.1", "0.01"):
         Path("train.py").write_text(source.replace("Model(0.1)", f"Model({lr})"))
         spawn("-m", "tbshim", "run", "--project=p", "train.py").ends()
@@ -164,7 +164,7 @@ def test_clearml_is_fed(module, program, monkeypatch):
             train(writer, range(5))
         task.close()
     """
-    assert len(program(source).ends().said("clearml captures")) == 1
+    assert len(program(source).ends().warned("clearml captures")) == 1
     (file,) = Path.home().rglob("metrics.jsonl")
     events = [event for line in file.read_text().splitlines() for event in json.loads(line)]
     assert [(e["variant"], e["iter"], e["value"]) for e in events] == losses(range(5))
@@ -196,5 +196,5 @@ def test_mlflow_gets_what_it_gets_from_torchs_writer(program, monkeypatch, tmp_p
     """
     done = program(source).ends()
     theirs, ours, runs = map(json.loads, done.stdout.splitlines())
-    assert (ours, runs, done.said()) == (theirs, 2, [])
+    assert (ours, runs, done.warned()) == (theirs, 2, [])
     assert (ours[0], len(ours[1])) == ({"lr": "0.1"}, 5)

@@ -1,4 +1,4 @@
-"""Ray kills an actor's children with it. The side process is none, and finishes the run.
+"""Ray kills an actor's children with it. The uploader process is none, and finishes the run.
 
 Ray probes outside addresses when it starts, so `make test-ray` runs this with loopback alone.
 """

@@ -25,7 +25,7 @@ def test_on_one_node(spawn, server):
     source, _ = blocks(PAGE, "py")
     (command,) = blocks(PAGE, "console")
     Path("train.py").write_text(source.replace("ray.init(", SMALL_NODE))
-    assert not spawn("-m", *shlex.split(command)[1:], fresh=True).ends().said()
+    assert not spawn("-m", *shlex.split(command)[1:], fresh=True).ends().warned()
     assert_each_trial_is_a_run(server, exit_code=1)
 
 

@@ -9,7 +9,7 @@ from tbshim import MEGATRON_AXES, SummaryWriter, WandBConfig
 
 
 @pytest.mark.parametrize("fork", FORKS)
-def test_event_files_equal_torchs_and_wandb_has_a_row_per_step(fork, logs, tmp_path, said):
+def test_event_files_equal_torchs_and_wandb_has_a_row_per_step(fork, logs, tmp_path, warned):
     calls = trace(fork)
     for writer in (TorchWriter(tmp_path / "torch"), SummaryWriter(logs, max_queue=1000)):
         with writer:
@@ -28,12 +28,12 @@ def test_event_files_equal_torchs_and_wandb_has_a_row_per_step(fork, logs, tmp_p
     assert {name: str(value) for name, value in run.config.items()} == arguments
     assert run.config["num_layers"] == 24
     assert not list(run.files.glob("media/**/*"))
-    assert len(said('" vs "')) == 1
+    assert len(warned('" vs "')) == 1
     assert writer.stats()["wandb"]["pending"] == writer.stats()["wandb"]["dropped"] == 0
 
 
 @pytest.mark.parametrize("fork", FORKS)
-def test_megatron_axes_put_every_point_on_its_own_x(fork, logs, said):
+def test_megatron_axes_put_every_point_on_its_own_x(fork, logs, warned):
     calls = trace(fork)
     with SummaryWriter(logs, config=WandBConfig(axes=MEGATRON_AXES)) as writer:
         play(calls, writer)
@@ -45,7 +45,7 @@ def test_megatron_axes_put_every_point_on_its_own_x(fork, logs, said):
         assert {point for point in points(run.rows, x) if point[0] in names} == expected
         assert {run.axes[name] for name in names} == {x}
     assert len(run.rows) <= 26
-    assert not said('" vs "')
+    assert not warned('" vs "')
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 from readback import KEY, wait_until
 from standin import HISTORY
 
-from tbshim._cli.check import check_server, command
-from tbshim._cli.check.check_folder import folder_checks
-from tbshim._folder import state
+from tbshim._cli import check
+from tbshim._cli.check import folder_checks
+from tbshim._folder import state_file
 
 OF_SERVER = [
     "key",
@@ -57,7 +57,7 @@ def test_a_refused_key_skips_the_rest_and_is_not_printed(server, spawn):
 
 def test_of_our_variables_the_check_goes_by_the_lag_alone(server, tmp_path):
     with mock.patch.dict(os.environ, TBSHIM_SERVER_LAG="45", TBSHIM_EXCLUDE="*"):
-        check_server.ServerChecks("p", None, tmp_path)
+        check.ServerChecks("p", None, tmp_path)
         assert (os.environ["TBSHIM_SERVER_LAG"], os.environ.get("TBSHIM_EXCLUDE")) == ("45", None)
 
 
@@ -90,7 +90,7 @@ def break_server(server, fault):
 
     server.history_share = 0 if fault == "logging" else 1
     server.loses_files = fault == "image"
-    server.keeps_stamps = fault != "stamps"
+    server.keeps_sources = fault != "stamps"
     changes = {
         "integers": ("_on_HistoryPage", rounded),
         "axes": ("_on_UpsertBucket", without_definitions),
@@ -117,13 +117,13 @@ def test_each_check_fails_if_its_assumption_is_broken(fault, server, spawn, tmp_
             wait_until(has_standby_finished)
         return subprocess.CompletedProcess([], exit_code, "", job.stderr)
 
-    monkeypatch.setattr(check_server, "run_python", run_job)  # the same, without the imports
+    monkeypatch.setattr(check, "run_python", run_job)  # the same, without the imports
     monkeypatch.setenv("WANDB_X_FILE_TRANSFER_RETRY_MAX", "1")
     break_server(server, fault)
     with mock.patch.dict(os.environ):
-        checks = check_server.ServerChecks("p", None, tmp_path, patience=0).checks()
+        checks = check.ServerChecks("p", None, tmp_path, timeout=0).checks()
         results = {}
-        for result in command._run_in_turn(checks):
+        for result in check._run_in_turn(checks):
             results[result.check.name] = result.result
             if result.check.name == fault:
                 break
@@ -132,13 +132,13 @@ def test_each_check_fails_if_its_assumption_is_broken(fault, server, spawn, tmp_
 
 @pytest.mark.parametrize("fault", ["rewrite", "lease"])
 def test_each_check_of_a_folder_fails_on_a_file_system_that_breaks_it(fault, tmp_path, monkeypatch):
-    write = state.write
+    write = state_file.write
 
     def lose_write(records, machine):
         ((path, content),) = records.items()
         if not (content == b"second" if fault == "rewrite" else path.suffix == ".lease"):
             write(records, machine)
 
-    monkeypatch.setattr(state, "write", lose_write)
-    results = {r.check.name: r.result for r in command._run_in_turn(folder_checks(tmp_path))}
+    monkeypatch.setattr(state_file, "write", lose_write)
+    results = {r.check.name: r.result for r in check._run_in_turn(folder_checks(tmp_path))}
     assert results == {"rewrite": "ok", "lease": "ok"} | {fault: "failed"}

@@ -17,7 +17,7 @@ def test_a_sync_waits_out_a_rate_limit(is_sudden, server, sync, tmp_path, monkey
     done = sync("runs").ends()
     assert [points(run.rows) for run in server.runs.values()] == [losses(range(3))] * 5
     assert "for W&B's rate limit" in done.stderr
-    assert done.said() == []
+    assert done.warned() == []
 
 
 def test_a_sync_makes_two_requests_a_run_more_than_wandb_alone(server, program, sync, tmp_path):
@@ -65,7 +65,7 @@ def test_a_sync_keeps_what_the_job_has_recorded(server, program, sync, logs):
     assert run.files["wandb-metadata.json"] == before.files["wandb-metadata.json"]
 
 
-def test_a_synced_run_has_no_program_and_a_copy_verifies_it_untouched(server, logs, tmp_path):
+def test_a_synced_run_has_no_script_and_a_copy_verifies_it_untouched(server, logs, tmp_path):
     write(logs, range(3))
     shutil.copytree(logs, tmp_path / "copy")
     assert (sync_here(logs), "program" in server.run.fields) == (0, False)

@@ -40,7 +40,7 @@ def script(isolated, monkeypatch):
 
 
 @pytest.mark.parametrize("target", [["tools/train.py"], ["-m", "tools.train"]])
-def test_the_program_sees_what_it_would_under_python(target, spawn, monkeypatch):
+def test_the_script_sees_what_it_would_under_python(target, spawn, monkeypatch):
     monkeypatch.setenv("STATUS", "3")
     options = ["--project", "p", "--name=ours", "--mode", "Offline", "--megatron-axes"]
     under_python = spawn(*target, *ARGUMENTS, fresh=True).ends(3).stdout
@@ -70,7 +70,7 @@ SummaryWriter("logs", config=WandBConfig(config={"layers": 2})).add_scalar("loss
     outer = ["--project=p", "--name=outer", "--mode=offline", "--config=base.yaml"]
     done = spawn(TBSHIM, "run", *outer, "bash", "job.sh").ends(7)
     run = offline_run("logs")
-    assert (run.info.project, run.info.display_name, done.said()) == ("p", "inner", [])
+    assert (run.info.project, run.info.display_name, done.warned()) == ("p", "inner", [])
     optimizer = {"name": "adam", "lr": 0.001}
     assert run.config == {"optimizer": optimizer, "layers": 2, "password": "[redacted]"}
     assert "made-up-1" not in done.stdout
@@ -103,7 +103,7 @@ def test_under_torchrun(spawn):
 def test_a_launcher_passes_it_on_to_its_ranks(spawn):
     torchrun = ["torchrun", *ONE_NODE, "--nproc-per-node=2", "tools/train.py"]
     options = ["--project=p", "--rank=last", "--mode=offline", "--megatron-axes"]
-    assert not spawn(TBSHIM, "run", *options, *torchrun).ends().said()
+    assert not spawn(TBSHIM, "run", *options, *torchrun).ends().warned()
     run = offline_run("logs")
     assert (run.info.project, [tag for tag, *_ in scalars("logs")].count("loss")) == ("p", 1)
     assert ("loss vs samples", 512, 0.5) in points(run.rows, "samples")
@@ -113,7 +113,7 @@ def test_a_launcher_passes_it_on_to_its_ranks(spawn):
 def test_accelerate_launch(spawn, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     accelerate = ["accelerate", "launch", "--cpu", "tools/train.py"]
-    assert not spawn(TBSHIM, "run", "--mode=offline", *accelerate).ends().said("built no")
+    assert not spawn(TBSHIM, "run", "--mode=offline", *accelerate).ends().warned("built no")
     assert points(offline_run("logs").rows) == [("loss", 1, 0.5)]
 
 
@@ -121,7 +121,7 @@ def test_accelerate_launch(spawn, monkeypatch):
 def test_no_writer_is_reported_once_unless_another_node_may_have_it(ranks, lines, spawn):
     launcher = ["python", "-c", f"import os; os.system('WORLD_SIZE={ranks} python -c pass')"]
     done = spawn(TBSHIM, "run", "tbshim", "run", *launcher).ends()
-    assert len(done.said("built no SummaryWriter")) == lines
+    assert len(done.warned("built no SummaryWriter")) == lines
 
 
 def test_spawned_children_get_our_writers_whatever_they_import_first(spawn):
@@ -133,11 +133,11 @@ def work(first, library):
     importlib.import_module(library).SummaryWriter(library).add_scalar("loss", 0.5, 1)
 
 if __name__ == "__main__":
-    ours = "tbshim._writer.api.torch_writer"
+    ours = "tbshim._writer.torch_writer"
     for imports in [(ours, "torch.utils.tensorboard"), ("os", "tensorboardX")]:
         multiprocessing.get_context("spawn").Process(target=work, args=imports).start()
 """)
-    assert not spawn(TBSHIM, "run", "--project=p", "--mode=offline", "train.py").ends().said()
+    assert not spawn(TBSHIM, "run", "--project=p", "--mode=offline", "train.py").ends().warned()
     for run in map(offline_run, ["torch.utils.tensorboard", "tensorboardX"]):
         assert (run.info.project, points(run.rows)) == ("p", [("loss", 1, 0.5)])
 
@@ -162,7 +162,7 @@ print(*sys.modules, file=sys.stderr)
         "importlib._bootstrap",
         "importlib._bootstrap_external",
     }
-    assert len(ours.said("built no SummaryWriter")) == 1
+    assert len(ours.warned("built no SummaryWriter")) == 1
 
 
 def test_a_python_without_tbshim_and_torch_keeps_its_writer(spawn):
@@ -170,8 +170,8 @@ def test_a_python_without_tbshim_and_torch_keeps_its_writer(spawn):
     Path("tensorboardX.py").write_text("SummaryWriter = 'their own'")
     source = "import tensorboardX; print(tensorboardX.SummaryWriter)"
     done = spawn(TBSHIM, "run", "bare/bin/python", "-c", source).ends()
-    assert (done.stdout, done.stderr.splitlines()) == ("their own\n", done.said("keeps its own"))
-    assert len(done.said()) == 1
+    assert (done.stdout, done.stderr.splitlines()) == ("their own\n", done.warned("keeps its own"))
+    assert len(done.warned()) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The recipe for a cluster without internet, for a program with `wandb.log` calls of its own."""
+"""The recipe for a cluster without internet, for a script with `wandb.log` calls of its own."""
 
 import shutil
 from pathlib import Path
@@ -63,13 +63,13 @@ def test_two_starts_arrive_whole_and_once_from_a_copy(program, server, spawn, mo
 
 
 @pytest.mark.skipif(IS_OLD_WANDB, reason="its sync cannot resume a run")
-def test_a_killed_part_is_named_and_filled_in(program, server, spawn, monkeypatch, said):
+def test_a_killed_part_is_named_and_filled_in(program, server, spawn, monkeypatch, warned):
     killed = job(program, monkeypatch, 0, "kill").wait_paused()
     wait_until(lambda: records(Path("logs"), "*.part.json"))
     killed.kill()
     job(program, monkeypatch, 10).ends()
     assert sync_here("logs") == sync_here("logs") == 0
-    (line,) = said("ends early")
+    (line,) = warned("ends early")
     assert str(min(Path("wandb").glob("offline-run-*"))) in line
     assert sorted(received(server.run, "loss")) == losses(range(20))
     assert pictures(server.run)[-1]
@@ -77,11 +77,11 @@ def test_a_killed_part_is_named_and_filled_in(program, server, spawn, monkeypatc
 
 
 @pytest.mark.skipif(IS_OLD_WANDB, reason="its sync does not say that it was refused")
-def test_a_part_that_the_server_refuses_is_sent_later(program, server, monkeypatch, said):
+def test_a_part_that_the_server_refuses_is_sent_later(program, server, monkeypatch, warned):
     job(program, monkeypatch, 0).ends()
     server.upload_fault = 403
     assert sync_here("logs") == 1
-    assert said("wandb sync has failed")
+    assert warned("wandb sync has failed")
     server.upload_fault = None
     assert sync_here("logs") == 0
     assert sorted(received(server.run, "loss")) == losses(range(10))

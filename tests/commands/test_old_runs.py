@@ -37,7 +37,7 @@ def test_a_tree_gets_groups_a_short_table_and_no_litter(logs, sync, server):
 
 def test_a_filter_that_is_wrong_or_leaves_nothing_is_named(logs, sync, server):
     write(logs, range(3))
-    assert sync(logs, "--include=absent").ends(1).said("--include")
+    assert sync(logs, "--include=absent").ends(1).warned("--include")
     assert "a date with the year first" in sync(logs, "--since=3/4/21").ends(2).stderr
 
 

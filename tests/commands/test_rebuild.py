@@ -79,9 +79,9 @@ def test_the_run_has_what_tensorboards_data_server_shows(writer_class, logs, ser
         assert "system metrics" in done.stdout
 
 
-def test_purge_step_cuts_as_in_tensorboards_own_reader(logs, server, spawn, said):
+def test_purge_step_cuts_as_in_tensorboards_own_reader(logs, server, spawn, warned):
     go_back(SummaryWriter, logs, purge_step=16, config=WandBConfig(axes=MEGATRON_AXES, name="n"))
-    assert len(said("tbshim rebuild")) == 2
+    assert len(warned("tbshim rebuild")) == 2
     run, held, _ = rebuilt(spawn, server, logs, "--project=right")
     shown = EventAccumulator(str(logs)).Reload().Scalars("validation")
     assert held["validation"] == [[event.step, event.value] for event in shown]
@@ -104,9 +104,9 @@ def test_a_real_megatron_job_that_went_back(server, spawn, tmp_path):
     assert held == shown_by_data_server(spawn, logs, held)
 
 
-def test_a_live_run_is_refused_and_its_holder_named(program, server, spawn):
+def test_a_live_run_is_refused_and_its_leader_named(program, server, spawn):
     job = program(
         "w = SummaryWriter('logs'); train(w, [1]); w.url; w.flush(); pause()"
     ).wait_paused()
-    assert spawn("-m", "tbshim", "rebuild", "logs").ends(1).said(f"process {job.process.pid} on ")
+    assert spawn("-m", "tbshim", "rebuild", "logs").ends(1).warned(f"process {job.process.pid} on ")
     assert len(server.runs) == 1

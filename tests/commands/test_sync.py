@@ -73,10 +73,10 @@ def test_each_run_folder_is_one_run_with_its_sub_folders_and_wall_times(logs, sy
 def test_a_folder_without_event_files_is_named(logs, sync, server):
     assert f"{logs} is not a folder" in sync(logs).ends(2).stderr
     logs.mkdir()
-    assert sync(logs).ends(1).said(f"no event files under {logs}")
+    assert sync(logs).ends(1).warned(f"no event files under {logs}")
 
 
-def test_a_writers_folder_keeps_its_run_axes_and_names(logs, sync, server, said):
+def test_a_writers_folder_keeps_its_run_axes_and_names(logs, sync, server, warned):
     names = {"axes": MEGATRON_AXES, "exclude": ["noise"], "rename": {"loss": "train/loss"}}
     with SummaryWriter(logs, config=WandBConfig(mode="offline", name="n", **names)) as writer:
         for tag, step in (("loss", 1), ("loss vs samples", 512), ("noise", 1)):
@@ -106,14 +106,14 @@ def test_a_live_writers_run_is_refused(logs, sync, server):
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.0, 0)
         assert writer.run
-        assert sync(logs).ends(1).said("a live writer is already uploading")
+        assert sync(logs).ends(1).warned("a live writer is already uploading")
     assert len(server.run.rows) == 1
 
 
 def test_a_refused_key_fails_the_sync(logs, sync, server):
     write(logs, range(3))
     server.set_fault(401)
-    assert sync(logs).ends(1).said("refused the API key")
+    assert sync(logs).ends(1).warned("refused the API key")
     server.set_fault(None)
     sync(logs).ends()
     assert points(server.run.rows) == losses(range(3))
@@ -121,7 +121,7 @@ def test_a_refused_key_fails_the_sync(logs, sync, server):
 
 SLOW_SYNC = """
     import tbshim.__main__
-    from tbshim._upload.send.uploader import Uploader
+    from tbshim._upload.uploader import Uploader
 
     def send_and_pause(uploader, sender, send=Uploader._send):
         Uploader._send = send
@@ -150,7 +150,7 @@ def test_an_interrupted_sync_picks_up_where_it_stopped(how, logs, program, sync,
         first.ends(-signal.SIGINT)
     else:
         first.process.send_signal(signal.SIGINT)
-        assert first.resume().wait_paused().resume().ends(130).said("interrupted")
+        assert first.resume().wait_paused().resume().ends(130).warned("interrupted")
     assert 0 < len(server.run.rows) < 5000
     sync(logs).ends()
     assert points(server.run.rows, "_step") == losses(range(5000))
@@ -234,7 +234,7 @@ def test_a_failed_sync_keeps_its_media_for_the_next(has_media, logs, sync, serve
         writer.add_scalar("loss", 0.25, 1)
         writer.add_image("image", np.zeros((3, 2, 2)), 1) if has_media else None
     server.loses_files = True
-    assert sync(logs, "--close-timeout=2").ends(1).said("did not finish in time")
+    assert sync(logs, "--close-timeout=2").ends(1).warned("did not finish in time")
     cache = Path.home() / ".cache/tbshim"
     assert len(list(cache.rglob("*.png"))) == has_media
     server.loses_files = False

@@ -24,9 +24,9 @@ with SummaryWriter("logs") as writer:
 """
 
 
-def test_a_tensorboardx_program_under_tbshim_run(no_torch, spawn, server):
+def test_a_tensorboardx_script_under_tbshim_run(no_torch, spawn, server):
     Path("train.py").write_text(TRAIN)
-    assert not spawn("-m", "tbshim", "run", "train.py", fresh=True).ends().said()
+    assert not spawn("-m", "tbshim", "run", "train.py", fresh=True).ends().warned()
     sent = points(server.run.rows)
     assert [point for point in sent if point[0] == "loss"] == scalars("logs") == losses([1, 2])
     assert {name for name, _, _ in sent} == {"loss", "sample", "image", "h"}

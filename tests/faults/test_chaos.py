@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from conftest import family_of, side_processes
+from conftest import family_of, uploader_processes
 from readback import event_files, is_gone, points, scalars, status_here, sync_here, wait_until
 
 pytestmark = pytest.mark.chaos
@@ -50,8 +50,8 @@ OF_THE_CLUSTER = ["outage", "stray 401", "check", "sync", "killed sync", "move f
 class Cluster:
     def __init__(self, seed, program, sync, server):
         self.rng, self.server = random.Random(seed), server
-        self._program, self._sync = program, sync
-        self.folder, self.jobs, self.starts, self.side_processes = Path("logs"), {}, 0, []
+        self._script, self._sync = program, sync
+        self.folder, self.jobs, self.starts, self.uploader_processes = Path("logs"), {}, 0, []
         self._has_run_object = None
 
     def act(self, action, who):
@@ -71,7 +71,7 @@ class Cluster:
         elif action == "log":
             job.resume().wait_paused()
         elif action == "need run":
-            self.need_run(job)
+            self.request_leadership(job)
         elif action in ("kill side process", "kill core"):
             self.kill_helper(action, job)
         else:
@@ -86,13 +86,13 @@ class Cluster:
         if not self.jobs and not self.server.fault and self.rng.random() < 0.4:
             how, self.server.uploads_to_refuse = ("wandb.init", "online"), 0
         numbers = 10_000 * self.starts, 20 * self.rng.randrange(self.starts)
-        self.jobs[who] = self._program(WRITER, self.folder, TAGS[who], *how, *numbers).wait_paused()
+        self.jobs[who] = self._script(WRITER, self.folder, TAGS[who], *how, *numbers).wait_paused()
         if how[0] == "wandb.init":
             self._has_run_object = self.jobs[who]
         if len(self.jobs) == 1:
             wait_until((self.folder / "tbshim.json").exists)
 
-    def need_run(self, job):
+    def request_leadership(self, job):
         """One at a time, and not in an outage: either would give it a run of its own."""
         self.server.set_fault(None)
         if self._has_run_object not in self.jobs.values():
@@ -108,7 +108,7 @@ class Cluster:
 
     def end(self, action, who):
         job = self.jobs.pop(who)
-        self.side_processes += side_processes(job.process.pid)
+        self.uploader_processes += uploader_processes(job.process.pid)
         if action == "end":
             self.server.set_fault(None)
             job.ends()
@@ -120,7 +120,7 @@ class Cluster:
         for who in list(self.jobs):
             self.end(self.rng.choice(["end", "kill", "kill all"]), who)
         self.server.set_fault(None)
-        wait_until(lambda: all(map(is_gone, self.side_processes)))
+        wait_until(lambda: all(map(is_gone, self.uploader_processes)))
 
     def move(self, action):
         """Between two attempts, as NeMo or a user would."""
@@ -151,7 +151,7 @@ class Cluster:
             else:
                 # An offline part whose rows the run has in part is named, which fails one sync.
                 exit_code = command.process.wait()
-                assert exit_code == 0 or command.ends(1).said("W&B may lack")
+                assert exit_code == 0 or command.ends(1).warned("W&B may lack")
 
     def check(self):
         """Rows may arrive meanwhile, so the answer lies between two looks at the server."""

@@ -67,11 +67,11 @@ def test_sparse_steps_arrive_once(repair, tail_share, history_share, program, se
     assert len({row["_step"] for row in server.run.rows}) == len(expected)
 
 
-@pytest.mark.parametrize("has_programs_rows", [False, True])
+@pytest.mark.parametrize("has_script_rows", [False, True])
 def test_a_healthy_job_is_confirmed_while_it_runs(
-    has_programs_rows, logs, server, await_confirmation
+    has_script_rows, logs, server, await_confirmation
 ):
-    if has_programs_rows:
+    if has_script_rows:
         wandb.init()
         wandb.log({"early": 1}), wandb.log({"early": 2})
     with SummaryWriter(logs) as writer:
@@ -86,7 +86,7 @@ def test_a_healthy_job_is_confirmed_while_it_runs(
 
 @pytest.mark.parametrize("fault", ["429", "rows are not stored"])
 def test_uploads_that_get_nowhere_are_noticed(
-    fault, logs, server, await_confirmation, time_flies, said
+    fault, logs, server, await_confirmation, time_flies, warned
 ):
     with SummaryWriter(logs) as writer:
         train(writer, range(3))
@@ -94,25 +94,25 @@ def test_uploads_that_get_nowhere_are_noticed(
         server.upload_fault, server.stores_rows = (429, True) if fault == "429" else (None, False)
         train(writer, range(3, 6))
         with time_flies():
-            wait_until(lambda: said("has confirmed no row"))
+            wait_until(lambda: warned("has confirmed no row"))
         assert health(writer)["confirmed_step"] == 2
         if fault == "429":
             wait_until(lambda: health(writer)["last_error"])
             assert health(writer)["last_error"].startswith(f"{server.url}: HTTP 429")
             server.upload_fault = None
             await_confirmation(writer, 5)
-            wait_until(lambda: said("confirms rows again, up to step 5"))
-            assert (len(said()), health(writer)["last_error"]) == (2, None)
+            wait_until(lambda: warned("confirms rows again, up to step 5"))
+            assert (len(warned()), health(writer)["last_error"]) == (2, None)
         writer.finish()
     server.stores_rows = True
     assert counts(writer)[:2] == ["closed", 6]
-    assert bool(said("the last 3 points were uploaded, and are not confirmed yet")) == (
+    assert bool(warned("the last 3 points were uploaded, and are not confirmed yet")) == (
         fault != "429"
     )
     assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(6)))
 
 
-def test_a_row_that_is_always_refused(logs, server, said, spawn):
+def test_a_row_that_is_always_refused(logs, server, warned, spawn):
     server.refused_text = "poison"
     with SummaryWriter(logs) as writer:
         train(writer, range(6))
@@ -121,8 +121,8 @@ def test_a_row_that_is_always_refused(logs, server, said, spawn):
         writer.finish()
     assert points(server.run.rows) == losses([*range(6), *range(7, 12)])
     assert (counts(writer), server.run.exit_code) == (["closed", 11, 0, 1], 0)
-    assert said()[0] == "tbshim: W&B refuses the row of step 6 ('poison'); the rest goes on"
-    assert not said("tbshim sync")  # it would not help
+    assert warned()[0] == "tbshim: W&B refuses the row of step 6 ('poison'); the rest goes on"
+    assert not warned("tbshim sync")  # it would not help
     assert not list((Path.home() / ".cache/tbshim").iterdir())
     header, run, *_, refused = spawn("-m", "tbshim", "status", logs).ends(1).stdout.splitlines()
     assert (header.split()[-2:], run.split()[-2:]) == (["points", "missing"], ["12", "0"])
@@ -157,7 +157,7 @@ def test_a_run_is_read_back_in_pages(gap, most_pages, logs, server):
 
 
 @pytest.mark.parametrize("caller", ["writer", "program"])
-def test_an_image_with_a_long_tag_arrives(caller, logs, server, said):
+def test_an_image_with_a_long_tag_arrives(caller, logs, server, warned):
     with SummaryWriter(logs) as writer:
         train(writer, [1])
         for tag in ("x" * 240, "é" * 240):
@@ -167,15 +167,15 @@ def test_an_image_with_a_long_tag_arrives(caller, logs, server, said):
                 writer.run.log({tag: wandb.Image(np.zeros((2, 2), np.uint8))}, step=1)
     images = [value for name, _, value in points(server.run.rows) if name != "loss"]
     uploaded = {unquote(name) for name in server.run.files}
-    assert ([image["path"] in uploaded for image in images], said()) == ([True, True], [])
+    assert ([image["path"] in uploaded for image in images], warned()) == ([True, True], [])
 
 
 def test_a_sync_that_cannot_reach_the_server_says_so(logs, server, sync, monkeypatch):
     with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
         train(writer, range(3))
     monkeypatch.delenv("WANDB_API_KEY")
-    assert sync(logs).ends(1).said("Run wandb login")
-    assert not sync(logs, "--mode", "offline").ends().said()
+    assert sync(logs).ends(1).warned("Run wandb login")
+    assert not sync(logs, "--mode", "offline").ends().warned()
     monkeypatch.setenv("WANDB_MODE", "offline")
-    assert sync(logs).ends().said("nothing reached the server")
+    assert sync(logs).ends().warned("nothing reached the server")
     assert not server.runs

@@ -9,7 +9,9 @@ from in_memory import MemoryWandb
 
 from tbshim import WandBConfig
 from tbshim._base.reporter import SilentReporter
-from tbshim._upload.protocols import (
+from tbshim._rows.grouping import Row
+from tbshim._rows.source_ranges import RowSources, SourceRange
+from tbshim._runs.protocols import (
     PAGE_ROWS,
     ContentRefused,
     RunDeleted,
@@ -17,8 +19,6 @@ from tbshim._upload.protocols import (
     RunRequest,
     StartRefused,
 )
-from tbshim._upload.rows.grouping import Row
-from tbshim._upload.rows.stamps import Span, Stamp
 from tbshim._wandb import sdk
 from tbshim._wandb.client import WandbClient
 from tbshim._wandb.options import options_for
@@ -38,7 +38,7 @@ class InMemory:
 
     def joined(self):
         client = self.server.init(RUN.run_id)
-        return client, client.programs_log, client.programs_finish
+        return client, client.script_log, client.script_finish
 
     def refuse(self, name):
         self.server.refuses = lambda row: name in row
@@ -59,7 +59,7 @@ class Real:
     def joined(self):
         run = wandb.init(id=RUN.run_id, project=RUN.project, resume="allow")
         with mock.patch.object(sdk, "attach", lambda handle: run):  # only another process can
-            return self.client(handle=sdk.handle_of(run, is_programs=True)), run.log, run.finish
+            return self.client(handle=sdk.handle_of(run, is_script_run=True)), run.log, run.finish
 
     def refuse(self, name):
         self.server.refused_text = name
@@ -80,7 +80,10 @@ def start(tmp_path):
 
 
 def rows(steps, name="loss"):
-    return [Row(s, 1.0, {name: s / 4}, Stamp([Span("s", s, s + 1, 1)]), number=s) for s in steps]
+    return [
+        Row(s, 1.0, {name: s / 4}, RowSources([SourceRange("s", s, s + 1, 1)]), number=s)
+        for s in steps
+    ]
 
 
 def job(world, start, steps):
@@ -88,7 +91,7 @@ def job(world, start, steps):
     connection = client.connect(start)
     connection.log(rows(steps))
     client.finish(0, was_preempted=False)
-    assert client.has_ended_whole()
+    assert client.has_ended_complete()
     return connection.info
 
 
@@ -135,7 +138,7 @@ def test_a_refused_upload_loses_all_its_rows(world, start):
     client.connect(start).log(rows([1], "poison") + rows([2]))
     with pytest.raises(ContentRefused):
         client.flush(0)
-    assert (world.steps(), client.is_open, client.has_ended_whole()) == ([], False, False)
+    assert (world.steps(), client.is_open, client.has_ended_complete()) == ([], False, False)
 
 
 def test_a_rewind_cuts_by_step_unless_it_is_refused(world, start):
@@ -171,8 +174,8 @@ def test_an_offline_run_does_not_reach_the_server(world, start):
 
 
 def test_the_programs_run_is_joined_and_left_open(world, start):
-    client, programs_log, programs_finish = world.joined()
-    programs_log({"theirs": 1})
+    client, script_log, script_finish = world.joined()
+    script_log({"theirs": 1})
     assert (client.is_joined, client.is_open, client.lowest_free_step()) == (True, True, 1)
     connection = client.connect(start)
     assert (connection.info.is_resumed, connection.info.next_step) == (False, 1)
@@ -180,6 +183,6 @@ def test_the_programs_run_is_joined_and_left_open(world, start):
     connection.log(rows([5]))
     client.disconnect(1), client.finish(0, was_preempted=False)
     assert start_id and client.connect(start).info.start_id == start_id
-    assert not client.has_ended_whole()
-    programs_finish(), client.note_finished_by_program()
-    assert (world.steps(), client.has_ended_whole()) == ([0, 5], True)
+    assert not client.has_ended_complete()
+    script_finish(), client.mark_finished_by_script()
+    assert (world.steps(), client.has_ended_complete()) == ([0, 5], True)

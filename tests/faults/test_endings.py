@@ -7,11 +7,11 @@ import threading
 
 import pytest
 import wandb
-from conftest import side_processes
+from conftest import uploader_processes
 from readback import KEY, losses, offline_run, points, scalars, status_here, sync_here, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._writer.queue.recorder import Recorder
+from tbshim._writer.recorder import Recorder
 
 
 @pytest.mark.parametrize(
@@ -40,10 +40,10 @@ def test_an_ending_without_close_delivers_everything(
     done = program(source).ends(process_code)
     assert scalars("logs") == points(server.run.rows) == losses(range(50))
     assert server.run.exit_code == run_code
-    assert not done.said()
+    assert not done.warned()
 
 
-def test_a_thread_left_in_native_code_does_not_abort_the_program(program):
+def test_a_thread_left_in_native_code_does_not_abort_the_script(program):
     source = """
         import threading, torch
 
@@ -63,15 +63,15 @@ def test_a_thread_left_in_native_code_does_not_abort_the_program(program):
         sys.exit(3)
     """
     done = program(source).ends(3)
-    assert done.said("close_timeout (0.5 s) ran out")
+    assert done.warned("close_timeout (0.5 s) ran out")
     assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("hook", ["setprofile", "settrace"])
-def test_a_program_under_a_profiler_or_a_debugger_ends(hook, program):
+def test_a_script_under_a_profiler_or_a_debugger_ends(hook, program):
     source = f"""
         import threading
-        from tbshim._base.threads.worker import Worker
+        from tbshim._base.threads import Worker
 
         is_stuck = threading.Event()
         Worker("stuck", print).put(lambda: (is_stuck.set(), time.sleep(3600)))
@@ -90,7 +90,7 @@ def test_clearing_the_exit_handlers_stops_no_thread(program):
         train(writer, range(2))
         writer.close()
     """
-    assert not program(source).ends().said()
+    assert not program(source).ends().warned()
     assert scalars("logs") == losses(range(2))
 
 
@@ -186,7 +186,7 @@ def test_children_that_use_the_parents_writer_harm_nothing(program, server):
     done = program(source).ends()
     assert scalars("logs") == points(server.run.rows) == losses(range(20))
     assert server.run.exit_code == 0
-    assert (len(done.said("forked child")), len(done.said("pickled writer"))) == (2, 1)
+    assert (len(done.warned("forked child")), len(done.warned("pickled writer"))) == (2, 1)
 
 
 def test_a_pickled_writer_holds_no_key(logs):
@@ -201,11 +201,11 @@ def test_a_closed_writer_leaves_no_thread_at_work(standby, program, server):
         import threading
         with SummaryWriter("logs", config=WandBConfig(standby={standby})) as writer:
             train(writer, range(2))
-        is_at_work = lambda thread: "tbshim" in thread.name and "side process" not in thread.name
-        while any(map(is_at_work, threading.enumerate())):
+        is_active = lambda thread: "tbshim" in thread.name and "uploader process" not in thread.name
+        while any(map(is_active, threading.enumerate())):
             time.sleep(0.05)
     """
-    assert not program(source).ends().said()
+    assert not program(source).ends().warned()
 
 
 def test_closing_twice_and_logging_after_close(logs, server):
@@ -272,7 +272,7 @@ def test_a_writer_has_few_threads(logs, server):
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.0, 0)
         assert writer.url
-        expected = ["disk", "disk", "dispatcher", "side process listener"]
+        expected = ["disk", "disk", "dispatcher", "uploader process listener"]
         wait_until(lambda: names() == [f"tbshim {name}" for name in expected])
 
 
@@ -305,7 +305,7 @@ def test_a_crash_fails_the_run_and_a_caught_error_does_not(
     monkeypatch.setenv("TBSHIM_UPLOADER", uploader)
     code, exit_code, status = CRASHES[case]
     done = program(f"writer = SummaryWriter('logs')\ntrain(writer, [0])\n{code}").ends(exit_code)
-    assert (server.run.exit_code, points(server.run.rows)[0], done.said()) == (
+    assert (server.run.exit_code, points(server.run.rows)[0], done.warned()) == (
         status,
         *losses([0]),
         [],
@@ -378,8 +378,8 @@ writer.add_scalar("loss", 0.0, 0)
 def test_the_run_gets_the_true_exit_status(case, spawn, server):
     source, code = EXITS[case]
     job = spawn("-c", STARTING + source).ends(code)
-    wait_until(lambda: not side_processes(job.process.pid))
-    assert (server.run.exit_code, points(server.run.rows), job.said()) == (code, losses([0]), [])
+    wait_until(lambda: not uploader_processes(job.process.pid))
+    assert (server.run.exit_code, points(server.run.rows), job.warned()) == (code, losses([0]), [])
     assert status_here("logs") == [("failed" if code else "finished", 1, 0)]
 
 
@@ -390,17 +390,19 @@ def test_the_folder_keeps_the_true_status_for_whoever_uploads_next(spawn, server
     assert (sync_here("logs"), server.run.exit_code, len(server.run.received)) == (0, 3, 1)
 
 
-def test_the_true_status_counts_though_the_side_process_still_has_the_ended_upload(program, server):
+def test_the_true_status_counts_though_the_uploader_process_still_has_the_ended_upload(
+    program, server
+):
     """The trainer withdraws an upload at its end, unless its next request overtakes that."""
     source = """
-        from tbshim._hosting.side_process import SideProcess
-        SideProcess.remove = lambda process, key: None
+        from tbshim._uploader_process.proxy import UploaderProcess
+        UploaderProcess.remove = lambda process, key: None
         writer = SummaryWriter("logs")
         train(writer, [0])
         exit(3)
     """
     job = program(source).ends(3)
-    wait_until(lambda: not side_processes(job.process.pid))
+    wait_until(lambda: not uploader_processes(job.process.pid))
     assert server.run.exit_code == 3
 
 
@@ -416,7 +418,7 @@ def test_an_exit_that_is_not_seen_fails_only_the_last_trial(program, server):
         exit(1)
     """
     job = program(source).ends(1)
-    wait_until(lambda: not side_processes(job.process.pid))
+    wait_until(lambda: not uploader_processes(job.process.pid))
     ends = {run.fields["displayName"]: run.exit_code for run in server.runs.values()}
     assert ends == {"a": 0, "b": 0, "c": 1}
 
@@ -458,7 +460,7 @@ def test_a_job_in_its_grace_time_is_preempted(preempt_time, logs, server, tmp_pa
 
 
 @pytest.mark.parametrize("wait", ["os.wait()", "os.wait3(0)", "os.waitpid(-1, os.WNOHANG)"])
-def test_a_program_that_waits_for_all_its_children_ends(wait, program, server):
+def test_a_script_that_waits_for_all_its_children_ends(wait, program, server):
     source = f"""
         writer = SummaryWriter("logs")
         train(writer, [0]), writer.url
@@ -469,5 +471,5 @@ def test_a_program_that_waits_for_all_its_children_ends(wait, program, server):
         except ChildProcessError:
             assert not own
     """
-    assert not program(source).ends().said()
+    assert not program(source).ends().warned()
     assert (points(server.run.rows), server.run.exit_code) == (losses([0]), 0)

@@ -1,6 +1,6 @@
 """The server, wandb's core process and the disk fail; training goes on.
 
-A test program that reaches `pause()` during a fault shows that no call waited for it. One that
+A test script that reaches `pause()` during a fault shows that no call waited for it. One that
 ends while the fault lasts shows that closing is bounded.
 """
 
@@ -13,7 +13,7 @@ from jobs import records
 from readback import losses, offline_run, points, scalars, sync_here, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._writer.queue.dispatch import call_queue
+from tbshim._writer.dispatch import call_queue
 
 TWO_HALVES = """
     writer = SummaryWriter("logs", config=WandBConfig(close_timeout=float(sys.argv[1])))
@@ -33,7 +33,7 @@ def break_server(server, fault):
     server.stop() if fault == "down" else server.set_fault(fault)
 
 
-def mend_server(server, fault):
+def fix_server(server, fault):
     server.start() if fault == "down" else server.set_fault(None)
 
 
@@ -48,11 +48,11 @@ def test_unreachable_at_the_start_the_backlog_arrives_later(fault, program, serv
     break_server(server, fault)
     job = program(WITH_CLOSE, 60, 20).wait_paused().resume().wait_paused()
     assert scalars("logs") == losses(range(20))
-    wait_until(lambda: job.said("retrying in the background"))
-    mend_server(server, fault)
+    wait_until(lambda: job.warned("retrying in the background"))
+    fix_server(server, fault)
     job.resume().ends()
     assert points(server.run.rows, "_step") == losses(range(20))
-    assert len(job.said()) == 1
+    assert len(job.warned()) == 1
 
 
 @pytest.mark.parametrize("fault", ["down", 429])
@@ -61,7 +61,7 @@ def test_an_outage_in_the_middle_loses_nothing(fault, program, server):
     break_server(server, fault)
     job.resume().wait_paused()
     wait_until(lambda: fault == "down" or server.faults_served > 2)
-    mend_server(server, fault)
+    fix_server(server, fault)
     job.resume().ends()
     assert points(server.run.rows) == losses(range(20))
 
@@ -91,7 +91,7 @@ def test_the_end_is_bounded_and_counts_what_is_left(fault, closes, program, serv
     job.resume().wait_paused().resume().ends()
 
     assert scalars(logs) == losses(range(3000))
-    assert job.said()[-1].endswith(
+    assert job.warned()[-1].endswith(
         f"3,000 points were not delivered to W&B; to send them, run: tbshim sync {logs}"
     )
     assert "Traceback" not in job.stderr
@@ -132,7 +132,7 @@ def test_a_value_is_not_blamed_for_a_killed_core(program, server):
     wait_until(lambda: server.runs and server.run.rows)
     job.core().kill()
     job.resume().ends()
-    assert not job.said("left out")
+    assert not job.warned("left out")
     assert "'delivered': 2, 'pending': 0, 'dropped': 0" in job.stdout
 
 
@@ -171,8 +171,8 @@ def test_a_refused_key_is_reported_once(when, program, server):
     server.set_fault(401)
     job = job or program(WITH_CLOSE, 60, 20).wait_paused()
     job.resume().wait_paused().resume().ends()
-    assert len(job.said("W&B refused the API key")) == 1
-    assert "20 points were not delivered" in job.said()[-1]
+    assert len(job.warned("W&B refused the API key")) == 1
+    assert "20 points were not delivered" in job.warned()[-1]
     assert "'state': 'failed'" in job.stdout
     assert scalars("logs") == losses(range(20))
 
@@ -190,7 +190,7 @@ def test_when_init_fails_training_goes_on_with_event_files(program, server, monk
     monkeypatch.setenv("WANDB_RESUME", "must")
     job = program(WITH_CLOSE, 60, 20).wait_paused().resume().wait_paused().resume().ends()
     assert scalars("logs") == losses(range(20))
-    assert len(job.said("W&B refused the run")) == 1
+    assert len(job.warned("W&B refused the run")) == 1
     assert "'dropped': 20" in job.stdout
     assert not server.runs
 
@@ -198,7 +198,7 @@ def test_when_init_fails_training_goes_on_with_event_files(program, server, monk
 def test_a_stop_request_does_not_interrupt_training(program, server):
     server.stop_requested = True
     job = program(WITH_CLOSE, 60, 20).wait_paused()
-    wait_until(lambda: job.said("asked the run to stop"))
+    wait_until(lambda: job.warned("asked the run to stop"))
     job.resume().wait_paused().resume().ends()
     assert points(server.run.rows) == losses(range(20))
 
@@ -218,7 +218,7 @@ def test_a_full_disk_delays_events_and_loses_none(program, logs):
     """
     job = program(source).ends()
     assert "'state': 'retrying', 'delivered': 0, 'pending': 300" in job.stdout
-    assert len(job.said()) == len(job.said("cannot write events")) == 1
+    assert len(job.warned()) == len(job.warned("cannot write events")) == 1
     assert scalars(logs) == losses(range(400))
 
 
@@ -244,10 +244,10 @@ def test_what_the_disk_has_not_taken_by_the_end_is_saved_and_uploaded(
     os.mkfifo(file) if fault == "hung" else file.symlink_to("/dev/full")
     job.resume().ends(3)
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(10)), 3)
-    saved = job.said("so the rest is in")[0].split()[-1]
+    saved = job.warned("so the rest is in")[0].split()[-1]
     assert (scalars(saved), sync_here(saved)) == (losses(range(5, 10)), 0)
     assert len(server.run.received) == 10
-    assert "5 points are not in the event files" in job.said()[-1]
+    assert "5 points are not in the event files" in job.warned()[-1]
 
 
 def test_a_stuck_wandb_holds_a_bounded_part_of_the_backlog_in_memory(program, server):
@@ -269,7 +269,7 @@ def test_a_stuck_wandb_holds_a_bounded_part_of_the_backlog_in_memory(program, se
 
 
 @pytest.mark.parametrize("with_tensorboard", [True, False])
-def test_a_stuck_wandb_fills_no_queue(with_tensorboard, logs, server, monkeypatch, said):
+def test_a_stuck_wandb_fills_no_queue(with_tensorboard, logs, server, monkeypatch, warned):
     monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_POINTS", 400)
     monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_BYTES", 100_000)
     server.set_fault("hang")
@@ -289,4 +289,4 @@ def test_a_stuck_wandb_fills_no_queue(with_tensorboard, logs, server, monkeypatc
     assert (stats["delivered"], stats["dropped"]) == (len(held), 2020 - len(held))
     expected = losses(range(1000)) + [("tokens", n, 2**40 + n) for n in range(1000)]
     assert sorted(point for point in held if point[0] != "noise") == expected
-    assert (len(held), len(server.run.rows), said("retrying")) == (2020, 1000, said())
+    assert (len(held), len(server.run.rows), warned("retrying")) == (2020, 1000, warned())

@@ -1,4 +1,4 @@
-"""Whole programs against a server that shows a row to every query 3 s after its upload.
+"""Whole scripts against a server that shows a row to every query 3 s after its upload.
 
 They wait as long as users' do, so each takes up to half a minute, though little CPU.
 """
@@ -44,26 +44,26 @@ def train(logs, steps, **settings):
     return writer
 
 
-def test_three_clean_jobs_in_turn(lagging, logs, said):
+def test_three_clean_jobs_in_turn(lagging, logs, warned):
     for start in (0, 200, 400):
         writer = train(logs, range(start, start + 200, 10))
         assert counts(writer) == ["closed", 20, 0, 0]
         assert writer.stats()["wandb"]["confirmed_step"] == start + 190
         assert status_here(logs) == [("finished", start // 10 + 20, 0)]
-    assert (sent(lagging), said()) == (losses(range(0, 600, 10)), [])
+    assert (sent(lagging), warned()) == (losses(range(0, 600, 10)), [])
 
 
-def test_a_sync_twice_in_a_row(lagging, logs, said):
+def test_a_sync_twice_in_a_row(lagging, logs, warned):
     train(logs, range(20), mode="disabled")
     assert (sync_here(logs), sync_here(logs)) == (0, 0)
-    assert (sent(lagging), said()) == (losses(range(20)), [])
+    assert (sent(lagging), warned()) == (losses(range(20)), [])
 
 
-def test_a_confirmation_that_does_not_come_in_time_is_no_failure(server, logs, said, monkeypatch):
+def test_a_confirmation_that_does_not_come_in_time_is_no_failure(server, logs, warned, monkeypatch):
     server.lag = 10**6
     monkeypatch.setenv("TBSHIM_SERVER_LAG", "3000")
     writer = train(logs, range(20), close_timeout=10)
-    (line,) = said()
+    (line,) = warned()
     assert line.startswith("tbshim: the last 20 points were uploaded, and are not confirmed yet")
     assert (counts(writer), server.run.exit_code) == (["closed", 20, 0, 0], 0)
 
@@ -107,7 +107,7 @@ def test_a_trace_that_is_killed_halfway_and_restarted_at_once(
         names, x_name = {name for name, _, _ in expected}, axis.replace("iteration", "global_step")
         held = [(name, x, np.float32(v)) for name, x, v in points(rows, x_name) if name in names]
         assert sorted(held) == sorted(expected)
-    assert (first.said(), restart.said(), lagging.run.exit_code) == ([], [], 0)
+    assert (first.warned(), restart.warned(), lagging.run.exit_code) == ([], [], 0)
     assert [run[::2] for run in status_here(logs)] == [("finished", 0)]
 
 
@@ -136,12 +136,12 @@ def test_the_programs_init_waits_for_the_count(kills_standby, server, program, l
     assert status_here(logs) == [("finished", 50, 0)]
 
 
-def test_a_program_that_never_finishes_its_run_is_confirmed_after_its_exit(lagging, program, logs):
+def test_a_script_that_never_finishes_its_run_is_confirmed_after_its_exit(lagging, program, logs):
     job = program("import wandb; wandb.init(); train(SummaryWriter('logs'), range(20))").ends()
     starts = lagging.operations["RunResumeStatus"]
     wait_until(lambda: status_here(logs) == [("finished", 20, 0)])
     assert status_here(logs, "--verify") == [("finished", 20, 0)]
-    assert (sent(lagging), job.said()) == (losses(range(20)), [])
+    assert (sent(lagging), job.warned()) == (losses(range(20)), [])
     assert (sync_here(logs), lagging.operations["RunResumeStatus"]) == (0, starts)
 
 
@@ -183,27 +183,27 @@ def test_all_is_deleted_but_event_files_and_journals(calls_init, server, program
     assert (sent(server), status_here(logs)) == (losses(range(40)), [("finished", 40, 0)])
 
 
-def test_ten_neighbouring_rows_are_refused(server, logs, said):
+def test_ten_neighbouring_rows_are_refused(server, logs, warned):
     server.refused_text = "poison"
     with SummaryWriter(logs) as writer:
         for step in range(60):
             writer.add_scalar("poison" if 10 <= step < 20 else "loss", step / 4, step)
     assert sent(server) == losses([*range(10), *range(20, 60)])
-    assert (counts(writer), len(said("refuses the row"))) == (["closed", 50, 0, 10], 10)
+    assert (counts(writer), len(warned("refuses the row"))) == (["closed", 50, 0, 10], 10)
 
 
-def test_a_server_without_rewind(server, logs, said, monkeypatch):
+def test_a_server_without_rewind(server, logs, warned, monkeypatch):
     server.can_rewind = False
     train(logs, range(10), run_id="a")
     with monkeypatch.context() as once:
         once.setenv("WANDB_RESUME_FROM", "a?_step=4")
         train(logs, [5, 6])
     train(logs, [7])
-    assert len(said("the run goes on without resume_from=a?_step=4")) == 1
+    assert len(warned("the run goes on without resume_from=a?_step=4")) == 1
     assert sent(server) == losses([*range(10), 5, 6, 7])
 
 
-def test_a_table_that_meets_an_outage_is_sent_afterwards(server, logs, said, monkeypatch):
+def test_a_table_that_meets_an_outage_is_sent_afterwards(server, logs, warned, monkeypatch):
     monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "2")
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.25, 1)
@@ -216,7 +216,7 @@ def test_a_table_that_meets_an_outage_is_sent_afterwards(server, logs, said, mon
         server.set_fault(None)
         writer.finish()
     assert sorted(name for name, _, _ in sent(server)) == ["curve_table", "loss", "loss"]
-    assert (counts(writer), status_here(logs), said()) == (
+    assert (counts(writer), status_here(logs), warned()) == (
         ["closed", 3, 0, 0],
         [("finished", 3, 0)],
         [],

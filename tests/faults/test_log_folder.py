@@ -19,13 +19,13 @@ from readback import (
     wait_until,
 )
 
-# Longer than a test may take: a program that waited so long would fail it.
+# Longer than a test may take: a script that waited so long would fail it.
 PATIENT = "WandBConfig(project='p', close_timeout=1000)"
 
 
 def ends_with_its_family(job, exit_code=0, then=lambda: None):
-    """Resume a paused program. Call `then` at its exit, and wait for what outlives it."""
-    job.side_process()
+    """Resume a paused script. Call `then` at its exit, and wait for what outlives it."""
+    job.uploader_process()
     family = family_of(job.process.pid)
     job.resume().ends(exit_code)
     then()
@@ -60,7 +60,7 @@ def test_six_trials_each_in_a_temporary_directory(program, server, tmp_path):
     assert [(points(run.rows), run.exit_code) for run in runs] == [
         (losses(range(10 + trial)), 0) for trial in range(6)
     ]
-    assert (list((tmp_path / "trials").iterdir()), job.said()) == ([], [])
+    assert (list((tmp_path / "trials").iterdir()), job.warned()) == ([], [])
 
 
 def test_a_live_job_removes_its_folder_right_after_each_flush(program, server, logs):
@@ -104,7 +104,7 @@ def test_a_job_after_kill_and_rm_has_a_new_run(program, server, logs):
         pause()
     """
     first = program(source, 0, 10).wait_paused()
-    side = first.side_process()
+    side = first.uploader_process()
     first.process.terminate()
     shutil.rmtree(logs)
     second = program(source, 10, 30).wait_paused()  # by its steps, it could be a restart
@@ -127,7 +127,7 @@ def test_a_result_after_close_arrives_though_the_folder_is_deleted(program, serv
     """
     job = ends_with_its_family(program(source).wait_paused())
     assert points(server.run.rows) == [*losses(range(10)), ("test", 10, 0.5)]
-    assert (server.run.exit_code, logs.exists(), job.said()) == (0, False, [])
+    assert (server.run.exit_code, logs.exists(), job.warned()) == (0, False, [])
 
 
 def test_what_a_clean_job_and_its_restart_leave(program, server, logs, tmp_path, monkeypatch):
@@ -145,13 +145,13 @@ def test_what_a_clean_job_and_its_restart_leave(program, server, logs, tmp_path,
     """
 
     def run(first_step, last_step):
-        # A forked program has temporary folders of the launcher's.
+        # A forked script has temporary folders of the launcher's.
         job = program(source, first_step, last_step, fresh=True).wait_paused()
         processes = [psutil.Process(job.process.pid), *family_of(job.process.pid)]
         held = open_paths(process for process in processes if not is_gone(process))
         assert [path for path in held if path.startswith(f"{logs}/")] == []
         ends_with_its_family(job)
-        assert (logs.stat().st_mtime, job.said()) == (0, [])
+        assert (logs.stat().st_mtime, job.warned()) == (0, [])
         assert list(temporary.iterdir()) == list(home.glob(".cache/tbshim/*")) == []
         assert all(path.is_file() and not path.is_symlink() for path in logs.iterdir())
         assert all(path.name.lstrip(".").startswith("tbshim") for path in our_files(logs))
@@ -230,8 +230,8 @@ def test_a_writer_in_each_epoch_has_one_run(fault, program, server, logs):
     assert len(server.run.received) == 80
     assert server.operations["RunResumeStatus"] <= 2  # the third writer and later start nothing
     assert status_here(logs) == [("finished", 80, 0)]
-    assert job.said("not delivered") == []
-    assert len(job.said("has not waited")) <= 2
+    assert job.warned("not delivered") == []
+    assert len(job.warned("has not waited")) <= 2
 
 
 def test_close_does_not_wait_for_the_confirmation(program, server, logs, monkeypatch):
@@ -245,7 +245,7 @@ def test_close_does_not_wait_for_the_confirmation(program, server, logs, monkeyp
     job = program(source).wait_paused()
     assert (points(server.run.rows), server.count_shown(server.run)) == (losses(range(10)), 0)
     server.lag = 0
-    assert ends_with_its_family(job).said() == []  # it would say so if it had given up waiting
+    assert ends_with_its_family(job).warned() == []  # it would say so if it had given up waiting
     assert status_here(logs) == [("finished", 10, 0)]
 
 
@@ -292,9 +292,9 @@ def test_a_full_disk_at_the_end_brings_only_our_messages(program, server):
     """
     job = program(source).wait_paused()
     wait_until(lambda: server.runs and len(server.run.rows) == 100)
-    for process in (psutil.Process(job.process.pid), job.side_process()):
+    for process in (psutil.Process(job.process.pid), job.uploader_process()):
         process.rlimit(resource.RLIMIT_FSIZE, (3000, 3000))  # less than the event file has
     job.resume().ends()
-    assert job.said("cannot write events")
+    assert job.warned("cannot write events")
     assert [line for line in job.stderr.splitlines() if not line.startswith("tbshim")] == []
     assert "closed file" not in job.stderr

@@ -21,7 +21,7 @@ def test_writers_built_while_other_threads_hold_the_gil_all_write(program):
                 train(writer, range(3))
         done = True
     """
-    assert not program(source).ends().said()
+    assert not program(source).ends().warned()
     assert [scalars("logs", str(index)) for index in range(42)] == [losses(range(3))] * 42
 
 
@@ -59,7 +59,7 @@ def test_a_signal_handler_logs_and_flushes_at_every_line_of_a_call(mode, program
     done = program(source, mode).ends()
     interruptions = int(done.stdout)
     expected = losses(range(3)) + [("handler", n, 1.0) for n in range(interruptions)]
-    assert (interruptions > 100, done.said()) == (True, [])
+    assert (interruptions > 100, done.warned()) == (True, [])
     assert sorted(scalars("logs")) == sorted(expected)
     if mode == "offline":
         held = [point for point in points(offline_run("logs").rows) if point[0] != "text"]
@@ -89,8 +89,8 @@ def test_a_logging_handler_may_call_the_writer(program):
         train(writer, range(3))
     """
     done = program(source).ends()
-    assert len(done.said("cannot write events")) == 20
-    assert not done.said("to flush") + done.said("ran out")
+    assert len(done.warned("cannot write events")) == 20
+    assert not done.warned("to flush") + done.warned("ran out")
     assert scalars("logs") == losses(range(3))
 
 
@@ -134,6 +134,6 @@ def test_a_disk_that_hangs_from_the_start_holds_up_no_call(program, server, tmp_
         pause()
     """
     job = program(source).wait_paused()
-    assert job.said("took over 10 s")
-    assert job.resume().ends().said("3 points are not in the event files")
+    assert job.warned("took over 10 s")
+    assert job.resume().ends().warned("3 points are not in the event files")
     assert points(server.run.rows) == losses(range(3))

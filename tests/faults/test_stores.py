@@ -100,7 +100,7 @@ def in_wandb(server):
 def test_an_event_file_keeps_a_last_byte_that_looks_like_a_line_end(store, spawn):
     contents = [b"checksum\r", b"checksum\n", b"checksum\r\n"]
     source = f"""
-from tbshim._folder.storage.locations import open_folder
+from tbshim._folder.log_folder import open_folder
 folder = open_folder({store.url!r})
 folder.path.mkdir(parents=True, exist_ok=True)
 for number, content in enumerate({contents!r}):
@@ -156,16 +156,16 @@ def test_sync_and_status_take_a_url(store, program, spawn, sync, server, on_node
     assert (in_wandb(server), server.run.fields["displayName"]) == (losses(range(10)), "gpt")
 
     store.files.rm(store.files.find(store.url))
-    assert sync(root).ends(1).said("no event files")
+    assert sync(root).ends(1).warned("no event files")
 
 
 def test_a_missing_extra_is_named(server, spawn, program):
     absent = "import sys; sys.modules['s3fs'] = None; import tbshim.__main__ as m; m.main()"
-    assert spawn("-c", absent, "sync", "s3://bucket/runs").ends(1).said("pip install '.[s3]'")
+    assert spawn("-c", absent, "sync", "s3://bucket/runs").ends(1).warned("pip install '.[s3]'")
     done = program(
         "sys.modules['s3fs'] = None; train(SummaryWriter('s3://bucket/runs'), [0])"
     ).ends()
-    assert len(done.said("s3:// needs tbshim's s3 extra")) == 1
+    assert len(done.warned("s3:// needs tbshim's s3 extra")) == 1
     assert points(server.run.rows) == losses([0])
 
 
@@ -190,5 +190,5 @@ def test_a_store_that_refuses_us_does_not_stop_wandb(store, program, server, mon
             job.delenv("AWS_ACCESS_KEY_ID"), job.delenv("AWS_SECRET_ACCESS_KEY")
             done = program("train(SummaryWriter(sys.argv[1]), [0])", store.url).ends()
         forbidding.shutdown()
-    assert len(done.said("Forbidden" if store.scheme == "gs" else "NoCredentialsError")) == 1
+    assert len(done.warned("Forbidden" if store.scheme == "gs" else "NoCredentialsError")) == 1
     assert (points(server.run.rows), server.run.exit_code) == (losses([0]), 0)

@@ -87,7 +87,7 @@ def test_random_calls_and_random_cuts(seed, tmp_path, server):
         assert len(run.alerts) == sum(call[0] == "alert" for call in calls)
 
 
-def test_what_the_program_gave_wandb_itself_is_in_the_folder(logs, tmp_path, server):
+def test_what_the_script_gave_wandb_itself_is_in_the_folder(logs, tmp_path, server):
     run = wandb.init(project="theirs", name="n", group="g", tags=["t"], config={"a": 1})
     with SummaryWriter(logs) as writer:
         for step in range(5):

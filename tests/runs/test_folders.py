@@ -15,7 +15,7 @@ from readback import losses, offline_run, points, scalars, status_here, sync_her
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import MEGATRON_AXES, SummaryWriter, WandBConfig
-from tbshim._hosting import side_process
+from tbshim._uploader_process import proxy
 
 KILLED = """
     writer = SummaryWriter("logs")
@@ -88,8 +88,8 @@ def test_a_live_writer_on_a_node_whose_locks_are_not_seen(logs, server):
 
 def test_a_dead_nodes_lock_that_is_released_late(logs, server, spawn):
     lease = lease_of_another_node(logs, first := train(logs, range(3)))
-    holder = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'a'), 2); input('paused\\n')"
-    spawn("-uc", holder, lease, fresh=True).wait_paused()
+    leader = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'a'), 2); input('paused\\n')"
+    spawn("-uc", leader, lease, fresh=True).wait_paused()
     assert train(logs, range(3, 6)) == first
     assert points(server.run.rows) == losses(range(6))
 
@@ -97,7 +97,7 @@ def test_a_dead_nodes_lock_that_is_released_late(logs, server, spawn):
 def test_a_frozen_uploader_that_was_taken_for_dead_takes_the_run_back(program, server, logs):
     job = program(KILLED).wait_paused()
     wait_until(lambda: server.runs and len(server.run.rows) == 25)
-    (side := job.side_process()).suspend()
+    (side := job.uploader_process()).suspend()
     (lease,) = records(logs, "*.run.lease")
     theirs = json.loads(lease.read_bytes()) | {"host": "another", "beat": 0.1}
     lease.write_bytes(json.dumps(theirs).encode())
@@ -107,7 +107,7 @@ def test_a_frozen_uploader_that_was_taken_for_dead_takes_the_run_back(program, s
     side.resume()
     job.resume().wait_paused().resume().ends()
     assert sorted(points(server.run.rows)) == [("eval", 1, 1.0), *losses(range(50))]
-    assert (job.said(), status_here(logs)) == ([], [("finished", 51, 0)])
+    assert (job.warned(), status_here(logs)) == ([], [("finished", 51, 0)])
 
 
 @pytest.mark.parametrize("failed_readings", [0, 1])
@@ -133,10 +133,10 @@ def test_the_hint_of_a_keyless_job_works_after_sigterm(program, server, spawn, m
     with monkeypatch.context() as keyless:
         keyless.delenv("WANDB_API_KEY")
         job = program(KILLED).wait_paused().resume().wait_paused()
-        job.side_process().kill()
+        job.uploader_process().kill()
         job.process.terminate()
         job.ends(-signal.SIGTERM)
-    (line,) = job.said("wandb login && ")
+    (line,) = job.warned("wandb login && ")
     spawn("-m", *shlex.split(line.partition("&& ")[2])).ends()
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(50)), 1)
 
@@ -179,7 +179,7 @@ def blank_the_end(path, share):
         *((damaged, "offline") for damaged in ("*tfevents*", "*.journal", "wandb/*-*/*.wandb")),
     ],
 )
-def test_a_torn_tail_is_a_torn_tail(damaged, mode, logs, server, said):
+def test_a_torn_tail_is_a_torn_tail(damaged, mode, logs, server, warned):
     config = WandBConfig(mode=mode, axes=MEGATRON_AXES)
     with SummaryWriter(logs, config=config) as writer:
         for step in range(200):
@@ -194,11 +194,11 @@ def test_a_torn_tail_is_a_torn_tail(damaged, mode, logs, server, said):
     assert sync_here(logs) == sync_here(logs) == 0
     assert [p for p in points(server.run.rows) if p[0] == "loss"] == losses(range(201))
     assert [row["samples"] for row in server.run.rows[:200]] == list(range(0, 1600, 8))
-    assert (len(server.run.rows), said()) == (201, [])
+    assert (len(server.run.rows), warned()) == (201, [])
 
 
 @pytest.mark.parametrize("deleted", ["*tfevents*", "*"])
-def test_a_live_file_is_deleted(deleted, logs, server, said):
+def test_a_live_file_is_deleted(deleted, logs, server, warned):
     with SummaryWriter(logs, config=WandBConfig(mode="disabled", name="n")) as writer:
         for step in range(20):
             writer.add_scalar("loss", step / 4, step)
@@ -208,7 +208,7 @@ def test_a_live_file_is_deleted(deleted, logs, server, said):
     assert sync_here(logs) == 0
     assert points(server.run.rows) == scalars(logs) == losses(range(10, 20))
     assert (server.run.fields["displayName"], server.run.exit_code) == ("n", 0)
-    assert len(said()) == len(said("was deleted")) == 1
+    assert len(warned()) == len(warned("was deleted")) == 1
 
 
 @pytest.mark.parametrize("operation", ["RunResumeStatus", "UpsertBucket"])
@@ -221,7 +221,7 @@ def test_a_passing_graphql_error_at_a_restart(operation, logs, server):
 
 TEAMMATE = """
 import os, sys
-import tbshim.__main__, tbshim._cli.sync.command, tbshim._wandb.client, wandb
+import tbshim.__main__, tbshim._cli.sync, tbshim._wandb.client, wandb
 # The interpreter may lie where no other user can read, so this one keeps the right to read alone.
 import ctypes
 libc = ctypes.CDLL(None)
@@ -245,9 +245,9 @@ def test_a_teammate_syncs_and_continues_a_group_writable_folder(
         folder.mkdir(exist_ok=True)
         os.chown(folder, 0, 4242)
         folder.chmod(0o2775)
-    for process in side_process._processes:  # that of an earlier test has that one's umask
+    for process in proxy._processes:  # that of an earlier test has that one's umask
         process._kill()
-    wait_until(lambda: not any(process.is_running for process in side_process._processes))
+    wait_until(lambda: not any(process.is_running for process in proxy._processes))
     before = os.umask(umask)
     try:
         train(logs, range(5))
@@ -259,7 +259,7 @@ def test_a_teammate_syncs_and_continues_a_group_writable_folder(
     with monkeypatch.context() as theirs:
         theirs.delenv("WANDB_SERVICE", raising=False)
         spawn("-c", TEAMMATE + "tbshim.__main__.main()", "sync", logs).ends()
-        assert not spawn("-c", TEAMMATE + THEIR_JOB).ends().said()
+        assert not spawn("-c", TEAMMATE + THEIR_JOB).ends().warned()
     train(logs, [11])
     assert sorted(points(server.run.rows)) == [*losses(range(12)), ("pair/a", 10, 1.0)]
     assert (logs / "pair_a").stat().st_mode & 0o020
@@ -330,7 +330,7 @@ def test_verify_finds_and_fills_a_hole_that_the_checkpoint_cannot_see(logs, serv
 def test_status_does_not_vouch_for_what_it_could_not_check(logs, server, spawn):
     train(logs, range(3))
     server.set_fault(401)
-    assert spawn("-m", "tbshim", "status", "--verify", logs).ends(1).said("did not say")
+    assert spawn("-m", "tbshim", "status", "--verify", logs).ends(1).warned("did not say")
 
 
 def test_each_slurm_start_is_in_the_config(logs, server, monkeypatch):

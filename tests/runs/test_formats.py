@@ -90,7 +90,7 @@ def test_a_format_4_folder_keeps_its_run_and_its_trainer(has_registry, logs, ser
 
 
 @pytest.mark.parametrize("case", ["evaluator", "rebuilt"])
-def test_a_hole_among_rows_without_stamps_is_found_by_the_ledger(case, logs, server):
+def test_a_hole_among_rows_without_sources_is_found_by_the_ledger(case, logs, server):
     restore(3, case, logs, server)
     whole = sorted(points(server.run.rows))
     assert whole == sorted(WRITTEN + [("eval", 5, 0.5), ("eval", 10, 0.5)] * (case == "evaluator"))
@@ -114,14 +114,14 @@ def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server, sync):
 
 @pytest.mark.parametrize("mode", ["online", "disabled"])
 @pytest.mark.parametrize("file", ["tbshim.json", "tbshim-0123abcd.journal"])
-def test_a_newer_format_is_refused_and_left_untouched(file, mode, logs, server, sync, said):
+def test_a_newer_format_is_refused_and_left_untouched(file, mode, logs, server, sync, warned):
     logs.mkdir()
     (logs / file).write_text(content := '{"version": 6, "runs": "of another shape"}\n')
     with SummaryWriter(logs, config=WandBConfig(mode=mode)) as writer:
         writer.add_scalar("loss", 0.5, 1)
     refusal = f"{logs / file} has format version 6, and this tbshim knows up to 5; upgrade tbshim"
-    assert said(refusal)
-    assert sync(logs).ends(1).said(refusal)
+    assert warned(refusal)
+    assert sync(logs).ends(1).warned(refusal)
     assert scalars(logs) == [("loss", 1, 0.5)]
     others = {p.name: p.read_text() for p in logs.iterdir() if "tfevents" not in p.name}
     assert (others, server.runs) == ({file: content}, {})

@@ -6,8 +6,8 @@ import pytest
 from readback import IS_OLD_WANDB, losses, offline_run, points, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._folder.storage.log_folder import LogFolder
-from tbshim._upload.state.registry import Registry
+from tbshim._folder.log_folder import LogFolder
+from tbshim._runs.registry import Registry
 
 
 def train(folder, steps, **settings):
@@ -39,13 +39,13 @@ def test_wandbs_own_sync_makes_one_run_of_an_offline_restart(logs, server, spawn
 
 
 @pytest.mark.parametrize("limit", ["WANDB_X_GRAPHQL_RETRY_MAX", "WANDB_INIT_TIMEOUT"])
-def test_a_deleted_run_is_replaced(limit, logs, server, said, monkeypatch):
+def test_a_deleted_run_is_replaced(limit, logs, server, warned, monkeypatch):
     monkeypatch.setenv(limit, "3")  # wandb retries the 409 until either is reached
     server.deleted.add(first := train(logs, range(3)))
     second = train(logs, range(3, 6))
     assert train(logs, range(6, 9)) == second != first
     assert points(server.runs[second].rows) == losses(range(3, 9))
-    assert len(said(f"takes the place of {first}")) == 1
+    assert len(warned(f"takes the place of {first}")) == 1
 
 
 def test_any_other_conflict_is_retried_on_the_same_run(logs, server, monkeypatch):
@@ -75,7 +75,7 @@ def test_writers_in_one_process_have_a_run_for_each_folder(variable, logs, serve
 
 @pytest.mark.parametrize("first_uploader", ["process", "thread"])
 def test_of_two_folders_that_name_one_id_the_first_to_log_has_it(
-    first_uploader, logs, server, said
+    first_uploader, logs, server, warned
 ):
     """The second is uploaded first, and from another process if the first has a thread."""
     config = WandBConfig(run_id="same", uploader=first_uploader)
@@ -87,7 +87,7 @@ def test_of_two_folders_that_name_one_id_the_first_to_log_has_it(
         "same": [("first", 0, 1)],
         "same-2": [("second", 0, 2)],
     }
-    assert len(said("has its own W&B run, same-2")) == 1
+    assert len(warned("has its own W&B run, same-2")) == 1
 
 
 def test_a_child_that_outlives_its_killed_parent_does_not_hold_the_run(program, server, logs):

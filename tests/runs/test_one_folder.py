@@ -1,8 +1,8 @@
-"""Several processes on one folder, and a program whose `wandb.init` comes again at a restart."""
+"""Several processes on one folder, and a script whose `wandb.init` comes again at a restart."""
 
 import pytest
 import wandb
-from conftest import side_processes
+from conftest import uploader_processes
 from jobs import records
 from readback import counts, leases_held, losses, points, status_here, sync_here, wait_until
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
@@ -72,12 +72,12 @@ def test_a_restart_continues_the_run_of_the_programs_init(how, program, server, 
     assert axes["theirs"] == axes["nested"] == "global_step"
     expected = ["gone back", "start from 0 to 3"] * (how != "disabled")
     expected += ["init continues run"] * (how in ("requeued", "offline"))
-    assert (first.said(), len(second.said())) == ([], len(expected))
-    assert all(second.said(text) for text in expected)
+    assert (first.warned(), len(second.warned())) == ([], len(expected))
+    assert all(second.warned(text) for text in expected)
 
 
 @pytest.mark.parametrize("reason", ["never", "no resume", "project", "deleted", "second init"])
-def test_when_the_programs_init_makes_a_new_run(reason, logs, server, said, program):
+def test_when_the_programs_init_makes_a_new_run(reason, logs, server, warned, program):
     program(MEGATRON, 0, "n", {}).ends()
     (first,) = server.runs
     arguments = {"project": "p", "name": "n"}
@@ -92,8 +92,8 @@ def test_when_the_programs_init_makes_a_new_run(reason, logs, server, said, prog
         evaluate(writer, [1])
     run.finish()
     assert (run.id != first, len(server.runs[run.id].rows)) == (True, 1)
-    assert said() == said(f"restart of run {first}, set WANDB_RESUME=allow")
-    assert bool(said()) == (reason == "no resume")
+    assert warned() == warned(f"restart of run {first}, set WANDB_RESUME=allow")
+    assert bool(warned()) == (reason == "no resume")
     assert not leases_held(logs)
 
 
@@ -129,23 +129,23 @@ def test_an_evaluators_own_init_changes_no_name_config_or_status(ending, program
         {ending}
     """
     job = program(source).ends(int("/" in ending))
-    wait_until(lambda: not side_processes(job.process.pid))
+    wait_until(lambda: not uploader_processes(job.process.pid))
     assert (server.run.fields["displayName"], server.run.config) == ("train", {"lr": 1, "shots": 5})
     assert (series(server.run, "eval"), server.run.exit_code) == ([("eval", 3, 2)], 0)
 
 
-def test_an_init_before_the_writer_is_told_how_to_continue(logs, server, said, program):
+def test_an_init_before_the_writer_is_told_how_to_continue(logs, server, warned, program):
     program(MEGATRON, 0, "n", {}).ends()
     (first,) = server.runs
     with wandb.init(project="p", name="n"), SummaryWriter(logs) as writer:
         evaluate(writer, [1])
-    (line,) = said()
+    (line,) = warned()
     assert f"run {first} next time, build the writer first" in line
 
 
-def test_an_init_waits_for_the_side_process_of_the_job_before(logs, server, program):
+def test_an_init_waits_for_the_uploader_process_of_the_job_before(logs, server, program):
     job = program(TRAINER, {"project": "p"}, 0).wait_paused()
-    standby = job.side_process()
+    standby = job.uploader_process()
     server.upload_fault = 500
     job.process.kill()
     wait_until(lambda: "FINISHING" in leases_held(logs).values())
@@ -160,7 +160,7 @@ def test_an_init_waits_for_the_side_process_of_the_job_before(logs, server, prog
 
 @pytest.mark.parametrize("uploader", [None, "thread"])
 def test_an_evaluator_joins_the_run_and_outlives_a_trainer_that_fails(
-    uploader, program, server, logs, monkeypatch, said
+    uploader, program, server, logs, monkeypatch, warned
 ):
     trainer = program(TRAINER, {"uploader": uploader}, 100, "fails").wait_paused()
     monkeypatch.setenv("WANDB_NAME", "eval"), monkeypatch.setenv("WANDB_JOB_TYPE", "eval")
@@ -178,7 +178,7 @@ def test_an_evaluator_joins_the_run_and_outlives_a_trainer_that_fails(
     assert series(server.run, "loss") == losses(range(100, 106))
     assert (server.run.fields["displayName"], server.run.fields.get("jobType")) == ("train", None)
     assert (server.run.config, server.run.exit_code) == ({"lr": 1, "shots": 5}, 3)
-    assert (status_here(logs), said(), trainer.said()) == ([("failed", 10, 0)], [], [])
+    assert (status_here(logs), warned(), trainer.warned()) == ([("failed", 10, 0)], [], [])
 
 
 def test_a_requeued_trainer_continues_while_the_evaluator_lives(program, server, logs):
@@ -205,11 +205,11 @@ def test_a_process_that_needs_the_run_gets_it(need, program, server, logs):
     writer.close(), wandb.finish()
     assert sorted(points(server.run.rows)) == [*expected, *losses(range(6)), ("theirs", 1, 1)]
     assert (server.run.fields["displayName"], server.run.config["lr"]) == ("train", 1)
-    assert (trainer.said(), leases_held(logs)) == ([], {})
+    assert (trainer.warned(), leases_held(logs)) == ([], {})
 
 
 @pytest.mark.parametrize("need", ["writer.run", "init"])
-def test_if_both_need_the_run_the_later_gets_its_own(need, program, server, logs, said):
+def test_if_both_need_the_run_the_later_gets_its_own(need, program, server, logs, warned):
     trainer = program(TRAINER, {}, 0, "run").wait_paused()
     with SummaryWriter(logs) as writer:
         run = wandb.init(name="train", resume="allow") if need == "init" else writer.run
@@ -217,7 +217,7 @@ def test_if_both_need_the_run_the_later_gets_its_own(need, program, server, logs
     wandb.finish(), trainer.resume().ends()
     assert points(server.runs.pop(run.id).rows) == expected
     assert points(server.run.rows) == losses(range(6))
-    assert len(said()) == len(said("has its own W&B run")) == 1
+    assert len(warned()) == len(warned("has its own W&B run")) == 1
 
 
 def test_an_evaluator_in_another_folder_names_the_live_run(program, server, tmp_path):
@@ -273,10 +273,10 @@ def test_64_ranks_give_one_run_one_core_and_one_line(program, server, logs):
         assert not any(os.wait()[1] for _ in range(64))
     """
     job = program(source).wait_paused()
-    wait_until(lambda: server.runs and len(server.run.rows) >= 60 and job.said())
+    wait_until(lambda: server.runs and len(server.run.rows) >= 60 and job.warned())
     assert job.resume().ends().stdout == "1\n"
     assert sorted(points(server.run.rows)) == [("loss", 0, rank) for rank in range(64)]
-    assert (len(job.said()), len(job.said("TBSHIM_RANK")), server.run.exit_code) == (1, 1, 0)
+    assert (len(job.warned()), len(job.warned("TBSHIM_RANK")), server.run.exit_code) == (1, 1, 0)
     assert not leases_held(logs)
 
 
@@ -298,7 +298,7 @@ def test_a_cell_that_is_run_again_gets_another_run(how, program, server, logs):
     done = program(CELL, how).ends()
     held = [(points(run.rows), run.exit_code) for run in server.runs.values()]
     assert held == [(losses(range(5)), 0), (losses(range(3)), 0)]
-    assert len(done.said()) == len(done.said("logs from the first step again")) == 1
+    assert len(done.warned()) == len(done.warned("logs from the first step again")) == 1
     assert [run[2] for run in status_here(logs)] == [0, 0]
 
 

@@ -25,15 +25,15 @@ def titles(server):
 def test_a_hung_trainer(how, program, spawn, server, monkeypatch):
     monkeypatch.setenv("TBSHIM_MAX_IDLE", "3s")
     job = program(HANGS, how)
-    wait_until(lambda: job.said("the trainer has stalled"))
-    assert job.said()[0].endswith("since step 4")
+    wait_until(lambda: job.warned("the trainer has stalled"))
+    assert job.warned()[0].endswith("since step 4")
     if how != "GIL, in its own run":
         wait_until(lambda: titles(server) == ["The trainer has stalled"])
     (run,) = json.loads(spawn("-m", "tbshim", "status", "--json", "logs").ends().stdout)["runs"]
     assert (run["state"], run["health"], run["step"]) == ("live", "stalled", 4)
     job.resume().wait_paused()
     wait_until(lambda: "The trainer logs again" in titles(server))
-    assert job.resume().ends().said("the trainer logs again")
+    assert job.resume().ends().warned("the trainer logs again")
 
 
 def test_a_diverged_and_thinned_job(program, server, monkeypatch):
@@ -50,7 +50,7 @@ def test_a_diverged_and_thinned_job(program, server, monkeypatch):
     assert [row["global_step"] for row in server.run.rows] == [0, 100, 200, 250, 259]
     assert (points(server.run.rows)[:3], len(scalars("logs"))) == (losses([0, 100, 200]), 260)
     assert titles(server) == ["Training has diverged at step 250"]
-    assert len(done.said()) == len(done.said("from step 250 on")) == 1
+    assert len(done.warned()) == len(done.warned("from step 250 on")) == 1
 
 
 @pytest.mark.parametrize("how", ["in the program's run", "reopened", "at a prompt", "turned off"])
@@ -72,4 +72,4 @@ def test_what_the_journal_says_of_a_writer_that_may_be_silent(how, program, spaw
     status = spawn("-m", "tbshim", "status", "--json", "--max-idle", "1ms", "logs").ends(1)
     health = json.loads(status.stdout)["runs"][0]["health"]
     assert health == ("stalled" if how == "turned off" else "ok")
-    assert not job.resume().ends().said()
+    assert not job.resume().ends().warned()

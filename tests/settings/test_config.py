@@ -163,8 +163,8 @@ class Hostile:
         raise RuntimeError
 
 
-@pytest.mark.parametrize("holder", [dict, Namespace, dataclasses.make_dataclass("Args", [])])
-def test_no_value_in_the_config_can_fail_the_run(holder, logs, server, said):
+@pytest.mark.parametrize("leader", [dict, Namespace, dataclasses.make_dataclass("Args", [])])
+def test_no_value_in_the_config_can_fail_the_run(leader, logs, server, warned):
     loop = []
     loop.append(loop)
     given_and_sent = {
@@ -182,13 +182,13 @@ def test_no_value_in_the_config_can_fail_the_run(holder, logs, server, said):
         "artifact": ("wandb-artifact://a/b/c:v0", "'wandb-artifact://a/b/c:v0'"),
     }
     values = {name: given for name, (given, _) in given_and_sent.items()}
-    config = holder()
-    (config if holder is dict else vars(config)).update(values, long="x" * 2_000_000)
+    config = leader()
+    (config if leader is dict else vars(config)).update(values, long="x" * 2_000_000)
     with SummaryWriter(logs, config=WandBConfig(config=config)) as writer:
         writer.add_scalar("a", 1, 1)
     del given_and_sent["hostile"]
     assert server.run.config == {name: sent for name, (_, sent) in given_and_sent.items()}
-    assert len(server.run.rows) == len(said("'long' is left out")) == 1
+    assert len(server.run.rows) == len(warned("'long' is left out")) == 1
 
 
 @pytest.mark.parametrize("starter", ["program", "writer", "program, resuming"])
@@ -223,11 +223,11 @@ def test_a_later_guess_does_not_replace_a_value_of_the_programs(logs, server):
     assert (server.run.config["db_pass"] == "x", server.run.config["third"]) == (False, "x")
 
 
-def test_a_dict_with_shared_references_is_cut_at_the_configs_limits(logs, server, said):
+def test_a_dict_with_shared_references_is_cut_at_the_configs_limits(logs, server, warned):
     endless = functools.reduce(lambda inner, _: {"a": inner, "b": inner}, range(40), 1)
     with SummaryWriter(logs) as writer:
         writer.update_summary({"deep": endless, "best": {"loss": 0.5}})
         writer.log(endless, 1)
     summary = server.run.summary
     assert (summary["best/loss"], summary["deep" + "/a" * 10]) == (0.5, "<dict>")
-    assert len(said("'deep' is cut off")) == len(said("log() was skipped")) == 1
+    assert len(warned("'deep' is cut off")) == len(warned("log() was skipped")) == 1

@@ -85,7 +85,7 @@ def test_flags_win_over_variables_and_hints_name_flags(command, spawn, server, m
     assert sync_here("logs") == 0
     assert sorted(points(server.run.rows)) == [("a vs b", 1, 1), ("train/loss", 1, 1)]
     assert (server.run.fields["groupName"], server.run.fields["tags"]) == ("g", ["x", "y z", "w"])
-    (hint,) = done.said()
+    (hint,) = done.warned()
     assert hint.endswith("To send them, name their x-axis: --axes 'c vs d=global_step'")
 
 

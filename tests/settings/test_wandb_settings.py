@@ -1,4 +1,4 @@
-"""Every setting of wandb's that the program has chosen applies, wherever it has chosen it."""
+"""Every setting of wandb's that the script has chosen applies, wherever it has chosen it."""
 
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def test_from_any_source(source, program, server, monkeypatch):
         )
         path.parent.mkdir(parents=True)
         path.write_text("\n".join(["[default]", *map(" = ".join, settings.items())]))
-    assert job(program, settings, source).said() == []
+    assert job(program, settings, source).warned() == []
     run = server.run
     assert (points(run.rows), run.project, run.fields["groupName"]) == (losses(range(3)), "p", "g")
     assert "wandb-metadata.json" not in run.files
@@ -60,7 +60,7 @@ def test_an_identity_token_takes_the_place_of_a_key(program, server, monkeypatch
     (token := Path("token.jwt").absolute()).write_text("made.up.identity")
     files = {"identity_token_file": token, "credentials_file": token.with_name("credentials")}
     settings = {name: str(path) for name, path in files.items()} | {"base_url": server.url}
-    assert job(program, settings).said() == []
+    assert job(program, settings).warned() == []
     assert points(server.run.rows) == losses(range(3))
     queries = [headers for path, headers in server.requests if path == "/graphql"]
     assert {headers["Authorization"] for headers in queries} == {"Bearer made-up-access"}
@@ -76,4 +76,4 @@ def test_wandb_disabled(value, program, server, monkeypatch):
 def test_a_file_that_hides_the_wandb_package_is_named(program, server):
     Path("wandb.py").write_text("def log_metrics(): pass")
     done = program("train(SummaryWriter('logs'), range(3))", fresh=True).ends()
-    assert len(done.said(f"{Path('wandb.py').absolute()} hides the wandb package")) == 1
+    assert len(done.warned(f"{Path('wandb.py').absolute()} hides the wandb package")) == 1

@@ -10,7 +10,7 @@ from readback import KEY, losses, points, scalars, wait_until
 from tbshim import SummaryWriter, WandBConfig
 from tbshim._base.version import VERSION
 from tbshim._wandb import compat, sdk
-from tbshim._wandb.compat import Part
+from tbshim._wandb.compat import Internal
 
 OF_SESSION = ["REMOVE_ACTIVE_RUN", "LAST_ACTIVE_RUN", "ENVIRONMENT_CHANGED"]
 OF_INTERFACE = ["PUBLISH", "ASSIGN", "EVENT_LOOP", "SOCKET"]
@@ -39,19 +39,19 @@ def test_every_part_is_where_it_is_said_to_be(server):
         [*OF_SESSION, "SERVICE", "LOADED_SETTINGS", "LOADED_VARIABLES", "ACCOUNT_SETTINGS"],
         wandb.setup(),
     )
-    owners |= dict.fromkeys(OF_INTERFACE, compat.find(Part.INTERFACE, run))
+    owners |= dict.fromkeys(OF_INTERFACE, compat.find(Internal.INTERFACE, run))
     missing = []
-    for part in Part:
+    for part in Internal:
         try:
             compat.find(part, owners.get(part.name, run))
-        except compat.MissingPart:
+        except compat.MissingInternal:
             missing.append(part.name)
     assert missing == ["ACCESS_TOKEN", "ACCESS_TOKEN_IN_0_27"]  # test_wandb_settings.py uses them
 
 
 def test_hiding_and_showing_a_run(server):
     run = sdk.start({"run_id": "ours", "root_dir": "."}, {})
-    assert (wandb.run, compat.may_program_have_a_run()) == (None, False)
+    assert (wandb.run, compat.may_script_have_a_run()) == (None, False)
     compat.set_global_run(run)
     assert (wandb.run, wandb.log, len(compat.core_processes())) == (run, run.log, 1)
     compat.unset_global_run()
@@ -73,7 +73,7 @@ def test_a_runs_private_state(server):
     assert sdk.next_step(run) == 6
 
 
-def test_a_config_can_be_changed_freely_or_only_for_the_program(server):
+def test_a_config_can_be_changed_freely_or_only_for_the_script(server):
     run = wandb.init(config={"a": 1, "b": 1})
     compat.allow_config_changes(run), compat.set_config_locally(run, {"b": 2})
     run.config.a = 2
@@ -93,7 +93,7 @@ def test_a_detached_run_takes_calls_after_its_copy_has_finished(server):
 def test_rows_are_held_back_until_the_block_ends(server):
     run = wandb.init()
     with compat.rows_sent_together(run):
-        assert "_publish" in vars(compat.find(Part.INTERFACE, run))
+        assert "_publish" in vars(compat.find(Internal.INTERFACE, run))
         for step in range(5):
             run.log({"loss": step / 4}, step=step, commit=True)
     run.finish()
@@ -117,9 +117,11 @@ def test_stored_keys_are_found_by_host():
 
 
 @pytest.mark.parametrize("is_hidden", [False, True], ids=["private", "public"])
-def test_what_has_a_public_substitute_works_either_way(is_hidden, logs, server, monkeypatch, said):
+def test_what_has_a_public_substitute_works_either_way(
+    is_hidden, logs, server, monkeypatch, warned
+):
     if is_hidden:
-        hide(monkeypatch, {part.name for part in Part} - set(WITHOUT_SUBSTITUTE))
+        hide(monkeypatch, {part.name for part in Internal} - set(WITHOUT_SUBSTITUTE))
     with SummaryWriter(logs) as writer:
         train(writer, range(3))
         assert writer.run
@@ -133,31 +135,31 @@ def test_what_has_a_public_substitute_works_either_way(is_hidden, logs, server, 
     assert [point for point in points(held.rows) if point[0] == "loss"] == losses(range(3))
     assert (held.fields["displayName"], held.fields["tags"], held.config) == ("n", ["t"], {"a": 1})
     assert {"media/lost.png", held.rows[2]["image"]["path"]} <= held.files.keys()
-    assert said() == []
+    assert warned() == []
 
 
 @pytest.mark.parametrize("name", WITHOUT_SUBSTITUTE)
-def test_without_any_other_part_the_event_files_are_whole(name, logs, server, monkeypatch, said):
+def test_without_any_other_part_the_event_files_are_whole(name, logs, server, monkeypatch, warned):
     hide(monkeypatch, [name])
     wandb.init()
     with SummaryWriter(logs) as writer:
         train(writer, range(3))
         wandb.log({"theirs": 1})
     wandb.finish()
-    (line,) = said()
+    (line,) = warned()
     assert f"wandb {wandb.__version__} has no " in line
     assert f"_gone, which tbshim {VERSION} uses" in line
     assert scalars(logs) == losses(range(3))
     assert points(server.run.rows) == [("theirs", None, 1)]
 
 
-def test_a_part_that_a_run_of_our_own_lacks(logs, server, monkeypatch, said):
+def test_a_part_that_a_run_of_our_own_lacks(logs, server, monkeypatch, warned):
     with monkeypatch.context() as patch:
         hide(patch, ["SUMMARY_CALLBACK"])
         with SummaryWriter(logs, config=WandBConfig(uploader="thread")) as writer:
             train(writer, range(3))
             assert writer.run is None
-        assert len(said("summary._update_callback_gone, which tbshim")) == 1
+        assert len(warned("summary._update_callback_gone, which tbshim")) == 1
     assert points(server.run.rows) == losses(range(3))
 
 
@@ -168,7 +170,9 @@ def test_a_name_that_is_really_gone(program, server, sync):
         train(SummaryWriter("logs", config=WandBConfig(uploader="thread")), range(3))
     """
     done = program(source).ends()
-    assert len(done.said()) == len(done.said("has no wandb.sdk.wandb_init._set_global_run")) == 1
+    assert (
+        len(done.warned()) == len(done.warned("has no wandb.sdk.wandb_init._set_global_run")) == 1
+    )
     sync("logs").ends()
     assert scalars("logs") == points(server.run.rows) == losses(range(3))
 
@@ -176,5 +180,5 @@ def test_a_name_that_is_really_gone(program, server, sync):
 def test_a_wandb_that_cannot_be_imported(program):
     Path("wandb.py").write_text("raise ImportError('broken')")
     source = "train(SummaryWriter('logs'), range(3))"
-    assert len(program(source, fresh=True).ends().said("only event files are written")) == 1
+    assert len(program(source, fresh=True).ends().warned("only event files are written")) == 1
     assert scalars("logs") == losses(range(3))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import wandb
-from conftest import side_processes
+from conftest import uploader_processes
 from readback import KEY, is_gone, losses, offline_run, points, status_here, sync_here, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
@@ -137,12 +137,12 @@ def test_media_reach_their_own_run_and_no_copy_of_it(logs, server):
     ]
 
 
-def test_a_bare_log_of_an_image_asks_for_a_run(logs, server, said):
+def test_a_bare_log_of_an_image_asks_for_a_run(logs, server, warned):
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.25, 1)
         wandb.log({"image": wandb.Image(np.zeros((2, 2), np.uint8))}, step=1)
     (row,) = server.run.rows
-    assert (row["image"]["path"] in server.run.files, said()) == (True, [])
+    assert (row["image"]["path"] in server.run.files, warned()) == (True, [])
     wandb.init(mode="disabled")  # takes `wandb.log` back from this test's writer
 
 
@@ -168,7 +168,7 @@ SCRIPT = """
         run.summary["last"] = run.step
         writer.flush(), pause()
     wandb.finish()
-    print(*(name for name in sys.modules if name.endswith((".sender", ".uploader", ".holder"))))
+    print(*(name for name in sys.modules if name.endswith((".sender", ".uploader", ".leader"))))
 """
 
 
@@ -183,13 +183,13 @@ def test_nothing_that_sends_rows_is_even_imported(program, server):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_side_process_dies_or_hangs(number, program, server):
+def test_the_uploader_process_dies_or_hangs(number, program, server):
     job = program(SCRIPT, "logs", 0, 10).wait_paused()
     wait_until(lambda: server.run.rows)
-    (side := job.side_process()).send_signal(number)
+    (side := job.uploader_process()).send_signal(number)
     job.resume().wait_paused().resume().ends()
     assert received(server.run, "loss") == received(server.run, "theirs") == Counter(range(20))
-    assert (server.run.exit_code, server.run.summary["last"], job.said()) == (0, 19, [])
+    assert (server.run.exit_code, server.run.summary["last"], job.warned()) == (0, 19, [])
     assert is_gone(side)
 
 
@@ -201,13 +201,15 @@ def test_attempts_in_dated_folders_share_one_uploader(program, server, monkeypat
     killed.resume().wait_paused().process.kill()
     restarted = program(SCRIPT, "tuesday", 20).wait_paused().resume().ends()
     wait_until(
-        lambda: not side_processes(killed.process.pid) + side_processes(restarted.process.pid)
+        lambda: (
+            not uploader_processes(killed.process.pid) + uploader_processes(restarted.process.pid)
+        )
     )
     assert received(server.run, "loss") == received(server.run, "theirs") == Counter(range(30))
     assert server.run.exit_code == 0
 
 
-def test_a_second_side_process_serves_a_run_in_another_core(logs, server):
+def test_a_second_uploader_process_serves_a_run_in_another_core(logs, server):
     wandb.init(id="theirs")
     apart = WandBConfig(uploader="process", run_id="apart")
     with SummaryWriter(logs / "a") as joined, SummaryWriter(logs / "b", config=apart) as other:

@@ -1,4 +1,5 @@
-"""Each rule of docs/wandb-calls.md: the program is never harmed, in whatever order it calls wandb."""
+"""Each rule of docs/wandb-calls.md: the script is never harmed, in whatever order it calls
+wandb."""
 
 import random
 import signal
@@ -19,18 +20,18 @@ def train(writer, steps):
         writer.add_scalar("loss", step / 4, step)
 
 
-def test_a_stray_401_breaks_no_call_on_the_writers_run(logs, server, said):
+def test_a_stray_401_breaks_no_call_on_the_writers_run(logs, server, warned):
     with SummaryWriter(logs) as writer:
         first, log = writer.run, wandb.log
         server.uploads_to_refuse, step = 1, 0
-        while not server.run.rows or step < 3:  # until the side process has taken over
+        while not server.run.rows or step < 3:  # until the uploader process has taken over
             train(writer, [step])
             log({"a": step}, step=step), first.log({"b": step}, step=step)
             wandb.config.update({"step": step}, allow_val_change=True)
             wandb.run.summary["last"], _ = step, wandb.define_metric("a")
             writer.flush()
             step += 1
-            wait_until(lambda n=step: writer.stats()["wandb"]["pending"] < 30 or said())
+            wait_until(lambda n=step: writer.stats()["wandb"]["pending"] < 30 or warned())
         first.summary["after"] = 1
         assert writer.run is first
     expected = losses(range(step)) + [(name, n, n) for name in "ab" for n in range(step)]
@@ -39,11 +40,11 @@ def test_a_stray_401_breaks_no_call_on_the_writers_run(logs, server, said):
     assert held == (step - 1, step - 1, 1)
 
 
-def test_a_refused_run_leaves_the_programs_other_run_alone(logs, server, said):
+def test_a_refused_run_leaves_the_programs_other_run_alone(logs, server, warned):
     theirs = wandb.init(reinit="create_new")
     with SummaryWriter(logs, config=WandBConfig(run_id="absent", resume="must")) as writer:
         train(writer, range(3))
-        assert (writer.run, len(said("W&B refused the run"))) == (None, 1)
+        assert (writer.run, len(warned("W&B refused the run"))) == (None, 1)
     theirs.log({"a": 1})
     theirs.finish()
     assert (server.run.rows[0]["a"], server.run.exit_code) == (1, 0)
@@ -65,7 +66,7 @@ def test_a_close_that_times_out_leaves_the_programs_core_process(reinit, program
     job = program(source, reinit).wait_paused()
     (core := job.core()).send_signal(signal.SIGSTOP)
     job.resume().wait_paused()
-    assert job.said("ran out")
+    assert job.warned("ran out")
     core.send_signal(signal.SIGCONT)
     assert job.resume().ends().stdout.endswith("done\n"), job.stderr
     assert any("last" in row for row in server.runs["theirs"].rows)
@@ -87,7 +88,7 @@ def test_ending_a_run_that_was_torn_down_leaves_the_programs_next_run(has_next_b
     assert (server.run.rows[0]["a"], server.run.exit_code) == (1, 0)
 
 
-def test_an_uploader_that_gives_up_leaves_a_run_that_the_program_is_finishing(server):
+def test_an_uploader_that_gives_up_leaves_a_run_that_the_script_is_finishing(server):
     def give_up_first():
         sdk.finish(run, 1)  # the run takes no more rows by now, just like a dead one
         upload_the_rest()
@@ -100,7 +101,7 @@ def test_an_uploader_that_gives_up_leaves_a_run_that_the_program_is_finishing(se
 
 
 @pytest.mark.parametrize("starter", ["program", "variable"])
-def test_a_shared_run(starter, logs, server, monkeypatch, said):
+def test_a_shared_run(starter, logs, server, monkeypatch, warned):
     monkeypatch.setenv("WANDB_RUN_ID", "shared")
     for steps in (range(5), range(5, 10)):
         wandb.init(mode="shared") if starter == "program" else monkeypatch.setenv(
@@ -113,7 +114,7 @@ def test_a_shared_run(starter, logs, server, monkeypatch, said):
     monkeypatch.delenv("WANDB_MODE", raising=False)
     assert sync_here(logs) == 0
     assert named(server.run.rows, "loss") == losses(range(10))
-    assert (len(named(server.run.rows, "theirs")), server.run.exit_code, said()) == (2, 0, [])
+    assert (len(named(server.run.rows, "theirs")), server.run.exit_code, warned()) == (2, 0, [])
 
 
 @pytest.mark.parametrize("asker", ["program", "variable"])
@@ -139,7 +140,7 @@ def test_a_rewind_or_a_fork_stands(how, asker, logs, server, monkeypatch):
 
 
 @pytest.mark.parametrize("order", ["init first", "point first", "url first", "run first"])
-def test_the_programs_init_applies_in_any_order(order, logs, server, said):
+def test_the_programs_init_applies_in_any_order(order, logs, server, warned):
     given = {"name": "x", "tags": ["t"], "notes": "n", "group": "g", "config": {"lr": 0.1}}
     given |= {"dir": logs / "theirs", "settings": wandb.Settings(x_label="theirs")}
     writer = SummaryWriter(logs)
@@ -152,16 +153,18 @@ def test_the_programs_init_applies_in_any_order(order, logs, server, said):
     assert (run.dir.startswith(str(logs / "theirs")), run.settings.x_label) == (True, "theirs")
     train(writer, [1])
     writer.close()
-    (before or run).log({"after": 1}, step=2)  # the run is the program's now
+    (before or run).log({"after": 1}, step=2)  # the run is the script's now
     wandb.finish()
     labels = [server.run.fields[name] for name in ("displayName", "tags", "notes", "groupName")]
-    assert (labels, server.run.config, said()) == (["x", ["t"], "n", "g"], {"lr": 0.1}, [])
+    assert (labels, server.run.config, warned()) == (["x", ["t"], "n", "g"], {"lr": 0.1}, [])
     assert points(server.run.rows) == [*losses(range(2)), ("after", 2, 1)]
 
 
 @pytest.mark.parametrize("has_started", [False, True])
 @pytest.mark.parametrize("other", [{"project": "other"}, {"entity": "us"}, {"id": "mine"}])
-def test_the_writer_moves_to_the_run_that_the_program_names(other, has_started, logs, server, said):
+def test_the_writer_moves_to_the_run_that_the_script_names(
+    other, has_started, logs, server, warned
+):
     steps_before = 5 if has_started else 1  # one step alone starts no run
     with SummaryWriter(logs, config=WandBConfig(config={"a": 1})) as writer:
         train(writer, range(steps_before))
@@ -176,20 +179,20 @@ def test_the_writer_moves_to_the_run_that_the_program_names(other, has_started, 
     moved = server.runs.pop(run.id)
     assert (points(moved.rows, "_step"), moved.config) == (losses(range(10)), {"a": 1})
     assert [run.exit_code for run in server.runs.values()] == [0] * has_started
-    assert len(said()) == len(said("moves to the program's run")) == has_started
+    assert len(warned()) == len(warned("moves to the program's run")) == has_started
 
 
-def test_the_programs_init_works_while_the_writers_run_is_refused(logs, server, said):
+def test_the_programs_init_works_while_the_writers_run_is_refused(logs, server, warned):
     with SummaryWriter(logs, config=WandBConfig(run_id="absent", resume="must")) as writer:
         train(writer, range(3))
-        wait_until(lambda: said("refused"))
+        wait_until(lambda: warned("refused"))
         wandb.init(id="absent")
     wandb.finish()
     assert points(server.run.rows) == losses(range(3))
 
 
 @pytest.mark.parametrize("starter", ["program", "writer"])
-def test_what_the_program_does_to_the_run_stands(starter, logs, server):
+def test_what_the_script_does_to_the_run_stands(starter, logs, server):
     if starter == "program":
         wandb.init()
     with SummaryWriter(logs) as writer:
@@ -245,7 +248,7 @@ def test_writers_dropped_on_one_folder_share_its_run(starter, program, server):
         for start in (0, 10, 20):
             train(SummaryWriter("logs"), range(start, start + 10))
     """
-    assert not program(source, starter).ends().said()
+    assert not program(source, starter).ends().warned()
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(30)), 0)
 
 
@@ -285,10 +288,11 @@ def test_two_writers_in_each_trial_of_a_sweep_agent(program, server, logs):
 
         wandb.agent("team/project/sweep", trial, count=2)
     """
-    assert not program(source).ends().said()
+    assert not program(source).ends().warned()
     held = {name: sorted(points(run.rows)) for name, run in server.runs.items()}
     assert held == {f"trial{n}": [("loss", n, n / 4), ("val/loss", n, n / 4)] for n in range(2)}
-    # The agent tears wandb down after each trial, so it is the side process that asks the server.
+    # The agent tears wandb down after each trial, so it is the uploader process that asks the
+    # server.
     wait_until(lambda: status_here(logs) == [("finished", 2, 0)] * 2)
 
 
@@ -341,12 +345,12 @@ def test_only_an_exit_that_ends_the_process_is_the_runs_status(ending, code, pro
     assert server.run.exit_code == code
 
 
-def test_a_patch_to_add_event_is_named_once(logs, said, monkeypatch):
+def test_a_patch_to_add_event_is_named_once(logs, warned, monkeypatch):
     monkeypatch.setattr(FileWriter, "add_event", lambda *_: None)
     with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
         train(writer, range(3))
         writer.add_text("a", "b")
-    assert len(said("test_ownership has patched torch's FileWriter.add_event")) == 1
+    assert len(warned("test_ownership has patched torch's FileWriter.add_event")) == 1
 
 
 @pytest.mark.parametrize("seed", [*range(3), 19, 58])
@@ -365,7 +369,7 @@ def test_shuffled_calls_put_each_value_in_one_run_once(seed, logs, server):
         elif call in writers:
             writers[call].add_scalar("loss", float(value), value)
             expected.append(value)
-        elif call == "log" and run:  # without a run of its own, a program cannot log
+        elif call == "log" and run:  # without a run of its own, a script cannot log
             wandb.log({"theirs": value}, **rng.choice([{}, {"step": value}]))
             expected.append(value)
         elif call == "summary" and run:

@@ -1,4 +1,4 @@
-"""The program also calls wandb itself."""
+"""The script also calls wandb itself."""
 
 import pytest
 import torch
@@ -38,16 +38,16 @@ def test_no_point_is_lost_on_either_side(starter, with_step, first_to_end, logs,
     assert wandb.run is None
 
 
-@pytest.mark.parametrize("program_first", [True, False])
-def test_a_value_that_both_sides_log_stays_on_its_step(program_first, logs, server):
+@pytest.mark.parametrize("script_first", [True, False])
+def test_a_value_that_both_sides_log_stays_on_its_step(script_first, logs, server):
     wandb.init()
     with SummaryWriter(logs) as writer:
         for step in range(5):
-            if program_first and step:
+            if script_first and step:
                 wandb.log({"loss": step / 4})
             writer.add_scalar("ours alone", step, step)
             writer.add_scalar("loss", step / 4, step)
-            if not program_first:
+            if not script_first:
                 wandb.log({"loss": step / 4})
     wandb.finish()
     assert named(server.run.rows, "loss") == losses(range(5))
@@ -90,7 +90,7 @@ def test_one_writer_through_the_programs_successive_runs(logs, server):
     assert len(list(logs.glob("*tfevents*"))) == 1
 
 
-def test_the_programs_media_and_one_bad_value(logs, server, said, tmp_path):
+def test_the_programs_media_and_one_bad_value(logs, server, warned, tmp_path):
     wandb.init()
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.25, 1)
@@ -103,17 +103,17 @@ def test_the_programs_media_and_one_bad_value(logs, server, said, tmp_path):
     (row,) = server.run.rows
     assert b"first" in server.run.files[row["page"]["path"]]
     assert (row["loss"], row["table"]["nrows"]) == (0.25, 1)
-    assert len(said("'bad' is left out")) == 1
+    assert len(warned("'bad' is left out")) == 1
 
 
-def test_a_disabled_run_of_the_program_keeps_wandb_off(logs, server, said):
+def test_a_disabled_run_of_the_script_keeps_wandb_off(logs, server, warned):
     wandb.init(mode="disabled")
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.25, 1)
-    assert (server.runs, said()) == ({}, [])
+    assert (server.runs, warned()) == ({}, [])
 
 
-def test_neither_side_ends_the_run_and_the_program_exits(program, server):
+def test_neither_side_ends_the_run_and_the_script_exits(program, server):
     source = """
         import wandb
         writer = SummaryWriter("logs")

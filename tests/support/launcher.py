@@ -1,8 +1,9 @@
-"""Starts test programs, and their side processes, by forking a process that has done their imports.
+"""Starts test scripts, and their uploader processes, by forking a process that has done their
+imports.
 
-Those take three seconds for a program and one for a side process, and the tests start hundreds.
-Each is still a real process, which ends as an interpreter does. A `fresh` program, and whatever a
-program starts itself, does all this in the real way. Run as a script, this file is the process that
+Those take three seconds for a script and one for an uploader process, and the tests start hundreds.
+Each is still a real process, which ends as an interpreter does. A `fresh` script, and whatever a
+script starts itself, does all this in the real way. Run as a script, this file is the process that
 forks.
 """
 
@@ -26,25 +27,25 @@ import time
 import types
 from pathlib import Path
 
-EXECUTABLE = sys.executable  # a program that changes it gets a real start
+EXECUTABLE = sys.executable  # a script that changes it gets a real start
 SHOW_STACKS = signal.SIGRTMAX  # a forked process prints those of its threads, and then ends
-FOR_SIDE_PROCESS = [
+FOR_UPLOADER_PROCESS = [
     *("wandb.apis.public", "yaml"),
-    *("tbshim._hosting.side_main", "tbshim._upload.live.holder", "tbshim._wandb.access"),
+    *("tbshim._uploader_process.main", "tbshim._upload.leader", "tbshim._wandb.client"),
 ]
-FOR_PROGRAM = ["tbshim._writer.api.torch_writer", *FOR_SIDE_PROCESS, "tbshim._sharing.program"]
+FOR_PROGRAM = ["tbshim._writer.torch_writer", *FOR_UPLOADER_PROCESS, "tbshim._sharing.patches"]
 
 
 FLIGHTS = "TESTS_FLIGHTS"  # names the file of a `flying_clock`
 # Where each of the two listens. pytest's first process starts them, and its workers share them.
-PROGRAMS, SIDE_PROCESSES = "TESTS_LAUNCHER_OF_PROGRAMS", "TESTS_LAUNCHER_OF_SIDE_PROCESSES"
+SCRIPT, UPLOADER_PROCESSES = "TESTS_LAUNCHER_OF_PROGRAMS", "TESTS_LAUNCHER_OF_SIDE_PROCESSES"
 
 
 @contextlib.contextmanager
 def launchers():
     quiet = {"WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
     with contextlib.ExitStack() as stack:
-        for kind in (SIDE_PROCESSES, PROGRAMS):
+        for kind in (UPLOADER_PROCESSES, SCRIPT):
             os.environ[kind] = f"tbshim-tests-{secrets.token_hex(8)}"
             with socket.socket(socket.AF_UNIX) as listener:
                 listener.bind(f"\0{os.environ[kind]}")
@@ -61,9 +62,9 @@ def launchers():
 
 
 def launcher_for(arguments):
-    """Like a side process, these commands do without torch."""
+    """Like an uploader process, these commands do without torch."""
     is_light = arguments[:2] == ["-m", "tbshim"] and "run" not in arguments[2:3]
-    return os.environ[SIDE_PROCESSES if is_light else PROGRAMS]
+    return os.environ[UPLOADER_PROCESSES if is_light else SCRIPT]
 
 
 def start_forked(arguments, stderr):
@@ -77,7 +78,7 @@ def start_forked(arguments, stderr):
 
 
 def stand_in_for_python(arguments):
-    """For a shell: have a program forked, pass Ctrl-C on to it, and end as it does."""
+    """For a shell: have a script forked, pass Ctrl-C on to it, and end as it does."""
     channel = ask(launcher_for(arguments), {0: 0, 1: 1, 2: 2}, arguments, os.environ)
     program = Forked(channel, None, None)
     signal.signal(signal.SIGINT, lambda number, frame: os.kill(program.pid, number))
@@ -111,14 +112,14 @@ def flying_clock(path):
     return uptime
 
 
-def name_of_side_process(trainer_pid):
+def name_of_uploader_process(trainer_pid):
     """A forked one has the launcher's command line, and is known by this name."""
     return f"side {trainer_pid}"
 
 
-def fork_side_processes():
-    """From now on, this process and its forks get their side processes from the launcher."""
-    address = os.environ[SIDE_PROCESSES]
+def fork_uploader_processes():
+    """From now on, this process and its forks get their uploader processes from the launcher."""
+    address = os.environ[UPLOADER_PROCESSES]
 
     def popen(command, *, pass_fds, env, start_new_session, stdin, stdout, stderr):
         assert stdin == stdout == stderr == subprocess.DEVNULL
@@ -128,13 +129,13 @@ def fork_side_processes():
                 command, pass_fds=pass_fds, env=env, start_new_session=start_new_session, **quiet
             )
         blocked = list(signal.pthread_sigmask(signal.SIG_BLOCK, []))
-        side = {"name": name_of_side_process(os.getpid()), "blocked": blocked}
+        side = {"name": name_of_uploader_process(os.getpid()), "blocked": blocked}
         with open(os.devnull, "r+") as null:
             descriptors = dict.fromkeys(range(3), null.fileno()) | {n: n for n in pass_fds}
             channel = ask(address, descriptors, command[1:], env, side)
         return Forked(channel, None, None)
 
-    module = importlib.import_module("tbshim._hosting.side_process")
+    module = importlib.import_module("tbshim._uploader_process.proxy")
     module.subprocess = types.SimpleNamespace(Popen=popen, DEVNULL=subprocess.DEVNULL)
 
 
@@ -158,7 +159,7 @@ class Forked:
     def communicate(self, timeout):
         with contextlib.suppress(BrokenPipeError):
             self.stdin.close()
-        if self.poll(timeout) is None:  # the programs print far less than a pipe holds
+        if self.poll(timeout) is None:  # the scripts print far less than a pipe holds
             raise subprocess.TimeoutExpired(str(self.pid), timeout)
         with self.stdout:
             return self.stdout.read(), None
@@ -176,11 +177,11 @@ class Forked:
 
 
 def serve(listener):
-    """Fork each program, and tell whoever asked its pid and later its exit code.
+    """Fork each script, and tell whoever asked its pid and later its exit code.
 
-    Return the program's arguments, in its process. Otherwise this never returns.
+    Return the script's arguments, in its process. Otherwise this never returns.
     """
-    channels = {}  # by the descriptor that says when a program has ended; each with its pid
+    channels = {}  # by the descriptor that says when a script has ended; each with its pid
     while sys.stdin not in (ready := select.select([listener, sys.stdin, *channels], [], [])[0]):
         for ended in channels.keys() & ready:
             channel, pid = channels.pop(ended)
@@ -229,10 +230,10 @@ def become(request, received):
     os.environ.update(request["environment"])
     tempfile.tempdir = None
     if flights := os.environ.get(FLIGHTS):
-        from tbshim._folder.storage.machine import THIS_MACHINE
+        from tbshim._folder.machine import THIS_MACHINE
 
         sys.path.append(str(Path(__file__).parents[1] / "unit"))
-        THIS_MACHINE.queue = importlib.import_module("hurried").HurriedMachine().queue
+        THIS_MACHINE.queue = importlib.import_module("fast_machine").FastMachine().queue
         THIS_MACHINE.uptime = flying_clock(flights)
     return request["arguments"]
 
@@ -263,20 +264,20 @@ def run(arguments):
 
 if __name__ == "__main__":
     _, kind, descriptor = sys.argv
-    for name in FOR_PROGRAM if kind == PROGRAMS else FOR_SIDE_PROCESS:
+    for name in FOR_PROGRAM if kind == SCRIPT else FOR_UPLOADER_PROCESS:
         importlib.import_module(name)
-    fork_side_processes()
+    fork_uploader_processes()
 
     import wandb
     from wandb.sdk.data_types._private import MEDIA_TMP
 
-    # wandb makes these on import and removes them at exit, so each program needs its own.
+    # wandb makes these on import and removes them at exit, so each script needs its own.
     folders = [MEDIA_TMP, wandb.Artifact._TMP_DIR]
     for folder in folders:
         folder.cleanup()
     skip_destructors_of_libraries()
-    gc.freeze()  # collecting torch's heap would take a third of a short program's time
-    program_arguments = serve(socket.socket(fileno=int(descriptor)))
+    gc.freeze()  # collecting torch's heap would take a third of a short script's time
+    script_arguments = serve(socket.socket(fileno=int(descriptor)))
     for folder in folders:
         folder.__init__()
-    run(program_arguments)
+    run(script_arguments)

@@ -20,7 +20,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tbshim.__main__ import main
 from tbshim._folder import leases
-from tbshim._folder.storage.log_folder import LogFolder
+from tbshim._folder.log_folder import LogFolder
 
 KEY = "0123456789abcdef" * 2 + "madeup00"
 IS_OLD_WANDB = version("wandb").startswith("0.2")
@@ -79,7 +79,7 @@ def counts(writer):
 
 
 def losses(steps):
-    """What `train` in a test program logs."""
+    """What `train` in a test script logs."""
     return [("loss", step, step / 4) for step in steps]
 
 

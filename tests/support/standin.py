@@ -83,7 +83,7 @@ class StandIn:
         self.conflicts = 0  # how many starts of a run get a 409 that is not about a deletion
         self.lag = 0.3
         self.can_rewind = True
-        self.keeps_stamps = True
+        self.keeps_sources = True
         self.pages = []  # the range of steps of each
         self.tail_share = 0.7  # how much of a run the cache has, from which a resume reads
         self.history_share = 1  # the same, for the rows that can be read back
@@ -324,7 +324,7 @@ class StandIn:
         lines = self.lines_in(run.streams[HISTORY], readable, steps)
         every = -(-len(lines) // variables["pageSize"]) or 1
         rows = [flattened(json.loads(line)) for line in lines[::every]]
-        for row in rows if not self.keeps_stamps else ():
+        for row in rows if not self.keeps_sources else ():
             row.pop("_tbshim", None)
         return {"project": {"run": {"history": list(map(json.dumps, rows))}}}
 

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from in_memory import MemoryWandb
 
-from tbshim._upload.read import journal_stream
+from tbshim._reading import journal_stream
 
 
 @pytest.fixture(autouse=True)

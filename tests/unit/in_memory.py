@@ -1,25 +1,25 @@
-"""W&B in memory: the `Access`, `Server`, `Client` and `Connection` of `_upload/protocols.py`.
+"""W&B in memory: the `CommandAccess`, `Server`, `Client` and `Connection` of `_runs/protocols.py`.
 
 tests/faults/test_contract.py holds it to the behaviour of the real SDK with the stand-in.
 """
 
 from dataclasses import dataclass, field
 
-from hurried import HurriedMachine
+from fast_machine import FastMachine
 from jobs import wait_until
 from simulated import Clock, SimulatedMachine
 
-from tbshim._upload.protocols import (
+from tbshim._rows.source_ranges import SOURCES_KEY
+from tbshim._runs.protocols import (
     PAGE_ROWS,
     ContentRefused,
-    Logged,
+    LogResult,
     RunDeleted,
     RunInfo,
     RunUnreadable,
     ServerUnreachable,
     StartRefused,
 )
-from tbshim._upload.rows.stamps import STAMP_KEY
 
 UPLOAD_SECONDS = 15
 
@@ -41,7 +41,7 @@ class MemoryRun:
 
     def points(self, rows=None):
         """(name, x, value) for each value, with the x of the axis that its series has."""
-        x_names = {"_step", "_timestamp", STAMP_KEY, "global_step", *self.axes.values()}
+        x_names = {"_step", "_timestamp", SOURCES_KEY, "global_step", *self.axes.values()}
         x_names.add("tensorboard_step")
         return [
             (name, row.get(self.axes.get(name, "global_step")), value)
@@ -61,7 +61,7 @@ class MemoryWandb:
 
     def __init__(self, is_real_time=False):
         self.clock = None if is_real_time else Clock()
-        self._hurried = HurriedMachine()
+        self._fast_machine = FastMachine()
         self.lag = 0.02 if is_real_time else 3  # until any query shows a row
         self.max_lag = 0.05 if is_real_time else 20
         self.mode = "online"
@@ -71,7 +71,7 @@ class MemoryWandb:
         self.faults = []
         self.down_until = 0
         self.is_readable = True
-        self.keeps_stamps = True
+        self.keeps_sources = True
         self.can_rewind = True
         self.rows_hidden = 0  # the last so many are counted, but cannot be read yet
         self.lost_steps = set()  # these rows are counted, and can never be read
@@ -91,7 +91,7 @@ class MemoryWandb:
 
     @property
     def now(self):
-        return self.clock.now if self.clock else self._hurried.uptime()
+        return self.clock.now if self.clock else self._fast_machine.uptime()
 
     @property
     def is_down(self):
@@ -99,11 +99,11 @@ class MemoryWandb:
 
     def machine(self, **how):
         """Return one for a new process."""
-        return SimulatedMachine(self.clock, **how) if self.clock else self._hurried
+        return SimulatedMachine(self.clock, **how) if self.clock else self._fast_machine
 
     def let_time_fly_until(self, condition):
         """In real time: the clock gains a second at each look."""
-        wait_until(lambda: condition() or self._hurried.skip(1))
+        wait_until(lambda: condition() or self._fast_machine.skip(1))
 
     def fail_if_due(self, method):
         if self.faults and self.faults[0][0] == method:
@@ -120,7 +120,7 @@ class MemoryWandb:
         return MemoryClient(self, self.mode, machine)
 
     def init(self, run_id, machine=None):
-        """The program's own `wandb.init`, with `resume="allow"`. Return a client that joins it."""
+        """The script's own `wandb.init`, with `resume="allow"`. Return a client that joins it."""
         return JoinedClient(self, run_id, machine)
 
     def store(self, run, offset, rows):
@@ -167,9 +167,11 @@ class MemoryWandb:
         rows = sorted((r for r in shown if start <= r["_step"] < stop), key=lambda r: r["_step"])
         self.rows_read += len(rows)
         rows = rows[:: -(-len(rows) // PAGE_ROWS) or 1]
-        return [{k: v for k, v in r.items() if self.keeps_stamps or k != STAMP_KEY} for r in rows]
+        return [
+            {k: v for k, v in r.items() if self.keeps_sources or k != SOURCES_KEY} for r in rows
+        ]
 
-    def lacking_files(self, run, names):
+    def missing_files(self, run, names):
         return []
 
     def _answer(self):
@@ -201,7 +203,7 @@ class MemoryClient:
             self._offset += len(self.in_flight[:rows])
             del self.in_flight[:rows]
 
-    is_spent = False
+    has_lost_run_object = False
     run_handle = None
 
     def is_disabled(self):
@@ -255,7 +257,7 @@ class MemoryClient:
         self.flush(exit_code)
         self._has_ended = True
 
-    def has_ended_whole(self):
+    def has_ended_complete(self):
         return self._has_ended
 
     def disconnect(self, exit_code):
@@ -273,15 +275,15 @@ class MemoryClient:
         self._run.axes |= {name: given["step_metric"] for name, given in definitions.items()}
 
     def log(self, rows):
-        logged = Logged([], [])
+        logged = LogResult([], [])
         for row in rows:
             self._step("log")
             kinds = [getattr(value, "kind", None) for value in row.values.values()]
             if "table" in kinds and self._mode != "offline" and self._wandb.is_down:
-                logged.put_off.append(row)
+                logged.postponed.append(row)
                 continue
             place = dict.fromkeys(row.step_names, row.step) | {"_timestamp": row.walltime}
-            self._log(row.values | place | {STAMP_KEY: row.stamp.to_text()}, row.number)
+            self._log(row.values | place | {SOURCES_KEY: row.sources.to_text()}, row.number)
         if self._wandb.uploads_at_once:
             self.upload()
         return logged
@@ -289,7 +291,7 @@ class MemoryClient:
     def update_labels(self, labels):
         self._run.labels |= labels
 
-    def note_programs_config(self, values):
+    def restore_script_config(self, values):
         pass
 
     def write_output(self, text):
@@ -352,7 +354,7 @@ class MemoryClient:
 
 
 class JoinedClient(MemoryClient):
-    """The program's wandb-core, with a run that the program has started and ends.
+    """The script's wandb-core, with a run that the script has started and ends.
 
     It has a machine of its own, so it outlives any uploader that `attach`es to it.
     """
@@ -371,14 +373,14 @@ class JoinedClient(MemoryClient):
         self._uploader = machine
         return self
 
-    def programs_log(self, values):
+    def script_log(self, values):
         self._log(values, self._next_step)
 
-    def programs_finish(self):
+    def script_finish(self):
         self._uploader, self._wandb.faults = self._machine, []
         super().finish(0, was_preempted=False)
 
-    def note_finished_by_program(self):
+    def mark_finished_by_script(self):
         assert self._has_ended
 
     def connect(self, request):

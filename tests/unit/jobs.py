@@ -23,47 +23,50 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tbshim.__main__ import main
 from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
-from tbshim._base.threads.worker import Flag
-from tbshim._cli.progress import Progress
-from tbshim._cli.rebuild.command import Rebuilder, RebuildRequest, folders_of_one_run
-from tbshim._cli.selection import Selection
-from tbshim._cli.status.run_status import statuses_in
-from tbshim._cli.survey import survey_all
-from tbshim._cli.sync.command import Sync, SyncRequest
-from tbshim._folder.appender import Appender
-from tbshim._folder.events.encoder import file_header
-from tbshim._folder.events.file_names import this_origin
-from tbshim._folder.events.framing import frame
-from tbshim._folder.journal import record_kinds as kinds
-from tbshim._folder.storage.locations import open_folder
-from tbshim._folder.storage.machine import THIS_MACHINE
-from tbshim._folder.storage.record_file import RecordFile
+from tbshim._base.threads import Flag
+from tbshim._cli.output import Progress
+from tbshim._cli.rebuild import Rebuilder, RebuildRequest, folders_of_one_run
+from tbshim._cli.run_status import statuses_in
+from tbshim._cli.survey import Selection, survey_all
+from tbshim._cli.sync import Sync, SyncRequest
+from tbshim._folder import record_kinds as kinds
+from tbshim._folder.event_encoding import file_header
+from tbshim._folder.event_files import frame, this_origin
+from tbshim._folder.log_folder import open_folder
+from tbshim._folder.machine import THIS_MACHINE
+from tbshim._folder.state_file import RecordFile
+from tbshim._reading.journal_stream import LiveStream
+from tbshim._runs.protocols import (
+    StopSignals,
+    TrainerStream,
+    UploadCommand,
+    UploadPhase,
+    UploadPolicy,
+    UploadStopped,
+)
+from tbshim._runs.registry import registry_for
+from tbshim._runs.run_lease import RunLease
 from tbshim._settings.config import WandBConfig
-from tbshim._upload.choose.claim import WriterClaim
-from tbshim._upload.live.holder import Holder
-from tbshim._upload.live.upload_thread import UploadThread
-from tbshim._upload.orders import Order, OwnStream, UploadState
-from tbshim._upload.policy import StopSignals, UploadPolicy
-from tbshim._upload.protocols import UploadStopped
-from tbshim._upload.read.stream import LiveStream
-from tbshim._upload.send import standing
-from tbshim._upload.send.resume import Patience
-from tbshim._upload.state.registry import registry_for
-from tbshim._upload.state.run_lease import RunLease
-from tbshim._writer.queue.recorder import Opening, Recorder
+from tbshim._upload import readback
+from tbshim._upload.claim import WriterClaim
+from tbshim._upload.leader import Leader
+from tbshim._upload.readback import Deadline
+from tbshim._upload.upload_thread import UploadThread
+from tbshim._writer.appender import Appender
+from tbshim._writer.recorder import Recorder, StreamHeader
 
 
-class Lines(Reporter):
+class RecordingReporter(Reporter):
     """Keeps the warnings."""
 
     def __init__(self):
         super().__init__()
         self.lines = []
 
-    def say(self, message):
+    def warn(self, message):
         self.lines.append(message)
 
-    def said(self, text=""):
+    def warned(self, text=""):
         return [line for line in self.lines if text in line]
 
 
@@ -74,21 +77,21 @@ class Job:
         self, logs, wandb=None, policy=None, config=None, machine=None, client=None, **settings
     ):
         self.machine = machine or (wandb.machine() if wandb else THIS_MACHINE)
-        self.folder, self.reporter = open_folder(logs, self.machine), Lines()
+        self.folder, self.reporter = open_folder(logs, self.machine), RecordingReporter()
         self._wandb, self.client = wandb, client
         writer_id = secrets.token_hex(4)
         mode = "online" if wandb else "disabled"
         settings = {"mode": mode, "process": writer_id, "default_name": logs.name} | settings
         settings |= {"job": writer_id, "folder": str(logs), "origin": this_origin()}
         self._appender = Appender(self.folder, writer_id, "", 120, self.reporter)
-        opening = Opening(settings, config or {})
+        header = StreamHeader(settings, config or {})
         self._recorder = Recorder(
-            writer_id, opening, self._appender, lambda _: None, self.reporter, self.machine.time
+            writer_id, header, self._appender, lambda _: None, self.reporter, self.machine.time
         )
         self._record(CallKind.NEW_FILE, "", None, 0)
         self.flush()  # as the constructor does
         self.stream, self.counts = self._recorder.open_stream(), self._recorder.counts
-        self.own = OwnStream(self.stream.name, self.folder.path, self._appender.private_folder)
+        self.own = TrainerStream(self.stream.name, self.folder.path, self._appender.private_folder)
         self._live = LiveStream(self.own)
         self.counts.deliveries[self.own.name] = self.delivery = self._live.delivery
         self.signals, self.uploader = StopSignals(), None
@@ -96,27 +99,27 @@ class Job:
             self.journal(kinds.Settings({"has_run": True})), self.flush()
             self._policy = policy or UploadPolicy(idle_seconds=3600)
             self._claim = WriterClaim(self.folder, self.own, Flag(), self.reporter)
-            self.try_to_hold()
+            self.try_to_lead()
 
-    def try_to_hold(self, takes_over=False):
+    def try_to_lead(self, takes_over=False):
         """Afterwards it has an uploader, unless another process holds the run."""
-        if lease := self._claim.try_to_hold():
+        if lease := self._claim.try_to_lead():
             self.client = self.client or self._wandb.client(machine=self.machine)
             streams = [self._live]
             policy = dataclasses.replace(self._policy, takes_over=takes_over)
-            self._holder = Holder(
+            self._leader = Leader(
                 lease, streams, self.client, policy, self.signals, bool, self.reporter
             )
-            self._holder.begin()
-            self.uploader = self._holder.uploader
+            self._leader.begin()
+            self.uploader = self._leader.uploader
 
     def _hold_if_judged(self):
         if self._wandb and self._claim.home is None:
-            self.try_to_hold()
+            self.try_to_lead()
         return self
 
     def _release(self):
-        self._holder.release(), self._claim.release()
+        self._leader.release(), self._claim.release()
 
     @property
     def run_id(self):
@@ -179,7 +182,7 @@ class Job:
             self.signals.shutdown.set()
             self._live.has_writer = False
             try:
-                self._holder.finish()
+                self._leader.finish()
             except UploadStopped:
                 self.uploader.abandon()
                 raise
@@ -213,82 +216,85 @@ class Job:
 class ScriptJob(Job):
     """A job whose script calls `wandb.init` as soon as it can have the run to itself.
 
-    Its uploader is a process of its own, on `side`, and is replaced if it dies.
+    Its uploader is a process of its own, on `uploader_process`, and is replaced if it dies.
     """
 
-    core = side = None
+    core = uploader_process = None
 
-    def try_to_hold(self, takes_over=False):
+    def try_to_lead(self, takes_over=False):
         if self.core is None and not self._init():
             return
-        self.side = self._wandb.machine(host=self.machine.host())
-        self.machine.children.append(self.side)
-        folder = open_folder(self.folder.path, self.side)
+        self.uploader_process = self._wandb.machine(host=self.machine.host())
+        self.machine.children.append(self.uploader_process)
+        folder = open_folder(self.folder.path, self.uploader_process)
         with (registry := registry_for(folder)).editing() as runs:
             (record,) = (run for run in runs if run.id == self._claim.home.record.id)
             lease = RunLease(
-                folder, registry, record, self.reporter, writers_file=self._claim.home.writers_file
+                folder, registry, record, self.reporter, writer_file=self._claim.home.writer_file
             )
-        self.client = self.core.attach(self.side)
+        self.client = self.core.attach(self.uploader_process)
         policy = dataclasses.replace(self._policy, takes_over=True)
-        self._holder = Holder(
+        self._leader = Leader(
             lease, [self._live], self.client, policy, self.signals, lambda: True, self.reporter
         )
-        self._holder.begin()
-        self.uploader = self._holder.uploader
+        self._leader.begin()
+        self.uploader = self._leader.uploader
 
     def close(self, exit_code=0):
         super().close(exit_code)
         if self.core:
-            self.core.programs_finish()
+            self.core.script_finish()
         return self
 
     def _init(self):
-        if self._wandb.is_down or not (lease := self._claim.try_to_hold()):
+        if self._wandb.is_down or not (lease := self._claim.try_to_lead()):
             return False
         home = self._claim.home
-        if self.own.name in home.record.streams.undecided or not self._claim.pin():
+        if self.own.name in home.record.streams.undecided or not self._claim.request_leadership():
             return lease.release()
         lease.release()
-        notes, patience = home.registry.notes_of(home.record), Patience.until(Flag(), self.machine)
-        standing.confirm(home.registry, home.record, notes, self._wandb, patience)
+        upload_state, deadline = (
+            home.registry.upload_state_of(home.record),
+            Deadline.until(Flag(), self.machine),
+        )
+        readback.confirm_rows(home.registry, home.record, upload_state, self._wandb, deadline)
         self.core = self._wandb.init(home.record.id, self.machine)
         return True
 
 
 class LiveJob(Job):
-    """As `Job`, but with an upload thread, which may also be a guest of another's."""
+    """As `Job`, but with an upload thread, which may also be a follower of another's."""
 
     def __init__(self, logs, wandb, **settings):
         super().__init__(logs, mode="online", **settings)
         self._server = wandb
         self.client = wandb.client()
         self.upload = UploadThread(lambda: self.client, self.reporter, bool, wandb.machine())
-        self._order = Order()
+        self._command = UploadCommand()
         self.journal(kinds.Settings({"has_run": True, "has_second_step": True}))
-        self.flush().order(streams=(self.own,))
+        self.flush().command(streams=(self.own,))
         wait_until(
-            lambda: self.upload.status().state is not UploadState.CONNECTING or self._waits()
+            lambda: self.upload.status().state is not UploadPhase.CONNECTING or self._waits()
         )
 
     def _waits(self):
         """It is in doubt about its run, or that is live elsewhere."""
         asked = self.upload._worker.put()
         claim = self.upload._claim
-        return asked.wait(30) and claim and (claim.home is None or self.reporter.said("wait"))
+        return asked.wait(30) and claim and (claim.home is None or self.reporter.warned("wait"))
 
     @property
     def run_id(self):
         return self.upload.status().run_names["run_id"]
 
     @property
-    def is_holder(self):
+    def is_leader(self):
         status = self.upload.status()
-        return status.state is UploadState.RUNNING and not status.is_guest
+        return status.state is UploadPhase.RUNNING and not status.is_follower
 
-    def order(self, **changes):
-        self._order = dataclasses.replace(self._order, **changes)
-        self.upload.give(self._order)
+    def command(self, **changes):
+        self._command = dataclasses.replace(self._command, **changes)
+        self.upload.send(self._command)
 
     def log(self, tag, steps, is_decided=True):
         for step in steps:
@@ -299,19 +305,19 @@ class LiveJob(Job):
             self._server.let_time_fly_until(lambda: self.upload._claim.home)
         return self
 
-    def need_run(self):
-        self.order(needs_run=True)
-        wait_until(lambda: self.is_holder and self.upload._claim.has_pin)
+    def request_leadership(self):
+        self.command(needs_run=True)
+        wait_until(lambda: self.is_leader and self.upload._claim.has_requested_lead)
         return self
 
     def close(self, exit_code=0):
-        super().close(exit_code).order(end_by=math.inf)
+        super().close(exit_code).command(end_by=math.inf)
         self._server.let_time_fly_until(lambda: self.upload.status().has_ended)
         return self
 
     def kill(self):
         super().kill()
-        assert self.upload._worker.put(lambda: self.upload._stop(UploadState.FAILED)).wait(30)
+        assert self.upload._worker.put(lambda: self.upload._stop(UploadPhase.FAILED)).wait(30)
         return self
 
 
@@ -325,7 +331,7 @@ def scalar_event(tag, value, step, walltime=None):
     return Event(summary=summary, step=step, wall_time=walltime or time.time())
 
 
-def write_bare_file(folder, events, name="a"):
+def write_plain_file(folder, events, name="a"):
     """As another library's writer would. `events` may be steps, for a loss at each."""
     folder.mkdir(parents=True, exist_ok=True)
     events = [e if isinstance(e, Event) else scalar_event("loss", e / 4, e) for e in events]
@@ -376,7 +382,7 @@ class SyncCommand(Sync):
     """`tbshim sync`, less its printing. `settings` are its flags."""
 
     def __init__(self, logs, wandb, follows=False, verifies=False, machine=None, **settings):
-        self.reporter = Lines()
+        self.reporter = RecordingReporter()
         self.machine = machine or wandb.machine()
         root, config = open_folder(logs, self.machine), WandBConfig(**settings)
         request = SyncRequest([root], Selection(), config, follows, verifies)
@@ -433,7 +439,7 @@ def wait_until(condition):
 def rebuild(logs, wandb, stop_after=None, **request):
     """`tbshim rebuild`. Return its new run in W&B; `stop_after` so many batches interrupts it."""
     *others, home = folders_of_one_run(open_folder(logs, wandb.machine()))
-    rebuilder = Rebuilder(home, RebuildRequest(**request), Lines(), others)
+    rebuilder = Rebuilder(home, RebuildRequest(**request), RecordingReporter(), others)
     batches = itertools.count(1)
 
     def advance(progress, *arguments, **options):

@@ -8,9 +8,8 @@ import time
 import types
 
 from tbshim._folder import leases
-from tbshim._folder.storage.disk import DiskQueue
-from tbshim._folder.storage.machine import Machine
-from tbshim._upload.state import run_lease
+from tbshim._folder.machine import DiskQueue, Machine
+from tbshim._runs import run_lease
 
 
 class Crash(BaseException):

@@ -12,9 +12,8 @@ from in_memory import MemoryWandb
 from jobs import Job, ScriptJob, SyncCommand, remove_records, status, statuses, sync
 from simulated import Crash
 
-from tbshim._folder.events.framing import read_events
-from tbshim._upload.policy import UploadPolicy
-from tbshim._upload.protocols import FolderGone, UploadStopped
+from tbshim._folder.event_files import read_events
+from tbshim._runs.protocols import FolderGone, UploadPolicy, UploadStopped
 
 ROLES = {"trainer": ("loss", "rate"), "evaluator": ("score",), "second evaluator": ("bleu",)}
 OF_A_JOB = ["log"] * 8 + ["close", "kill", "crash soon", "crash soon", "lose the core"]
@@ -84,8 +83,8 @@ class Simulation:
         elif action == "lose the core":
             self.wandb.faults = [(self.rng.choice(["log", "check", "finish"]), ConnectionError())]
         else:
-            if action == "crash the uploader" and getattr(job, "side", None):
-                job.side.steps_left = self.rng.randrange(12)
+            if action == "crash the uploader" and getattr(job, "uploader_process", None):
+                job.uploader_process.steps_left = self.rng.randrange(12)
             if action == "crash soon":
                 job.machine.steps_left = self.rng.randrange(25)
             self.log(role)
@@ -143,16 +142,16 @@ class Simulation:
             job.wandb_log({"both ways": float(self.value)}, self.steps[role]), job.flush()
         self.take_over_if_free(job)
         if job.uploader:
-            job._holder.sync_once()
+            job._leader.sync_once()
 
     def write(self, job, points):
         job.scalars(points), job.flush()
 
     def take_over_if_free(self, job):
-        if getattr(job, "side", None) and job.side.is_dead:
+        if getattr(job, "uploader_process", None) and job.uploader_process.is_dead:
             job.uploader = None
         if job.uploader is None:
-            job.try_to_hold(takes_over=True)
+            job.try_to_lead(takes_over=True)
 
     def close(self, role):
         job = self.jobs.pop(role)
@@ -232,9 +231,9 @@ class Simulation:
 
 
 class JobWithUser(Job):
-    def try_to_hold(self, takes_over=False):
+    def try_to_lead(self, takes_over=False):
         with contextlib.suppress(FolderGone):  # the upload loop takes it for a quiet end
-            super().try_to_hold(takes_over)
+            super().try_to_lead(takes_over)
 
 
 class SimulationWithUser(Simulation):

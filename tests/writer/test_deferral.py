@@ -14,8 +14,8 @@ import torch
 from readback import event_files, losses, offline_run, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig, health
-from tbshim._writer.values import device
-from tbshim._writer.values.device import DeviceTensor
+from tbshim._writer import tensors
+from tbshim._writer.tensors import DeviceTensor
 
 READS = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", "__bool__")
 
@@ -65,8 +65,8 @@ def stream(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
     monkeypatch.setattr("torch.cuda.device", contextlib.nullcontext)
     monkeypatch.setattr("torch.cuda.set_device", lambda device: None)
-    monkeypatch.setattr(device, "_beside_graph_capture", contextlib.nullcontext)
-    monkeypatch.setattr(device, "_pinned", pinned)
+    monkeypatch.setattr(tensors, "_beside_graph_capture", contextlib.nullcontext)
+    monkeypatch.setattr(tensors, "_pinned", pinned)
     return stream
 
 
@@ -123,9 +123,9 @@ def test_values_are_exact_and_none_is_read_in_the_training_thread(logs):
 
 
 def test_a_scalar_costs_the_device_one_copy_into_memory_that_is_reused(logs, stream, monkeypatch):
-    monkeypatch.setattr(device, "_SLOTS_IN_BLOCK", 16)
-    monkeypatch.setattr(device, "_current_block", None)
-    monkeypatch.setattr(device, "_free_blocks", [])
+    monkeypatch.setattr(tensors, "_SLOTS_IN_BLOCK", 16)
+    monkeypatch.setattr(tensors, "_current_block", None)
+    monkeypatch.setattr(tensors, "_free_blocks", [])
     values = [watched(step / 4) for step in range(200)]
     Watched.calls.clear()
     with SummaryWriter(logs, config=WandBConfig(mode="disabled")) as writer:
@@ -161,7 +161,7 @@ def test_a_queued_tensor_does_not_keep_its_graph_alive(logs, stream):
         is_computed.set()
 
 
-def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said, stream):
+def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, warned, stream):
     def fail():
         raise RuntimeError("device-side assert triggered")
 
@@ -171,11 +171,11 @@ def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, said, stream):
         stream.query = lambda: True
         writer.add_scalar("fine", watched(2.0), 1)
     assert scalars(logs) == points(offline_run(logs).rows) == [("fine", 1, 2.0)]
-    assert "device-side assert" in said("'broken'")[0]
+    assert "device-side assert" in warned("'broken'")[0]
     assert writer.stats()["wandb"]["dropped"] == 1
 
 
-def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, stream):
+def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, warned, stream):
     stream.query = lambda: False
     with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=4)) as writer:
         writer.add_scalar("before", 1.0, 1)
@@ -183,7 +183,7 @@ def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, said, s
         writer.add_scalar("after", 3.0, 1)
         wait_until(lambda: scalars(logs) == [("before", 1, 1.0)])
     assert scalars(logs) == [("before", 1, 1.0), ("after", 1, 3.0)]
-    assert "never computed" in said("'stuck'")[0]
+    assert "never computed" in warned("'stuck'")[0]
 
 
 def test_a_dtensor_is_read_only_if_that_needs_no_collective(program):
@@ -196,7 +196,7 @@ def test_a_dtensor_is_read_only_if_that_needs_no_collective(program):
         for tag, placement in (("replicated", Replicate()), ("partial", Partial())):
             writer.add_scalar(tag, DTensor.from_local(torch.tensor(2.0), mesh, [placement]), 1)
     """
-    assert "full_tensor()" in program(source).ends().said("'partial'")[0]
+    assert "full_tensor()" in program(source).ends().warned("'partial'")[0]
     assert scalars("logs") == [("replicated", 1, 2.0)]
 
 
@@ -232,5 +232,5 @@ def test_rocms_library_is_found_under_any_name(has_function, tmp_path, monkeypat
     subprocess.run(["cc", "-shared", "-fPIC", "torch.c", library, "-o", "_C.so"], check=True)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch._C, "__file__", str(tmp_path / "_C.so"))
-    device._capture_mode_function.__wrapped__()(ctypes.byref(mode := ctypes.c_int(2)))
+    tensors._capture_mode_function.__wrapped__()(ctypes.byref(mode := ctypes.c_int(2)))
     assert mode.value == (7 if has_function else 2)

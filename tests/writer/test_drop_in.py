@@ -39,7 +39,7 @@ def test_sync_tensorboard_left_on_sends_each_point_once(order, program, server):
     """
     done = program(source, order).ends()
     held = sorted(points(server.run.rows))
-    assert (len(done.said()), len(done.said("sync_tensorboard=True"))) == (1, 1)
+    assert (len(done.warned()), len(done.warned("sync_tensorboard=True"))) == (1, 1)
     assert len(held) == len(set(held))
     if order.endswith("theirs"):
         assert held == [*losses(range(3)), ("theirs", 2, 1.0)]
@@ -96,4 +96,4 @@ def test_dynamo_traces_none_of_our_code(program):
 def test_no_rank_of_several_says_that_it_built_no_writer(spawn, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "8")
     (tmp_path / "train.py").write_text("")
-    assert not spawn("-m", "tbshim", "run", "train.py").ends().said()
+    assert not spawn("-m", "tbshim", "run", "train.py").ends().warned()

@@ -38,7 +38,7 @@ def test_no_private_name_can_clash_with_one_of_a_subclass(logs):
         assert {name[:8] for name in private_names_added(writer, TorchWriter)} == {"_tbshim_"}
 
 
-def test_a_subclass_keeps_its_own_attributes(logs, said):
+def test_a_subclass_keeps_its_own_attributes(logs, warned):
     class Tracker(SummaryWriter):
         def __init__(self):
             self.cfg, self.run, self.url, self._tag, self._start = {"lr": 1}, 2, 3, 4, 5
@@ -48,7 +48,7 @@ def test_a_subclass_keeps_its_own_attributes(logs, said):
         writer.add_scalar("loss", 0.25, 1), writer.tb_writer.add_embedding(np.eye(2))
         writer.tb_writer.add_histogram("weights", np.ones(3), 1)
     own = writer.cfg, writer.run, writer.url, writer._tag, writer._start
-    assert (own, said()) == (({"lr": 1}, 2, 3, 4, 5), [])
+    assert (own, warned()) == (({"lr": 1}, 2, 3, 4, 5), [])
     assert points(offline_run(logs).rows) == [("loss", 1, 0.25)]
 
 
@@ -121,12 +121,12 @@ def test_add_scalars_with_300_keys_is_one_row_and_holds_nothing_open(logs, tmp_p
     assert set(points([row])) == {(f"layers/{key}", 1, value) for key, value in values.items()}
 
 
-def test_a_folder_name_that_the_disk_refuses_costs_only_that_series(logs, said):
+def test_a_folder_name_that_the_disk_refuses_costs_only_that_series(logs, warned):
     with SummaryWriter(logs) as writer:
         writer.add_scalars("main", {"x" * 300: 1.0, "fine": 2.0}, 1)
     assert scalars(logs, "main_fine") == [("main", 1, 2.0)]
     assert len(points(offline_run(logs).rows)) == 2
-    assert writer.stats()["tensorboard"]["dropped"] == len(said("cannot write events")) == 1
+    assert writer.stats()["tensorboard"]["dropped"] == len(warned("cannot write events")) == 1
 
 
 def test_a_file_url_is_a_folder(tmp_path):

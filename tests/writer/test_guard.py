@@ -23,7 +23,7 @@ BAD_CALLS = [
 ]
 
 
-def test_a_bad_call_costs_only_itself_and_is_logged_once_with_its_tag(logs, said):
+def test_a_bad_call_costs_only_itself_and_is_logged_once_with_its_tag(logs, warned):
     with SummaryWriter(logs) as writer:
         for step in range(3):
             for method, arguments in BAD_CALLS:
@@ -31,11 +31,11 @@ def test_a_bad_call_costs_only_itself_and_is_logged_once_with_its_tag(logs, said
             writer.file_writer.add_summary("not a summary")
             writer.add_scalar("good", 1.0, step)
     assert scalars(logs) == points(offline_run(logs).rows) == [("good", i, 1) for i in range(3)]
-    lines = said("was skipped")
+    lines = warned("was skipped")
     assert len(lines) == len(BAD_CALLS) + 1
     assert all(line.startswith("tbshim: ") for line in lines)
     for tag in ("many", "none", "far", "group", "image", "text", "logged"):
-        assert len(said(f"('{tag}')")) == 1
+        assert len(warned(f"('{tag}')")) == 1
 
 
 @pytest.mark.parametrize(("method", "arguments"), BAD_CALLS)
@@ -46,27 +46,27 @@ def test_unguarded_a_bad_call_raises(method, arguments, logs):
         getattr(writer, method)(*arguments)
 
 
-def test_unguarded_a_workers_error_raises_at_the_next_call(logs, said):
+def test_unguarded_a_workers_error_raises_at_the_next_call(logs, warned):
     config = WandBConfig(try_catch_guard=False, project="p")  # or the run would start late
     with SummaryWriter(logs, config=config) as writer:
         writer.add_tensor("too long", torch.zeros(10_001), 1)
         writer.flush_all()
-        wait_until(lambda: said("left out"))
+        wait_until(lambda: warned("left out"))
         with pytest.raises(ValueError, match="10,000 rows"):
             writer.add_scalar("next", 1.0, 2)
     assert scalars(logs) == [("next", 2, 1.0)]
 
 
-def test_an_unusable_log_folder_does_not_cost_wandb(logs, server, said):
+def test_an_unusable_log_folder_does_not_cost_wandb(logs, server, warned):
     logs.write_text("a file is in the way")
     with SummaryWriter(logs / "run") as writer:
         writer.add_scalar("a", 1.0, 1)
     assert points(server.run.rows) == [("a", 1, 1.0)]
-    assert said("1 points are not in the event files")
+    assert warned("1 points are not in the event files")
 
 
 @pytest.mark.parametrize("decorator", [try_catch_guard, try_catch_guard()])
-def test_the_decorator_on_the_users_own_code(decorator, said):
+def test_the_decorator_on_the_users_own_code(decorator, warned):
     class Logger:
         cfg = WandBConfig()
 
@@ -79,7 +79,7 @@ def test_the_decorator_on_the_users_own_code(decorator, said):
     logger = Logger()
     assert logger.call() == "result"
     assert [logger.call(KeyError(n)) for n in range(2)] == [None, None]
-    assert said() == ["tbshim: call() was skipped: KeyError: 0"]
+    assert warned() == ["tbshim: call() was skipped: KeyError: 0"]
     for error in (KeyboardInterrupt, SystemExit):
         with pytest.raises(error):
             logger.call(error)

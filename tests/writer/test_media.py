@@ -31,7 +31,7 @@ TYPES = {
 
 
 @pytest.mark.parametrize("way", ["live", "sync"])
-def test_every_method_online(way, logs, server, sync, said):
+def test_every_method_online(way, logs, server, sync, warned):
     with SummaryWriter(logs) if way == "live" else TorchWriter(logs) as writer:
         for method, arguments in every_call().items():
             getattr(writer, method)(*arguments)
@@ -54,7 +54,7 @@ def test_every_method_online(way, logs, server, sync, said):
     assert uploaded["image"] == written["image"].image.encoded_image_string
     assert uploaded["video"] == written["video"].image.encoded_image_string
     assert uploaded["audio"] == written["audio"].audio.encoded_audio_string
-    assert not said()
+    assert not warned()
 
 
 def file_of(run, name):
@@ -83,13 +83,13 @@ def test_embeddings_curves_and_meshes_hold_their_data(logs):
     assert file_of(run, "m") == "v 1.0 0.0 0.0\nv 0.0 1.0 0.0\nv 0.0 0.0 1.0\nf 1 2 3"
 
 
-def test_a_table_past_its_limit_stays_in_tensorboard(logs, said):
+def test_a_table_past_its_limit_stays_in_tensorboard(logs, warned):
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 1.0, 1)
         writer.add_embedding(torch.zeros(501, 500), global_step=1, tag="wide")
     assert (logs / "00001" / "wide" / "tensors.tsv").exists()
     assert points(offline_run(logs).rows) == [("loss", 1, 1.0)]
-    assert "250,000 cells" in said("'wide' is left out")[0]
+    assert "250,000 cells" in warned("'wide' is left out")[0]
 
 
 @pytest.mark.parametrize(
@@ -113,21 +113,21 @@ def test_a_histogram_shows_its_finite_values(values, finite, logs):
 
 
 @pytest.mark.parametrize("values", [np.array([]), torch.tensor([np.nan])])
-def test_a_histogram_of_nothing_warns_once(values, logs, said):
+def test_a_histogram_of_nothing_warns_once(values, logs, warned):
     with SummaryWriter(logs) as writer:
         for step in range(2):
             writer.add_histogram("h", values, step)
             writer.add_scalar("loss", 1.0, step)
-    assert len(said("add_histogram('h')")) == 1
+    assert len(warned("add_histogram('h')")) == 1
     assert points(offline_run(logs).rows) == scalars(logs) != []
 
 
-def test_a_missing_library_is_named_once(logs, said, monkeypatch):
+def test_a_missing_library_is_named_once(logs, warned, monkeypatch):
     monkeypatch.setitem(sys.modules, "moviepy", None)
     with SummaryWriter(logs) as writer:
         for tag in "ab":
             writer.add_video(tag, torch.rand(1, 2, 3, 4, 4), 1)
-    assert len(said("moviepy")) == 1
+    assert len(warned("moviepy")) == 1
 
 
 def test_hparams_go_to_the_config_and_summary_of_the_same_run(logs, server):

@@ -7,8 +7,8 @@ import pytest
 from readback import losses, scalars
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._folder.storage.machine import Machine
-from tbshim._writer.queue.dispatch import SLOTS, call_queue
+from tbshim._folder.machine import Machine
+from tbshim._writer.dispatch import SLOTS, call_queue
 
 LIMIT = 100
 
@@ -25,7 +25,7 @@ def delay_writes(monkeypatch, delay):
     monkeypatch.setattr(Machine, "append", lambda *arguments: (delay(), append(*arguments)))
 
 
-def test_a_burst_waits_for_a_slow_disk_in_bounded_memory(writer, logs, monkeypatch, said):
+def test_a_burst_waits_for_a_slow_disk_in_bounded_memory(writer, logs, monkeypatch, warned):
     delay_writes(monkeypatch, lambda: time.sleep(0.01))
     counts = writer._tbshim_session.files.appender.counts
     for step in range(30 * LIMIT):
@@ -33,12 +33,12 @@ def test_a_burst_waits_for_a_slow_disk_in_bounded_memory(writer, logs, monkeypat
         assert len(call_queue) <= LIMIT * SLOTS
         assert step - counts.published <= 4 * LIMIT
     writer.close()
-    assert (scalars(logs), said()) == (losses(range(30 * LIMIT)), [])
+    assert (scalars(logs), warned()) == (losses(range(30 * LIMIT)), [])
 
 
 @pytest.mark.parametrize("stuck", ["disk", "dispatcher"])
 def test_a_burst_gets_past_what_is_stuck_and_counts_its_losses(
-    stuck, time_flies, writer, logs, monkeypatch, said
+    stuck, time_flies, writer, logs, monkeypatch, warned
 ):
     """If each call waited, they would take ten minutes."""
     back = threading.Event()
@@ -53,4 +53,4 @@ def test_a_burst_gets_past_what_is_stuck_and_counts_its_losses(
     writer.close()
     dropped = writer.stats()["tensorboard"]["dropped"]
     assert dropped == 30 * LIMIT - len(scalars(logs)) > 20 * LIMIT
-    assert said("points are dropped")
+    assert warned("points are dropped")

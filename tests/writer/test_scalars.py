@@ -69,14 +69,14 @@ def test_awkward_tags_arrive_and_corrupt_no_axis(logs, server):
     assert set(points(server.run.rows)) == set(points(server.run.rows, "_step")) == expected
 
 
-def test_a_vs_tag_is_held_back_with_a_way_to_send_it(logs, tmp_path, said):
+def test_a_vs_tag_is_held_back_with_a_way_to_send_it(logs, tmp_path, warned):
     for folder, axes in ((logs, None), (tmp_path / "sent", {"real vs fake": "global_step"})):
         with SummaryWriter(folder, config=WandBConfig(axes=axes)) as writer:
             for step in range(2):
                 writer.add_scalar("real vs fake", 0.5, step)
     assert len(scalars(logs)) == 2
     assert offline_run(logs).rows == []
-    (line,) = said('" vs "')
+    (line,) = warned('" vs "')
     assert "axes={'real vs fake': 'global_step'}" in line
     assert points(offline_run(tmp_path / "sent").rows) == scalars(logs)
 
@@ -144,7 +144,7 @@ def test_arguments_go_to_the_config_and_later_text_stays_text(logs):
     assert sorted(points(run.rows)) == [("loss", 4, 1.0), ("sample", 4, markup)]
 
 
-def test_a_program_that_logs_only_text_loses_none(logs):
+def test_a_script_that_logs_only_text_loses_none(logs):
     with SummaryWriter(logs) as writer:
         for step in range(3):
             writer.add_text("sample", f"text {step}", step)
@@ -153,7 +153,7 @@ def test_a_program_that_logs_only_text_loses_none(logs):
     assert points(run.rows) == [("sample", step, f"text {step}") for step in range(3)]
 
 
-def test_a_value_past_the_limit_is_left_out_and_a_row_past_it_is_split(logs, server, said):
+def test_a_value_past_the_limit_is_left_out_and_a_row_past_it_is_split(logs, server, warned):
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 1.0, 1)
         writer.add_text("too long", "x" * 1_100_000, 1)
@@ -161,7 +161,7 @@ def test_a_value_past_the_limit_is_left_out_and_a_row_past_it_is_split(logs, ser
             writer.add_text(f"long{index}", "é" * 150_000, 1)  # six bytes each as JSON
     names = [name for name, step, _ in points(server.run.rows) if step == 1]
     assert sorted(names) == sorted(["loss", *(f"long{index}" for index in range(12))])
-    assert len(said("'too long' is left out of W&B")) == len(said("row is split")) == 1
+    assert len(warned("'too long' is left out of W&B")) == len(warned("row is split")) == 1
     assert writer.stats()["wandb"]["dropped"] == 1
 
 

@@ -10,8 +10,8 @@ from readback import event_files, timeless
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import SummaryWriter, WandBConfig
-from tbshim._writer.api.media_writer import _MEDIA
-from tbshim._writer.values import backlog
+from tbshim._writer import tensors
+from tbshim._writer.media_writer import _MEDIA
 
 NO_WANDB = WandBConfig(mode="disabled")
 
@@ -27,13 +27,13 @@ def encoders(monkeypatch):
         return encode(*args, **kwargs)
 
     monkeypatch.setattr(SummaryWriter, "_tbshim_media_summary", watched)
-    monkeypatch.setattr(backlog, "_seconds_per_byte", dict(backlog._FIRST_GUESSES))
+    monkeypatch.setattr(tensors, "_seconds_per_byte", dict(tensors._FIRST_GUESSES))
     yield threads, gate
     gate.set()
 
 
 @pytest.mark.parametrize("as_numpy", [False, True])
-def test_changing_an_array_afterwards_changes_nothing(as_numpy, tmp_path, encoders, said):
+def test_changing_an_array_afterwards_changes_nothing(as_numpy, tmp_path, encoders, warned):
     def use(writer):
         for method, arguments in every_call().items():
             given = [a.numpy() if as_numpy and torch.is_tensor(a) else a for a in arguments]
@@ -50,13 +50,13 @@ def test_changing_an_array_afterwards_changes_nothing(as_numpy, tmp_path, encode
     with SummaryWriter(tmp_path / "ours", config=NO_WANDB) as writer:
         use(writer)
         gate.set()
-    assert (timeless(tmp_path / "ours"), said()) == (timeless(tmp_path / "torch"), [])
+    assert (timeless(tmp_path / "ours"), warned()) == (timeless(tmp_path / "torch"), [])
     assert len(threads) == len(_MEDIA)
     assert threading.main_thread() not in threads
 
 
 def test_snapshots_that_outrun_the_encoder_are_encoded_in_the_caller(
-    logs, encoders, monkeypatch, said
+    logs, encoders, monkeypatch, warned
 ):
     monkeypatch.setattr("tbshim._base.records.MAX_QUEUED_BYTES", 2_500_000)
     threads, gate = encoders
@@ -66,13 +66,13 @@ def test_snapshots_that_outrun_the_encoder_are_encoded_in_the_caller(
         assert threads.count(threading.main_thread()) == 7
         gate.set()
     held = [(e.step, e.summary.value[0].histo.max) for e in event_files(logs)["."][0][1:]]
-    assert (held, said()) == ([(step, step) for step in range(10)], [])
+    assert (held, warned()) == ([(step, step) for step in range(10)], [])
 
 
 def test_a_scalar_waits_behind_less_than_a_second_of_media(logs, encoders):
     threads, gate = encoders
     image = np.zeros((3, 8, 8), np.uint8)
-    backlog._seconds_per_byte["add_image"] = 0.1 / (image.nbytes + backlog._OVERHEAD_BYTES)
+    tensors._seconds_per_byte["add_image"] = 0.1 / (image.nbytes + tensors._OVERHEAD_BYTES)
     with SummaryWriter(logs, config=NO_WANDB) as writer:
         for step in range(160):
             writer.add_image("image", image, step), writer.add_scalar("loss", 1.0, step)
@@ -80,16 +80,16 @@ def test_a_scalar_waits_behind_less_than_a_second_of_media(logs, encoders):
         gate.set()
     order = [(event.step, event.summary.value[0].tag) for event in event_files(logs)["."][0][1:]]
     assert order == [(step, tag) for step in range(160) for tag in ("image", "loss")]
-    assert backlog._waiting == {}
+    assert tensors._waiting == {}
 
 
 def test_the_estimate_follows_what_encoding_really_takes(monkeypatch):
-    monkeypatch.setattr(backlog, "_seconds_per_byte", {})
-    monkeypatch.setattr(backlog, "_waiting", {0: ("add_video", 1000)})
+    monkeypatch.setattr(tensors, "_seconds_per_byte", {})
+    monkeypatch.setattr(tensors, "_waiting", {0: ("add_video", 1000)})
     for seconds, fits in [(0.001, True), (0.5, False), (0.001, True)]:
         for _ in range(5):
-            backlog.note_encoded("add_video", 1000, seconds)
-        assert backlog.has_time_for("add_video", 1000) == fits
+            tensors.record_encoding_time("add_video", 1000, seconds)
+        assert tensors.has_time_for("add_video", 1000) == fits
 
 
 @pytest.mark.parametrize("size", [10, 100_000])

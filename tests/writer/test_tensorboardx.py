@@ -18,7 +18,7 @@ from tbshim.tensorboardX import SummaryWriter
 METHODS = [name for name in vars(tensorboardX.SummaryWriter) if name.startswith("add_")]
 
 
-def assert_same(tmp_path, use, said, **options):
+def assert_same(tmp_path, use, warned, **options):
     with tensorboardX.SummaryWriter(logdir=str(tmp_path / "theirs"), **options) as writer:
         use(writer)
     config = WandBConfig(mode="disabled")
@@ -27,19 +27,19 @@ def assert_same(tmp_path, use, said, **options):
     ours, theirs = timeless(tmp_path / "ours"), timeless(tmp_path / "theirs")
     for events in (events for files in ours.values() for events in files):
         events[0].ClearField("source_metadata")
-    assert (ours, said()) == (theirs, [])
+    assert (ours, warned()) == (theirs, [])
     assert other_files(tmp_path / "ours") == other_files(tmp_path / "theirs")
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_each_method_has_tensorboardxs_signature_and_output(method, tmp_path, said):
+def test_each_method_has_tensorboardxs_signature_and_output(method, tmp_path, warned):
     Path("model.xml").write_text(
         '<net><layers><layer id="0" name="a" type="b"/></layers><edges/></net>'
     )
     calls = every_call() | {"add_openvino_graph": ("model.xml",)}
     calls["add_hparams"] = ({"lr": 0.1, "opt": "adam"}, {"best acc": 0.9}, "trial", 3)
     assert parameters(SummaryWriter, method) == parameters(tensorboardX.SummaryWriter, method)
-    assert_same(tmp_path, calling(method, calls[method]), said)
+    assert_same(tmp_path, calling(method, calls[method]), warned)
 
 
 def test_no_private_name_can_clash_with_one_of_a_subclass(logs):
@@ -48,7 +48,7 @@ def test_no_private_name_can_clash_with_one_of_a_subclass(logs):
     assert {name[:8] for name in added} == {"_tbshim_"}
 
 
-def test_cleaned_tags_descriptions_and_default_steps(tmp_path, said):
+def test_cleaned_tags_descriptions_and_default_steps(tmp_path, warned):
     def use(writer):
         for step in range(2):
             writer.add_scalar("/lm loss (é)", 0.5, step), writer.add_scalar("a b", [3], step)
@@ -63,7 +63,7 @@ def test_cleaned_tags_descriptions_and_default_steps(tmp_path, said):
             [[5, 0, n], [5, 1, n]] for n in (1, 2)
         ]
 
-    assert_same(tmp_path, use, said, purge_step=1, filename_suffix=".end")
+    assert_same(tmp_path, use, warned, purge_step=1, filename_suffix=".end")
 
 
 def test_wandb_gets_the_tags_that_tensorboard_shows(logs, server):
@@ -117,7 +117,7 @@ def test_forked_workers_log_to_their_parents_writer(program, server):
         child.start(), child.join()
     """
     job = program(source).ends()
-    assert job.said() == job.said("gone back")  # the workers' steps come in any order
+    assert job.warned() == job.warned("gone back")  # the workers' steps come in any order
     sent = [point for point in points(server.run.rows) if point[0] == "loss"]
     assert sorted(sent) == sorted(scalars("logs")) == losses(range(40))
     assert (sum("noise" in row for row in server.run.rows), server.run.exit_code) == (1, 0)
@@ -127,7 +127,7 @@ def test_tbshim_run_puts_it_in_place(spawn):
     source = "import tensorboardX.writer as w, tensorboardX as x\n"
     source += "assert w.SummaryWriter is x.SummaryWriter\n"
     Path("train.py").write_text(source + "x.SummaryWriter(logdir='logs').add_scalar('a', 1, 1)")
-    assert not spawn("-m", "tbshim", "run", "--mode=offline", "train.py").ends().said()
+    assert not spawn("-m", "tbshim", "run", "--mode=offline", "train.py").ends().warned()
     assert points(offline_run("logs").rows) == scalars("logs") == [("a", 1, 1)]
 
 
@@ -135,4 +135,4 @@ def test_tensorboardx_is_optional(spawn):
     absent = "import sys; sys.modules['tensorboardX'] = None; import tbshim.tensorboardX"
     done = spawn("-m", "tbshim", "run", sys.executable, "-c", absent).ends(1)
     assert "needs: pip install tensorboardX" in done.stderr
-    assert len(done.said("built no SummaryWriter")) == 1
+    assert len(done.warned("built no SummaryWriter")) == 1

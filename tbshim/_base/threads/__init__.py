@@ -1,1 +1,0 @@
-"""Background threads that are safe beside a signal handler, a fork and the exit."""

@@ -1,1 +1,0 @@
-"""`tbshim export` and `tbshim.read_scalars`."""

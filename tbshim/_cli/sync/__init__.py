@@ -1,1 +1,0 @@
-"""`tbshim sync`."""

@@ -1,1 +1,0 @@
-"""TensorBoard's event files: writing them, and reading points out of them."""

@@ -1,1 +1,0 @@
-"""A stream's journal: its records, and what they add up to."""

@@ -1,0 +1,1 @@
+"""Reads the streams of a run out of its log folder."""

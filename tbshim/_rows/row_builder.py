@@ -1,0 +1,307 @@
+"""Builds rows, summary values and alerts from the batches that have not been sent yet."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tbshim._base.records import Media
+from tbshim._folder import record_kinds as kinds
+from tbshim._folder.batches import Batch, LatestPoint, Thinner
+from tbshim._folder.record_kinds import JournalRecord
+from tbshim._rows.grouping import Row, RowGrouper
+from tbshim._rows.source_ranges import Ranges, RecordId, SentRanges, SourceRange
+from tbshim._rows.tag_mapping import MAX_NAMES, STEP_AXIS, TagMapping
+
+
+class SummaryValue(NamedTuple):
+    """A value that was written to the summary. It stands until its name gets a later point."""
+
+    value: Any
+    record: RecordId
+    time: float  # a rebuilt run's streams are not read in the order of time
+
+
+class LoggedAlert(NamedTuple):
+    """An alert of the script's, and the record that it came from."""
+
+    record: RecordId
+    alert: kinds.AlertCall
+
+
+@dataclass
+class PendingRows:
+    """What has been built for a run and not sent yet. All its streams add to the same one."""
+
+    rows: RowGrouper = field(default_factory=RowGrouper)
+    new_axes: dict[str, str] = field(default_factory=dict)  # by series
+    summary: dict[str, SummaryValue] = field(default_factory=dict)  # all that stand, sent or not
+    new_summary_names: set[str] = field(default_factory=set)
+    alerts: list[LoggedAlert] = field(default_factory=list)
+    output: list[kinds.Output] = field(default_factory=list)
+    # Their scripts log with `step=`. wandb would hold such a row until the next step, as we do.
+    waiting_streams: set[str] = field(default_factory=set)
+
+    def close_idle_rows(self, seconds: float, now: float) -> None:
+        def is_held(row: Row) -> bool:
+            return any(
+                source_range.stream in self.waiting_streams for source_range in row.sources.ranges
+            )
+
+        self.rows.close_idle(seconds, now, is_held)
+
+
+class RowBuilder:
+    """Adds the batches of one stream to the pending rows.
+
+    Each row is given the span of positions that it answers for. That span starts where the one
+    before it ended, so it also covers any positions in between that produced no point.
+    `thinner_for` is asked once for each name that batches have. The script's media are left out
+    unless their files were given to the run `run_id`.
+    """
+
+    def __init__(
+        self,
+        mapping_for_backfill: Callable[[int], TagMapping],
+        sent: SentRanges,
+        pending: PendingRows,
+        thinner_for: Callable[[str], Thinner | None],
+        run_id: str | None,
+    ) -> None:
+        self._run_id = run_id
+        self._mapping_for_backfill = functools.cache(mapping_for_backfill)
+        self.mapping = self._mapping_for_backfill(sent.current_backfill)
+        self.skipped: Counter[str] = Counter()  # the points that are left out of W&B, by tag
+        self.thinned_tags: set[str] = set()  # of which a point may have been left out
+        self._thinner_for = functools.cache(thinner_for)
+        self._sent = sent
+        self._pending = pending
+        self._unassigned: dict[
+            str, SourceRange
+        ] = {}  # by stream: what was read since its last point
+        self._passed_over: list[SourceRange] = []  # the same, before points that had been sent
+        self._known_tags: set[str] = set()
+
+    def add(self, batch: Batch) -> None:
+        earlier = unassigned = self._unassigned.get(batch.stream)
+        if unassigned is None or unassigned.end != batch.start:
+            thinner = self._thinner_for(batch.stream)
+            unassigned = SourceRange(batch.stream, batch.start, batch.start)
+            unassigned.every = thinner.every if thinner else 1
+        if batch.end > batch.start:
+            if earlier and earlier is not unassigned and earlier.end > earlier.start:
+                self._passed_over.append(earlier)
+            unassigned.end = batch.end
+            self._unassigned[batch.stream] = unassigned
+        if batch.record:
+            self._add_record(batch, batch.record, unassigned)
+        else:
+            self._add_points(batch, unassigned)
+
+    def add_last_points(self, stream: str) -> bool:
+        """A thinned stream has ended. Return whether any of its series' last points is due."""
+        thinner = self._thinner_for(stream)
+        if thinner is None:
+            return False
+        thinned = self._sent.thinned.get(stream)
+        row = None
+        sent = thinned.last_points if thinned else Ranges()
+        for tag, point in thinner.take_last_points(sent.__contains__):
+            row = self._add_last_point(stream, tag, point, thinner.every) or row
+        if (unassigned := self._unassigned.get(stream)) and unassigned.thinned:
+            if row:
+                row.sources.ranges.append(dataclasses.replace(unassigned))
+                unassigned.start = unassigned.end
+            unassigned.thinned = 0
+        return row is not None
+
+    def take_unassigned(self) -> list[SourceRange]:
+        """Remove and return the positions that have been read and that no row answers for."""
+        ranges = [*self._passed_over, *(s for s in self._unassigned.values() if not s.thinned)]
+        self._passed_over = []
+        # Only a row can say how many points were thinned out, and one is sure to come.
+        self._unassigned = {name: s for name, s in self._unassigned.items() if s.thinned}
+        return [
+            SourceRange(source_range.stream, gap.start, gap.stop)
+            for source_range in ranges
+            for gap in self._sent.unsent(source_range.stream, source_range.start, source_range.end)
+        ]
+
+    def _add_points(self, batch: Batch, unassigned: SourceRange) -> None:
+        self._note_tags(batch.tags)
+        rows = self._pending.rows
+        mapping = self.mapping
+        thinner = self._thinner_for(batch.stream)
+        backfills = [
+            (self._mapping_for_backfill(number), ranges)
+            for number, ranges in self._sent.by_backfill(batch.stream).items()
+            if ranges.overlaps(batch.start, batch.end)
+        ]
+        next_ends = [*batch.ends[1:], 0]
+        columns = (batch.tags, batch.values, batch.steps, batch.walltimes, batch.ends, next_ends)
+        for tag, value, step, walltime, end, next_end in zip(*columns, strict=False):
+            series = mapping[tag]
+            if series is None:
+                continue
+            name, axis = series
+            was_sent = backfills and any(
+                end - 1 in ranges and backfill_mapping[tag]
+                for backfill_mapping, ranges in backfills
+            )
+            is_iteration = axis == STEP_AXIS
+            is_thinned = thinner and not thinner.keeps(
+                tag, value, step, walltime, end, is_iteration
+            )
+            if was_sent or is_thinned:
+                if is_iteration:  # a later point on another axis still belongs to this step
+                    rows.step = step
+                if was_sent:
+                    self._pass_over(unassigned, end)
+                else:
+                    unassigned.thinned += 1
+                    self.thinned_tags.add(tag)
+                continue
+            if is_iteration:
+                row = rows.add(name, value, step, walltime)
+            else:
+                row = rows.join({name: value, axis: step}, walltime)
+            if next_end == end:  # an event counts as sent only with the last of its points
+                end = unassigned.start
+            self._assign(row, name, unassigned, end)
+        if thinner:
+            thinner.end_batch(batch)
+
+    def _add_last_point(self, stream: str, tag: str, point: LatestPoint, every: int) -> Row | None:
+        series = self.mapping[tag]
+        if series is None:  # it has been excluded since
+            return None
+        rows = self._pending.rows
+        if series.axis == STEP_AXIS:
+            row = rows.add(series.name, point.value, point.step, point.walltime)
+        else:
+            row = rows.join({series.name: point.value, series.axis: point.step}, point.walltime)
+        ranges = row.sources.ranges
+        before = ranges[-1] if ranges and ranges[-1].is_last else None
+        if before and before.stream == stream and before.end >= point.end - 1:
+            before.end = point.end
+            before.points += 1
+        else:
+            ranges.append(SourceRange(stream, point.end - 1, point.end, 1, every, is_last=True))
+        return row
+
+    def _note_tags(self, tags: list[str]) -> None:
+        """Note the axis of each new series, and count the points that are left out."""
+        if len(self._known_tags) < MAX_NAMES:
+            for tag in set(tags) - self._known_tags:
+                self._known_tags.add(tag)
+                series = self.mapping[tag]
+                if series is None:
+                    self.skipped[tag] = 0
+                elif self._sent.axes.get(series.name) != series.axis:
+                    self._pending.new_axes[series.name] = series.axis
+        if self.skipped:
+            self.skipped.update(filter(self.skipped.__contains__, tags))
+
+    def _assign(self, row: Row, name: str, unassigned: SourceRange, end: int) -> None:
+        """Make a row answer for one more point, and for the unassigned positions up to `end`."""
+        ranges = row.sources.ranges
+        last = ranges[-1] if ranges and not ranges[-1].is_last else None
+        if last and last.end == unassigned.start and last.stream == unassigned.stream:
+            last.end = end
+            last.points += 1
+        else:
+            last = SourceRange(unassigned.stream, unassigned.start, end, 1, unassigned.every)
+            ranges.append(last)
+        if unassigned.thinned:
+            last.thinned += unassigned.thinned
+            unassigned.thinned = 0
+        unassigned.start = end
+        if name in self._pending.summary:
+            row.sources.overwritten[name] = self._pending.summary.pop(name).record
+
+    def _pass_over(self, unassigned: SourceRange, end: int) -> None:
+        """Keep the next row from answering for sent positions, whose own row may yet be lost."""
+        gaps = self._sent.unsent(unassigned.stream, unassigned.start, end)
+        if not gaps or gaps[-1].stop < end:  # else an earlier pass has sent the point
+            self._passed_over += [
+                SourceRange(unassigned.stream, gap.start, gap.stop) for gap in gaps
+            ]
+            unassigned.start = end
+            unassigned.thinned = 0
+
+    def _add_record(self, batch: Batch, record: JournalRecord, unassigned: SourceRange) -> None:
+        """Handle one journal record.
+
+        After each reconnection, records come again that have been sent. A kind that makes points
+        belongs below the test for that. One above it must be harmless to repeat.
+        """
+        record_id = RecordId(batch.stream, batch.start)
+        match record:
+            case kinds.SummaryChange():
+                self._add_summary(record_id, record, batch.time)
+            case kinds.AlertCall():
+                self._pending.alerts.append(LoggedAlert(record_id, record))
+            case kinds.Send():
+                if record.is_last:
+                    self.add_last_points(batch.stream)
+                self._pending.rows.close_all()
+            case kinds.WriterEnds():
+                self.add_last_points(batch.stream)
+            case _ if self._sent.has(batch.stream, batch.start):
+                self._pass_over(unassigned, batch.end)
+            case kinds.Output():
+                self._pending.output.append(record)
+            case kinds.Table():
+                self._add_table(record, unassigned)
+            case kinds.Log():
+                self._add_script_log(record, unassigned)
+
+    def _add_summary(
+        self, record_id: RecordId, change: kinds.SummaryChange, written: float
+    ) -> None:
+        summary = self._pending.summary
+        is_script_run = change.by_script
+        for name in change.removed:
+            summary.pop(name, None)
+        for name, value in change.values.items():
+            if not is_script_run:
+                if self.mapping.excludes(name):
+                    continue
+                name = self.mapping.name_of(name)
+            if name in summary and summary[name].time > written:
+                continue
+            if self._sent.overwritten.get(name) == record_id:
+                summary.pop(name, None)
+            else:
+                summary[name] = SummaryValue(value, record_id, written)
+                self._pending.new_summary_names.add(name)
+
+    def _add_table(self, table: kinds.Table, unassigned: SourceRange) -> None:
+        self._note_tags([table.tag])
+        if series := self.mapping[table.tag]:
+            media = Media("table", (table.cells, table.labels, table.header), 0)
+            row = self._pending.rows.add(series.name, media, table.step, table.walltime)
+            self._assign(row, series.name, unassigned, unassigned.end)
+
+    def _add_script_log(self, log: kinds.Log, unassigned: SourceRange) -> None:
+        """Add the values of one `wandb.log` call."""
+        values = {}
+        for key, value in log.values.items():
+            if (name := self.mapping.key_of(key)) is None:
+                self.skipped[key] += 1
+            elif log.media.get(key, self._run_id) == self._run_id:
+                values[name] = value
+        if not values:
+            return
+        rows = self._pending.rows
+        if log.is_uncommitted:
+            self._pending.waiting_streams.add(unassigned.stream)
+        if log.is_stepless:
+            rows.step = log.step
+            row = rows.join(values, log.walltime, is_stepless=True)
+        else:
+            row = rows.add_with_step(values, log)
+        for name in values:
+            self._assign(row, name, unassigned, unassigned.end)

@@ -1,0 +1,363 @@
+"""What a folder stores of one W&B run, and how the run's id is derived."""
+
+import copy
+import dataclasses
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tbshim._base import redact
+from tbshim._folder import formats
+from tbshim._folder.event_files import (
+    origin_of_file,
+    plain_stream_name,
+    stream_of_file,
+    writer_of_file,
+)
+from tbshim._folder.record_kinds import StreamSettings
+from tbshim._folder.series import SeriesStart
+from tbshim._rows.source_ranges import RowSources
+from tbshim._runs.protocols import RunPath
+from tbshim._settings.config import LABELS
+
+# The id of a run that the user has not named. It follows from the run's first stream.
+#
+# So a folder that has lost `tbshim.json` finds its run again, and so does a copy of the folder.
+
+
+def id_for_journal(stream: str, settings: StreamSettings) -> str:
+    """A writer's id has only 32 bits, so its host and process go with it."""
+    return derived_id(os.path.basename(stream), settings.origin)
+
+
+def id_for_file(name: str, fingerprint: str | None) -> str:
+    """For an event file without a journal. A tbshim writer's gives the id that its journal will."""
+    if writer := writer_of_file(name):
+        return id_for_journal(writer, StreamSettings(origin=origin_of_file(name)))
+    return derived_id(os.path.basename(name), fingerprint or "")
+
+
+def derived_id(origin: str, reason: str) -> str:
+    """Return the id of a run that comes from a stream or from another run, for some reason."""
+    return hashlib.sha256(os.fsencode(f"{origin} {reason}")).hexdigest()[:12]
+
+
+def order_of_file(name: str) -> tuple[bool, bool, str]:
+    """Return the key by which event files are sorted to find the first. Names start with a time."""
+    return "/" in name, not writer_of_file(name), os.path.basename(name)
+
+
+# A run's entries in `tbshim.json` and `tbshim-streams.json`. docs/formats.md has each field.
+
+MAIN_KEY = "main"
+OTHER_PROJECT_KEY = "copy"  # of a run that a sync made there from all of the folder's streams
+REPLACED_KEY = "replaced"  # of a run whose streams `tbshim rebuild` has given to a new one
+
+
+@dataclass
+class RunAddress:
+    """Where the run is in W&B, and what it is called there."""
+
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    url: str | None = None  # None until the run has been online
+    is_shared: bool = False  # wandb's `mode="shared"`
+    # The id in W&B, if this record has a local one such as `abc-2` because another uploader holds
+    # `abc` and both write to the same run.
+    part_of: str | None = None
+
+    def is_in(self, project: str | None, entity: str | None) -> bool:
+        """Return whether the run may be in this project and entity. None stands for any."""
+        return _may_be_same(self.project, project) and _may_be_same(self.entity, entity)
+
+
+@dataclass
+class OtherFolderPoints:
+    """What the server has shown of the points that other folders have sent to the same run."""
+
+    series: dict[str, SeriesStart]
+    exit_code: int  # the run's, before this folder resumed it
+    main_series: str | None = None
+
+
+class StreamList(msgspec.Struct):
+    """The streams that belong to the run, and what no row can say of them."""
+
+    active: list[str] = []  # oldest first
+    retired: list[str] = []  # cut off by a rewind or by a deleted run
+    # Those of `active` that have yet to log the main series, and so may turn out another
+    # experiment.
+    undecided: list[str] = []
+    start_points_used: list[str] = msgspec.field(default=[], name="branches_made")  # rewinds, forks
+    # The next two are by the names that stamps use.
+    # For what a rewind has retired: the position up to which the run has it.
+    cut_at: dict[str, int] = {}
+    # For a run that `tbshim rebuild` has made: how far each stream had got. All before that is
+    # read in the order of steps.
+    rebuilt_to: dict[str, int] = {}
+    fingerprints: dict[str, str] = msgspec.field(
+        default={}, name="marks"
+    )  # by plain file; see `fingerprint_of`
+    # The latest launch with several ranks that was given this run, and its ranks so far.
+    launch: str | None = None
+    ranks: list[int] = []
+    elsewhere: OtherFolderPoints | None = None
+    alerted: dict[str, int] = {}  # by key: the lowest number that is still to be sent
+    refused: list[RowSources] = []  # of the rows that the server rejects
+
+    def __contains__(self, stream: str) -> bool:
+        return stream in self.active or stream in self.retired
+
+    def add(self, streams: list[str]) -> None:
+        self.active = list(dict.fromkeys([*self.active, *streams]))
+
+    def remove(self, stream: str) -> None:
+        self.active = [other for other in self.active if other != stream]
+        self.undecided = [other for other in self.undecided if other != stream]
+
+    def retire_all_but(self, kept: list[str]) -> None:
+        self.retired += [stream for stream in self.active if stream not in kept]
+        self.active = list(kept)
+
+    def streams_for_copy(self) -> list[str]:
+        """A new run must also be sent what this one had before a rewind."""
+        cut = [name for name in self.retired if self.cut_at.keys() & self.source_names([name])]
+        return [*cut, *self.active]
+
+    def source_names(self, streams: Iterable[str]) -> set[str]:
+        """Return the names under which stamps may know some of the streams."""
+        wanted = set(streams)
+        fingerprints = [
+            fingerprint
+            for file, fingerprint in self.fingerprints.items()
+            if stream_of_file(file) in wanted
+        ]
+        return {*map(os.path.basename, wanted), *map(plain_stream_name, fingerprints)}
+
+
+class SyncOverrides(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Settings that `sync` or `rebuild` has been given. They win over a journal's."""
+
+    name: str | None = None
+    group: str | None = None
+    tags: list[str] | None = None
+    notes: str | None = None
+    job_type: str | None = None
+    exclude: list[str] | None = None
+    exclude_only_these: bool = False  # and not what the rebuilt streams exclude themselves
+    once_excluded: list[str] | None = None  # by an earlier sync, whose holes stay
+    rename: dict[str, str] | None = None
+    every: int | None = None
+    rebuilt_every: int | None = None  # for the rebuilt streams alone
+
+    def labels(self) -> dict[str, Any]:
+        return {name: value for name in LABELS if (value := getattr(self, name))}
+
+    def updated(self, later: "SyncOverrides") -> "SyncOverrides":
+        """Return a copy with the fields that are set in `later`."""
+        return msgspec.structs.replace(self, **msgspec.to_builtins(later))
+
+    def without_secrets(self) -> "SyncOverrides":
+        return SyncOverrides(**redact.scrubbed(msgspec.to_builtins(self)))
+
+
+@dataclass
+class SyncFlags:
+    """The flags of earlier `tbshim sync` commands, which later ones keep to."""
+
+    given: SyncOverrides = field(default_factory=SyncOverrides)
+    added_axes: list[dict[str, str]] = field(default_factory=list)  # for pass 1, 2 and so on
+
+    @property
+    def last_backfill(self) -> int:
+        return len(self.added_axes)
+
+    @property
+    def axes(self) -> dict[str, str]:
+        """All that have been added."""
+        return self.added_axes[-1] if self.added_axes else {}
+
+    def add(self, given: SyncOverrides, axes: dict[str, str]) -> None:
+        """Remember a command's flags. Axes that are new start another pass."""
+        self.given = self.given.updated(given)
+        if not axes.items() <= self.axes.items():
+            self.added_axes.append(self.axes | axes)
+
+
+@dataclass
+class PlainFileSettings:
+    """What a journal would say, for the streams that have none."""
+
+    axes: dict[str, str] = field(default_factory=dict)
+    exclude: list[str] = field(default_factory=list)
+    rename: dict[str, str] = field(default_factory=dict)
+    exit_code: int | None = 0  # None if the last writer was killed
+
+    def tag_settings(self) -> StreamSettings:
+        return StreamSettings(axes=self.axes, exclude=self.exclude, rename=self.rename)
+
+
+@dataclass
+class LastStart:
+    """How the run was last started."""
+
+    is_offline: bool = False
+    media_folder: str | None = None  # wandb's folder with files that may not have been uploaded
+    labels: dict[str, Any] = field(default_factory=dict)  # as last sent
+
+
+@dataclass
+class Rebuild:
+    """How `tbshim rebuild` has made the run, if `StreamList.rebuilt_to` says that it has."""
+
+    time: float = 0
+    keeps_all_branches: bool = False
+    is_done: bool = False
+
+
+@dataclass
+class _Stored:
+    """A run as `tbshim.json` holds it. These names never change."""
+
+    id: str
+    seat: str = MAIN_KEY
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    url: str | None = None
+    is_shared: bool = False
+    part_of: str | None = None
+    written_in: str | None = None
+    labels: dict[str, Any] = field(default_factory=dict)
+    is_offline: bool = False
+    unconfirmed_files: str | None = None
+    given: SyncOverrides = field(default_factory=SyncOverrides)
+    added_axes: list[dict[str, str]] = field(default_factory=list)
+    axes: dict[str, str] = field(default_factory=dict)
+    exclude: list[str] = field(default_factory=list)
+    rename: dict[str, str] = field(default_factory=dict)
+    exit_code: int | None = 0
+    copied_from: list[str] = field(default_factory=list)
+    rebuilt_at: float = 0
+    all_branches: bool = False
+    is_rebuilt: bool = False
+
+
+@dataclass
+class RunRecord:
+    """One run of a log folder."""
+
+    id: str
+    # A restart continues the last run with its key. Stored as `seat`, and in journals as `slot`.
+    key: str = MAIN_KEY
+    address: RunAddress = field(default_factory=RunAddress)
+    streams: StreamList = field(default_factory=StreamList)
+    sync_flags: SyncFlags = field(default_factory=SyncFlags)
+    plain_settings: PlainFileSettings = field(default_factory=PlainFileSettings)
+    last_start: LastStart = field(default_factory=LastStart)
+    rebuild: Rebuild = field(default_factory=Rebuild)
+    # The folder in which its streams are written. If that is another and still there, this one is
+    # a copy.
+    written_in: str | None = None
+    # The runs of the original folders, and those that a rebuild has replaced.
+    copied_from: list[str] = field(default_factory=list)
+    unknown: dict[str, Any] = field(default_factory=dict)  # stored fields of a later release
+
+    @property
+    def is_main(self) -> bool:
+        return self.key == MAIN_KEY
+
+    @property
+    def wandb_id(self) -> str:
+        return self.address.part_of or self.id
+
+    @property
+    def path(self) -> RunPath:
+        return RunPath(self.address.entity, self.address.project, self.wandb_id)
+
+    def media_path(self, folder: Path) -> Path | None:
+        """Return wandb's folder of files that may not have been uploaded, if there is one."""
+        path = self.last_start.media_folder  # up to format 4, relative to the registry's `folder`
+        return None if path is None else Path(os.path.normpath(folder / path))
+
+    def unconfirmed_media(self, folder: Path) -> dict[str, Path]:
+        """Return the files that may not have been uploaded, newest first, by name in the run."""
+        if (files := self.media_path(folder)) is None:
+            return {}
+        paths = [path for path in files.glob("media/**/*") if path.is_file()]
+        paths.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+        return {str(path.relative_to(files)): path for path in paths}
+
+    def forked(self, run_id: str, written_in: str) -> "RunRecord":
+        """Return a new run with the same streams, for a folder's copy that goes its own way."""
+        run = copy.deepcopy(self)
+        run.id = run_id
+        run.written_in = written_in
+        run.address = RunAddress(self.address.project, self.address.entity)
+        run.last_start = LastStart(labels=run.last_start.labels)
+        run.streams.active = run.streams.streams_for_copy()
+        run.streams.refused = []
+        run.streams.elsewhere = None
+        run.copied_from.append(self.wandb_id)
+        return run
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the record, less its streams, as `tbshim.json` holds it."""
+        entry = _Stored(
+            id=self.id,
+            seat=self.key,
+            **vars(self.address),
+            written_in=self.written_in,
+            labels=self.last_start.labels,
+            is_offline=self.last_start.is_offline,
+            unconfirmed_files=self.last_start.media_folder,
+            **vars(self.sync_flags),
+            **vars(self.plain_settings),
+            copied_from=self.copied_from,
+            rebuilt_at=self.rebuild.time,
+            all_branches=self.rebuild.keeps_all_branches,
+            is_rebuilt=self.rebuild.is_done,
+        )
+        return self.unknown | dict(formats.to_plain(entry))
+
+    @classmethod
+    def from_json(cls, plain: dict[str, Any]) -> "RunRecord":
+        """The reverse of `to_json`. Raises one of `stored.DECODE_ERRORS` if it is no such
+        record."""
+        entry = formats.from_plain(plain, _Stored)
+        if re.search("[/\0]", entry.id):
+            raise ValueError(f"{entry.id!r:.80} is no run id")
+        known = {known.name for known in dataclasses.fields(_Stored)}
+        return cls(
+            id=entry.id,
+            key=entry.seat,
+            address=RunAddress(
+                entry.project, entry.entity, entry.name, entry.url, entry.is_shared, entry.part_of
+            ),
+            sync_flags=SyncFlags(entry.given, entry.added_axes),
+            plain_settings=PlainFileSettings(
+                entry.axes, entry.exclude, entry.rename, entry.exit_code
+            ),
+            last_start=LastStart(entry.is_offline, entry.unconfirmed_files, entry.labels),
+            rebuild=Rebuild(entry.rebuilt_at, entry.all_branches, entry.is_rebuilt),
+            written_in=entry.written_in,
+            copied_from=entry.copied_from,
+            unknown={name: value for name, value in plain.items() if name not in known},
+        )
+
+
+def assigned_streams(runs: list[RunRecord]) -> list[str]:
+    """Return the streams that have been given a run."""
+    own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
+    return [stream for run in own_runs for stream in (*run.streams.active, *run.streams.retired)]
+
+
+def _may_be_same(one: str | None, other: str | None) -> bool:
+    return not one or not other or one.lower() == other.lower()

@@ -1,1 +1,0 @@
-"""Keeps the uploader going for a job that is still writing."""

@@ -1,1 +1,0 @@
-"""Reads a run's streams out of the folder."""

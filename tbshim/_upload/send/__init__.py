@@ -1,1 +1,0 @@
-"""The uploader: finds out what W&B has, and sends the rest."""

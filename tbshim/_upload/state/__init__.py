@@ -1,1 +1,0 @@
-"""What a folder stores of its runs: their records, notes and leases."""

@@ -1,0 +1,147 @@
+"""What a trainer and its uploader process send each other, and the client made from that."""
+
+import dataclasses
+import enum
+import os
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tbshim._base import redact
+from tbshim._base.reporter import Reporter, describe_error
+from tbshim._runs.protocols import (
+    RunHandle,
+    UploadCommand,
+    UploadStatus,
+    UploadStopped,
+    WandbUnusable,
+)
+from tbshim._settings.config import WandBConfig
+
+if TYPE_CHECKING:
+    from tbshim._wandb.client import WandbClient
+
+# What a trainer and its uploader process tell each other over their socket.
+
+
+class TrainerInfo(NamedTuple):
+    """What the uploader process takes over of its trainer, so that the run describes that."""
+
+    environment: dict[str, str]
+    folder: str
+    argv: list[str]
+    main_file: str | None
+    main_module: str | None  # if it was started with `-m`
+    secrets: frozenset[str]
+    has_secret_in_metadata: bool  # in a variable that a wandb-core of its own would upload
+
+    @classmethod
+    def of_this_process(cls) -> "TrainerInfo":
+        main = sys.modules.get("__main__")
+        return cls(
+            environment=environment_for_uploader_process(),
+            folder=_working_folder(),
+            argv=redact.command_line(list(map(str, sys.argv))),
+            main_file=getattr(main, "__file__", None),
+            main_module=getattr(getattr(main, "__spec__", None), "name", None),
+            secrets=redact.known(),
+            has_secret_in_metadata=redact.environment() != os.environ.copy(),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class UploadSetup:
+    """How an upload reaches W&B."""
+
+    config: WandBConfig  # without any class of the script's
+    trainer: TrainerInfo
+    session_options: dict[str, Any]  # of the script's wandb, for what `config` leaves open
+    script_options: dict[str, Any] | None = None  # how the script's own run reaches W&B
+    core: str | None = None  # the address of the trainer's wandb-core, if the script needs a Run
+    handle: RunHandle | None = None  # of the run, once it is open in that core
+
+    @property
+    def outlives_trainer(self) -> bool:
+        return self.config.standby or self.config.uploader == "process"
+
+    def with_own_wandb_core(self) -> "UploadSetup":
+        return dataclasses.replace(self, core=None, handle=None)
+
+
+class RequestKind(enum.Enum):
+    """What the uploader process does for an upload."""
+
+    UPLOAD = enum.auto()
+    WATCH = enum.auto()  # the script is to end its run; see that W&B has it all afterwards
+    CHECK_EXIT = enum.auto()  # the run has ended; correct it if the trainer's exit status differs
+
+
+class UploadRequest(NamedTuple):
+    """From the trainer. Each replaces the last with its key, and None withdraws it."""
+
+    kind: RequestKind
+    setup: UploadSetup
+    command: UploadCommand
+    wants_debug: bool
+    reported_exits: dict[Path, int]  # by journal: the exit status that the trainer has expected
+
+
+class LogMessage(NamedTuple):
+    """For the job's output."""
+
+    text: str
+    is_debug: bool
+
+
+class UploadReport(NamedTuple):
+    """From the uploader process."""
+
+    key: int
+    content: UploadStatus | LogMessage | Exception
+
+
+def environment_for_uploader_process() -> dict[str, str]:
+    """Return the trainer's environment, less the address of a core process that dies with it."""
+    return {name: value for name, value in redact.environment().items() if name != "WANDB_SERVICE"}
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/"
+
+
+# Opens the client of an upload. Only this imports wandb, and only when it is called.
+
+
+def import_wandb(to_share: bool) -> None:
+    """Raises WandbUnusable."""
+    try:
+        from tbshim._wandb import client, compat  # noqa: F401
+    except Exception as error:
+        spec = PathFinder.find_spec("wandb")
+        if spec and spec.submodule_search_locations is None:
+            advice = f"{spec.origin} hides the wandb package, so rename it"
+            raise WandbUnusable(f"{advice} ({describe_error(error)})") from error
+        raise WandbUnusable(describe_error(error)) from error
+    compat.check_modules(to_share)
+
+
+def open_client(setup: UploadSetup, reporter: Reporter, trainer_pid: int) -> "WandbClient":
+    """Return the client. Raises WandbUnusable, RunBroken, or UploadStopped for a wrong setting."""
+    import_wandb(to_share=setup.core is not None)
+    from tbshim._wandb.client import WandbClient
+    from tbshim._wandb.options import NO_METADATA, options_for
+
+    try:
+        options = options_for(setup.config, reporter, setup.session_options)
+    except ValueError as error:
+        raise UploadStopped(str(error)) from None
+    options |= {"x_stats_pid": trainer_pid, "silent": True}
+    if setup.script_options is not None:  # the script has described the run
+        options |= setup.script_options | NO_METADATA
+    if setup.core and setup.trainer.has_secret_in_metadata:
+        options["x_disable_meta"] = True
+    return WandbClient(options, reporter, handle=setup.handle, is_for_script=bool(setup.core))

@@ -1,1 +1,0 @@
-"""`tbshim run` and `install()`, which put our writers in the place of the libraries' own."""

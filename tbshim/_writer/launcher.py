@@ -1,0 +1,160 @@
+"""`install()` and `tbshim run`, which put our writers in the place of the libraries' own."""
+
+import atexit
+import contextlib
+import functools
+import importlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import types
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tbshim._base.import_hooks import when_imported
+from tbshim._base.reporter import Reporter
+from tbshim._settings.config import WandBConfig, explicit_settings
+from tbshim._settings.defaults import set_defaults
+
+# Says so if a Python program under `tbshim run` ends, and none of its processes built a writer.
+#
+# The program's first process makes an empty file, which the first writer removes.
+
+_VARIABLE = "_TBSHIM_WRITER_WANTED"
+
+
+def create_no_writer_marker() -> None:
+    """Make the file, name it to later processes, and look for it at exit. Raises OSError."""
+    prefix = f"tbshim-run-{os.getpid()}-"
+    if _VARIABLE not in os.environ:
+        descriptor, os.environ[_VARIABLE] = tempfile.mkstemp(prefix=prefix)
+        os.close(descriptor)
+    if prefix in os.environ[_VARIABLE]:  # else it is that of an outer `tbshim run`
+        atexit.register(_warn_if_no_writer, os.getpid(), os.environ[_VARIABLE])
+
+
+def remove_no_writer_marker(path: str | None = None) -> bool:
+    """Remove that file, by default the one in the environment. Return whether it was there."""
+    with contextlib.suppress(OSError):
+        os.unlink(path or os.environ.get(_VARIABLE, ""))
+        return True
+    return False
+
+
+def _warn_if_no_writer(pid: int, path: str) -> None:
+    """Of several ranks, none can know: Megatron builds its writer on the last alone.
+
+    Nor can a process whose children are still running.
+    """
+    if pid != os.getpid() or not remove_no_writer_marker(path):
+        return
+    # Not before the program has run: this imports numpy.
+    import psutil
+
+    from tbshim._writer.recorder import process_rank
+
+    if process_rank(WandBConfig()).world_size == 1 and not psutil.Process().children():
+        Reporter().warn(
+            "the program has ended, and it built no SummaryWriter of torch's or tensorboardX's,"
+            " so W&B has nothing. For other writers, use tbshim sync"
+        )
+
+
+# Puts the writer in the place of torch's and tensorboardX's, for programs that are not edited.
+
+_OUR_MODULES = {
+    "torch.utils.tensorboard": "tbshim._writer.torch_writer",
+    "tensorboardX": "tbshim._writer.x_writer",
+}
+FLAGS_VARIABLE = "_TBSHIM_RUN_SETTINGS"
+
+_installed: dict[str, Any] = {}  # the settings that `install` has been given
+
+
+def install(config: WandBConfig | None = None) -> None:
+    """Make torch's and tensorboardX's import paths give tbshim's writers. It may be called again.
+
+    Call it before the program imports the name. `config` fills what a writer leaves unset. It
+    imports neither library, and holds for this process and its forks.
+    """
+    if config is not None:
+        set_defaults(config)
+        _installed.update(explicit_settings(config))
+    for library, our_module in _OUR_MODULES.items():
+        # Whichever is imported first imports the other, and only then are both classes there.
+        for name in (library, our_module):
+            when_imported(name, functools.partial(_replace_writer, library))
+
+
+def inherited_flags() -> dict[str, Any]:
+    """Return the settings of the `tbshim run` that this process runs under."""
+    return dict(json.loads(os.environ.get(FLAGS_VARIABLE, "{}")))
+
+
+def install_as_in_parent() -> None:
+    """Under `tbshim run`: install, with its flags for what `install` was not given."""
+    install(WandBConfig(**inherited_flags() | _installed))
+
+
+def _replace_writer(library: str) -> None:
+    """An error here must not fail the program's import."""
+    try:
+        ours = getattr(importlib.import_module(_OUR_MODULES[library]), "SummaryWriter", None)
+    except Exception as error:
+        Reporter().failure(f"{library} keeps its own SummaryWriter", error)
+        return
+    if ours is None:  # its module is still being imported
+        return
+    package: Any = sys.modules[library]
+    theirs = package.writer.SummaryWriter
+    method = theirs.add_hparams
+    if theirs is not ours and getattr(method, "__globals__", None) is vars(package.writer):
+        # It looks the class up by name, and must not start a second W&B run.
+        old_names = dict(vars(package.writer))
+        theirs.add_hparams = types.FunctionType(
+            method.__code__, old_names, None, method.__defaults__
+        )
+    package.SummaryWriter = package.writer.SummaryWriter = ours
+
+
+# `tbshim run`: sets the environment that `startup/sitecustomize.py` acts on, and execs.
+
+_STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
+# With one of these, Python would not run our `sitecustomize`.
+_ISOLATING_OPTIONS = ("-I", "-E", "-S")
+
+
+def exec_command(command: list[str], is_module: bool, flags: WandBConfig) -> NoReturn:
+    """Replace this process with the command. Raises OSError if that cannot be started."""
+    if is_module:
+        command = [*_this_python(), "-m", *command]
+    elif _is_python_script(command[0]):
+        command = [*_this_python(), *command]
+    given = os.environ.get("PYTHONPATH")
+    folders = given.split(os.pathsep) if given else []
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP_FOLDER, *folders]))
+    os.environ[FLAGS_VARIABLE] = json.dumps(inherited_flags() | explicit_settings(flags))
+    os.environ["_TBSHIM_RUN_PID"] = str(os.getpid())
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def _is_python_script(name: str) -> bool:
+    """Return whether it is a `.py` file, or something else that only Python can run."""
+    if not os.path.exists(name):
+        return False
+    suffix = Path(name).suffix.lower()
+    return suffix == ".py" or (suffix in ("", ".pyc", ".pyz", ".zip") and not shutil.which(name))
+
+
+def _this_python() -> list[str]:
+    """Return this interpreter with its options, such as the `-u` that torchrun gives."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if getattr(sys.stdout, "write_through", False):
+        options.append("-u")
+    return [sys.executable, *(option for option in options if option not in _ISOLATING_OPTIONS)]

@@ -1,1 +1,0 @@
-"""Opens a writer, binds it to a run, and closes it, also at exit."""

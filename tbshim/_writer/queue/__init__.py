@@ -1,1 +1,0 @@
-"""The queue of calls, and the thread that records them."""

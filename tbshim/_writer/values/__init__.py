@@ -1,1 +1,0 @@
-"""Takes tensors and media from the caller, without waiting for a device."""
