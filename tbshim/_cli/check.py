@@ -393,13 +393,13 @@ class ServerChecks:
         self._jobs_run.append(job)
         done = run_python(_JOB, self._folder, self._project, self._entity or "", job)
         runs = Registry(LogFolder(self._folder)).read()
-        if done.returncode > 0 or not runs or runs[-1].address.url is None:
+        if done.returncode > 0 or not runs or runs[-1].url is None:
             lines = done.stderr.splitlines()
             ours = [line for line in lines if line.startswith("tbshim: ")]
             raise CheckFailed(next(iter(ours or lines[-1:]), "the job made no run"))
-        if self.url not in (None, runs[-1].address.url):
+        if self.url not in (None, runs[-1].url):
             raise CheckFailed("the job got another run")
-        self.url = runs[-1].address.url
+        self.url = runs[-1].url
         self._run = runs[-1].path
 
     def _steps(self) -> list[int]:

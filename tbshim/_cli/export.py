@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import dataclasses
 import functools
 import importlib
 import io
@@ -19,6 +18,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TextIO
 
+import msgspec
+
 from tbshim._base.reporter import Reporter, SilentReporter
 from tbshim._cli.output import CommandFailed, print_error
 from tbshim._cli.survey import FOLDER_ERRORS, RunFolder, Selection, log_locations, survey_all
@@ -33,7 +34,6 @@ from tbshim._runs.run_record import (
     MAIN_KEY,
     OTHER_PROJECT_KEY,
     REPLACED_KEY,
-    Rebuild,
     RunRecord,
     StreamList,
 )
@@ -103,7 +103,7 @@ class ScalarReader:
             if run.key.startswith(MAIN_KEY):
                 by_key[MAIN_KEY].append(run)
             elif run.key not in (OTHER_PROJECT_KEY, REPLACED_KEY):
-                by_key[run.key].append(dataclasses.replace(run, key=MAIN_KEY))
+                by_key[run.key].append(msgspec.structs.replace(run, key=MAIN_KEY))
         for key, runs in sorted(by_key.items()):
             listed = StreamList()
             if self._all_branches:
@@ -117,10 +117,12 @@ class ScalarReader:
                 listed.fingerprints |= run.streams.fingerprints
             streams = RunStreams(
                 folder.folder,
-                dataclasses.replace(runs[-1], streams=listed, rebuild=Rebuild()),
+                msgspec.structs.replace(
+                    runs[-1], streams=listed, keeps_all_branches=False, is_rebuild_done=False
+                ),
                 SilentReporter(),
                 self._on_problem,
-                current_backfill=runs[-1].sync_flags.last_backfill,
+                current_backfill=runs[-1].last_backfill,
                 state_folder=registry.folder.path,
             )
             streams.find(folder.event_files)

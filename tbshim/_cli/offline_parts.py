@@ -144,11 +144,11 @@ class OfflineParts:
             return "the run has some of its rows, which would arrive twice"
         if not part.path.is_dir():
             return "it is not there"
-        if rows is None and self._streams.record.address.url:
+        if rows is None and self._streams.record.url:
             return "its run has been deleted"
         if rows and not sender.can_resume:
             return "wandb before 0.31 cannot add it to a run that has rows"
-        given = self._streams.record.sync_flags.given
+        given = self._streams.record.overrides
         for settings in (stream.spec.settings for stream in part.writers):
             excludes_more = not set(given.exclude or ()) <= set(settings.exclude)
             renames_more = not (given.rename or {}).items() <= settings.rename.items()

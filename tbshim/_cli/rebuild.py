@@ -29,8 +29,6 @@ from tbshim._runs.registry import Registry, registry_for, registry_for_command
 from tbshim._runs.run_record import (
     MAIN_KEY,
     REPLACED_KEY,
-    Rebuild,
-    RunAddress,
     RunRecord,
     SyncOverrides,
 )
@@ -76,9 +74,9 @@ def print_counts(counts: RebuildCounts) -> None:
 
 def print_result(result: RebuildResult, outcome: UploadOutcome) -> None:
     """Print the addresses of the runs and, unless the upload failed, what the new one has."""
-    print(output.printable(f"New run: {result.new.address.url or result.new.id}"))
+    print(output.printable(f"New run: {result.new.url or result.new.id}"))
     for run in result.old:
-        print(output.printable(f"Old run: {run.address.url}"))
+        print(output.printable(f"Old run: {run.url}"))
     if outcome.has_failed:
         return
     print(f"Uploaded {outcome.sent:,} points. Restarts and syncs of this folder go to the new run.")
@@ -148,12 +146,11 @@ class RebuildRequest:
 
     def fits(self, record: RunRecord) -> bool:
         """Return whether a rebuild that has begun is the one that is asked for."""
-        flags = record.sync_flags
         return (
-            record.address.is_in(self.project, self.entity)
-            and self.axes.items() <= flags.axes.items()
-            and flags.given.updated(self.given) == flags.given
-            and self.keeps_all_branches == record.rebuild.keeps_all_branches
+            record.is_in(self.project, self.entity)
+            and self.axes.items() <= record.all_added_axes.items()
+            and record.overrides.updated(self.given) == record.overrides
+            and self.keeps_all_branches == record.keeps_all_branches
         )
 
 
@@ -273,7 +270,7 @@ class Rebuilder:
         record.streams.rebuilt_to |= branches.ends
         for stream, end in branches.ends.items():  # the old run has had its alerts
             record.streams.alerted |= {stream: end, f"{stream} offline": end}
-        if not record.rebuild.keeps_all_branches:
+        if not record.keeps_all_branches:
             streams.branches = branches
         return _NewRun(record, streams, seen, [run.id for run in old_runs])
 
@@ -283,7 +280,7 @@ class Rebuilder:
             record,
             self._reporter,
             on_problem=self.outcome.fail,
-            current_backfill=record.sync_flags.last_backfill,
+            current_backfill=record.last_backfill,
             state_folder=registry.folder.path,
         )
         streams.find(self._run_folder.event_files)
@@ -332,7 +329,7 @@ class Rebuilder:
             upload.open(record, new_run.streams.branches)
         for earlier in self._earlier_folders:
             _hand_over(earlier, self._folder)
-        return [run for run in runs if run.wandb_id in record.copied_from and run.address.url]
+        return [run for run in runs if run.wandb_id in record.copied_from and run.url]
 
     def _refuse_if_live(self, registry: Registry) -> None:
         states = leases.states_in(self._folder) | leases.states_in(registry.folder)
@@ -394,24 +391,27 @@ def _hand_over(earlier: RunFolder, home: LogFolder) -> None:
 
 
 def _is_unfinished_rebuild(record: RunRecord, streams: RunStreams) -> bool:
-    is_unfinished = bool(record.streams.rebuilt_to) and not record.rebuild.is_done
+    is_unfinished = bool(record.streams.rebuilt_to) and not record.is_rebuild_done
     return is_unfinished and all(map(streams.is_rebuilt, streams.all()))
 
 
 def _successor(old_runs: list[RunRecord], request: RebuildRequest) -> RunRecord:
     """Return a new run, without streams, that has the settings of the last of the old ones."""
     last = old_runs[-1]
-    address = RunAddress(
-        request.project or last.address.project, request.entity or last.address.entity
+    record = RunRecord(
+        secrets.token_hex(6),
+        project=request.project or last.project,
+        entity=request.entity or last.entity,
+        axes=last.axes,
+        exclude=last.exclude,
+        rename=last.rename,
+        exit_code=last.exit_code,
+        rebuilt_at=time.time(),
+        keeps_all_branches=request.keeps_all_branches,
     )
-    record = RunRecord(secrets.token_hex(6), address=address)
-    record.plain_settings = last.plain_settings
-    given = SyncOverrides(name=last.address.name).updated(
-        formats.from_plain(last.last_start.labels, SyncOverrides)
-    )
-    given = given.updated(last.sync_flags.given).updated(request.given)
-    record.sync_flags.add(given, last.sync_flags.axes | request.axes)
-    record.rebuild = Rebuild(time=time.time(), keeps_all_branches=request.keeps_all_branches)
+    given = SyncOverrides(name=last.name).updated(formats.from_plain(last.labels, SyncOverrides))
+    given = given.updated(last.overrides).updated(request.given)
+    record.add_sync_flags(given, last.all_added_axes | request.axes)
     for run in old_runs:
         record.streams.fingerprints |= run.streams.fingerprints
         record.copied_from += [*run.copied_from, run.wandb_id]

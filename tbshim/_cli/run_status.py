@@ -65,7 +65,7 @@ class LeftOutSeries(NamedTuple):
 
 def with_former_excludes(record: RunRecord, given: SyncOverrides) -> SyncOverrides:
     """Return a sync's flags, with the globs that its `--exclude` replaces. Their holes stay."""
-    stored = record.sync_flags.given
+    stored = record.overrides
     former = set(stored.exclude or ())
     if given.exclude is None or former <= set(given.exclude):
         return given
@@ -99,7 +99,7 @@ def find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOutSeries]:
     if streams.branches:
         found[_REPLACED].update(+streams.branches.dropped)
     record = streams.record
-    for glob in record.sync_flags.given.once_excluded or ():
+    for glob in record.overrides.once_excluded or ():
         tags = (tag for mapping in mappings for tag, series in mapping.items() if series)
         found[_ONCE_EXCLUDED].update(tag for tag in tags if matches(tag, glob))
 
@@ -269,7 +269,7 @@ def statuses_in(
             record,
             SilentReporter(),
             on_problem,
-            current_backfill=record.sync_flags.last_backfill,
+            current_backfill=record.last_backfill,
             state_folder=registry.folder.path,
         )
         streams.find(run_folder.event_files)
@@ -308,7 +308,7 @@ def _status_from_upload_state(streams: RunStreams, upload_state: UploadState) ->
     return RunStatus(
         folder=str(streams.folder),
         id=record.wandb_id,
-        url=record.address.url,
+        url=record.url,
         points=points,
         missing=missing,
         in_flight=0,
@@ -322,7 +322,7 @@ def _status_from_upload_state(streams: RunStreams, upload_state: UploadState) ->
         confirmation=Confirmation(
             upload_state.confirmed.last_step, state.confirmed_at, state.last_error
         ),
-        is_on_server=record.address.url is not None,
+        is_on_server=record.url is not None,
     )
 
 
@@ -344,7 +344,7 @@ def _correct_by_server(
 ) -> None:
     """Read the whole run back, and add up its stamps."""
     record = streams.record
-    if record.address.is_shared:
+    if record.is_shared:
         raise RunUnreadable("a run in shared mode cannot be read back")
     deadline = Deadline.until(Flag(), streams.folder.machine)
     if run_lease.is_leased(registry, record.id):  # its count will not settle
@@ -373,7 +373,7 @@ def _correct_by_server(
 
 def _name_of(streams: RunStreams) -> str | None:
     """Return the name that the run has, or is to get."""
-    given = run_description.merged_labels(streams).get("name") or streams.record.address.name
+    given = run_description.merged_labels(streams).get("name") or streams.record.name
     return given or run_description.latest_settings(streams).default_name
 
 

@@ -170,9 +170,9 @@ class UploadOutcome:
     was_interrupted: bool = False
 
     def describe(self, record: RunRecord) -> None:
-        self.run_name = record.address.name
-        is_offline = record.last_start.is_offline
-        self.where = f"offline run {record.id}" if is_offline else str(record.address.url)
+        self.run_name = record.name
+        is_offline = record.is_offline
+        self.where = f"offline run {record.id}" if is_offline else str(record.url)
 
     def fail(self, problem: str) -> None:
         self.has_failed = True
@@ -250,8 +250,8 @@ class RunUpload:
         home = run_lease.other_folder_of_run(run_id, run_folder.folder)
         if home and run_lease.is_uploaded_from(home, run_id):
             raise UploadStopped(f"its run is live in {home}; sync this folder when that has ended")
-        record.address.project = record.address.project or self._access.project
-        record.address.entity = record.address.entity or self._access.entity
+        record.project = record.project or self._access.project
+        record.entity = record.entity or self._access.entity
         client = self._access.client(self._reporter)
         if client.is_disabled():
             raise UploadStopped("W&B is disabled in wandb's settings; pass --mode online")
@@ -332,15 +332,15 @@ class RunUpload:
             opened.lease.upload_state,
             opened.streams,
         )
-        if not (result.exists and upload_state.server_state) or record.last_start.is_offline:
+        if not (result.exists and upload_state.server_state) or record.is_offline:
             return False
         server = self._access.server
         with contextlib.suppress(RunUnreadable):
             media = list(record.unconfirmed_media(self._registry.folder.path))
             if server.missing_files(record.path, media):
                 return False
-            if record.address.url:
-                has_labels = run_description.merged_labels(streams) == record.last_start.labels
+            if record.url:
+                has_labels = run_description.merged_labels(streams) == record.labels
             else:  # another copy of the folder has made the run
                 has_labels = not self._plan.given.labels()
             if not has_labels:
@@ -352,7 +352,7 @@ class RunUpload:
             ).points
             ended_as = "finished" if streams.exit_code() == 0 else "failed"
             if not lacks_points and server.read_state(record.path) == ended_as:
-                record.address.url = record.address.url or server.url_of(record.path)
+                record.url = record.url or server.url_of(record.path)
                 opened.lease.save()
                 return True
         return False
@@ -378,13 +378,13 @@ class RunUpload:
         opened.lease.release()
 
     def _streams_of(self, record: RunRecord) -> RunStreams:
-        record.sync_flags.add(with_former_excludes(record, self._plan.given), self._plan.axes)
+        record.add_sync_flags(with_former_excludes(record, self._plan.given), self._plan.axes)
         return RunStreams(
             self._outcome.folder.folder,
             record,
             self._reporter,
             on_problem=self._outcome.fail,
-            current_backfill=record.sync_flags.last_backfill,
+            current_backfill=record.last_backfill,
             follows=self._plan.follows,
             state_folder=self._registry.folder.path,
         )
@@ -399,7 +399,7 @@ class RunUpload:
         original = self._registry.original_of(record)
         with contextlib.suppress(*FOLDER_ERRORS):  # another folder's trouble is not this one's
             runs = Registry(original).read() if original else []
-            if url := next((run.address.url for run in runs if run.id == record.id), None):
+            if url := next((run.url for run in runs if run.id == record.id), None):
                 self._outcome.where = url
                 return True
         return False
@@ -422,12 +422,9 @@ class RunUpload:
             return False
         if self._access.is_offline():
             return True
-        if (
-            record.last_start.is_offline
-            or run_description.merged_labels(streams) != record.last_start.labels
-        ):
+        if record.is_offline or run_description.merged_labels(streams) != record.labels:
             return False
-        if record.address.is_shared:
+        if record.is_shared:
             return True
         rows = self._rows_in_run(record, upload_state, may_be_behind=False)
         if rows is None:

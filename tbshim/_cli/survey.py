@@ -27,7 +27,6 @@ from tbshim._runs.registry import Registry, UnreadableRegistry
 from tbshim._runs.run_record import (
     OTHER_PROJECT_KEY,
     REPLACED_KEY,
-    RunAddress,
     RunRecord,
     StreamList,
     derived_id,
@@ -218,15 +217,17 @@ class RunFolder:
         without_journal = assign_earlier_files(self.folder, runs, new, self.event_files, is_status)
         if without_journal and not runs:
             first_id = id_for_plain_streams(self.folder.path, without_journal, self.event_files)
-            runs.append(RunRecord(first_id, address=RunAddress(project, entity)))
-        chosen = self._runs_in_project(registry, runs, RunAddress(project, entity))
+            runs.append(RunRecord(first_id, project=project, entity=entity))
+        chosen = self._runs_in_project(registry, runs, project, entity)
         if without_journal:
             self._put_latest_first(registry, chosen)
         if chosen:
             if chosen[0].key == OTHER_PROJECT_KEY:
                 _copy_streams(runs, chosen[0].streams)
                 for main in [run for run in runs if run.is_main][-1:]:
-                    chosen[0].rebuild = main.rebuild
+                    chosen[0].rebuilt_at = main.rebuilt_at
+                    chosen[0].keeps_all_branches = main.keeps_all_branches
+                    chosen[0].is_rebuild_done = main.is_rebuild_done
                     chosen[0].streams.rebuilt_to = main.streams.rebuilt_to
             for stream in without_journal:
                 chosen[0] = fork_if_copy(registry, runs, chosen[0], stream, self.folder.location())
@@ -242,28 +243,33 @@ class RunFolder:
             chosen.sort(key=lambda run: run is not first)
 
     def _runs_in_project(
-        self, registry: Registry, runs: list[RunRecord], wanted: RunAddress
+        self, registry: Registry, runs: list[RunRecord], project: str | None, entity: str | None
     ) -> list[RunRecord]:
         """Return the main run first. A copy is added to `runs` if none of them will do."""
-        matching = [
-            run for run in reversed(runs) if run.address.is_in(wanted.project, wanted.entity)
-        ]
+        matching = [run for run in reversed(runs) if run.is_in(project, entity)]
         own = [run for run in matching if run.key not in (OTHER_PROJECT_KEY, REPLACED_KEY)]
         copies = [run for run in matching if run.key == OTHER_PROJECT_KEY]
-        reason = f"{wanted.entity}/{wanted.project}".lower()
+        reason = f"{entity}/{project}".lower()
         if self.joined_id:
             reason += f"/{self.joined_id}"
-            wanted.part_of = self.joined_id
             copies = [run for run in copies if run.wandb_id == self.joined_id]
             others = [run for run in own if run.wandb_id != self.joined_id]
-            if any(run.address.url or run_lease.is_busy(registry, run.id) for run in others):
-                wanted.project = wanted.project or own[0].address.project
-                wanted.entity = wanted.entity or own[0].address.entity
+            if any(run.url or run_lease.is_busy(registry, run.id) for run in others):
+                project = project or own[0].project
+                entity = entity or own[0].entity
                 own = others = []
             for run in others:
-                run.address.part_of = self.joined_id
+                run.part_of = self.joined_id
         if runs and not (own or copies):
-            copies = [RunRecord(derived_id(runs[0].id, reason), OTHER_PROJECT_KEY, wanted)]
+            copies = [
+                RunRecord(
+                    derived_id(runs[0].id, reason),
+                    OTHER_PROJECT_KEY,
+                    project=project,
+                    entity=entity,
+                    part_of=self.joined_id,
+                )
+            ]
             runs += copies
         return sorted(own, key=lambda run: not run.is_main) or copies[:1]
 

@@ -50,8 +50,8 @@ def list_points(
     for outcome in outcomes:
         with outcome.catching_errors():
             record = _record_with_all_streams(outcome.folder)
-            record.sync_flags.add(given, dict(config.axes or {}))
-            current_backfill = record.sync_flags.last_backfill
+            record.add_sync_flags(given, dict(config.axes or {}))
+            current_backfill = record.last_backfill
             folder = outcome.folder.folder
             streams = RunStreams(folder, record, reporter, outcome.fail, current_backfill)
             streams.find(outcome.folder.event_files)

@@ -217,9 +217,9 @@ class RunReader:
     def _rebuilt_part(self, streams: list[Stream]) -> Iterator[_NextBatch]:
         """Yield what `tbshim rebuild` has yet to send, in the order of steps."""
         ends = self._streams.record.streams.rebuilt_to
-        if self._open or self._streams.record.rebuild.keeps_all_branches:
+        if self._open or self._streams.record.keeps_all_branches:
             return
-        may_lack_last_points = self._sent.thinned and not self._streams.record.rebuild.is_done
+        may_lack_last_points = self._sent.thinned and not self._streams.record.is_rebuild_done
         is_unsent = (self._sent.unsent(name, 0, end) for name, end in ends.items())
         if not (ends and (may_lack_last_points or any(is_unsent))):
             return

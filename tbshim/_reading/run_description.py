@@ -51,10 +51,10 @@ def merged_labels(streams: RunStreams) -> dict[str, Any]:
     trainers = [stream for stream in streams.all() if stream in of_trainer]
     sources = [s.spec.settings.given(LABELS) for s in trainers if streams.is_rebuilt(s)]
     if streams.record.streams.rebuilt_to:
-        sources.append(streams.record.sync_flags.given.labels())
+        sources.append(streams.record.overrides.labels())
     sources += [s.spec.settings.given(LABELS) for s in trainers if not streams.is_rebuilt(s)]
     if not (streams.own() or streams.record.streams.rebuilt_to):
-        sources.append(streams.record.sync_flags.given.labels())
+        sources.append(streams.record.overrides.labels())
     return {name: value for source in sources for name, value in source.items()}
 
 

@@ -109,7 +109,7 @@ class RunStreams:
 
     def cursor(self, stream: Stream, sent: SentRanges, read_mode: ReadMode) -> Cursor:
         """Return a cursor that will yield at least all that `sent` does not cover."""
-        is_rebuilt = self.is_rebuilt(stream) and not self.record.rebuild.keeps_all_branches
+        is_rebuilt = self.is_rebuilt(stream) and not self.record.keeps_all_branches
         is_whole = read_mode is ReadMode.WHOLE or (read_mode is ReadMode.AS_LOGGED and is_rebuilt)
 
         def every_for(name: str) -> int:
@@ -179,16 +179,15 @@ class RunStreams:
 
     def tag_mapping(self, stream: Stream, backfill: int) -> TagMapping:
         """Return a stream's own mapping, with what `tbshim sync` was told to add to it."""
-        flags = self.record.sync_flags
         own = stream.spec.settings
         axes, exclude, rename = own.axes, own.exclude, own.rename
         if backfill > 0:
-            axes = axes | flags.added_axes[backfill - 1]
-        if flags.given.exclude_only_these and self.is_rebuilt(stream):
+            axes = axes | self.record.added_axes[backfill - 1]
+        if self.record.overrides.exclude_only_these and self.is_rebuilt(stream):
             exclude = []
         if stream.own is None:  # a live writer goes by its own settings alone
-            exclude = [*exclude, *(flags.given.exclude or ())]
-            rename = rename | (flags.given.rename or {})
+            exclude = [*exclude, *(self.record.overrides.exclude or ())]
+            rename = rename | (self.record.overrides.rename or {})
         settings = StreamSettings(axes=axes, exclude=exclude, rename=rename, prefix=own.prefix)
         return TagMapping(settings, self._reporter)
 
@@ -235,7 +234,7 @@ class RunStreams:
     def exit_code(self) -> int | None:
         """Return the run's status: its trainer's exit code, or None if that was killed."""
         if not (self.journals() or self.record.streams.elsewhere):
-            return self.record.plain_settings.exit_code
+            return self.record.exit_code
         return self.jobs().exit_code()
 
     def ending(self) -> RunEnding:
@@ -252,7 +251,7 @@ class RunStreams:
         """Return how many of a run's points are this folder's. Others may name the same run."""
         listed = self.record.streams
         own = listed.source_names([*listed.active, *listed.retired])
-        if not self.record.address.part_of:  # what follows a torn journal has no mark in the record
+        if not self.record.part_of:  # what follows a torn journal has no mark in the record
             own.update(filter(is_plain_stream, sent.calls))
         return sent.points_of(own)
 
@@ -280,7 +279,7 @@ class RunStreams:
         )
 
     def _wanted_every(self, stream: Stream) -> int:
-        given = self.record.sync_flags.given if stream.own is None else SyncOverrides()
+        given = self.record.overrides if stream.own is None else SyncOverrides()
         rebuilt = given.rebuilt_every if self.is_rebuilt(stream) else None
         return rebuilt or given.every or stream.spec.settings.every
 
@@ -294,7 +293,7 @@ class RunStreams:
     def _facts_of_plain_files(self) -> list[StreamFacts]:
         """A file is sampled again whenever it has doubled."""
         paths = self._plain_files.paths if self._plain_files else {}
-        settings = self.record.plain_settings.tag_settings()
+        settings = self.record.plain_file_settings()
         for name in (name for name in paths if "/" not in name):
             with contextlib.suppress(OSError):
                 size = paths[name].stat().st_size
@@ -331,7 +330,7 @@ class RunStreams:
         return opened
 
     def _is_sent_without_journal(self, tag: str) -> bool:
-        settings = self.record.plain_settings.tag_settings()
+        settings = self.record.plain_file_settings()
         return TagMapping(settings, SilentReporter())[tag] is not None
 
     def _find_files(self, event_files: list[str]) -> None:
@@ -366,7 +365,7 @@ class RunStreams:
         if awaits_journal or not paths:
             return
         if self._plain_files is None:
-            settings = self.record.plain_settings.tag_settings()
+            settings = self.record.plain_file_settings()
             self._plain_files = PlainFiles(self.folder.path, settings, self.on_problem)
         self.record.streams.fingerprints = fingerprints
         self._plain_streams.add(stream)

@@ -146,7 +146,9 @@ def record_of(run: dict[str, Any], written_in: str | None, folder: Path, logs: P
     dropped = (*_STREAM_LIST_FIELDS, *_UPLOAD_STATE_FIELDS)
     kept = {name: run[name] for name in run if name not in dropped}
     is_offline = bool(run.get("offline_file"))
-    record = RunRecord.from_json(kept | {"written_in": written_in, "is_offline": is_offline})
+    record = formats.from_plain(
+        kept | {"written_in": written_in, "is_offline": is_offline}, RunRecord
+    )
     lists = {new: run[old] for old, new in _STREAM_LIST_FIELDS.items() if old in run}
     streams = record.streams = formats.from_plain(lists, StreamList)
     ledger = Ledger(folder, logs, record)
@@ -182,7 +184,7 @@ def upload_state_of(
         whole.rows += server_rows - state.confirmed.rows
         state.confirmed.rows = server_rows
     if run.get("fingerprint"):
-        state.ending = RunEnding(record.plain_settings.exit_code, len(record.streams.active))
+        state.ending = RunEnding(record.exit_code, len(record.streams.active))
     if run.get("offline_file") or run.get("was_offline"):
         return UploadState(state, offline=InFlight(whole))
     if confirmed is None:

@@ -42,6 +42,7 @@ class Registry:
         self._copy_path = self.path.with_suffix(".json.copy")
         # Of the file as it was last read:
         self._other_fields: dict[str, Any] = {}
+        self._entries: dict[str, dict[str, Any]] = {}  # by id
         self._to_migrate: dict[str, dict[str, Any]] = {}  # the entries of an earlier format, by id
 
     def read(self) -> list[RunRecord]:
@@ -165,7 +166,8 @@ class Registry:
         # Without the lists, each stream is given its run anew.
         with contextlib.suppress(*formats.DECODE_ERRORS):
             lists = formats.decode(state_file.read(self.streams_path) or b"", dict[str, StreamList])
-        runs = [RunRecord.from_json(entry) for entry in entries]
+        runs = formats.from_plain(entries, list[RunRecord])
+        self._entries = {entry["id"]: entry for entry in entries}
         for run in runs:
             run.streams = lists.get(run.id, run.streams)
         return runs
@@ -187,11 +189,17 @@ class Registry:
         content |= {
             "version": formats.FORMAT,
             "folder": location,
-            "runs": [run.to_json() for run in runs],
+            "runs": [self._entry_for(run) for run in runs],
         }
         self._replace(content, {run.id: run.streams for run in runs})
         with contextlib.suppress(StoreError):  # the next edit tries again
             self.folder.upload([self.path.with_name(formats.STATE), self.path])
+
+    def _entry_for(self, run: RunRecord) -> dict[str, Any]:
+        """Return a run's entry in `tbshim.json`, with any fields that a later release has added."""
+        entry: dict[str, Any] = self._entries.get(run.id, {}) | formats.to_plain(run)
+        del entry["streams"]
+        return entry
 
     def _replace(self, content: dict[str, Any], lists: dict[str, StreamList]) -> None:
         """The records go first: a list without its run does no harm."""

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
-import dataclasses
 import os
 import secrets
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from tbshim._base.reporter import Reporter, report_background_error
 from tbshim._folder import formats, leases, state_file
@@ -203,7 +204,7 @@ class RunLease:
                         return  # the record is another uploader's now
                     self._merge_streams(runs, stored_id)
                     streams = copy.copy(self.record.streams)  # its lists are replaced, not changed
-                    _put(dataclasses.replace(self.record, streams=streams), runs, stored_id)
+                    _put(msgspec.structs.replace(self.record, streams=streams), runs, stored_id)
                 self._stored_streams = set(streams.active)
         except FileNotFoundError:
             pass  # it is going just now

@@ -1,19 +1,17 @@
 """What a folder stores of one W&B run, and how the run's id is derived."""
 
 import copy
-import dataclasses
 import hashlib
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from tbshim._base import redact
-from tbshim._folder import formats
 from tbshim._folder.event_files import (
     origin_of_file,
     plain_stream_name,
@@ -58,24 +56,6 @@ def order_of_file(name: str) -> tuple[bool, bool, str]:
 MAIN_KEY = "main"
 OTHER_PROJECT_KEY = "copy"  # of a run that a sync made there from all of the folder's streams
 REPLACED_KEY = "replaced"  # of a run whose streams `tbshim rebuild` has given to a new one
-
-
-@dataclass
-class RunAddress:
-    """Where the run is in W&B, and what it is called there."""
-
-    project: str | None = None
-    entity: str | None = None
-    name: str | None = None
-    url: str | None = None  # None until the run has been online
-    is_shared: bool = False  # wandb's `mode="shared"`
-    # The id in W&B, if this record has a local one such as `abc-2` because another uploader holds
-    # `abc` and both write to the same run.
-    part_of: str | None = None
-
-    def is_in(self, project: str | None, entity: str | None) -> bool:
-        """Return whether the run may be in this project and entity. None stands for any."""
-        return _may_be_same(self.project, project) and _may_be_same(self.entity, entity)
 
 
 @dataclass
@@ -168,107 +148,54 @@ class SyncOverrides(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tru
         return SyncOverrides(**redact.scrubbed(msgspec.to_builtins(self)))
 
 
-@dataclass
-class SyncFlags:
-    """The flags of earlier `tbshim sync` commands, which later ones keep to."""
-
-    given: SyncOverrides = field(default_factory=SyncOverrides)
-    added_axes: list[dict[str, str]] = field(default_factory=list)  # for pass 1, 2 and so on
-
-    @property
-    def last_backfill(self) -> int:
-        return len(self.added_axes)
-
-    @property
-    def axes(self) -> dict[str, str]:
-        """All that have been added."""
-        return self.added_axes[-1] if self.added_axes else {}
-
-    def add(self, given: SyncOverrides, axes: dict[str, str]) -> None:
-        """Remember a command's flags. Axes that are new start another pass."""
-        self.given = self.given.updated(given)
-        if not axes.items() <= self.axes.items():
-            self.added_axes.append(self.axes | axes)
-
-
-@dataclass
-class PlainFileSettings:
-    """What a journal would say, for the streams that have none."""
-
-    axes: dict[str, str] = field(default_factory=dict)
-    exclude: list[str] = field(default_factory=list)
-    rename: dict[str, str] = field(default_factory=dict)
-    exit_code: int | None = 0  # None if the last writer was killed
-
-    def tag_settings(self) -> StreamSettings:
-        return StreamSettings(axes=self.axes, exclude=self.exclude, rename=self.rename)
-
-
-@dataclass
-class LastStart:
-    """How the run was last started."""
-
-    is_offline: bool = False
-    media_folder: str | None = None  # wandb's folder with files that may not have been uploaded
-    labels: dict[str, Any] = field(default_factory=dict)  # as last sent
-
-
-@dataclass
-class Rebuild:
-    """How `tbshim rebuild` has made the run, if `StreamList.rebuilt_to` says that it has."""
-
-    time: float = 0
-    keeps_all_branches: bool = False
-    is_done: bool = False
-
-
-@dataclass
-class _Stored:
-    """A run as `tbshim.json` holds it. These names never change."""
+class RunRecord(msgspec.Struct):
+    """One run of a log folder: an entry of `tbshim.json`, and its `streams`."""
 
     id: str
-    seat: str = MAIN_KEY
+    # A restart continues the last run with its key. Journals call it `slot`.
+    key: str = msgspec.field(default=MAIN_KEY, name="seat")
+    streams: StreamList = msgspec.field(default_factory=StreamList)
+
+    # Where the run is in W&B, and what it is called there.
     project: str | None = None
     entity: str | None = None
     name: str | None = None
-    url: str | None = None
-    is_shared: bool = False
+    url: str | None = None  # None until the run has been online
+    is_shared: bool = False  # wandb's `mode="shared"`
+    # The id in W&B, if this record has a local one such as `abc-2` because another uploader holds
+    # `abc` and both write to the same run.
     part_of: str | None = None
-    written_in: str | None = None
-    labels: dict[str, Any] = field(default_factory=dict)
-    is_offline: bool = False
-    unconfirmed_files: str | None = None
-    given: SyncOverrides = field(default_factory=SyncOverrides)
-    added_axes: list[dict[str, str]] = field(default_factory=list)
-    axes: dict[str, str] = field(default_factory=dict)
-    exclude: list[str] = field(default_factory=list)
-    rename: dict[str, str] = field(default_factory=dict)
-    exit_code: int | None = 0
-    copied_from: list[str] = field(default_factory=list)
-    rebuilt_at: float = 0
-    all_branches: bool = False
-    is_rebuilt: bool = False
 
-
-@dataclass
-class RunRecord:
-    """One run of a log folder."""
-
-    id: str
-    # A restart continues the last run with its key. Stored as `seat`, and in journals as `slot`.
-    key: str = MAIN_KEY
-    address: RunAddress = field(default_factory=RunAddress)
-    streams: StreamList = field(default_factory=StreamList)
-    sync_flags: SyncFlags = field(default_factory=SyncFlags)
-    plain_settings: PlainFileSettings = field(default_factory=PlainFileSettings)
-    last_start: LastStart = field(default_factory=LastStart)
-    rebuild: Rebuild = field(default_factory=Rebuild)
     # The folder in which its streams are written. If that is another and still there, this one is
     # a copy.
     written_in: str | None = None
     # The runs of the original folders, and those that a rebuild has replaced.
-    copied_from: list[str] = field(default_factory=list)
-    unknown: dict[str, Any] = field(default_factory=dict)  # stored fields of a later release
+    copied_from: list[str] = []
+
+    # How the run was last started.
+    labels: dict[str, Any] = {}  # as last sent
+    is_offline: bool = False
+    # wandb's folder with files that may not have been uploaded.
+    media_folder: str | None = msgspec.field(default=None, name="unconfirmed_files")
+
+    # The flags of earlier `tbshim sync` commands, which later ones keep to.
+    overrides: SyncOverrides = msgspec.field(default_factory=SyncOverrides, name="given")
+    added_axes: list[dict[str, str]] = []  # for backfill 1, 2 and so on
+
+    # What a journal would say, for plain event files.
+    axes: dict[str, str] = {}
+    exclude: list[str] = []
+    rename: dict[str, str] = {}
+    exit_code: int | None = 0  # None if the last writer was killed
+
+    # How `tbshim rebuild` has made the run, if `streams.rebuilt_to` says that it has.
+    rebuilt_at: float = 0
+    keeps_all_branches: bool = msgspec.field(default=False, name="all_branches")
+    is_rebuild_done: bool = msgspec.field(default=False, name="is_rebuilt")
+
+    def __post_init__(self) -> None:
+        if re.search("[/\0]", self.id):  # it becomes a part of file names
+            raise ValueError(f"{self.id!r:.80} is no run id")
 
     @property
     def is_main(self) -> bool:
@@ -276,15 +203,37 @@ class RunRecord:
 
     @property
     def wandb_id(self) -> str:
-        return self.address.part_of or self.id
+        return self.part_of or self.id
 
     @property
     def path(self) -> RunPath:
-        return RunPath(self.address.entity, self.address.project, self.wandb_id)
+        return RunPath(self.entity, self.project, self.wandb_id)
+
+    @property
+    def last_backfill(self) -> int:
+        return len(self.added_axes)
+
+    @property
+    def all_added_axes(self) -> dict[str, str]:
+        return self.added_axes[-1] if self.added_axes else {}
+
+    def is_in(self, project: str | None, entity: str | None) -> bool:
+        """Return whether the run may be in this project and entity. None stands for any."""
+        return _may_be_same(self.project, project) and _may_be_same(self.entity, entity)
+
+    def add_sync_flags(self, overrides: SyncOverrides, axes: dict[str, str]) -> None:
+        """Remember a command's flags. Axes that are new start another backfill."""
+        self.overrides = self.overrides.updated(overrides)
+        if not axes.items() <= self.all_added_axes.items():
+            self.added_axes.append(self.all_added_axes | axes)
+
+    def plain_file_settings(self) -> StreamSettings:
+        """Return the settings that map the tags of plain event files."""
+        return StreamSettings(axes=self.axes, exclude=self.exclude, rename=self.rename)
 
     def media_path(self, folder: Path) -> Path | None:
         """Return wandb's folder of files that may not have been uploaded, if there is one."""
-        path = self.last_start.media_folder  # up to format 4, relative to the registry's `folder`
+        path = self.media_folder  # up to format 4, relative to the registry's `folder`
         return None if path is None else Path(os.path.normpath(folder / path))
 
     def unconfirmed_media(self, folder: Path) -> dict[str, Path]:
@@ -300,57 +249,13 @@ class RunRecord:
         run = copy.deepcopy(self)
         run.id = run_id
         run.written_in = written_in
-        run.address = RunAddress(self.address.project, self.address.entity)
-        run.last_start = LastStart(labels=run.last_start.labels)
+        run.name = run.url = run.part_of = run.media_folder = None
+        run.is_shared = run.is_offline = False
         run.streams.active = run.streams.streams_for_copy()
         run.streams.refused = []
         run.streams.elsewhere = None
         run.copied_from.append(self.wandb_id)
         return run
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the record, less its streams, as `tbshim.json` holds it."""
-        entry = _Stored(
-            id=self.id,
-            seat=self.key,
-            **vars(self.address),
-            written_in=self.written_in,
-            labels=self.last_start.labels,
-            is_offline=self.last_start.is_offline,
-            unconfirmed_files=self.last_start.media_folder,
-            **vars(self.sync_flags),
-            **vars(self.plain_settings),
-            copied_from=self.copied_from,
-            rebuilt_at=self.rebuild.time,
-            all_branches=self.rebuild.keeps_all_branches,
-            is_rebuilt=self.rebuild.is_done,
-        )
-        return self.unknown | dict(formats.to_plain(entry))
-
-    @classmethod
-    def from_json(cls, plain: dict[str, Any]) -> "RunRecord":
-        """The reverse of `to_json`. Raises one of `stored.DECODE_ERRORS` if it is no such
-        record."""
-        entry = formats.from_plain(plain, _Stored)
-        if re.search("[/\0]", entry.id):
-            raise ValueError(f"{entry.id!r:.80} is no run id")
-        known = {known.name for known in dataclasses.fields(_Stored)}
-        return cls(
-            id=entry.id,
-            key=entry.seat,
-            address=RunAddress(
-                entry.project, entry.entity, entry.name, entry.url, entry.is_shared, entry.part_of
-            ),
-            sync_flags=SyncFlags(entry.given, entry.added_axes),
-            plain_settings=PlainFileSettings(
-                entry.axes, entry.exclude, entry.rename, entry.exit_code
-            ),
-            last_start=LastStart(entry.is_offline, entry.unconfirmed_files, entry.labels),
-            rebuild=Rebuild(entry.rebuilt_at, entry.all_branches, entry.is_rebuilt),
-            written_in=entry.written_in,
-            copied_from=entry.copied_from,
-            unknown={name: value for name, value in plain.items() if name not in known},
-        )
 
 
 def assigned_streams(runs: list[RunRecord]) -> list[str]:

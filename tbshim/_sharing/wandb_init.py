@@ -166,16 +166,16 @@ def _make(
         changes.setdefault("name", written.settings.default_name)
     if not is_named:
         # wandb would try to resume a deleted run until its time is up, and then raise.
-        if record.address.url and result and not (result.exists or result.problem):
+        if record.url and result and not (result.exists or result.problem):
             return None
-        changes |= {"id": record.wandb_id, "project": record.address.project}
-        changes |= {"entity": record.address.entity}
-        changes["name"] = call.setting("name") or changes.get("name") or record.address.name
+        changes |= {"id": record.wandb_id, "project": record.project}
+        changes |= {"entity": record.entity}
+        changes["name"] = call.setting("name") or changes.get("name") or record.name
     if (is_continued or has_logged) and not (is_named and call.setting("resume")):
         changes["resume"] = "allow"
     if _is_held_back(home, writer):
-        changes |= {label: record.last_start.labels.get(label) for label in LABELS}
-        changes |= {"name": record.address.name, "config": None}
+        changes |= {label: record.labels.get(label) for label in LABELS}
+        changes |= {"name": record.name, "config": None}
     try:
         run = call.make(**changes)
     except wandb.Error as error:
@@ -197,7 +197,7 @@ def _make(
 def _is_held_back(home: RunHome, writer: Writer) -> bool:
     """Before its first step, nobody can tell a trainer's restart from an evaluator."""
     record = home.record
-    has_started = record.address.url is not None
+    has_started = record.url is not None
     return has_started and len(record.streams.active) > 1 and writer.config.role != "trainer"
 
 

@@ -370,7 +370,7 @@ class WriterClaim:
             if line := _line_about(choice, choice.run, earlier_runs, settings):
                 self._reporter.warn_once(line, line)
         elif choice.nearest:
-            self.likely_url = choice.nearest.address.url
+            self.likely_url = choice.nearest.url
             main = chooser.jobs_of(choice.nearest).main_series
             if urgency is Urgency.OVERDUE and main and main not in journal.spec.series:
                 self._reporter.warn_once(
@@ -389,7 +389,7 @@ class WriterClaim:
             return True
         settings = self._settings
         is_other_id = self._init_arguments is not None and settings.run_id not in (None, run.id)
-        is_elsewhere = not run.address.is_in(settings.project, settings.entity)
+        is_elsewhere = not run.is_in(settings.project, settings.entity)
         return self._home is None and (is_other_id or is_elsewhere)
 
     def _is_used_by_others(self, registry: Registry, run_id: str) -> bool:
@@ -425,7 +425,7 @@ def remove_from_runs(stream: TrainerStream, home: LogFolder) -> None:
             for run in runs:
                 run.streams.remove(os.path.relpath(stream.path, home.path))
                 if not run.streams.active:
-                    run.plain_settings.exit_code = 0
+                    run.exit_code = 0
 
 
 def second_run_warning(run_id: str) -> str:
@@ -453,7 +453,7 @@ def _line_about(
 ) -> str | None:
     """Return what the user is to hear of a run that may not be the expected one."""
     has_other_id = settings.run_id not in (None, run.wandb_id, *run.copied_from)
-    earlier = [r for r in earlier_runs if r.is_main and r.address.is_in(run.address.project, None)]
+    earlier = [r for r in earlier_runs if r.is_main and r.is_in(run.project, None)]
     if choice.nearest and choice.decision and choice.decision.kind.makes_new_run:
         named = join_limited(choice.decision.differences, _MAX_DIFFERENCES_NAMED)
         why = {
@@ -467,12 +467,12 @@ def _line_about(
             f"this job gets a new W&B run, {run.id}, since it {why}. If it is a restart of run"
             f" {choice.nearest.wandb_id}, set WANDB_RESUME=allow"
         )
-    if run.copied_from and not (run.address.name or run.streams.rebuilt_to):
+    if run.copied_from and not (run.name or run.streams.rebuilt_to):
         return f"this folder is a copy, so it has its own W&B run, {run.id}"
     if has_other_id or (settings.slot or MAIN_KEY) != run.key:
         return second_run_warning(run.id)
     if choice.decision and choice.decision.is_tie:
-        named = f", named {run.address.name!r}" if run.address.name else ""
+        named = f", named {run.name!r}" if run.name else ""
         return (
             f"several runs of this folder fit this job, so it joins the latest, {run.wandb_id}"
             f"{named}. To choose, give it a run's WANDB_NAME or WANDB_RUN_ID"

@@ -58,18 +58,18 @@ def run_request_for(
         name_if_new = labels_to_send.pop("name", None)  # another folder may have begun the run
     return RunRequest(
         run_id=lease.record.wandb_id,
-        project=lease.record.address.project,
-        entity=lease.record.address.entity,
+        project=lease.record.project,
+        entity=lease.record.entity,
         labels=labels_to_send,
         name_if_new=name_if_new,
         config={name: config.values[name] for name in config.values if name in config.overwriting},
         resume=_resume_policy(streams, is_first),
         start_point={},
-        is_shared=lease.record.address.is_shared,
+        is_shared=lease.record.is_shared,
         offline_folder=lease.registry.folder.path,
         last_media_folder=lease.record.media_path(lease.registry.folder.path),
         unconfirmed_media=lease.record.unconfirmed_media(lease.registry.folder.path),
-        has_unknown_definitions=lease.record.address.url is not None
+        has_unknown_definitions=lease.record.url is not None
         and any(stream.spec.settings.is_in_script_run for stream in streams.all()),
         log_folder=_folder_to_sync(streams),
         trainer=_trainer_to_describe(streams, is_new_run=default_labels is not None),
@@ -80,13 +80,13 @@ def _labels_to_send(
     streams: RunStreams, labels: dict[str, Any], default_labels: dict[str, Any] | None
 ) -> dict[str, Any]:
     record = streams.record
-    if record.address.url is None and default_labels is not None:
+    if record.url is None and default_labels is not None:
         if writers_default := run_description.latest_settings(streams).default_name:
             default_labels = {"name": writers_default}
-        if record.address.name:
-            default_labels = default_labels | {"name": record.address.name}
+        if record.name:
+            default_labels = default_labels | {"name": record.name}
         return default_labels | labels
-    changed = run_description.changed_labels(streams, record.last_start.labels)
+    changed = run_description.changed_labels(streams, record.labels)
     # A sync or an evaluator leaves alone what someone may have changed in W&B since.
     return labels | changed if run_description.has_trainer_stream(streams) else changed
 
@@ -294,7 +294,7 @@ def connect(context: UploadContext, upload_state: UploadState, is_first: bool) -
     `is_first` says that no uploader of this job has started it yet.
     """
     record = context.lease.record
-    is_unknown_here = record.address.url is None and not record.last_start.is_offline
+    is_unknown_here = record.url is None and not record.is_offline
     lacks_media_folder = is_media_folder_missing(record, context.lease.registry.folder.path)
     continued = None
     if context.client.is_open:  # in the trainer's wandb-core, which has taken its offset already
@@ -341,7 +341,7 @@ def connect(context: UploadContext, upload_state: UploadState, is_first: bool) -
 
 def _history(context: UploadContext) -> RunHistory | None:
     """Return None for a run that cannot be read back."""
-    if context.client.mode() != "online" or context.lease.record.address.is_shared:
+    if context.client.mode() != "online" or context.lease.record.is_shared:
         return None
     return context.lease.registry.history_of(context.lease.record, context.client.server())
 
@@ -445,7 +445,7 @@ def _look_under_other_ids(context: UploadContext) -> bool:
     Return whether the record has been given another id, since the server has a run of that.
     """
     record = context.lease.record
-    if record.address.url is not None or len(record.streams.active) < 2:
+    if record.url is not None or len(record.streams.active) < 2:
         return False
     ids = list(itertools.islice(context.streams.first_ids(), _MAX_IDS_TRIED))
     history = _history(context) if record.id in ids else None
@@ -508,24 +508,23 @@ def _replace_deleted_run(context: UploadContext, error: RunDeleted) -> None:
     context.reporter.warn(f"{error}; {new_id} takes the place of {record.id}")
     if live := [name for name, stream in context.streams.journals().items() if stream.own]:
         record.streams.retire_all_but(live)
-    record.address.part_of = None
-    record.last_start.media_folder = None
+    record.part_of = None
+    record.media_folder = None
     record.streams.alerted = {}
     record.streams.refused = []
     context.lease.change_id(new_id)
 
 
 def _note_started(context: UploadContext, info: RunInfo) -> None:
-    address = context.lease.record.address
-    last_start = context.lease.record.last_start
-    address.project = info.project
-    address.entity = info.entity
-    address.name = info.name
-    address.is_shared = info.is_shared
-    last_start.is_offline = info.is_offline
+    record = context.lease.record
+    record.project = info.project
+    record.entity = info.entity
+    record.name = info.name
+    record.is_shared = info.is_shared
+    record.is_offline = info.is_offline
     if not info.is_offline:
-        address.url = info.url
-        if not (context.client.is_joined and last_start.labels):  # else they may be held back
-            last_start.labels = run_description.merged_labels(context.streams)
+        record.url = info.url
+        if not (context.client.is_joined and record.labels):  # else they may be held back
+            record.labels = run_description.merged_labels(context.streams)
     if info.media_folder:
-        last_start.media_folder = str(info.media_folder)
+        record.media_folder = str(info.media_folder)

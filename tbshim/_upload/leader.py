@@ -176,7 +176,8 @@ class FolderWatch:
         if not (record.is_main and new_plain_streams(self._path, runs, foreign_files)):
             return
         if not record.streams.fingerprints:
-            vars(record.plain_settings).update(self._tag_settings)
+            for name, value in self._tag_settings.items():
+                setattr(record, name, value)
         self._lease.save()
         with self._lease.registry.editing() as stored:
             new = new_plain_streams(self._path, stored, foreign_files)

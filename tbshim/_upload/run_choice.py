@@ -243,10 +243,10 @@ class RunChooser:
             run.written_in = written_in
         if run not in busy:  # a restart is not to find a run that was made only to keep apart
             run.key = _free_key(settings, avoided)
-        run.address.project = run.address.project or settings.project
-        run.address.entity = run.address.entity or settings.entity
+        run.project = run.project or settings.project
+        run.entity = run.entity or settings.entity
         if named_id and named_id != run.id and _may_share_id(settings):
-            run.address.part_of = named_id
+            run.part_of = named_id
         if kind in (DecisionKind.ADDS_POINTS, DecisionKind.UNDECIDED):
             run.streams.add([name])
             run.streams.undecided = [*run.streams.undecided, name]
@@ -329,7 +329,7 @@ def read_jobs(
     files = []
     for name in listed:
         if "tfevents" in name and "/" not in name:
-            settings = run.plain_settings.tag_settings()
+            settings = run.plain_file_settings()
             files.append(journal_stream.facts_of_file(name, folder.path / name, settings))
         elif name in opened:
             journals[name] = opened[name]
@@ -457,7 +457,7 @@ def _is_of_launch(facts: StreamFacts, run: RunRecord) -> bool:
 
 
 def _is_in_project(run: RunRecord, settings: StreamSettings) -> bool:
-    return run.address.is_in(settings.project, settings.entity)
+    return run.is_in(settings.project, settings.entity)
 
 
 def _may_share_id(settings: StreamSettings) -> bool:
@@ -490,7 +490,7 @@ def home_of_live_run(folder: LogFolder, settings: StreamSettings) -> Path | None
         if is_copy and not run_lease.is_uploaded_from(home, settings.run_id or ""):
             return None
         for run in Registry(LogFolder(home, folder.machine)).read():
-            is_in_project = run.address.is_in(settings.project, settings.entity)
+            is_in_project = run.is_in(settings.project, settings.entity)
             if run.id == settings.run_id and is_in_project:
                 return home
     return None

@@ -283,19 +283,19 @@ class Sender:
             self._is_held_back = False
             self._connection.send_config(run_description.script_config(self._streams))
             changed = run_description.merged_labels(self._streams)
-            changed |= run_description.changed_labels(self._streams, record.last_start.labels)
+            changed |= run_description.changed_labels(self._streams, record.labels)
         elif self._client.is_joined:  # the script has set them itself
             if not (self._is_held_back or self.tracker.is_offline):
-                record.last_start.labels = run_description.merged_labels(self._streams)
+                record.labels = run_description.merged_labels(self._streams)
             return
         else:
             changed = run_description.changed_labels(self._streams, self._labels)
         self._labels = run_description.merged_labels(self._streams)
         if changed:
             self._connection.update_labels(shorten_labels(changed))
-            record.address.name = changed.get("name", record.address.name)
+            record.name = changed.get("name", record.name)
             if not self.tracker.is_offline:
-                record.last_start.labels = self._labels
+                record.labels = self._labels
             self._lease.save()
 
     def _send_new_axes(self) -> None:

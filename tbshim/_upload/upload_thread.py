@@ -445,17 +445,16 @@ class UploadThread:
         )
 
     def _report_run(self, record: RunRecord, is_follower: bool) -> None:
-        address = record.address
-        is_offline = record.last_start.is_offline
+        is_offline = record.is_offline
         self._report(
             state=UploadPhase.RUNNING,
-            url=None if is_offline else address.url,
+            url=None if is_offline else record.url,
             run_names={
                 "run_id": record.wandb_id,
-                "project": address.project,
-                "entity": address.entity,
+                "project": record.project,
+                "entity": record.entity,
             },
-            has_started=is_offline or address.url is not None,
+            has_started=is_offline or record.url is not None,
             is_follower=is_follower,
             run_handle=self._client.run_handle if self._client else None,
         )

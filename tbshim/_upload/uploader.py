@@ -212,12 +212,12 @@ class Uploader:
         self._streams.add_live(name, live)
         self._own_names.add(live.stream.name)
         self._lease.add_streams([name])
-        self.record.plain_settings.exit_code = None
+        self.record.exit_code = None
         self._lease.save()
 
     def verify(self) -> ReadbackResult:
         """Read the whole run back, and go by that from now on. Raises UploadStopped."""
-        if self.record.address.is_shared:
+        if self.record.is_shared:
             raise UploadStopped("a run in shared mode cannot be read back")
         history = self._lease.registry.history_of(self.record, self._client.server())
         try:
@@ -395,12 +395,12 @@ class Uploader:
             return
         tracker = self._sender.tracker
         is_delivered = self._client.has_ended_complete()
-        self.record.plain_settings.exit_code = self._streams.exit_code()
+        self.record.exit_code = self._streams.exit_code()
         if not self._was_interrupted:
             tracker.state.ending = self._ending()
             self._lease.unregister_live_run()
-            self.record.rebuild.is_done = bool(self.record.streams.rebuilt_to)
-        if self.record.address.is_shared:  # wandb's word is all that there will ever be
+            self.record.is_rebuild_done = bool(self.record.streams.rebuilt_to)
+        if self.record.is_shared:  # wandb's word is all that there will ever be
             tracker.confirm(tracker.expected())
             self._monitor.update_stats(tracker.state)
         if is_delivered:
@@ -419,8 +419,8 @@ class Uploader:
 
     def _forget_media(self) -> None:
         """wandb has uploaded the files of the run's last online start, if this was one."""
-        if not self.record.last_start.is_offline:
-            self.record.last_start.media_folder = None
+        if not self.record.is_offline:
+            self.record.media_folder = None
 
     def _wait_for_last_rows(self, history: RunHistory, seconds: float) -> ReadbackResult:
         give_up_at = self._machine.uptime() + seconds

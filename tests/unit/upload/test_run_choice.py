@@ -6,6 +6,7 @@ import shutil
 import pytest
 from jobs import Job, losses, records, status, sync
 
+from tbshim._folder import formats
 from tbshim._runs.protocols import RunDeleted
 from tbshim._runs.run_record import RunRecord
 
@@ -68,9 +69,9 @@ def test_every_stored_field_is_read_and_written_under_its_name():
         "is_offline": true, "unconfirmed_files": "d", "is_shared": true, "part_of": "z",
         "copied_from": ["c"], "written_in": "/w", "rebuilt_at": 2.5, "all_branches": true,
         "is_rebuilt": true}""")
-    record = RunRecord.from_json(stored)
-    assert record.to_json() == stored
-    assert (record.key, record.wandb_id, record.last_start.media_folder) == ("rank3", "z", "d")
+    record = formats.from_plain(stored, RunRecord)
+    assert formats.to_plain(record) == stored | {"streams": formats.to_plain(record.streams)}
+    assert (record.key, record.wandb_id, record.media_folder) == ("rank3", "z", "d")
 
 
 def test_the_run_that_replaces_a_deleted_one_is_no_longer_part_of_it(logs, wandb):
