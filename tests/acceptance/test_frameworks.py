@@ -159,7 +159,9 @@ def test_clearml_is_fed(module, program, monkeypatch):
     source = f"""
         import clearml
         from {module} import SummaryWriter
-        task = clearml.Task.init("project", "task", auto_resource_monitoring=False)
+        # ClearML's search for a repository can hang when it races with ClearML's own fork.
+        options = dict(auto_connect_frameworks=dict(detect_repository=False))
+        task = clearml.Task.init("project", "task", auto_resource_monitoring=False, **options)
         with SummaryWriter("logs", config=WandBConfig(mode="disabled")) as writer:
             train(writer, range(5))
         task.close()
