@@ -19,16 +19,16 @@ from tbshim._base.reporter import Reporter, join_limited
 
 MAX_VALUE_BYTES = 1_000_000  # W&B's limit
 _MAX_CONFIG_BYTES = 9_000_000  # W&B's limit is 10 MB, and wandb adds keys of its own
-# A value with more would hardly fit in its megabyte. Twice that takes a few tenths of a second.
+# A value with more items would hardly fit in 1 MB. Twice as many take a few tenths of a second.
 _MAX_ITEMS_IN_VALUE = 100_000
 _MAX_ITEMS = 200_000
-_MAX_NAMES_IN_LINE = 5
+_MAX_NAMES_IN_WARNING = 5
 _MAX_DEPTH = 10  # deeper than real configs go
 _MAX_LITERAL_CHARACTERS = 1000  # a longer text is prose or a dump, and slow to parse
 
 
 class _TooLarge(Exception):
-    """A value is past a limit, and is not looked at further."""
+    """A value exceeds a limit, so its conversion is abandoned."""
 
 
 class _Members(NamedTuple):
@@ -39,10 +39,10 @@ class _Members(NamedTuple):
 
 
 def plain_config(settings: Any, reporter: Reporter | None) -> dict[str, Any]:
-    """Return a redacted copy of any object of settings. It never raises.
+    """Return a redacted copy of any object of settings, as plain data. This never raises.
 
-    Values that are too large or cannot be read are left out, and those that are too deep are cut.
-    All are named to the reporter.
+    Values that are too large or cannot be read are left out, and values that are nested too deeply
+    are cut off. The reporter gets a warning about each kind.
     """
     if settings is None:
         return {}
@@ -84,24 +84,24 @@ class _Converter:
         self._items_left = _MAX_ITEMS
         self._bytes_left = _MAX_CONFIG_BYTES
         self._name = ""
-        # What is left once the present value has had all that it may.
+        # The current value is too large if it leaves less than this.
         self._items_floor = 0
         self._bytes_floor = 0
 
     def convert(self, name: str, value: Any, parent: int) -> Any:
-        """Raises _TooLarge."""
+        """Return one top-level value as plain data. Raises _TooLarge."""
         self._name = repr(name)
         self._items_floor = max(0, self._items_left - _MAX_ITEMS_IN_VALUE)
         self._bytes_floor = max(0, self._bytes_left - MAX_VALUE_BYTES)
         bytes_before = self._bytes_left
         plain = self._setting(name, value, (parent,))
         self._bytes_left = bytes_before
-        self._use(items=0, size=len(name) + len(json.dumps(plain)))
+        self._spend(items=0, size=len(name) + len(json.dumps(plain)))
         return plain
 
     @contextlib.contextmanager
     def leaving_out_on_error(self, what: str) -> Iterator[None]:
-        """Note an error in the block, such as OmegaConf's for `???`, and go on."""
+        """Record and suppress an error in the block, such as OmegaConf's for `???`."""
         try:
             yield
         except _TooLarge:
@@ -121,26 +121,25 @@ class _Converter:
             (self._unreadable, "cannot be read, and is left out of W&B"),
         ):
             if names:
-                line = f"{join_limited(names, _MAX_NAMES_IN_LINE)} {problem}"
-                reporter.warn_once(line, line)
+                message = f"{join_limited(names, _MAX_NAMES_IN_WARNING)} {problem}"
+                reporter.warn_once(message, message)
 
-    def _use(self, items: int, size: int) -> None:
-        if (
-            self._items_left - items < self._items_floor
-            or self._bytes_left - size < self._bytes_floor
-        ):
+    def _spend(self, items: int, size: int) -> None:
+        """Subtract items and bytes from what the config may still have. Raises _TooLarge."""
+        items_left, bytes_left = self._items_left - items, self._bytes_left - size
+        if items_left < self._items_floor or bytes_left < self._bytes_floor:
             raise _TooLarge
-        self._items_left -= items
-        self._bytes_left -= size
+        self._items_left, self._bytes_left = items_left, bytes_left
 
     def _setting(self, name: str, value: Any, parents: tuple[int, ...]) -> Any:
+        """Return a named value as plain data, redacted if the name is that of a secret."""
         plain = self._plain(value, parents)
         if not isinstance(plain, float) and redact.remember_if_secret(name, plain):
             return redact.REDACTED
         return plain
 
     def _plain(self, value: Any, parents: tuple[int, ...]) -> Any:
-        """`parents` are the ids of the containers that hold the value, to notice a loop."""
+        """Return a value as plain data. `parents` are its containers' ids, to detect a cycle."""
         if isinstance(value, enum.Enum):
             return str(value.name)
         if value is None or isinstance(value, bool):
@@ -154,14 +153,14 @@ class _Converter:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if isinstance(value, str | bytes | bytearray):
-            return self._learn_from(str(value))
+            return self._plain_text(str(value))
         members = _members(value)
         if members or isinstance(value, Sequence | Set):
             return self._container(value, members, parents)
-        return self._learn_from(str(value))
+        return self._plain_text(str(value))
 
-    def _learn_from(self, text: str) -> str:
-        self._use(items=0, size=len(text))
+    def _plain_text(self, text: str) -> str:
+        self._spend(items=0, size=len(text))
         redact.learn_from(text)
         return _text(text)
 
@@ -169,21 +168,22 @@ class _Converter:
         if math.prod(array.shape) > _MAX_ITEMS_IN_VALUE:
             return f"<{type(array).__name__} of shape {tuple(array.shape)}>"
         values = array.tolist()
-        if hasattr(values, "tolist"):  # a long double stays one
+        if hasattr(values, "tolist"):  # `tolist` does not convert a long double
             return _text(values)
         return self._plain(values, parents)
 
     def _container(self, container: Any, members: _Members | None, parents: tuple[int, ...]) -> Any:
+        """Return a dict for an object that has `members`, and otherwise a list."""
         if len(parents) > _MAX_DEPTH and self._name not in self._too_deep[-1:]:
             self._too_deep.append(self._name)
         if id(container) in parents or len(parents) > _MAX_DEPTH:
             return f"<{type(container).__name__}>"
         parents = (*parents, id(container))
-        self._use(items=len(members.names if members else container), size=0)
+        self._spend(items=len(members.names if members else container), size=0)
         if members:
             section = {}
             for key in members.names:
-                name = self._learn_from(str(key))
+                name = self._plain_text(str(key))
                 with self.leaving_out_on_error(f"{name!r} in {self._name}"):
                     section[name] = self._setting(name, members.read(key), parents)
             return section
@@ -224,21 +224,17 @@ def parse_argument(text: str) -> Any:
         value = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
-    if str(value) != text or isinstance(value, tuple | set):
-        return text
-    return value
+    return value if str(value) == text and not isinstance(value, tuple | set) else text
 
 
 def _members(value: Any) -> _Members | None:
     """Return the members of a mapping or of a record of any common kind; None for anything else."""
     kind = type(value)
-    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # as `dict()` knows a mapping
+    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # the test that `dict()` uses
         return _Members(list(value.keys()), value.__getitem__)
     if dataclasses.is_dataclass(kind):
-        names = [
-            *(field.name for field in dataclasses.fields(value)),
-            *getattr(value, "__dict__", ()),
-        ]
+        names = [field.name for field in dataclasses.fields(value)]
+        names += getattr(value, "__dict__", ())
     elif hasattr(kind, "__attrs_attrs__"):
         names = [attribute.name for attribute in kind.__attrs_attrs__]
     elif hasattr(kind, "model_fields") or hasattr(kind, "__fields__"):  # pydantic 2 or 1
@@ -251,6 +247,7 @@ def _members(value: Any) -> _Members | None:
 
 
 def _text(value: Any) -> str:
+    """Return a value as valid UTF-8 text that has no special meaning to wandb."""
     text = str(value).encode(errors="replace").decode()
     if text.startswith("wandb-artifact://") or text == "artifactVersion":
         return repr(text)  # wandb would try to download an artifact for either of these

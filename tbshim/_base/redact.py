@@ -1,4 +1,4 @@
-"""Recognises secrets, and scrubs them from any text. All of it takes linear time."""
+"""Recognises secrets, and removes them from any text, in time linear in the text's length."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 REDACTED = "[redacted]"
@@ -37,7 +37,7 @@ _END_OF_LINE = re.compile(r" *(\r?\n|$)")
 _CHANGE_OF_KIND = re.compile(r"\d(?=[A-Za-z])|[A-Za-z](?=\d)|[a-z](?=[A-Z])")
 _LONGER_THAN_A_WORD = re.compile(r"[a-z\d]{32}|[A-Z\d]{32}")
 _NO_VALUE = ("", "none", "null", "true", "false")
-# Secrets that their surroundings give away. Each pattern's first group is kept.
+# Secrets that are recognised by the text around them. Each pattern's first group is kept.
 _SHAPES = [
     re.compile(r"(://[^\s/:@]{0,256}:)[^\s/]{1,1024}(?=@)"),
     re.compile(r"(://)[\w-]{20,1024}(?=@)"),
@@ -71,7 +71,7 @@ _ISSUED_KEY = re.compile(
 _MIN_SCRUBBED_LENGTH = 8
 # A tag like "next token", or a variable, may well hold a word. Real keys are longer than words.
 _MIN_KEY_LENGTH = 20
-# For up to this many secrets, a search for each is quicker than a look at each place in the text.
+# For up to this many secrets, a search for each is quicker than a lookup at each offset.
 _FEW_SECRETS = 50
 
 _NUMBER_TYPES = frozenset((int, float, bool))
@@ -79,11 +79,12 @@ _NUMBER_TYPES = frozenset((int, float, bool))
 _Name = TypeVar("_Name")
 
 _known: set[str] = set()
+# By its first characters: the lengths that a known secret may have.
 _lengths_by_start: dict[str, set[int]] = defaultdict(set)
 
 
 def remember(secret: str | None) -> None:
-    """Scrub this value from every text from now on."""
+    """Add a value to the secrets that are removed from every later text."""
     secret = (secret or "").strip()
     if len(secret) >= _MIN_SCRUBBED_LENGTH and secret != REDACTED:
         start = secret[:_MIN_SCRUBBED_LENGTH]
@@ -111,7 +112,7 @@ def learn_from_process() -> None:
 
 
 def remember_if_secret(name: str, value: object) -> bool:
-    """Return whether a setting is plainly a secret; if so, its texts are scrubbed from now on.
+    """Return whether a setting's name marks it as a secret, and if so `remember` its value.
 
     The value may be a list or a dict, as `plain_config` makes them.
     """
@@ -155,29 +156,28 @@ def logged_text(tag: str, text: str) -> str:
 
 
 def scrub(text: str) -> str:
-    """Return a text less each secret that is known, or that its shape or its name gives away."""
+    """Redact each secret in a text that is known, or recognisable by its format or its name."""
     if len(_known) <= _FEW_SECRETS:
         for secret in sorted(_known.copy(), key=len, reverse=True):
             text = text.replace(secret, REDACTED)
     else:
-        text = _without_known_secrets(text)
+        text = _redact_spans(text, _known_spans(text))
     if len(text) >= _MIN_KEY_LENGTH:
         text = _ISSUED_KEY.sub(REDACTED, text)
     if " " in text or "=" in text or ":" in text:
         for shape in _SHAPES:
             text = shape.sub(rf"\1{REDACTED}", text)
-        text = _without_named_secrets(text)
+        text = _redact_spans(text, (value.span() for value in _named_secrets(text)))
     return text
 
 
 def scrub_name(name: _Name) -> _Name | str:
-    """As `scrub`, for a tag or a key. It is changed for a real key, but not for a short word."""
+    """Redact a tag or a key, but only for a real key: a short password may be an ordinary word."""
     if not isinstance(name, str) or len(name) < _MIN_KEY_LENGTH:
         return name
     clean = scrub(name)
-    if len(name) - len(clean) < _MIN_KEY_LENGTH - len(REDACTED):
-        return name
-    return clean
+    removed_length = len(name) - len(clean) + len(REDACTED)
+    return clean if removed_length >= _MIN_KEY_LENGTH else name
 
 
 def scrubbed(value: Any) -> Any:
@@ -201,9 +201,9 @@ def _are_clean_names(names: tuple[Any, ...], secrets: frozenset[str]) -> bool:
 
 
 def _secret_parts(name: str, value: object) -> list[object]:
-    """Return the texts and numbers in a value that its name gives away as secrets."""
+    """Return the texts and numbers in a value that are secrets according to the value's name."""
     name = _as_snake_case(name)
-    if name.endswith("token") and not _SECRET_NAME.search(name):  # here that is usually a word
+    if name.endswith("token") and not _SECRET_NAME.search(name):  # in ML, usually a word
         return [part for part in _leaves(value) if _looks_like_credential(str(part))]
     if not _SECRET_NAME.search(name):
         return []
@@ -214,6 +214,7 @@ def _secret_parts(name: str, value: object) -> list[object]:
 
 
 def _looks_like_credential(text: str) -> bool:
+    """Return whether a text looks randomly generated, unlike a word or a phrase."""
     if not re.fullmatch(r"[\w+/=.~:-]{16,}", text, re.ASCII):
         return False
     return len(_CHANGE_OF_KIND.findall(text)) >= 3 or bool(_LONGER_THAN_A_WORD.search(text))
@@ -241,26 +242,26 @@ def _named_secrets(text: str) -> Iterator[re.Match[str]]:
             yield value
 
 
-def _without_named_secrets(text: str) -> str:
+def _redact_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    """Redact parts of a text, which are in ascending order and do not overlap."""
     parts = []
     copied_up_to = 0
-    for value in _named_secrets(text):
-        parts += [text[copied_up_to : value.start()], REDACTED]
-        copied_up_to = value.end()
+    for start, end in spans:
+        parts += [text[copied_up_to:start], REDACTED]
+        copied_up_to = end
     return "".join([*parts, text[copied_up_to:]])
 
 
-def _without_known_secrets(text: str) -> str:
-    parts = []
-    copied_up_to = 0
+def _known_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each known secret in a text; at one offset, of the longest."""
+    end = 0
     for start in range(len(text)):
         lengths = _lengths_by_start.get(text[start : start + _MIN_SCRUBBED_LENGTH])
-        if lengths and start >= copied_up_to:
-            fitting = [length for length in lengths if text[start : start + length] in _known]
-            if fitting:
-                parts += [text[copied_up_to:start], REDACTED]
-                copied_up_to = start + max(fitting)
-    return "".join([*parts, text[copied_up_to:]])
+        if lengths and start >= end:
+            found = [length for length in lengths if text[start : start + length] in _known]
+            if found:
+                end = start + max(found)
+                yield start, end
 
 
 @functools.lru_cache(maxsize=4096)
@@ -271,6 +272,7 @@ def _as_snake_case(name: str) -> str:
 
 
 def _leaves(value: object) -> list[object]:
+    """Return the values in nested dicts and lists."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):

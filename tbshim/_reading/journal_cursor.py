@@ -1,33 +1,40 @@
-"""Reads the batches of a stream: its journal's records, and the events that those name."""
+"""Reads a stream in batches: the records of its journal, and the events that they point to."""
 
+import contextlib
+import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tbshim._base.records import Point
-from tbshim._folder import journal_file
+from tbshim._folder import event_files
 from tbshim._folder.batches import Batch, Thinner, ThinningState
 from tbshim._folder.event_encoding import read_simple_scalars
-from tbshim._folder.event_files import (
-    fingerprint_of,
-    is_plain_stream,
-    plain_stream_name,
-    read_events,
-)
 from tbshim._folder.event_points import EventConverter
-from tbshim._folder.journal_file import JournalIndex, JournalLine, lines_of
+from tbshim._folder.journal_file import (
+    ExactValues,
+    JournalIndex,
+    JournalLine,
+    lines_of,
+    unpack_exact_values,
+)
 from tbshim._folder.record_kinds import Events
 from tbshim._reading.journal_stream import EVENTS_DELAY_SECONDS, JournalStream, ReadMode
 from tbshim._rows.source_ranges import SentRanges
 
+# About 2,000 scalars: large enough to hide the cost of a batch, small enough to stop soon.
+BATCH_BYTES = 100_000
+
 
 class JournalCursor:
-    """See `Cursor`. It starts where the stored index ends, if all before that has been sent.
+    """A position in a `JournalStream`, which advances as batches are read.
 
-    A thinner must see every point after that, so with `every` above 1 none is left out.
-    Nothing is read while the stream `is_held`.
+    It starts at the end of the stored index, if everything before that has been sent. Points that
+    `sent` covers may be left out, unless the stream is thinned: a thinner must see them all.
+    Reading pauses while `is_paused` returns true. `was_sent_plain` says whether a tag was
+    uploaded when its event file was synced without the journal.
     """
 
     def __init__(
@@ -36,91 +43,117 @@ class JournalCursor:
         sent: SentRanges,
         every: int,
         read_mode: ReadMode,
-        is_held: Callable[[], bool],
+        is_paused: Callable[[], bool],
+        was_sent_plain: Callable[[str], bool],
     ) -> None:
         self._stream = stream
         self._sent = sent
         self._every = every
-        self._is_held = is_held
-        self._is_as_logged = read_mode is ReadMode.AS_LOGGED
-        start = self._start()
-        self._thinning = start.thinning or ThinningState(every, sent.current_backfill)
-        self._position = start.end
-        self._journal = start.reader(stream.path, stream.on_problem, stream.folders)
-        self._earlier_summary = start.summary_lines()
-        self._bytes_passed_over = sum(start.described_bytes.values())
-        self._converter = EventConverter(self._report_bad_value)
-        self._names_in_bytes: dict[Path, str] = {}
-        self._corrupt_lines = 0  # that have been made up for
+        self._read_mode = read_mode
+        self._is_paused = is_paused
+        self._was_sent_plain = was_sent_plain
+        skipped = self._index_to_skip()
+        self._thinning = skipped.thinning or ThinningState(every, sent.current_backfill)
+        self._position = skipped.end
+        self._journal = skipped.reader(stream.path, stream.on_problem, stream.folders)
+        # The skipped part still counts for the progress bar, and each connection needs its summary.
+        self._skipped_batches = list(map(self._batch_of_record, skipped.summary_lines()))
+        if size := sum(skipped.described_bytes.values()):
+            self._skipped_batches.insert(0, Batch(stream.name, 0, 0, time=0, file_bytes=size))
+        self._converter = EventConverter(
+            lambda problem: stream.on_problem(f"{stream.path.parent}: {problem}")
+        )
+        self._plain_names: dict[Path, str] = {}
         self._missing_since: dict[str, float] = {}  # by event file
 
     def new_batches(self) -> Iterator[Batch]:
-        if self._bytes_passed_over:  # for the progress bar
-            yield Batch(self._stream.name, 0, 0, time=0, file_bytes=self._bytes_passed_over)
-            self._bytes_passed_over = 0
-        while self._earlier_summary:  # the summary is written again at each connection
-            line = self._earlier_summary.pop(0)
-            yield Batch(self._stream.name, line.position, line.end, line.time, line.record)
-        for line in self._journal.new_lines():
-            if line.position > self._position and self._journal.corrupt_lines > self._corrupt_lines:
-                yield self._batch_of_hole(line)
-                self._position = line.position
-                self._corrupt_lines = self._journal.corrupt_lines
-            if line.position < self._position or line.end == line.position:
-                continue
-            if line.end > self._stream.end:  # else its spec would lack what came before this line
-                self._stream.refresh()
-            if self._is_held():
-                return
-            if isinstance(line.record, Events):
-                batch = self._batch_of_events(line, line.record)
-            else:
-                batch = Batch(self._stream.name, line.position, line.end, line.time, line.record)
-            if batch is None:
-                return
-            self._position = line.end
-            yield batch
+        """Yield the batches that have been written since the last call."""
+        while self._skipped_batches:
+            yield self._skipped_batches.pop(0)
+        lines = self._journal.new_lines()
+        if self._read_mode is ReadMode.WHOLE and not (self._stream.may_grow or self._sent.ranges):
+            yield from self._long_batches(lines)
+        else:
+            yield from self._batch_per_line(lines)
 
     def new_batches_by_writer(self) -> list[Iterator[Batch]]:
         return [self.new_batches()]
 
     def names(self) -> set[str]:
+        """Return the stream names that the batches have."""
         return {self._stream.name}
 
     def thinner_for(self, name: str) -> Thinner | None:
+        """Return a new thinner for the batches of a stream name, if they are to be thinned."""
         if self._every == 1:
             return None
-        if not self._is_as_logged:
+        if self._read_mode is not ReadMode.AS_LOGGED:
             return Thinner(self._thinning)
         return Thinner(self._thinning, self._stream.thinning_snapshots.append, self._value_at)
 
-    def _value_at(self, tag: str, position: int) -> Any:
-        """This reads the journal from its start. It is needed once in a stream, if at all."""
-        for line in lines_of(self._stream.path, self._stream.folders):
-            if isinstance(line.record, Events) and line.position <= position < line.end:
-                batch = self._batch_of_events(line, line.record)
-                return batch and dict(zip(batch.tags, batch.values, strict=True)).get(tag)
-        return None
-
-    def _start(self) -> JournalIndex:
+    def _index_to_skip(self) -> JournalIndex:
+        """Return the index of the part of the journal that need not be read."""
         stream, sent = self._stream, self._sent
-        if (
-            self._every == 1
-            and stream.index.is_over
-            and not sent.unsent(stream.name, 0, stream.end)
-        ):
+        is_finished = self._every == 1 and stream.index.is_over
+        if is_finished and not sent.unsent(stream.name, 0, stream.end):
             return stream.index
         stored = stream.stored_index()
         thinning = stored.thinning and (stored.thinning.every, stored.thinning.backfill)
-        fits = self._is_as_logged and thinning == (self._every, sent.current_backfill)
-        if (self._every == 1 or fits) and not sent.unsent(stream.name, 0, stored.end):
+        is_as_logged = self._read_mode is ReadMode.AS_LOGGED
+        can_resume = is_as_logged and thinning == (self._every, sent.current_backfill)
+        if (self._every == 1 or can_resume) and not sent.unsent(stream.name, 0, stored.end):
             return stored
         return JournalIndex()
 
-    def _batch_of_hole(self, next_line: JournalLine) -> Batch:
-        """Return the points of the positions that corrupt lines had, from the event files alone.
+    def _long_batches(self, lines: Iterable[JournalLine]) -> Iterator[Batch]:
+        """Yield neighbouring lines of scalars as one batch, which is several times as fast.
 
-        Those lines may have had other records too, so each event takes the next of their positions.
+        This reads ahead, so it cannot wait for events that are still to be written.
+        """
+        for block, group in itertools.groupby(lines, _block_of):
+            if block is None:
+                yield from self._batch_per_line(group)
+                continue
+            neighbours = list(group)
+            is_next = self._position == neighbours[0].position
+            batch = None
+            if is_next and neighbours[-1].end <= self._stream.end and not self._is_paused():
+                with contextlib.suppress(OSError):  # reported when each line is read alone
+                    batch = self._read_scalars(self._stream.event_path(block[0]), neighbours)
+            if batch:
+                self._position = batch.end
+                yield batch
+            else:
+                yield from self._batch_per_line(neighbours)
+
+    def _batch_per_line(self, lines: Iterable[JournalLine]) -> Iterator[Batch]:
+        """Yield a batch for each line, and stop at the first line that has to wait."""
+        for line in lines:
+            if line.position > self._position and self._journal.corrupt_lines:
+                yield self._batch_of_corrupt_lines(line)
+                self._position = line.position
+            if line.position < self._position or line.end == line.position:
+                continue
+            if line.end > self._stream.end:  # the spec must include all that precedes this line
+                self._stream.refresh()
+            if self._is_paused():
+                return
+            if isinstance(line.record, Events):
+                batch = self._batch_of_events(line, line.record)
+            else:
+                batch = self._batch_of_record(line)
+            if batch is None:
+                return
+            self._position = line.end
+            yield batch
+
+    def _batch_of_record(self, line: JournalLine) -> Batch:
+        return Batch(self._stream.name, line.position, line.end, line.time, line.record)
+
+    def _batch_of_corrupt_lines(self, next_line: JournalLine) -> Batch:
+        """Return the points of the corrupt lines before a line, from the event files alone.
+
+        The events' true positions are unknown, so each takes the next free one.
         """
         batch = Batch(self._stream.name, self._position, self._position, next_line.time)
         events = self._stream.events_between(self._position, next_line.position)
@@ -131,16 +164,21 @@ class JournalCursor:
         batch.end = next_line.position
         return batch
 
-    def _batch_of_events(self, line: JournalLine, place: Events) -> Batch | None:
-        """Return None if the events that the line names have yet to be written."""
+    def _batch_of_events(self, line: JournalLine, record: Events) -> Batch | None:
+        """Return the points of a line's events, or None if those are still to be written."""
         batch = Batch(self._stream.name, line.position, line.position, line.time)
-        batch.file_bytes = place.end - place.start
+        batch.file_bytes = record.end - record.start
         if self._every == 1 and not self._sent.unsent(batch.stream, line.position, line.end):
             return batch
         may_come = self._stream.may_grow and line.event_file not in self._stream.index.given_up
+        path = self._stream.event_path(line.event_file)
         try:
-            self._find_and_read_events(line, place, batch)
-        except FileNotFoundError:  # it is deleted, or its writer has not got to it
+            try:
+                batch = self._read_events(path, line, record, batch)
+            except FileNotFoundError:  # its folder may have been renamed
+                path = next(filter(Path.exists, self._stream.folders.locations_of(path)), path)
+                batch = self._read_events(path, line, record, batch)
+        except FileNotFoundError:  # it was deleted, or its writer has not created it yet
             since = self._missing_since.setdefault(line.event_file, time.monotonic())
             may_come &= time.monotonic() < since + EVENTS_DELAY_SECONDS
         except OSError as error:
@@ -148,75 +186,84 @@ class JournalCursor:
             may_come = False
         return None if batch.end < line.end and may_come else batch
 
-    def _find_and_read_events(self, line: JournalLine, place: Events, batch: Batch) -> None:
-        path = self._stream.event_path(line.event_file)
-        try:
-            self._read_events(path, line, place, batch)
-        except FileNotFoundError:
-            moved = next(filter(Path.exists, self._stream.folders.locations_of(path)), None)
-            if moved is None:
-                raise
-            self._read_events(moved, line, place, batch)
-
-    def _read_events(self, path: Path, line: JournalLine, place: Events, batch: Batch) -> None:
-        subfolder = place.subfolder or os.path.dirname(line.event_file)
-        # The journal has redacted texts. None means that a point is left out.
-        replacements = {(index, tag): value for index, tag, value in place.replacements}
-        # A copy of the folder may have been synced before its journal had arrived.
-        in_bytes = self._name_in_bytes(path)
-        is_partly_sent = self._sent.overlaps(in_bytes, place.start, place.end)
-        scalars = None
-        if not (replacements or subfolder or is_partly_sent):
-            scalars = read_simple_scalars(path, place.start, place.end, place.count)
-        if scalars:
-            batch.tags = scalars.tags
-            batch.values = self._exact_values(place, scalars.values)
-            batch.steps = scalars.steps
-            batch.walltimes = scalars.walltimes
-            batch.ends = list(range(line.position + 1, line.end + 1))
-            batch.end = line.end
-            return
-        events = list(read_events(path, place.start, place.end, self._stream.on_problem))
+    def _read_events(self, path: Path, line: JournalLine, record: Events, batch: Batch) -> Batch:
+        """Return the points of a line's events: in the empty `batch`, or in one like it."""
+        # A copy of the folder may have been synced before the journal had arrived in it.
+        plain_name = self._plain_name(path)
+        is_partly_sent = self._sent.overlaps(plain_name, record.start, record.end)
+        if _block_of(line) and not is_partly_sent and (scalars := self._read_scalars(path, [line])):
+            return scalars
+        subfolder = record.subfolder or os.path.dirname(line.event_file)
+        # These are redacted texts, or None for a point that is left out.
+        replacements = {(index, tag): value for index, tag, value in record.replacements}
+        on_problem = self._stream.on_problem
+        events = list(event_files.read_events(path, record.start, record.end, on_problem))
         by_event = [self._converter.points(e.event, subfolder) if e.event else [] for e in events]
-        exact = []
-        if place.remainders or place.integers or place.exact:
-            rounded = [points[0].value if points else 0.0 for points in by_event]
-            exact = self._exact_values(place, rounded + [0.0] * (place.count - len(rounded)))
+        rounded = [points[0].value if points else 0.0 for points in by_event]
+        exact = self._exact_values(record, rounded + [0.0] * (record.count - len(rounded)))
         for index, (stored, points) in enumerate(zip(events, by_event, strict=True)):
             if exact:
                 points = [Point(point.tag, exact[index]) for point in points]
             if replacements:
-                points = [
-                    Point(tag, replacements.get((index, tag), value)) for tag, value in points
-                ]
+                points = [Point(tag, replacements.get((index, tag), v)) for tag, v in points]
                 points = [point for point in points if point.value is not None]
-            if is_partly_sent and self._sent.has(in_bytes, stored.start):
-                points = self._not_sent_plain(points, in_bytes)
+            if is_partly_sent and self._sent.has(plain_name, stored.start):
+                # If only the file's end was sent so, the journal's settings applied to it.
+                had_settings = not self._sent.has(plain_name, 0)
+                points = [p for p in points if not (had_settings or self._was_sent_plain(p.tag))]
             batch.add_event(points, stored.event, batch.end + 1)
+        return batch
 
-    def _exact_values(self, place: Events, rounded: list[float]) -> list[int | float]:
-        """If the line's part of them is damaged, the event file's values count."""
-        packed = journal_file.ExactValues(place.remainders, place.integers, place.exact)
+    def _read_scalars(self, path: Path, lines: list[JournalLine]) -> Batch | None:
+        """Decode the events of neighbouring lines at once. Return None unless all are scalars."""
+        records = [line.record for line in lines if isinstance(line.record, Events)]
+        start, end = lines[0].position, lines[-1].end
+        scalars = read_simple_scalars(path, records[0].start, records[-1].end, end - start)
+        if scalars is None:
+            return None
+        batch = Batch(self._stream.name, start, end, lines[0].time)
+        batch.tags, batch.values, batch.steps, batch.walltimes = scalars
+        batch.ends = list(range(start + 1, end + 1))
+        batch.file_bytes = records[-1].end - records[0].start
+        for line, record in zip(lines, records, strict=True):
+            part = slice(line.position - start, line.position - start + record.count)
+            if exact := self._exact_values(record, batch.values[part]):
+                batch.values[part] = exact
+        return batch
+
+    def _exact_values(self, record: Events, rounded: list[float]) -> list[int | float] | None:
+        """Return a line's values as they were logged, or None if it has only float32 ones."""
+        if not (record.remainders or record.integers or record.exact):
+            return None
+        packed = ExactValues(record.remainders, record.integers, record.exact)
         try:
-            return journal_file.unpack_exact_values(packed, rounded)
+            return unpack_exact_values(packed, rounded)
         except (ValueError, OverflowError) as error:
             self._stream.on_problem(f"{self._stream.path}: values are rounded to float32: {error}")
-            return list(rounded)
+            return None
 
-    def _name_in_bytes(self, path: Path) -> str:
-        """Return what stamps call an event file that was sent without its journal, if any was."""
-        if path not in self._names_in_bytes:
-            is_worth_a_look = any(map(is_plain_stream, self._sent.ranges))
-            fingerprint = fingerprint_of(path) if is_worth_a_look else ""
-            if fingerprint is None:  # it has yet to be written
+    def _plain_name(self, path: Path) -> str:
+        """Return the stream name that an event file has if it was sent without its journal."""
+        if path not in self._plain_names:
+            has_plain_streams = any(map(event_files.is_plain_stream, self._sent.ranges))
+            fingerprint = event_files.fingerprint_of(path) if has_plain_streams else ""
+            if fingerprint is None:  # the file is still empty
                 return ""
-            self._names_in_bytes[path] = plain_stream_name(fingerprint)
-        return self._names_in_bytes[path]
+            self._plain_names[path] = event_files.plain_stream_name(fingerprint)
+        return self._plain_names[path]
 
-    def _not_sent_plain(self, points: list[Point], in_bytes: str) -> list[Point]:
-        if not self._sent.has(in_bytes, 0):  # past a short journal, whose settings were known
-            return []
-        return [point for point in points if not self._stream.was_sent_plain(point.tag)]
+    def _value_at(self, tag: str, position: int) -> Any:
+        """Return a tag's value at a position. This is slow, but needed once a stream at most."""
+        for line in lines_of(self._stream.path, self._stream.folders):
+            if isinstance(line.record, Events) and line.position <= position < line.end:
+                batch = self._batch_of_events(line, line.record)
+                return batch and dict(zip(batch.tags, batch.values, strict=True)).get(tag)
+        return None
 
-    def _report_bad_value(self, problem: str) -> None:
-        self._stream.on_problem(f"{self._stream.path.parent}: {problem}")
+
+def _block_of(line: JournalLine) -> tuple[str, int] | None:
+    """Return a line's event file and its block of that file, if bulk decoding suits the line."""
+    record = line.record
+    if not isinstance(record, Events) or record.replacements or record.subfolder:
+        return None
+    return None if "/" in line.event_file else (line.event_file, record.start // BATCH_BYTES)

@@ -1,121 +1,101 @@
-"""Finds the event files below a folder, and reads the plain ones, which have no journal."""
+"""Finds the event files below a folder, and reads the plain ones, which have no journal.
+
+A plain event file comes from another library, or its journal is missing or too short. Its stream
+name is made from its fingerprint, and its positions are byte offsets.
+"""
 
 import contextlib
 import fnmatch
 import functools
 import heapq
-import itertools
 import math
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import compress, filterfalse, islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 
 from tbshim._base.plain_data import plain_config
 from tbshim._base.records import Point, scalars_folder
 from tbshim._base.reporter import Reporter
-from tbshim._folder import formats, journal_file
+from tbshim._folder import event_files, formats, journal_file
+from tbshim._folder import record_kinds as kinds
 from tbshim._folder.batches import Batch, Thinner, ThinningState
 from tbshim._folder.event_encoding import StoredScalars, read_in_bulk
-from tbshim._folder.event_files import (
-    MAX_HEADER_EVENTS,
-    FirstMetadata,
-    StoredEvent,
-    first_record_after,
-    is_plain_stream,
-    plain_stream_name,
-    read_events,
-    stream_of_file,
-    writer_of_file,
-)
+from tbshim._folder.event_files import StoredEvent, read_events, stream_of_file, writer_of_file
 from tbshim._folder.event_points import EventConverter, SettingsFilter
-from tbshim._folder.formats import writer_of_stream
 from tbshim._folder.log_folder import LogFolder
-from tbshim._folder.record_kinds import (
-    Arguments,
-    Hparams,
-    JournalRecord,
-    RunSpec,
-    SpecRecord,
-    StreamSettings,
-    SummaryChange,
-)
 from tbshim._folder.series import SeriesTracker
+from tbshim._reading.journal_cursor import BATCH_BYTES
 from tbshim._rows.source_ranges import SentRanges
 from tbshim._rows.tag_mapping import SPARE_STEP_AXIS, STEP_AXIS, step_of
-from tbshim._runs import jobs
-from tbshim._runs.jobs import RunJobs, StreamFacts
+from tbshim._runs.jobs import RunJobs, StreamFacts, find_divergences
 from tbshim._runs.registry import UnreadableRegistry, registry_for
 
-# Plain files: event files that no journal describes, read together as one stream.
-#
-# They come from a writer whose journal is not in the folder, or from past the end of a torn
-# journal. A stamp knows each by its mark, and a position in it is a byte offset.
-
-# About 2,000 scalars: large enough to hide the cost of a batch, small enough to stop soon.
-_BATCH_BYTES = 100_000
 KERAS_FOLDERS = ("train", "validation")
 _HPARAMS_FILE = "hparams.yaml"
+_HPARAMS_PREFIX = "_hparams_/"
+_HPARAMS_EXPERIMENT = "_hparams_/experiment"
 _NO_EVENT = Event()
+_MAX_FIRST_TAGS = 2000  # more than Megatron has arguments
+_SAMPLED_EVENTS = 20_000  # a few hundred steps of Megatron's
+_SAMPLED_BYTES = 32 * _SAMPLED_EVENTS  # no event is smaller
+_LAST_BYTES = 8192  # a step or two of Megatron's
 
-
-@dataclass(slots=True)
-class _TimedEvent:
-    """An event of one of the files, with the time by which it is merged with the others'."""
-
-    time: float
-    file: str
-    stored: StoredEvent | StoredScalars
+# Tags, values and steps.
+_Columns = tuple[list[str], list[float], list[int]]
 
 
 class PlainFiles:
-    """See `Stream`. Its spec is filled in as its events are read.
+    """Plain event files that are read together as one stream, whose `spec` grows as they are read.
 
-    If the files go on past a torn journal, that has `journal_end` positions.
+    If they continue a journal that is too short, `journal_end` is that journal's last position.
     """
 
-    own = None
+    own = None  # see `JournalStream`
 
     def __init__(
         self,
         folder: Path,
-        settings: StreamSettings,
+        settings: kinds.StreamSettings,
         on_problem: Callable[[str], None],
         journal_end: int = 0,
     ) -> None:
         self.journal_end = journal_end
         self.folder = folder
         self.on_problem = on_problem
-        self.spec = RunSpec(settings)
+        self.spec = kinds.RunSpec(settings)
         self.starts: dict[str, int] = {}  # by file: the offset from which it has no journal
         self.paths: dict[str, Path] = {}  # by file: where it is now
-        self.names: dict[str, str] = {}  # by file: what stamps call it
-        # Config from events that were sent before. The run may hold better values for it by now.
+        self.names: dict[str, str] = {}  # by file: its stream name in source ranges
+        # Config from events that were sent before. The run may have newer values by now.
         self.config_sent_before: dict[str, Any] = {}
         self._hparams_file: dict[str, Any] | None = None  # None until it has been read
 
     def add(self, file: str, path: Path, fingerprint: str, start: int = 0) -> None:
-        self.names[file] = plain_stream_name(fingerprint)
+        """Add a file to the stream, or update its path."""
+        self.names[file] = event_files.plain_stream_name(fingerprint)
         self.starts[file] = start
         self.paths[file] = path
         if self._hparams_file is None and "/" not in file and not writer_of_file(file):
             self._read_hparams_file(self.folder / _HPARAMS_FILE)
 
-    def cursor(self, sent: SentRanges, every_for: Callable[[str], int]) -> "_PlainCursor":
-        return _PlainCursor(self, sent, every_for)
-
-    def without_copies(self, record: JournalRecord) -> JournalRecord:
-        """Lightning repeats `hparams.yaml` in an event, flattened and partly as texts."""
-        if not (isinstance(record, Hparams) and self._hparams_file):
-            return record
-        is_new = (name.partition("/")[0] not in self._hparams_file for name in record.values)
-        return Hparams(dict(itertools.compress(record.values.items(), is_new)))
+    def apply_settings(self, record: kinds.SpecRecord, was_sent: bool) -> None:
+        """Add settings that were found among the events to the spec."""
+        if isinstance(record, kinds.Hparams) and (known := self._hparams_file):
+            # Lightning repeats `hparams.yaml` in an event, flattened and partly as text.
+            new = {k: v for k, v in record.values.items() if k.partition("/")[0] not in known}
+            record = kinds.Hparams(new)
+        if isinstance(record, kinds.Arguments | kinds.Hparams) and was_sent:
+            self.config_sent_before.update(record.values)
+            self.spec.version += 1
+        else:
+            self.spec.apply(record)
 
     def _read_hparams_file(self, path: Path) -> None:
         if not path.is_file():
@@ -127,32 +107,42 @@ class PlainFiles:
             self._hparams_file = plain_config(read_hparams(path), None)
         except (OSError, ValueError) as error:
             self.on_problem(f"{path} is left out of the config: {error}")
-        self.spec.apply(Arguments(self._hparams_file))
+        self.spec.apply(kinds.Arguments(self._hparams_file))
 
 
-class _PlainCursor:
-    """See `Cursor`. It merges the files' events by their wall times."""
+@dataclass(slots=True)
+class _TimedEvent:
+    """An event or a block of scalars, with the time by which several files are merged."""
+
+    time: float
+    file: str
+    stored: StoredEvent | StoredScalars
+
+
+class PlainCursor:
+    """Reads `PlainFiles`, merged by wall time. Its methods are those of `JournalCursor`."""
 
     def __init__(
         self, files: PlainFiles, sent: SentRanges, every_for: Callable[[str], int]
     ) -> None:
-        self._every_for = every_for
         self._files = files
         self._sent = sent
+        self._every_for = every_for
         self._offsets: dict[str, int] = {}  # by file: how far it has been read
         self._filter = self._new_filter()
-        # By tbshim writer: how many of these events the run got while their journal was whole. Its
-        # other records took positions too, so the figure may be too high, which repeats no point.
-        self._sent_by_position: Counter[str | None] = Counter()
-        for stream in filterfalse(is_plain_stream, sent.ranges):
+        # By tbshim writer: how many of its events were sent before its journal was damaged.
+        # Other records took positions too, so this may be too high; then no point is repeated.
+        self._events_to_skip: Counter[str | None] = Counter()
+        for stream in filterfalse(event_files.is_plain_stream, sent.ranges):
             positions = sent.end_of(stream) - files.journal_end
-            self._sent_by_position[writer_of_stream(stream)] += max(0, positions)
-        self._passed_over: Counter[str | None] = Counter()
+            self._events_to_skip[formats.writer_of_stream(stream)] += max(0, positions)
+        self._skipped: Counter[str | None] = Counter()
 
     def new_batches(self) -> Iterator[Batch]:
         return self._batches_of(list(self._files.starts), self._filter)
 
     def new_batches_by_writer(self) -> list[Iterator[Batch]]:
+        """Return the new batches unmerged, as one iterator for each file."""
         return [self._batches_of([file], self._new_filter()) for file in self._files.starts]
 
     def names(self) -> set[str]:
@@ -168,37 +158,34 @@ class _PlainCursor:
         return SettingsFilter(converter, Reporter())
 
     def _batches_of(self, files: list[str], settings: SettingsFilter) -> Iterator[Batch]:
-        # The events of several files must come one by one, or a step's points would be parted.
+        """Yield the new events of some files in the order of time, grouped into batches."""
+        # Several files are merged event by event, or the points of one step would be separated.
         by_file = [self._timed_events(file, in_bulk=len(files) == 1) for file in files]
-        batch = None
-        subfolder = ""
-        writer = None
         merged = heapq.merge(*by_file, key=attrgetter("time"))
-        for item in settings.with_look_ahead(
-            merged, lambda i: getattr(i.stored, "event", _NO_EVENT)
-        ):
+        items = settings.with_look_ahead(merged, lambda i: getattr(i.stored, "event", _NO_EVENT))
+        batch = None
+        for item in items:
             stored = item.stored
             name = self._files.names[item.file]
-            if batch and not _continues(batch, name, stored.start):
-                yield from self._with_settings(batch, settings)
+            if batch and not _has_room_for(batch, name, stored.start):
+                yield from self._end_batch(batch, settings)
                 batch = None
             if batch is None:
-                subfolder = os.path.dirname(item.file)
                 writer = writer_of_file(item.file)
+                subfolder = os.path.dirname(item.file)
+                points_of = functools.partial(self._points, subfolder, writer, settings)
             if isinstance(stored, StoredScalars):
                 batch = batch or Batch(name, stored.start, stored.start, item.time)
-                _add_scalars(
-                    batch, stored, functools.partial(self._points, subfolder, writer, settings)
-                )
+                _add_scalars(batch, stored, points_of)
                 continue
-            points = self._points(subfolder, writer, settings, stored.event)
-            if writer and self._passed_over[writer] < self._sent_by_position[writer]:
-                self._passed_over[writer] += bool(points)
+            points = points_of(stored.event)
+            if writer and self._skipped[writer] < self._events_to_skip[writer]:
+                self._skipped[writer] += bool(points)
                 continue
             batch = batch or Batch(name, stored.start, stored.start, item.time)
             batch.add_event(points, stored.event, stored.end)
         if batch:
-            yield from self._with_settings(batch, settings)
+            yield from self._end_batch(batch, settings)
 
     def _points(
         self, subfolder: str, writer: str | None, settings: SettingsFilter, event: Any
@@ -216,48 +203,46 @@ class _PlainCursor:
             return [Point(key if tag == subfolder else tag, value) for tag, value in points]
         return points
 
-    def _with_settings(self, batch: Batch, settings: SettingsFilter) -> Iterator[Batch]:
-        """Yield a batch, then apply the settings that were among its events."""
+    def _end_batch(self, batch: Batch, settings: SettingsFilter) -> Iterator[Batch]:
+        """Yield a batch, then apply the settings and summary values that were among its events."""
         batch.file_bytes = batch.end - batch.start
         yield batch
         was_sent = self._sent.has(batch.stream, batch.start)
-        for record in map(self._files.without_copies, settings.take_records()):
-            if isinstance(record, SummaryChange) and not was_sent:
+        for record in settings.take_records():
+            if isinstance(record, kinds.SpecRecord):
+                self._files.apply_settings(record, was_sent)
+            elif isinstance(record, kinds.SummaryChange) and not was_sent:
                 yield Batch(batch.stream, batch.end, batch.end, batch.time, record)
-            elif isinstance(record, Arguments | Hparams) and was_sent:
-                self._files.config_sent_before.update(record.values)
-                self._files.spec.version += 1
-            elif isinstance(record, SpecRecord):
-                self._files.spec.apply(record)
 
     def _timed_events(self, file: str, in_bulk: bool) -> Iterator[_TimedEvent]:
-        """A file's header is written after its first point was timed, so it takes that time."""
+        """Yield a file's new events with their times."""
         events = self._new_events(file, in_bulk)
         header = []
-        for stored in itertools.islice(events, MAX_HEADER_EVENTS):
+        for stored in islice(events, event_files.MAX_HEADER_EVENTS):
             header.append(stored)
             if isinstance(stored, StoredScalars) or stored.event.HasField("summary"):
                 break
+        # A file's header is written after its first point was timed, so it gets that point's time.
         for stored in header:
             yield _TimedEvent(_time_of(header[-1]), file, stored)
         for stored in events:
             yield _TimedEvent(_time_of(stored), file, stored)
 
     def _new_events(self, file: str, in_bulk: bool) -> Iterator[StoredEvent | StoredScalars]:
-        path = self._files.paths[file]
+        """Yield the events of a file that have been neither read nor sent."""
+        path, name = self._files.paths[file], self._files.names[file]
         self._offsets.setdefault(file, self._files.starts[file])
         try:
             size = path.stat().st_size
             if self._offsets[file] == 0:
-                yield from self._events_up_to_first_scalar(file, size)
-            gaps = self._sent.unsent(self._files.names[file], self._offsets[file], size)
-            is_thinned = self._every_for(self._files.names[file]) > 1
-            passes_over = self._sent_by_position[writer_of_file(file)] > 0
-            read = read_in_bulk if in_bulk and not passes_over else read_events
-            if is_thinned or passes_over:  # every event counts
+                yield from self._config_events(file, size)
+            gaps = self._sent.unsent(name, self._offsets[file], size)
+            must_skip = self._events_to_skip[writer_of_file(file)] > 0
+            if must_skip or self._every_for(name) > 1:  # both have to count every event
                 gaps = [range(self._offsets[file], size)]
-            is_continued = self._sent.overlaps(self._files.names[file], 0, size)
-            first_metadata = FirstMetadata(path) if is_continued else None
+            read = read_in_bulk if in_bulk and not must_skip else read_events
+            is_partly_sent = self._sent.overlaps(name, 0, size)
+            first_metadata = event_files.FirstMetadata(path) if is_partly_sent else None
             for gap in gaps:
                 for stored in read(path, gap.start, gap.stop, self._files.on_problem):
                     self._offsets[file] = stored.end
@@ -267,12 +252,12 @@ class _PlainCursor:
                         first_metadata.complete(stored.event)
                     yield stored
         except FileNotFoundError:
-            pass  # it has been moved, and the next look at the folder finds it
+            pass  # it was moved, and the next scan of the folder finds it
         except OSError as error:
             self._files.on_problem(str(error))
 
-    def _events_up_to_first_scalar(self, file: str, size: int) -> Iterator[StoredEvent]:
-        """These are read even if they were sent: they hold the config, which no row has."""
+    def _config_events(self, file: str, size: int) -> Iterator[StoredEvent]:
+        """Yield a file's events up to its first scalar, even if sent: no row holds their config."""
         converter = EventConverter(lambda problem: None)
         is_trial = False  # then its metrics are needed too, for the table of trials
         for stored in read_events(self._files.paths[file], 0, size, lambda problem: None):
@@ -280,16 +265,16 @@ class _PlainCursor:
                 return
             self._offsets[file] = stored.end
             yield stored
-            kinds = {type(point.value) for point in converter.points(stored.event)}
-            is_trial |= dict in kinds and "/" in file
-            if float in kinds and not is_trial:
+            types = {type(point.value) for point in converter.points(stored.event)}
+            is_trial |= dict in types and "/" in file
+            if float in types and not is_trial:
                 return
 
 
-def _continues(batch: Batch, stream: str, start: int) -> bool:
-    """Return whether an offset comes right after a batch in the same file, which has room left."""
+def _has_room_for(batch: Batch, stream: str, start: int) -> bool:
+    """Return whether an event at this offset directly follows a batch that is not full."""
     is_next = batch.end == start and batch.stream == stream
-    return is_next and batch.end - batch.start < _BATCH_BYTES
+    return is_next and batch.end - batch.start < BATCH_BYTES
 
 
 def _time_of(stored: StoredEvent | StoredScalars) -> float:
@@ -301,14 +286,14 @@ def _time_of(stored: StoredEvent | StoredScalars) -> float:
 def _add_scalars(
     batch: Batch, stored: StoredScalars, points_of: Callable[[Any], list[Point]]
 ) -> None:
-    """One event of each tag, its last, shows what the tag is called, or that it is no series."""
+    """Add a block of scalars to a batch. Only each tag's last one is converted, for its name."""
     tags, values, steps, walltimes = stored.scalars
     names = {
         tag: point.tag
         for tag, value in dict(zip(tags, values, strict=True)).items()
         for point in points_of(Event(summary={"value": [{"tag": tag, "simple_value": value}]}))
     }
-    if names:  # none has one in a folder of `add_hparams`
+    if names:  # the scalars in a sub-folder of `add_hparams` are not series
         batch.tags += map(names.__getitem__, tags)
         batch.values += values
         batch.steps += steps
@@ -317,121 +302,111 @@ def _add_scalars(
     batch.end = stored.end
 
 
-# Finds the series in events or rows that have no journal, from a part of those.
-
-# Some hundred steps of Megatron's, and a tenth of a second.
-_SAMPLED_EVENTS = 20_000
-_SAMPLED_BYTES = 32 * _SAMPLED_EVENTS  # no event is smaller
-# A step or two of Megatron's, and a millisecond.
-_LAST_BYTES = 8192
-
-
-class Numbers(NamedTuple):
-    """Points, as columns."""
-
-    tags: list[str]
-    values: list[float]
-    steps: list[int]
-
-
 def series_in_file(path: Path, is_counted: Callable[[str], bool]) -> SeriesTracker:
-    """A file that cannot be read has none."""
+    """Return the series in the first part of an event file; none if it cannot be read."""
     tracker = SeriesTracker()
-    tracker.add(*_numbers_in(path, 0, is_counted))
+    for columns in _sample_scalars(path, 0, is_counted):
+        tracker.add(*columns)
     return tracker
 
 
 def end_of_file(path: Path, is_counted: Callable[[str], bool]) -> tuple[int | None, list[str]]:
-    """Return a file's last step, and the series that have diverged. Raises OSError."""
-    last = _last_numbers_in(path, _LAST_BYTES, is_counted)
+    """Return an event file's last step, and the series that have diverged. Raises OSError."""
+    size = path.stat().st_size
+
+    def last_scalars(byte_count: int) -> list[_Columns]:
+        start = event_files.first_record_after(path, max(0, size - byte_count))
+        return [] if start is None else list(_sample_scalars(path, start, is_counted))
+
     tracker = SeriesTracker()
-    if not all(map(math.isfinite, last.values)):
-        if path.stat().st_size > _SAMPLED_BYTES:
+    last = last_scalars(_LAST_BYTES)
+    if not all(math.isfinite(value) for _, values, _ in last for value in values):
+        if size > _SAMPLED_BYTES:
             tracker = series_in_file(path, is_counted)
-        last = _last_numbers_in(path, _SAMPLED_BYTES, is_counted)
-    tracker.add(*last)
-    not_finite = {tag: run for tag, run in tracker.take_not_finite().items() if run}
-    facts = StreamFacts("", "", tracker.starts, tracker.main, not_finite=not_finite)
-    found = jobs.find_divergences(RunJobs([facts]))
-    return tracker.main_step, [tag for diverged in found for tag in diverged.series]
+        last = last_scalars(_SAMPLED_BYTES)
+    for columns in last:
+        tracker.add(*columns)
+    not_finite = {tag: streak for tag, streak in tracker.take_not_finite().items() if streak}
+    jobs = RunJobs([StreamFacts("", "", tracker.starts, tracker.main, not_finite=not_finite)])
+    return tracker.main_step, [tag for found in find_divergences(jobs) for tag in found.series]
 
 
 def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> SeriesTracker:
-    tags, steps = [], []
+    """Return the series in rows that were read back from W&B."""
+    tracker = SeriesTracker()
     for row in rows:
         for name, value in row.items():
             is_axis = name in (STEP_AXIS, SPARE_STEP_AXIS) or name.startswith("_")
             if isinstance(value, int | float) and not is_axis:
-                tags.append(name)
-                steps.append(int(step_of(row)))
-    tracker = SeriesTracker()
-    tracker.add(tags, [0] * len(tags), steps)
+                tracker.add([name], [0], [int(step_of(row))])
     return tracker
 
 
-def _last_numbers_in(path: Path, size: int, is_counted: Callable[[str], bool]) -> Numbers:
-    start = first_record_after(path, max(0, path.stat().st_size - size))
-    return Numbers([], [], []) if start is None else _numbers_in(path, start, is_counted)
-
-
-def _numbers_in(path: Path, start: int, is_counted: Callable[[str], bool]) -> Numbers:
+def _sample_scalars(
+    path: Path, start: int, is_counted: Callable[[str], bool]
+) -> Iterator[_Columns]:
+    """Yield the counted scalars among about `_SAMPLED_EVENTS` events from an offset on."""
     converter = EventConverter(lambda problem: None)
-    numbers = Numbers([], [], [])
+    is_counted = functools.cache(is_counted)
+    events_left = _SAMPLED_EVENTS
     with contextlib.suppress(OSError):
-        events = read_events(path, start, path.stat().st_size, lambda problem: None)
-        for stored in itertools.islice(events, _SAMPLED_EVENTS):
-            for tag, value in converter.points(stored.event) if stored.event else ():
-                if isinstance(value, int | float) and is_counted(tag):
-                    numbers.tags.append(tag)
-                    numbers.values.append(value)
-                    numbers.steps.append(stored.event.step)
-    return numbers
+        for stored in read_in_bulk(path, start, path.stat().st_size, lambda problem: None):
+            if isinstance(stored, StoredScalars):
+                tags, values, steps, _ = stored.scalars
+                mask = list(map(is_counted, tags))
+                yield [*compress(tags, mask)], [*compress(values, mask)], [*compress(steps, mask)]
+                events_left -= len(tags)
+            else:
+                for tag, value in converter.points(stored.event) if stored.event else ():
+                    if isinstance(value, int | float) and is_counted(tag):
+                        yield [tag], [value], [stored.event.step]
+                events_left -= 1
+            if events_left <= 0:
+                return
 
 
-# Finds the run folders below a folder, and the event files that make up each.
+def has_summary(file: Path) -> bool:
+    """Return whether anything has been logged to an event file, beyond its header and graphs."""
+    events = islice(event_files.events_in(file), _MAX_FIRST_TAGS)
+    return any(event.summary.value for event in events)
 
-_EVENTS_TO_JUDGE_BY = 2000  # more than Megatron has arguments
-_HPARAMS_PREFIX = "_hparams_/"
-_HPARAMS_EXPERIMENT = "_hparams_/experiment"
+
+def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -> list[str]:
+    """Return the tags of the first events in a file; none if it cannot be read."""
+    tags: list[str] = []
+    with contextlib.suppress(OSError):  # reported when the file is uploaded
+        events = read_in_bulk(file, 0, file.stat().st_size, on_corrupt)
+        for stored in islice(events, _MAX_FIRST_TAGS):
+            if isinstance(stored, StoredScalars):
+                tags += stored.scalars.tags
+            elif stored.event:
+                tags += [value.tag for value in stored.event.summary.value]
+            if len(tags) >= _MAX_FIRST_TAGS:
+                break
+    return tags
 
 
 def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Path, list[str]]:
     """Return each run folder with its event files, as paths relative to it.
 
-    The sub-folders of `add_scalars` and `add_hparams` belong to the run folder above them. So do
-    that folder's own event files, if they have been moved to a sub-folder; and Keras's `train`
-    and `validation`. `only` names the sub-folders of the root to look in.
+    A run folder includes its sub-folders of `add_scalars` and `add_hparams`, its own event files
+    that were moved to a sub-folder, and Keras's `train` and `validation`. `only` limits the search
+    to some sub-folders of the root.
     """
     runs: dict[Path, list[str]] = {}
-    homes: set[Path] = set()  # the folders that have files of tbshim's own
+    tbshim_folders: set[Path] = set()  # those with a journal or a registry
     known_streams = functools.cache(_known_streams)
     is_grid = functools.cache(lambda run: _only_describes_a_grid(run, runs[run]))
-    above_others: set[Path] = set()  # the run folders that have others below them
-    seen: set[str] = set()
-    for path, subfolders, names in os.walk(root, followlinks=True):
-        folder = Path(path)
-        real_path = os.path.realpath(path)
-        if real_path in seen:  # a second link to it, or a loop
-            subfolders.clear()
-            continue
-        seen.add(real_path)
-        if only is not None and folder == root:
-            subfolders[:] = [name for name in subfolders if name in only]
-        # wandb's own run folders may hold links to event files.
-        subfolders[:] = sorted(name for name in subfolders if not _is_wandb_run(folder / name))
-        if only is None:  # a folder is to be found under its own name, and not as `latest`
-            subfolders[:] = [
-                name for name in subfolders if not _is_link_within(folder / name, root)
-            ]
+    parents_of_runs: set[Path] = set()
+    for folder, names in _walk(root, only):
         files = [folder / name for name in sorted(names) if "tfevents" in name]
         files = [file for file in files if file.is_file()]
-        has_ours = formats.REGISTRY in names or bool(fnmatch.filter(names, formats.JOURNALS))
-        if has_ours and folder != root and journal_file.is_archive_folder(folder):
-            homes.add(folder.parent)
-            has_ours = False
-        if has_ours:
-            homes.add(folder)
-        elif home := next((parent for parent in folder.parents if parent in homes), None):
+        has_tbshim_files = formats.REGISTRY in names or fnmatch.filter(names, formats.JOURNALS)
+        if has_tbshim_files:
+            is_archive = folder != root and journal_file.is_archive_folder(folder)
+            tbshim_folders.add(folder.parent if is_archive else folder)
+        home = next((parent for parent in folder.parents if parent in tbshim_folders), None)
+        if home and folder not in tbshim_folders:
             moved = [file for file in files if stream_of_file(file.name) in known_streams(home)]
             files = [file for file in files if file not in moved]
             for file in moved:
@@ -439,32 +414,16 @@ def find_run_folders(root: Path, only: Collection[str] | None = None) -> dict[Pa
         if not files:
             continue
         run = next((parent for parent in folder.parents if parent in runs), None)
-        if folder != root and _is_of_keras(folder, files, known_streams):
+        if folder != root and _is_keras_folder(folder, files, known_streams):
             run = folder.parent
         elif run is None:
             run = folder
         elif not _is_part_of(run, runs[run], files[0], known_streams, is_grid):
-            above_others.add(run)
+            parents_of_runs.add(run)
             run = folder
         runs.setdefault(run, []).extend(str(file.relative_to(run)) for file in files)
-    grids = {run for run in above_others if is_grid(run) and not known_streams(run)}
+    grids = {run for run in parents_of_runs if is_grid(run) and not known_streams(run)}
     return {run: files for run, files in runs.items() if run not in grids}
-
-
-def run_folders_around(folders: Sequence[Path]) -> list[Path]:
-    """Return, for each, the run folder that takes in its own event files. Mostly that is itself."""
-    has_event_files = functools.cache(_has_event_files)  # thousands may have the same parents
-
-    def around(folder: Path) -> Path:
-        for above in folder.parents if has_event_files(folder) else ():
-            way_down = folder.relative_to(above)
-            if str(way_down) in KERAS_FOLDERS or has_event_files(above):
-                files = event_files_of(above, only=way_down.parts[:1])
-                if any(Path(file).parent == way_down for file in files):
-                    return above
-        return folder
-
-    return [around(folder) for folder in folders]
 
 
 def event_files_of(folder: Path, only: Collection[str] | None = None) -> list[str]:
@@ -472,32 +431,51 @@ def event_files_of(folder: Path, only: Collection[str] | None = None) -> list[st
     return find_run_folders(folder, only).get(folder, [])
 
 
-def first_tags(file: Path, on_corrupt: Callable[[str], None] = lambda _: None) -> list[str]:
-    """Return the tags of the first events in a file; none if it cannot be read."""
-    tags: list[str] = []
-    with contextlib.suppress(OSError):  # reported when the file is read in earnest
-        events = read_events(file, 0, file.stat().st_size, on_corrupt)
-        for stored in itertools.islice(events, _EVENTS_TO_JUDGE_BY):
-            if stored.event:
-                tags += [value.tag for value in stored.event.summary.value]
-    return tags
+def run_folders_around(folders: Sequence[Path]) -> list[Path]:
+    """Return, for each folder, the run folder that its event files belong to: usually itself."""
+    has_event_files = functools.cache(_has_event_files)  # thousands may have the same parents
+
+    def run_folder_of(folder: Path) -> Path:
+        for parent in folder.parents if has_event_files(folder) else ():
+            relative = folder.relative_to(parent)
+            if str(relative) in KERAS_FOLDERS or has_event_files(parent):
+                files = event_files_of(parent, only=relative.parts[:1])
+                if any(Path(file).parent == relative for file in files):
+                    return parent
+        return folder
+
+    return list(map(run_folder_of, folders))
+
+
+def _walk(root: Path, only: Collection[str] | None) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each folder to search, once and before its sub-folders, with the names of its files."""
+    seen: set[str] = set()
+
+    def is_searched(folder: Path) -> bool:
+        if folder.parent.name in ("wandb", ".wandb") and any(folder.glob("*.wandb")):
+            return False  # wandb's own run folders may hold links to event files
+        if only is not None:
+            return folder.parent != root or folder.name in only
+        # A folder is found under its own name, and not under a link such as `latest`.
+        return not (folder.is_symlink() and folder.resolve().is_relative_to(root.resolve()))
+
+    for path, subfolders, names in os.walk(root, followlinks=True):
+        real_path = os.path.realpath(path)
+        if real_path in seen:  # a second link to the folder, or a loop
+            subfolders.clear()
+            continue
+        seen.add(real_path)
+        subfolders[:] = sorted(name for name in subfolders if is_searched(Path(path, name)))
+        yield Path(path), names
 
 
 def _known_streams(folder: Path) -> set[str]:
-    """Return the names by which a folder's own files know streams."""
+    """Return the names of the streams that a folder's journals and its registry mention."""
     names = set(journal_file.journals_in(folder))
     with contextlib.suppress(OSError, UnreadableRegistry, formats.NewerFormat):
         for run in registry_for(LogFolder(folder), read_only=True).read():
             names.update(os.path.basename(name) for name in run.streams.active if ".." not in name)
     return names
-
-
-def _is_wandb_run(folder: Path) -> bool:
-    return folder.parent.name in ("wandb", ".wandb") and any(folder.glob("*.wandb"))
-
-
-def _is_link_within(path: Path, root: Path) -> bool:
-    return path.is_symlink() and path.resolve().is_relative_to(root.resolve())
 
 
 def _has_event_files(folder: Path) -> bool:
@@ -506,19 +484,19 @@ def _has_event_files(folder: Path) -> bool:
     return False
 
 
-def _is_of_keras(
+def _is_keras_folder(
     folder: Path, files: list[Path], known_streams: Callable[[Path], set[str]]
 ) -> bool:
     """Return whether a folder is one of the two in which Keras's callback logs one run.
 
-    One that has a run of its own keeps it, and then so does the other.
+    If either of them already has a run of its own, they stay separate.
     """
     if folder.name not in KERAS_FOLDERS or any(writer_of_file(file.name) for file in files):
         return False
     pair = [folder.with_name(name) for name in KERAS_FOLDERS]
     if any(map(known_streams, pair)) or journal_file.journals_in(folder.parent):
         return False
-    # There is no `validation` during the first epoch. TensorFlow 2 ends its files' names so.
+    # `validation` does not exist during the first epoch. TensorFlow 2's file names end in ".v2".
     return all(map(_has_event_files, pair)) or any(pair[0].glob("*tfevents*.v2"))
 
 
@@ -544,9 +522,9 @@ def _is_part_of(
         return any(writer_of_file(name) == writer for name in run_files)
     tags = first_tags(file)
     if tags and tags[0].startswith(_HPARAMS_PREFIX):
-        # `add_hparams` describes the experiment in each trial, and TensorFlow once, above them.
-        is_own_run = tags[0] != _HPARAMS_EXPERIMENT or is_grid(run)
-        if is_own_run and file.name not in known_streams(run):
+        # `add_hparams` describes the experiment in each trial; TensorFlow once, in their parent.
+        is_separate_run = tags[0] != _HPARAMS_EXPERIMENT or is_grid(run)
+        if is_separate_run and file.name not in known_streams(run):
             return False
         return len(tags) == len(set(tags))  # a training run would repeat its tags
     if len(set(tags)) != 1:

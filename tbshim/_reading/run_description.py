@@ -1,4 +1,4 @@
-"""A run's labels and config according to its streams, and what a restart has changed."""
+"""Merges the specs of a run's streams into its labels and config, and describes restarts."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,10 +7,8 @@ from tbshim._base.records import Media
 from tbshim._folder.record_kinds import StreamSettings
 from tbshim._reading.plain_files import PlainFiles
 from tbshim._reading.run_streams import RunStreams
-from tbshim._runs.jobs import differing_settings
+from tbshim._runs.jobs import Job, differing_settings
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS
-
-# What the specs of a run's streams say of the run together: its labels, config and so on.
 
 
 @dataclass
@@ -18,90 +16,85 @@ class RunConfig:
     """A run's config."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    overwriting: set[str] = field(default_factory=set)  # the names that replace what the run has
+    overwriting: set[str] = field(default_factory=set)  # the names that replace W&B's values
 
 
 @dataclass(frozen=True)
 class StartPoint:
     """A rewind or a fork that a writer has asked for."""
 
-    name: str  # under which the run's record remembers that it was made
+    name: str  # the run's record lists it once the rewind or fork is done
     settings: dict[str, str]  # `resume_from` or `fork_from`
     kept_streams: list[str]  # that writer's stream and the later ones
 
     @property
     def last_step(self) -> int | None:
-        """The last `_step` that a rewind leaves; None for a fork. wandb has checked its form."""
-        moment = self.settings.get("resume_from")
+        """The last `_step` that a rewind keeps; None for a fork."""
+        moment = self.settings.get("resume_from")  # wandb has checked its form
         return int(float(moment.rpartition("=")[2])) if moment else None
 
 
+class Restart(NamedTuple):
+    """How the trainer's last attempt differs from the one before it."""
+
+    key: str  # of its first stream
+    went_back_to: int | None  # the step, if the main series has gone back
+    changes: list[str]  # to the run's name and config, as phrases for a warning
+
+
 def latest_settings(streams: RunStreams) -> StreamSettings:
-    """Return the settings of the last stream; of this process's, if it has any."""
-    all_streams = streams.all()
-    own_streams = [stream for stream in all_streams if stream.own]
-    if candidates := own_streams or all_streams:
-        return candidates[-1].spec.settings
-    return StreamSettings()
+    """Return the settings of the last stream, preferring those of this uploader's trainer."""
+    candidates = [stream for stream in streams.all() if stream.own] or streams.all()
+    return candidates[-1].spec.settings if candidates else StreamSettings()
+
+
+def has_trainer_stream(streams: RunStreams) -> bool:
+    """Return whether the job that this uploader works for is the run's trainer."""
+    return any(stream.own for stream in streams.trainer_streams())
+
+
+def description_version(streams: RunStreams) -> int:
+    """Return a number that changes whenever any stream's spec does."""
+    return sum(stream.spec.version + 1 for stream in streams.all())
 
 
 def merged_labels(streams: RunStreams) -> dict[str, Any]:
-    """Return the run's name, group, tags, notes and job type: of each, the trainer's last."""
-    of_trainer = streams.trainer_streams()
-    trainers = [stream for stream in streams.all() if stream in of_trainer]
-    sources = [s.spec.settings.given(LABELS) for s in trainers if streams.is_rebuilt(s)]
+    """Return the run's name, group, tags, notes and job type. The trainer's latest value wins.
+
+    A rebuild's flags win over the streams before it, and a sync's flags over all but a live job.
+    """
+    before_rebuild: dict[str, Any] = {}
+    later: dict[str, Any] = {}
+    for stream in streams.trainer_streams():
+        labels = before_rebuild if streams.is_rebuilt(stream) else later
+        labels.update(stream.spec.settings.given(LABELS))
+    flags = streams.record.overrides.labels()
     if streams.record.streams.rebuilt_to:
-        sources.append(streams.record.overrides.labels())
-    sources += [s.spec.settings.given(LABELS) for s in trainers if not streams.is_rebuilt(s)]
-    if not (streams.own() or streams.record.streams.rebuilt_to):
-        sources.append(streams.record.overrides.labels())
-    return {name: value for source in sources for name, value in source.items()}
+        return before_rebuild | flags | later
+    return later if streams.own() else later | flags
 
 
 def changed_labels(streams: RunStreams, sent: dict[str, Any]) -> dict[str, Any]:
     """Return the labels that differ from those that were sent.
 
-    An evaluator that came first may have named the run. It then gets its default name back.
+    If an evaluator came first and named the run, the run gets the trainer's default name.
     """
-    current = merged_labels(streams)
-    if "name" in sent and "name" not in current:
-        of_trainer = streams.trainer_streams()
-        names = [s.spec.settings.default_name for s in streams.all() if s in of_trainer]
-        is_of_others = any(s.spec.settings.name == sent["name"] for s in streams.all())
-        if is_of_others and any(names):
-            current["name"] = next(filter(None, names))
-    return {name: value for name, value in current.items() if sent.get(name) != value}
-
-
-def has_trainer_stream(streams: RunStreams) -> bool:
-    """Return whether one of this uploader's own streams is the trainer's."""
-    return any(stream.own for stream in streams.trainer_streams())
-
-
-def new_start_point(streams: RunStreams) -> StartPoint | None:
-    """Return the last rewind or fork that has not been made yet."""
-    journals = streams.journals()
-    first_to_ask: dict[str, str] = {}  # by its name: a stream
-    for name, stream in journals.items():
-        settings = stream.spec.settings
-        if moment := settings.resume_from or settings.fork_from:
-            # All the writers of a process ask for the same one.
-            first_to_ask.setdefault(f"{settings.process} {moment}", name)
-    for start_point, name in reversed(first_to_ask.items()):
-        if start_point not in streams.record.streams.start_points_used:
-            asked = journals[name].spec.settings.given(START_POINT_SETTINGS)
-            names = list(journals)
-            return StartPoint(start_point, asked, names[names.index(name) :])
-    return None
+    labels = merged_labels(streams)
+    if "name" in sent and "name" not in labels:
+        defaults = [stream.spec.settings.default_name for stream in streams.trainer_streams()]
+        if any(defaults) and any(s.spec.settings.name == sent["name"] for s in streams.all()):
+            labels["name"] = next(filter(None, defaults))
+    return {name: value for name, value in labels.items() if sent.get(name) != value}
 
 
 def merged_config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
-    """Return the config. In a run of the script's, only live hparams replace its own values.
+    """Return the run's config. Jobs other than the trainer only add names that it lacks.
 
-    Any job but the trainer only adds names that the config does not have.
+    In a run that the script has started (`is_joined`), only live hparams replace W&B's values.
     """
     merged = RunConfig()
-    of_trainer = streams.trainer_streams()
+    slurm_starts = []
+    trainers = streams.trainer_streams()
     for stream in streams.all():
         excludes = streams.tag_mapping(stream, backfill=0).excludes
         spec = stream.spec.copy()
@@ -110,7 +103,7 @@ def merged_config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
             merged.values = earlier | merged.values
         arguments = {k: v for k, v in spec.arguments.items() if not excludes(k)}
         values = arguments | spec.config | spec.hparams
-        if stream not in of_trainer:
+        if stream not in trainers:
             merged.values = values | merged.values
             continue
         merged.values.update(values)
@@ -118,27 +111,18 @@ def merged_config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
             merged.overwriting.update(values)
         elif stream.own:
             merged.overwriting.update(spec.hparams)
-    if starts := slurm_starts(streams):
-        merged.values["slurm_starts"] = starts
+        if spec.settings.slurm and spec.settings.slurm not in slurm_starts:
+            slurm_starts.append(spec.settings.slurm)
+    if slurm_starts:
+        merged.values["slurm_starts"] = slurm_starts
         merged.overwriting.add("slurm_starts")
     return merged
 
 
 def script_config(streams: RunStreams) -> dict[str, Any]:
     """Return the config values that this uploader's trainer has given to wandb itself."""
-    own = [stream.spec for stream in streams.all() if stream.own]
-    return {name: value for spec in own for name, value in spec.programs_config.items()}
-
-
-def slurm_starts(streams: RunStreams) -> list[dict[str, Any]]:
-    """Return each Slurm attempt of the trainer, oldest first."""
-    starts = []
-    of_trainer = streams.trainer_streams()
-    for stream in filter(of_trainer.__contains__, streams.all()):
-        start = stream.spec.settings.slurm
-        if start and start not in starts:
-            starts.append(start)
-    return starts
+    specs = [stream.spec for stream in streams.all() if stream.own]
+    return {name: value for spec in specs for name, value in spec.programs_config.items()}
 
 
 def metric_definitions(streams: RunStreams) -> dict[str, Any]:
@@ -157,58 +141,58 @@ def trials_table(streams: RunStreams) -> Media | None:
     trials: dict[str, dict[str, Any]] = {}
     for stream in streams.all():
         trials |= stream.spec.trials.copy()
-    if len(trials) < 2:
-        return None
-    return Media("trials", (trials,), size=0)
+    return Media("trials", (trials,), size=0) if len(trials) > 1 else None
 
 
-def description_version(streams: RunStreams) -> int:
-    """Return a number that changes whenever the description may have."""
-    return sum(stream.spec.version + 1 for stream in streams.all())
-
-
-# Finds what a live restart of the trainer has changed, of which its user is to hear.
-
-
-class Restart(NamedTuple):
-    """How the trainer's last attempt differs from the one before it."""
-
-    key: str  # of its first stream
-    went_back_to: int | None  # the step, if it has taken the main series back
-    changes: list[str]  # to the run's name and settings, in words
+def new_start_point(streams: RunStreams) -> StartPoint | None:
+    """Return the last rewind or fork that has not been done yet."""
+    journals = streams.journals()
+    first_streams: dict[str, str] = {}  # by start point: the first stream to ask for it
+    for name, stream in journals.items():
+        settings = stream.spec.settings
+        if moment := settings.resume_from or settings.fork_from:
+            # All the writers of a process ask for the same one.
+            first_streams.setdefault(f"{settings.process} {moment}", name)
+    for start_point, name in reversed(first_streams.items()):
+        if start_point not in streams.record.streams.start_points_used:
+            requested = journals[name].spec.settings.given(START_POINT_SETTINGS)
+            names = list(journals)
+            return StartPoint(start_point, requested, names[names.index(name) :])
+    return None
 
 
 def live_restart(streams: RunStreams) -> Restart | None:
-    """Return None unless the trainer's last attempt is live, has curves, and is not its first."""
+    """Describe the trainer's last attempt, if it is a live restart that has the main series."""
     journals = streams.journals()
     jobs = streams.jobs()
     main = jobs.main_series or ""
     attempts = [job for job in jobs.trainers() if main in job.series]
     if len(attempts) < 2:
         return None
-    before, last = attempts[-2:]
+    previous, last = attempts[-2:]
     live = [journals[s.key] for s in last.streams if s.key in journals]
     live = [s for s in live if (not s.own.stream.is_private if s.own else s.has_writer)]
     if not live:
         return None
     first_step = min(s.series[main].first for s in last.streams if main in s.series)
-    reached = [
-        s.activity.last_step
-        for s in before.streams
-        if s.main_series in (None, main) and not s.activity.is_open
-    ]
+    activities = [s.activity for s in previous.streams if s.main_series in (None, main)]
+    reached = [activity.last_step for activity in activities if not activity.is_open]
     has_gone_back = any(step is not None and first_step < step for step in reached)
     # After a rewind, W&B itself drops the old branch.
     if jobs.main_restarts() or live[0].spec.settings.given(START_POINT_SETTINGS):
         has_gone_back = False
-    new, old = last.streams[0], before.streams[0]
+    went_back_to = first_step if has_gone_back else None
+    return Restart(last.streams[0].key, went_back_to, _changes(previous, last))
+
+
+def _changes(old: Job, new: Job) -> list[str]:
+    """Return a phrase for the name, and for each config value, that a restart has changed."""
+    before, after = old.streams[0], new.streams[0]
     changes = []
-    if new.name not in (None, before.name) and before.name:
-        changes.append(f"its name from {before.name!r} to {new.name!r}")
-    if new.read_settings and old.read_settings:
-        was, now = old.read_settings(), new.read_settings()
-        names = [
-            name for name in differing_settings(new, before) if name in was.keys() & now.keys()
-        ]
+    if after.settings.name not in (None, old.name) and old.name:
+        changes.append(f"its name from {old.name!r} to {after.settings.name!r}")
+    if before.read_config and after.read_config:
+        was, now = before.read_config(), after.read_config()
+        names = [name for name in differing_settings(after, old) if name in was and name in now]
         changes += [f"{name} from {was[name]!r:.40} to {now[name]!r:.40}" for name in names]
-    return Restart(new.key, first_step if has_gone_back else None, changes)
+    return changes

@@ -1,4 +1,10 @@
-"""For a rebuild: finds the points that training went back on, and merges streams by step."""
+"""Finds the points that training went back on, and merges streams by step, for a rebuild.
+
+If a restart of the trainer, or `purge_step`, goes back to a step, all earlier points from that step
+on are replaced. Within one job, a series that goes back replaces only its own points; and none if
+it goes back to its first step, as a batch number does. A first reading of the folder finds these
+cuts, and a second reading leaves out the points that they cover.
+"""
 
 import bisect
 import dataclasses
@@ -6,24 +12,18 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 
 from tbshim._folder.batches import Batch
 from tbshim._folder.record_kinds import Log, Table
+from tbshim._rows.row_builder import RowBuilder
 from tbshim._rows.tag_mapping import TagMapping
 
-# Tells which points of a run are of a branch that training has left.
-#
-# Where a restart of the trainer goes back to a step, or `purge_step` says so, all that was logged
-# before it is cut there. Within one attempt, a series that goes back replaces its own points,
-# unless it goes back to its first step, as a batch number does. One reading of the folder finds
-# these cuts, and the next leaves out what they cover.
-
-# What the script logs itself is apart from the writer's series, which may have the same values.
+# The script's own series are kept apart from the writer's, which may have the same names.
 _WITH_STEP = "wandb.log with a step"
 _WITHOUT_STEP = "wandb.log without a step"
 
@@ -33,44 +33,38 @@ class Attempt:
     """One job of the run."""
 
     is_trainer: bool
-    streams: dict[str, str] = field(default_factory=dict)  # their processes, by names in stamps
+    streams: dict[str, str] = field(default_factory=dict)  # by stream name: its process
     purge_step: int | None = None
-    live_at_start: dict[str, int] = field(default_factory=dict)  # how far those streams had got
+    live_at_start: dict[str, int] = field(default_factory=dict)  # the positions of other streams
     first_step: int | None = None  # of the main series
     highest_step: float = -math.inf
 
 
-class _Cut(NamedTuple):
-    """Up to a position of a stream, the points at `step` or later are replaced."""
-
-    position: float
-    step: int
-
-
-class _OwnCut(NamedTuple):
-    """A series has gone back within an attempt, which may have several streams."""
+class _SeriesCut(NamedTuple):
+    """A series went back to `step` when the streams of its process were at these positions."""
 
     step: int
-    positions: dict[str, int]  # how far each had got
+    positions: dict[str, int]
 
 
 @dataclass(slots=True)
 class _Series:
-    """A series' latest step in the first reading, and its cuts, whose steps ascend."""
+    """A series of one process: its latest step so far, and its cuts, whose steps ascend."""
 
     first_step: int  # in the whole run
     step: float = -math.inf
-    restarts: bool = False
-    cuts: list[_OwnCut] = field(default_factory=list)
+    restarts: bool = False  # it has gone back to its first step
+    cuts: list[_SeriesCut] = field(default_factory=list)
 
-    def add_cut(self, cut: _OwnCut) -> None:
+    def add_cut(self, cut: _SeriesCut) -> None:
         self.restarts |= cut.step <= self.first_step
         while self.cuts and (self.restarts or self.cuts[-1].step >= cut.step):
-            self.cuts.pop()  # the new one covers all that it did
+            self.cuts.pop()  # the new cut covers all that this one did
         if not self.restarts:
             self.cuts.append(cut)
 
     def is_replaced(self, stream: str, end: int, step: int) -> bool:
+        """Return whether a later cut covers the point that ends at a position of a stream."""
         first = bisect.bisect_left(self.cuts, True, key=lambda c: end <= c.positions.get(stream, 0))
         return first < len(self.cuts) and step >= self.cuts[first].step
 
@@ -85,27 +79,27 @@ class _Points(NamedTuple):
 
 
 class Branches:
-    """Call `add` with each stream's batches in their order; after that, `without_replaced`.
+    """The cuts of a run. Call `add` with each stream's batches in order, then `without_replaced`.
 
-    `attempts` come oldest first, and `main` is the run's main series, unless that restarts within a
-    job.
+    `attempts` come oldest first. `main` is the main series, or None if it restarts within a job.
     """
 
     def __init__(self, attempts: list[Attempt], main: str | None) -> None:
         self.ends: dict[str, int] = {}  # how far each stream was read
-        self.dropped: Counter[str] = Counter()  # what the second reading has met so far, by name
+        self.dropped: Counter[str] = Counter()  # the points left out so far, by name
         self._attempts = attempts
         self._main = main
         self._attempt_of = {stream: attempt for attempt in attempts for stream in attempt.streams}
+        # By process and group, then by name.
         self._series: dict[tuple[str, str], dict[str, _Series]] = defaultdict(dict)
         self._ends_by_process: dict[str, dict[str, int]] = defaultdict(dict)
         self._first_steps: dict[tuple[str, str], int] = {}  # by group and name, in any attempt
-        self._restarts: list[int | None] | None = None  # by attempt: the step that it goes back to
-        self._cuts: dict[str, list[_Cut]] = {}  # by stream
-        self._counted_until: dict[str, int] = {}  # by stream, since a retry reads some again
-        self._iteration: dict[str, float] = {}  # by stream, in the second reading
+        self._restart_cuts: dict[str, dict[float, int]] = {}  # a cache, by stream
+        self._counted_until: dict[str, int] = {}  # by stream, since a retry reads batches again
+        self._iteration: dict[str, float] = {}  # by stream: the latest in the second reading
 
     def add(self, batch: Batch, mapping: TagMapping) -> None:
+        """Record where the series in a batch go back."""
         stream = batch.stream
         self.ends[stream] = max(batch.end, self.ends.get(stream, 0))
         attempt = self._attempt_of.get(stream)
@@ -115,19 +109,23 @@ class Branches:
         process = attempt.streams[stream]
         ends = self._ends_by_process[process]
         by_name = self._series[process, points.group]
-        for name, step, end in _points_that_tell(points, by_name):
+        for name, step, end in _points_to_check(points, by_name):
             if (series := by_name.get(name)) is None:
                 first_step = self._first_steps.setdefault((points.group, name), step)
                 series = by_name[name] = _Series(first_step)
-            # A process that has logged no step yet says nothing of where training stands.
+            # A value without a step has step 0 until its process logs one, which is not a cut.
             if step < series.step and (step or points.group != _WITHOUT_STEP):
-                series.add_cut(_OwnCut(step, ends | {stream: end - 1}))
+                series.add_cut(_SeriesCut(step, ends | {stream: end - 1}))
             series.step = step
         ends[stream] = self.ends[stream]
-        self._note_main_steps(attempt, points, mapping)
+        if self._main and self._main.startswith(mapping.prefix) and points.group != _WITHOUT_STEP:
+            main = self._main.removeprefix(mapping.prefix)
+            if steps := list(itertools.compress(points.steps, map(main.__eq__, points.names))):
+                attempt.first_step = steps[0] if attempt.first_step is None else attempt.first_step
+                attempt.highest_step = max(attempt.highest_step, *steps)
 
     def without_replaced(self, batch: Batch, mapping: TagMapping) -> Batch:
-        """Return the batch less its replaced points. It keeps its positions."""
+        """Return a batch with the same positions, but without its replaced points."""
         points = _points_of(batch, mapping)
         is_kept = list(self._which_are_kept(batch, points, mapping))
         if all(is_kept):
@@ -144,71 +142,54 @@ class Branches:
             record = msgspec.structs.replace(batch.record, values=values)
         return dataclasses.replace(batch, record=record)
 
-    def _note_main_steps(self, attempt: Attempt, points: _Points, mapping: TagMapping) -> None:
-        if self._main is None or not self._main.startswith(mapping.prefix):
-            return
-        main = self._main.removeprefix(mapping.prefix)
-        steps = [s for name, s in zip(points.names, points.steps, strict=True) if name == main]
-        if steps and points.group != _WITHOUT_STEP:
-            attempt.first_step = steps[0] if attempt.first_step is None else attempt.first_step
-            attempt.highest_step = max(attempt.highest_step, *steps)
-
     def _which_are_kept(self, batch: Batch, points: _Points, mapping: TagMapping) -> Iterator[bool]:
-        """Yield whether each point is kept; or nothing, if no cut touches the batch."""
+        """Yield whether each point is kept; or nothing, if no cut affects the batch."""
         stream = batch.stream
         attempt = self._attempt_of.get(stream)
+        is_trainer = attempt is not None and attempt.is_trainer
         by_name = self._series[attempt.streams[stream], points.group] if attempt else {}
-        own_cuts = {name: s for name in set(points.names) if (s := by_name.get(name)) and s.cuts}
-        cuts = [cut for cut in self._cuts_of(stream) if cut.position > batch.start]
-        if not (own_cuts or cuts):
+        with_cuts = {name: s for name in set(points.names) if (s := by_name.get(name)) and s.cuts}
+        cuts = {end: step for end, step in self._cuts_of(stream).items() if end > batch.start}
+        if not (with_cuts or cuts):
             return
-        lowest = min((cut.step for cut in cuts), default=math.inf)
+        lowest = min(cuts.values(), default=math.inf)
         for name, step, end in zip(points.names, points.steps, points.ends, strict=True):
             # A point on another x-axis belongs to the iteration that was logged before it.
             iteration = self._iteration.get(stream, -math.inf)
             if batch.record or mapping.counts_iterations(name):
                 iteration = step
-                if self._main in (None, mapping.prefix + name) or not (
-                    attempt and attempt.is_trainer
-                ):
+                if self._main in (None, mapping.prefix + name) or not is_trainer:
                     self._iteration[stream] = step
             is_cut = iteration >= lowest and any(
-                end <= cut.position and iteration >= cut.step for cut in cuts
+                end <= cut_end and iteration >= cut_step for cut_end, cut_step in cuts.items()
             )
-            yield not (
-                is_cut or (name in own_cuts and own_cuts[name].is_replaced(stream, end, step))
-            )
+            is_replaced = name in with_cuts and with_cuts[name].is_replaced(stream, end, step)
+            yield not (is_cut or is_replaced)
 
-    def _cuts_of(self, stream: str) -> list[_Cut]:
-        if stream not in self._cuts:
-            self._restarts = self._restarts or list(_restart_steps(self._attempts))
-            lowest: dict[float, int] = {}  # by position
-            is_later = False
-            for attempt, step in zip(self._attempts, self._restarts, strict=True):
-                position = attempt.live_at_start.get(stream, math.inf if is_later else 0)
-                if stream in attempt.streams:
-                    is_later = True
-                elif step is not None and position:
-                    lowest[position] = min(step, lowest.get(position, step))
-            self._cuts[stream] = list(itertools.starmap(_Cut, lowest.items()))
-        return self._cuts[stream]
-
-
-def _restart_steps(attempts: list[Attempt]) -> Iterator[int | None]:
-    """Yield the step to which each attempt goes back, if it does."""
-    reached = -math.inf
-    for attempt in attempts:
-        steps = [] if attempt.purge_step is None else [attempt.purge_step]
-        if attempt.first_step is not None and attempt.first_step <= reached:
-            steps.append(attempt.first_step)
-        yield min(steps, default=None)
-        reached = max(reached, attempt.highest_step)
+    def _cuts_of(self, stream: str) -> dict[float, int]:
+        """Return how restarts cut a stream: up to each position, from which step on."""
+        if stream in self._restart_cuts:
+            return self._restart_cuts[stream]
+        cuts = self._restart_cuts[stream] = {}
+        highest_step = -math.inf
+        is_after_stream = False
+        for attempt in self._attempts:
+            steps = [] if attempt.purge_step is None else [attempt.purge_step]
+            if attempt.first_step is not None and attempt.first_step <= highest_step:
+                steps.append(attempt.first_step)
+            highest_step = max(highest_step, attempt.highest_step)
+            position = attempt.live_at_start.get(stream, math.inf if is_after_stream else 0)
+            if stream in attempt.streams:
+                is_after_stream = True
+            elif steps and position:
+                cuts[position] = min(*steps, cuts.get(position, steps[0]))
+        return cuts
 
 
-def _points_that_tell(
+def _points_to_check(
     points: _Points, by_name: dict[str, _Series]
 ) -> Iterator[tuple[str, int, int]]:
-    """Yield names, steps and ends. If no series begins or goes back, the last of each will do."""
+    """Yield names, steps and ends. If no series begins or goes back, yield each one's last only."""
     if points.steps == sorted(points.steps):
         last_steps = dict(zip(points.names, points.steps, strict=True))
         if all(name in by_name and by_name[name].step <= points.steps[0] for name in last_steps):
@@ -229,51 +210,41 @@ def _points_of(batch: Batch, mapping: TagMapping) -> _Points:
     return _Points("", [], [], [])
 
 
-# Merges streams by step, so that a rebuilt run has one row for each, whenever it was logged.
+def in_step_order(
+    sources: Sequence[tuple[Iterator[Batch], RowBuilder]],
+) -> Iterator[tuple[Batch, RowBuilder]]:
+    """Merge the batches of several writers by step, so that a rebuilt run has one row per step.
 
-_Owner = TypeVar("_Owner")
+    A batch is split where another source has an earlier step. In a tie, the first source wins.
+    """
+    heap: list[tuple[float, int, Batch]] = []  # each source's next step, number and next batch
 
+    def push(number: int, step: float, rest: Batch | None = None) -> None:
+        batches, builder = sources[number]
+        if (batch := rest or next(batches, None)) is None:
+            return
+        # A batch that has no point on the step axis keeps the step of the batch before it.
+        if isinstance(batch.record, Log | Table):
+            step = batch.record.step
+        elif (index := _first_point_after(batch, -math.inf, builder.mapping)) is not None:
+            step = batch.steps[index]
+        heapq.heappush(heap, (step, number, batch))
 
-@dataclass(order=True)
-class StepSource(Generic[_Owner]):
-    """Batches in their own order. Sources are compared by the step of the next one."""
-
-    step: float = field(default=-math.inf, init=False)
-    rank: int  # at the same step, the lower goes first
-    batches: Iterator[Batch] = field(compare=False)
-    mapping: TagMapping = field(compare=False)
-    owner: _Owner = field(compare=False)
-    next_batch: Batch | None = field(default=None, init=False, compare=False)
-
-    def move_to(self, batch: Batch | None) -> None:
-        """A batch that has no point on the step axis belongs to the step before it."""
-        self.next_batch = batch
-        if batch and isinstance(batch.record, Log | Table):
-            self.step = batch.record.step
-        elif batch and (index := self.first_point_after(batch, -math.inf)) is not None:
-            self.step = batch.steps[index]
-
-    def first_point_after(self, batch: Batch, step: float) -> int | None:
-        for index, own_step in enumerate(batch.steps):
-            if own_step > step and self.mapping.counts_iterations(batch.tags[index]):
-                return index
-        return None
-
-
-def in_step_order(sources: list[StepSource[_Owner]]) -> Iterator[tuple[Batch, _Owner]]:
-    """Yield all batches, cut where another source has an earlier step, each with its owner."""
-    for source in sources:
-        source.move_to(next(source.batches, None))
-    waiting = sorted(source for source in sources if source.next_batch)
-    while waiting:
-        source = heapq.heappop(waiting)
-        batch = source.next_batch
-        if batch is None:
-            continue
-        if waiting and (index := source.first_point_after(batch, waiting[0].step)):
+    for number in range(len(sources)):
+        push(number, -math.inf)
+    while heap:
+        step, number, batch = heapq.heappop(heap)
+        builder = sources[number][1]
+        rest = None
+        if heap and (index := _first_point_after(batch, heap[0][0], builder.mapping)):
             batch, rest = batch.split_before(index)
-            source.move_to(rest or next(source.batches, None))
-        else:
-            source.move_to(next(source.batches, None))
-        heapq.heappush(waiting, source)
-        yield batch, source.owner
+        push(number, step, rest)
+        yield batch, builder
+
+
+def _first_point_after(batch: Batch, step: float, mapping: TagMapping) -> int | None:
+    """Return the index of the batch's first point on the step axis that has a higher step."""
+    for index, point_step in enumerate(batch.steps):
+        if point_step > step and mapping.counts_iterations(batch.tags[index]):
+            return index
+    return None

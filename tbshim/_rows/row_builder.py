@@ -17,7 +17,7 @@ from tbshim._rows.tag_mapping import MAX_NAMES, STEP_AXIS, TagMapping
 
 
 class SummaryValue(NamedTuple):
-    """A value that was written to the summary. It stands until its name gets a later point."""
+    """A value that was written to the summary. A later point of the same name replaces it."""
 
     value: Any
     record: RecordId
@@ -33,33 +33,32 @@ class LoggedAlert(NamedTuple):
 
 @dataclass
 class PendingRows:
-    """What has been built for a run and not sent yet. All its streams add to the same one."""
+    """The rows and other data that a run's streams have produced, and that are not sent yet."""
 
     rows: RowGrouper = field(default_factory=RowGrouper)
     new_axes: dict[str, str] = field(default_factory=dict)  # by series
-    summary: dict[str, SummaryValue] = field(default_factory=dict)  # all that stand, sent or not
+    summary: dict[str, SummaryValue] = field(default_factory=dict)  # current values, sent or not
     new_summary_names: set[str] = field(default_factory=set)
     alerts: list[LoggedAlert] = field(default_factory=list)
     output: list[kinds.Output] = field(default_factory=list)
-    # Their scripts log with `step=`. wandb would hold such a row until the next step, as we do.
+    # The streams with `wandb.log(step=...)`. As in wandb, such a row waits for the next step.
     waiting_streams: set[str] = field(default_factory=set)
 
     def close_idle_rows(self, seconds: float, now: float) -> None:
-        def is_held(row: Row) -> bool:
-            return any(
-                source_range.stream in self.waiting_streams for source_range in row.sources.ranges
-            )
+        """Complete the rows that have had no new value for some seconds."""
 
-        self.rows.close_idle(seconds, now, is_held)
+        def must_wait(row: Row) -> bool:
+            return any(part.stream in self.waiting_streams for part in row.sources.ranges)
+
+        self.rows.close_idle(seconds, now, must_wait)
 
 
 class RowBuilder:
     """Adds the batches of one stream to the pending rows.
 
-    Each row is given the span of positions that it answers for. That span starts where the one
-    before it ended, so it also covers any positions in between that produced no point.
-    `thinner_for` is asked once for each name that batches have. The script's media are left out
-    unless their files were given to the run `run_id`.
+    Each row gets a source range that starts where the previous one ended, so it also covers any
+    positions in between that produced no point. `thinner_for` is called once for each stream name.
+    The media of the script's `wandb.log` are left out unless the run `run_id` has their files.
     """
 
     def __init__(
@@ -74,17 +73,18 @@ class RowBuilder:
         self._mapping_for_backfill = functools.cache(mapping_for_backfill)
         self.mapping = self._mapping_for_backfill(sent.current_backfill)
         self.skipped: Counter[str] = Counter()  # the points that are left out of W&B, by tag
-        self.thinned_tags: set[str] = set()  # of which a point may have been left out
+        self.thinned_tags: set[str] = set()  # the tags that thinning has taken a point from
         self._thinner_for = functools.cache(thinner_for)
         self._sent = sent
         self._pending = pending
-        self._unassigned: dict[
-            str, SourceRange
-        ] = {}  # by stream: what was read since its last point
-        self._passed_over: list[SourceRange] = []  # the same, before points that had been sent
+        self._unassigned: dict[str, SourceRange] = {}  # by stream: all since its last point
+        self._closed_ranges: list[
+            SourceRange
+        ] = []  # unassigned too, but no later row can cover them
         self._known_tags: set[str] = set()
 
     def add(self, batch: Batch) -> None:
+        """Add a batch's record, or its points that have not been sent."""
         earlier = unassigned = self._unassigned.get(batch.stream)
         if unassigned is None or unassigned.end != batch.start:
             thinner = self._thinner_for(batch.stream)
@@ -92,7 +92,7 @@ class RowBuilder:
             unassigned.every = thinner.every if thinner else 1
         if batch.end > batch.start:
             if earlier and earlier is not unassigned and earlier.end > earlier.start:
-                self._passed_over.append(earlier)
+                self._closed_ranges.append(earlier)
             unassigned.end = batch.end
             self._unassigned[batch.stream] = unassigned
         if batch.record:
@@ -101,7 +101,7 @@ class RowBuilder:
             self._add_points(batch, unassigned)
 
     def add_last_points(self, stream: str) -> bool:
-        """A thinned stream has ended. Return whether any of its series' last points is due."""
+        """Add each series' last point when a thinned stream ends. Return whether any was new."""
         thinner = self._thinner_for(stream)
         if thinner is None:
             return False
@@ -118,19 +118,20 @@ class RowBuilder:
         return row is not None
 
     def take_unassigned(self) -> list[SourceRange]:
-        """Remove and return the positions that have been read and that no row answers for."""
-        ranges = [*self._passed_over, *(s for s in self._unassigned.values() if not s.thinned)]
-        self._passed_over = []
-        # Only a row can say how many points were thinned out, and one is sure to come.
+        """Remove and return the positions that have been read and belong to no row."""
+        ranges = [*self._closed_ranges, *(s for s in self._unassigned.values() if not s.thinned)]
+        self._closed_ranges = []
+        # Only a row can record thinned points, and a row with the series' last point will come.
         self._unassigned = {name: s for name, s in self._unassigned.items() if s.thinned}
         return [
-            SourceRange(source_range.stream, gap.start, gap.stop)
-            for source_range in ranges
-            for gap in self._sent.unsent(source_range.stream, source_range.start, source_range.end)
+            SourceRange(part.stream, gap.start, gap.stop)
+            for part in ranges
+            for gap in self._sent.unsent(part.stream, part.start, part.end)
         ]
 
     def _add_points(self, batch: Batch, unassigned: SourceRange) -> None:
-        self._note_tags(batch.tags)
+        """Put a batch's points in rows, except those that are excluded, sent or thinned out."""
+        self._register_tags(batch.tags)
         rows = self._pending.rows
         mapping = self.mapping
         thinner = self._thinner_for(batch.stream)
@@ -158,7 +159,7 @@ class RowBuilder:
                 if is_iteration:  # a later point on another axis still belongs to this step
                     rows.step = step
                 if was_sent:
-                    self._pass_over(unassigned, end)
+                    self._skip_sent(unassigned, end)
                 else:
                     unassigned.thinned += 1
                     self.thinned_tags.add(tag)
@@ -174,6 +175,7 @@ class RowBuilder:
             thinner.end_batch(batch)
 
     def _add_last_point(self, stream: str, tag: str, point: LatestPoint, every: int) -> Row | None:
+        """Put a series' last point in a row, and return that row."""
         series = self.mapping[tag]
         if series is None:  # it has been excluded since
             return None
@@ -191,8 +193,8 @@ class RowBuilder:
             ranges.append(SourceRange(stream, point.end - 1, point.end, 1, every, is_last=True))
         return row
 
-    def _note_tags(self, tags: list[str]) -> None:
-        """Note the axis of each new series, and count the points that are left out."""
+    def _register_tags(self, tags: list[str]) -> None:
+        """Record the axis of each new series, and count the points that are left out."""
         if len(self._known_tags) < MAX_NAMES:
             for tag in set(tags) - self._known_tags:
                 self._known_tags.add(tag)
@@ -205,7 +207,7 @@ class RowBuilder:
             self.skipped.update(filter(self.skipped.__contains__, tags))
 
     def _assign(self, row: Row, name: str, unassigned: SourceRange, end: int) -> None:
-        """Make a row answer for one more point, and for the unassigned positions up to `end`."""
+        """Add one point, and the unassigned positions up to `end`, to a row's source ranges."""
         ranges = row.sources.ranges
         last = ranges[-1] if ranges and not ranges[-1].is_last else None
         if last and last.end == unassigned.start and last.stream == unassigned.stream:
@@ -221,11 +223,11 @@ class RowBuilder:
         if name in self._pending.summary:
             row.sources.overwritten[name] = self._pending.summary.pop(name).record
 
-    def _pass_over(self, unassigned: SourceRange, end: int) -> None:
-        """Keep the next row from answering for sent positions, whose own row may yet be lost."""
+    def _skip_sent(self, unassigned: SourceRange, end: int) -> None:
+        """Keep sent positions out of the next row's ranges, since their own row may yet be lost."""
         gaps = self._sent.unsent(unassigned.stream, unassigned.start, end)
-        if not gaps or gaps[-1].stop < end:  # else an earlier pass has sent the point
-            self._passed_over += [
+        if not gaps or gaps[-1].stop < end:  # otherwise an earlier backfill has sent the point
+            self._closed_ranges += [
                 SourceRange(unassigned.stream, gap.start, gap.stop) for gap in gaps
             ]
             unassigned.start = end
@@ -234,8 +236,8 @@ class RowBuilder:
     def _add_record(self, batch: Batch, record: JournalRecord, unassigned: SourceRange) -> None:
         """Handle one journal record.
 
-        After each reconnection, records come again that have been sent. A kind that makes points
-        belongs below the test for that. One above it must be harmless to repeat.
+        Records that have been sent come again after each reconnection. A kind that makes points
+        belongs below the case that skips them. A kind above it must be harmless to repeat.
         """
         record_id = RecordId(batch.stream, batch.start)
         match record:
@@ -250,7 +252,7 @@ class RowBuilder:
             case kinds.WriterEnds():
                 self.add_last_points(batch.stream)
             case _ if self._sent.has(batch.stream, batch.start):
-                self._pass_over(unassigned, batch.end)
+                self._skip_sent(unassigned, batch.end)
             case kinds.Output():
                 self._pending.output.append(record)
             case kinds.Table():
@@ -258,28 +260,26 @@ class RowBuilder:
             case kinds.Log():
                 self._add_script_log(record, unassigned)
 
-    def _add_summary(
-        self, record_id: RecordId, change: kinds.SummaryChange, written: float
-    ) -> None:
+    def _add_summary(self, record_id: RecordId, change: kinds.SummaryChange, time: float) -> None:
+        """Apply a change of the summary, except for values that have been replaced since."""
         summary = self._pending.summary
-        is_script_run = change.by_script
         for name in change.removed:
             summary.pop(name, None)
         for name, value in change.values.items():
-            if not is_script_run:
+            if not change.by_script:
                 if self.mapping.excludes(name):
                     continue
                 name = self.mapping.name_of(name)
-            if name in summary and summary[name].time > written:
+            if name in summary and summary[name].time > time:
                 continue
             if self._sent.overwritten.get(name) == record_id:
                 summary.pop(name, None)
             else:
-                summary[name] = SummaryValue(value, record_id, written)
+                summary[name] = SummaryValue(value, record_id, time)
                 self._pending.new_summary_names.add(name)
 
     def _add_table(self, table: kinds.Table, unassigned: SourceRange) -> None:
-        self._note_tags([table.tag])
+        self._register_tags([table.tag])
         if series := self.mapping[table.tag]:
             media = Media("table", (table.cells, table.labels, table.header), 0)
             row = self._pending.rows.add(series.name, media, table.step, table.walltime)

@@ -1,4 +1,8 @@
-"""Which positions of which streams a row holds, and their sum over the rows of a run."""
+"""Source ranges: which positions of which streams a row holds, and their sum over a run.
+
+Each row is uploaded with its source ranges as text, such as `a1b2c3d4:120-150`. So the run itself
+shows what it has, even if the job that sent the row has died. docs/formats.md has the grammar.
+"""
 
 import bisect
 import json
@@ -11,12 +15,9 @@ import msgspec
 
 from tbshim._folder import formats
 
-# A stamp is the text with which a row says what it holds, such as `a1b2c3d4:120-150`.
-#
-# It is uploaded with the row, in one write. So a run itself says what it has, whatever has become
-# of the job that sent it. docs/formats.md has the grammar.
-
 SOURCES_KEY = "_tbshim"
+# As `SentRanges.current_backfill`, this keeps the ranges of all backfills apart.
+EVERY_BACKFILL = sys.maxsize
 
 
 @dataclass(slots=True)
@@ -27,36 +28,35 @@ class SourceRange:
     start: int
     end: int
     points: int = 0
-    every: int = 1  # the stream's thinning
-    thinned: int = 0  # how many further points it holds, which that leaves out
-    is_last: bool = False  # its points were left out in another span, and are their series' last
+    every: int = 1  # the stream's `every=N`
+    thinned: int = 0  # further points in the range, which thinning leaves out
+    is_last: bool = False  # it has last points of series, which another range counts as thinned
 
 
 class RecordId(NamedTuple):
-    """Names one journal record."""
+    """Identifies one journal record."""
 
     stream: str
     position: int
 
 
 class RowSources(msgspec.Struct):
-    """The positions that went into a row, and what else the next uploader needs to know of it."""
+    """The source ranges of one row, and what else a later uploader needs to know about it."""
 
     ranges: list[SourceRange] = msgspec.field(default_factory=list, name="spans")
     backfill: int = msgspec.field(default=0, name="in_pass")  # see `SentRanges`
-    repeats: int = 0  # points of the spans that the row had already, as when logged both ways
+    repeats: int = 0  # duplicates, such as a value that went to both the writer and `wandb.log`
     left_out: int = 0  # points that were too large for W&B, or that wandb could not encode
-    axes: dict[str, str] = msgspec.field(
-        default_factory=dict
-    )  # of the series that begin in this row
+    axes: dict[str, str] = {}  # of the series that begin in this row
     # By name: the summary record whose value a point of this row replaces.
-    overwritten: dict[str, RecordId] = msgspec.field(default_factory=dict)
+    overwritten: dict[str, RecordId] = {}
 
     @property
     def points(self) -> int:
-        return sum(source_range.points for source_range in self.ranges) - self.repeats
+        return sum(part.points for part in self.ranges) - self.repeats
 
     def to_text(self) -> str:
+        """Return the text that the row stores under `SOURCES_KEY`."""
         text = ",".join(map(_range_to_text, self.ranges))
         # The first test is a short cut for the usual row.
         if self.backfill or self.repeats or self.left_out or self.axes or self.overwritten:
@@ -67,7 +67,7 @@ class RowSources(msgspec.Struct):
 
     @classmethod
     def from_text(cls, text: Any) -> "RowSources | None":
-        """Return None for anything that is not a stamp."""
+        """Parse the result of `to_text`. Return None for any other value."""
         if not (text and isinstance(text, str)):
             return None
         ranges, has_details, details = text.partition(" {")
@@ -79,12 +79,12 @@ class RowSources(msgspec.Struct):
         return sources
 
 
-def _range_to_text(source_range: SourceRange) -> str:
-    text = f"{source_range.stream}:{source_range.start}-{source_range.end}"
-    if source_range.points != source_range.end - source_range.start:
-        text += f"/{source_range.points}"
-    if source_range.every > 1:
-        text += f"~{source_range.every}+{'last' if source_range.is_last else source_range.thinned}"
+def _range_to_text(part: SourceRange) -> str:
+    text = f"{part.stream}:{part.start}-{part.end}"
+    if part.points != part.end - part.start:
+        text += f"/{part.points}"
+    if part.every > 1:
+        text += f"~{part.every}+{'last' if part.is_last else part.thinned}"
     return text
 
 
@@ -93,18 +93,12 @@ def _range_from_text(text: str) -> SourceRange:
     numbers, _, thinning = numbers.partition("~")
     positions, _, points = numbers.partition("/")
     start, end = map(int, positions.split("-"))
-    source_range = SourceRange(stream, start, end, int(points or end - start))
+    part = SourceRange(stream, start, end, int(points or end - start))
     if thinning:
         every, thinned = thinning.split("+")
-        source_range.every, source_range.is_last = int(every), thinned == "last"
-        source_range.thinned = 0 if source_range.is_last else int(thinned)
-    return source_range
-
-
-# Which positions of which streams have gone into a run's rows.
-
-# As the current pass, it keeps the ranges of all passes apart.
-EVERY_BACKFILL = sys.maxsize
+        part.every, part.is_last = int(every), thinned == "last"
+        part.thinned = 0 if part.is_last else int(thinned)
+    return part
 
 
 @dataclass(slots=True)
@@ -127,7 +121,7 @@ class Ranges:
             return
         left = bisect.bisect_left(self.edges, start)
         right = bisect.bisect(self.edges, end)
-        # An odd index is inside a range, whose own edge then stays.
+        # An odd index is inside a range, whose edge is then kept.
         new_edges = []
         if left % 2 == 0:
             new_edges.append(start)
@@ -152,65 +146,57 @@ class Ranges:
 
 @dataclass
 class Thinned:
-    """What the stamps say of a stream that is thinned."""
+    """What the sent rows show about a stream that is thinned with `every=N`."""
 
     every: int
-    points: int = 0  # that are left out
-    last_points: Ranges = field(default_factory=Ranges)  # the positions of those sent at its end
-
-    def add(self, source_range: SourceRange) -> None:
-        self.points += source_range.thinned
-        if source_range.is_last:
-            self.points -= source_range.points
-            self.last_points.add(source_range.start, source_range.end)
+    points: int = 0  # how many are left out
+    last_points: Ranges = field(default_factory=Ranges)  # the positions of series' last points
 
 
 class SentRanges(msgspec.Struct):
-    """A sum of stamps.
+    """The sum of the source ranges of many rows.
 
-    Ranges are kept by pass. Pass 0 sends the series that the writer's settings name. Each
-    `tbshim sync --axes` starts a further pass over the folder, for the series that it adds.
+    Ranges are kept by backfill. Backfill 0 sends the series that the writer's settings name. Each
+    `tbshim sync --axes` starts a further backfill, for the series that it adds.
     """
 
     current_backfill: int = msgspec.field(default=EVERY_BACKFILL, name="current_pass")
-    ranges: dict[str, dict[int, Ranges]] = msgspec.field(default_factory=dict)  # by stream and pass
-    calls: dict[str, int] = msgspec.field(
-        default_factory=dict
-    )  # by stream: its points, repeats included
-    repeats: dict[str, int] = msgspec.field(default_factory=dict)  # by stream; see `RowSources`
+    ranges: dict[str, dict[int, Ranges]] = {}  # by stream and backfill
+    calls: dict[str, int] = {}  # by stream: its points, repeats included
+    repeats: dict[str, int] = {}  # by stream; see `RowSources`
     left_out: int = 0  # see `RowSources`
-    thinned: dict[str, Thinned] = msgspec.field(default_factory=dict)  # by stream
-    axes: dict[str, str] = msgspec.field(default_factory=dict)  # the x-axis of each series
+    thinned: dict[str, Thinned] = {}  # by stream
+    axes: dict[str, str] = {}  # the x-axis of each series
     # By name: the summary record whose value a later point has replaced.
-    overwritten: dict[str, RecordId] = msgspec.field(default_factory=dict)
+    overwritten: dict[str, RecordId] = {}
 
     @classmethod
     def union(
         cls, parts: Iterable["SentRanges"], current_backfill: int = EVERY_BACKFILL
     ) -> "SentRanges":
-        """Return the sum of sums that have no point in common, as it looks to a pass."""
-        whole = cls(current_backfill)
+        """Return the sum of parts that have no point in common."""
+        total = cls(current_backfill)
         for part in parts:
-            whole.add_ranges_of(part)
+            total.add_ranges_of(part)
             for stream, calls in part.calls.items():
-                whole.calls[stream] = whole.calls.get(stream, 0) + calls
+                total.calls[stream] = total.calls.get(stream, 0) + calls
             for stream, repeats in part.repeats.items():
-                whole.repeats[stream] = whole.repeats.get(stream, 0) + repeats
+                total.repeats[stream] = total.repeats.get(stream, 0) + repeats
             for stream, thinned in part.thinned.items():
-                total = whole.thinned.setdefault(stream, Thinned(thinned.every))
-                total.points += thinned.points
+                merged = total.thinned.setdefault(stream, Thinned(thinned.every))
+                merged.points += thinned.points
                 for last in thinned.last_points:
-                    total.last_points.add(last.start, last.stop)
-            whole.left_out += part.left_out
-            whole.overwritten.update(part.overwritten)
-        return whole
+                    merged.last_points.add(last.start, last.stop)
+            total.left_out += part.left_out
+            total.overwritten.update(part.overwritten)
+        return total
 
     @property
     def points(self) -> int:
         return sum(self.calls.values()) - sum(self.repeats.values())
 
     def points_of(self, streams: Iterable[str]) -> int:
-        """Return the points of some streams. A run may also have those of other folders."""
+        """Return how many points of some streams have been sent."""
         return sum(self.calls.get(name, 0) - self.repeats.get(name, 0) for name in streams)
 
     @property
@@ -218,24 +204,23 @@ class SentRanges(msgspec.Struct):
         return sum(thinned.points for thinned in self.thinned.values())
 
     def every_for(self, stream: str, wanted: int) -> int:
-        """Return a stream's thinning. Once a point of it has been sent, that cannot change."""
+        """Return a stream's `every=N`, which cannot change once one of its points has been sent."""
         if stream in self.thinned:
             return self.thinned[stream].every
         return 1 if self.calls.get(stream) else wanted
 
     def add(self, sources: RowSources) -> None:
-        for source_range in sources.ranges:
-            if source_range.every > 1:
-                self.thinned.setdefault(source_range.stream, Thinned(source_range.every)).add(
-                    source_range
-                )
-            if not source_range.is_last:
-                self.add_range(
-                    source_range.stream, source_range.start, source_range.end, sources.backfill
-                )
-            self.calls[source_range.stream] = (
-                self.calls.get(source_range.stream, 0) + source_range.points
-            )
+        """Add the source ranges and counts of one row."""
+        for part in sources.ranges:
+            if part.every > 1:
+                thinned = self.thinned.setdefault(part.stream, Thinned(part.every))
+                thinned.points += part.thinned
+                if part.is_last:
+                    thinned.points -= part.points
+                    thinned.last_points.add(part.start, part.end)
+            if not part.is_last:
+                self.add_range(part.stream, part.start, part.end, sources.backfill)
+            self.calls[part.stream] = self.calls.get(part.stream, 0) + part.points
         if sources.repeats and sources.ranges:
             stream = sources.ranges[0].stream
             self.repeats[stream] = self.repeats.get(stream, 0) + sources.repeats
@@ -245,15 +230,13 @@ class SentRanges(msgspec.Struct):
 
     def add_range(self, stream: str, start: int, end: int, backfill: int) -> None:
         by_backfill = self.ranges.setdefault(stream, {})
-        backfill = min(
-            backfill, self.current_backfill
-        )  # a later pass has sent all that this one would
+        backfill = min(backfill, self.current_backfill)  # a later backfill includes this one
         if backfill not in by_backfill:
             by_backfill[backfill] = Ranges()
         by_backfill[backfill].add(start, end)
 
     def add_ranges_of(self, other: "SentRanges") -> None:
-        """Take in another's positions and axes, but not its counts."""
+        """Add the positions and axes of another sum, but not its counts."""
         for stream, by_backfill in other.ranges.items():
             for backfill, ranges in by_backfill.items():
                 for part in ranges:
@@ -261,22 +244,20 @@ class SentRanges(msgspec.Struct):
         self.axes.update(other.axes)
 
     def unsent(self, stream: str, start: int, end: int) -> list[range]:
-        """Return the positions from `start` up to `end` that the current pass has yet to send."""
+        """Return the positions from `start` up to `end` that the current backfill has not sent."""
         return self.by_backfill(stream).get(self.current_backfill, Ranges()).gaps(start, end)
 
     def by_backfill(self, stream: str) -> dict[int, Ranges]:
         return self.ranges.get(stream, {})
 
     def has(self, stream: str, position: int) -> bool:
-        """Return whether any pass has sent a position."""
+        """Return whether any backfill has sent a position."""
         return any(position in ranges for ranges in self.by_backfill(stream).values())
 
     def overlaps(self, stream: str, start: int, end: int) -> bool:
-        """Return whether any pass has sent any of the positions from `start` up to `end`."""
+        """Return whether any backfill has sent any of the positions from `start` up to `end`."""
         return any(ranges.overlaps(start, end) for ranges in self.by_backfill(stream).values())
 
     def end_of(self, stream: str) -> int:
-        """Return the position after the last that any pass has sent of a stream."""
-        return max(
-            (ranges.edges[-1] for ranges in self.by_backfill(stream).values() if ranges), default=0
-        )
+        """Return the position after the last one that any backfill has sent of a stream."""
+        return max((r.edges[-1] for r in self.by_backfill(stream).values() if r), default=0)

@@ -12,15 +12,15 @@ from tbshim._rows.source_ranges import SOURCES_KEY
 from tbshim._settings.variables import MEGATRON_AXES
 
 STEP_AXIS = "global_step"
-# Takes its place once the script has logged a `global_step` of its own that differs from the step.
+# Replaces that axis once the script logs its own `global_step` that differs from the step.
 SPARE_STEP_AXIS = "tensorboard_step"
 MAX_NAMES = 100_000  # W&B's limit on keys in a run
-_OWN_NAMES = ("", "_step", "_timestamp", "_runtime", "_wandb", SOURCES_KEY, SPARE_STEP_AXIS)
-_MAX_TAGS_NAMED = 10  # more would not fit on a line
+_RESERVED_NAMES = ("", "_step", "_timestamp", "_runtime", "_wandb", SOURCES_KEY, SPARE_STEP_AXIS)
+_MAX_TAGS_NAMED = 10  # in a warning
 
 
 class Series(NamedTuple):
-    """A tag as W&B knows it."""
+    """A tag's name and x-axis in W&B."""
 
     name: str
     axis: str
@@ -29,7 +29,7 @@ class Series(NamedTuple):
 class TagMapping(dict[str, Series | None]):
     """Maps a tag to its series, or to None if it is left out of W&B.
 
-    It is a dict, filled in at each tag's first lookup, since every point is looked up in it.
+    Every point is looked up here, so for speed this is a dict that fills itself on a miss.
     """
 
     def __init__(self, settings: StreamSettings, reporter: Reporter) -> None:
@@ -37,7 +37,7 @@ class TagMapping(dict[str, Series | None]):
         self._exclude = settings.exclude
         self._rename = settings.rename
         self.prefix = settings.prefix
-        self._reserved_names = {*_OWN_NAMES, STEP_AXIS, *self.axes.values()}
+        self._reserved_names = {*_RESERVED_NAMES, STEP_AXIS, *self.axes.values()}
         self._tags_without_axis: list[str] = []
         self._counts_iterations: dict[str, bool] = {}
         self._reporter = reporter
@@ -45,7 +45,8 @@ class TagMapping(dict[str, Series | None]):
     def __missing__(self, tag: str) -> Series | None:
         if len(self) >= MAX_NAMES:
             message = f"{tag!r} and all further new tags are left out of W&B"
-            self._reporter.warn_once("names", f"{message}: a run takes {MAX_NAMES:,} names")
+            limit = f"a run takes {MAX_NAMES:,} names. Log fewer distinct tags"
+            self._reporter.warn_once("names", f"{message}: {limit}")
             return None
         self[tag] = self._series_of(tag)
         return self[tag]
@@ -75,7 +76,7 @@ class TagMapping(dict[str, Series | None]):
         return self._counts_iterations[tag]
 
     def report_tags_without_axis(self) -> None:
-        """Say once that there are tags that are left out for want of an x-axis, if there are."""
+        """Warn once about the tags that are left out because they have no x-axis."""
         tags = self._tags_without_axis
         self._tags_without_axis = []
         if not tags:
@@ -100,6 +101,7 @@ class TagMapping(dict[str, Series | None]):
         return ", and for the others ".join(advice)
 
     def _axis_of(self, tag: str) -> str | None:
+        """Return the name of a tag's x-axis, or None if the user has to name one."""
         for pattern, axis in self.axes.items():
             if matches(tag, pattern):
                 return axis
@@ -123,10 +125,10 @@ class TagMapping(dict[str, Series | None]):
 
 
 def matches(tag: str, pattern: str) -> bool:
-    """Return whether a tag fits a glob, or is that very text: a tag may hold [brackets]."""
+    """Return whether a tag matches a glob or equals it, since a tag may contain [brackets]."""
     return tag == pattern or fnmatchcase(tag, pattern)
 
 
 def step_of(row: Mapping[str, Any]) -> Any:
-    """Return the training step of a row that W&B has; None if it has none."""
+    """Return the training step of a row that was read back from W&B, or None if it has none."""
     return row.get(SPARE_STEP_AXIS, row.get(STEP_AXIS))

@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from tbshim._folder.record_kinds import StreamSettings
 from tbshim._folder.series import SeriesTracker
 from tbshim._runs.jobs import (
     CALLED_INIT,
@@ -19,14 +20,24 @@ from tbshim._runs.jobs import (
 _numbers = itertools.count()
 
 
-def job(series=(), config=None, **facts):
-    """`series` has the steps by tag. They are logged one tag after another."""
+def job(series=(), config=None, exit_code=0, is_old_format=False, **settings):
+    """Return the facts of a stream that logs `series`, steps by tag, one tag after another."""
     tracker = SeriesTracker()
     for tag, steps in dict(series).items():
         tracker.add([tag] * len(steps), [1.0] * len(steps), list(steps))
     key = str(next(_numbers))
-    facts = {"read_settings": lambda: config or {}, "default_name": "logs"} | facts
-    return StreamFacts(key, key, tracker.starts, tracker.main, tracker.main_went_back_to, **facts)
+    return StreamFacts(
+        key=key,
+        owner=key,
+        series=tracker.starts,
+        main_series=tracker.main,
+        settings=StreamSettings(
+            default_name="logs", main_went_back_to=tracker.main_went_back_to, **settings
+        ),
+        read_config=lambda: config or {},
+        is_old_format=is_old_format,
+        exit_code=exit_code,
+    )
 
 
 FIRST = job(
