@@ -22,10 +22,8 @@ from tbshim._folder.journal_file import (
 )
 from tbshim._folder.record_kinds import Events
 from tbshim._reading.journal_stream import EVENTS_DELAY_SECONDS, JournalStream, ReadMode
+from tbshim._reading.plain_files import BATCH_BYTES
 from tbshim._rows.source_ranges import SentRanges
-
-# About 2,000 scalars: large enough to hide the cost of a batch, small enough to stop soon.
-BATCH_BYTES = 100_000
 
 
 class JournalCursor:

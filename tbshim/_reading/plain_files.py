@@ -31,12 +31,13 @@ from tbshim._folder.event_files import StoredEvent, read_events, stream_of_file,
 from tbshim._folder.event_points import EventConverter, SettingsFilter
 from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.series import SeriesTracker
-from tbshim._reading.journal_cursor import BATCH_BYTES
 from tbshim._rows.source_ranges import SentRanges
 from tbshim._rows.tag_mapping import SPARE_STEP_AXIS, STEP_AXIS, step_of
 from tbshim._runs.jobs import RunJobs, StreamFacts, find_divergences
 from tbshim._runs.registry import UnreadableRegistry, registry_for
 
+# About 2,000 scalars: large enough to hide the cost of a batch, small enough to stop soon.
+BATCH_BYTES = 100_000
 KERAS_FOLDERS = ("train", "validation")
 _HPARAMS_FILE = "hparams.yaml"
 _HPARAMS_PREFIX = "_hparams_/"
