@@ -51,16 +51,16 @@ def test_megatron_axes_put_every_point_on_its_own_x(fork, logs, warned):
 @pytest.mark.parametrize(
     ("fork", "starter", "axes"),
     [
-        ("nvidia", "program", None),
+        ("nvidia", "script", None),
         ("nvidia", "writer", MEGATRON_AXES),
-        ("deepspeedai", "program", MEGATRON_AXES),
+        ("deepspeedai", "script", MEGATRON_AXES),
         ("deepspeedai", "writer", None),
     ],
 )
 def test_a_fork_that_also_calls_wandb_has_one_whole_run(fork, starter, axes, logs, server):
     calls = trace(f"{fork}_with_wandb")
     writer = SummaryWriter(logs, config=WandBConfig(axes=axes))
-    if starter == "program":
+    if starter == "script":
         wandb.init(project="theirs", name="their name", config={"num_layers": "kept"})
     else:
         assert writer.run is wandb.run
@@ -78,7 +78,7 @@ def test_a_fork_that_also_calls_wandb_has_one_whole_run(fork, starter, axes, log
     assert set(points(rows)) >= theirs | trace_points(calls)
     assert len(rows) <= 26
     assert [row["_step"] for row in rows[:20]] == [row["global_step"] for row in rows[:20]]
-    if starter == "program":
+    if starter == "script":
         assert (server.run.project, server.run.fields["displayName"]) == ("theirs", "their name")
         assert (server.run.config["num_layers"], server.run.config["hidden_size"]) == ("kept", 2048)
     assert server.run.exit_code == 0

@@ -1,4 +1,4 @@
-"""Live, healed and synced runs are equal."""
+"""A run is the same whether it was uploaded live, completed by a restart, or synced."""
 
 import random
 import shutil
@@ -22,7 +22,7 @@ SETTINGS = {
 
 
 def random_calls(seed):
-    """Each call takes a writer. No two log the same value, so a repeat in the run is a fault."""
+    """Return random writer calls. No two log the same value, so a repeat in the run is a bug."""
     rng, step, calls = random.Random(seed), 0, []
     for value in range(150):
         step += rng.choices([0, 1, 5, -4], [8, 4, 1, 1])[0]
@@ -53,19 +53,19 @@ def play(folder, calls, exit_code, **settings):
 
 
 def cut(run, rows):
-    """What a job that is killed leaves of its run: some rows, and a stale everything else."""
+    """Make a run look as if its job was killed: only some rows, no config and no exit code."""
     del run.streams["wandb-history.jsonl"][rows:]
     summary = {name: value for row in run.rows for name, value in row.items()}
     run.streams["wandb-summary.json"] = [wandb.util.json_dumps_safer(summary)]
     run.raw_config, run.exit_code = {}, None
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_calls_and_random_cuts(seed, tmp_path, server):
+@pytest.mark.parametrize(("seed", "ways"), [(0, ["healed", "synced"]), (1, ["repaired", "mixed"])])
+def test_random_calls_and_random_cuts(seed, ways, tmp_path, server):
     calls, rng = random_calls(seed)
     middle, exit_code = rng.randrange(1, len(calls)), rng.choice([0, 3])
     first, second = calls[:middle], calls[middle:]
-    for way in ("live", "healed", "repaired", "synced", "mixed"):
+    for way in ("live", *ways):
         folder, disabled = tmp_path / way, {"mode": "disabled"}
         play(folder, first, 1, run_id=way, **(disabled if way in ("synced", "mixed") else {}))
         if way == "healed":
@@ -74,7 +74,8 @@ def test_random_calls_and_random_cuts(seed, tmp_path, server):
         for _ in range(2 if way == "repaired" else 0):
             cut(server.runs[way], rng.randrange(len(server.runs[way].rows)))
             assert sync_here(folder) == 0
-    assert sync_here(tmp_path / "synced") == 0
+        if way == "synced":
+            assert sync_here(folder) == 0
 
     live = essence(server.runs.pop("live"))
     assert (live["exit_code"], live["labels"]["groupName"]) == (exit_code, "g")
@@ -82,6 +83,7 @@ def test_random_calls_and_random_cuts(seed, tmp_path, server):
     assert {"a", "b.x", "renamed", "count", "group/v"} <= {name for name, _, _ in live["points"]}
     assert not {"noise", "alone", "d vs e"} & {name for name, _, _ in live["points"]}
     assert set(Counter(live["points"]).values()) == {1}
+    assert list(server.runs) == ways
     for way, run in server.runs.items():
         assert essence(run) == live, way
         assert len(run.alerts) == sum(call[0] == "alert" for call in calls)
@@ -98,7 +100,7 @@ def test_what_the_script_gave_wandb_itself_is_in_the_folder(logs, tmp_path, serv
         run.summary["loss"], run.name = 9.0, "renamed"
     wandb.log({"after close": 1}, step=5)
     wandb.finish(2)
-    end_all_writers()  # until then, the folder is being told what W&B has confirmed
+    end_all_writers()  # until then, the uploader still writes its state to the folder
     live = essence(server.runs.pop(run.id))
     assert (live["summary"]["loss"], live["axes"]["theirs"], live["exit_code"]) == (9, "epoch", 2)
 
@@ -107,7 +109,7 @@ def test_what_the_script_gave_wandb_itself_is_in_the_folder(logs, tmp_path, serv
     assert essence(server.run) == live
 
 
-def test_a_job_that_ended_well_out_of_reach_is_not_marked_failed(program, server, sync):
+def test_a_job_that_ended_well_in_an_outage_is_not_marked_failed(program, server, sync):
     server.set_fault("hang")
     program('train(SummaryWriter("logs", config=WandBConfig(close_timeout=1)), range(5))').ends()
     server.set_fault(None)

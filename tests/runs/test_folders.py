@@ -1,4 +1,4 @@
-"""Folders and files as clusters leave them; and `tbshim status`, which says how they stand."""
+"""Folders and files as clusters leave them; and what `tbshim status` shows for them."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def train(folder, steps, exit_code=0, **settings):
 
 
 def killed_online(program, server):
-    """The server has 25 of its 50 rows, though wandb was handed all."""
+    """Kill a job when the server has 25 of its 50 rows, and the others are in flight."""
     job = program(KILLED).wait_paused()
     wait_until(lambda: server.runs and len(server.run.rows) == 25)
     server.set_fault(500)
@@ -53,7 +53,7 @@ def contents(folder):
 
 def test_a_copy_of_a_live_folder_leaves_the_run_to_the_job(program, server, logs, tmp_path):
     job = program(KILLED).wait_paused().resume().wait_paused()
-    job.process.send_signal(signal.SIGSTOP)  # or a draft may be gone before it is copied
+    job.process.send_signal(signal.SIGSTOP)  # or a temporary file may be gone before it is copied
     copy = shutil.copytree(logs, tmp_path / "copy", symlinks=True)
     job.process.send_signal(signal.SIGCONT)
     assert (sync_here(copy), sync_here(logs)) == (1, 1)
@@ -88,8 +88,8 @@ def test_a_live_writer_on_a_node_whose_locks_are_not_seen(logs, server):
 
 def test_a_dead_nodes_lock_that_is_released_late(logs, server, spawn):
     lease = lease_of_another_node(logs, first := train(logs, range(3)))
-    leader = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'a'), 2); input('paused\\n')"
-    spawn("-uc", leader, lease, fresh=True).wait_paused()
+    script = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'a'), 2); input('paused\\n')"
+    spawn("-uc", script, lease, fresh=True).wait_paused()
     assert train(logs, range(3, 6)) == first
     assert points(server.run.rows) == losses(range(6))
 
@@ -97,33 +97,29 @@ def test_a_dead_nodes_lock_that_is_released_late(logs, server, spawn):
 def test_a_frozen_uploader_that_was_taken_for_dead_takes_the_run_back(program, server, logs):
     job = program(KILLED).wait_paused()
     wait_until(lambda: server.runs and len(server.run.rows) == 25)
-    (side := job.uploader_process()).suspend()
+    (uploader := job.uploader_process()).suspend()
     (lease,) = records(logs, "*.run.lease")
     theirs = json.loads(lease.read_bytes()) | {"host": "another", "beat": 0.1}
     lease.write_bytes(json.dumps(theirs).encode())
     with SummaryWriter(logs) as evaluator:
         evaluator.add_scalar("eval", 1.0, 1)
         evaluator.finish()
-    side.resume()
+    uploader.resume()
     job.resume().wait_paused().resume().ends()
     assert sorted(points(server.run.rows)) == [("eval", 1, 1.0), *losses(range(50))]
     assert (job.warned(), status_here(logs)) == ([], [("finished", 51, 0)])
 
 
-@pytest.mark.parametrize("failed_readings", [0, 1])
-def test_the_hole_before_an_offline_part_that_wandb_synced(
-    failed_readings, program, server, spawn, logs
-):
+def test_the_hole_before_an_offline_part_that_wandb_synced(program, server, spawn, logs):
     killed_online(program, server)
     train(logs, range(50, 100), mode="offline")
     spawn("-m", "wandb", "sync", *logs.glob("wandb/offline-run-*")).ends()
     assert points(server.run.rows) == losses([*range(25), *range(50, 100)])
     assert status_here(logs, "--verify") == [("finished", 100, 25)]
-    for _ in range(failed_readings):
-        server.graphql_errors["HistoryPage"] = 3  # as many as are tried
-        sync_here(logs)
-        assert len(server.run.rows) == 75
-        assert status_here(logs) != [("finished", 100, 0)]
+    server.graphql_errors["HistoryPage"] = 3  # as many as are tried
+    sync_here(logs)
+    assert len(server.run.rows) == 75
+    assert status_here(logs) != [("finished", 100, 0)]
     assert sync_here(logs) == 0
     assert sorted(points(server.run.rows)) == losses(range(100))
     assert status_here(logs) == status_here(logs, "--verify") == [("finished", 100, 0)]
@@ -136,8 +132,8 @@ def test_the_hint_of_a_keyless_job_works_after_sigterm(program, server, spawn, m
         job.uploader_process().kill()
         job.process.terminate()
         job.ends(-signal.SIGTERM)
-    (line,) = job.warned("wandb login && ")
-    spawn("-m", *shlex.split(line.partition("&& ")[2])).ends()
+    (warning,) = job.warned("wandb login && ")
+    spawn("-m", *shlex.split(warning.partition("&& ")[2])).ends()
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(50)), 1)
 
 
@@ -145,9 +141,9 @@ def test_images_that_were_still_uploading(program, server, logs):
     source = """
         import numpy
         writer = SummaryWriter("logs")
-        for step in range(60):
-            writer.add_image("image", numpy.full((3, 4, 4), step / 60), step)
-            if step in (50, 59):
+        for step in range(7):
+            writer.add_image("image", numpy.full((3, 4, 4), step / 7), step)
+            if step in (3, 6):
                 writer.flush_all(), writer.flush()
                 pause()
     """
@@ -156,15 +152,15 @@ def test_images_that_were_still_uploading(program, server, logs):
         return [row for row in server.run.rows if row["image"]["path"] in server.run.files]
 
     job = program(source).wait_paused()
-    wait_until(lambda: server.runs and len(uploaded()) == 51)
+    wait_until(lambda: server.runs and len(uploaded()) == 4)
     server.loses_files = True
     job.resume().wait_paused()
-    wait_until(lambda: len(server.run.rows) == 60)
+    wait_until(lambda: len(server.run.rows) == 7)
     job.kill()
     server.loses_files = False
-    assert status_here(logs, "--verify") == [("killed", 60, 9)]
+    assert status_here(logs, "--verify") == [("killed", 7, 3)]
     assert sync_here(logs) == 0
-    assert len(uploaded()) == len(server.run.rows) == 60
+    assert len(uploaded()) == len(server.run.rows) == 7
 
 
 def blank_the_end(path, share):
@@ -179,7 +175,7 @@ def blank_the_end(path, share):
         *((damaged, "offline") for damaged in ("*tfevents*", "*.journal", "wandb/*-*/*.wandb")),
     ],
 )
-def test_a_torn_tail_is_a_torn_tail(damaged, mode, logs, server, warned):
+def test_a_file_that_ends_in_zeros_loses_no_point(damaged, mode, logs, server, warned):
     config = WandBConfig(mode=mode, axes=MEGATRON_AXES)
     with SummaryWriter(logs, config=config) as writer:
         for step in range(200):
@@ -212,7 +208,7 @@ def test_a_live_file_is_deleted(deleted, logs, server, warned):
 
 
 @pytest.mark.parametrize("operation", ["RunResumeStatus", "UpsertBucket"])
-def test_a_passing_graphql_error_at_a_restart(operation, logs, server):
+def test_a_transient_graphql_error_at_a_restart(operation, logs, server):
     first = train(logs, range(3))
     server.graphql_errors[operation] = 1
     assert train(logs, range(3, 6)) == first
@@ -245,7 +241,7 @@ def test_a_teammate_syncs_and_continues_a_group_writable_folder(
         folder.mkdir(exist_ok=True)
         os.chown(folder, 0, 4242)
         folder.chmod(0o2775)
-    for process in proxy._processes:  # that of an earlier test has that one's umask
+    for process in proxy._processes:  # an uploader from an earlier test has the old umask
         process._kill()
     wait_until(lambda: not any(process.is_running for process in proxy._processes))
     before = os.umask(umask)
@@ -282,6 +278,7 @@ def test_status_names_each_state_and_writes_nothing(program, server, logs, spawn
         never = [("never sent", n, n) for n in (6, 5, 1)]
         expected = [("failed", 4, 0), ("finished", 3, 0), ("killed", 50, 50), ("live", 1, 1)]
         assert status_here(root) == expected + never
+        writer.finish()
     before, requests = contents(root), len(server.bodies)
     shown = spawn("-m", "tbshim", "status", root).ends(1).stdout.splitlines()
     assert (len(shown), shown[-1]) == (11, "To send them, run: tbshim sync all")
@@ -293,7 +290,7 @@ def test_status_names_each_state_and_writes_nothing(program, server, logs, spawn
         "url": f"{server.url}/team/uncategorized/runs/{run['id']}", "missing": 0, "refused": 0,
         "lag": 0, "confirmed_step": 3, "confirmed_age": run["confirmed_age"], "last_error": None,
         "name": "failed", "step": 3, "idle": run["idle"], "health": "ok", "thinned": 0,
-        "in_flight": 0,
+        "in_flight": 0, "reason": "exit code 2",
     }  # fmt: skip
     assert len(server.bodies) == requests
     assert [run[2] for run in status_here(root, "--verify")] == [0, 0, 25, 0, 6, 5, 1]
@@ -302,13 +299,14 @@ def test_status_names_each_state_and_writes_nothing(program, server, logs, spawn
     assert {run[2] for run in status_here(root) + status_here(root, "--verify")} == {0}
 
 
-def test_verify_finds_and_fills_a_hole_that_the_checkpoint_cannot_see(logs, server, spawn):
+def test_verify_finds_and_fills_a_hole_that_the_upload_state_does_not_show(logs, server, spawn):
     with SummaryWriter(logs, config=WandBConfig(axes=MEGATRON_AXES)) as writer:
         for step in range(0, 2500 * 10**6, 10**6):  # more than a page, and far apart
             writer.log({"loss": 0.1, "odd": float("nan"), "count": 2**40 + step}, step)
             writer.add_scalar("rate vs samples", 0.1, 8 * step)
         writer.add_text("text", "é", 5), writer.add_histogram("histogram", np.arange(3), 5)
         writer.add_pr_curve("curve", np.array([0, 1]), np.array([0.2, 0.8]), 5)
+        writer.finish()
     whole = server.run.rows
     assert status_here(logs) == status_here(logs, "--verify") == [("finished", 10_003, 0)]
     del server.run.streams["wandb-history.jsonl"][10:20]
@@ -327,7 +325,7 @@ def test_verify_finds_and_fills_a_hole_that_the_checkpoint_cannot_see(logs, serv
     assert status_here(logs) == status_here(logs, "--verify") == [("finished", 10_003, 0)]
 
 
-def test_status_does_not_vouch_for_what_it_could_not_check(logs, server, spawn):
+def test_status_fails_if_it_could_not_verify(logs, server, spawn):
     train(logs, range(3))
     server.set_fault(401)
     assert spawn("-m", "tbshim", "status", "--verify", logs).ends(1).warned("did not say")

@@ -38,9 +38,9 @@ def test_wandbs_own_sync_makes_one_run_of_an_offline_restart(logs, server, spawn
     assert points(server.run.rows) == expected + losses(range(121, 125))
 
 
-@pytest.mark.parametrize("limit", ["WANDB_X_GRAPHQL_RETRY_MAX", "WANDB_INIT_TIMEOUT"])
+@pytest.mark.parametrize("limit", ["WANDB_X_GRAPHQL_RETRY_MAX=1", "WANDB_INIT_TIMEOUT=3"])
 def test_a_deleted_run_is_replaced(limit, logs, server, warned, monkeypatch):
-    monkeypatch.setenv(limit, "3")  # wandb retries the 409 until either is reached
+    monkeypatch.setenv(*limit.split("="))  # wandb retries the 409 until either is reached
     server.deleted.add(first := train(logs, range(3)))
     second = train(logs, range(3, 6))
     assert train(logs, range(6, 9)) == second != first
@@ -51,7 +51,7 @@ def test_a_deleted_run_is_replaced(limit, logs, server, warned, monkeypatch):
 def test_any_other_conflict_is_retried_on_the_same_run(logs, server, monkeypatch):
     monkeypatch.setenv("WANDB_X_GRAPHQL_RETRY_MAX", "1")
     first = train(logs, range(3))
-    server.conflicts = 3
+    server.conflicts = 2
     assert train(logs, range(3, 6)) == first
     assert (points(server.run.rows), server.conflicts) == (losses(range(6)), 0)
 

@@ -57,8 +57,8 @@ def test_what_omegaconf_cannot_resolve_is_left_out_with_one_warning():
     )
     config = plain_config(settings, reporter := RecordingReporter())
     assert config == {"lr": 1, "model": {"b": 2}, "list": [1, 3]}
-    (line,) = reporter.lines
-    assert all(name in line for name in ("'ckpt'", "'a' in 'model'", "item 1 in 'list'"))
+    (warning,) = reporter.lines
+    assert all(name in warning for name in ("'ckpt'", "'a' in 'model'", "item 1 in 'list'"))
 
 
 def test_a_forks_arguments_may_be_unreadable():

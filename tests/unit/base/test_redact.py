@@ -102,12 +102,12 @@ def test_a_password_that_is_an_ordinary_word_changes_no_name(logs, wandb):
 @pytest.mark.parametrize(
     "unit", ["a=", "token=", "://a:", "?sig=", "Bearer ", "a", " ", "eyJ-", "sk-"]
 )
-def test_a_long_text_of_any_pattern_is_got_through(unit):
+def test_a_long_text_of_any_pattern_is_scrubbed_in_linear_time(unit):
     """In quadratic time, this would take hours."""
     assert "text" in plain_config({"text": unit * (300_000 // len(unit))}, None)
 
 
-def test_a_config_past_the_limits_is_cut_with_a_line():
+def test_a_config_past_the_limits_is_cut_with_a_warning():
     wide = functools.reduce(lambda inner, _: [inner] * 100, range(9), 1)  # 10**18 items
     deep = functools.reduce(lambda inner, _: {"a": inner}, range(5000), 1)
     reporter = RecordingReporter()

@@ -103,9 +103,9 @@ def test_tags_logged_one_after_another_share_rows(pause_at):
 
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 6))), st.integers(0, 40))
-def test_the_gaps_of_a_file_are_exactly_its_uncovered_bytes(spans, size):
+def test_the_gaps_of_a_file_are_exactly_its_uncovered_bytes(parts, size):
     coverage, covered = Ranges(), set()
-    for start, length in spans:
+    for start, length in parts:
         coverage.add(start, start + length)
         covered.update(range(start, start + length))
     gaps = [byte for gap in coverage.gaps(size // 3, size) for byte in gap]

@@ -1,4 +1,4 @@
-"""Rows say what they hold, so a folder without its notes finds its run and repeats nothing."""
+"""Rows carry their source ranges, so a folder without its upload state repeats no point."""
 
 import shutil
 
@@ -38,18 +38,18 @@ def sent(wandb):
         (RowSources(), " {}"),
     ],
 )
-def test_the_text_of_a_stamp(sources, text):
+def test_the_text_of_source_ranges(sources, text):
     assert (sources.to_text(), RowSources.from_text(text)) == (text, sources)
 
 
 @pytest.mark.parametrize(
     "text", [None, 5, "", "hello", "a:1", "a:x-y", 'a:0-1 {"axes":5}', "a:0-1 {"]
 )
-def test_anything_else_under_the_key_is_no_stamp(text):
+def test_anything_else_under_the_key_is_rejected(text):
     assert RowSources.from_text(text) is None
 
 
-def test_a_tag_cannot_take_the_place_of_the_stamp(logs, wandb):
+def test_a_tag_cannot_take_the_place_of_the_source_ranges(logs, wandb):
     job = Job(logs, wandb)
     job.scalar(SOURCES_KEY, 1.0, 1), job.close()
     assert wandb.run.points() == [(f"tb/{SOURCES_KEY}", 1, 1.0)]
@@ -82,7 +82,7 @@ def test_each_of_a_folders_runs_is_found_again(lost, logs, wandb):
     assert held == [losses([1, 2]), losses([3, 4, 5])]
 
 
-def test_the_run_is_found_whatever_the_clocks_say(logs, wandb):
+def test_the_run_is_found_if_the_clocks_differ(logs, wandb):
     for step in range(12):
         Job(logs, wandb, machine=wandb.machine(skew=-100 * step)).train([step]).close()
     keep_only_streams(logs), sync(logs, wandb)
@@ -121,7 +121,9 @@ def test_folders_that_only_begin_alike_have_their_own_runs(logs, tmp_path, wandb
     assert held == [losses([0, 1, 2, 10]), losses([0, 1, 2, 20])]
 
 
-def test_jobs_in_a_folder_and_in_its_copy_part_ways_even_without_wandb(logs, tmp_path, wandb):
+def test_jobs_in_a_folder_and_in_its_copy_get_separate_runs_even_without_wandb(
+    logs, tmp_path, wandb
+):
     Job(logs).train([1]).close(), (copy := shutil.copytree(logs, tmp_path / "copy"))
     Job(logs).train([2]).close(), Job(copy).train([3]).close()
     for _ in range(2):
@@ -179,7 +181,9 @@ def test_an_older_backup_does_not_fail_the_run(logs, tmp_path, wandb):
     assert [run[2] for run in status(backup)] == [0]
 
 
-def test_a_backup_that_was_synced_still_parts_ways_when_a_job_logs_in_it(logs, tmp_path, wandb):
+def test_a_backup_that_was_synced_still_gets_its_own_run_when_a_job_logs_in_it(
+    logs, tmp_path, wandb
+):
     Job(logs, wandb).train([1]).close()
     sync(backup := shutil.copytree(logs, tmp_path / "backup"), wandb)
     Job(backup, wandb).train([2]).close()

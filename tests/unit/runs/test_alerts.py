@@ -25,8 +25,10 @@ class Watched:
     """The stall watch of one process, with its jobs' uploaders."""
 
     def __init__(self, wandb, *jobs):
-        self.lines, self._jobs, self._clock = [], jobs, wandb.clock
-        self._watch = StallWatch(lambda: [j.own for j in jobs], self.lines.append, jobs[0].machine)
+        self.warnings, self._jobs, self._clock = [], jobs, wandb.clock
+        self._watch = StallWatch(
+            lambda: [j.own for j in jobs], self.warnings.append, jobs[0].machine
+        )
 
     def wait(self, minutes):
         for seconds in (0, minutes * MINUTE, 3):
@@ -51,15 +53,18 @@ def log(job, steps, **series):
     return job.flush()
 
 
-def test_a_stall_and_its_end_get_one_alert_and_one_line_each(logs, wandb):
+def test_a_stall_and_its_end_get_one_alert_and_one_warning_each(logs, wandb):
     job = Job(logs, wandb).train(range(8))
     watched = Watched(wandb, job).wait(29)
-    assert not (watched.lines or titles(wandb))
+    assert not (watched.warnings or titles(wandb))
     watched.wait(2).wait(30)
     job.train([8]), watched.wait(1), job.close()
     assert titles(wandb) == ["The trainer has stalled", "The trainer logs again"]
-    assert watched.lines == [text for _, text, _ in wandb.run.alerts]
-    assert "31 min, since step 7" in watched.lines[0] and socket.gethostname() in watched.lines[0]
+    assert watched.warnings == [text for _, text, _ in wandb.run.alerts]
+    assert (
+        "31 min, since step 7" in watched.warnings[0]
+        and socket.gethostname() in watched.warnings[0]
+    )
 
 
 def test_the_limit_is_three_times_the_longest_pause_of_any_attempt(logs, wandb):
@@ -67,13 +72,13 @@ def test_the_limit_is_three_times_the_longest_pause_of_any_attempt(logs, wandb):
     first.machine.skew += 20 * MINUTE
     first.train([3]).close()
     watched = Watched(wandb, Job(logs, wandb).train(range(4, 7)).sync_once()).wait(58)
-    assert not watched.lines
-    assert len(watched.wait(3).lines) == 1
+    assert not watched.warnings
+    assert len(watched.wait(3).warnings) == 1
 
 
 def test_max_idle_sets_the_time(logs, wandb):
     watched = Watched(wandb, Job(logs, wandb, max_idle=120.0).train(range(3))).wait(1)
-    assert (len(watched.lines), len(watched.wait(1).lines)) == (0, 1)
+    assert (len(watched.warnings), len(watched.wait(1).warnings)) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +102,7 @@ def test_no_false_stall(case, logs, wandb):
         job.close()
     elif case == "paused":
         job.journal(kinds.Closed())
-    assert not (Watched(wandb, job).wait(35).lines or titles(wandb))
+    assert not (Watched(wandb, job).wait(35).warnings or titles(wandb))
 
 
 def test_a_process_has_not_stalled_while_any_of_its_writers_logs(tmp_path, wandb):
@@ -105,14 +110,14 @@ def test_a_process_has_not_stalled_while_any_of_its_writers_logs(tmp_path, wandb
     watched = Watched(wandb, idle, busy)
     for step in range(3, 9):
         busy.train([step]), watched.wait(9)
-    assert not watched.lines
-    assert (len(watched.wait(60).lines), len(titles(wandb))) == (1, 1)
+    assert not watched.warnings
+    assert (len(watched.wait(60).warnings), len(titles(wandb))) == (1, 1)
 
 
 def test_the_leader_sends_a_followers_alert(logs, wandb):
     leader = log(Job(logs, wandb, role="evaluator"), [0], accuracy=1.0).sync_once()
     follower = Job(logs, wandb).train(range(5))
-    assert len(Watched(wandb, follower).wait(31).lines) == 1
+    assert len(Watched(wandb, follower).wait(31).warnings) == 1
     leader._leader._look_now(), leader.drain()
     assert (follower.uploader, titles(wandb)) == (None, ["The trainer has stalled"])
 
@@ -221,7 +226,7 @@ def test_max_idle_gives_cron_its_exit_code(lab, capsys):
     assert runs_in(capsys, lab, "--max-lag", "1h")[0] == 0
 
 
-def test_since_passes_over_an_earlier_experiment_in_a_folder_that_is_in_use(logs, wandb, capsys):
+def test_since_skips_an_earlier_experiment_in_a_folder_that_is_in_use(logs, wandb, capsys):
     Job(logs, wandb, config={"lr": 1}).train(range(3)).close(1)
     for path in logs.glob("*tfevents*"):
         os.utime(path, (1.5e9, 1.5e9))
@@ -333,13 +338,13 @@ def test_a_quiet_rank_has_not_stalled_while_another_logs(logs, wandb):
     busy, quiet = (Job(logs, wandb, launch="a", rank=rank).train(range(3)) for rank in range(2))
     busy.flush()
     watched = Watched(wandb, quiet)
-    assert not watched.wait(31).lines
+    assert not watched.wait(31).warnings
     quiet.machine.skew += 31 * MINUTE
-    assert len(watched.wait(2).lines) == 1
+    assert len(watched.wait(2).warnings) == 1
 
 
 @pytest.mark.parametrize(("mode", "stays"), [("a", True), ("w", False)])
-def test_the_trainer_is_to_repeat_a_line_that_it_would_write_over(mode, stays, tmp_path):
+def test_the_trainer_repeats_a_warning_that_it_would_overwrite(mode, stays, tmp_path):
     with (tmp_path / "log").open(mode) as output:
         trainer = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stderr=output)
     with trainer:
@@ -347,7 +352,7 @@ def test_the_trainer_is_to_repeat_a_line_that_it_would_write_over(mode, stays, t
     assert (tmp_path / "log").read_text() == "line\n"
 
 
-def test_a_line_and_its_end_are_one_write(monkeypatch):
+def test_a_warning_and_its_newline_are_one_write(monkeypatch):
     writes = []
     monkeypatch.setattr("sys.stderr", types.SimpleNamespace(write=writes.append, flush=list))
     Reporter().print("tbshim logs to a run")
@@ -385,4 +390,4 @@ def test_a_thread_that_logs_memory_hides_no_hang(logs, wandb):
     for minute in range(3):
         log(job, [100 + minute], memory=1.0), watched.wait(1)
     assert titles(wandb) == ["The trainer has stalled"]
-    assert watched.lines[0].endswith("since step 4")
+    assert watched.warnings[0].endswith("since step 4")

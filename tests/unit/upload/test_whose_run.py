@@ -77,8 +77,8 @@ def test_a_second_experiment_gets_a_run_and_each_restart_its_own(change, start, 
     other = (change["name"], change.get("config", first["config"])["lr"], 0, losses(range(6)))
     assert runs(logs, wandb) == [("a", 1, 2, losses(range(7))), other]
     if second.uploader:
-        (line,) = second.reporter.warned()
-        assert "since it logs from the first step again" in line
+        (warning,) = second.reporter.warned()
+        assert "since it logs from the first step again" in warning
 
 
 def two_experiments(start, role):
@@ -98,8 +98,8 @@ def test_an_evaluator_does_not_make_its_experiment_the_latest(role, name, start,
         losses(range(3)) + losses([2], "eval"),
     ]
     if evaluator.uploader:
-        (line,) = evaluator.reporter.warned()
-        assert f"joins the latest, {evaluator.run_id}" in line
+        (warning,) = evaluator.reporter.warned()
+        assert f"joins the latest, {evaluator.run_id}" in warning
 
 
 def test_a_restart_makes_its_experiment_the_latest(start, logs, wandb):
@@ -145,7 +145,7 @@ def test_an_old_experiment_stays_out_if_the_job_starts_over(
     assert sorted(sorted(run[3]) for run in runs(logs, wandb)) == sorted(expected)
 
 
-def test_that_holds_for_a_run_that_the_script_has_started(logs, wandb):
+def test_an_old_experiment_stays_out_of_a_run_that_the_script_has_started(logs, wandb):
     write_plain_file(logs, range(9))
     Job(logs, wandb, run_id="theirs", home=".").train(range(2)).close(), sync(logs, wandb)
     assert [run.points() for run in wandb.runs.values()] == [losses(range(2)), losses(range(9))]
@@ -265,11 +265,11 @@ def test_hparams_yaml_is_the_config_unless_an_earlier_job_has_written_it(logs, w
     ]
 
 
-def test_one_line_names_what_a_restart_changes(logs, wandb):
+def test_one_warning_names_what_a_restart_changes(logs, wandb):
     Job(logs, wandb, name="a", config={"lr": 1, "same": 1}).train(range(5)).close()
     restart = Job(logs, wandb, name="b", config={"lr": 2, "same": 1}).train([5, 6]).close()
-    (line,) = restart.reporter.warned()
-    assert line.endswith("changes its name from 'a' to 'b', lr from 1 to 2")
+    (warning,) = restart.reporter.warned()
+    assert warning.endswith("changes its name from 'a' to 'b', lr from 1 to 2")
 
 
 @pytest.mark.parametrize("is_slow", [False, True])
