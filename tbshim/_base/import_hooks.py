@@ -19,7 +19,7 @@ _hooks: dict[str, list[Callable[[], None]]] = {}  # by module
 
 
 def when_imported(name: str, hook: Callable[[], None]) -> None:
-    """Call `hook` now if the module is there, and else as the last step of its import."""
+    """Call `hook` now if the module has been imported, or else at the end of its import."""
     if sys.modules.get(name):
         hook()
         return
@@ -29,7 +29,7 @@ def when_imported(name: str, hook: Callable[[], None]) -> None:
 
 
 class _Finder:
-    """Lets the other finders find a module, and puts our loader around theirs."""
+    """Asks the other finders for a module, and wraps their loader in a `_Loader`."""
 
     def __init__(self) -> None:
         self._searching: set[str] = set()
@@ -51,7 +51,7 @@ class _Finder:
 
 
 class _Loader:
-    """Leaves no trace: the module sees its own loader."""
+    """Runs the hooks after a module has been executed. The module sees only its real loader."""
 
     def __init__(self, spec: ModuleSpec, loader: Any) -> None:
         self._spec = spec

@@ -1,4 +1,8 @@
-"""The points that go from a logging call to the folder and to W&B, and their counts."""
+"""The points that go from a logging call to the folder and to W&B, and their counts.
+
+The counts have no lock, since `stats()` may run in a signal handler. Only one thread writes each
+field, and readers copy a dictionary before they iterate over it.
+"""
 
 import enum
 import shlex
@@ -8,12 +12,10 @@ from typing import Any, NamedTuple
 
 from tbshim._base.redact import scrub_name
 
-# The data that travels from a call to the log folder, and from there to a row.
-
 INT64_LIMIT = 2**63
 # The limits of each queue. A million points take about 70 MB, and last a fast job for minutes.
 MAX_QUEUED_POINTS = 2**20
-# Room for some hundred large images, and little beside the memory of a trainer.
+# Room for a few hundred large images, and small compared with the memory of a trainer.
 MAX_QUEUED_BYTES = 256 * 2**20
 # A full queue waits this long for a disk that writes nothing, and then drops points. It is longer
 # than a loaded shared file system takes, and far below NCCL's timeout.
@@ -36,7 +38,7 @@ SCALAR_KINDS = (CallKind.SCALAR, CallKind.FLOAT_TENSOR, CallKind.DOUBLE_TENSOR)
 
 
 class Calls(NamedTuple):
-    """Neighbouring calls of one kind, as columns of equal length."""
+    """Consecutive calls of one kind, as columns of equal length."""
 
     kind: CallKind
     subfolder: str  # of the log folder; "" for the log folder itself
@@ -74,21 +76,15 @@ def series_name(subfolder: str, tag: str) -> str:
     return f"{tag}/{key}"
 
 
-# Counts a writer's points for `stats()`: those offered to an output, delivered and dropped.
-#
-# Nothing here has a lock, since `stats()` may run in a signal handler. Each field has one thread
-# that writes it, and readers copy a dictionary before they iterate over it.
-
-
 class Confirmation(NamedTuple):
-    """What W&B's server has last confirmed, and what has last gone wrong with it."""
+    """What W&B's server has last confirmed, and the last error in talking to it."""
 
     confirmed_step: int | None = None
     confirmed_at: float | None = None
     last_error: str | None = None
 
     def fields(self) -> dict[str, Any]:
-        """Return it as `stats()` and `tbshim status --json` show it."""
+        """Return the fields as `stats()` and `tbshim status --json` show them."""
         age = None
         if self.confirmed_at is not None:
             age = round(max(0, time.time() - self.confirmed_at), 1)
@@ -101,7 +97,7 @@ class Confirmation(NamedTuple):
 
 @dataclass
 class FileCounts:
-    """The points of one writer in its event files."""
+    """Counts the points of one writer in its event files."""
 
     offered: int = 0
     published: int = 0  # readers can see them
@@ -111,8 +107,7 @@ class FileCounts:
     def stats(self, state: str, queued: int = 0, lost: int = 0) -> dict[str, Any]:
         """Return the "tensorboard" part of `writer.stats()`.
 
-        `queued` and `lost` count calls that have not been offered: those still in the queue of
-        calls, and those that failed there.
+        `queued` and `lost` count the calls that are still in the call queue, or that failed there.
         """
         dropped = self.overflowed + self.unwritable
         pending = max(0, self.offered - self.published - dropped) + queued
@@ -121,10 +116,10 @@ class FileCounts:
 
 @dataclass
 class Delivery:
-    """What has become of one stream's points, as its uploader knows it."""
+    """Counts one stream's points, as its uploader knows them."""
 
-    sent: int = 0  # handed to wandb, with those that were refused
-    position: int = 0  # in the stream, after the last of those
+    sent: int = 0  # given to wandb, including those that were refused
+    position: int = 0  # in the stream, after the last sent point
     confirmed: int = 0
     refused: int = 0
     thinned: int = 0  # left out by `every`, and so neither delivered nor dropped
@@ -135,7 +130,7 @@ class Delivery:
 
 @dataclass
 class WandbCounts:
-    """The points of one writer in W&B. Both dictionaries are by stream, oldest first."""
+    """Counts the points of one writer in W&B. Both dictionaries are by stream, oldest first."""
 
     offered: dict[str, int] = field(default_factory=dict)
     deliveries: dict[str, Delivery] = field(default_factory=dict)
@@ -145,14 +140,14 @@ class WandbCounts:
         return sum(delivery.refused for delivery in self.deliveries.copy().values())
 
     def confirmation(self) -> Confirmation:
-        known = [delivery.confirmation for delivery in self.deliveries.copy().values()]
-        return next(
-            (confirmation for confirmation in reversed(known) if confirmation != Confirmation()),
-            Confirmation(),
-        )
+        """Return the confirmation of the newest stream that has one."""
+        for delivery in reversed(self.deliveries.copy().values()):
+            if delivery.confirmation != Confirmation():
+                return delivery.confirmation
+        return Confirmation()
 
     def stats(self, state: str, queued: int, lost: int, only_confirmed: bool) -> dict[str, Any]:
-        """As `FileCounts.stats`. With `only_confirmed`, a point that is only sent is pending."""
+        """Return the "wandb" part of `stats()`. With `only_confirmed`, sent points are pending."""
         offered = self.offered.copy()
         sent = 0
         for_others = 0
@@ -176,27 +171,23 @@ def _stats(state: str, delivered: int, pending: int, dropped: int) -> dict[str, 
     return {"state": state, "delivered": delivered, "pending": pending, "dropped": dropped}
 
 
-# What a writer says of its points when it closes.
-
 DISABLED_STATS = FileCounts().stats("disabled")
 
 
 def describe_losses(
     stats: dict[str, dict[str, Any]], refused: int, is_pending_lost: bool, folder: str
 ) -> list[str]:
-    """Return a phrase for each output that lacks points. `folder` has those for W&B."""
-    lost = {output: counts["dropped"] for output, counts in stats.items()}
-    if is_pending_lost:
-        lost = {output: lost[output] + counts["pending"] for output, counts in stats.items()}
-    phrases = []
-    if lost["tensorboard"]:
-        phrases.append(
-            f"{lost['tensorboard']:,} points are not in the event files: see the lines above"
-        )
+    """Return a warning for each output that lacks points. `folder` is the one to sync."""
+    lost = {
+        output: counts["dropped"] + (counts["pending"] if is_pending_lost else 0)
+        for output, counts in stats.items()
+    }
+    warnings = []
+    if unwritten := lost["tensorboard"]:
+        warnings.append(f"{unwritten:,} points are not in the event files: see the warnings above")
     if refused:
-        phrases.append(f"W&B refused {refused:,} points: see the lines above")
-        lost["wandb"] -= refused
-    if lost["wandb"]:
+        warnings.append(f"W&B refused {refused:,} points: see the warnings above")
+    if unsent := lost["wandb"] - refused:
         remedy = f"to send them, run: tbshim sync {shlex.quote(folder)}"
-        phrases.append(f"up to {lost['wandb']:,} points were not delivered to W&B; {remedy}")
-    return phrases
+        warnings.append(f"up to {unsent:,} points were not delivered to W&B; {remedy}")
+    return warnings

@@ -1,4 +1,4 @@
-"""Background threads that are safe beside a signal handler, a fork and the exit."""
+"""Background threads that are safe with signal handlers, forks and the exit of the script."""
 
 import _thread
 import atexit
@@ -10,23 +10,24 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-# Threads that never hold up the script's end, and do not abort it either.
-#
-# Python ends a daemon thread where it stands, with pthread_exit. If that is inside pydantic, which
-# wandb's settings use, or inside torch, the process dies of SIGABRT. So ours are unwound first.
-
-# The most that this adds to a script's exit. A thread that runs Python code reacts at once.
+# How long an idle thread stays. It is longer than any regular pause between tasks.
+LINGER_SECONDS = 1
+# The most that stopping our threads adds to an exit. A thread in Python code reacts at once.
 _UNWIND_SECONDS = 0.25
-# How soon the exception is raised again, in case a library has swallowed it.
+# How soon SystemExit is raised again, in case a library has swallowed it.
 _RETRY_SECONDS = 0.01
+_INVALID_THREAD_ID = -1  # PYTHREAD_INVALID_THREAD_ID, as a signed number
+
+_c_callbacks: list[object] = []  # C code may call these at any time, so they are never freed
 
 
 class Daemon(threading.Thread):
     """Runs `work`, and is stopped with SystemExit after the script's last exit handler.
 
-    `wake` must interrupt the wait that `work` is in when it has nothing to do.
+    Python would end the thread with pthread_exit, which inside pydantic or torch aborts the whole
+    process. `wake` must interrupt the wait that `work` is in when it has nothing to do.
     """
 
     def __init__(self, name: str, work: Callable[[], None], wake: Callable[[], None]) -> None:
@@ -51,13 +52,13 @@ def on_tbshim_thread(name: str = "") -> bool:
 
 
 def _unwind_all() -> None:
-    """A thread that does not react is waiting for a disk or a server, where it can safely end."""
+    """Stop every `Daemon`. One that does not react is blocked on I/O, where it can safely end."""
     deadline = time.monotonic() + _UNWIND_SECONDS
     while time.monotonic() < deadline:
         alive = [t for t in threading.enumerate() if isinstance(t, Daemon) and t.is_alive()]
         if not alive:
             return
-        # Until its exception is taken, Python 3.11 lets no traced thread enter a function.
+        # While an exception is pending, Python 3.11 lets no traced thread enter a function.
         sys.setprofile(None)
         sys.settrace(None)
         for thread in alive:
@@ -82,49 +83,32 @@ class _AfterExitHandlers:
 atexit.register(_AfterExitHandlers())
 
 
-# Lets threads start while the script exits, on the three releases of Python that refuse it.
-#
-# Python 3.12.0 to 3.12.2 start no thread once the main thread has ended. That is when a writer is
-# closed, and tbshim and wandb both need threads to do so. Other releases refuse only after the last
-# exit handler, and this module gives those three the same rule.
-
-_IS_AFFECTED = (3, 12, 0) <= sys.version_info < (3, 12, 3)
-_FAILED = -1  # PYTHREAD_INVALID_THREAD_ID, as a signed number
-
-_ThreadBody = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_bodies: list[object] = []  # C code may call these at any time, so they are never freed
-
-
 def _start_thread(function: Callable[..., object], arguments: tuple[object, ...]) -> None:
-    """Start a thread as `threading` does, or else through the C API, which has no such refusal.
-
-    Raises RuntimeError if the system gives no thread, or the last exit handler has run.
-    """
+    """Start a thread as `threading` does, or through the C API if Python refuses at its exit."""
     try:
         _thread.start_new_thread(function, arguments)
     except RuntimeError as error:
         if "interpreter shutdown" not in str(error) or sys.is_finalizing():
             raise
-        body = _ThreadBody(lambda unused: function(*arguments))
-        _bodies.append(body)
-        if ctypes.pythonapi.PyThread_start_new_thread(body, None) == _FAILED:
+        callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda unused: function(*arguments))
+        _c_callbacks.append(callback)
+        if ctypes.pythonapi.PyThread_start_new_thread(callback, None) == _INVALID_THREAD_ID:
             raise
 
 
 def allow_threads_at_exit() -> None:
-    """Do nothing on other releases, or if a library such as gevent starts threads its own way."""
-    if _IS_AFFECTED and vars(threading)["_start_new_thread"] is _thread.start_new_thread:
+    """Let threads start until the last exit handler has run, as most releases of Python do.
+
+    Python 3.12.0 to 3.12.2 start none once the main thread has ended, but closing a writer needs
+    threads. Nothing is changed if a library such as gevent starts threads its own way.
+    """
+    is_affected = (3, 12, 0) <= sys.version_info < (3, 12, 3)
+    if is_affected and vars(threading)["_start_new_thread"] is _thread.start_new_thread:
         vars(threading)["_start_new_thread"] = _start_thread
 
 
-# A thread and a flag that share no lock with their caller, who may be a signal handler.
-
-# How long an idle thread stays. It is longer than any regular pause between tasks.
-LINGER_SECONDS = 1
-
-
 class Flag:
-    """A threading.Event, less the lock that an interrupted thread could be holding."""
+    """A `threading.Event` that a signal handler may use, since no caller ever holds its lock."""
 
     def __init__(self) -> None:
         self.is_set = False
@@ -151,11 +135,11 @@ class Task(NamedTuple):
 
 
 def do_nothing() -> None:
-    """An empty task. Its flag tells when the tasks before it are done."""
+    """Do nothing. As a task, its flag tells when the tasks before it are done."""
 
 
 class Worker:
-    """Runs tasks in order, on a thread that exists while there is work.
+    """Runs tasks in order, on a thread that exists while there is work. Safe in a signal handler.
 
     `tick` runs whenever the tasks are done. It returns the seconds until it is to run again, or
     None to wait for the next task. An exception in either goes to `on_error`.
@@ -195,7 +179,7 @@ class Worker:
             self._pid = os.getpid()
 
     def _run(self) -> None:
-        # A task may arrive just as the thread gives up, so it looks once more.
+        # A task may arrive just as the thread stops, so it checks once more.
         while not self._tasks.empty() and self._running.acquire(blocking=False):
             self._serve_until_idle()
             self._running.release()
@@ -204,23 +188,21 @@ class Worker:
         pause: float | None = None
         while True:
             try:
-                self._run_task(self._tasks.get(timeout=pause or LINGER_SECONDS))
+                task = self._tasks.get(timeout=pause or LINGER_SECONDS)
             except queue.Empty:
                 if pause is None:
                     return
+            else:
+                self._call(task.run)
+                task.done.set()
+                del task  # or an idle thread would keep the task's objects alive
             if self._tasks.empty():
-                pause = self._run_tick()
+                pause = self._call(self._tick)
 
-    def _run_task(self, task: Task) -> None:
+    def _call(self, function: Callable[[], Any]) -> Any:
+        """Return a function's result. After an error, return the pause before the next tick."""
         try:
-            task.run()
-        except Exception as error:
-            self._on_error(f"the thread for {self._name} failed", error)
-        task.done.set()
-
-    def _run_tick(self) -> float | None:
-        try:
-            return self._tick()
+            return function()
         except Exception as error:
             self._on_error(f"the thread for {self._name} failed", error)
             return LINGER_SECONDS

@@ -1,4 +1,7 @@
-"""The uploader's interfaces: its commands and status, and W&B's client, errors and limits."""
+"""The uploader's interfaces: its commands and status, and W&B's client, errors and limits.
+
+`_wandb` implements the protocols with the wandb SDK, and the unit tests implement them in memory.
+"""
 
 import enum
 import json
@@ -15,18 +18,20 @@ from tbshim._base.threads import Flag
 from tbshim._folder import formats
 from tbshim._rows.grouping import Row
 
-# What a trainer tells an upload, and what it hears back. Both may cross to the uploader process.
-#
-# Each says how things stand, and not what has changed. So a new uploader process needs only the
-# latest.
+PAGE_ROWS = 1000  # the most rows in one answer, as in wandb's own reader
+_MAX_ROW_BYTES = 9_000_000  # W&B's limit is about 10 MB, and the source ranges and wandb add to it
+_MAX_TABLE_ROWS = 10_000  # wandb truncates a logged table there
+_MAX_TABLE_CELLS = 250_000  # wandb checks each cell in Python, which then takes seconds
+_NUMBER_BYTES = 32  # the longest float as JSON, with its punctuation
+_MEDIA_BYTES = 25_000  # the largest histogram; other media leave only a reference in the row
 
 
 class TrainerStream(NamedTuple):
-    """A stream of the trainer's."""
+    """Where one of the trainer's streams is written."""
 
     name: str
     log_folder: Path
-    # It takes what the log folder cannot, since that is gone; with `with_tensorboard=False`, all.
+    # Used after the log folder has been removed, and from the start with `with_tensorboard=False`.
     private_folder: Path
     is_private: bool = False
 
@@ -36,7 +41,7 @@ class TrainerStream(NamedTuple):
 
     @property
     def writer_file(self) -> Path:
-        """If this is missing, the log folder has been removed, whatever is in its place."""
+        """The file whose absence shows that the log folder was removed, even if it is back."""
         return formats.writer_file(self.log_folder, self.name)
 
     @property
@@ -45,34 +50,37 @@ class TrainerStream(NamedTuple):
 
 
 class RunHandle(NamedTuple):
-    """Lets another process write to a run, through the wandb-core in which that is open."""
+    """Lets another process write to a run, through the wandb-core in which the run is open."""
 
     pickled: bytes  # the Run and its settings
     is_script_run: bool  # the script has started it, and ends it
     may_have_definitions: bool = False  # by calls of `define_metric` that no journal has
 
 
-@dataclass(frozen=True)
+@dataclass
 class UploadCommand:
-    """What the trainer wants. Its times are by `Machine.uptime`, which a host's processes share."""
+    """Everything that the trainer wants of an upload, so a new process needs only the latest one.
+
+    Times are those of `Machine.uptime`, which all processes on a machine share.
+    """
 
     streams: tuple[TrainerStream, ...] = ()  # each has its first records in the folder
     start_at: float = 0  # the script may be about to call `wandb.init`
     must_start_now: bool = False  # the script is waiting for the run
-    needs_run: bool = False  # no other process may be its uploader
+    needs_run: bool = False  # no other process may be the run's leader
     was_started: bool = False  # by the process that had this upload before
-    drains: int = 0  # how often it has asked for every row so far to be sent
-    url_requests: int = 0  # how often it has read `url` before the run had started
-    # Set once the streams are whole: send all, end the run, and wait until then for W&B to show it.
+    drains: int = 0  # how often the trainer has asked for every row so far to be sent
+    url_requests: int = 0  # how often the script has read `url` before the run had started
+    # Set when the streams are complete: send all, end the run, and wait until then for W&B.
     end_by: float | None = None
-    must_stop: bool = False  # let go of the run at once; the folder keeps what is left
+    must_stop: bool = False  # end the run at once; the folder keeps what is left
     # Set once the script has ended its own run: wait until then for W&B to show the last rows.
     confirm_by: float | None = None
     has_script_uploaded_all: bool = False  # its `finish` has not timed out
 
 
 class UploadPhase(enum.Enum):
-    """How an upload stands. The values are the words that `stats()` uses."""
+    """The phase of an upload. The values are the words that `stats()` uses."""
 
     CONNECTING = "connecting"
     RUNNING = "running"
@@ -83,46 +91,43 @@ class UploadPhase(enum.Enum):
 
 @dataclass(frozen=True)
 class UploadStatus:
-    """How an upload stands."""
+    """Everything that an upload reports to its trainer."""
 
     state: UploadPhase = UploadPhase.CONNECTING
     url: str | None = None
     run_names: dict[str, Any] = field(default_factory=dict)  # for a later stream to continue it
     deliveries: dict[str, Delivery] = field(default_factory=dict)  # by stream
     drains: int = 0  # how many are done
-    # While the run is undecided: the page of the one that the job may continue, as of that request.
+    # While the run is undecided: the URL of the run that the job will probably continue.
     likely_url: str | None = None
-    url_requests: int = 0
-    has_started: bool = False  # the run has, here or in the process that holds it
+    url_requests: int = 0  # how many have been answered
+    has_started: bool = False  # the run has started, here or in its leader
     is_follower: bool = False
     is_starting: bool = True  # it has not tried to reach W&B yet
     progress: int = 0  # grows while it reads the folder, or waits for rows that W&B is to show
     has_delivered: bool = False  # it has ended the run, and only waits for W&B to show the rows
     has_ended: bool = False
-    is_run_broken: bool = False  # it has ended since the trainer's Run object no longer works
+    is_run_broken: bool = False  # it has ended because the trainer's Run object no longer works
     awaits_confirmation: bool = False  # of its rows in a run that the script has yet to end
     has_asked_server: bool = False  # for that confirmation
     run_handle: RunHandle | None = None  # of a run that it has started in the trainer's wandb-core
-    exit_code: int = 0  # the run's, as of the last look at the folder
-
-
-# How a host sets up an uploader, and how it stops one.
+    exit_code: int = 0  # the run's, as last read from the folder
 
 
 @dataclass(frozen=True)
 class UploadPolicy:
-    """How an uploader behaves. Its host chooses this once."""
+    """The options of an uploader, which differ between a live upload and a command."""
 
     idle_seconds: float  # an open row is sent when it has had no new value for this long
     wait_out_outages: bool = True  # at shutdown too, until the deadline
     takes_over: bool = False  # another uploader may have sent points of the live streams
     default_labels: dict[str, Any] = field(default_factory=dict)  # for a run without a name
-    idle_count: int | None = None  # see `Deadline`
+    idle_count: int | None = None  # a row count at which this process has seen no upload under way
 
 
 @dataclass(frozen=True)
 class StopSignals:
-    """How a host, on any thread, tells an uploader to stop. A flag is never cleared."""
+    """The flags with which any thread tells an uploader to stop. They are never cleared."""
 
     # Someone is waiting for the end, so errors are no longer retried for ever.
     shutdown: Flag = field(default_factory=Flag)
@@ -132,15 +137,8 @@ class StopSignals:
     interrupted: Flag = field(default_factory=Flag)
 
 
-# What the uploader asks of W&B, and how that can fail.
-#
-# `_wandb/client.py` implements this with the wandb SDK, and the unit tests implement it in memory.
-
-PAGE_ROWS = 1000  # the most rows in one answer, as in wandb's own reader
-
-
 class RunUnreadable(Exception):
-    """What the run holds cannot be read back."""
+    """The server has not said what the run holds."""
 
 
 class ServerUnreachable(RunUnreadable):
@@ -156,7 +154,7 @@ class UploadStopped(Exception):
 
 
 class RunDeleted(UploadStopped):
-    """The server no longer takes this run id."""
+    """The run was deleted in W&B, so its id cannot be used again."""
 
 
 class RunCancelled(UploadStopped):
@@ -164,7 +162,7 @@ class RunCancelled(UploadStopped):
 
 
 class WandbUnusable(UploadStopped):
-    """wandb cannot be imported, or lacks a part that we need. With no message, it is disabled."""
+    """wandb cannot be imported, or lacks a part that we need. No message means it is disabled."""
 
     def warning(self) -> str:
         return f"only event files are written, and tbshim sync can upload them later: {self}"
@@ -175,11 +173,11 @@ class RunLiveElsewhere(UploadStopped):
 
 
 class LeaseLost(UploadStopped):
-    """Another process has taken this one for dead, and the run from it."""
+    """Another process has concluded that this one is dead, and has become the run's leader."""
 
 
 class FolderGone(UploadStopped):
-    """Its user has removed the log folder, so nothing is left to upload. The run stays as it is."""
+    """The user has removed the log folder, so nothing is left to upload. The run stays as it is."""
 
 
 class RunBroken(UploadStopped):
@@ -191,13 +189,15 @@ class UploadRefused(Exception):
 
 
 class ContentRefused(UploadRefused):
-    """The same, with a status that blames what the upload held, such as one of its rows."""
+    """The server has refused an upload because of its content, such as one of its rows."""
 
 
 class StartRefused(Exception):
-    """The server has answered the start of a run with an error that may pass, or that
-    may be about the rewind or the fork that was asked for.
-    """
+    """The start of a run has failed, perhaps only for now, or only for a rewind or a fork."""
+
+
+class LimitExceeded(ValueError):
+    """A value is larger than W&B takes."""
 
 
 class RejectedValue(NamedTuple):
@@ -209,14 +209,14 @@ class RejectedValue(NamedTuple):
 
 
 class LogResult(NamedTuple):
-    """What wandb has not taken of some rows."""
+    """The values and rows that wandb has not accepted."""
 
     left_out: list[RejectedValue]
     postponed: list[Row]  # they hold tables, for which wandb needs an answer from the server
 
 
 class RunPath(NamedTuple):
-    """Names a run to the server."""
+    """Identifies a run on the server."""
 
     entity: str | None
     project: str | None
@@ -224,7 +224,7 @@ class RunPath(NamedTuple):
 
 
 class TrainerProcess(NamedTuple):
-    """What a run's Overview tab says of the process that trained it."""
+    """The trainer's metadata, for a run's Overview tab."""
 
     command: list[str]
     host: str | None
@@ -247,10 +247,10 @@ class RunRequest:
     offline_folder: Path  # where an offline run goes, unless the user has chosen a place
     last_media_folder: Path | None  # wandb's, of an earlier start that has not ended cleanly
     unconfirmed_media: dict[str, Path]  # files that may not have been uploaded, by name in the run
-    # The script has held the run, and may have defined metrics that no journal has.
+    # The script has had a Run object, and may have defined metrics that no journal has.
     has_unknown_definitions: bool
     log_folder: str | None  # to name in a hint; None if no event files are written
-    trainer: TrainerProcess | None = None  # if no process of the trainer's has described the run
+    trainer: TrainerProcess | None = None  # if the trainer has not described the run
 
 
 @dataclass(frozen=True)
@@ -261,11 +261,11 @@ class RunInfo:
     entity: str | None
     name: str | None
     url: str | None
-    # The lowest `_step` that wandb takes. The run may have higher ones: wandb goes by a cache.
+    # The lowest `_step` that wandb takes. The run may have higher ones: wandb reads a cache.
     next_step: int
     is_resumed: bool  # the server had the run already
-    # Names this start of the run, if its wandb-core outlives the uploader. All rows that an earlier
-    # uploader has handed to it are in the run, or on their way.
+    # Identifies this start of the run, if its wandb-core outlives the uploader. All rows that an
+    # earlier uploader has given to that wandb-core are in the run, or in flight.
     start_id: str | None = None
     is_shared: bool = False
     is_offline: bool = False
@@ -276,32 +276,34 @@ class RunInfo:
 class Connection(Protocol):
     """A started run. A method that raises anything not named here has lost the connection."""
 
-    @property
-    def info(self) -> RunInfo: ...
+    info: RunInfo
 
     def take_error(self) -> str | None:
         """Return the latest error that wandb has had with the server since the last call."""
 
     def define_axes(self, axes: Mapping[str, str]) -> None:
-        """Give series their x-axes, by name, unless the script's definitions cover them."""
+        """Give series their x-axes, by name, unless the script's definitions cover them.
+
+        An axis for `global_step` itself is the key that replaces it.
+        """
 
     def define_metrics(self, definitions: Mapping[str, Any]) -> None:
-        """Repeat the script's `define_metric` calls: their arguments, by name."""
+        """Repeat the script's `define_metric` calls, given as their arguments by name."""
 
     def log(self, rows: list[Row]) -> LogResult:
-        """Hand rows to wandb, each with its stamp. They arrive later, in this order.
+        """Give rows to wandb, each with its source ranges. They arrive later, in this order.
 
-        A value that wandb cannot take is left out, and counted in its row's stamp.
+        A value that wandb rejects is left out, and counted in its row's source ranges.
         """
 
     def update_labels(self, labels: Mapping[str, Any]) -> None:
         """Change the run's name, group, tags, notes or job type."""
 
     def restore_script_config(self, values: Mapping[str, Any]) -> None:
-        """Take in the script's own values, and undo any of ours that has replaced one."""
+        """Record the script's own config values, and send again those that ours replaced."""
 
     def send_config(self, values: Mapping[str, Any]) -> None:
-        """Send config values, whatever the run is thought to have."""
+        """Send config values, even those that the run seems to have."""
 
     def upload_file(self, name: str, content: bytes) -> None:
         """Add a file to the run."""
@@ -319,26 +321,18 @@ class Connection(Protocol):
 
 
 class Client(Protocol):
-    """Our side of W&B, for one run.
+    """Starts, checks and ends one W&B run.
 
     After any exception but UploadStopped, the uploader calls `disconnect` and connects again.
     """
 
-    @property
-    def is_joined(self) -> bool:
-        """Whether the run is the script's own, which we add to and never end."""
-
-    @property
-    def is_open(self) -> bool:
-        """Whether there is a run already, so that `connect` starts none."""
+    is_joined: bool  # the run is the script's own, which we add to and never end
+    is_open: bool  # there is a run already, so `connect` starts none
+    run_handle: RunHandle | None  # of a run that the client has started for the script to use
 
     @property
     def has_lost_run_object(self) -> bool:
-        """Whether it has lost a Run object that the script holds, and so may not start another."""
-
-    @property
-    def run_handle(self) -> RunHandle | None:
-        """The handle of a run that it has started for the script to use."""
+        """Whether a Run that the script holds has ended, so that no other may be started."""
 
     @property
     def address(self) -> str:
@@ -350,8 +344,7 @@ class Client(Protocol):
     def mode(self) -> str:
         """Return online, shared or offline. With no API key, it is offline."""
 
-    def server(self) -> "Server":
-        """Return the server."""
+    def server(self) -> "Server": ...
 
     def connect(self, request: RunRequest) -> Connection:
         """Start or resume the run. Raises ServerUnreachable, StartRefused or UploadStopped."""
@@ -360,7 +353,7 @@ class Client(Protocol):
         """Return a `_step` above all that others have logged to the run; 0 if nobody else does."""
 
     def check(self) -> None:
-        """Raise if uploads have stopped without any call having failed: UploadRefused, if so."""
+        """Raise UploadRefused or ConnectionError if wandb has silently stopped uploading."""
 
     def flush(self, exit_code: int) -> None:
         """Wait until wandb has uploaded all rows, and disconnect. Raises as `check` does."""
@@ -369,30 +362,30 @@ class Client(Protocol):
         """Wait until wandb has uploaded all rows, and end the run. A joined run is left open."""
 
     def mark_finished_by_script(self) -> None:
-        """Take in that the script's `finish` has returned for a joined run, without a timeout."""
+        """Record that the script's `finish` has returned for a joined run, without a timeout."""
 
     def has_ended_complete(self) -> bool:
         """Return whether the run has been ended, by us or by the script, with every row in it."""
 
     def disconnect(self, exit_code: int) -> None:
-        """Give up the connection after a fault. This never raises."""
+        """Close the connection after a fault. This never raises."""
 
 
 class Server(Protocol):
-    """Says what a run holds, without starting it. Any thread may call it.
+    """Reads what a run holds, without starting it. Any thread may call it.
 
     It shows a row some time after its upload. Every method may raise RunUnreadable.
     """
 
     @property
     def max_lag(self) -> float:
-        """The most seconds that this is taken to last."""
+        """The most seconds from the upload of a row until the server shows it."""
 
     def count_rows(self, run: RunPath) -> int | None:
         """Return how many rows the run has, or None if there is no such run."""
 
     def read_state(self, run: RunPath) -> str:
-        """Return W&B's word for how a run stands, such as running, finished or failed."""
+        """Return a run's state in W&B, such as running, finished or failed."""
 
     def url_of(self, run: RunPath) -> str:
         """Return the address of a run's page."""
@@ -404,11 +397,11 @@ class Server(Protocol):
         """Return the rows of these `_step`s in order; of more than PAGE_ROWS, only a sample."""
 
     def missing_files(self, run: RunPath, names: Sequence[str]) -> list[str]:
-        """Return those of these files, given newest first, that the run does not have."""
+        """Return the files that the run does not have. `names` lists the newest first."""
 
 
 class CommandAccess(Protocol):
-    """How a process that works on many runs reaches W&B."""
+    """Gives a command, which may work on many runs, its clients and its server."""
 
     project: str | None  # for a run that has none yet
     entity: str | None
@@ -423,21 +416,8 @@ class CommandAccess(Protocol):
         """Return a client for one run."""
 
 
-# Keeps rows within W&B's limits, past which wandb drops a whole row.
-
-_MAX_ROW_BYTES = 9_000_000  # W&B's limit is about 10 MB, and the stamp and wandb add to it
-_MAX_TABLE_ROWS = 10_000  # wandb cuts a logged table there
-_MAX_TABLE_CELLS = 250_000  # wandb checks each cell in Python, which then takes seconds
-_NUMBER_BYTES = 32  # the longest float as JSON, with its punctuation
-_MEDIA_BYTES = 25_000  # the largest histogram; other media leave only a reference in the row
-
-
-class LimitExceeded(ValueError):
-    """A value is larger than W&B takes."""
-
-
 class FittedRow(NamedTuple):
-    """The rows to send in the place of one, and the values that none of them could take."""
+    """The rows to send in place of one row, and the values that fit in none of them."""
 
     parts: list[Row]
     left_out: list[RejectedValue]
@@ -453,7 +433,8 @@ def check_table(shape: tuple[int, ...]) -> None:
 def fit_to_limits(row: Row, axes: Collection[str]) -> FittedRow:
     """Leave out a row's oversized values, and split it if it is still too large.
 
-    Every part gets the values named in `axes`. The last part gets the row's stamp.
+    wandb would drop the whole row. Every part gets the values named in `axes`, and the last part
+    gets the source ranges.
     """
     values = row.values
     sizes = {name: _size(value) for name, value in values.items() if type(value) is not float}
@@ -481,6 +462,7 @@ def fit_to_limits(row: Row, axes: Collection[str]) -> FittedRow:
 
 
 def _size(value: Any) -> int:
+    """Return about how many bytes a value adds to a row."""
     if isinstance(value, Media):
         return min(value.size, _MEDIA_BYTES)
     try:

@@ -1,4 +1,4 @@
-"""What a trainer and its uploader process send each other, and the client made from that."""
+"""The messages between a trainer and its uploader process, and the W&B client built from them."""
 
 import dataclasses
 import enum
@@ -22,11 +22,9 @@ from tbshim._settings.config import WandBConfig
 if TYPE_CHECKING:
     from tbshim._wandb.client import WandbClient
 
-# What a trainer and its uploader process tell each other over their socket.
-
 
 class TrainerInfo(NamedTuple):
-    """What the uploader process takes over of its trainer, so that the run describes that."""
+    """What the uploader process copies from its trainer, so that the run describes the trainer."""
 
     environment: dict[str, str]
     folder: str
@@ -34,14 +32,18 @@ class TrainerInfo(NamedTuple):
     main_file: str | None
     main_module: str | None  # if it was started with `-m`
     secrets: frozenset[str]
-    has_secret_in_metadata: bool  # in a variable that a wandb-core of its own would upload
+    has_secret_in_metadata: bool  # in a variable that the trainer's wandb-core would upload
 
     @classmethod
     def of_this_process(cls) -> "TrainerInfo":
         main = sys.modules.get("__main__")
+        try:
+            folder = os.getcwd()
+        except FileNotFoundError:
+            folder = "/"
         return cls(
             environment=environment_for_uploader_process(),
-            folder=_working_folder(),
+            folder=folder,
             argv=redact.command_line(list(map(str, sys.argv))),
             main_file=getattr(main, "__file__", None),
             main_module=getattr(getattr(main, "__spec__", None), "name", None),
@@ -54,12 +56,12 @@ class TrainerInfo(NamedTuple):
 class UploadSetup:
     """How an upload reaches W&B."""
 
-    config: WandBConfig  # without any class of the script's
+    config: WandBConfig  # without any class of the script's, which could not be unpickled
     trainer: TrainerInfo
-    session_options: dict[str, Any]  # of the script's wandb, for what `config` leaves open
+    session_options: dict[str, Any]  # from the script's `wandb.setup`; `config` overrides them
     script_options: dict[str, Any] | None = None  # how the script's own run reaches W&B
     core: str | None = None  # the address of the trainer's wandb-core, if the script needs a Run
-    handle: RunHandle | None = None  # of the run, once it is open in that core
+    handle: RunHandle | None = None  # of the run, once it is open in that wandb-core
 
     @property
     def outlives_trainer(self) -> bool:
@@ -73,51 +75,38 @@ class RequestKind(enum.Enum):
     """What the uploader process does for an upload."""
 
     UPLOAD = enum.auto()
-    WATCH = enum.auto()  # the script is to end its run; see that W&B has it all afterwards
+    CONFIRM = enum.auto()  # once the script has ended its run, check that W&B has every row
     CHECK_EXIT = enum.auto()  # the run has ended; correct it if the trainer's exit status differs
 
 
 class UploadRequest(NamedTuple):
-    """From the trainer. Each replaces the last with its key, and None withdraws it."""
+    """The state of one upload. The trainer sends these by key, and None to withdraw one."""
 
     kind: RequestKind
     setup: UploadSetup
     command: UploadCommand
     wants_debug: bool
-    reported_exits: dict[Path, int]  # by journal: the exit status that the trainer has expected
+    reported_exits: dict[Path, int]  # by journal: the exit status that the trainer expected
 
 
 class LogMessage(NamedTuple):
-    """For the job's output."""
+    """A warning or a debug message, for the trainer to log."""
 
     text: str
-    is_debug: bool
+    is_debug: bool = False
 
 
-class UploadReport(NamedTuple):
-    """From the uploader process."""
-
-    key: int
-    content: UploadStatus | LogMessage | Exception
+# The uploader process sends a report with the key of its upload, and None as a heartbeat.
+Report = UploadStatus | LogMessage | Exception
 
 
 def environment_for_uploader_process() -> dict[str, str]:
-    """Return the trainer's environment, less the address of a core process that dies with it."""
+    """Return the trainer's environment, without the address of its wandb-core, which ends first."""
     return {name: value for name, value in redact.environment().items() if name != "WANDB_SERVICE"}
 
 
-def _working_folder() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return "/"
-
-
-# Opens the client of an upload. Only this imports wandb, and only when it is called.
-
-
 def import_wandb(to_share: bool) -> None:
-    """Raises WandbUnusable."""
+    """Import wandb and check its private parts. Raises WandbUnusable."""
     try:
         from tbshim._wandb import client, compat  # noqa: F401
     except Exception as error:
@@ -130,7 +119,7 @@ def import_wandb(to_share: bool) -> None:
 
 
 def open_client(setup: UploadSetup, reporter: Reporter, trainer_pid: int) -> "WandbClient":
-    """Return the client. Raises WandbUnusable, RunBroken, or UploadStopped for a wrong setting."""
+    """Return the client of an upload. Raises UploadStopped or one of its subclasses."""
     import_wandb(to_share=setup.core is not None)
     from tbshim._wandb.client import WandbClient
     from tbshim._wandb.options import NO_METADATA, options_for

@@ -1,1 +1,1 @@
-"""Our side of W&B. Only this package imports wandb, and only on a rank that logs to it."""
+"""The code that calls the wandb SDK and W&B's server."""

@@ -1,4 +1,4 @@
-"""The cache folders that hold wandb's files for an online run, and their clean-up."""
+"""Manages the folders in the user's cache that hold wandb's files for an online run."""
 
 import contextlib
 import math
@@ -11,16 +11,17 @@ from tbshim._base.reporter import Reporter
 from tbshim._folder.machine import THIS_MACHINE, Machine
 from tbshim._runs.protocols import RunPath, RunUnreadable, Server
 
-# The folders in the user's cache that hold wandb's own files while a run is online.
+_CLEANUP_SECONDS = 30  # as often as rows are confirmed
+_FILES_PER_QUERY = 500  # `missing_files` stops at the first page that is complete
 
 
 def new_cache_folder(run_id: str) -> Path:
-    """Return a path for one start of a run. If wandb cannot create it, it takes a temporary one."""
+    """Return a path for one start of a run. If wandb cannot create it, it uses a temporary one."""
     return _root() / f"{run_id}-{secrets.token_hex(4)}"
 
 
 def remove_cache_folder(path: Path | None) -> None:
-    """Remove the cache folder that a path is in. A path outside the cache is left alone."""
+    """Remove the cache folder that contains a path. A path outside the cache is left alone."""
     if path and _root() in path.parents:
         shutil.rmtree(_root() / path.relative_to(_root()).parts[0], ignore_errors=True)
 
@@ -30,17 +31,8 @@ def _root() -> Path:
     return Path(os.path.abspath(home), "tbshim")
 
 
-# Removes wandb's copies of media once the server has them. A quota may count files.
-
-_ASK_SECONDS = 30  # as often as rows are confirmed
-_FILES_AT_ONCE = 500  # the server checks no more than one page of files name by name
-
-
 class MediaCopies:
-    """The copies in the `files` folder of one start of a run.
-
-    It is not for a run that the script holds, since its media objects refer to those files.
-    """
+    """Removes wandb's copies of media once the server has them, since a quota may count files."""
 
     def __init__(
         self,
@@ -54,23 +46,23 @@ class MediaCopies:
         self._run = run
         self._server = server
         self._machine = machine
-        self._questions = machine.queue("removing uploaded media", reporter.failure)
-        self._last_question = self._questions.put()
-        self._asked_at = -math.inf
+        self._queue = machine.queue("removing uploaded media", reporter.failure)
+        self._cleanup_done = self._queue.put()
+        self._cleaned_at = -math.inf
 
     def remove_uploaded_if_due(self) -> None:
-        """Do it in the background, so that no row waits for the server's answer."""
+        """Run `remove_uploaded` now and then, in the background, so that no row waits for it."""
         now = self._machine.uptime()
-        if self._last_question.is_set and now >= self._asked_at + _ASK_SECONDS:
-            self._asked_at = now
-            self._last_question = self._questions.put(self.remove_uploaded)
+        if self._cleanup_done.is_set and now >= self._cleaned_at + _CLEANUP_SECONDS:
+            self._cleaned_at = now
+            self._cleanup_done = self._queue.put(self.remove_uploaded)
 
     def remove_uploaded(self) -> None:
-        """What is in doubt stays, for a later start to upload."""
+        """Remove the files that the server has. The others stay, for a later start to upload."""
         with contextlib.suppress(OSError, RunUnreadable):
             paths = [path for path in self._files.glob("media/**/*") if not path.is_dir()]
-            for start in range(0, len(paths), _FILES_AT_ONCE):
-                page = paths[start : start + _FILES_AT_ONCE]
+            for start in range(0, len(paths), _FILES_PER_QUERY):
+                page = paths[start : start + _FILES_PER_QUERY]
                 names = [str(path.relative_to(self._files)) for path in page]
                 for name in set(names).difference(self._server.missing_files(self._run, names)):
                     (self._files / name).unlink(missing_ok=True)

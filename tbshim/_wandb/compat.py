@@ -1,8 +1,9 @@
-"""Every use of a part of wandb that is not public. No other module touches one.
+"""Finds and wraps the parts of wandb that are not public.
 
-Each part is named in `Internal`, and has a test in tests/sharing/test_compat.py. If a new release
-of wandb lacks one, a function here does the same in a public way or does without. Where it cannot,
-it raises MissingInternal, and the writer goes on with event files.
+Each part is listed in `Internal`, is reached only through `find` or `find_or`, and has a test in
+tests/sharing/test_compat.py. If a new release of wandb lacks a part, the caller uses a public
+substitute or does without. If it cannot, MissingInternal is raised, and only event files are
+written.
 """
 
 import contextlib
@@ -17,9 +18,8 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import psutil
 import wandb
 
 from tbshim._base.version import VERSION
@@ -28,7 +28,7 @@ from tbshim._settings.defaults import user_settings_file
 
 
 class Internal(enum.Enum):
-    """A private part. One with a colon is in a module; any other is an attribute of an object."""
+    """A private part of wandb: `module:name`, or the path of an attribute of some object."""
 
     INIT = "wandb.sdk:init"
     SESSION = "wandb.sdk.wandb_setup:singleton"
@@ -77,7 +77,7 @@ class Internal(enum.Enum):
     HAS_DEFINED_METRICS = "_telemetry_obj.feature.metric"
     PUBLISH_FILE = "_publish_file"
     PUBLISH_ENVIRONMENT = "_interface.publish_environment"
-    # Of a run's interface, its connection to the core process:
+    # Of a run's interface, which is its connection to wandb-core:
     PUBLISH = "_publish"
     ASSIGN = "_assign"
     EVENT_LOOP = "_asyncer.run"
@@ -89,7 +89,7 @@ class Internal(enum.Enum):
 
 WANDB_RELEASE = tuple(map(int, re.findall(r"\d+", wandb.__version__)[:2]))
 
-# The parts that have no public substitute: to upload at all, and to share a run with the script.
+# The parts that have no public substitute: for any upload, and for sharing a run with the script.
 _MODULE_PARTS_TO_UPLOAD = (
     Internal.SESSION_CREDENTIALS,
     Internal.NETRC_CREDENTIALS,
@@ -114,32 +114,18 @@ _RUN_PARTS_TO_SHARE = (
     Internal.SUMMARY_CALLBACK,
     Internal.SUMMARY_READER,
 )
-# A file name may have 255 bytes, and wandb adds a step, a hash and an extension.
+# A file name may have 255 bytes, and wandb adds a step, a hash and an extension to the key.
 _MAX_KEY_BYTES = 128
-_CORE_PROCESS_NAME = "wandb-core"
-_FATAL_UPLOAD = re.compile(rb"filestream: fatal error: (?P<reason>[^\n]{0,400})")
+_FATAL_UPLOAD = re.compile(r"filestream: fatal error: (?P<reason>[^\n]{0,400})")
 _HTTP_STATUS = re.compile(r'"status":(\d+)')
 
 
 class MissingInternal(WandbUnusable):
-    """This release of wandb lacks a part that tbshim cannot do without."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            f"wandb {wandb.__version__} has no {name}, which tbshim {VERSION} uses;"
-            " upgrade tbshim, or install an earlier wandb"
-        )
-
-
-class HookPoint(NamedTuple):
-    """An attribute through which wandb passes one kind of the script's calls."""
-
-    owner: object
-    name: str
+    """This release of wandb lacks a part that tbshim needs."""
 
 
 def path_of(part: Internal) -> str:
-    """Return where a part is. The tests replace this function, to play a wandb that moved one."""
+    """Return where a part is. Tests replace this function to simulate a wandb that moved one."""
     return part.value
 
 
@@ -150,80 +136,114 @@ def find(part: Internal, owner: object = None) -> Any:
         if ":" in path:
             return pkgutil.resolve_name(path)
         return operator.attrgetter(path)(owner)
-    except (ImportError, AttributeError, KeyError):  # a summary takes any name for a key
-        raise MissingInternal(path.replace(":", ".")) from None
+    except (ImportError, AttributeError, KeyError):  # a summary treats any name as a key
+        raise MissingInternal(
+            f"wandb {wandb.__version__} has no {path.replace(':', '.')}, which tbshim {VERSION}"
+            " uses; upgrade tbshim, or install an earlier wandb"
+        ) from None
 
 
-def _find_or(default: Any, part: Internal, owner: object = None) -> Any:
+def find_or(default: Any, part: Internal, owner: object = None) -> Any:
+    """Return a part as `find` does, or `default` if wandb lacks it."""
     try:
         return find(part, owner)
     except MissingInternal:
         return default
 
 
+def hook_point(run: wandb.Run, part: Internal) -> tuple[object, str]:
+    """Return the object and the attribute name at which to patch a part of a run."""
+    find(part, run)
+    owner_name, _, name = path_of(part).rpartition(".")
+    return getattr(run, owner_name) if owner_name else run, name
+
+
 def check_modules(to_share: bool) -> None:
-    """Raise MissingInternal unless wandb has what it takes to upload, and perhaps to share a
-    run."""
-    for part in _MODULE_PARTS_TO_UPLOAD:
+    """Raise MissingInternal if a module lacks a part that uploading, or sharing a run, needs."""
+    for part in _MODULE_PARTS_TO_UPLOAD + (_MODULE_PARTS_TO_SHARE if to_share else ()):
         find(part)
-    for part in _MODULE_PARTS_TO_SHARE:
-        if to_share:
-            find(part)
 
 
 def check_run(run: wandb.Run, to_share: bool) -> None:
-    """The same, for the parts that only a started run has."""
-    if run.disabled:  # nothing is uploaded to it, and only these of its parts are hooked
+    """Raise MissingInternal if a started run lacks a part that uploading, or sharing it, needs."""
+    if run.disabled:  # nothing is uploaded to it, and only these parts are hooked
         find(Internal.CONFIG_CALLBACK, run)
         find(Internal.FINISH, run)
         return
-    find(Internal.REMOVE_ACTIVE_RUN, _session())
-    for part in _RUN_PARTS_TO_UPLOAD:
+    find(Internal.REMOVE_ACTIVE_RUN, current_session())
+    for part in _RUN_PARTS_TO_UPLOAD + (_RUN_PARTS_TO_SHARE if to_share else ()):
         find(part, run)
-    if to_share:
-        for part in _RUN_PARTS_TO_SHARE:
-            find(part, run)
 
 
-# Settings and credentials
+def current_session() -> Any:
+    """Return what `wandb.setup` does, but without starting wandb-core."""
+    return find_or(wandb.setup, Internal.SESSION)()
 
 
-def apply_files(settings: wandb.Settings) -> None:
-    """Change settings as wandb's two settings files say."""
-    from_files = wandb.Settings(silent=True)
-    from_files.root_dir = os.environ.get("WANDB_DIR") or from_files.root_dir
-    from_files.settings_system = str(user_settings_file())
-    _find_or(lambda settings: None, Internal.SETTINGS_FROM_FILES)(from_files)
-    names = from_files.model_fields_set - {"silent", "root_dir", "settings_system"}
-    apply_values(settings, {name: getattr(from_files, name) for name in names})
+def session_of(run: wandb.Run) -> Any:
+    """Return the session in which a run was started."""
+    return find_or(current_session(), Internal.SESSION_OF_RUN, run)
+
+
+def default_mode() -> str:
+    """Return the mode in wandb's own settings."""
+    return str(current_session().settings.mode)
+
+
+def settings_in_files() -> dict[str, Any]:
+    """Return the values in wandb's two settings files."""
+    settings = wandb.Settings(silent=True)
+    settings.root_dir = os.environ.get("WANDB_DIR") or settings.root_dir
+    settings.settings_system = str(user_settings_file())
+    if read_files := find_or(None, Internal.SETTINGS_FROM_FILES):
+        read_files(settings)
+    names = settings.model_fields_set - {"silent", "root_dir", "settings_system"}
+    return {name: getattr(settings, name) for name in names}
 
 
 def apply_variables(settings: wandb.Settings, variables: Mapping[str, str] = os.environ) -> None:
-    """Change settings as the WANDB_* variables say."""
+    """Update settings from the WANDB_* variables."""
     find(Internal.SETTINGS_FROM_VARIABLES)(settings, dict(variables))
-
-
-def apply_values(settings: wandb.Settings, values: dict[str, Any]) -> None:
-    """Change settings to these values, except where they are None."""
-    find(Internal.SETTINGS_FROM_DICT)(settings, values)
 
 
 def reread_variables() -> None:
     """Make the next `wandb.init` see variables that were set after our own run started wandb."""
     session = wandb.setup()
-    has_changed = _find_or(lambda: True, Internal.ENVIRONMENT_CHANGED, session)
-    if has_changed():
+    if find_or(lambda: True, Internal.ENVIRONMENT_CHANGED, session)():
         apply_variables(session.settings)
 
 
-def default_base_url() -> str:
-    """Return the server that wandb's own settings name."""
-    return str(_session().settings.base_url)
+def session_options() -> dict[str, Any]:
+    """Return what the script has passed to `wandb.setup` or `wandb.login`, as plain data."""
+    session = current_session()
+    settings = find_or(None, Internal.LOADED_SETTINGS, session)
+    if settings is None:
+        return {}
+    options = {name: getattr(settings, name) for name in settings.model_fields_set}
+    # Values from variables are left out and read again later, since the script may change them.
+    from_variables = wandb.Settings()
+    apply_variables(from_variables, find_or(None, Internal.LOADED_VARIABLES, session) or {})
+    for name in from_variables.model_fields_set & options.keys():
+        if options[name] == getattr(from_variables, name):
+            del options[name]
+    if key := next(filter(None, keys_in_use()), None):
+        options["api_key"] = key
+    return plain_settings(options)
 
 
-def default_mode() -> str:
-    """Return the mode that wandb's own settings name."""
-    return str(_session().settings.mode)
+def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that can be pickled for another process."""
+    return {n: v for n, v in settings.items() if isinstance(v, int | float | Sequence | dict)}
+
+
+def keys_in_use() -> list[str | None]:
+    """Return the API keys that the script may have passed to `wandb.login` or `wandb.setup`."""
+    # Loading wandb's settings now would keep it from seeing variables that are set later.
+    settings = find_or(None, Internal.LOADED_SETTINGS, current_session())
+    if settings is None:
+        return []
+    credentials = find(Internal.SESSION_CREDENTIALS)(host=settings.base_url)
+    return [settings.api_key, getattr(credentials, "api_key", None)]
 
 
 def stored_key(host: str) -> str | None:
@@ -238,79 +258,15 @@ def stored_key(host: str) -> str | None:
 
 
 def access_token(base_url: str) -> str:
-    """Return the token that W&B has given for the identity token. wandb keeps and renews it."""
+    """Return the token that W&B has issued for the identity token. wandb stores and renews it."""
     api = wandb.Api({"base_url": base_url})
-    fetch = _find_or(None, Internal.ACCESS_TOKEN, api) or find(Internal.ACCESS_TOKEN_IN_0_27, api)
+    fetch = find_or(None, Internal.ACCESS_TOKEN, api) or find(Internal.ACCESS_TOKEN_IN_0_27, api)
     return str(fetch())
-
-
-def account_saves_code() -> bool:
-    """Return whether the W&B account that has started a run has code saving turned on."""
-    return bool((_find_or(dict, Internal.ACCOUNT_SETTINGS, _session())() or {}).get("save_code"))
-
-
-def session_options() -> dict[str, Any]:
-    """Return what the script has given to `wandb.setup` or `wandb.login`, as plain data."""
-    settings = _find_or(None, Internal.LOADED_SETTINGS, _session())
-    if settings is None:
-        return {}
-    # What came from a variable is read again later, since the script may have changed that.
-    from_variables = wandb.Settings()
-    apply_variables(from_variables, _find_or(None, Internal.LOADED_VARIABLES, _session()) or {})
-    options = {}
-    for name in settings.model_fields_set:
-        value = getattr(settings, name)
-        is_of_variable = name in from_variables.model_fields_set and value == getattr(
-            from_variables, name
-        )
-        if isinstance(value, str | int | float | Sequence | dict) and not is_of_variable:
-            options[name] = value
-    if key := next(filter(None, keys_in_use()), None):
-        options["api_key"] = key
-    return options
-
-
-def keys_in_use() -> list[str | None]:
-    """Return the API keys that the script may have given to `wandb.login` or `wandb.setup`."""
-    # Loading wandb's settings now would keep it from seeing variables that are set later.
-    settings = _find_or(None, Internal.LOADED_SETTINGS, _session())
-    if settings is None:
-        return []
-    credentials = find(Internal.SESSION_CREDENTIALS)(host=settings.base_url)
-    return [settings.api_key, getattr(credentials, "api_key", None)]
-
-
-def default_config() -> dict[str, Any]:
-    """Return the values that every run's config starts with, from `config-defaults.yaml`."""
-    return dict(_find_or(dict, Internal.CONFIG_CLASS)())
-
-
-def config_values(config: Any, include: Any, exclude: Any) -> dict[str, Any]:
-    """Return the values that `wandb.init` would take from its `config` argument."""
-    if parse_config := _find_or(None, Internal.PARSE_CONFIG):
-        return dict(parse_config(config, include=include, exclude=exclude))
-    values = dict(getattr(config, "__dict__", config))
-    return {
-        k: v for k, v in values.items() if k in (include or values) and k not in (exclude or ())
-    }
-
-
-# The process's runs, and its core process
-
-
-def init(**arguments: Any) -> wandb.Run:
-    """Call `wandb.init`, around any patch that the script or a library has put on it."""
-    run: wandb.Run = _find_or(wandb.init, Internal.INIT)(**arguments)
-    return run
 
 
 def hide_from_script(run: wandb.Run) -> None:
     """Keep the script's own `wandb.init` from returning or finishing this run."""
-    find(Internal.REMOVE_ACTIVE_RUN, _session())(run)
-
-
-def may_script_have_a_run() -> bool:
-    return _find_or(True, Internal.LAST_ACTIVE_RUN, _session()) is not None
+    find(Internal.REMOVE_ACTIVE_RUN, current_session())(run)
 
 
 def set_global_run(run: wandb.Run) -> None:
@@ -322,49 +278,6 @@ def unset_global_run() -> None:
     find(Internal.UNSET_GLOBAL_RUN)()
 
 
-def session_of(run: wandb.Run) -> Any:
-    """Return what `wandb.setup` returned when a run was started."""
-    return _find_or(_session(), Internal.SESSION_OF_RUN, run)
-
-
-def is_torn_down(session: Any) -> bool:
-    """Return whether `wandb.teardown` has ended a session, or has begun to."""
-    return session is not _session()
-
-
-def release_run_id(run_id: str, session: Any) -> None:
-    """Let a session's core process take a run id again. Raises if that process is dead."""
-    if service := _find_or(None, Internal.SERVICE, session):
-        service().inform_finish(run_id)
-
-
-def core_processes() -> list[psutil.Process]:
-    """Return the core processes that this process has started."""
-    cores = []
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if child.name() == _CORE_PROCESS_NAME:
-                cores.append(child)
-    return cores
-
-
-def _session() -> Any:
-    """Unlike the public `wandb.setup`, the private way starts no core process."""
-    return _find_or(wandb.setup, Internal.SESSION)()
-
-
-# One run
-
-
-def hook_point(run: wandb.Run, part: Internal) -> HookPoint:
-    """Return where to patch one of a run's parts. Raises MissingInternal."""
-    find(part, run)
-    owner_name, _, name = path_of(part).rpartition(".")
-    if owner_name:
-        return HookPoint(getattr(run, owner_name), name)
-    return HookPoint(run, name)
-
-
 def attach(run: wandb.Run, settings: dict[str, Any]) -> None:
     """Attach an unpickled Run, with its original's settings and none of wandb's side effects.
 
@@ -374,7 +287,7 @@ def attach(run: wandb.Run, settings: dict[str, Any]) -> None:
     write_summary = find(Internal.SUMMARY_WRITER)
     is_attached = False
     vars(run)[write_summary.__name__] = lambda change: is_attached and write_summary(run, change)
-    session = _session()
+    session = current_session()
     global_run, resume = wandb.run, session.settings.resume
     vars(session.settings)["resume"] = "allow"
     try:
@@ -390,25 +303,98 @@ def attach(run: wandb.Run, settings: dict[str, Any]) -> None:
         set_global_run(global_run)
 
 
+def is_attached(run: wandb.Run) -> bool:
+    """Return whether another process has started the run, and passed it to this one."""
+    return bool(find_or(False, Internal.IS_ATTACHED, run))
+
+
 def detach(run: wandb.Run) -> None:
-    """Make a Run ignore later calls. The script may hold it, and a finished one would raise."""
+    """Make a Run ignore later calls. The script may hold it, and a finished Run would raise."""
     setattr(run, path_of(Internal.INTERFACE), None)
 
 
+def is_detached(run: wandb.Run) -> bool:
+    return find(Internal.INTERFACE, run) is None
+
+
 def detach_for_finish(run: wandb.Run) -> wandb.Run:
-    """Return a copy of a run, without our hooks, to finish; and `detach` the original."""
-    ending = object.__new__(type(run))
+    """Detach a run, and return a copy of it, without our hooks, on which to call `finish`."""
+    duplicate = object.__new__(type(run))
     for name, value in vars(run).items():
         is_hook = callable(vars(wandb.Run).get(name))
         if not is_hook:
-            vars(ending)[name] = value
+            vars(duplicate)[name] = value
     detach(run)
-    return ending
+    return duplicate
+
+
+def has_begun_to_finish(run: wandb.Run) -> bool:
+    return bool(find(Internal.IS_FINISHED, run))
+
+
+def has_finished_in_time(run: wandb.Run) -> bool:
+    """Return whether a run has been finished without a timeout; False if wandb does not say."""
+    return has_begun_to_finish(run) and not find_or(True, Internal.FINISH_TIMED_OUT, run)
 
 
 def own_step(run: wandb.Run) -> int:
-    """Return the step that this process's calls of `log` have reached, without asking the core."""
+    """Return the step that this process's `log` calls have reached, without asking wandb-core."""
     return int(find(Internal.LOCAL_STEP, run))
+
+
+def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
+    """Change a run's name, group, tags, notes or job type. Only three have a public setter."""
+    settings = find(Internal.SETTINGS, run)
+    for name, value in labels.items():
+        setattr(settings, f"run_{name}", tuple(value) if name == "tags" else value)
+    run.name = run.name or ""  # this setter sends all of them
+
+
+def describe_process(run: wandb.Run, trainer: TrainerProcess) -> None:
+    """Give a run the trainer's metadata. wandb would take `sys.argv` of this process."""
+    program, *arguments = trainer.command
+    with contextlib.suppress(MissingInternal):
+        record = find(Internal.ENVIRONMENT_RECORD)(
+            program=program,
+            args=arguments,
+            host=trainer.host,
+            git=trainer.git_commit and {"commit": trainer.git_commit},
+            writer_id="tbshim",
+        )
+        find(Internal.PUBLISH_ENVIRONMENT, run)(record)
+
+
+def config_values(config: Any, include: Any, exclude: Any) -> dict[str, Any]:
+    """Return the values that `wandb.init` would take from its `config` argument."""
+    if parse_config := find_or(None, Internal.PARSE_CONFIG):
+        return dict(parse_config(config, include=include, exclude=exclude))
+    values = dict(getattr(config, "__dict__", config))
+    names = set(include or values).difference(exclude or ())
+    return {name: value for name, value in values.items() if name in names}
+
+
+def allow_config_changes(run: wandb.Run) -> None:
+    """Let the script change config values. A resumed run has old ones, and wandb would raise."""
+    if check := find_or(None, Internal.CONFIG_CHECK, run):
+        _, name = hook_point(run, Internal.CONFIG_CHECK)
+        vars(run.config)[name] = lambda key, value, allow_val_change=None: check(key, value, True)
+
+
+def set_config_locally(run: wandb.Run, values: Mapping[str, Any]) -> None:
+    """Let the script read these values in `run.config`, without sending them to W&B."""
+    items = find_or(None, Internal.CONFIG_ITEMS, run)
+    if items is None:  # then they are sent, because what the script reads matters more
+        run.config.update(dict(values), allow_val_change=True)
+    else:
+        items.update(values)
+
+
+def upload_file(run: wandb.Run, name: str) -> None:
+    """Upload a file in a run's folder, the way wandb uploads media."""
+    if publish_file := find_or(None, Internal.PUBLISH_FILE, run):
+        publish_file(name)
+    else:
+        run.save(os.path.join(run.dir, name), base_path=run.dir, policy="now")
 
 
 def as_json(run: wandb.Run | None, key: str, value: Any, step: int) -> dict[str, Any]:
@@ -423,118 +409,40 @@ def as_json(run: wandb.Run | None, key: str, value: Any, step: int) -> dict[str,
     return dict(json.loads(find(Internal.ENCODE_JSON)(values)))
 
 
-def is_detached(run: wandb.Run) -> bool:
-    return find(Internal.INTERFACE, run) is None
-
-
-def has_begun_to_finish(run: wandb.Run) -> bool:
-    return bool(find(Internal.IS_FINISHED, run))
-
-
-def has_finished_in_time(run: wandb.Run) -> bool:
-    """Return whether a run has been finished without a timeout; False if wandb does not say."""
-    return has_begun_to_finish(run) and not _find_or(True, Internal.FINISH_TIMED_OUT, run)
-
-
-def is_attached(run: wandb.Run) -> bool:
-    """Return whether another process has started the run, and passed it to this one."""
-    return bool(_find_or(False, Internal.IS_ATTACHED, run))
-
-
-def may_have_defined_metrics(run: wandb.Run) -> bool:
-    """Return whether `define_metric` may have been called. What it was given cannot be read."""
-    return bool(_find_or(True, Internal.HAS_DEFINED_METRICS, run))
-
-
-def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
-    """Change a run's name, group, tags, notes or job type. Only three have a public setter."""
-    for name, value in labels.items():
-        setattr(
-            find(Internal.SETTINGS, run), f"run_{name}", tuple(value) if name == "tags" else value
-        )
-    run.name = run.name or ""  # this setter sends all of them
-
-
-def describe_process(run: wandb.Run, trainer: TrainerProcess) -> None:
-    """Give a run the metadata of another process. wandb would take `sys.argv` of this one."""
-    program, *arguments = trainer.command
-    with contextlib.suppress(MissingInternal):
-        record = find(Internal.ENVIRONMENT_RECORD)(
-            program=program,
-            args=arguments,
-            host=trainer.host,
-            git=trainer.git_commit and {"commit": trainer.git_commit},
-            writer_id="tbshim",
-        )
-        find(Internal.PUBLISH_ENVIRONMENT, run)(record)
-
-
-def allow_config_changes(run: wandb.Run) -> None:
-    """A resumed run has its old config, and wandb raises if the script then sets other values."""
-    if check := _find_or(None, Internal.CONFIG_CHECK, run):
-        _, name = hook_point(run, Internal.CONFIG_CHECK)
-        vars(run.config)[name] = lambda key, value, allow_val_change=None: check(key, value, True)
-
-
-def set_config_locally(run: wandb.Run, values: Mapping[str, Any]) -> None:
-    """Let the script read these values in `run.config`, without sending them to W&B."""
-    items = _find_or(None, Internal.CONFIG_ITEMS, run)
-    if items is None:  # what the script reads matters more
-        run.config.update(dict(values), allow_val_change=True)
-    else:
-        items.update(values)
-
-
-def upload_file(run: wandb.Run, name: str) -> None:
-    """Upload a file that lies in a run's folder, as wandb does its media."""
-    if publish_file := _find_or(None, Internal.PUBLISH_FILE, run):
-        publish_file(name)
-    else:
-        run.save(os.path.join(run.dir, name), base_path=run.dir, policy="now")
-
-
 def with_short_file_names(value: Any, key: str) -> Any:
-    """Return the value. If it is media under a long key, its files will get shorter names.
+    """Return the value. If it is media under a long key, patch it to use shorter file names.
 
-    wandb names a file after its key, and fails if the file system refuses that name.
+    wandb names a file after its key and a hash, and fails if the file system refuses that name.
     """
-    if _short_key(key) == key:
+    short_key = key.encode(errors="replace")[:_MAX_KEY_BYTES].decode(errors="ignore")
+    if short_key == key:
         return value
-    items = value
-    if not isinstance(value, list):
-        items = [getattr(value, "table", value)]  # a chart has its file in its table
-    for item in items:
-        if isinstance(item, _find_or((), Internal.MEDIA)):
-            item.bind_to_run = functools.partial(_bind_with_short_key, item.bind_to_run)
+
+    def bind(original: Callable[..., None], run: Any, key: str, *args: Any, **kwargs: Any) -> None:
+        original(run, short_key, *args, **kwargs)
+
+    # A chart has its file in its table.
+    for item in value if isinstance(value, list) else [getattr(value, "table", value)]:
+        if isinstance(item, find_or((), Internal.MEDIA)):
+            item.bind_to_run = functools.partial(bind, item.bind_to_run)
     return value
 
 
-def _bind_with_short_key(
-    bind: Callable[..., None], run: Any, key: str, *args: Any, **kwargs: Any
-) -> None:
-    bind(run, _short_key(key), *args, **kwargs)
-
-
-def _short_key(key: str) -> str:
-    """The file's name also has a hash of its content, so cutting the key does no harm."""
-    return key.encode(errors="replace")[:_MAX_KEY_BYTES].decode(errors="ignore")
-
-
-class _Collector(list[bytes]):
-    """Takes the place of the socket, since each write to the real one gives the GIL away."""
+class _WriteBuffer(list[bytes]):
+    """Collects writes in place of the socket, since each real write releases the GIL."""
 
     write = list.append
 
     async def drain(self) -> None:
-        """There is always room."""
+        """Return at once, since there is always room."""
 
 
 @contextlib.contextmanager
 def rows_sent_together(run: wandb.Run) -> Iterator[None]:
-    """Hold this thread's rows back until the block ends, or until it sends anything else.
+    """Buffer this thread's rows until the block ends, or until the thread sends anything else.
 
     `run.log` waits for wandb's own thread after every row, which is a third of its cost. If a part
-    is missing, the rows go one by one.
+    is missing, the rows are sent one by one.
     """
     try:
         interface = find(Internal.INTERFACE, run)
@@ -547,95 +455,83 @@ def rows_sent_together(run: wandb.Run) -> Iterator[None]:
         yield
         return
     thread = threading.get_ident()
-    held: list[Any] = []
+    requests: list[Any] = []
 
-    async def write_held() -> None:
-        collecting = copy.copy(interface._client)
-        collecting._writer = _Collector()
-        for request in held[:-1]:
-            await collecting.publish(request)
-        socket.write(b"".join(collecting._writer))
-        await interface._client.publish(held[-1])  # it waits for room, or raises if the core died
+    async def write_requests() -> None:
+        buffered_client = copy.copy(interface._client)
+        buffered_client._writer = _WriteBuffer()
+        for request in requests[:-1]:
+            await buffered_client.publish(request)
+        socket.write(b"".join(buffered_client._writer))
+        await interface._client.publish(requests[-1])  # waits for room; raises if wandb-core died
 
-    def send_held() -> None:
-        if held:
-            run_in_event_loop(write_held)
-            held.clear()
+    def flush() -> None:
+        if requests:
+            run_in_event_loop(write_requests)
+            requests.clear()
 
-    def hold_or_publish(record: Any, **options: Any) -> None:
+    def buffer_or_publish(record: Any, **options: Any) -> None:
         if threading.get_ident() == thread:
             if record.request.HasField("partial_history"):
                 assign_to_run(record)
-                held.append(make_request(record_publish=record))
+                requests.append(make_request(record_publish=record))
                 return
-            send_held()
+            flush()
         publish(record, **options)
 
-    interface._publish = hold_or_publish
+    interface._publish = buffer_or_publish
     try:
         yield
-        send_held()
+        flush()
     finally:
         del interface._publish
 
 
-# What wandb writes only in its own files
-
-
 class DebugLog:
-    """The core's log of one run, which alone says that uploads have stopped, and why.
+    """Reads wandb-core's log of one run, the only place that says why uploads fail.
 
     The public `stop_on_fatal_error` cannot replace it. That is polled every 15 s, and not at all
     in a sweep agent or at the finish. It gives no reason, and looks just like the Stop button.
     """
 
     def __init__(self, path: str | Path) -> None:
+        self.last_http_status = 0  # of a failed request; wandb's exceptions leave it out
         self._path = Path(path)
         self._bytes_read = 0
+        self._fatal_error: str | None = None
 
     def fatal_upload_error(self) -> str | None:
         """Return why wandb has stopped uploading for good, as it does after one 401; else None."""
-        with contextlib.suppress(OSError), self._path.open("rb") as log:
-            log.seek(self._bytes_read)
-            for line in log:
-                if fatal := _FATAL_UPLOAD.search(line):
-                    return f"wandb stopped uploading: {fatal['reason'].decode(errors='ignore')}"
-                if line.endswith(b"\n"):
-                    self._bytes_read += len(line)
-        return None
+        self.take_error()
+        return self._fatal_error
 
     def take_error(self) -> str | None:
-        """Return the latest error with the server since the last call, retried or not."""
+        """Read the new lines, and return the latest server error in them, retried or not."""
         error = None
         with contextlib.suppress(OSError), self._path.open("rb") as log:
             log.seek(self._bytes_read)
             for line in log:
                 if line.endswith(b"\n"):
                     self._bytes_read += len(line)
-                    error = _error_in(line) or error
+                    error = self._parse(line.decode(errors="ignore")) or error
         return error
 
-    def last_http_status(self) -> int | None:
-        """Return the status of the last request that failed. wandb's exceptions leave it out."""
-        with contextlib.suppress(OSError, IndexError):
-            return int(_HTTP_STATUS.findall(self._path.read_text(errors="replace"))[-1])
+    def _parse(self, line: str) -> str | None:
+        """Store a line's status or fatal error, and return its error message if it has one."""
+        if status := _HTTP_STATUS.search(line):
+            self.last_http_status = int(status[1])
+        if fatal := _FATAL_UPLOAD.search(line):
+            self._fatal_error = self._fatal_error or f"wandb stopped uploading: {fatal['reason']}"
+        if fatal or "api: retrying" in line:
+            with contextlib.suppress(ValueError, KeyError):
+                entry = json.loads(line)
+                if "status" in entry:
+                    return f"HTTP {entry['status']}: {entry.get('body', '')}"
+                return str(entry.get("error") or entry["msg"])
         return None
-
-
-def _error_in(line: bytes) -> str | None:
-    if b"api: retrying" not in line and b"filestream: fatal error" not in line:
-        return None
-    with contextlib.suppress(ValueError, KeyError):
-        entry = json.loads(line)
-        if "status" in entry:
-            return f"HTTP {entry['status']}: {entry.get('body', '')}"
-        return str(entry.get("error") or entry["msg"])
-    return None
 
 
 def latest_debug_log(root_dir: str, run_id: str) -> DebugLog | None:
     """Return the log of the last attempt to start a run, for when there is no Run to ask."""
     folders = [path for path in Path(root_dir).glob("*wandb/run-*") if f"-{run_id}" in path.name]
-    if not folders:
-        return None
-    return DebugLog(max(folders) / "logs" / "debug-internal.log")
+    return DebugLog(max(folders) / "logs" / "debug-internal.log") if folders else None

@@ -1,4 +1,4 @@
-"""Builds W&B's own types from the data in summaries."""
+"""Converts the data in TensorBoard summaries to W&B's media types."""
 
 import io
 import math
@@ -6,7 +6,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import wandb
@@ -20,44 +20,47 @@ from tbshim._runs.protocols import check_table
 
 _MAX_BINS = 512  # W&B's limit
 
-_Built = TypeVar("_Built")
-
 
 def build(media: Media) -> Any:
-    """Return a value as `wandb.log` takes it. Raises if the data makes no sense."""
+    """Return a value as `wandb.log` takes it. Raises if the data is invalid."""
     builders: dict[str, Callable[..., Any]] = {
-        "images": _images,
-        "audio": _audio,
+        "images": lambda *images: [_image(image) for image in images],
+        "audio": lambda *clips: [_from_file(wandb.Audio, clip, ".wav") for clip in clips],
         "histogram": _histogram_of_proto,
         "tensor": _tensor,
         "mesh": _meshes,
         "table": _table,
         "trials": _trials,
     }
-    return builders[media.kind](*media.parts)
+    value = builders[media.kind](*media.parts)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _images(*encoded: bytes) -> Any:
-    return _one_or_list([_image(image) for image in encoded])
-
-
-def _image(encoded: bytes) -> wandb.Image | wandb.Video:
+def _image(encoded: bytes) -> Any:
     if encoded.startswith(b"GIF"):  # torch writes a video as an animated image
         return wandb.Video(io.BytesIO(encoded), format="gif")
-    if encoded.startswith(b"\xff\xd8"):
-        return _from_file(wandb.Image, encoded, ".jpg")
-    return _from_file(wandb.Image, encoded, ".png")
+    return _from_file(wandb.Image, encoded, ".jpg" if encoded.startswith(b"\xff\xd8") else ".png")
 
 
-def _audio(*encoded: bytes) -> Any:
-    return _one_or_list([_from_file(wandb.Audio, clip, ".wav") for clip in encoded])
+def _from_file(media_type: Callable[[str], Any], content: bytes, suffix: str) -> Any:
+    """Build media from a temporary file, so that wandb uploads these bytes and needs no codec."""
+    with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:
+        file.write(content)
+    try:
+        media = media_type(file.name)
+    except BaseException:
+        os.unlink(file.name)
+        raise
+    weakref.finalize(media, os.unlink, file.name)
+    return media
 
 
 def _tensor(tag: str, plugin: str, tensor: Any) -> Any:
+    """Return a histogram, a chart or a table, depending on the summary's TensorBoard plugin."""
     if plugin == "tensor":
         return _table(_array_of_add_tensor(tensor))
     array = make_ndarray(tensor)
-    if plugin == "histograms":  # TensorFlow 2's
+    if plugin == "histograms":  # from TensorFlow 2
         left_edges, right_edges, counts = array.T
         return _histogram(counts, np.append(left_edges, right_edges[-1]))
     if plugin == "pr_curves":
@@ -66,16 +69,14 @@ def _tensor(tag: str, plugin: str, tensor: Any) -> Any:
 
 
 def _array_of_add_tensor(tensor: Any) -> NDArray[Any]:
-    """Torch's `add_tensor` fills some fields in a way that TensorBoard's reader misreads."""
+    """Decode a tensor of torch's `add_tensor`, some of whose fields TensorBoard misreads."""
     shape = [dimension.size for dimension in tensor.tensor_shape.dim]
     if tensor.half_val:
         return np.array(tensor.half_val, np.int32).view(np.float32).reshape(shape)
     if tensor.uint32_val:
         return np.array(tensor.uint32_val).reshape(shape)
     array: NDArray[Any] = make_ndarray(tensor)
-    if np.iscomplexobj(array):
-        return array.astype(str)
-    return array
+    return array.astype(str) if np.iscomplexobj(array) else array
 
 
 def _histogram_of_proto(proto: Any) -> wandb.Histogram:
@@ -84,7 +85,7 @@ def _histogram_of_proto(proto: Any) -> wandb.Histogram:
 
 
 def _histogram(counts: NDArray[Any], edges: NDArray[Any]) -> wandb.Histogram:
-    """Empty bins at both ends are cut off, and neighbours are merged until the rest fit."""
+    """Return a histogram without empty bins at its ends, and with bins merged to fit the limit."""
     filled = np.flatnonzero(counts)
     if filled.size:
         counts = counts[filled[0] : filled[-1] + 1]
@@ -96,6 +97,7 @@ def _histogram(counts: NDArray[Any], edges: NDArray[Any]) -> wandb.Histogram:
 
 
 def _pr_curve(title: str, data: NDArray[Any]) -> Any:
+    """Return a line chart of precision against recall."""
     true_positives, false_positives, _, _, precision, recall = data
     thresholds = np.linspace(0, 1, len(recall))
     curve = np.stack([recall, precision, thresholds], axis=1)[true_positives + false_positives > 0]
@@ -103,16 +105,14 @@ def _pr_curve(title: str, data: NDArray[Any]) -> Any:
     return wandb.plot.line(points, "recall", "precision", title=title)
 
 
-def _meshes(parts: list[Any]) -> Any:
-    """Each array has one entry for each mesh of a batch."""
+def _meshes(parts: list[Any]) -> list[wandb.Object3D]:
+    """Return a batch of meshes. Each part holds the vertices, colors or faces of all of them."""
     arrays = {mesh_data(part).content_type: make_ndarray(part.tensor) for part in parts}
-    meshes = []
-    for index in range(len(arrays[MeshPluginData.VERTEX])):
-        of_mesh = {content: array[index] for content, array in arrays.items()}
-        colors = of_mesh.get(MeshPluginData.COLOR)
-        faces = of_mesh.get(MeshPluginData.FACE)
-        meshes.append(_mesh(of_mesh[MeshPluginData.VERTEX], colors, faces))
-    return _one_or_list(meshes)
+    vertices = arrays[MeshPluginData.VERTEX]
+    absent = [None] * len(vertices)
+    colors = arrays.get(MeshPluginData.COLOR, absent)
+    faces = arrays.get(MeshPluginData.FACE, absent)
+    return [_mesh(vertices[i], colors[i], faces[i]) for i in range(len(vertices))]
 
 
 def _mesh(
@@ -120,9 +120,7 @@ def _mesh(
 ) -> wandb.Object3D:
     """Return a point cloud or, with faces, an OBJ file."""
     if faces is None:
-        if colors is not None:
-            vertices = np.hstack([vertices, colors])
-        return wandb.Object3D(vertices)
+        return wandb.Object3D(vertices if colors is None else np.hstack([vertices, colors]))
     if colors is not None:
         vertices = np.hstack([vertices, colors / 255])
     lines = [("v", *vertex) for vertex in vertices.tolist()]
@@ -134,7 +132,7 @@ def _mesh(
 def _table(
     array: Any, labels: Sequence[Any] | None = None, header: Sequence[str] = ()
 ) -> wandb.Table:
-    """The table has one row for each index of the array's first dimension."""
+    """Return a table with one row for each index of the array's first dimension."""
     array = np.atleast_1d(array)
     check_table(array.shape)
     cells = array.reshape(len(array), -1)
@@ -147,25 +145,7 @@ def _table(
 
 
 def _trials(trials: dict[str, dict[str, Any]]) -> wandb.Table:
+    """Return a table with one row for each `add_hparams` trial."""
     names = list(dict.fromkeys(name for values in trials.values() for name in values))
     rows = [[trial, *map(values.get, names)] for trial, values in trials.items()]
     return wandb.Table(columns=["trial name", *names], data=rows, allow_mixed_types=True)
-
-
-def _one_or_list(items: list[Any]) -> Any:
-    if len(items) == 1:
-        return items[0]
-    return items
-
-
-def _from_file(kind: Callable[[str], _Built], content: bytes, suffix: str) -> _Built:
-    """Given a file, wandb uploads these very bytes and needs no codec."""
-    with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as file:
-        file.write(content)
-    try:
-        media = kind(file.name)
-    except BaseException:
-        os.unlink(file.name)
-        raise
-    weakref.finalize(media, os.unlink, file.name)
-    return media
