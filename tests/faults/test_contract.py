@@ -52,9 +52,11 @@ class Real:
         self.server = server
         server.lag = 0
 
-    def client(self, mode="online", **how):
-        options = options_for(WandBConfig(mode=mode), SilentReporter()) | {"init_timeout": 3}
-        return WandbClient(options, SilentReporter(), **how)
+    def client(self, mode="online", **arguments):
+        options = options_for(WandBConfig(mode=mode), SilentReporter())
+        if self.server.deleted:  # wandb retries a 409 until its time is up
+            options["init_timeout"] = 2
+        return WandbClient(options, SilentReporter(), **arguments)
 
     def joined(self):
         run = wandb.init(id=RUN.run_id, project=RUN.project, resume="allow")
@@ -99,7 +101,7 @@ def test_both_show_rows_late_by_default(server):
     assert MemoryWandb().lag > 0 < server.lag
 
 
-def test_a_row_comes_back_with_its_stamp_and_only_after_the_lag(world, start):
+def test_a_row_comes_back_with_its_source_ranges_and_only_after_the_lag(world, start):
     server = world.client().server()
     assert server.count_rows(RUN) is None
     world.server.lag = FOR_EVER
@@ -173,7 +175,7 @@ def test_an_offline_run_does_not_reach_the_server(world, start):
     assert not world.server.runs
 
 
-def test_the_programs_run_is_joined_and_left_open(world, start):
+def test_the_scripts_run_is_joined_and_left_open(world, start):
     client, script_log, script_finish = world.joined()
     script_log({"theirs": 1})
     assert (client.is_joined, client.is_open, client.lowest_free_step()) == (True, True, 1)

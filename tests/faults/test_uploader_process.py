@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from conftest import uploader_processes
+from launcher import preload_only_torch
 from readback import (
     KEY,
     is_gone,
@@ -42,14 +43,15 @@ DYING = """
 """
 
 
-def dying(program, death="SIGKILL", settings="", before="", fresh=False):
-    job = program(DYING.format(settings=settings, before=before, death=DEATHS[death]), fresh=fresh)
+def dying(program, death="SIGKILL", settings="", before=""):
+    job = program(DYING.format(settings=settings, before=before, death=DEATHS[death]))
     return job.wait_paused()
 
 
-def outlived(job, side):
+def let_die(job, uploader):
+    """Let the trainer go on to its death, and wait for its uploader process to end."""
     job.resume().process.wait()
-    wait_until(lambda: is_gone(side))
+    wait_until(lambda: is_gone(uploader))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def outlived(job, side):
 )
 def test_each_kind_of_death(death, settings, before, program, server, logs):
     job = dying(program, death, settings, before)
-    outlived(job, job.uploader_process())
+    let_die(job, job.uploader_process())
     if "offline" in settings:  # what wandb had yet to write to its file is left to a sync
         exported = points(offline_run(logs).rows)
         assert (exported[-1:], len(set(exported))) == (losses([199]), len(exported))
@@ -94,9 +96,7 @@ os.abort() if torch.distributed.get_rank() == 0 else time.sleep(600)
     assert points(server.run.rows) == scalars(logs) == losses(range(202))
 
 
-def test_one_uploader_process_that_holds_nothing_of_the_jobs(
-    program, server, monkeypatch, tmp_path
-):
+def test_one_uploader_process_inherits_no_file_key_or_torch(program, server, monkeypatch, tmp_path):
     monkeypatch.delenv("WANDB_API_KEY")
     source = """
         os.set_inheritable(os.open("held", os.O_CREAT), True)
@@ -115,24 +115,24 @@ def test_one_uploader_process_that_holds_nothing_of_the_jobs(
     """
     job = program(source)
     job.process.stdin.write(KEY)
-    side = job.resume().wait_paused().uploader_process()
-    held = {os.readlink(f"/proc/{side.pid}/fd/{number}") for number in range(2)}
-    assert held == {"/dev/null"} and not any("held" in file.path for file in side.open_files())
-    assert os.getsid(side.pid) != os.getsid(job.process.pid)
-    assert side.memory_info().rss < 150e6
-    assert not any("torch" in area.path for area in side.memory_maps())
-    assert KEY not in str((side.cmdline(), side.environ()))
+    uploader = job.resume().wait_paused().uploader_process()
+    held = {os.readlink(f"/proc/{uploader.pid}/fd/{number}") for number in range(2)}
+    assert held == {"/dev/null"} and not any("held" in file.path for file in uploader.open_files())
+    assert os.getsid(uploader.pid) != os.getsid(job.process.pid)
+    assert uploader.memory_info().rss < 150e6
+    assert not any("torch" in area.path for area in uploader.memory_maps())
+    assert KEY not in str((uploader.cmdline(), uploader.environ()))
 
-    for process in (side, job.process):  # as Slurm does
+    for process in (uploader, job.process):  # as Slurm does
         process.send_signal(signal.SIGTERM)
-    wait_until(lambda: is_gone(side))
+    wait_until(lambda: is_gone(uploader))
     runs = {run.fields["displayName"]: run for run in server.runs.values()}
     assert [run.exit_code for run in runs.values()] == [1, 1, 1]
     assert [points(run.rows) for run in runs.values()] == [losses(range(5))] * 3
     assert not any(KEY.encode() in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 
 
-def test_the_programs_own_run_is_rescued_with_its_second_folder(program, server):
+def test_the_scripts_own_run_is_rescued_with_its_second_folder(program, server):
     source = """
         import wandb
         wandb.init(name="theirs")
@@ -152,7 +152,7 @@ def test_the_programs_own_run_is_rescued_with_its_second_folder(program, server)
 def test_it_outlives_the_trainer_by_close_timeout_at_most(program, server, logs):
     server.set_fault("hang")
     job = dying(program, settings="close_timeout=2")
-    outlived(job, job.uploader_process())
+    let_die(job, job.uploader_process())
     server.set_fault(None)
     assert sync_here(logs) == 0
     assert points(server.run.rows) == losses(range(200))
@@ -161,7 +161,7 @@ def test_it_outlives_the_trainer_by_close_timeout_at_most(program, server, logs)
 @pytest.mark.parametrize("successor", ["restart", "sync"])
 def test_a_successor_waits_for_the_uploader_process(successor, program, server, sync, logs):
     job = dying(program, before="assert writer.url")
-    side = job.uploader_process()
+    uploader = job.uploader_process()
     server.set_fault(429)
     job.resume().process.wait()
     wait_until(lambda: "FINISHING" in leases_held(logs).values())
@@ -176,14 +176,16 @@ def test_a_successor_waits_for_the_uploader_process(successor, program, server, 
             writer.flush()
             server.set_fault(None)
     assert points(server.run.rows) == losses(range(201 if successor == "restart" else 200))
-    wait_until(lambda: is_gone(side))
+    wait_until(lambda: is_gone(uploader))
     assert server.run.exit_code == int(successor == "sync")
 
 
-@pytest.mark.parametrize("uploader", [None, "thread"])
-def test_one_that_dies_is_replaced_and_after_a_clean_end_it_is_gone(uploader, program, server):
+@pytest.mark.parametrize("setting", [None, "thread"])
+def test_an_uploader_that_dies_is_replaced_and_after_a_clean_end_it_is_gone(
+    setting, program, server
+):
     source = f"""
-        writer = SummaryWriter("logs", config=WandBConfig(uploader={uploader!r}))
+        writer = SummaryWriter("logs", config=WandBConfig(uploader={setting!r}))
         train(writer, range(15)), writer.url, pause()
         train(writer, range(15, 30)), writer.close()
         print(*list(writer.stats()["wandb"].values())[:4])
@@ -201,7 +203,13 @@ def test_one_that_dies_is_replaced_and_after_a_clean_end_it_is_gone(uploader, pr
     "how", ["executable = '/absent'", "executable = '/bin/false'", "frozen = 1"]
 )
 def test_if_none_can_start_a_sync_sends_the_folder(how, program, server, logs):
-    job = program(f"sys.{how}\ntrain(SummaryWriter('logs'), range(3))").ends()
+    source = f"""
+        from tbshim._uploader_process import proxy
+        proxy._RESTART_SECONDS = 0.05
+        sys.{how}
+        train(SummaryWriter("logs"), range(3))
+    """
+    job = program(source).ends()
     assert len(job.warned()) == len(job.warned("run tbshim sync")) == 1
     assert not server.runs
     assert sync_here(logs) == 0
@@ -233,9 +241,12 @@ def test_without_standby_it_is_a_child_that_ends_with_the_trainer(why, program, 
     """
     job = program(source).wait_paused()
     wait_until(lambda: server.runs and points(server.run.rows) == losses(range(2)))
-    side = job.uploader_process()
-    assert (side.ppid(), os.getpgid(side.pid)) == (job.process.pid, os.getpgid(job.process.pid))
-    family = [side, *side.children()]
+    uploader = job.uploader_process()
+    assert (uploader.ppid(), os.getpgid(uploader.pid)) == (
+        job.process.pid,
+        os.getpgid(job.process.pid),
+    )
+    family = [uploader, *uploader.children()]
     job.process.kill()
     wait_until(lambda: all(map(is_gone, family)))
     assert server.run.exit_code is None
@@ -249,7 +260,10 @@ def test_a_disabled_writer_has_none(program):
     assert uploader_processes(program(source).wait_paused().process.pid) == []
 
 
-def test_the_trainer_imports_no_wandb_has_no_child_and_lists_no_folder(program, server):
+def test_the_trainer_imports_no_wandb_has_no_child_and_lists_no_folder(
+    program, server, monkeypatch
+):
+    preload_only_torch(monkeypatch)
     source = """
         import psutil
         writer, listed = SummaryWriter("logs"), []
@@ -262,7 +276,7 @@ def test_the_trainer_imports_no_wandb_has_no_child_and_lists_no_folder(program, 
         writer.close()
         print("wandb" in sys.modules, listed)
     """
-    job = program(source, fresh=True).wait_paused()
+    job = program(source).wait_paused()
     wait_until(lambda: len(server.run.rows) == 3)
     url = f"{server.url}/team/uncategorized/runs/{next(iter(server.runs))}"
     assert job.resume().ends().stdout == f"{url} []\nFalse []\n"
@@ -311,7 +325,8 @@ def test_with_no_project_a_new_run_waits_for_the_second_step(arguments, program,
     assert held == dict.fromkeys(["named", "team"][: 1 + ("team" in arguments)], losses([0]))
 
 
-def test_a_bare_log_works_if_wandb_is_imported_later(program, server):
+def test_a_bare_log_works_if_wandb_is_imported_later(program, server, monkeypatch):
+    preload_only_torch(monkeypatch)
     source = """
         writer = SummaryWriter("logs")
         import wandb
@@ -319,7 +334,7 @@ def test_a_bare_log_works_if_wandb_is_imported_later(program, server):
         assert wandb.run is None and type(wandb.__spec__.loader).__module__.startswith("_frozen")
         wandb.log({"page": wandb.Html("<p>late</p>")}, step=1)
     """
-    assert not program(source, fresh=True).ends().warned()
+    assert not program(source).ends().warned()
     first, second = server.run.rows
     assert (first["first"], first["loss"], server.run.exit_code) == (1, 0, 0)
     assert b"late" in server.run.files[second["page"]["path"]]
@@ -354,12 +369,12 @@ def test_a_private_folder_goes_once_wandb_has_it_all(
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
     source = """
-        config = WandBConfig(with_tensorboard=False, close_timeout=float(sys.argv[1]))
-        for start in (0, 5):
+        for start, timeout in ((0, 60), (5, float(sys.argv[1]))):
+            config = WandBConfig(with_tensorboard=False, close_timeout=timeout)
             with SummaryWriter("logs", config=config) as writer:
                 writer.url, start and pause(), train(writer, range(start, start + 5))
     """
-    job = program(source, 60 if is_delivered else 12).wait_paused()
+    job = program(source, 60 if is_delivered else 3).wait_paused()
     (folder,) = temporary.glob("*/*.journal")
     assert (folder.parent.stat().st_mode & 0o777, list(Path().glob("logs/*tfevents*"))) == (
         0o700,
@@ -375,7 +390,8 @@ def test_a_private_folder_goes_once_wandb_has_it_all(
 
 
 @pytest.mark.parametrize("with_tensorboard", [True, False])
-def test_the_uploader_process(with_tensorboard, program, server):
+def test_with_uploader_process_no_run_is_shared(with_tensorboard, program, server, monkeypatch):
+    preload_only_torch(monkeypatch)
     source = f"""
         import numpy
         config = WandBConfig(uploader="process", name="n", config={{"a": 1}},
@@ -393,7 +409,7 @@ def test_the_uploader_process(with_tensorboard, program, server):
         train(writer, [50]), wandb.log({{"own": 1}})
         wandb.finish()
     """
-    done = program(source, fresh=True).ends()
+    done = program(source).ends()
     theirs, (run_id,) = server.runs.pop("theirs"), server.runs
     url = f"{server.url}/team/uncategorized/runs/{run_id}"
     assert done.stdout == f"None {url}\nclosed 51 0 0 False\n"
@@ -414,7 +430,7 @@ def test_its_log_says_what_it_decided_and_stays_bounded(
     logs.mkdir()
     (logs / "tbshim-standby.log").write_text("an old line\n" * 30_000)
     job = dying(program, before="assert writer.run")
-    outlived(job, job.uploader_process())
+    let_die(job, job.uploader_process())
     text = (logs / "tbshim-standby.log").read_text()
     for decision in ("the trainer has died", "resumes at _step", "exit_code=1", "has finished"):
         assert decision in text
@@ -423,20 +439,19 @@ def test_its_log_says_what_it_decided_and_stays_bounded(
 
 
 @pytest.mark.parametrize("failure", ["refused", "crash"])
-def test_one_that_fails_leaves_a_trace(failure, program, server, logs):
+def test_an_uploader_that_fails_leaves_a_trace(failure, program, server, logs, monkeypatch):
     if failure == "crash":
+        preload_only_torch(monkeypatch)
         Path("broken").mkdir()
         Path("broken/wandb.py").write_text(f"raise RuntimeError('no wandb for {KEY}')")
-    job = dying(
-        program, before="writer.run, sys.path.insert(0, 'broken')", fresh=failure == "crash"
-    )
+    job = dying(program, before="writer.run, sys.path.insert(0, 'broken')")
     if failure == "crash":  # its successor has the changed search path
         (first := job.uploader_process()).kill()
         wait_until(lambda: is_gone(first))
-    side = job.uploader_process()
-    wait_until(lambda: side.status() == psutil.STATUS_SLEEPING)
+    uploader = job.uploader_process()
+    wait_until(lambda: uploader.status() == psutil.STATUS_SLEEPING)
     server.set_fault(401)
-    outlived(job, side)
+    let_die(job, uploader)
     text = (logs / "tbshim-standby.log").read_text()
     expected = {"refused": "refused the API key", "crash": "RuntimeError: no wandb for [redacted]"}
     assert expected[failure] in text

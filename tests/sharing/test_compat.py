@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import wandb
+from launcher import preload_only_torch
 from readback import KEY, losses, points, scalars, wait_until
 
 from tbshim import SummaryWriter, WandBConfig
@@ -29,7 +31,7 @@ def train(writer, steps):
 
 
 def hide(monkeypatch, names):
-    """Play a wandb that has renamed these parts."""
+    """Simulate a wandb that has renamed these parts."""
     monkeypatch.setattr(compat, "path_of", lambda p: p.value + "_gone" * (p.name in names))
 
 
@@ -51,9 +53,10 @@ def test_every_part_is_where_it_is_said_to_be(server):
 
 def test_hiding_and_showing_a_run(server):
     run = sdk.start({"run_id": "ours", "root_dir": "."}, {})
-    assert (wandb.run, compat.may_script_have_a_run()) == (None, False)
+    assert (wandb.run, compat.find(Internal.LAST_ACTIVE_RUN, wandb.setup())) == (None, None)
     compat.set_global_run(run)
-    assert (wandb.run, wandb.log, len(compat.core_processes())) == (run, run.log, 1)
+    assert (wandb.run, wandb.log) == (run, run.log)
+    assert [child.name() for child in psutil.Process().children()].count("wandb-core") == 1
     compat.unset_global_run()
     assert wandb.run is None
     run.finish()
@@ -62,9 +65,9 @@ def test_hiding_and_showing_a_run(server):
 def test_a_runs_private_state(server):
     server.tail_share, server.lag = 1, 0
     run = wandb.init(id="a")
-    assert not (compat.may_have_defined_metrics(run) or compat.is_attached(run))
+    assert not (sdk.handle_of(run, True).may_have_definitions or compat.is_attached(run))
     run.define_metric("loss"), run.log({"loss": 1}, step=4)
-    assert (compat.may_have_defined_metrics(run), compat.own_step(run)) == (True, 4)
+    assert (sdk.handle_of(run, True).may_have_definitions, compat.own_step(run)) == (True, 4)
     assert not compat.has_finished_in_time(run)
     run.finish()
     assert compat.has_finished_in_time(run)
@@ -90,7 +93,7 @@ def test_a_detached_run_takes_calls_after_its_copy_has_finished(server):
     assert (len(server.run.rows), server.run.exit_code, compat.is_detached(run)) == (1, 3, True)
 
 
-def test_rows_are_held_back_until_the_block_ends(server):
+def test_rows_are_buffered_until_the_block_ends(server):
     run = wandb.init()
     with compat.rows_sent_together(run):
         assert "_publish" in vars(compat.find(Internal.INTERFACE, run))
@@ -108,6 +111,14 @@ def test_the_debug_log_names_a_fatal_upload_error_and_its_status(server):
     run.log({"a": 1})
     wait_until(log.fatal_upload_error)
     assert "401" in log.fatal_upload_error()
+
+
+def test_a_long_key_gets_a_short_file_name(server):
+    run = wandb.init()
+    key, image = "k" * 300, np.zeros((2, 2, 3), np.uint8)
+    for value in (wandb.Image(image), [wandb.Image(image), wandb.Image(image + 1)]):
+        assert compat.as_json(run, key, value, step=0).keys() == {key}
+    assert len(list(Path(run.dir).glob(f"media/images/{'k' * 128}_*"))) >= 2
 
 
 def test_stored_keys_are_found_by_host():
@@ -131,24 +142,30 @@ def test_what_has_a_public_substitute_works_either_way(
         compat.upload_file(run, "media/lost.png")
         wandb.log({"image": wandb.Image(np.zeros((2, 2, 3), np.uint8))}, step=2)
     wandb.finish()
-    held = server.run
-    assert [point for point in points(held.rows) if point[0] == "loss"] == losses(range(3))
-    assert (held.fields["displayName"], held.fields["tags"], held.config) == ("n", ["t"], {"a": 1})
-    assert {"media/lost.png", held.rows[2]["image"]["path"]} <= held.files.keys()
+    stored = server.run
+    assert [point for point in points(stored.rows) if point[0] == "loss"] == losses(range(3))
+    assert (stored.fields["displayName"], stored.fields["tags"], stored.config) == (
+        "n",
+        ["t"],
+        {"a": 1},
+    )
+    assert {"media/lost.png", stored.rows[2]["image"]["path"]} <= stored.files.keys()
     assert warned() == []
 
 
 @pytest.mark.parametrize("name", WITHOUT_SUBSTITUTE)
-def test_without_any_other_part_the_event_files_are_whole(name, logs, server, monkeypatch, warned):
+def test_without_any_other_part_the_event_files_are_complete(
+    name, logs, server, monkeypatch, warned
+):
     hide(monkeypatch, [name])
     wandb.init()
     with SummaryWriter(logs) as writer:
         train(writer, range(3))
         wandb.log({"theirs": 1})
     wandb.finish()
-    (line,) = warned()
-    assert f"wandb {wandb.__version__} has no " in line
-    assert f"_gone, which tbshim {VERSION} uses" in line
+    (warning,) = warned()
+    assert f"wandb {wandb.__version__} has no " in warning
+    assert f"_gone, which tbshim {VERSION} uses" in warning
     assert scalars(logs) == losses(range(3))
     assert points(server.run.rows) == [("theirs", None, 1)]
 
@@ -177,8 +194,9 @@ def test_a_name_that_is_really_gone(program, server, sync):
     assert scalars("logs") == points(server.run.rows) == losses(range(3))
 
 
-def test_a_wandb_that_cannot_be_imported(program):
+def test_a_wandb_that_cannot_be_imported(program, monkeypatch):
+    preload_only_torch(monkeypatch)
     Path("wandb.py").write_text("raise ImportError('broken')")
     source = "train(SummaryWriter('logs'), range(3))"
-    assert len(program(source, fresh=True).ends().warned("only event files are written")) == 1
+    assert len(program(source).ends().warned("only event files are written")) == 1
     assert scalars("logs") == losses(range(3))

@@ -1,10 +1,8 @@
-"""Starts test scripts, and their uploader processes, by forking a process that has done their
-imports.
+"""Starts test scripts and uploader processes by forking a process that has done their imports.
 
-Those take three seconds for a script and one for an uploader process, and the tests start hundreds.
-Each is still a real process, which ends as an interpreter does. A `fresh` script, and whatever a
-script starts itself, does all this in the real way. Run as a script, this file is the process that
-forks.
+The imports take three seconds for a script and one for an uploader process, and the tests start
+hundreds. Each is still a real process, which exits as an interpreter does. A `fresh` script, and
+whatever a script starts itself, is a new interpreter. Run as a script, this file is a launcher.
 """
 
 import contextlib
@@ -14,6 +12,7 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import re
 import runpy
 import secrets
@@ -29,23 +28,23 @@ from pathlib import Path
 
 EXECUTABLE = sys.executable  # a script that changes it gets a real start
 SHOW_STACKS = signal.SIGRTMAX  # a forked process prints those of its threads, and then ends
-FOR_UPLOADER_PROCESS = [
-    *("wandb.apis.public", "yaml"),
-    *("tbshim._uploader_process.main", "tbshim._upload.leader", "tbshim._wandb.client"),
-]
-FOR_PROGRAM = ["tbshim._writer.torch_writer", *FOR_UPLOADER_PROCESS, "tbshim._sharing.patches"]
-
-
-FLIGHTS = "TESTS_FLIGHTS"  # names the file of a `flying_clock`
-# Where each of the two listens. pytest's first process starts them, and its workers share them.
-SCRIPT, UPLOADER_PROCESSES = "TESTS_LAUNCHER_OF_PROGRAMS", "TESTS_LAUNCHER_OF_SIDE_PROCESSES"
+FLIGHTS = "TESTS_FLIGHTS"  # the variable that names the file of a `flying_clock`
+# The variables with each launcher's address. pytest's first process starts the launchers, and its
+# workers share them.
+SCRIPT = "TESTS_LAUNCHER_OF_SCRIPTS"
+UPLOADER_PROCESSES = "TESTS_LAUNCHER_OF_UPLOADER_PROCESSES"
+ONLY_TORCH = "TESTS_LAUNCHER_WITH_ONLY_TORCH"
+# What would otherwise be imported after each fork.
+LIBRARIES = ["wandb.apis.public", "yaml", "encodings.idna", "encodings.utf_32_be"]
+PACKAGES = ["tbshim._uploader_process", "tbshim._wandb", "tbshim._upload", "tbshim._cli"]
+SCRIPT_PACKAGES = ["tbshim._sharing"]
 
 
 @contextlib.contextmanager
 def launchers():
     quiet = {"WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
     with contextlib.ExitStack() as stack:
-        for kind in (UPLOADER_PROCESSES, SCRIPT):
+        for kind in (UPLOADER_PROCESSES, SCRIPT, ONLY_TORCH):
             os.environ[kind] = f"tbshim-tests-{secrets.token_hex(8)}"
             with socket.socket(socket.AF_UNIX) as listener:
                 listener.bind(f"\0{os.environ[kind]}")
@@ -61,8 +60,16 @@ def launchers():
         yield
 
 
+def preload_only_torch(monkeypatch):
+    """Make this test's scripts import tbshim and wandb, and start an uploader process, for real.
+
+    That saves the two seconds that a `fresh` script spends on importing torch.
+    """
+    monkeypatch.setenv(SCRIPT, os.environ[ONLY_TORCH])
+
+
 def launcher_for(arguments):
-    """Like an uploader process, these commands do without torch."""
+    """Return the address of a launcher. Most commands, like an uploader process, need no torch."""
     is_light = arguments[:2] == ["-m", "tbshim"] and "run" not in arguments[2:3]
     return os.environ[UPLOADER_PROCESSES if is_light else SCRIPT]
 
@@ -80,24 +87,24 @@ def start_forked(arguments, stderr):
 def stand_in_for_python(arguments):
     """For a shell: have a script forked, pass Ctrl-C on to it, and end as it does."""
     channel = ask(launcher_for(arguments), {0: 0, 1: 1, 2: 2}, arguments, os.environ)
-    program = Forked(channel, None, None)
-    signal.signal(signal.SIGINT, lambda number, frame: os.kill(program.pid, number))
-    sys.exit(program.wait())
+    script = Forked(channel, None, None)
+    signal.signal(signal.SIGINT, lambda number, frame: os.kill(script.pid, number))
+    sys.exit(script.wait())
 
 
-def ask(address, descriptors, arguments, environment, side=None):
+def ask(address, descriptors, arguments, environment, uploader=None):
     """Have a process forked, with our descriptors under the given numbers."""
     channel = socket.socket(socket.AF_UNIX)
     channel.connect(f"\0{address}")
     socket.send_fds(channel, [b"."], list(descriptors.values()))
-    request = {"arguments": arguments, "environment": dict(environment), "side": side}
+    request = {"arguments": arguments, "environment": dict(environment), "uploader": uploader}
     request |= {"numbers": list(descriptors), "folder": os.getcwd(), "umask": umask()}
     channel.sendall(json.dumps(request).encode() + b"\n")
     return channel
 
 
 def umask():
-    """`os.umask` could tell it only by changing it, for all threads."""
+    """Return the umask. `os.umask` could read it only by changing it, for all threads."""
     return int(re.search(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text())[1], 8)
 
 
@@ -113,8 +120,8 @@ def flying_clock(path):
 
 
 def name_of_uploader_process(trainer_pid):
-    """A forked one has the launcher's command line, and is known by this name."""
-    return f"side {trainer_pid}"
+    """Return the name of a forked uploader process, whose command line is the launcher's."""
+    return f"upload {trainer_pid}"
 
 
 def fork_uploader_processes():
@@ -129,10 +136,10 @@ def fork_uploader_processes():
                 command, pass_fds=pass_fds, env=env, start_new_session=start_new_session, **quiet
             )
         blocked = list(signal.pthread_sigmask(signal.SIG_BLOCK, []))
-        side = {"name": name_of_uploader_process(os.getpid()), "blocked": blocked}
+        uploader = {"name": name_of_uploader_process(os.getpid()), "blocked": blocked}
         with open(os.devnull, "r+") as null:
             descriptors = dict.fromkeys(range(3), null.fileno()) | {n: n for n in pass_fds}
-            channel = ask(address, descriptors, command[1:], env, side)
+            channel = ask(address, descriptors, command[1:], env, uploader)
         return Forked(channel, None, None)
 
     module = importlib.import_module("tbshim._uploader_process.proxy")
@@ -214,14 +221,15 @@ def tell(channel, number):
 
 
 def become(request, received):
+    """Give this fork the descriptors, folder and variables of a request. Return its arguments."""
     for number, descriptor in zip(request["numbers"], received, strict=True):
         if descriptor != number:
             os.dup2(descriptor, number)
             os.close(descriptor)
-    if side := request["side"]:
+    if uploader := request["uploader"]:
         os.setsid()
-        signal.pthread_sigmask(signal.SIG_BLOCK, side["blocked"])
-        Path("/proc/self/comm").write_text(side["name"])
+        signal.pthread_sigmask(signal.SIG_BLOCK, uploader["blocked"])
+        Path("/proc/self/comm").write_text(uploader["name"])
     sys.stdin, sys.stdout = os.fdopen(0, closefd=False), os.fdopen(1, "w", closefd=False)
     faulthandler.register(SHOW_STACKS, file=2, chain=True)
     os.chdir(request["folder"])
@@ -239,13 +247,14 @@ def become(request, received):
 
 
 def skip_destructors_of_libraries():
-    """Torch's take a sixth of a second. Python's own end, and later C handlers, run as usual."""
+    """Skip C++ destructors at exit, which for torch take 0.15 s. All else runs as usual."""
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)  # it is called with the status, after the next
     libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def run(arguments):
+    """Do what `python ARGUMENTS` would."""
     if arguments[0] == "-m":
         sys.argv, sys.path[0] = arguments[1:], os.getcwd()
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
@@ -262,22 +271,37 @@ def run(arguments):
     exec(code, vars(main))
 
 
-if __name__ == "__main__":
-    _, kind, descriptor = sys.argv
-    for name in FOR_PROGRAM if kind == SCRIPT else FOR_UPLOADER_PROCESS:
+def preload(kind):
+    """Do a launcher's imports. Return the temporary folders that each fork must make again."""
+    if kind != UPLOADER_PROCESSES:
+        importlib.import_module("torch")
+    if kind == ONLY_TORCH:
+        return []
+    names = [*LIBRARIES, *(["tbshim._writer.torch_writer"] if kind == SCRIPT else [])]
+    for package in PACKAGES + (SCRIPT_PACKAGES if kind == SCRIPT else []):
+        path = importlib.import_module(package).__path__
+        names += [module.name for module in pkgutil.iter_modules(path, f"{package}.")]
+    for name in names:
         importlib.import_module(name)
     fork_uploader_processes()
 
     import wandb
     from wandb.sdk.data_types._private import MEDIA_TMP
 
-    # wandb makes these on import and removes them at exit, so each script needs its own.
-    folders = [MEDIA_TMP, wandb.Artifact._TMP_DIR]
+    return [MEDIA_TMP, wandb.Artifact._TMP_DIR]  # wandb makes them on import, removes them at exit
+
+
+if __name__ == "__main__":
+    _, kind, descriptor = sys.argv
+    listener = socket.socket(fileno=int(descriptor))
+    if kind == ONLY_TORCH and sys.stdin in select.select([listener, sys.stdin], [], [])[0]:
+        sys.exit()  # no test has needed it
+    folders = preload(kind)
     for folder in folders:
         folder.cleanup()
     skip_destructors_of_libraries()
     gc.freeze()  # collecting torch's heap would take a third of a short script's time
-    script_arguments = serve(socket.socket(fileno=int(descriptor)))
+    script_arguments = serve(listener)
     for folder in folders:
         folder.__init__()
     run(script_arguments)

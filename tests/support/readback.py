@@ -32,7 +32,7 @@ FORKS = ["epfllm", "nvidia", "bigscience", "deepspeedai"]
 
 
 def wait_until(condition, seconds=PATIENCE):
-    """A condition that is costly is asked less often, to leave the CPU to what is awaited."""
+    """Poll until a condition holds. A costly one is polled less often, to save CPU."""
     deadline = time.monotonic() + seconds
     while True:
         start = time.thread_time()
@@ -171,7 +171,7 @@ def trace_points(calls, axis="iteration"):
 
 
 def essence(run):
-    """What live, healed and synced runs have in common. Floats are as event files hold them."""
+    """Return what live, repaired and synced runs share. Floats are as event files hold them."""
 
     def rounded(value):
         if isinstance(value, dict):
@@ -200,7 +200,7 @@ def essence(run):
 
 
 def sync_here(*arguments):
-    """`tbshim sync`, without the seconds that a new interpreter takes."""
+    """Run `tbshim sync` in this process, and return its exit code."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     with pytest.raises(SystemExit) as ending:
         main(["sync", *map(str, arguments)])

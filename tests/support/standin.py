@@ -5,6 +5,7 @@ its upload, and the history's tail lags further. History comes back sampled, wit
 flattened.
 """
 
+import functools
 import gzip
 import json
 import math
@@ -23,6 +24,11 @@ SUMMARY = "wandb-summary.json"
 FEATURES = ["FILESTREAM_GZIP", "FILESTREAM_SUMMARY_DELTA", "LARGE_FILENAMES", "CLIENT_IDS"]
 
 
+@functools.lru_cache(maxsize=100_000)  # each page of a history would parse all its rows again
+def step_of(line):
+    return json.loads(line)["_step"]
+
+
 def flattened(values, prefix=""):
     flat = {}
     for name, value in values.items():
@@ -39,7 +45,7 @@ class StoredRun:
     fields: dict = field(default_factory=dict)
     raw_config: dict = field(default_factory=dict)
     streams: dict = field(default_factory=lambda: defaultdict(list))
-    received: list = field(default_factory=list)  # every row, also if another has gone over it
+    received: list = field(default_factory=list)  # every row, even one that was overwritten later
     arrivals: list = field(default_factory=list)  # when each upload came, and its number of rows
     files: dict = field(default_factory=dict)
     alerts: list = field(default_factory=list)
@@ -89,7 +95,7 @@ class StandIn:
         self.history_share = 1  # the same, for the rows that can be read back
         self.operations = Counter()
         self.requests = []  # the target and the headers of each
-        self.rate_limit = None  # so many GraphQL requests in so many seconds
+        self.rate_limit = None  # (GraphQL requests, seconds)
         self.names_limit_only_in_429 = False
         self.limited = 0  # how many have got a 429
         self._period = (0, 0)  # when the limit is reset, and the requests so far
@@ -136,7 +142,7 @@ class StandIn:
             self._changed.notify_all()
 
     def count_request(self):
-        """Return whether a GraphQL request is past the limit, and the headers that tell of that."""
+        """Return whether a GraphQL request is past the limit, and the rate limit headers."""
         with self._changed:
             most, seconds = self.rate_limit
             reset_at, requests = self._period
@@ -329,7 +335,7 @@ class StandIn:
         return {"project": {"run": {"history": list(map(json.dumps, rows))}}}
 
     def lines_in(self, history, readable, steps):
-        return [line for line in history[:readable] if json.loads(line)["_step"] in steps]
+        return [line for line in history[:readable] if step_of(line) in steps]
 
     def _on_RunFiles(self, variables):
         files = self.runs[variables["name"]].files
@@ -339,9 +345,7 @@ class StandIn:
     def _on_RewindRun(self, variables):
         run = self.runs[variables["runName"]]
         history = run.streams[HISTORY]
-        history[:] = [
-            line for line in history if json.loads(line)["_step"] <= variables["metricValue"]
-        ]
+        history[:] = [line for line in history if step_of(line) <= variables["metricValue"]]
         run.arrivals.clear()
         self.rewinds += 1
         bucket = self._on_UpsertBucket({"name": variables["runName"]})["upsertBucket"]["bucket"]

@@ -1,6 +1,6 @@
 """W&B in memory: the `CommandAccess`, `Server`, `Client` and `Connection` of `_runs/protocols.py`.
 
-tests/faults/test_contract.py holds it to the behaviour of the real SDK with the stand-in.
+tests/faults/test_contract.py checks that it behaves like the real SDK with the stand-in.
 """
 
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class MemoryRun:
     project: str | None
     labels: dict = field(default_factory=dict)
     rows: list = field(default_factory=list)
-    received: list = field(default_factory=list)  # every row, also if another has gone over it
+    received: list = field(default_factory=list)  # every row, even one that was overwritten later
     arrivals: list = field(default_factory=list)  # when each upload came, and its number of rows
     config: dict = field(default_factory=dict)
     summary: dict = field(default_factory=dict)
@@ -73,9 +73,9 @@ class MemoryWandb:
         self.is_readable = True
         self.keeps_sources = True
         self.can_rewind = True
-        self.rows_hidden = 0  # the last so many are counted, but cannot be read yet
+        self.rows_hidden = 0  # this many last rows are counted, but cannot be read yet
         self.lost_steps = set()  # these rows are counted, and can never be read
-        self.uncounted = 0  # so many rows can be read, and are not counted
+        self.uncounted = 0  # this many rows can be read, and are not counted
         self.refuses = lambda row: False  # an upload that holds such a row fails whole
         self.counts_asked = 0
         self.rows_read = 0
@@ -98,11 +98,11 @@ class MemoryWandb:
         return self.now < self.down_until
 
     def machine(self, **how):
-        """Return one for a new process."""
+        """Return the machine of a new process."""
         return SimulatedMachine(self.clock, **how) if self.clock else self._fast_machine
 
     def let_time_fly_until(self, condition):
-        """In real time: the clock gains a second at each look."""
+        """Wait in real time, and advance the clock by a second at each poll."""
         wait_until(lambda: condition() or self._fast_machine.skip(1))
 
     def fail_if_due(self, method):
@@ -124,13 +124,13 @@ class MemoryWandb:
         return JoinedClient(self, run_id, machine)
 
     def store(self, run, offset, rows):
-        """Nobody knows whether the server overwrites from the offset on. This one does."""
+        """Store rows, overwriting from the offset on. The real server may or may not do that."""
         run.rows[offset:] = rows
         run.received += rows
         run.arrivals.append((self.now, len(rows)))
 
     def sync_offline_parts(self):
-        """As `wandb sync` does."""
+        """Upload the offline parts, as `wandb sync` does."""
         while self.offline_parts:
             run_id, part = self.offline_parts.pop(0)
             run = self.runs.setdefault(run_id, MemoryRun(part.project))
@@ -282,8 +282,8 @@ class MemoryClient:
             if "table" in kinds and self._mode != "offline" and self._wandb.is_down:
                 logged.postponed.append(row)
                 continue
-            place = dict.fromkeys(row.step_names, row.step) | {"_timestamp": row.walltime}
-            self._log(row.values | place | {SOURCES_KEY: row.sources.to_text()}, row.number)
+            metadata = dict.fromkeys(row.step_names, row.step) | {"_timestamp": row.walltime}
+            self._log(row.values | metadata | {SOURCES_KEY: row.sources.to_text()}, row.number)
         if self._wandb.uploads_at_once:
             self.upload()
         return logged
@@ -307,7 +307,7 @@ class MemoryClient:
     def alert(self, title, text, level):
         self._run.alerts.append((title, text, level))
 
-    def _start(self, run_id, project, branch):
+    def _start(self, run_id, project, start_point):
         wandb = self._wandb
         if self._mode == "offline":
             run = MemoryRun(project)
@@ -316,16 +316,16 @@ class MemoryClient:
             wandb.raise_if_down()
             if run_id in wandb.deleted:
                 raise RunDeleted("W&B refused the run")
-            if "resume_from" in branch and not wandb.can_rewind:
+            if "resume_from" in start_point and not wandb.can_rewind:
                 raise StartRefused('Cannot query field "rewindRun"')
             run = wandb.runs.setdefault(run_id, MemoryRun(project))
-        # wandb goes by the count, and by a tail that lags further.
+        # wandb uses the count, and a tail that lags further.
         shown = wandb.shown(run)
         tail = shown[: int(0.7 * len(shown))][-1:]
         self._offset = len(shown)
         self._next_step = max([len(shown), *(row["_step"] + 1 for row in tail)])
-        if "resume_from" in branch:
-            self._next_step = int(branch["resume_from"].rpartition("=")[2]) + 1
+        if "resume_from" in start_point:
+            self._next_step = int(start_point["resume_from"].rpartition("=")[2]) + 1
             run.rows[:] = [row for row in run.rows if row["_step"] < self._next_step]
             self._offset = len(run.rows)
         run.exit_code = None
@@ -394,10 +394,10 @@ class JoinedClient(MemoryClient):
         return self._next_step
 
     def finish(self, exit_code, was_preempted):
-        """It is left open."""
+        """Leave the run open."""
 
     def disconnect(self, exit_code):
-        """It survives a fault."""
+        """Do nothing, since the run survives a fault."""
 
     def _step(self, method):
         if self._wandb.clock:
