@@ -46,20 +46,20 @@ def pytest_collection_finish():
 
 
 def end_all_writers():
-    """As the end of a script would."""
+    """Close all writers, as the end of a script would, and forget them."""
     process._close_all()
     process.sessions.clear()
-    process._closing_unasked.clear()
+    process.still_closing.clear()
     process.last_closed.clear()
     redact._known.clear()
     live_runs.process_runs.has_seen_init = False
     live_runs.process_runs.last_logged_to = None
-    live_runs.process_runs.last_ended.clear()
-    live_runs.process_runs.on_change()
+    live_runs.process_runs.last_delivered.clear()
+    live_runs.process_runs.update_patches()
 
 
 def uploader_processes(trainer_pid):
-    """They are no children of their trainer, whose pid is an argument of theirs."""
+    """Return a trainer's uploader processes. They are detached, and have its pid as an argument."""
 
     def is_its_own(process):
         with contextlib.suppress(psutil.Error):
@@ -69,29 +69,27 @@ def uploader_processes(trainer_pid):
             return command[4:5] == [str(trainer_pid)] and "_uploader_process.main" in command[2]
         return False
 
-    psutil.process_iter.cache_clear()  # pids come round again
+    psutil.process_iter.cache_clear()  # pids are reused
     # Not the process that forks it, which leads their session; nor a fork of its own.
     own = {other.pid: other for other in psutil.process_iter() if is_its_own(other)}
     found = []
-    for side in own.values():
+    for uploader in own.values():
         with contextlib.suppress(psutil.Error, ProcessLookupError):
-            is_detached = os.getsid(side.pid) != side.pid and side.ppid() not in own
-            if is_detached and side.status() != psutil.STATUS_ZOMBIE:
-                found.append(side)
+            is_detached = os.getsid(uploader.pid) != uploader.pid and uploader.ppid() not in own
+            if is_detached and uploader.status() != psutil.STATUS_ZOMBIE:
+                found.append(uploader)
     return found
 
 
 def family_of(pid):
-    """A process's descendants, their uploader processes and its own, and the descendants of
-    those."""
+    """Return a process's descendants, all their uploader processes, and the children of those."""
     family = []
     with contextlib.suppress(psutil.NoSuchProcess):
         family += psutil.Process(pid).children(recursive=True)
-    for side in [
-        side for p in (pid, *(child.pid for child in family)) for side in uploader_processes(p)
-    ]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            family += [side, *side.children(recursive=True)]
+    for trainer_pid in (pid, *(child.pid for child in family)):
+        for uploader in uploader_processes(trainer_pid):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family += [uploader, *uploader.children(recursive=True)]
     return family
 
 
@@ -156,9 +154,9 @@ def logs(tmp_path):
 
 @pytest.fixture
 def time_flies(monkeypatch, tmp_path):
-    """Within `with time_flies(most):`, our clock gains 50 s a second, up to so many.
+    """Within `with time_flies(most):`, our clock gains 50 s a second, up to `most` seconds.
 
-    So does that of the uploader process, which is one that only this test has.
+    So does the clock of the uploader process, which only this test uses.
     """
 
     def save():
@@ -189,7 +187,7 @@ def time_flies(monkeypatch, tmp_path):
 
 @pytest.fixture
 def warned(caplog):
-    """The lines that tbshim has logged so far and that hold the given text."""
+    """A function that returns tbshim's log messages so far that contain a text."""
 
     def lines(text=""):
         return [r.message for r in caplog.records if r.name == "tbshim" and text in r.message]
@@ -248,7 +246,7 @@ def train(writer, steps):
 
     def uploader_process(self):
         wait_until(lambda: uploader_processes(self.process.pid))
-        (side,) = uploader_processes(self.process.pid)
+        (uploader,) = uploader_processes(self.process.pid)
         return side
 
     def kill(self):

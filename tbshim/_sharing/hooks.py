@@ -1,11 +1,15 @@
-"""Hooks on a `wandb.Run` that turn the script's calls into journal records."""
+"""Hooks on a `wandb.Run` that turn the script's calls into journal records.
+
+wandb drops rows if two parties advance one run's step. So the script's rows go through the writer's
+queue. Its config, summary and metric definitions go both to wandb and to the journal.
+"""
 
 import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 import wandb
@@ -26,153 +30,74 @@ from tbshim._settings.defaults import withheld
 from tbshim._wandb import compat
 from tbshim._wandb.compat import Internal
 
-# Turns the script's calls of `wandb.log` into journal records, with wandb's meaning of steps.
-
 _PLAIN_TYPES = frozenset((int, float, bool, str, type(None)))
 
+_counters: weakref.WeakKeyDictionary[wandb.Run, "StepCounter"] = weakref.WeakKeyDictionary()
 
-class PlainValues(NamedTuple):
-    """Logged values, as JSON can hold them."""
 
-    values: dict[str, Any]
-    unencoded: list[str]  # the names of those that cannot be
-    media: dict[str, str]  # by name: the id of the run that has been given that value's files
+class Patch:
+    """Replaces a callable attribute until `remove`. It also replaces any earlier Patch of it.
+
+    `replacement` gets the original as its first argument. A forked child still calls the original.
+    """
+
+    def __init__(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+        if earlier := getattr(vars(owner).get(name), "tbshim_patch", None):
+            earlier.remove()
+        self.pid = pid = os.getpid()
+        self._owner = owner
+        self._name = name
+        self._previous = vars(owner).get(name)
+        original = getattr(owner, name) or (lambda *args, **kwargs: None)  # a callback may be None
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if os.getpid() != pid:
+                return original(*args, **kwargs)
+            return replacement(original, *args, **kwargs)
+
+        vars(wrapper)["tbshim_patch"] = self
+        vars(owner)[name] = self.wrapper = wrapper
+
+    def remove(self) -> None:
+        attributes = vars(self._owner)
+        if attributes.get(self._name) is self.wrapper:  # else another library's patch calls ours
+            del attributes[self._name]
+            if not hasattr(type(self._owner), self._name):
+                attributes[self._name] = self._previous
 
 
 class StepCounter:
-    """Counts a run's step as wandb would, had only the script logged to it.
+    """Counts a run's step as wandb would if only the script logged to it.
 
     `start` is the step so far. After a resume, the script may go back to an earlier checkpoint.
     """
 
     def __init__(self, start: int = 0) -> None:
         self.step = start
-        self._has_given_step = False
+        self._has_explicit_step = False
 
-    def record(self, plain: PlainValues, step: int | None, commit: bool | None) -> LogCall:
-        """Return the record for a call, and count it.
+    def record(self, plain: LogCall, step: int | None, commit: bool | None) -> LogCall:
+        """Count a call, and return its record. `plain` is what `plain_values` has returned.
 
         Until the script has given a step, its calls have none, and join the writer's rows.
         """
         commits = step is None if commit is None else commit
-        is_step_given = step is not None
+        is_explicit = step is not None
         if step is not None:
-            self.step = max(self.step, step) if self._has_given_step else step
-            self._has_given_step = True
-        elif self._has_given_step:
+            self.step = max(self.step, step) if self._has_explicit_step else step
+            self._has_explicit_step = True
+        elif self._has_explicit_step:
             step = self.step
         if commits and step in (None, self.step):
             self.step += 1
-        return LogCall(plain.values, step, commits, plain.unencoded, plain.media, is_step_given)
-
-
-def plain_values(
-    data: Mapping[str, Any], run: wandb.Run | None, step: int, reporter: Reporter | None
-) -> PlainValues:
-    """Return a copy of logged values, so that the caller may change the originals.
-
-    As in wandb, the files of media go to the run during the call. Without a run, media are left
-    out. Raises TypeError where wandb would for the whole call.
-    """
-    if not isinstance(data, Mapping) or not _are_texts(data):
-        raise TypeError("wandb.log takes a mapping whose keys are strings")
-    if _PLAIN_TYPES.issuperset(map(type, data.values())):
-        return PlainValues(dict(data), [], {})
-    plain = PlainValues({}, [], {})
-    for name, value in data.items():
-        try:
-            values = _as_json(name, value, run, step)
-        except Exception as error:
-            plain.unencoded.append(name)
-            if reporter:
-                reporter.failure(f"{name!r} is left out of W&B", error)
-            continue
-        plain.values.update(values)
-        if run and _has_files(values):
-            plain.media.update(dict.fromkeys(values, run.id))
-    return plain
-
-
-def _are_texts(keys: Mapping[Any, Any]) -> bool:
-    return all(issubclass(kind, str) for kind in set(map(type, keys)))
-
-
-def _as_json(name: str, value: Any, run: wandb.Run | None, step: int) -> dict[str, Any]:
-    is_tensor = hasattr(value, "detach") and hasattr(value, "numel")
-    if isinstance(value, np.generic) or (is_tensor and value.numel() == 1):
-        value = value.item()
-    if type(value) in _PLAIN_TYPES:
-        return {name: value}
-    if isinstance(value, wandb.Histogram):  # it needs no run
-        value = value.to_json()
-    with contextlib.suppress(AssertionError):  # how wandb says that it needs one
-        return compat.as_json(run, name, _with_own_dicts(value), step)
-    raise ValueError("it needs a Run, and there is none that works")
-
-
-def _with_own_dicts(value: Any) -> Any:
-    """wandb replaces media in place, and the script may log the same dict again."""
-    if isinstance(value, Mapping):
-        return {name: _with_own_dicts(item) for name, item in value.items()}
-    return value
-
-
-def _has_files(value: Any) -> bool:
-    if isinstance(value, dict):
-        is_media = "_type" in value and not {"path", "filenames", "artifact_path"}.isdisjoint(value)
-        return is_media or _has_files(list(value.values()))
-    return isinstance(value, list) and any(map(_has_files, value))
-
-
-# Hooks on one Run object, which turn what the script does to it into journal records.
-#
-# wandb drops rows whenever two writers move one run's step. So the script's rows go through our
-# queue, and the folder learns of its config, summary and definitions too.
-
-
-@contextlib.contextmanager
-def patched(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Replace a callable attribute for the length of the block.
-
-    `replacement` gets the original as its first argument. A forked child still calls the original.
-    """
-    own_value = vars(owner).get(name)
-    original = getattr(owner, name) or _ignore
-    pid = os.getpid()
-
-    @functools.wraps(original)
-    def patch(*args: Any, **kwargs: Any) -> Any:
-        if os.getpid() != pid:
-            return original(*args, **kwargs)
-        return replacement(original, *args, **kwargs)
-
-    vars(owner)[name] = patch
-    yield
-    if vars(owner).get(name) is patch:  # else someone has patched it since, and calls ours
-        del vars(owner)[name]
-        if not hasattr(type(owner), name):
-            vars(owner)[name] = own_value
-
-
-def settings_of(run: wandb.Run) -> dict[str, Any]:
-    """Return the journal's settings for a run of the script's."""
-    settings = {name: getattr(run, name) for name in ("project", "entity", *LABELS)}
-    settings |= {"run_id": run.id, "tags": list(run.tags or ()), "mode": run.settings.mode}
-    settings["withheld"] = withheld(vars(run.settings))
-    for name in START_POINT_SETTINGS:
-        if moment := getattr(run.settings, name):
-            settings[name] = f"{moment.run}?{moment.metric}={int(moment.value)}"
-    placeholders = ["dummy", f"dummy-{run.id}"] if run.disabled else []
-    return {name: value for name, value in settings.items() if value and value not in placeholders}
-
-
-_counters: weakref.WeakKeyDictionary[wandb.Run, StepCounter] = weakref.WeakKeyDictionary()
+        return LogCall(plain.values, step, commits, plain.unencoded, plain.media, is_explicit)
 
 
 class RunHooks:
     """Passes each of the script's calls on a run to `on_record`.
 
-    Its rows go only there, for as long as something `is_uploading` them.
+    While `is_uploading` returns True, logged rows go only there, and not to wandb.
     """
 
     def __init__(
@@ -186,28 +111,29 @@ class RunHooks:
         self._reporter = reporter
         self._steps = StepCounter()
         self._run: wandb.Run | None = None
-        self._logged: dict[str, Any] = {}  # the script's latest values; their row may be queued
+        self._logged: dict[str, Any] = {}  # the script's latest values
         self._reductions: dict[str, Sequence[str]] = {}  # by defined name: min, max and so on
         self._script_names: set[str] = set()  # in the config
-        self._written: dict[str, Any] = {}  # to the summary, and not logged since
-        self._patches = contextlib.ExitStack()
+        self._summary_writes: dict[str, Any] = {}  # those that were not logged since
+        self._undo = contextlib.ExitStack()
 
     def attach(self, run: wandb.Run, on_finish: Callable[..., None]) -> None:
-        """Hook a run. `on_finish` takes the place of its finish, and is given the original."""
+        """Hook a run. `on_finish` replaces its `finish`, and gets the original first."""
         self._run = run
-        # Not the public methods: `wandb.watch` and `with wandb.init():` go around those.
+        # Not the public methods: `wandb.watch` and `with wandb.init():` bypass those.
         hooks: dict[Internal, Callable[..., Any]] = {
             Internal.CONFIG_CALLBACK: self._on_config,
             Internal.FINISH: on_finish,
         }
         if run.disabled:  # its public methods do nothing themselves
+            hooks[Internal.FINISH] = on_finish = functools.partial(self._finish_disabled, on_finish)
             self._patch(run, "log", self._on_disabled_log)
             self._patch(run, "finish", on_finish)
             self._patch(wandb, "log", lambda _, *args, **kwargs: run.log(*args, **kwargs))
         else:
             self._steps = StepCounter(compat.own_step(run))
             _answer_step_locally()
-            self._patches.callback(_counters.pop, run, None)
+            self._undo.callback(_counters.pop, run, None)
             _counters[run] = self._steps
             with contextlib.suppress(compat.MissingInternal):
                 self._patch(*compat.hook_point(run, Internal.SEND_TELEMETRY), _unless_core_is_dead)
@@ -215,17 +141,30 @@ class RunHooks:
             hooks[Internal.DEFINE_METRIC] = self._on_define_metric
             hooks[Internal.SUMMARY_CALLBACK] = self._on_summary_write
             hooks[Internal.SUMMARY_READER] = self._on_summary_read
-        for part, hook in hooks.items():
-            self._patch(*compat.hook_point(run, part), hook)
-        if run.resumed:  # it has values that we took from logged texts, and wandb would defend
+        for internal, hook in hooks.items():
+            self._patch(*compat.hook_point(run, internal), hook)
+        if run.resumed:  # wandb would refuse changes to the values that we took from logged texts
             compat.allow_config_changes(run)
 
     def detach(self) -> None:
-        self._patches.close()
+        self._undo.close()
         self._run = None
 
+    def run_settings(self) -> dict[str, Any]:
+        """Return the journal's settings for the hooked run."""
+        if not (run := self._run):
+            return {}
+        settings = {name: getattr(run, name) for name in ("project", "entity", *LABELS)}
+        settings |= {"run_id": run.id, "tags": list(run.tags or ()), "mode": run.settings.mode}
+        settings["withheld"] = withheld(vars(run.settings))
+        for name in START_POINT_SETTINGS:
+            if moment := getattr(run.settings, name):
+                settings[name] = f"{moment.run}?{moment.metric}={int(moment.value)}"
+        placeholders = ["dummy", f"dummy-{run.id}"] if run.disabled else []
+        return {name: v for name, v in settings.items() if v and v not in placeholders}
+
     def let_script_override_config(self, run: wandb.Run) -> None:
-        """For a run that we have started: its config has guesses, from logged texts."""
+        """Let the script replace the config values that tbshim has guessed from logged texts."""
         guesses = set(run.config.keys())
 
         def set_defaults(original: Callable[[Any], None], d: Any) -> None:
@@ -257,51 +196,54 @@ class RunHooks:
         reporter = None if self._run and self._run.disabled else self._reporter
         plain = plain_values(data, self._run_for_files(), step or self._steps.step, reporter)
         self._logged.update(plain.values)
-        if self._written:
-            self._written = {k: v for k, v in self._written.items() if k not in plain.values}
+        if self._summary_writes:
+            self._summary_writes = {
+                k: v for k, v in self._summary_writes.items() if k not in plain.values
+            }
         self._on_record(self._steps.record(plain, step, commit))
 
     def _run_for_files(self) -> wandb.Run | None:
-        """A Run that the script's `wandb.init` has superseded leaves them to that call's."""
+        """Return the Run that takes media files: this one or, if it is superseded, `wandb.run`."""
         for run in (self._run, wandb.run):
             if run and not (run.disabled or compat.is_detached(run)):
                 return run
         return None
 
-    def record_disabled_summary(self) -> None:
-        """A disabled run's summary is a bare dict without hooks, so it is read at the end."""
-        if self._run and self._run.disabled:
-            held = plain_values(dict(self._run.summary), None, 0, None).values
-            written = {k: v for k, v in held.items() if v != self._logged.get(k)}
+    def _finish_disabled(self, on_finish: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Record a disabled run's summary, which is a plain dict without hooks. Then finish."""
+        if self._run:
+            summary = plain_values(dict(self._run.summary)).values
+            written = {k: v for k, v in summary.items() if v != self._logged.get(k)}
             self._on_record(SummaryChange(written, by_script=True))
+        on_finish(*args, **kwargs)
 
     def _patch(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
-        self._patches.enter_context(patched(owner, name, replacement))
+        self._undo.callback(Patch(owner, name, replacement).remove)
 
     def _on_disabled_log(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        with contextlib.suppress(Exception):  # a disabled run takes anything
+        with contextlib.suppress(Exception):  # a disabled run accepts anything
             self._log(*args, **kwargs)
 
     def _on_summary_read(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """The script expects to find in the summary what it has just logged."""
+        """Return the summary with the script's latest values, whose rows may still be queued."""
         summary = original()
         for name, value in self._logged.copy().items():
             if pattern := next((p for p in self._reductions if matches(name, p)), None):
                 summary.setdefault(name, dict.fromkeys(self._reductions[pattern], value))
             else:
                 summary[name] = value
-        return summary | self._written
+        return summary | self._summary_writes
 
     def _on_summary_write(self, original: Callable[[Any], None], change: Any) -> None:
         original(change)
         values = {item.key[0]: item.value for item in change.update if len(item.key) == 1}
-        plain = plain_values(values, None, 0, None)  # wandb has dealt with any media
+        plain = plain_values(values)  # wandb has dealt with any media
         removed = [item.key[0] for item in change.remove if len(item.key) == 1]
         for item in (*change.update, *change.remove):
             self._logged.pop(item.key[0], None)
-            self._written.pop(item.key[0], None)
-        self._written.update(plain.values)
+            self._summary_writes.pop(item.key[0], None)
+        self._summary_writes.update(plain.values)
         self._on_record(
             SummaryChange(plain.values, removed, by_script=True, unencoded=plain.unencoded)
         )
@@ -331,7 +273,7 @@ class RunHooks:
 
 @functools.cache
 def _answer_step_locally() -> None:
-    """Have `step` of a hooked run go by the script's calls, which wandb-core gets only later."""
+    """Make a hooked run's `step` follow the script's calls, which wandb-core gets only later."""
     ask_core = vars(wandb.Run)["step"].fget
 
     def step(run: wandb.Run) -> int:
@@ -343,10 +285,63 @@ def _answer_step_locally() -> None:
 
 
 def _unless_core_is_dead(send_telemetry: Callable[[], None]) -> None:
-    """That is all that `run.log` still needs wandb-core for."""
+    """Ignore a dead wandb-core. Telemetry is all that a hooked `run.log` sends to it."""
     with contextlib.suppress(ConnectionError):
         send_telemetry()
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    """Stands in for a callback that is None."""
+def plain_values(
+    data: Mapping[str, Any],
+    run: wandb.Run | None = None,
+    step: int = 0,
+    reporter: Reporter | None = None,
+) -> LogCall:
+    """Return a copy of logged values that JSON can hold. The caller may change the originals.
+
+    As in wandb, the files of media go to the run during the call. Without a run, media are left
+    out. Raises TypeError where wandb would for the whole call.
+    """
+    if not isinstance(data, Mapping) or not all(issubclass(t, str) for t in set(map(type, data))):
+        raise TypeError("wandb.log takes a mapping whose keys are strings")
+    if _PLAIN_TYPES.issuperset(map(type, data.values())):
+        return LogCall(dict(data))
+    plain = LogCall({}, unencoded=[], media={})
+    for name, value in data.items():
+        try:
+            values = _as_json(name, value, run, step)
+        except Exception as error:
+            plain.unencoded.append(name)
+            if reporter:
+                reporter.failure(f"{name!r} is left out of W&B", error)
+            continue
+        plain.values.update(values)
+        if run and _has_files(values):
+            plain.media.update(dict.fromkeys(values, run.id))
+    return plain
+
+
+def _as_json(name: str, value: Any, run: wandb.Run | None, step: int) -> dict[str, Any]:
+    is_tensor = hasattr(value, "detach") and hasattr(value, "numel")
+    if isinstance(value, np.generic) or (is_tensor and value.numel() == 1):
+        value = value.item()
+    if type(value) in _PLAIN_TYPES:
+        return {name: value}
+    if isinstance(value, wandb.Histogram):  # it needs no run
+        value = value.to_json()
+    with contextlib.suppress(AssertionError):  # wandb raises this if the value needs a run
+        return compat.as_json(run, name, _copy_dicts(value), step)
+    raise ValueError("media need a working wandb.Run; use the writer's add_* methods")
+
+
+def _copy_dicts(value: Any) -> Any:
+    """Copy nested dicts: wandb replaces media in place, and the script may log a dict again."""
+    if isinstance(value, Mapping):
+        return {name: _copy_dicts(item) for name, item in value.items()}
+    return value
+
+
+def _has_files(value: Any) -> bool:
+    if isinstance(value, dict):
+        is_media = "_type" in value and not {"path", "filenames", "artifact_path"}.isdisjoint(value)
+        return is_media or _has_files(list(value.values()))
+    return isinstance(value, list) and any(map(_has_files, value))

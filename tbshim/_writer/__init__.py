@@ -1,1 +1,1 @@
-"""The trainer's side: the writers, and all between a call and the log folder."""
+"""The writers, and all that happens in the trainer between a logging call and the log folder."""

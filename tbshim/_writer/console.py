@@ -9,11 +9,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-# A longer line is no text for people, and is cut.
+# A longer line is not meant for people, and is cut.
 _MAX_LINE_CHARACTERS = 10_000
-# The most that Linux allows. C code that holds the GIL can write so much before it has to wait.
+# The most that Linux allows. C code that holds the GIL can write this much without waiting.
 _PIPE_BYTES = 2**20
-# To pass on what is in a pipe. A child process may keep it open for longer.
+# The time to forward what is left in a pipe. A child process may keep the pipe open for longer.
 _DRAIN_SECONDS = 0.25
 
 
@@ -49,7 +49,7 @@ class Console:
         self._is_running = True
         self._undo = contextlib.ExitStack()
         for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
-            lines = _Lines(self._pass_on)
+            lines = _Lines(self._emit)
             self._undo.callback(lines.flush)
             with contextlib.suppress(OSError, AttributeError):  # it is closed, or None
                 if mode == "redirect":
@@ -62,12 +62,12 @@ class Console:
         self._undo.close()
         self._is_running = False
 
-    def _pass_on(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         if self._is_running and os.getpid() == self._pid:
             self._on_lines(text)
 
     def _wrap(self, stream: Any, lines: _Lines) -> None:
-        """The method is replaced, and not the stream, which a logging handler may hold."""
+        """Replace the stream's `write`, and not the stream, which a logging handler may hold."""
         original = stream.write
 
         def write(text: Any) -> Any:
@@ -84,22 +84,23 @@ class Console:
         self._undo.callback(restore)
 
     def _redirect(self, stream: Any, descriptor: int, lines: _Lines) -> None:
+        """Point a file descriptor at a pipe, which a thread reads."""
         stream.flush()
         original = os.dup(descriptor)
-        reading, writing = os.pipe()
+        read_end, write_end = os.pipe()
         with contextlib.suppress(OSError, AttributeError):
-            fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        arguments = reading, os.dup(original), lines
+            fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        arguments = read_end, os.dup(original), lines
         reader = threading.Thread(target=_copy, args=arguments, name="tbshim console", daemon=True)
         reader.start()
-        os.dup2(writing, descriptor)
-        pipe = os.fstat(writing)
-        os.close(writing)
+        os.dup2(write_end, descriptor)
+        pipe = os.fstat(write_end)
+        os.close(write_end)
 
         def restore() -> None:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-            if os.path.samestat(os.fstat(descriptor), pipe):  # else as in `_wrap`
+            if os.path.samestat(os.fstat(descriptor), pipe):  # else it has been redirected since
                 os.dup2(original, descriptor)
             os.close(original)
             reader.join(_DRAIN_SECONDS)
@@ -108,7 +109,7 @@ class Console:
 
 
 def _copy(pipe: int, output: int, lines: _Lines) -> None:
-    """Pass all that comes through a pipe on to where it was meant to go, and to `lines`."""
+    """Copy all that comes through a pipe to the original output, and to `lines`."""
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
     with open(pipe, "rb", buffering=0) as source, open(output, "wb") as target:
         while chunk := source.read(_PIPE_BYTES):

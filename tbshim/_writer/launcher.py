@@ -1,4 +1,8 @@
-"""`install()` and `tbshim run`, which put our writers in the place of the libraries' own."""
+"""`install()` and `tbshim run`, which replace the libraries' writers in an unedited script.
+
+`tbshim run` sets the variables that `startup/sitecustomize.py` acts on. The command's first process
+creates a marker file, which the first writer removes. If it is left at exit, there is a warning.
+"""
 
 import atexit
 import contextlib
@@ -20,57 +24,15 @@ from tbshim._base.reporter import Reporter
 from tbshim._settings.config import WandBConfig, explicit_settings
 from tbshim._settings.defaults import set_defaults
 
-# Says so if a Python program under `tbshim run` ends, and none of its processes built a writer.
-#
-# The program's first process makes an empty file, which the first writer removes.
-
-_VARIABLE = "_TBSHIM_WRITER_WANTED"
-
-
-def create_no_writer_marker() -> None:
-    """Make the file, name it to later processes, and look for it at exit. Raises OSError."""
-    prefix = f"tbshim-run-{os.getpid()}-"
-    if _VARIABLE not in os.environ:
-        descriptor, os.environ[_VARIABLE] = tempfile.mkstemp(prefix=prefix)
-        os.close(descriptor)
-    if prefix in os.environ[_VARIABLE]:  # else it is that of an outer `tbshim run`
-        atexit.register(_warn_if_no_writer, os.getpid(), os.environ[_VARIABLE])
-
-
-def remove_no_writer_marker(path: str | None = None) -> bool:
-    """Remove that file, by default the one in the environment. Return whether it was there."""
-    with contextlib.suppress(OSError):
-        os.unlink(path or os.environ.get(_VARIABLE, ""))
-        return True
-    return False
-
-
-def _warn_if_no_writer(pid: int, path: str) -> None:
-    """Of several ranks, none can know: Megatron builds its writer on the last alone.
-
-    Nor can a process whose children are still running.
-    """
-    if pid != os.getpid() or not remove_no_writer_marker(path):
-        return
-    # Not before the program has run: this imports numpy.
-    import psutil
-
-    from tbshim._writer.recorder import process_rank
-
-    if process_rank(WandBConfig()).world_size == 1 and not psutil.Process().children():
-        Reporter().warn(
-            "the program has ended, and it built no SummaryWriter of torch's or tensorboardX's,"
-            " so W&B has nothing. For other writers, use tbshim sync"
-        )
-
-
-# Puts the writer in the place of torch's and tensorboardX's, for programs that are not edited.
-
 _OUR_MODULES = {
     "torch.utils.tensorboard": "tbshim._writer.torch_writer",
     "tensorboardX": "tbshim._writer.x_writer",
 }
 FLAGS_VARIABLE = "_TBSHIM_RUN_SETTINGS"
+_MARKER_VARIABLE = "_TBSHIM_WRITER_WANTED"
+_STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
+# With one of these, Python would not run our `sitecustomize`.
+_ISOLATING_OPTIONS = ("-I", "-E", "-S")
 
 _installed: dict[str, Any] = {}  # the settings that `install` has been given
 
@@ -78,8 +40,8 @@ _installed: dict[str, Any] = {}  # the settings that `install` has been given
 def install(config: WandBConfig | None = None) -> None:
     """Make torch's and tensorboardX's import paths give tbshim's writers. It may be called again.
 
-    Call it before the program imports the name. `config` fills what a writer leaves unset. It
-    imports neither library, and holds for this process and its forks.
+    Call it before the script imports `SummaryWriter`. `config` gives the defaults of every writer.
+    It imports neither library, and applies to this process and its forks.
     """
     if config is not None:
         set_defaults(config)
@@ -96,16 +58,16 @@ def inherited_flags() -> dict[str, Any]:
 
 
 def install_as_in_parent() -> None:
-    """Under `tbshim run`: install, with its flags for what `install` was not given."""
+    """Install the writers under `tbshim run`. The script's own `install` overrides its options."""
     install(WandBConfig(**inherited_flags() | _installed))
 
 
 def _replace_writer(library: str) -> None:
-    """An error here must not fail the program's import."""
+    """Put our writer in a library's modules. An error must not fail the script's import."""
     try:
         ours = getattr(importlib.import_module(_OUR_MODULES[library]), "SummaryWriter", None)
     except Exception as error:
-        Reporter().failure(f"{library} keeps its own SummaryWriter", error)
+        Reporter().failure(f"{library} keeps its own SummaryWriter, so W&B gets nothing", error)
         return
     if ours is None:  # its module is still being imported
         return
@@ -113,19 +75,12 @@ def _replace_writer(library: str) -> None:
     theirs = package.writer.SummaryWriter
     method = theirs.add_hparams
     if theirs is not ours and getattr(method, "__globals__", None) is vars(package.writer):
-        # It looks the class up by name, and must not start a second W&B run.
+        # This method looks the class up by name, and must not start a second W&B run.
         old_names = dict(vars(package.writer))
         theirs.add_hparams = types.FunctionType(
             method.__code__, old_names, None, method.__defaults__
         )
     package.SummaryWriter = package.writer.SummaryWriter = ours
-
-
-# `tbshim run`: sets the environment that `startup/sitecustomize.py` acts on, and execs.
-
-_STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
-# With one of these, Python would not run our `sitecustomize`.
-_ISOLATING_OPTIONS = ("-I", "-E", "-S")
 
 
 def exec_command(command: list[str], is_module: bool, flags: WandBConfig) -> NoReturn:
@@ -134,8 +89,8 @@ def exec_command(command: list[str], is_module: bool, flags: WandBConfig) -> NoR
         command = [*_this_python(), "-m", *command]
     elif _is_python_script(command[0]):
         command = [*_this_python(), *command]
-    given = os.environ.get("PYTHONPATH")
-    folders = given.split(os.pathsep) if given else []
+    python_path = os.environ.get("PYTHONPATH")
+    folders = python_path.split(os.pathsep) if python_path else []
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP_FOLDER, *folders]))
     os.environ[FLAGS_VARIABLE] = json.dumps(inherited_flags() | explicit_settings(flags))
     os.environ["_TBSHIM_RUN_PID"] = str(os.getpid())
@@ -158,3 +113,38 @@ def _this_python() -> list[str]:
     if getattr(sys.stdout, "write_through", False):
         options.append("-u")
     return [sys.executable, *(option for option in options if option not in _ISOLATING_OPTIONS)]
+
+
+def create_no_writer_marker() -> None:
+    """Create the marker file, pass its path to children, and check it at exit. Raises OSError."""
+    prefix = f"tbshim-run-{os.getpid()}-"
+    if _MARKER_VARIABLE not in os.environ:
+        descriptor, os.environ[_MARKER_VARIABLE] = tempfile.mkstemp(prefix=prefix)
+        os.close(descriptor)
+    if prefix in os.environ[_MARKER_VARIABLE]:  # else it belongs to an outer `tbshim run`
+        atexit.register(_warn_if_no_writer, os.getpid(), os.environ[_MARKER_VARIABLE])
+
+
+def remove_no_writer_marker(path: str | None = None) -> bool:
+    """Remove the marker file, by default the inherited one. Return whether it existed."""
+    with contextlib.suppress(OSError):
+        os.unlink(path or os.environ.get(_MARKER_VARIABLE, ""))
+        return True
+    return False
+
+
+def _warn_if_no_writer(pid: int, path: str) -> None:
+    """Warn if no writer was built, unless another rank or a running child may have one."""
+    if pid != os.getpid() or not remove_no_writer_marker(path):
+        return
+    try:  # not before the script has run, since this imports numpy
+        import psutil
+
+        from tbshim._writer.recorder import process_rank
+    except ImportError:  # this Python finds tbshim on its path, but not tbshim's dependencies
+        return
+    if process_rank(WandBConfig()).world_size == 1 and not psutil.Process().children():
+        Reporter().warn(
+            "the script has ended, and it built no SummaryWriter of torch's or tensorboardX's,"
+            " so W&B has nothing. For other writers, use tbshim sync"
+        )

@@ -1,4 +1,6 @@
-"""Ends every writer's run when the script ends, with the status that is that run's own."""
+"""Tracks this process's sessions, and closes each at exit with the right exit status."""
+
+from __future__ import annotations
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  wandb needs it, and it cannot be imported at exit
@@ -12,98 +14,81 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from traceback import TracebackException
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import tensorboard.util.tensor_util  # noqa: F401  now, since on a thread it could deadlock a fork
 
 from tbshim._base import exit_status, threads
+from tbshim._base.import_hooks import when_imported
 from tbshim._base.threads import Flag, on_tbshim_thread
-from tbshim._folder.log_folder import LogFolder
+from tbshim._writer.trackers import MLFLOW_MODULE
 
-
-class Session(Protocol):
-    """What the end of the script needs of a writer's session."""
-
-    folder: LogFolder
-
-    def is_held(self) -> bool: ...
-    def begin_close(
-        self, exit_code: int, *, leaves_script_run: bool = False, awaits_exit: bool = False
-    ) -> None: ...
-    def reopen_to_fail(self) -> None: ...
-
-    def record_fatal_error(self, error: TracebackException) -> None: ...
-    def is_closing(self) -> bool: ...
-    def wait_closed(self) -> None: ...
-    def record_exit_status(self) -> None: ...
-    def ignore_exit_status(self) -> None: ...
-    def kill_core_if_stuck(self) -> None: ...
-    def disown(self) -> None: ...
+if TYPE_CHECKING:
+    from tbshim._writer.session import Session
 
 
 class _ClosedInHandler(NamedTuple):
-    """A writer that was closed while an exception was handled. That may yet be fatal."""
+    """A session that was closed while an exception was handled, which may still be fatal."""
 
     session: Session
     error_id: int
-    writers_built: int  # by then
+    writers_built: int  # at that time
 
 
-class ClosedWriter(NamedTuple):
-    """The last writer that was closed on a folder."""
-
-    file: Path  # if this is gone, so is the folder that it wrote in
-    signature: object  # of its settings
-
-
-lock = threading.RLock()  # a signal handler may log while its thread holds it
-sessions: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # oldest first
+lock = threading.RLock()  # reentrant: a signal handler may log while its thread holds the lock
+sessions: weakref.WeakKeyDictionary[Session, None] = weakref.WeakKeyDictionary()  # oldest first
+still_closing: set[Session] = set()  # kept alive, so that the exit waits for their uploads
+# By folder: the marker file and the settings of the last writer that was closed there.
+last_closed: dict[Path, tuple[Path, object]] = {}
 exiting = Flag()  # the main thread has ended
-is_wait_interrupted = False  # waiting, at a second Ctrl-C
-last_closed: dict[Path, ClosedWriter] = {}
-_closing_unasked: set[Session] = set()  # this keeps them alive until they have closed
+is_wait_interrupted = False  # by a second Ctrl-C
 _closed_in_handler: deque[_ClosedInHandler] = deque(maxlen=16)
-_held_at_exit: list[Session] = []  # when `sys.exit` turned out to be fatal
+_referenced_at_exit: list[Session] = []  # at the time of a fatal `sys.exit`
 _writers_built = 0
-_awaited_at_exit: dict[Flag, float] = {}  # with the most seconds for each
 
 
 def register(session: Session) -> None:
-    """Close a session at exit.
+    """Close a session at exit. Also start to close the writers of trials that are over.
 
-    Any writer on another folder that the script has dropped by now was a trial that is over, and
-    begins to close at once.
+    A trial is over if the script has dropped its writer, and now builds one on another folder.
     """
     global _writers_built, is_wait_interrupted
     _writers_built += 1
     is_wait_interrupted = False
     _install_hooks()
     for other in list(sessions):
-        is_elsewhere = other.folder.path != session.folder.path
-        if is_elsewhere and not other.is_held():
-            _closing_unasked.add(other)
-            other.begin_close(0)
-    for other in list(_closing_unasked):
+        if other.folder.path != session.folder.path and not other.is_referenced():
+            still_closing.add(other)
+            other.begin_finish(0)
+    for other in list(still_closing):
         if not other.is_closing():
-            other.wait_closed()
-            _closing_unasked.discard(other)
+            other.wait_finished()
+            still_closing.discard(other)
     sessions[session] = None
 
 
-def keep_until_exit(session: Session) -> None:
-    """Wait at exit for an upload that `close()` has left to go on."""
-    _closing_unasked.add(session)
+def sessions_on(folder: Path) -> list[Session]:
+    return [session for session in list(sessions) if session.folder.path == folder]
+
+
+def record_close(session: Session) -> bool:
+    """Remember a `close()` that an exception has led to, and return whether this is one.
+
+    A script that closes its writer in `finally` may be about to die, or may continue.
+    """
+    if error := sys.exc_info()[1]:
+        _closed_in_handler.append(_ClosedInHandler(session, id(error), _writers_built))
+    return error is not None
 
 
 def is_daemon_thread_at_exit() -> bool:
-    """Return whether the script is exiting, and will not wait for the thread that calls."""
+    """Return whether the script is exiting, and will not wait for the calling thread."""
     return exiting.is_set and threading.current_thread().daemon and not on_tbshim_thread()
 
 
 @contextlib.contextmanager
 def interruptible_wait() -> Iterator[None]:
-    """A Ctrl-C while the script is ending already ends this wait and all later ones, quietly."""
+    """Let Ctrl-C end this wait and all later ones quietly, if the script is already ending."""
     global is_wait_interrupted
     is_ending = exiting.is_set or isinstance(sys.exc_info()[1], KeyboardInterrupt)
     try:
@@ -114,114 +99,105 @@ def interruptible_wait() -> Iterator[None]:
         is_wait_interrupted = True
 
 
-def wait_at_exit(flag: Flag, seconds: float) -> None:
-    """Keep the process, and with it wandb's core, for work that no writer's close waits for."""
-    for done in [other for other in _awaited_at_exit if other.is_set]:
-        del _awaited_at_exit[done]
-    _awaited_at_exit[flag] = seconds
-
-
-def mark_closed(session: Session) -> None:
-    """A script that closes its writer in `finally` may be about to die, or may carry on."""
-    if error := sys.exc_info()[1]:
-        _closed_in_handler.append(_ClosedInHandler(session, id(error), _writers_built))
-
-
 @functools.cache
 def _install_hooks() -> None:
     threads.allow_threads_at_exit()
-    exit_status.on_fatal_exit.append(lambda: _held_at_exit.extend(_held_sessions()))
-    atexit.register(_last_call)
-    # This hook runs before wandb's exit handler ends the core process, and, unlike atexit, it
-    # also runs in the children of multiprocessing. It refuses once shutdown has begun.
+    when_imported(MLFLOW_MODULE, _close_fast_paths)  # MLflow must see each call in the caller
+    exit_status.on_fatal_exit.append(lambda: _referenced_at_exit.extend(_referenced_sessions()))
+    atexit.register(_at_exit)
+    # This hook runs before wandb's exit handler ends wandb-core. Unlike atexit, it also runs in
+    # the children of multiprocessing. It raises once shutdown has begun.
     with contextlib.suppress(RuntimeError):
         threading._register_atexit(_when_main_thread_ends)  # type: ignore[attr-defined]
+
+
+def _close_fast_paths() -> None:
+    for session in list(sessions):
+        session.queue.fast_path.limit = 0
 
 
 def _when_main_thread_ends() -> None:
     exiting.set()
     exit_status.record_child_exit()
     # Other threads may still log. Registered last, this runs first among the exit handlers.
-    atexit.register(_last_call)
+    atexit.register(_at_exit)
     _close_all()
 
 
-def _last_call() -> None:
+def _at_exit() -> None:
     _close_all()
+    sdk = sys.modules.get("tbshim._wandb.sdk")
     for session in list(sessions):
-        session.kill_core_if_stuck()
+        run = session.binding.run
+        if sdk and run and run.uses_trainer_core and session.shutdown.has_timed_out:
+            sdk.kill_core()  # or wandb's own exit handler would wait for it
     if isinstance(exit_status.uncaught(), KeyboardInterrupt):
         # After Ctrl-C, Python ends by SIGINT unless a later `exec` has succeeded, and wandb's
-        # imports run several. One that fails this way restores the status.
+        # imports run several. An `exec` that fails in this way restores the status.
         with contextlib.suppress(KeyboardInterrupt):
             exec("raise KeyboardInterrupt")
 
 
-def _held_sessions() -> list[Session]:
+def _referenced_sessions() -> list[Session]:
     if len(sessions) > 1:
         gc.collect()
-    return [session for session in list(sessions) if session.is_held()]
+    return [session for session in list(sessions) if session.is_referenced()]
 
 
 @interruptible_wait()
 def _close_all() -> None:
-    """The process's status is that of the writers that the script, or its exception, still holds.
+    """Finish all sessions.
 
-    If it holds none, it is that of those which are still open.
+    The process's exit status goes to the writers that the script or its exception still refers to.
+    If there are none, it goes to those that are still open.
     """
-    ending = exit_status.exit_info()
-    awaits_exit = exiting.is_set and not ending.is_certain
-    closed_before = [c.session for c in _closed_in_handler if _is_ended_by(c, ending)]
+    exit_info = exit_status.exit_info()
+    awaits_exit = exiting.is_set and not exit_info.is_certain
+    closed_by_error = [c.session for c in _closed_in_handler if _was_fatal(c, exit_info)]
     for closed in _closed_in_handler:
-        if closed.session not in closed_before:
-            closed.session.ignore_exit_status()
+        if closed.session not in closed_by_error:
+            closed.session.provisional_exit_code = None
     _closed_in_handler.clear()
-    if ending.exit_code:
-        for session in closed_before:
+    if exit_info.exit_code:
+        for session in closed_by_error:
             session.reopen_to_fail()
     closing = list(sessions)
-    sharing_the_end = [*(_held_at_exit or _held_sessions() or closing), *closed_before]
+    affected = [*(_referenced_at_exit or _referenced_sessions() or closing), *closed_by_error]
     for session in reversed(closing):
-        is_its_end = session in sharing_the_end
-        if is_its_end and ending.error:
-            session.record_fatal_error(ending.error)
-        session.begin_close(
-            ending.exit_code if is_its_end else 0,
-            leaves_script_run=True,
-            awaits_exit=awaits_exit and is_its_end,
-        )
-    # Whoever ends a run goes first. The others then know what has become of their points.
-    for session in sorted(closing, key=lambda session: not session.is_closing()):
-        session.wait_closed()
-    while _awaited_at_exit:
-        flag, seconds = _awaited_at_exit.popitem()
-        flag.wait(0 if is_wait_interrupted else seconds)
+        if session not in affected:
+            session.begin_finish(0, leaves_script_run=True)
+            continue
+        if exit_info.error:
+            session.record_fatal_error(exit_info.error)
+        session.begin_finish(exit_info.exit_code, leaves_script_run=True, awaits_exit=awaits_exit)
+    # A session that ends a run goes first. The others then know what has become of their points.
+    for session in sorted(closing, key=lambda s: all(flag.is_set for flag in s.binding.run_ends)):
+        session.wait_finished()
     if awaits_exit:
-        for session in sharing_the_end:
+        for session in affected:
             session.record_exit_status()
 
 
-def _is_ended_by(closed: _ClosedInHandler, ending: exit_status.ExitInfo) -> bool:
+def _was_fatal(closed: _ClosedInHandler, exit_info: exit_status.ExitInfo) -> bool:
     """Return whether the exception in whose handler a writer was closed is ending the process.
 
-    If that cannot be known, it is taken to be so unless the script has gone on to another writer.
+    If that cannot be known, assume so unless the script has built another writer since.
     """
-    if ending.error_ids is None:
+    if exit_info.error_ids is None:
         return closed.writers_built == _writers_built
-    return closed.error_id in ending.error_ids
+    return closed.error_id in exit_info.error_ids
 
 
-def _disown_in_child() -> None:
+def _reset_in_child() -> None:
     global lock
     lock = threading.RLock()
     for session in list(sessions):
         session.disown()
     sessions.clear()
-    _closing_unasked.clear()
+    still_closing.clear()
     last_closed.clear()
     _closed_in_handler.clear()
-    _held_at_exit.clear()
-    _awaited_at_exit.clear()
+    _referenced_at_exit.clear()
 
 
-os.register_at_fork(after_in_child=_disown_in_child)
+os.register_at_fork(after_in_child=_reset_in_child)

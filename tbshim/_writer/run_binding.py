@@ -1,9 +1,11 @@
-"""Whether a writer uses W&B, which run it feeds, and how it moves to another."""
+"""Decides whether a writer uses W&B, binds it to a run, and moves it to another."""
+
+from __future__ import annotations
 
 import functools
 import sys
 import time
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tbshim._base import redact
 from tbshim._base.import_hooks import when_imported
@@ -11,125 +13,62 @@ from tbshim._base.reporter import Reporter, describe_error
 from tbshim._base.threads import Flag
 from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.machine import THIS_MACHINE
-from tbshim._folder.record_kinds import Closed, End, JournalRecord, LogCall, Settings
+from tbshim._folder.record_kinds import Closed, End, LogCall, Settings, StreamSettings
 from tbshim._runs.protocols import TrainerStream, UploadStopped, WandbUnusable
 from tbshim._settings.config import WandBConfig
 from tbshim._settings.defaults import check_for_wandb
-from tbshim._sharing import live_runs
-from tbshim._sharing.live_runs import LiveRun, WrittenStream, process_runs, session_options
+from tbshim._sharing.live_runs import LiveRun, process_runs, session_options
 from tbshim._upload.claim import second_run_warning
 from tbshim._uploader_process.messages import import_wandb
 from tbshim._writer import process
-from tbshim._writer.dispatch import EventFiles, WriterQueue, dispatcher
-from tbshim._writer.recorder import Recorder, StreamHeader, settings_of_run
+from tbshim._writer.dispatch import dispatcher
+from tbshim._writer.recorder import StreamHeader, settings_of_run
 
-# Begins to watch the script's wandb once the script imports that, if it ever does.
-
-
-@functools.cache
-def watch_for_wandb() -> None:
-    when_imported("wandb", _start_watching)
+if TYPE_CHECKING:
+    from tbshim._writer.session import Session
 
 
-def _start_watching() -> None:
-    try:
-        import_wandb(to_share=False)
-        from tbshim._sharing import patches
-    except Exception as error:  # the script's import must not fail for it
-        Reporter().debug(f"the program's wandb is not watched: {describe_error(error)}")
-        return
-    process_runs.on_change = patches.patch_while_needed
-    process_runs.before_joining = patches.stop_watching_for_early_row
-    process_runs.on_change()
+class WrittenStream(NamedTuple):
+    """A writer's open stream, and the settings in its journal."""
 
-
-# Finds out, when a writer is built, whether it is to use W&B.
-
-
-def remember_wandb_keys() -> None:
-    """A key that the script has given to `wandb.login` may be in no variable and no file."""
-    redact.remember(session_options().get("api_key"))
-
-
-def prepare_wandb(config: WandBConfig, folder: LogFolder, reporter: Reporter) -> bool:
-    """Return whether the writer is to log to W&B. Raises ValueError for a wrong setting."""
-    if config.mode == "disabled":
-        return False
-    check_for_wandb(config)
-    if config.uploader == "process":
-        return True
-    if config.uploader == "thread":
-        try:  # now, and not in the first logging call
-            import_wandb(to_share=True)
-        except WandbUnusable as error:
-            reporter.warn_once("wandb", error.warning())
-            return False
-    watch_for_wandb()
-    tensorboard_sync = sys.modules.get("tbshim._sharing.patches")  # if wandb is in use
-    if tensorboard_sync and tensorboard_sync.is_reading(folder.path):
-        reporter.warn(
-            f"wandb.init(sync_tensorboard=True) is already uploading {folder}, so this writer only"
-            " writes event files. Remove that argument to let tbshim upload"
-        )
-        return False
-    return True
-
-
-# The run binding: which run a writer feeds now, and how it moves from one to the next.
-
-
-class Session(Protocol):
-    """What a binding needs of its writer's session."""
-
-    folder: LogFolder
-    reporter: Reporter
-    recorder: Recorder
-    queue: WriterQueue
-    files: EventFiles
-
-    def submit_record(self, record: JournalRecord) -> None: ...
-    def is_second_writer(self) -> bool: ...
-
-    def run_object(self, waits: bool) -> Any: ...
-    def end_stream(self, exit_code: int) -> None: ...
-
-    def replace_closed_writers(self) -> None: ...
+    stream: TrainerStream
+    settings: StreamSettings
 
 
 class RunBinding:
-    """Implements `_sharing.writers.Writer`.
+    """Binds a writer to a run, from its first point for W&B until its stream ends.
 
-    Hold `process.lock` to call `on_call`, `bind` and `unbind`. A signal handler may log between
-    any two of their lines.
+    Hold `process.lock` to call `on_call`, `bind`, `suspend` and `unbind`. A signal handler may log
+    between any two of their lines.
     """
 
     def __init__(self, session: Session, config: WandBConfig, header: StreamHeader) -> None:
+        self.session = session
         self.folder = session.folder
         self.reporter = session.reporter
+        self.queue = session.queue
         self.config = config
-        self.names = _run_names(config, header)
+        self.header = header
+        names = {name: getattr(config, name) for name in ("project", "entity", "run_id")}
+        names["slot"] = header.settings.get("slot")
+        # The run that the script's code asks for. Environment variables do not count here.
+        self.names = {name: value for name, value in names.items() if value}
         self.uses_wandb = config.mode != "disabled"
-        self.has_script_finished_run = False
-        self.last_run_id: str | None = None
+        self.may_share = config.uploader != "process"  # its run with the script's own wandb calls
         self.is_bound = False
         self.has_been_bound = False
+        self.has_script_finished_run = False
         self.wants_run = False  # a call for W&B has come since the writer was last unbound
         self.run: LiveRun | None = None  # the latest, which may have ended
-        self.endings: list[Flag] = []  # of the runs that this writer was the last to leave
-        self._session = session
-        self._header = header
-        self._queue = session.queue
+        self.last_run_id: str | None = None  # of the run before, which the writer is to continue
+        self.run_ends: list[Flag] = []  # the ends of earlier runs, which `finish` also waits for
         self._setting_tags: set[str] = set()
         self._is_paused = False
-        self._has_told_uploader_process = True
+        self._uploader_knows = True
 
     @property
     def is_in_script_run(self) -> bool:
         return self.is_bound and self.run is not None and self.run.is_script_run
-
-    @property
-    def named_id(self) -> str | None:
-        return self._header.settings.get("run_id")
 
     def on_call(self, tag: str, is_setting: bool) -> None:
         """Bind for a call that goes to W&B, unless it is a setting that comes for the first time.
@@ -137,134 +76,124 @@ class RunBinding:
         Scripts log their arguments before they call `wandb.init`, which may choose the run.
         """
         self.wants_run = True
+        if self.is_bound:
+            return
+        remember_wandb_key()
         if is_setting and tag not in self._setting_tags:
             self._setting_tags.add(tag)
         else:
             self.bind()
 
-    def bind(self, may_join: bool = True) -> None:
+    def bind(self, may_join_script_run: bool = True) -> None:
         """Find a run for the writer, if it has none."""
         if self.is_bound:
             return
-        self.is_bound = True
-        self.has_been_bound = True
+        self.is_bound = self.has_been_bound = True
         dispatcher.add_user(self)
         settings: dict[str, Any] = {"has_run": True} | self._settings_from_wandb_setup()
         self.last_run_id = None
         if self.run:
             settings.update(self.run.upload.status.run_names)
             self.last_run_id = settings.get("run_id")
-        self.add_run_record(Settings(settings))
-        self.run = run = self._find_run(may_join)
+        self.queue.put_record(Settings(settings))
+        self.run = run = self._find_run(may_join_script_run)
         if run:
-            self._queue.put_task(lambda: self._add_stream_to(run))
-            self._has_told_uploader_process = False
+            self._add_stream_to(run)
+            self._uploader_knows = False
             run.upload.wait_for_uploader_process()
-            self._session.replace_closed_writers()
+            self.session.replace_closed_writers()
+
+    def suspend(self) -> Flag:
+        """Send every row so far, and stay bound. Return a flag that is set once they are sent."""
+        self.queue.put_record(LogCall({}, commit=True))  # the script may have begun a row
+        sent = self._send_rows(self.run)
+        self.queue.put_record(Closed())  # so that the silence is not reported as a stall
+        return sent
 
     def unbind(self, exit_code: int, awaits_exit: bool = False) -> Flag:
-        """End the stream. Return a flag that is set once the run has all that it is to get.
+        """End the stream, and the run if no other writer has it. Return a flag as `suspend` does.
 
-        If it `awaits_exit`, the process's true exit status may yet take the place of `exit_code`.
+        With `awaits_exit`, the process's true exit status may still replace `exit_code`.
         """
         self.wants_run = False
         run = self._leave_run()
-        self.add_run_record(End(exit_code, time.time(), awaits_exit))
-        done = self._finish_with(run)
-        dispatcher.remove_user(self)
+        self.queue.put_record(End(exit_code, time.time(), awaits_exit))
+        if run and not run.writers:
+            self.run_ends = [flag for flag in self.run_ends if not flag.is_set]
+            self.run_ends.append(run.upload.has_ended)
+            written, now = self.session.files.when_written(), THIS_MACHINE.uptime()
+            self.queue.put_task(lambda: run.upload.end(written, now))
+            sent = run.upload.has_delivered
+        else:
+            sent = self._send_rows(run)
+        dispatcher.users.discard(self)
         self.is_bound = False
-        self._queue.fast_path.close()
-        return done
-
-    def drain(self) -> Flag:
-        """Send every row so far, and stay bound. Return a flag that is set once that is done."""
-        self.add_run_record(LogCall({}, commit=True))  # a row that the script may have begun
-        return self._drain(self.run)
-
-    def mark_closed(self) -> None:
-        """The writer is closed and its stream goes on, so its silence is no stall."""
-        if self.is_bound:
-            self.add_run_record(Closed())
-
-    def wait_for_command_sent(self) -> None:
-        """Call it after a flush. It waits briefly, and only once for each run."""
-        if self.run and not self._has_told_uploader_process:
-            self._has_told_uploader_process = True
-            self.run.upload.wait_for_command_sent()
-
-    def use_run_id(self, run_id: str) -> None:
-        self._header.settings["run_id"] = run_id  # for its later streams
-        self.add_run_record(Settings({"run_id": run_id}))
-        # Not from here, since a logging handler may wait for `process.lock`.
-        self._queue.put_task(lambda: self.reporter.warn(second_run_warning(run_id)))
-
-    def log_for_script(self, record: JournalRecord) -> None:
-        self._session.submit_record(record)
-
-    def add_run_record(self, record: JournalRecord) -> None:
-        self._queue.put_record(record)
-
-    def run_for_media(self) -> Any:
-        waits = not (self.is_bound and self.run and self.run.run_object)
-        return self._session.run_object(waits)
-
-    def is_second_writer(self) -> bool:
-        return self._session.is_second_writer()
+        self.queue.fast_path.limit = 0
+        return sent
 
     def join_run(self) -> None:
+        """Find a run now, and not at the first point. This also undoes `pause`."""
         with process.lock:
             if self._is_paused:
                 self._is_paused = self.is_bound = False
                 self.run = None
             self.bind()
 
-    def pause_run(self) -> None:
+    def pause(self) -> None:
+        """Leave the run, but keep the stream open. Until `join_run`, calls only go to the files."""
         with process.lock:
             self._leave_run()
             self._is_paused = True
 
     def end_stream_in_old_run(self) -> None:
+        """End the stream of a paused writer, and upload it to the run that the writer has left."""
         with process.lock:
             self._is_paused = self.is_bound = False
-            self.bind(may_join=False)
+            self.bind(may_join_script_run=False)
             self.unbind(exit_code=0)
             self._is_paused = self.is_bound = True
 
+    def change_run_id(self, run_id: str) -> None:
+        """Use this id from now on and warn, since another folder has the id that was asked for."""
+        self.header.settings["run_id"] = run_id  # for later streams
+        self.queue.put_record(Settings({"run_id": run_id}))
+        # Not on this thread, since a logging handler may be waiting for `process.lock`.
+        self.queue.put_task(lambda: self.reporter.warn(second_run_warning(run_id)))
+
     def written_stream(self) -> WrittenStream | None:
+        """Wait until the folder has every call so far. Return None if the disk does not answer."""
         found: list[WrittenStream] = []
-
-        def note() -> None:
-            stream = self._session.recorder.open_stream()
-            found.append(WrittenStream(self._own_stream(stream.name), stream.spec.settings))
-
-        self._queue.put_task(note)
-        files = self._session.files
+        self.queue.put_task(lambda: found.append(self._open_stream()))
+        files = self.session.files
         is_written = files.flush() and not (files.appender and files.appender.is_failing)
         return found[0] if is_written else None
 
-    def end_with_script_run(self, exit_code: int) -> None:
-        self.has_script_finished_run = True
-        self._session.end_stream(exit_code)
+    def wait_until_uploader_knows(self) -> None:
+        """Wait briefly until the uploader has been told of the stream; only once for each run."""
+        if self.run and not self._uploader_knows:
+            self._uploader_knows = True
+            self.run.upload.wait_for_command_sent()
 
     def wait_at_end(self, flag: Flag) -> None:
-        self.endings.append(flag)
-        process.wait_at_exit(flag, self.config.close_timeout)
+        """Make the writer's next `finish`, and the script's exit, wait for a flag."""
+        self.run_ends.append(flag)
+        process.still_closing.add(self.session)
 
     def _settings_from_wandb_setup(self) -> dict[str, Any]:
-        """The script may call `wandb.setup` at any time before its first point."""
-        if not (session_settings := live_runs.session_options()):
+        """Return what `wandb.setup` has changed. The script may call it until its first point."""
+        if not (options := session_options()):
             return {}
-        without = settings_of_run(self.config, self.folder, session_settings={})
-        settings = settings_of_run(self.config, self.folder, session_settings)
-        return {name: value for name, value in settings.items() if value != without.get(name)}
+        before = settings_of_run(self.config, self.folder, {})
+        after = settings_of_run(self.config, self.folder, options)
+        return {name: value for name, value in after.items() if value != before.get(name)}
 
-    def _find_run(self, may_join: bool) -> LiveRun | None:
-        # Without W&B, a disabled run of the script's still says what a later sync is to make.
-        has_disabled_run = getattr(live_runs.process_runs.script_run(), "disabled", False)
-        if not (self.uses_wandb or (has_disabled_run and self._session.files.appender)):
+    def _find_run(self, may_join_script_run: bool) -> LiveRun | None:
+        # Even without W&B, the script's disabled run tells a later sync which run to make.
+        has_disabled_run = getattr(process_runs.script_run(), "disabled", False)
+        if not (self.uses_wandb or (has_disabled_run and self.session.files.appender)):
             return None
         try:
-            return live_runs.run_for(self, may_join)
+            return process_runs.add_writer(self, may_join_script_run)
         except UploadStopped as error:
             self.reporter.warn_once("wandb", WandbUnusable(error).warning())
             self.uses_wandb = False
@@ -276,45 +205,71 @@ class RunBinding:
         self.run.remove_writer(self)
         return self.run
 
-    def _own_stream(self, name: str) -> TrainerStream:
-        if appender := self._session.files.appender:
-            return TrainerStream(
-                name, self.folder.path, appender.private_folder, appender.is_private
+    def _open_stream(self) -> WrittenStream:
+        """Return the writer's stream, after starting one if needed. Call it in a queued task."""
+        opened = self.session.recorder.open_stream()
+        folder, appender = self.folder.path, self.session.files.appender
+        stream = TrainerStream(opened.name, folder, folder)
+        if appender:
+            stream = TrainerStream(
+                opened.name, folder, appender.private_folder, appender.is_private
             )
-        return TrainerStream(name, self.folder.path, self.folder.path)
+        return WrittenStream(stream, opened.spec.settings)
 
     def _add_stream_to(self, run: LiveRun) -> None:
-        recorder = self._session.recorder
-        stream = recorder.open_stream()
-        recorder.publish()
-        written = self._session.files.written()
-        run.upload.add(self._own_stream(stream.name), written, recorder.counts)
+        written = self.session.files.when_written()
+        counts = self.session.recorder.counts
+        self.queue.put_task(lambda: run.upload.add(self._open_stream().stream, written, counts))
 
-    def _finish_with(self, run: LiveRun | None) -> Flag:
-        """The last writer to leave a run ends it."""
-        if run is None or run.writers:
-            return self._drain(run)
-        self.endings = [flag for flag in self.endings if not flag.is_set]
-        self.endings.append(run.upload.has_ended)
-        began = THIS_MACHINE.uptime()
-        self._queue.put_task(lambda: run.upload.end(self._session.files.written(), began))
-        return run.upload.has_delivered
-
-    def _drain(self, run: LiveRun | None) -> Flag:
-        done = Flag()
+    def _send_rows(self, run: LiveRun | None) -> Flag:
+        sent = Flag()
         if run:
-            self._queue.put_task(lambda: run.upload.drain(self._session.files.written(), done))
+            written = self.session.files.when_written()
+            self.queue.put_task(lambda: run.upload.drain(written, sent))
         else:
-            done.set()
-        return done
+            sent.set()
+        return sent
 
 
-def _run_names(config: WandBConfig, header: StreamHeader) -> dict[str, Any]:
-    """Return what the writer's own code, as opposed to a variable, says of which run it wants."""
-    names = {
-        "project": config.project,
-        "entity": config.entity,
-        "run_id": config.run_id,
-        "slot": header.settings.get("slot"),
-    }
-    return {name: value for name, value in names.items() if value}
+def remember_wandb_key() -> None:
+    """Redact the key that the script has given to `wandb.login`, which may be nowhere else."""
+    redact.remember(session_options().get("api_key"))
+
+
+def prepare_wandb(config: WandBConfig, folder: LogFolder, reporter: Reporter) -> bool:
+    """Return whether a new writer is to log to W&B. Raises ValueError for a wrong setting."""
+    if config.mode == "disabled":
+        return False
+    check_for_wandb(config)
+    if config.uploader == "process":
+        return True
+    if config.uploader == "thread":
+        try:  # now, and not in the first logging call
+            import_wandb(to_share=True)
+        except WandbUnusable as error:
+            reporter.warn_once("wandb", error.warning())
+            return False
+    _patch_wandb_when_imported()
+    patches = sys.modules.get("tbshim._sharing.patches")  # only if the script uses wandb
+    if patches and patches.is_synced_by_wandb(folder.path):
+        reporter.warn(
+            f"wandb.init(sync_tensorboard=True) is already uploading {folder}, so this writer only"
+            " writes event files. Remove that argument to let tbshim upload"
+        )
+        return False
+    return True
+
+
+@functools.cache
+def _patch_wandb_when_imported() -> None:
+    def patch() -> None:
+        try:
+            import_wandb(to_share=False)
+            from tbshim._sharing import patches
+        except Exception as error:  # the script's import must not fail
+            Reporter().debug(f"the script's wandb calls are not watched: {describe_error(error)}")
+            return
+        process_runs.update_patches = patches.update
+        patches.update()
+
+    when_imported("wandb", patch)

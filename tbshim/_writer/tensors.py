@@ -1,10 +1,14 @@
-"""Copies scalars and media from the caller, without waiting for a device."""
+"""Copies scalars and media from the caller, without making the caller or a GPU wait.
+
+The caller's CUDA stream gets only a copy to pinned memory and an event. A kernel would stall the
+device when it is first loaded. A stream of our own would queue behind training anyway where
+CUDA_DEVICE_MAX_CONNECTIONS is 1, as in Megatron. Torch is imported only for a call with a tensor.
+"""
 
 import contextlib
 import ctypes
 import functools
 import importlib
-import inspect
 import os
 import sys
 import time
@@ -20,18 +24,40 @@ from tbshim._base.records import INT64_LIMIT
 if TYPE_CHECKING:
     import torch
 
-# Reads CUDA and ROCm tensors without making the training thread, or the device, wait.
-#
-# The caller's stream gets a copy to pinned memory and an event, and nothing else. A kernel would
-# stall the device when it is first loaded, and a stream of our own would be queued behind training
-# anyway where CUDA_DEVICE_MAX_CONNECTIONS is 1, as Megatron sets it.
-
 _CAPTURE_MODE_RELAXED = 2  # the driver's CU_STREAM_CAPTURE_MODE_RELAXED
 _SLOT_BYTES = 8  # the largest real number
 # Pinning memory is slow and may wait for the device, so scalars share blocks, which are reused.
 _SLOTS_IN_BLOCK = 4096
+_NUMPY_FLOATS = (np.float64, np.float32, np.float16)
+_NUMPY_INTEGERS = (np.int64, np.int32, np.int16, np.int8, np.uint32, np.uint16, np.uint8)
+_PYTHON_TYPE = dict.fromkeys(_NUMPY_FLOATS, float) | dict.fromkeys(_NUMPY_INTEGERS, int)
+# Every later point waits for the queued media, and a kill would lose it. With the dispatcher's own
+# round, this limit makes that wait about a second.
+_MAX_BACKLOG_SECONDS = 0.75
+# Encoding costs as much as this many bytes do, however small the array is.
+_OVERHEAD_BYTES = 20_000
+# Until a method has been timed: about what a PNG of noise takes.
+_DEFAULT_SECONDS_PER_BYTE = 100e-9
+# Below this size, malloc reuses memory by itself.
+_MIN_SPARE_BYTES = 2**18
+# The memory kept for later copies: a few large images or layers.
+_MAX_SPARE_BYTES = 64 * 2**20
+# The caller imports these: a module that our thread was importing at a fork would stay locked.
+_IMPORTS = {
+    "add_video": ["moviepy.editor"],
+    "add_audio": ["wave"],
+    "add_image": ["PIL.PngImagePlugin"],
+    "add_images": ["PIL.PngImagePlugin"],
+    "add_image_with_boxes": ["PIL.PngImagePlugin", "PIL.ImageDraw", "PIL.ImageFont"],
+}
 
+_plain_tensor: type | None = None  # torch.Tensor, once `as_number` has seen a tensor
+_current_block: "_Block | None" = None
 _free_blocks: list["torch.Tensor"] = []
+_spare_buffers: list[NDArray[Any]] = []
+_seconds_per_byte = {"add_histogram": 5e-9}  # of encoding, by method
+_backlog: dict[int, tuple[str, int]] = {}  # the method and size of each UnencodedMedia, by its id
+os.register_at_fork(after_in_child=_backlog.clear)
 
 
 class _Block:
@@ -49,14 +75,11 @@ class _Block:
             _free_blocks.append(self.memory)
 
 
-_current_block: _Block | None = None
-
-
 class DeviceTensor:
     """A tensor's value at the time of the call, on its way to the host.
 
-    Its methods make the tensor's device the thread's own, so only a thread of ours may call them;
-    except `wait_for_number`.
+    Its methods, except `wait_for_number`, set the thread's current device. So only tbshim's threads
+    may call them.
     """
 
     __slots__ = ("_block", "_copied", "_device", "_host")
@@ -75,12 +98,12 @@ class DeviceTensor:
             else:
                 self._host = tensor.to("cpu", non_blocking=True, copy=True)  # torch pins it
             stream = torch.cuda.current_stream()
-            # If another stream has allocated it, that could use its memory again before the copy.
+            # Another stream may have allocated the tensor, and could reuse it before the copy.
             tensor.record_stream(stream)
             self._copied = stream.record_event()
 
     def is_pending(self) -> bool:
-        """Whether the device has yet to make the copy. If it has failed, reading will say so."""
+        """Return whether the copy is still to be made. If it has failed, `on_host` raises."""
         with contextlib.suppress(RuntimeError, OSError):
             return not self._has_arrived()
         return False
@@ -92,29 +115,28 @@ class DeviceTensor:
         return self._host
 
     def number(self) -> int | float:
-        """As `on_host`, for a scalar. A bool becomes an int."""
+        """Return a scalar's value, with a bool as an int. It raises as `on_host` does."""
         return self.on_host().item() * 1
 
     def wait_for_number(self) -> int | float:
-        """As `number`, but it waits for the device, as torch's writer does."""
+        """Wait for the device, as torch's writer does, and return a scalar's value."""
         self._copied.synchronize()
         return self._host.item() * 1
 
     def _has_arrived(self) -> bool:
         import torch
 
-        # A thread that has set no device would make a context on GPU 0, which may be another
-        # rank's. So would a guard, when it goes back to that one.
+        # A thread that has set no device would create a context on GPU 0, which may be another
+        # rank's. So would `with torch.cuda.device(...)`, when it switches back.
         torch.cuda.set_device(self._device)
-        with _beside_graph_capture():
+        with _relaxed_capture_mode():
             return bool(self._copied.query())
 
     def _slot_like(self, tensor: "torch.Tensor") -> "torch.Tensor":
         global _current_block
         block = _current_block
         while block is None or (offset := next(block.offsets, None)) is None:
-            block = _Block()
-            _current_block = block
+            block = _current_block = _Block()
         self._block = block
         slot = block.memory[offset : offset + tensor.element_size()]
         return slot.view(tensor.dtype).view(tensor.shape)
@@ -128,8 +150,8 @@ def _pinned(size: int) -> "torch.Tensor":
 
 
 @contextlib.contextmanager
-def _beside_graph_capture() -> Iterator[None]:
-    """By default, CUDA fails one thread's graph capture when another queries an event."""
+def _relaxed_capture_mode() -> Iterator[None]:
+    """Let this thread query an event, which by default fails another thread's graph capture."""
     exchange = _capture_mode_function()
     mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
     exchange(ctypes.byref(mode))
@@ -150,23 +172,12 @@ def _capture_mode_function() -> Any:
     return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
 
 
-# Turns scalars into Python numbers without making the training thread wait for a device.
-#
-# It never imports torch: a script that has a tensor has done that.
-
-_NUMPY_FLOATS = (np.float64, np.float32, np.float16)
-_NUMPY_INTEGERS = (np.int64, np.int32, np.int16, np.int8, np.uint32, np.uint16, np.uint8)
-_PYTHON_TYPE = dict.fromkeys(_NUMPY_FLOATS, float) | dict.fromkeys(_NUMPY_INTEGERS, int)
-
-_plain_tensor: type | None = None  # torch.Tensor, once one has come by the slow path
-
-
 def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def fast_number(value: Any) -> int | float | None:
-    """As `as_number` for the usual kinds of value, and None for any other. It never raises."""
+    """Return `as_number(value)` for the usual types, and None for any other. It never raises."""
     kind = type(value)
     if kind is _plain_tensor and value.is_cpu:
         try:
@@ -187,9 +198,12 @@ def as_number(value: Any) -> int | float | DeviceTensor:
         _plain_tensor = sys.modules["torch"].Tensor
         if value.numel() != 1 or value.is_meta or value.is_complex():
             raise ValueError(f"a scalar is one real number; got shape {tuple(value.shape)}")
-        if type(value) is not _plain_tensor:
-            value = _replicated(value)
-        if value.is_cuda:  # we cannot order other devices' work
+        if type(value) is not _plain_tensor and hasattr(value, "to_local"):
+            # Reading a sharded DTensor is a collective: on one rank, it would hang the job.
+            if not all(placement.is_replicate() for placement in value.placements):
+                raise ValueError("this DTensor is not replicated: call full_tensor() on every rank")
+            value = value.to_local()
+        if value.is_cuda:  # other devices are read at once, since we cannot order their work
             return DeviceTensor(value)
         value = value.item()
     if type(value) is float:
@@ -218,9 +232,7 @@ def as_step(step: Any) -> int | DeviceTensor:
 
 
 def walltime_or_now(walltime: Any) -> float:
-    if walltime is None:
-        return time.time()
-    return float(walltime)
+    return time.time() if walltime is None else float(walltime)
 
 
 def mean_of(value: Any) -> Any:
@@ -244,92 +256,6 @@ def bfloat16_to_float32(value: Any) -> Any:
     return value
 
 
-def _replicated(tensor: Any) -> Any:
-    """Reading a sharded DTensor is a collective: on one rank, it would hang the job."""
-    if hasattr(tensor, "to_local"):
-        if not all(placement.is_replicate() for placement in tensor.placements):
-            raise ValueError("this DTensor is not replicated: call full_tensor() on every rank")
-        tensor = tensor.to_local()
-    return tensor
-
-
-# Estimates how long the queued media will take to encode.
-#
-# Event files keep the order of the calls, so every later point waits that long, and a kill loses
-# it.
-
-# With the dispatcher's own round, a point then waits about a second.
-_MAX_SECONDS = 0.75
-# A call costs this much, in bytes, however small its array is.
-_OVERHEAD_BYTES = 20_000
-# Until one has been timed: about what a PNG of noise takes, and a histogram.
-_FIRST_GUESS = 100e-9
-_FIRST_GUESSES = {"add_histogram": 5e-9}
-
-_seconds_per_byte = dict(_FIRST_GUESSES)  # by method
-_waiting: dict[int, tuple[str, int]] = {}  # the method and the size, by the id of the call
-
-
-def has_time_for(method: str, size: int) -> bool:
-    """Return whether one more call may be queued. If not, its caller is to encode it."""
-    calls = list(_waiting.copy().values())
-    return not calls or sum(_estimate(*call) for call in [*calls, (method, size)]) <= _MAX_SECONDS
-
-
-def add_to_backlog(call: object, method: str, size: int) -> None:
-    _waiting[id(call)] = (method, size)
-
-
-def remove_from_backlog(call: object) -> None:
-    _waiting.pop(id(call), None)
-
-
-def record_encoding_time(method: str, size: int, seconds: float) -> None:
-    """Take a call's time into the average. It includes the waits for the GIL."""
-    average = (_estimate(method, size) + seconds) / 2
-    _seconds_per_byte[method] = average / (size + _OVERHEAD_BYTES)
-
-
-def _estimate(method: str, size: int) -> float:
-    return _seconds_per_byte.get(method, _FIRST_GUESS) * (size + _OVERHEAD_BYTES)
-
-
-os.register_at_fork(after_in_child=_waiting.clear)
-
-
-# Takes a private copy of a media call's arguments, so that another thread can encode it.
-
-# A module that our thread was importing at a fork would stay locked in the child.
-_IMPORTS = {
-    "add_video": ["moviepy.editor"],
-    "add_audio": ["wave"],
-    "add_image": ["PIL.PngImagePlugin"],
-    "add_images": ["PIL.PngImagePlugin"],
-    "add_image_with_boxes": ["PIL.PngImagePlugin", "PIL.ImageDraw", "PIL.ImageFont"],
-}
-# Below this size, malloc reuses memory by itself.
-_MIN_SPARE_BYTES = 2**18
-# What is kept for later copies: a few large images or layers.
-_MAX_SPARE_BYTES = 64 * 2**20
-
-_spare: list[NDArray[Any]] = []
-
-
-class _NotCopyable(Exception):
-    """Only the library knows what to do with an argument."""
-
-
-class MediaCall:
-    """One call of a media method, apart from its step and its time."""
-
-    def __init__(self, method: Callable[..., None], args: Any, kwargs: Any) -> None:
-        given = _signature(method).bind(None, *args, **kwargs).arguments
-        del given["self"]
-        self.step = given.pop("global_step", None)
-        self.walltime = walltime_or_now(given.pop("walltime", None))
-        self.arguments = given.pop("kwargs", {}) | given
-
-
 class UnencodedMedia:
     """A media call whose arguments have been copied, so that the script cannot change them."""
 
@@ -341,36 +267,36 @@ class UnencodedMedia:
         self._encode = encode
         self._on_device: list[DeviceTensor] = []
         self._buffers: list[NDArray[Any]] = []
-        self._arguments = _mapped(arguments, self._copy)
+        self._arguments = _map_leaves(arguments, self._copy)
         self._size = size
-        add_to_backlog(self, method, size)
+        _backlog[id(self)] = method, size
 
     def __del__(self) -> None:
-        remove_from_backlog(self)  # it may have been dropped, or have failed
+        _backlog.pop(id(self), None)  # it may have been dropped, or have failed
 
     def is_pending(self) -> bool:
         return any(tensor.is_pending() for tensor in self._on_device)
 
     def to_event(self, walltime: float) -> Any:
         """Encode the call. It raises what the library raises."""
-        arguments = _mapped(self._arguments, _on_host)
+        arguments = _map_leaves(self._arguments, _on_host)
         start = time.monotonic()
         event = Event(summary=self._encode(**arguments), wall_time=walltime)
-        record_encoding_time(self.method, self._size, time.monotonic() - start)
-        remove_from_backlog(self)
-        _spare.extend(self._buffers)
-        while sum(buffer.nbytes for buffer in _spare.copy()) > _MAX_SPARE_BYTES:
-            del _spare[:1]
+        _record_encoding_time(self.method, self._size, time.monotonic() - start)
+        _backlog.pop(id(self), None)
+        _spare_buffers.extend(self._buffers)
+        while sum(buffer.nbytes for buffer in _spare_buffers.copy()) > _MAX_SPARE_BYTES:
+            del _spare_buffers[:1]
         return event
 
     def _copy_array(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Into memory that has been used before: touching new pages costs more than the copy."""
+        """Copy an array into reused memory, since touching new pages costs more than the copy."""
         is_plain = type(array) is np.ndarray and not array.dtype.hasobject  # not masked, say
         if array.nbytes < _MIN_SPARE_BYTES or not (is_plain and array.flags.c_contiguous):
             return array.copy(order="K")
         buffer = None
         with contextlib.suppress(IndexError):
-            buffer = _spare.pop()
+            buffer = _spare_buffers.pop()
         if buffer is None or not array.nbytes <= buffer.nbytes < 4 * array.nbytes:
             buffer = np.empty(array.nbytes, np.uint8)
         self._buffers.append(buffer)
@@ -388,59 +314,60 @@ class UnencodedMedia:
         if value.is_cuda:
             self._on_device.append(DeviceTensor(value))
             return self._on_device[-1]
-        if value.device.type == "cpu" and value.dtype in (
-            torch.float32,
-            torch.float64,
-            torch.uint8,
-        ):
+        if value.is_cpu and value.dtype in (torch.float32, torch.float64, torch.uint8):
             # Torch's own copy would wake its pool of threads, which then spin.
             return torch.from_numpy(self._copy_array(value.detach().numpy()))
         return value.detach().to("cpu", copy=True)
 
 
+def has_time_to_encode(method: str, size: int) -> bool:
+    """Return whether the backlog has room for one more media call. If not, its caller encodes."""
+    queued = [_encoding_seconds(*call) for call in _backlog.copy().values()]
+    return not queued or sum(queued) + _encoding_seconds(method, size) <= _MAX_BACKLOG_SECONDS
+
+
+def _encoding_seconds(method: str, size: int) -> float:
+    return _seconds_per_byte.get(method, _DEFAULT_SECONDS_PER_BYTE) * (size + _OVERHEAD_BYTES)
+
+
+def _record_encoding_time(method: str, size: int, seconds: float) -> None:
+    """Update a method's moving average. The time includes waits for the GIL."""
+    average = (_encoding_seconds(method, size) + seconds) / 2
+    _seconds_per_byte[method] = average / (size + _OVERHEAD_BYTES)
+
+
 def size_of(arguments: dict[str, Any]) -> int | None:
-    """Return the bytes that a copy would take; None if only the library can make one."""
-    sizes = []
-
-    def weigh(value: Any) -> None:
+    """Return the bytes that a copy would take, or None if an argument cannot be copied."""
+    leaves: list[Any] = []
+    _map_leaves(arguments, leaves.append)
+    size = 1
+    for value in leaves:
         if isinstance(value, np.ndarray):
-            sizes.append(value.nbytes)
-        elif is_tensor(value) and (value.is_cuda or _is_plain(value)):
-            if value.is_meta or hasattr(value, "to_local"):
-                raise _NotCopyable
-            sizes.append(value.numel() * value.element_size())
+            size += value.nbytes
+        elif is_tensor(value) and _is_copyable(value):
+            size += value.numel() * value.element_size()
         elif not isinstance(value, str | int | float | np.generic | None):
-            raise _NotCopyable
-
-    try:
-        _mapped(arguments, weigh)
-    except _NotCopyable:
-        return None
-    return sum(sizes) + 1
+            return None
+    return size
 
 
-def _is_plain(tensor: Any) -> bool:
-    import torch
-
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+def _is_copyable(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    is_ordinary = tensor.is_cuda or type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_ordinary and not (tensor.is_meta or hasattr(tensor, "to_local"))
 
 
 def _on_host(value: Any) -> Any:
-    if type(value) is DeviceTensor:
-        return value.on_host()
-    return value
+    return value.on_host() if type(value) is DeviceTensor else value
 
 
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+def _map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """Return nested dicts, lists and tuples with a function applied to each leaf."""
     if type(value) is dict:
-        return {name: _mapped(item, function) for name, item in value.items()}
+        return {name: _map_leaves(item, function) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_mapped(item, function) for item in value)
+        return type(value)(_map_leaves(item, function) for item in value)
     return function(value)
-
-
-_signature = functools.cache(inspect.signature)
 
 
 @functools.cache

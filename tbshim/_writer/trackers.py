@@ -1,16 +1,13 @@
-"""Other trackers that capture TensorBoard by patching a library's `FileWriter.add_event`."""
+"""Passes calls on to ClearML and MLflow, which patch a library's `FileWriter.add_event`."""
 
-import functools
 import inspect
 import sys
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from tbshim._base.import_hooks import when_imported
 from tbshim._base.records import SCALAR_KINDS, CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads import Flag, Worker
@@ -21,14 +18,14 @@ from tbshim._writer.tensors import DeviceTensor
 # A few megabytes. A tracker that is this far behind will not catch up.
 _MAX_WAITING_POINTS = 100_000
 # MLflow's autolog imports this before it patches torch's writer.
-_MLFLOW_MODULE = "mlflow.pytorch"
+MLFLOW_MODULE = "mlflow.pytorch"
 
 
 class OtherTracker:
-    """Feeds such a tracker, if one has patched `file_writer`.
+    """Passes one writer's calls to the tracker that has patched `file_writer`, if any has.
 
-    ClearML is fed on a thread of its own, since it may block. MLflow's run belongs to a thread, so
-    it is fed in the caller.
+    ClearML may block, so it gets its own thread. An MLflow run belongs to one thread, so MLflow is
+    called on the caller's.
     """
 
     def __init__(self, file_writer: Any, log_dir: str, reporter: Reporter) -> None:
@@ -41,35 +38,32 @@ class OtherTracker:
         self._points_offered = 0
         self._points_fed = 0
 
-    def on_mlflow_import(self, callback: Callable[[], None]) -> None:
-        """From that call on, pass every call to `offer_in_caller`."""
-        if self._library != "torch":
-            return
-        if _MLFLOW_MODULE in sys.modules:
-            callback()
-        else:
-            _awaiting_mlflow()[self] = callback
+    def may_run_in_caller(self) -> bool:
+        """Return whether MLflow has been imported, and so may patch the library at any time."""
+        return self._library == "torch" and MLFLOW_MODULE in sys.modules
 
     def runs_in_caller(self) -> bool:
-        return self._library == "torch" and _MLFLOW_MODULE in sys.modules and self._is_patched()
+        return self.may_run_in_caller() and self._is_patched()
 
     def offer_in_caller(
         self, info: CallInfo, tag: str, value: Any, step: Any, walltime: float
     ) -> None:
-        """Pass a call on as torch's writer does, if the tracker is one that needs that."""
+        """Pass a call to MLflow on this thread, as torch's writer does."""
         if not (self.runs_in_caller() and info.kind in (*SCALAR_KINDS, CallKind.EVENT)):
             return
         try:
-            step = int(_read(step) or 0)
-            calls = Calls(info.kind, info.subfolder, [tag], [_read(value)], [step], [walltime])
+            step = int(_wait_for_value(step) or 0)
+            calls = Calls(
+                info.kind, info.subfolder, [tag], [_wait_for_value(value)], [step], [walltime]
+            )
             for event in map(Event.FromString, serialised_events(calls)):
                 if event.HasField("summary"):
                     self._writer_for(info.subfolder).add_summary(event.summary, step, walltime)
         except Exception as error:
-            self._reporter.failure("mlflow did not take a point", error)
+            self._reporter.failure("mlflow misses a point", error)
 
     def offer(self, calls: Calls) -> None:
-        """Pass calls on to the tracker, or say why not. The dispatcher's thread calls this."""
+        """Pass calls to ClearML, or warn of an unknown tracker. The dispatcher calls this."""
         if self.runs_in_caller() or not self._is_patched():
             return
         add_event = self._file_writer.add_event
@@ -82,7 +76,9 @@ class OtherTracker:
                 " tbshim sync --follow",
             )
         elif self._points_offered - self._points_fed >= _MAX_WAITING_POINTS:
-            self._reporter.warn_once("tracker full", "clearml does not keep up, and misses points")
+            self._reporter.warn_once(
+                "tracker full", "clearml is too slow and misses points; log less often"
+            )
         else:
             self._reporter.warn_once(
                 "tracker", "clearml captures TensorBoard, and gets this writer's points too"
@@ -91,7 +87,7 @@ class OtherTracker:
             self._worker.put(lambda: self._feed(add_event, calls))
 
     def flush(self, done: Flag) -> None:
-        """Set `done` once the tracker has had all that was offered."""
+        """Set `done` once the tracker has received all calls so far."""
         if self._points_offered:
             self._worker.put(done=done)
         else:
@@ -119,7 +115,7 @@ class OtherTracker:
 
 
 def offer_hparams(add_hparams: Any, hparams: dict[str, Any], metrics: dict[str, Any]) -> None:
-    """If MLflow has patched torch's `add_hparams`, give it what that would.
+    """If MLflow has patched torch's `add_hparams`, give MLflow what that patch would.
 
     The patch itself cannot be called, since it goes on to write event files.
     """
@@ -130,26 +126,12 @@ def offer_hparams(add_hparams: Any, hparams: dict[str, Any], metrics: dict[str, 
             mlflow.log_metrics(metrics, step=0)
 
 
-@functools.cache
-def _awaiting_mlflow() -> weakref.WeakKeyDictionary[OtherTracker, Callable[[], None]]:
-    """Return the callbacks to call when MLflow comes. They go with their writers."""
-    callbacks: weakref.WeakKeyDictionary[OtherTracker, Callable[[], None]]
-    callbacks = weakref.WeakKeyDictionary()
-
-    def call_all() -> None:
-        for callback in list(callbacks.values()):
-            callback()
-
-    when_imported(_MLFLOW_MODULE, call_all)
-    return callbacks
-
-
-def _read(value: Any) -> Any:
+def _wait_for_value(value: Any) -> Any:
     return value.wait_for_number() if type(value) is DeviceTensor else value
 
 
 def _package_of(function: Any) -> str:
-    """A wrapper may copy the name of what it wraps, but not its globals."""
+    """Return the package that defines a function. A wrapper may copy names, but not globals."""
     module = type(function).__module__
     if inspect.isfunction(function):
         module = function.__globals__["__name__"]

@@ -10,14 +10,14 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboardX import summary as summaries
 from tensorboardX.x2num import make_np
 
-from tbshim._base.records import INT64_LIMIT, CallKind
+from tbshim._base.records import INT64_LIMIT
 from tbshim._base.redact import scrub_name
 from tbshim._settings.config import WandBConfig, try_catch_guard
+from tbshim._writer import forks
 from tbshim._writer.base_writer import QueueingFileWriter, checked_tag
 from tbshim._writer.dispatch import call_queue
 from tbshim._writer.media_writer import MediaWriter
-from tbshim._writer.session import LibraryTraits
-from tbshim._writer.tensors import fast_number
+from tbshim._writer.tensors import as_number, as_step, fast_number, walltime_or_now
 
 _LibraryWriter: Any = tensorboardX.SummaryWriter
 _LibraryFileWriter: Any = tensorboardX.FileWriter
@@ -25,12 +25,13 @@ _clean_tag = functools.lru_cache(maxsize=2**16)(summaries._clean_tag)
 
 
 class _FileWriter(QueueingFileWriter, _LibraryFileWriter):  # type: ignore[misc]
-    """tensorboardX has protos of its own, with the same bytes."""
+    """Converts tensorboardX's own protobuf classes, and applies `use_metadata`."""
 
     _default_metadata: dict[str, Any] = {}  # noqa: RUF012  `use_metadata` replaces it
 
     @try_catch_guard
     def add_summary(self, summary: Any, global_step: Any = None, walltime: Any = None) -> None:
+        """Queue a copy of a `Summary` for the event file and for W&B."""
         event = Event()
         event.summary.MergeFromString(summary.SerializeToString())
         self._submit(event, global_step, walltime)
@@ -44,13 +45,14 @@ class _FileWriter(QueueingFileWriter, _LibraryFileWriter):  # type: ignore[misc]
 
 
 class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # type: ignore[misc]
-    """tensorboardX's SummaryWriter, which also logs to W&B. No call waits for an output.
+    """Writes event files as tensorboardX's SummaryWriter does, and logs the same to W&B.
 
-    `config` sets up the W&B side. With `write_to_disk=False`, nothing is logged anywhere.
+    The `add_*` methods only queue their data, so a slow disk or network does not slow training. A
+    bad call is skipped with a warning. At the script's exit, the writer closes by itself.
     """
 
     _tbshim_file_writer_class = _FileWriter
-    _tbshim_library_traits = LibraryTraits(_LibraryFileWriter, serves_forks=True)
+    _tbshim_library_file_writer = _LibraryFileWriter
     _tbshim_as_array = make_np
     _tbshim_pickled = ("log_dir", "logdir", "default_bins", "scalar_dict", "_comet_logger")
 
@@ -69,15 +71,20 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         config: WandBConfig | None = None,
         **kwargs: Any,
     ) -> None:
-        if logdir is None:
-            logdir = log_dir
-        settings = self._tbshim_configure(logdir, config)
+        """Create the folder `logdir` and an event file. It does not wait for W&B.
+
+        `config` has the W&B settings, and the other arguments are tensorboardX's. With
+        `write_to_disk=False`, nothing is logged anywhere. Forked children may log to this writer.
+        """
+        settings = self._tbshim_configure(log_dir if logdir is None else logdir, config)
         comet = comet_config or {"disabled": True}
-        given = comment, purge_step, max_queue, flush_secs, filename_suffix, write_to_disk
-        _LibraryWriter.__init__(self, self.log_dir, *given, None, comet, **kwargs)
+        arguments = comment, purge_step, max_queue, flush_secs, filename_suffix, write_to_disk
+        _LibraryWriter.__init__(self, self.log_dir, *arguments, None, comet, **kwargs)
         self.log_dir = self.logdir
         self._tbshim_uses_comet = not comet.get("disabled")
-        self._tbshim_start(settings, filename_suffix, flush_secs, logs=bool(write_to_disk))
+        self._tbshim_start(settings, filename_suffix, flush_secs, enabled=bool(write_to_disk))
+        if session := self._tbshim_session:
+            forks.receivers[id(session)] = session
 
     def add_scalar(
         self,
@@ -88,12 +95,20 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         display_name: str = "",
         summary_description: str = "",
     ) -> None:
-        session = self._tbshim_session
+        """Log a number to TensorBoard and to W&B, where the points of one step share a row.
+
+        It waits for neither the disk nor the network, unless a million calls fill the queue.
+
+        Args:
+            tag: The name of the series. As in tensorboardX, unusual characters become "_".
+            scalar_value: A number, or a tensor or array with one element.
+            global_step: The x value, by default 0.
+            walltime: The time in seconds since the epoch, by default now.
+            display_name: The chart's title in TensorBoard.
+            summary_description: The chart's description in TensorBoard.
+        """
         number = scalar_value if type(scalar_value) is float else fast_number(scalar_value)
-        if display_name or summary_description or not session or self._tbshim_needs_the_library():
-            arguments = tag, scalar_value, global_step, walltime, display_name, summary_description
-            self._tbshim_add_described(*arguments)
-        elif (
+        if (
             number is not None
             and type(global_step) is int
             and type(tag) is str
@@ -101,12 +116,13 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
             and len(call_queue) < self._tbshim_fast_path.limit
             and abs(global_step) < INT64_LIMIT
             and tag.isascii()
+            and not (display_name or summary_description or self._tbshim_needs_library())
         ):
-            call_queue.extend(
-                (self._tbshim_scalar_info, _clean_tag(tag), number, global_step, time.time())
-            )
+            info = self._tbshim_scalar_info
+            call_queue.extend((info, _clean_tag(tag), number, global_step, time.time()))
         else:
-            self._tbshim_add_any(tag, scalar_value, global_step, walltime)
+            texts = display_name, summary_description
+            self._tbshim_add_scalar(tag, scalar_value, global_step, walltime, *texts)
 
     @try_catch_guard
     def add_scalars(
@@ -116,6 +132,10 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         global_step: Any = None,
         walltime: float | None = None,
     ) -> None:
+        """Log a dict of numbers at `global_step`. It blocks to read a tensor from a GPU.
+
+        TensorBoard draws them in one chart, `main_tag`. W&B gets each as `main_tag/key`.
+        """
         if self._tbshim_active_session():
             main_tag = scrub_name(main_tag)  # both become names of folders
             tag_scalar_dict = {scrub_name(key): value for key, value in tag_scalar_dict.items()}
@@ -129,6 +149,12 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
     def add_hparams(
         self, hparam_dict: Any, metric_dict: Any, name: str | None = None, global_step: Any = None
     ) -> None:
+        """Log a trial's hyperparameters and final metrics, without blocking.
+
+        TensorBoard gets them in the subfolder `name`. In W&B, `hparam_dict` goes to the config
+        and `metric_dict` to the summary. After several calls, the run also has a table `hparams`.
+        """
+
         def summarise(hparams: Any, metrics: Any) -> list[tuple[Any, Any]]:
             scalars = [(summaries.scalar(*metric), global_step) for metric in metrics.items()]
             return [*((summary, None) for summary in summaries.hparams(hparams, metrics)), *scalars]
@@ -137,7 +163,17 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
         if self._tbshim_session:
             self._get_comet_logger().log_parameters(hparam_dict, step=global_step)
 
+    @try_catch_guard
+    def add_openvino_graph(self, xmlname: Any) -> None:
+        """Log the graph in an OpenVINO file, only to TensorBoard. It blocks to read the file."""
+        if self._tbshim_active_session():
+            _LibraryWriter.add_openvino_graph(self, xmlname)
+
     def close(self) -> None:
+        """Write the event files, send the rest to W&B, and end the run and any Comet experiment.
+
+        It blocks while the upload makes progress, and for about 10 seconds in an outage.
+        """
         super().close()
         if comet := self._comet_logger:  # type: ignore[has-type]
             self._comet_logger = None
@@ -147,23 +183,26 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
     def _tbshim_tag(tag: Any) -> str:
         return str(_clean_tag(checked_tag(tag)))
 
-    def _tbshim_needs_the_library(self) -> bool:
+    def _tbshim_needs_library(self) -> bool:
+        """Return whether tensorboardX's own method must run, for Comet or `use_metadata`."""
         return self._tbshim_uses_comet or bool(self.file_writer._default_metadata)
 
     def _tbshim_call(self, name: str, args: Any, kwargs: Any) -> None:
-        if self._tbshim_needs_the_library() and name != "add_embedding":
+        if self._tbshim_needs_library() and name != "add_embedding":
             getattr(_LibraryWriter, name)(self, *args, **kwargs)
         else:
             super()._tbshim_call(name, args, kwargs)
 
     @try_catch_guard
-    def _tbshim_add_described(self, *arguments: Any) -> None:
-        if self._tbshim_active_session():
-            _LibraryWriter.add_scalar(self, *arguments)
-
-    @try_catch_guard
-    def _tbshim_add_any(self, tag: Any, value: Any, step: Any, walltime: Any) -> None:
+    def _tbshim_add_scalar(
+        self, tag: Any, value: Any, step: Any, walltime: Any, *texts: str
+    ) -> None:
+        if not (session := self._tbshim_active_session()):
+            return
+        if any(texts) or self._tbshim_needs_library():
+            _LibraryWriter.add_scalar(self, tag, value, step, walltime, *texts)
+            return
         if not (isinstance(value, int | float) or hasattr(value, "is_cuda")):
             value = make_np(value)  # it knows JAX's arrays and others
-        info = self._tbshim_scalar_infos[CallKind.SCALAR]
-        self._tbshim_add_scalar(self._tbshim_tag(tag), value, step, walltime, info)
+        call = self._tbshim_tag(tag), as_number(value), as_step(step), walltime_or_now(walltime)
+        session.submit(self._tbshim_scalar_info, *call)

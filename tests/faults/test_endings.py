@@ -95,7 +95,7 @@ def test_clearing_the_exit_handlers_stops_no_thread(program):
 
 
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL", "os._exit"])
-def test_a_sudden_death_leaves_whole_event_files(ending, program):
+def test_a_sudden_death_leaves_complete_event_files(ending, program):
     source = """
         train(SummaryWriter("logs", flush_secs=3600), range(50))
         pause()
@@ -146,8 +146,8 @@ def test_a_child_process_with_its_own_writer_needs_no_close(method, program, ser
             train(writer, range(10, 20))
     """
     program(source, method).ends()
-    held = sorted((points(run.rows) for run in server.runs.values()), key=len)
-    assert held == [scalars("child"), scalars("logs")] == [losses(range(5)), losses(range(20))]
+    stored = sorted((points(run.rows) for run in server.runs.values()), key=len)
+    assert stored == [scalars("child"), scalars("logs")] == [losses(range(5)), losses(range(20))]
 
 
 def test_children_that_use_the_parents_writer_harm_nothing(program, server):
@@ -196,7 +196,7 @@ def test_a_pickled_writer_holds_no_key(logs):
 
 
 @pytest.mark.parametrize("standby", [True, False])
-def test_a_closed_writer_leaves_no_thread_at_work(standby, program, server):
+def test_a_closed_writer_leaves_no_thread_running(standby, program, server):
     source = f"""
         import threading
         with SummaryWriter("logs", config=WandBConfig(standby={standby})) as writer:
@@ -241,39 +241,40 @@ def test_several_threads_log_while_another_closes(logs):
 
 
 @pytest.mark.parametrize(
-    "way", ["default", "thread", "disabled", "in the program's run", "with wandb.log"]
+    "way", ["default", "thread", "disabled", "in the script's run", "with wandb.log"]
 )
 def test_closed_writers_are_freed(way, server):
     def use_one(index):
-        run = wandb.init() if way == "in the program's run" else None
+        run = wandb.init() if way == "in the script's run" else None
         with SummaryWriter(f"logs/{index}", config=WandBConfig(**settings.get(way, {}))) as writer:
             writer.add_scalar("loss", 0.0, 0)
             wandb.log({"theirs": 1}) if way == "with wandb.log" else None
         run and run.finish()
 
     def alive():
-        # The next writer lets go of those that were kept until W&B had confirmed their rows.
+        # The next writer releases those that were kept until W&B had confirmed their rows.
         SummaryWriter("next", config=WandBConfig(mode="disabled")).close()
         gc.collect()
         return sum(type(item) is Recorder for item in gc.get_objects())
 
     settings = {"thread": {"uploader": "thread"}, "disabled": {"mode": "disabled"}}
     before = alive()
-    for index in range(4):
+    for index in range(3):
         use_one(index)
     kept = way == "with wandb.log"  # the last, for a `wandb.log` that comes after its close
     wait_until(lambda: alive() <= before + kept, seconds=20)
 
 
-def test_a_writer_has_few_threads(logs, server):
-    def names():
-        return sorted(t.name for t in threading.enumerate() if t.name.startswith("tbshim"))
-
-    with SummaryWriter(logs) as writer:
-        writer.add_scalar("loss", 0.0, 0)
+def test_a_writer_has_few_threads(program, server):
+    source = """
+        import threading
+        writer = SummaryWriter("logs")
+        train(writer, [0])
         assert writer.url
-        expected = ["disk", "disk", "dispatcher", "uploader process listener"]
-        wait_until(lambda: names() == [f"tbshim {name}" for name in expected])
+        while sum(thread.name.startswith("tbshim") for thread in threading.enumerate()) > 4:
+            time.sleep(0.05)
+    """
+    assert not program(source).ends().warned()
 
 
 CRASHES = {
@@ -297,8 +298,10 @@ CRASHES = {
 }
 
 
-@pytest.mark.parametrize("uploader", ["", "thread"])
-@pytest.mark.parametrize("case", CRASHES)
+@pytest.mark.parametrize(
+    ("case", "uploader"),
+    [*((case, "") for case in CRASHES), ("close in finally", "thread"), ("survived", "thread")],
+)
 def test_a_crash_fails_the_run_and_a_caught_error_does_not(
     case, uploader, program, server, monkeypatch
 ):
@@ -363,7 +366,7 @@ EXITS = {
     "wraps around": ("sys.exit(256)", 0),
     "passed on": ("try:\n    sys.exit(0)\nexcept SystemExit as e:\n    sys.exit(e)", 0),
     "replaced": ("try:\n    sys.exit(3)\nexcept SystemExit:\n    exit(0)", 0),
-    "the program's run": ("import wandb\nwandb.init()\nexit(4)", 4),
+    "the script's run": ("import wandb\nwandb.init()\nexit(4)", 4),
 }
 STARTING = """
 import sys

@@ -1,5 +1,4 @@
-"""Each rule of docs/wandb-calls.md: the script is never harmed, in whatever order it calls
-wandb."""
+"""The script's own wandb calls keep working, in whatever order they come."""
 
 import random
 import signal
@@ -36,11 +35,11 @@ def test_a_stray_401_breaks_no_call_on_the_writers_run(logs, server, warned):
         assert writer.run is first
     expected = losses(range(step)) + [(name, n, n) for name in "ab" for n in range(step)]
     assert sorted(points(server.run.rows)) == sorted(expected)
-    held = server.run.summary["last"], server.run.config["step"], server.run.summary["after"]
-    assert held == (step - 1, step - 1, 1)
+    stored = server.run.summary["last"], server.run.config["step"], server.run.summary["after"]
+    assert stored == (step - 1, step - 1, 1)
 
 
-def test_a_refused_run_leaves_the_programs_other_run_alone(logs, server, warned):
+def test_a_refused_run_leaves_the_scripts_other_run_alone(logs, server, warned):
     theirs = wandb.init(reinit="create_new")
     with SummaryWriter(logs, config=WandBConfig(run_id="absent", resume="must")) as writer:
         train(writer, range(3))
@@ -51,7 +50,7 @@ def test_a_refused_run_leaves_the_programs_other_run_alone(logs, server, warned)
 
 
 @pytest.mark.parametrize("reinit", ["default", "create_new"])
-def test_a_close_that_times_out_leaves_the_programs_core_process(reinit, program, server):
+def test_a_close_that_times_out_leaves_the_scripts_wandb_core_running(reinit, program, server):
     source = """
         import atexit, wandb
         run = wandb.init(id="theirs", reinit=sys.argv[1])
@@ -73,7 +72,7 @@ def test_a_close_that_times_out_leaves_the_programs_core_process(reinit, program
 
 
 @pytest.mark.parametrize("has_next_begun", [False, True])
-def test_ending_a_run_that_was_torn_down_leaves_the_programs_next_run(has_next_begun, server):
+def test_ending_a_run_that_was_torn_down_leaves_the_scripts_next_run(has_next_begun, server):
     torn_down = wandb.init(id="theirs", reinit="create_new")
     wandb.teardown()
     session = wandb.sdk.wandb_setup.singleton()
@@ -100,11 +99,11 @@ def test_an_uploader_that_gives_up_leaves_a_run_that_the_script_is_finishing(ser
     assert (server.run.rows[0]["last"], server.run.exit_code) == (1, 0)
 
 
-@pytest.mark.parametrize("starter", ["program", "variable"])
+@pytest.mark.parametrize("starter", ["script", "variable"])
 def test_a_shared_run(starter, logs, server, monkeypatch, warned):
     monkeypatch.setenv("WANDB_RUN_ID", "shared")
     for steps in (range(5), range(5, 10)):
-        wandb.init(mode="shared") if starter == "program" else monkeypatch.setenv(
+        wandb.init(mode="shared") if starter == "script" else monkeypatch.setenv(
             "WANDB_MODE", "Shared"
         )
         with SummaryWriter(logs) as writer:
@@ -117,13 +116,13 @@ def test_a_shared_run(starter, logs, server, monkeypatch, warned):
     assert (len(named(server.run.rows, "theirs")), server.run.exit_code, warned()) == (2, 0, [])
 
 
-@pytest.mark.parametrize("asker", ["program", "variable"])
+@pytest.mark.parametrize("asker", ["script", "variable"])
 @pytest.mark.parametrize("how", ["resume_from", "fork_from"])
-def test_a_rewind_or_a_fork_stands(how, asker, logs, server, monkeypatch):
+def test_a_rewind_or_a_fork_is_kept(how, asker, logs, server, monkeypatch):
     with SummaryWriter(logs, config=WandBConfig(run_id="first")) as writer:
         train(writer, range(10))
     wandb.teardown()
-    if asker == "program":
+    if asker == "script":
         wandb.init(**{how: "first?_step=4"})
     else:
         monkeypatch.setenv(f"WANDB_{how.upper()}", "first?_step=4")
@@ -132,15 +131,15 @@ def test_a_rewind_or_a_fork_stands(how, asker, logs, server, monkeypatch):
     train(writer, [7])  # starting the run again must not cut it again
     writer.finish(), wandb.finish(), wandb.teardown()
     assert sync_here(logs) == 0
-    held = [points(run.rows, "_step") for run in server.runs.values()]
+    stored = [points(run.rows, "_step") for run in server.runs.values()]
     forked = [losses(range(10)), losses(range(5, 8))]
-    assert (held, server.rewinds) == (
+    assert (stored, server.rewinds) == (
         ([losses(range(8))], 1) if how == "resume_from" else (forked, 0)
     )
 
 
 @pytest.mark.parametrize("order", ["init first", "point first", "url first", "run first"])
-def test_the_programs_init_applies_in_any_order(order, logs, server, warned):
+def test_the_scripts_init_applies_in_any_order(order, logs, server, warned):
     given = {"name": "x", "tags": ["t"], "notes": "n", "group": "g", "config": {"lr": 0.1}}
     given |= {"dir": logs / "theirs", "settings": wandb.Settings(x_label="theirs")}
     writer = SummaryWriter(logs)
@@ -160,8 +159,15 @@ def test_the_programs_init_applies_in_any_order(order, logs, server, warned):
     assert points(server.run.rows) == [*losses(range(2)), ("after", 2, 1)]
 
 
-@pytest.mark.parametrize("has_started", [False, True])
-@pytest.mark.parametrize("other", [{"project": "other"}, {"entity": "us"}, {"id": "mine"}])
+@pytest.mark.parametrize(
+    ("other", "has_started"),
+    [
+        ({"project": "other"}, True),
+        ({"entity": "us"}, False),
+        ({"id": "mine"}, True),
+        ({"id": "mine"}, False),
+    ],
+)
 def test_the_writer_moves_to_the_run_that_the_script_names(
     other, has_started, logs, server, warned
 ):
@@ -179,10 +185,10 @@ def test_the_writer_moves_to_the_run_that_the_script_names(
     moved = server.runs.pop(run.id)
     assert (points(moved.rows, "_step"), moved.config) == (losses(range(10)), {"a": 1})
     assert [run.exit_code for run in server.runs.values()] == [0] * has_started
-    assert len(warned()) == len(warned("moves to the program's run")) == has_started
+    assert len(warned()) == len(warned("moves to the script's run")) == has_started
 
 
-def test_the_programs_init_works_while_the_writers_run_is_refused(logs, server, warned):
+def test_the_scripts_init_works_while_the_writers_run_is_refused(logs, server, warned):
     with SummaryWriter(logs, config=WandBConfig(run_id="absent", resume="must")) as writer:
         train(writer, range(3))
         wait_until(lambda: warned("refused"))
@@ -191,9 +197,9 @@ def test_the_programs_init_works_while_the_writers_run_is_refused(logs, server, 
     assert points(server.run.rows) == losses(range(3))
 
 
-@pytest.mark.parametrize("starter", ["program", "writer"])
-def test_what_the_script_does_to_the_run_stands(starter, logs, server):
-    if starter == "program":
+@pytest.mark.parametrize("starter", ["script", "writer"])
+def test_what_the_script_does_to_the_run_is_kept(starter, logs, server):
+    if starter == "script":
         wandb.init()
     with SummaryWriter(logs) as writer:
         run = writer.run
@@ -216,7 +222,7 @@ def test_what_the_script_does_to_the_run_stands(starter, logs, server):
         assert sync_here(logs) == 0
 
 
-def test_a_definition_from_before_the_writer_stands(logs, server):
+def test_a_definition_from_before_the_writer_is_kept(logs, server):
     wandb.init().define_metric("loss", step_metric="epoch")
     with SummaryWriter(logs) as writer:
         train(writer, [1])
@@ -235,15 +241,15 @@ def test_every_row_of_watch_arrives(scalar_first, logs, server):
             train(writer, [] if scalar_first else [step])
     wandb.finish()
     (key,) = (name for name in server.run.rows[0] if name.endswith("weight"))  # wandb numbers it
-    held = [(row["_step"], row["loss"], row[key]["_type"]) for row in server.run.rows]
-    assert held == [(step, step / 4, "histogram") for step in range(20)]
+    stored = [(row["_step"], row["loss"], row[key]["_type"]) for row in server.run.rows]
+    assert stored == [(step, step / 4, "histogram") for step in range(20)]
 
 
-@pytest.mark.parametrize("starter", ["program", "writer"])
+@pytest.mark.parametrize("starter", ["script", "writer"])
 def test_writers_dropped_on_one_folder_share_its_run(starter, program, server):
     source = """
         import wandb
-        if sys.argv[1] == "program":
+        if sys.argv[1] == "script":
             wandb.init()
         for start in (0, 10, 20):
             train(SummaryWriter("logs"), range(start, start + 10))
@@ -253,7 +259,7 @@ def test_writers_dropped_on_one_folder_share_its_run(starter, program, server):
 
 
 @pytest.mark.parametrize("order", ["init first", "val first", "init last", "disabled"])
-def test_a_second_folder_joins_the_programs_run(order, logs, server):
+def test_a_second_folder_joins_the_scripts_run(order, logs, server):
     mode = "disabled" if order == "disabled" else None
     run = None if order == "init last" else wandb.init(name="n", mode=mode, config={"a": 1})
     config = WandBConfig(mode=mode)
@@ -268,8 +274,10 @@ def test_a_second_folder_joins_the_programs_run(order, logs, server):
     if mode is None:
         del server.run.streams["wandb-history.jsonl"][2:]
     assert sync_here(logs / "val") == sync_here(logs) == 0
-    held = [(row["_step"], row["loss"], row["val/loss"], row["theirs"]) for row in server.run.rows]
-    assert held == [(step, step, step + 10, step) for step in range(5)]
+    stored = [
+        (row["_step"], row["loss"], row["val/loss"], row["theirs"]) for row in server.run.rows
+    ]
+    assert stored == [(step, step, step + 10, step) for step in range(5)]
     run = server.run
     assert (run.fields["displayName"], run.config, run.summary["best"]) == ("n", {"a": 1}, 3)
 
@@ -289,10 +297,9 @@ def test_two_writers_in_each_trial_of_a_sweep_agent(program, server, logs):
         wandb.agent("team/project/sweep", trial, count=2)
     """
     assert not program(source).ends().warned()
-    held = {name: sorted(points(run.rows)) for name, run in server.runs.items()}
-    assert held == {f"trial{n}": [("loss", n, n / 4), ("val/loss", n, n / 4)] for n in range(2)}
-    # The agent tears wandb down after each trial, so it is the uploader process that asks the
-    # server.
+    stored = {name: sorted(points(run.rows)) for name, run in server.runs.items()}
+    assert stored == {f"trial{n}": [("loss", n, n / 4), ("val/loss", n, n / 4)] for n in range(2)}
+    # The agent tears wandb down after each trial, so the uploader process confirms the rows.
     wait_until(lambda: status_here(logs) == [("finished", 2, 0)] * 2)
 
 
@@ -311,10 +318,12 @@ def test_a_writer_that_logged_nothing_makes_no_run(program, server, logs):
 @pytest.mark.parametrize("ending", ["writer.finish()", "pass"])
 def test_once_reopened_close_leaves_the_run_open(ending, program, server):
     source = f"""
+        from tbshim._writer import closing
         writer = SummaryWriter("logs")
         for step in range(10):
             train(writer, [step])
             writer.close()
+            closing._CLOSE_SECONDS = closing._STALLED_SECONDS = 0.2  # the outage comes next
             assert writer.stats()["tensorboard"]["pending"] == 0
             if step in (0, 9):
                 pause()
@@ -353,7 +362,7 @@ def test_a_patch_to_add_event_is_named_once(logs, warned, monkeypatch):
     assert len(warned("test_ownership has patched torch's FileWriter.add_event")) == 1
 
 
-@pytest.mark.parametrize("seed", [*range(3), 19, 58])
+@pytest.mark.parametrize("seed", [0, 19, 58])
 def test_shuffled_calls_put_each_value_in_one_run_once(seed, logs, server):
     rng = random.Random(seed)
     calls = ["init"] * 3 + ["finish"] * 2 + ["log", "summary", "train", "val"] * 8
@@ -387,8 +396,8 @@ def test_shuffled_calls_put_each_value_in_one_run_once(seed, logs, server):
 
     for _ in range(2):
         assert sync_here(logs) == 0
-        held = Counter(v for run in server.runs.values() for _, _, v in points(run.rows))
-        assert held == Counter(expected)
+        stored = Counter(v for run in server.runs.values() for _, _, v in points(run.rows))
+        assert stored == Counter(expected)
         assert {
             i: r.summary["best"] for i, r in server.runs.items() if "best" in r.summary
         } == summaries

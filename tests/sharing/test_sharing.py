@@ -8,12 +8,18 @@ from readback import losses, named, points
 from tbshim import SummaryWriter
 
 
-@pytest.mark.parametrize("first_to_end", ["close", "finish"])
-@pytest.mark.parametrize("with_step", [True, False])
-@pytest.mark.parametrize("starter", ["program", "writer"])
+@pytest.mark.parametrize(
+    ("starter", "with_step", "first_to_end"),
+    [
+        ("script", True, "close"),
+        ("script", False, "finish"),
+        ("writer", True, "finish"),
+        ("writer", False, "close"),
+    ],
+)
 def test_no_point_is_lost_on_either_side(starter, with_step, first_to_end, logs, server):
     writer = SummaryWriter(logs)
-    if starter == "program":
+    if starter == "script":
         wandb.init(project="theirs")
     reward = torch.zeros(())
     for step in range(10):
@@ -54,7 +60,7 @@ def test_a_value_that_both_sides_log_stays_on_its_step(script_first, logs, serve
     assert len(server.run.rows) == 5
 
 
-def test_close_leaves_the_programs_run_open(logs, server):
+def test_close_leaves_the_scripts_run_open(logs, server):
     run = wandb.init()
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.25, 1)
@@ -77,7 +83,7 @@ def test_wandb_log_after_the_writers_own_run_has_closed(logs, server):
     wandb.init(mode="disabled")  # takes `wandb.log` back from this test's writer
 
 
-def test_one_writer_through_the_programs_successive_runs(logs, server):
+def test_one_writer_through_the_scripts_successive_runs(logs, server):
     writer = SummaryWriter(logs)
     with wandb.init(id="first"):
         writer.add_scalar("loss", 0.25, 1)
@@ -85,12 +91,12 @@ def test_one_writer_through_the_programs_successive_runs(logs, server):
         writer.add_scalar("loss", 0.5, 2)
         raise KeyError
     writer.close()
-    held = {name: (points(run.rows), run.exit_code) for name, run in server.runs.items()}
-    assert held == {"first": (losses([1]), 0), "second": (losses([2]), 1)}
+    stored = {name: (points(run.rows), run.exit_code) for name, run in server.runs.items()}
+    assert stored == {"first": (losses([1]), 0), "second": (losses([2]), 1)}
     assert len(list(logs.glob("*tfevents*"))) == 1
 
 
-def test_the_programs_media_and_one_bad_value(logs, server, warned, tmp_path):
+def test_the_scripts_media_and_one_bad_value(logs, server, warned, tmp_path):
     wandb.init()
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.25, 1)

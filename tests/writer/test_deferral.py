@@ -21,7 +21,7 @@ READS = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__index__", 
 
 
 class Watched(torch.Tensor):
-    """Stands for a CUDA tensor: it notes what is done with it, and on which thread."""
+    """Stands for a CUDA tensor: it records what is done with it, and on which thread."""
 
     calls = []  # noqa: RUF012
     is_cuda = True
@@ -65,7 +65,7 @@ def stream(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
     monkeypatch.setattr("torch.cuda.device", contextlib.nullcontext)
     monkeypatch.setattr("torch.cuda.set_device", lambda device: None)
-    monkeypatch.setattr(tensors, "_beside_graph_capture", contextlib.nullcontext)
+    monkeypatch.setattr(tensors, "_relaxed_capture_mode", contextlib.nullcontext)
     monkeypatch.setattr(tensors, "_pinned", pinned)
     return stream
 
@@ -177,7 +177,7 @@ def test_a_tensor_that_cannot_be_read_costs_only_itself(logs, warned, stream):
 
 def test_a_hung_device_holds_up_neither_earlier_points_nor_the_end(logs, warned, stream):
     stream.query = lambda: False
-    with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=4)) as writer:
+    with SummaryWriter(logs, config=WandBConfig(mode="disabled", close_timeout=3)) as writer:
         writer.add_scalar("before", 1.0, 1)
         writer.add_scalar("stuck", watched(2.0), 1)
         writer.add_scalar("after", 3.0, 1)
@@ -202,10 +202,10 @@ def test_a_dtensor_is_read_only_if_that_needs_no_collective(program):
 
 def test_a_dropped_writer_leaves_no_deadline_for_the_tensors_of_later_ones(tmp_path, monkeypatch):
     def is_pending(tensor):
-        looks[tensor] = looks.get(tensor, 0) + 1
-        return looks[tensor] == 1 and len(looks) % 20 == 0
+        polls[tensor] = polls.get(tensor, 0) + 1
+        return polls[tensor] == 1 and len(polls) % 20 == 0
 
-    looks = {}
+    polls = {}
     monkeypatch.setattr(DeviceTensor, "is_pending", is_pending)
     SummaryWriter(tmp_path / "dropped", config=WandBConfig(mode="disabled", close_timeout=0))
     with SummaryWriter(tmp_path / "later", config=WandBConfig(mode="disabled")) as writer:

@@ -1,6 +1,7 @@
 """Less common things that work with torch's writer or with wandb."""
 
 import json
+import re
 
 import pytest
 import wandb
@@ -10,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import SummaryWriter, WandBConfig, tensorboardX
+from tbshim._writer.base_writer import BaseWriter
 
 
 @pytest.mark.parametrize("writer_class", [SummaryWriter, tensorboardX.SummaryWriter])
@@ -38,11 +40,11 @@ def test_sync_tensorboard_left_on_sends_each_point_once(order, program, server):
         made["theirs"].close(), made["ours"].close(), wandb.finish()
     """
     done = program(source, order).ends()
-    held = sorted(points(server.run.rows))
+    stored = sorted(points(server.run.rows))
     assert (len(done.warned()), len(done.warned("sync_tensorboard=True"))) == (1, 1)
-    assert len(held) == len(set(held))
+    assert len(stored) == len(set(stored))
     if order.endswith("theirs"):
-        assert held == [*losses(range(3)), ("theirs", 2, 1.0)]
+        assert stored == [*losses(range(3)), ("theirs", 2, 1.0)]
 
 
 def test_a_placeholder_metric_yields_to_real_values(logs, server):
@@ -97,3 +99,13 @@ def test_no_rank_of_several_says_that_it_built_no_writer(spawn, tmp_path, monkey
     monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "8")
     (tmp_path / "train.py").write_text("")
     assert not spawn("-m", "tbshim", "run", "train.py").ends().warned()
+
+
+@pytest.mark.parametrize("writer_class", [SummaryWriter, tensorboardX.SummaryWriter])
+def test_help_says_what_each_logging_method_does(writer_class):
+    for name in dir(writer_class):
+        if name.startswith("add_") or (name in vars(BaseWriter) and not name.startswith("_")):
+            method = getattr(writer_class, name)
+            assert re.search("W&B|only to TensorBoard|[Bb]lock|`add_", method.__doc__), name
+    assert "W&B" in writer_class.add_image.__doc__.splitlines()[0]
+    assert "Args:" in writer_class.add_image.__doc__  # the library's own text follows ours

@@ -1,4 +1,4 @@
-"""An error costs one call, in one output, and one log line."""
+"""An error costs one call, in one output, and one warning."""
 
 import pytest
 import torch
@@ -57,7 +57,10 @@ def test_unguarded_a_workers_error_raises_at_the_next_call(logs, warned):
     assert scalars(logs) == [("next", 2, 1.0)]
 
 
-def test_an_unusable_log_folder_does_not_cost_wandb(logs, server, warned):
+def test_an_unusable_log_folder_does_not_cost_wandb(logs, server, warned, monkeypatch):
+    monkeypatch.setattr(
+        "tbshim._writer.closing.FLUSH_SECONDS", 0.5
+    )  # then the disk counts as stuck
     logs.write_text("a file is in the way")
     with SummaryWriter(logs / "run") as writer:
         writer.add_scalar("a", 1.0, 1)

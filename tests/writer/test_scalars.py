@@ -120,7 +120,7 @@ def test_flush_keeps_the_row_open_and_flush_all_sends_it(logs, server):
     ]
 
 
-def test_an_idle_row_is_sent_unasked(logs, server, time_flies):
+def test_an_idle_row_is_sent_without_a_flush(logs, server, time_flies):
     with SummaryWriter(logs, config=WandBConfig(project="p")) as writer:
         writer.add_scalar("a", 1.0, 7)
         with time_flies():

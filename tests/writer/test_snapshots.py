@@ -27,7 +27,7 @@ def encoders(monkeypatch):
         return encode(*args, **kwargs)
 
     monkeypatch.setattr(SummaryWriter, "_tbshim_media_summary", watched)
-    monkeypatch.setattr(tensors, "_seconds_per_byte", dict(tensors._FIRST_GUESSES))
+    monkeypatch.setattr(tensors, "_seconds_per_byte", {"add_histogram": 5e-9})
     yield threads, gate
     gate.set()
 
@@ -65,8 +65,8 @@ def test_snapshots_that_outrun_the_encoder_are_encoded_in_the_caller(
             writer.add_histogram("h", torch.full([100_000], float(step)), step)  # 400 kB
         assert threads.count(threading.main_thread()) == 7
         gate.set()
-    held = [(e.step, e.summary.value[0].histo.max) for e in event_files(logs)["."][0][1:]]
-    assert (held, warned()) == ([(step, step) for step in range(10)], [])
+    stored = [(e.step, e.summary.value[0].histo.max) for e in event_files(logs)["."][0][1:]]
+    assert (stored, warned()) == ([(step, step) for step in range(10)], [])
 
 
 def test_a_scalar_waits_behind_less_than_a_second_of_media(logs, encoders):
@@ -80,16 +80,16 @@ def test_a_scalar_waits_behind_less_than_a_second_of_media(logs, encoders):
         gate.set()
     order = [(event.step, event.summary.value[0].tag) for event in event_files(logs)["."][0][1:]]
     assert order == [(step, tag) for step in range(160) for tag in ("image", "loss")]
-    assert tensors._waiting == {}
+    assert tensors._backlog == {}
 
 
 def test_the_estimate_follows_what_encoding_really_takes(monkeypatch):
     monkeypatch.setattr(tensors, "_seconds_per_byte", {})
-    monkeypatch.setattr(tensors, "_waiting", {0: ("add_video", 1000)})
+    monkeypatch.setattr(tensors, "_backlog", {0: ("add_video", 1000)})
     for seconds, fits in [(0.001, True), (0.5, False), (0.001, True)]:
         for _ in range(5):
-            tensors.record_encoding_time("add_video", 1000, seconds)
-        assert tensors.has_time_for("add_video", 1000) == fits
+            tensors._record_encoding_time("add_video", 1000, seconds)
+        assert tensors.has_time_to_encode("add_video", 1000) == fits
 
 
 @pytest.mark.parametrize("size", [10, 100_000])

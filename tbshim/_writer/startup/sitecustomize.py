@@ -1,7 +1,7 @@
-"""Python runs this as each process under `tbshim run` starts. It then runs the user's own.
+"""Installs the writers in each process under `tbshim run`, and runs the user's `sitecustomize`.
 
 Only the command's own process imports tbshim at once; the others do when they import a writer.
-It may find itself in any Python 3.
+This file must work in any Python 3.
 """
 
 import os
@@ -9,8 +9,8 @@ import sys
 from importlib.machinery import SourceFileLoader
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-# Those that `install` watches; it cannot be imported yet.
-_MODULES_WITH_A_WRITER = (
+# The modules that `install` watches. Its list cannot be imported yet.
+_WRITER_MODULES = (
     *("torch.utils.tensorboard", "tbshim._writer.torch_writer"),
     *("tensorboardX", "tbshim._writer.x_writer"),
 )
@@ -22,20 +22,20 @@ def _install() -> None:
 
         install_as_in_parent()
     except Exception as error:
-        line = "tbshim: {} keeps its own SummaryWriter, and W&B gets nothing from it: {!r}\n"
-        sys.stderr.write(line.format(sys.executable, error))
+        message = "tbshim: {} keeps its own SummaryWriter, and W&B gets nothing from it: {!r}\n"
+        sys.stderr.write(message.format(sys.executable, error))
 
 
-def _install_at_import_of_a_writer() -> None:
-    """The hooks are loaded by their path, since importing the package would take 50 ms."""
+def _install_when_imported() -> None:
+    """Register import hooks. Their module is loaded by path, since the package takes 50 ms."""
     hooks = type(sys)("tbshim_import_hooks")
     path = os.path.join(_HERE, os.pardir, os.pardir, "_base", "import_hooks.py")
     SourceFileLoader(hooks.__name__, path).exec_module(hooks)
-    for module in _MODULES_WITH_A_WRITER:
+    for module in _WRITER_MODULES:
         hooks.when_imported(module, _install)
 
 
-def _watch_for_a_script_without_a_writer() -> None:
+def _update_no_writer_marker() -> None:
     try:
         if os.environ.get("_TBSHIM_RUN_PID") == str(os.getpid()):
             from tbshim._writer import launcher
@@ -47,8 +47,8 @@ def _watch_for_a_script_without_a_writer() -> None:
         pass
 
 
-def _make_way_for_the_users() -> None:
-    """If there is none, this raises the ImportError that Python expects."""
+def _import_user_sitecustomize() -> None:
+    """Import the user's `sitecustomize`, or raise the ImportError that Python expects."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     del sys.modules[__name__]
     __import__(__name__)
@@ -56,8 +56,8 @@ def _make_way_for_the_users() -> None:
 
 if __name__ == "sitecustomize":
     if sys.version_info >= (3, 7):  # noqa: UP036  an older one could not read the hooks
-        _install_at_import_of_a_writer()
+        _install_when_imported()
     try:
-        _make_way_for_the_users()
+        _import_user_sitecustomize()
     finally:
-        _watch_for_a_script_without_a_writer()
+        _update_no_writer_marker()
