@@ -247,7 +247,7 @@ def train(writer, steps):
     def uploader_process(self):
         wait_until(lambda: uploader_processes(self.process.pid))
         (uploader,) = uploader_processes(self.process.pid)
-        return side
+        return uploader
 
     def kill(self):
         """SIGKILL the whole job, as a scheduler does."""

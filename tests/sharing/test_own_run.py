@@ -258,5 +258,5 @@ def test_output_is_not_captured_twice_for_the_scripts_run(program, server, monke
         print("after")
         train(writer, range(2))
     """
-    program(source).ends()
+    program(source, fresh=True).ends()  # wandb wraps the output when it is imported
     assert [output(server.run).count(text) for text in ("before", "after")] == [1, 1]
