@@ -280,7 +280,7 @@ class Session:
                 exit_status.append_at_exit(journal, formats.EXIT_PREFIX)
                 journals.append(journal)
 
-        self.files.after_writes(open_journal).wait(FLUSH_SECONDS)
+        self.files.after_writes(open_journal).wait(min(FLUSH_SECONDS, self.shutdown.timeout))
         run = self.binding.run
         if not (run and journals and run.upload.check_exit(journals[0], exit_code)):
             self.shutdown.clean_up_private_folder()

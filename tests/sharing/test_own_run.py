@@ -184,7 +184,8 @@ def test_nothing_that_sends_rows_is_even_imported(program, server):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_uploader_process_dies_or_hangs(number, program, server):
-    job = program(SCRIPT, "logs", 0, 10).wait_paused()
+    impatient = "\n    from tbshim._uploader_process import proxy; proxy._MAX_SILENT_SECONDS = 4"
+    job = program(impatient + SCRIPT, "logs", 0, 10).wait_paused()
     wait_until(lambda: server.run.rows)
     (uploader := job.uploader_process()).send_signal(number)
     job.resume().wait_paused().resume().ends()

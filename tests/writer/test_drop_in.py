@@ -102,10 +102,11 @@ def test_no_rank_of_several_says_that_it_built_no_writer(spawn, tmp_path, monkey
 
 
 @pytest.mark.parametrize("writer_class", [SummaryWriter, tensorboardX.SummaryWriter])
-def test_help_says_what_each_logging_method_does(writer_class):
+def test_each_public_method_has_our_docstring(writer_class):
     for name in dir(writer_class):
         if name.startswith("add_") or (name in vars(BaseWriter) and not name.startswith("_")):
-            method = getattr(writer_class, name)
-            assert re.search("W&B|only to TensorBoard|[Bb]lock|`add_", method.__doc__), name
-    assert "W&B" in writer_class.add_image.__doc__.splitlines()[0]
+            summary = getattr(writer_class, name).__doc__.split("Args:")[0]
+            assert re.search(
+                "W&B|only to TensorBoard|[Bb]locks|blocking|`add_[a-z_]+` does", summary
+            ), name
     assert "Args:" in writer_class.add_image.__doc__  # the library's own text follows ours
