@@ -26,7 +26,7 @@ __all__ = [
 ]
 __version__ = _VERSION
 
-# The writer imports torch, which all else does without, so these are imported at their first use.
+# These are imported at their first use, so that `import tbshim` is quick and needs no torch.
 _LAZY_NAMES = {
     "SummaryWriter": "tbshim._writer.torch_writer",
     "WandbTBShim": "tbshim._writer.torch_writer",

@@ -1,4 +1,7 @@
-"""Measurements for `SummaryWriter.log`. None of them waits for a device."""
+"""Measures GPU memory and the norms of parameters, without waiting for a device.
+
+Pass the results to `SummaryWriter.log`, as in `writer.log(health.gpu_stats(), step)`.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -8,7 +11,10 @@ __all__ = ["ParameterHealth", "gpu_stats"]
 
 
 def gpu_stats(device: torch.device | int | str | None = None) -> dict[str, float]:
-    """Torch's allocated, reserved and peak memory in GB (10^9 bytes); empty without CUDA."""
+    """Return torch's allocated, reserved and peak GPU memory in GB (10^9 bytes).
+
+    `device` is the current one by default. The result is empty until the script uses CUDA.
+    """
     if not torch.cuda.is_initialized():  # asking would create a CUDA context
         return {}
     return {
@@ -19,10 +25,11 @@ def gpu_stats(device: torch.device | int | str | None = None) -> dict[str, float
 
 
 class ParameterHealth:
-    """The norm of each named group of parameters, and its drift from its values at construction.
+    """Measures the norm of groups of parameters, and their drift since this object was made.
 
-    Drift needs a copy of the parameters on their device; `drift=False` saves that memory. Of a
-    sharded parameter, only this rank's part is measured.
+    `groups` maps a name to a module or to tensors, as in `{"head": model.head}`.
+    Drift needs a copy of the parameters on their device; `drift=False` saves that memory.
+    Only this rank's part of a sharded parameter is measured.
     """
 
     def __init__(
@@ -37,9 +44,9 @@ class ParameterHealth:
         self._initial_norm = {name: _norm(group) for name, group in self._initial.items()}
 
     def stats(self) -> dict[str, torch.Tensor]:
-        """`health/NAME/norm`, and `health/NAME/drift`: |now - initial| / |initial|.
+        """Return `health/NAME/norm` and `health/NAME/drift` of each group, as tensors.
 
-        For a group that began at zero, drift is the plain distance.
+        Drift is |now - initial| / |initial|, or |now - initial| for a group that began at zero.
         """
         values = {}
         for name, group in self._groups.items():
@@ -64,14 +71,13 @@ def _parameters(name: str, group: torch.nn.Module | Iterable[torch.Tensor]) -> l
 
 
 def _local(parameter: torch.Tensor) -> torch.Tensor:
-    """A DTensor's own norm is a collective, which one rank must not call alone."""
+    """Return this rank's shard. A DTensor's norm is a collective, which needs all ranks."""
     detached = parameter.detach()
-    if hasattr(detached, "to_local"):
-        detached = detached.to_local()
-    return detached
+    return detached.to_local() if hasattr(detached, "to_local") else detached
 
 
 def _norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Return the L2 norm of all elements, in float32 or better."""
     norms = [
         torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
         for tensor in tensors

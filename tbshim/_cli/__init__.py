@@ -1,1 +1,1 @@
-"""The command line. Each command has a module, and `arguments.py` has their flags."""
+"""The commands. Each has a module with a `main`, and `arguments.py` defines their flags."""

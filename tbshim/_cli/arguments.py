@@ -1,6 +1,7 @@
-"""The command line's grammar. It imports nothing heavy, so that help is quick."""
+"""Defines the commands and their flags. It imports nothing heavy, so that `--help` is quick."""
 
 import argparse
+import dataclasses
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,227 +11,164 @@ from tbshim._settings import variables
 from tbshim._settings.config import MODES, WandBConfig
 from tbshim._settings.defaults import check_for_wandb
 
-STATES = ("live", "finished", "failed", "killed", "never sent")
-_SETTINGS = (
-    "project",
-    "entity",
-    "name",
-    "mode",
-    "group",
-    "tags",
-    "axes",
-    "exclude",
-    "rename",
-    "rank",
-    "close_timeout",
-    "uploader",
-    "standby",
-    "role",
-    "alerts",
-    "max_idle",
-    "every",
-)
+_COMMANDS = {
+    "run": "run any command, and log its TensorBoard calls to W&B too",
+    "sync": "upload the points that W&B does not have yet",
+    "status": "show how each run is doing, and whether all its points have reached W&B",
+    "rebuild": "make a new W&B run, without the points that a restart has replaced",
+    "export": "write the scalars of log folders as a table",
+    "check": "test that tbshim works with your W&B server",
+}
+_STATES = ("live", "finished", "failed", "killed", "never sent")
 
 
 def parser() -> argparse.ArgumentParser:
+    """Return the parser of the whole command line."""
     top = argparse.ArgumentParser(
         prog="tbshim", description="Upload TensorBoard logs to Weights & Biases (W&B)."
     )
     top.add_argument("--version", action="version", version=f"tbshim {VERSION}")
-    commands = top.add_subparsers(dest="command", required=True)
-
-    def command(name: str, what: str) -> argparse.ArgumentParser:
-        description = f"{what[0].upper()}{what[1:]}."
-        # A training script's own flags must not be taken for short forms of ours.
-        return commands.add_parser(
-            name, help=what, description=description, allow_abbrev=name != "run"
+    subparsers = top.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        # A training script's flags must not be read as abbreviations of ours.
+        subparsers.add_parser(
+            name, help=summary, description=description, allow_abbrev=name != "run"
         )
 
-    _add_run(command("run", "run any command, and log its TensorBoard calls to W&B too"))
-    _add_sync(command("sync", "upload the points that W&B does not have yet"))
-    _add_status(
-        command("status", "show how each run is doing, and whether all its points have reached W&B")
+    def add_to(*commands: str) -> Callable[..., None]:
+        """Return a function that adds a flag to each of these commands."""
+
+        def add(names: str, help: str, **options: Any) -> None:
+            for command in commands:
+                subparsers.choices[command].add_argument(*names.split(), help=help, **options)
+
+        return add
+
+    switch = {"action": "store_true"}
+    on_or_off = {"action": argparse.BooleanOptionalAction}
+    duration = _value(variables.duration, "TIME")
+    tag_globs = _list(variables.globs, "GLOB")
+    folder_globs = _list(variables.globs, "PATH|GLOB")
+
+    add = add_to("sync", "status", "export")
+    add(
+        "logdirs",
+        "a folder with one or more runs, an event file, or a URL such as s3://bucket/runs",
+        nargs="+",
+        metavar="logdir",
     )
-    _add_rebuild(command("rebuild", "make a new W&B run, less what training went back on"))
-    _add_export(command("export", "write the scalars of log folders as a table"))
-    _add_check(command("check", "test that tbshim works with your W&B server"))
+    add("--id", "treat all the folders as one W&B run, with this id", **_value(_run_id, "ID"))
+    add("--include", "use only these run folders", **folder_globs)
+    add("--exclude-runs", "leave out these run folders", **folder_globs)
+    add(
+        "--since",
+        "use only the runs written to since a date (2026-01-31) or within a time (7d)",
+        **_value(variables.timestamp, "DATE|AGE"),
+    )
+
+    add = add_to("run", "sync", "rebuild")
+    add("--project", "the W&B project")
+    add("--entity", "the W&B team or user")
+    add("--mode", "wandb's mode; by default, the one in WANDB_MODE", metavar="|".join(MODES))
+    add(
+        "--axes",
+        'upload series such as "loss vs samples", each on its own x-axis',
+        **_list(variables.axes, "megatron|GLOB=AXIS"),
+    )
+    add("--megatron-axes", "the same as --axes megatron", **switch)
+    add("--exclude", "tags to leave out of W&B", **tag_globs)
+    add("--rename", "give tags other names in W&B", **_list(variables.pairs, "OLD=NEW"))
+    add(
+        "--every",
+        "send W&B about one point of each series in N steps; 1 sends all",
+        **_value(variables.count, "N"),
+    )
+    add("--close-timeout", "how long to wait for W&B at the end, such as 90s or 2m", **duration)
+
+    add = add_to("run", "sync")
+    add("--group", "the W&B group")
+    add("--tags", "W&B tags for the run", **_list(variables.items, "TAG"))
+
+    add = add_to("run")
+    add("--name", "the name of the W&B run")
+    add(
+        "--config",
+        "add a value, or the values in a YAML or JSON file, to the run's config; later ones win",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE|FILE",
+    )
+    add("--rank", "which rank logs; all gives each its own run", metavar="first|last|all|N")
+    add("--role", "only a trainer sets the run's name and status", metavar="trainer|evaluator")
+    add(
+        "--uploader",
+        "thread: the script always has a wandb.run; process: it never shares the writer's run",
+        metavar="thread|process",
+    )
+    add("--standby", "let the upload finish after a crash of the job (on by default)", **on_or_off)
+    add("--alerts", "send a W&B alert if the job stalls or diverges (on by default)", **on_or_off)
+    add("--max-idle", "count the job as stalled after this long without logging", **duration)
+    add("-m", "run a module, as python -m does", dest="is_module", **switch)
+    add("program", "a command or a script, with its arguments", nargs=argparse.REMAINDER)
+
+    add = add_to("sync")
+    add("--follow", "keep uploading new points until Ctrl-C", **switch)
+    add("--dry-run", "only list the runs, their tags and their points", **switch)
+    add("--verify", "download each run, and upload any row that it lacks", **switch)
+
+    add = add_to("status")
+    add("--verify", "download each run and check every row; otherwise W&B is not asked", **switch)
+    add(
+        "--max-idle",
+        "also exit with 1 if a live run has logged nothing for this long, such as 15m,"
+        " or if a run has diverged, has failed or was killed",
+        **duration,
+    )
+    add(
+        "--state",
+        f"show only runs in these states: {', '.join(_STATES)}",
+        **_list(_states, "STATE"),
+    )
+    add("--max-lag", "count a live job's points as missing after this long (5m)", **duration)
+    add("--json", "print JSON", **switch)
+
+    add = add_to("rebuild")
+    add("logdirs", "the log folder of one run", nargs=1, metavar="logdir")
+    add("--name", "the name of the new run; by default, that of the old run")
+    add("--dry-run", "only count the points to keep and to drop", **switch)
+
+    add = add_to("rebuild", "export")
+    add("--all-branches", "also keep the points that a restart has replaced", **switch)
+
+    add = add_to("export")
+    add("-o --output", "a .csv or .parquet file; by default, CSV is printed", metavar="FILE")
+    add("--only", "write only these tags", **tag_globs)
+
+    add = add_to("check")
+    add("--project", "where to make the test run (tbshim-check)", default="tbshim-check")
+    add("--entity", "the W&B team or user")
+    add("--folder", "also test the file system of this folder, such as your log folder")
+    add("--json", "print JSON, for a bug report", **switch)
     return top
 
 
 def config_from(options: argparse.Namespace) -> WandBConfig:
-    """Return the settings that the flags give. Raises ValueError, which names the flag."""
-    given: dict[str, Any] = {name: getattr(options, name, None) for name in _SETTINGS}
-    given["axes"] = dict(given["axes"] or ())
+    """Return the settings that the flags give. Raises ValueError, which names the wrong flag."""
+    # `--config` holds the values of the run's config, and is read by `export_config_options`.
+    names = {setting.name for setting in dataclasses.fields(WandBConfig)} - {"config"}
+    flags = {name: value for name, value in vars(options).items() if name in names}
+    flags["rename"] = dict(flags.get("rename") or ())
+    flags["axes"] = dict(flags.get("axes") or ())
     if getattr(options, "megatron_axes", False):
-        given["axes"].update(variables.MEGATRON_AXES)
-    given["rename"] = dict(given["rename"] or ())
-    given = {name: value for name, value in given.items() if value not in (None, [], {})}
-    for name, value in given.items():
+        flags["axes"].update(variables.MEGATRON_AXES)
+    flags = {name: value for name, value in flags.items() if value not in (None, [], {})}
+    for name, value in flags.items():
         try:
             WandBConfig(**{name: value})
         except ValueError as error:
             raise ValueError(f"argument --{name.replace('_', '-')}: {error}") from None
-    return WandBConfig(**given, _from_command_line=True)
-
-
-def _add_run(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    _add_settings(command)
-    _add_group_and_tags(command)
-    add("--name", help="the name of the W&B run")
-    add(
-        "--config",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE|FILE",
-        help="add a value, or those of a YAML or JSON file, to the run's config; later ones win",
-    )
-    add("--rank", metavar="first|last|all|N", help="which rank logs; all gives each its own run")
-    add(
-        "--role",
-        metavar="trainer|evaluator",
-        help="whether the run takes this job's name and status",
-    )
-    add("--uploader", metavar="thread|process", help="always have wandb.run, or never share a run")
-    add(
-        "--standby",
-        action=argparse.BooleanOptionalAction,
-        help="upload from a side process, which outlives a crash of the job (on by default)",
-    )
-    add(
-        "--alerts",
-        action=argparse.BooleanOptionalAction,
-        help="send a W&B alert if the job stalls or diverges (on by default)",
-    )
-    add(
-        "--max-idle",
-        type=_checked(variables.duration),
-        metavar="TIME",
-        help="take the job for stalled once it has logged nothing for this long, such as 15m",
-    )
-    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    add("program", nargs=argparse.REMAINDER, help="a command or a script, with its arguments")
-
-
-def _add_sync(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    _add_folders(command)
-    _add_settings(command)
-    _add_group_and_tags(command)
-    add("--follow", action="store_true", help="keep uploading new points until Ctrl-C")
-    add("--dry-run", action="store_true", help="only list the runs, their tags and their points")
-    add("--verify", action="store_true", help="download each run, and upload any row that it lacks")
-
-
-def _add_status(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    _add_folders(command)
-    add(
-        "--verify",
-        action="store_true",
-        help="download each run, and check every row; without this, W&B is not contacted",
-    )
-    add(
-        "--max-idle",
-        type=_checked(variables.duration),
-        metavar="TIME",
-        help="also exit with 1 if a live run has logged nothing for this long, such as 15m,"
-        " or if a run has diverged, has failed or was killed",
-    )
-    add(
-        "--state",
-        **_list(_states, "STATE"),
-        help=f"show only the runs in these states: {', '.join(STATES)}",
-    )
-    add(
-        "--max-lag",
-        type=_checked(variables.duration),
-        metavar="AGE",
-        help="count the points of a live job as missing once they have waited this long (5m)",
-    )
-    add("--json", action="store_true", help="print JSON")
-
-
-def _add_rebuild(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add("logdir", help="the log folder of one run")
-    _add_settings(command)
-    command.set_defaults(exclude=None)  # an empty list is to mean that nothing is left out
-    add("--name", help="the name of the new run; by default, that of the old one")
-    add("--all-branches", action="store_true", help="also keep the points that later ones replaced")
-    add("--dry-run", action="store_true", help="only count the points to keep and to drop")
-
-
-def _add_export(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    _add_folders(command)
-    add(
-        "-o",
-        "--output",
-        metavar="FILE",
-        help="a .csv or .parquet file; by default, CSV goes to standard output",
-    )
-    add("--only", **_list(variables.globs, "GLOB"), help="take only these tags")
-    add("--all-branches", action="store_true", help="also keep the points that later ones replaced")
-
-
-def _add_check(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add("--project", default="tbshim-check", help="where to make the test run (tbshim-check)")
-    add("--entity", help="the W&B team or user")
-    add("--folder", help="also test the file system of this folder, such as that of your logs")
-    add("--json", action="store_true", help="print JSON, for a bug report")
-
-
-def _add_settings(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add("--project", help="the W&B project")
-    add("--entity", help="the W&B team or user")
-    add("--mode", metavar="|".join(MODES), help="wandb's mode; by default, that of WANDB_MODE")
-    add(
-        "--axes",
-        **_list(variables.axes, "megatron|GLOB=AXIS"),
-        help='upload series such as "loss vs samples", each on its own x-axis',
-    )
-    add("--megatron-axes", action="store_true", help="the same as --axes megatron")
-    add("--exclude", **_list(variables.globs, "GLOB"), help="tags to leave out of W&B")
-    add("--rename", **_list(variables.pairs, "OLD=NEW"), help="give tags other names in W&B")
-    add(
-        "--every",
-        type=_checked(variables.count),
-        metavar="N",
-        help="send W&B about one point of each series in N steps; 1 sends all",
-    )
-    add(
-        "--close-timeout",
-        type=_checked(variables.duration),
-        metavar="TIME",
-        help="how long to wait for W&B at the end, such as 90s or 2m",
-    )
-
-
-def _add_group_and_tags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--group", help="the W&B group")
-    command.add_argument("--tags", **_list(variables.items), help="W&B tags for the run")
-
-
-def _add_folders(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add(
-        "logdirs",
-        nargs="+",
-        metavar="logdir",
-        help="a folder with one or more runs, an event file, or a URL such as s3://bucket/runs",
-    )
-    add("--id", type=_checked(_run_id), help="take all the folders as one W&B run, with this id")
-    add("--include", **_list(variables.globs, "PATH|GLOB"), help="take only these run folders")
-    add("--exclude-runs", **_list(variables.globs, "PATH|GLOB"), help="leave out these run folders")
-    add(
-        "--since",
-        type=_checked(variables.timestamp),
-        metavar="DATE|AGE",
-        help="take only the runs written to since a date (2026-01-31) or within a time (7d)",
-    )
+    return WandBConfig(**flags, _from_command_line=True)
 
 
 def _run_id(text: str) -> str:
@@ -242,31 +180,31 @@ def _run_id(text: str) -> str:
 
 
 def _states(text: str) -> list[str]:
-    """`never sent` may be typed with a hyphen or an underscore."""
+    """Parse a list of run states. `never sent` may be typed with a hyphen or an underscore."""
     text = re.sub(r"never[-_ ]*sent", "never-sent", text.lower())
     states = [state.replace("-", " ") for state in re.findall(r"[\w-]+", text)]
-    if not states or not set(states) <= set(STATES):
-        raise ValueError(f"{text!r} is no state; use {', '.join(STATES)}")
+    if not states or not set(states) <= set(_STATES):
+        raise ValueError(f"{text!r} is no state; use {', '.join(_STATES)}")
     return states
 
 
-def _list(read: Callable[[str], Any], item: str = "TAG") -> dict[str, Any]:
-    """Return the arguments of a flag that takes a list with commas, and may be repeated."""
+def _list(parse: Callable[[str], Any], item: str) -> dict[str, Any]:
+    """Return argparse's options for a flag that takes a list with commas, and may be repeated."""
 
-    def listed(text: str) -> list[Any]:
-        values = read(text)
+    def parse_items(text: str) -> list[Any]:
+        values = parse(text)
         return list(values.items() if isinstance(values, dict) else values)
 
-    return {"type": _checked(listed), "action": "extend", "default": [], "metavar": f"{item},..."}
+    return _value(parse_items, f"{item},...") | {"action": "extend"}
 
 
-def _checked(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    """Return a reader whose error argparse shows. It hides the words of a ValueError."""
+def _value(parse: Callable[[str], Any], metavar: str) -> dict[str, Any]:
+    """Return argparse's options for a flag whose value `parse` reads."""
 
-    def checked(text: str) -> Any:
+    def parse_or_explain(text: str) -> Any:
         try:
-            return read(text)
-        except ValueError as error:
+            return parse(text)
+        except ValueError as error:  # argparse would hide its message
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return checked
+    return {"type": parse_or_explain, "metavar": metavar}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import functools
-import importlib
+import importlib.util
 import io
 import itertools
 import os
@@ -15,12 +15,11 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, TextIO
 
 import msgspec
 
-from tbshim._base.reporter import Reporter, SilentReporter
+from tbshim._base.reporter import Reporter
 from tbshim._cli.output import CommandFailed, print_error
 from tbshim._cli.survey import FOLDER_ERRORS, RunFolder, Selection, log_locations, survey_all
 from tbshim._folder.batches import Batch
@@ -30,13 +29,7 @@ from tbshim._reading.reader import branches_for, whole_batches
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.tag_mapping import TagMapping, matches
 from tbshim._runs.registry import registry_for
-from tbshim._runs.run_record import (
-    MAIN_KEY,
-    OTHER_PROJECT_KEY,
-    REPLACED_KEY,
-    RunRecord,
-    StreamList,
-)
+from tbshim._runs.run_record import MAIN_KEY, OTHER_PROJECT_KEY, REPLACED_KEY, RunRecord, StreamList
 from tbshim._settings.config import WandBConfig
 from tbshim._upload.experiments import last_experiment
 from tbshim._upload.run_choice import first_unused_name
@@ -44,16 +37,78 @@ from tbshim._upload.run_choice import first_unused_name
 if TYPE_CHECKING:
     import pandas
 
-# Reads the numbers of the runs below some folders, for a table. It changes no folder.
-
-COLUMNS = ("run", "tag", "step", "value", "wall_time")
+_COLUMNS = ("run", "tag", "step", "value", "wall_time")
 _NUMBERS = {int, float}
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def read_scalars(
+    path: str | os.PathLike[str],
+    tags: str | Iterable[str] | None = None,
+    all_branches: bool = False,
+) -> pandas.DataFrame:
+    """Return logged scalars as a pandas DataFrame, with one row for each point.
+
+    The columns are `run`, `tag`, `step`, `value` and `wall_time`. It reads the event files of any
+    writer, also while a job writes them, and changes no file. Damage gives a warning.
+
+    Args:
+        path: A run's log folder, a folder of runs, a glob, or a URL such as `s3://bucket/runs`.
+        tags: A glob such as `"train/*"`, or several. By default, all tags are read.
+        all_branches: Also return a folder's earlier experiments, and the points that were replaced
+            by a restart from an earlier checkpoint.
+
+    Raises:
+        ImportError: pandas is not installed.
+        ValueError: `path` does not exist.
+        FileNotFoundError: There are no event files under `path`.
+    """
+    _require_package("pandas")
+    globs = None if tags is None else [tags] if isinstance(tags, str) else list(tags)
+    reporter = Reporter()
+    locations = log_locations([os.fspath(path)])
+    return ScalarReader(
+        locations, Selection(), globs, all_branches, lambda text: reporter.warn_once(text, text)
+    ).as_data_frame()
+
+
+def main(options: Namespace, config: WandBConfig) -> int:
+    """Run the command, and return its exit code."""
+    path = None if options.output is None else Path(options.output).expanduser()
+    if path and path.suffix.lower() not in (".csv", ".parquet"):
+        raise CommandFailed(f"cannot write {path}: its name must end in .csv or .parquet")
+    problems: list[str] = []
+    selection, globs = Selection.from_options(options), options.only or None
+    selection.run_id = None  # each folder keeps its name in the table
+    reader = ScalarReader(options.logdirs, selection, globs, options.all_branches, problems.append)
+    rows = None
+    try:
+        if path is None:
+            rows = reader.write_csv(sys.stdout)
+        elif path.suffix.lower() == ".csv":
+            with path.open("w", encoding="utf-8", newline="") as file:
+                rows = reader.write_csv(file)
+        else:
+            _require_package("pandas")
+            _require_package("pyarrow")
+            table = reader.as_data_frame()
+            table.to_parquet(path, engine="pyarrow")
+            rows = len(table)
+    except BrokenPipeError:  # a command such as `head` has read enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+    except ImportError as error:
+        raise CommandFailed(error) from error
+    if rows == 0:
+        problems.append("no scalar's tag matches --only" if globs else "there are no scalars")
+    for problem in dict.fromkeys(problems):  # a file may have been read twice
+        print_error(problem)
+    return int(bool(problems))
 
 
 class ScalarReader:
-    """The points whose tags match one of `globs`; all, if that is None.
+    """Reads the numbers whose tags match one of `globs`, or all numbers if that is None.
 
-    Damage, and a folder that cannot be read, are named to `on_problem` and passed over.
+    Damage, and a folder that cannot be read, are reported to `on_problem` and skipped.
     Raises FileNotFoundError if there is no run at all.
     """
 
@@ -66,8 +121,6 @@ class ScalarReader:
         on_problem: Callable[[str], None],
     ) -> None:
         roots = [open_folder(location) for location in locations]
-        for root in roots:
-            root.download()
         self._folders = survey_all(roots, selection, with_live_streams=True)
         if not self._folders:
             raise FileNotFoundError(selection.no_runs_message(locations))
@@ -76,28 +129,62 @@ class ScalarReader:
         self._on_problem = on_problem
         self._is_wanted = functools.cache(lambda tag: any(matches(tag, g) for g in globs or ()))
 
-    def batches(self, in_memory: bool) -> Iterator[tuple[str, Batch]]:
-        """Yield batches of numbers, each after its run's name.
+    def write_csv(self, file: TextIO) -> int:
+        """Write the table as CSV, and return the number of rows."""
+        print(*_COLUMNS, sep=",", file=file)
+        count = 0
+        for name, batch in self._batches(in_memory=False):
+            run, tags = _csv_field(name), map(_csv_field, batch.tags)
+            rows = zip(tags, batch.steps, batch.values, batch.walltimes, strict=True)
+            lines = (f"{run},{tag},{step},{value},{time}\n" for tag, step, value, time in rows)
+            file.write("".join(lines))
+            count += len(batch.tags)
+        file.flush()
+        return count
 
-        To leave out branches, a run is either kept `in_memory` or read twice.
-        """
+    def as_data_frame(self) -> pandas.DataFrame:
+        import numpy as np
+        import pandas
+
+        # Each name is kept as its index in the list of names, which is far quicker than a string.
+        index_of: dict[str, int] = defaultdict(itertools.count().__next__)
+        runs, tags, steps, values, times = (bytearray() for _ in _COLUMNS)
+        for run, batch in self._batches(in_memory=True):
+            count = len(batch.tags)
+            runs += struct.pack("i", index_of[run]) * count
+            tags += struct.pack(f"{count}i", *map(index_of.__getitem__, batch.tags))
+            steps += array("q", batch.steps)
+            values += array("d", batch.values)
+            times += array("d", batch.walltimes)
+        names = pandas.Index(list(index_of), dtype=str)
+        columns = (
+            names.take(np.frombuffer(runs, np.int32)),
+            names.take(np.frombuffer(tags, np.int32)),
+            np.frombuffer(steps, np.int64),
+            np.frombuffer(values, np.float64),
+            np.frombuffer(times, np.float64),
+        )
+        return pandas.DataFrame(dict(zip(_COLUMNS, columns, strict=True)), copy=False)
+
+    def _batches(self, in_memory: bool) -> Iterator[tuple[str, Batch]]:
+        """Yield each batch of wanted numbers, with the unique name of its run."""
         names: set[str] = set()
         for folder in self._folders:
             try:
                 for name, streams in self._runs_in(folder):
                     name = first_unused_name(os.fsencode(name).decode(errors="replace"), names)
                     names.add(name)
-                    for batch, mapping in self._kept(streams, in_memory):
-                        if (batch := self._wanted_of(batch, mapping.prefix)).tags:
+                    for batch, mapping in self._read(streams, in_memory):
+                        if (batch := self._wanted_numbers(batch, mapping.prefix)).tags:
                             yield name, batch
             except FOLDER_ERRORS as error:
-                self._on_problem(f"{folder.folder}: {error}")
+                self._on_problem(f"{folder.logs}: {error}")
 
     def _runs_in(self, folder: RunFolder) -> Iterator[tuple[str, RunStreams]]:
-        """Yield the run that `tbshim rebuild` would make, and any that a rank has to itself."""
-        registry = registry_for(folder.folder, read_only=True)
+        """Yield the run that `tbshim rebuild` would make, and the run of each rank that has one."""
+        registry = registry_for(folder.logs, read_only=True)
         records = registry.read()
-        folder.runs_to_sync(registry, records)
+        folder.assign_runs(registry, records)
         by_key: dict[str, list[RunRecord]] = defaultdict(list)
         for run in records:
             if run.key.startswith(MAIN_KEY):
@@ -105,43 +192,38 @@ class ScalarReader:
             elif run.key not in (OTHER_PROJECT_KEY, REPLACED_KEY):
                 by_key[run.key].append(msgspec.structs.replace(run, key=MAIN_KEY))
         for key, runs in sorted(by_key.items()):
-            listed = StreamList()
             if self._all_branches:
-                listed.add([s for run in runs for s in (*run.streams.retired, *run.streams.active)])
+                names = [s for run in runs for s in (*run.streams.retired, *run.streams.active)]
             else:
-                names, runs = last_experiment(folder.folder, registry, runs)
-                listed.add(names)
+                names, runs = last_experiment(folder.logs, registry, runs)
             if not runs:
                 continue
+            listed = StreamList()
+            listed.add(names)
             for run in runs:
                 listed.fingerprints |= run.streams.fingerprints
-            streams = RunStreams(
-                folder.folder,
-                msgspec.structs.replace(
-                    runs[-1], streams=listed, keeps_all_branches=False, is_rebuild_done=False
-                ),
-                SilentReporter(),
-                self._on_problem,
-                current_backfill=runs[-1].last_backfill,
-                state_folder=registry.folder.path,
+            record = msgspec.structs.replace(
+                runs[-1], streams=listed, keeps_all_branches=False, is_rebuild_done=False
             )
-            streams.find(folder.event_files)
-            yield folder.name if key == MAIN_KEY else f"{folder.name} ({key})", streams
+            name = folder.name if key == MAIN_KEY else f"{folder.name} ({key})"
+            yield name, folder.read_streams(record, registry, self._on_problem)
 
-    def _kept(self, streams: RunStreams, in_memory: bool) -> Iterator[tuple[Batch, TagMapping]]:
+    def _read(self, streams: RunStreams, in_memory: bool) -> Iterator[tuple[Batch, TagMapping]]:
+        """Yield a run's batches. To drop branches, the run is kept `in_memory`, or read twice."""
         if self._all_branches:
             yield from whole_batches(streams, streams.all())
             return
         branches = branches_for(streams)
-        held = []
+        kept = []
         for batch, mapping in whole_batches(streams, streams.all()):
             branches.add(batch, mapping)
             if in_memory:
-                held.append((_compacted(batch), mapping))
-        for batch, mapping in held if in_memory else whole_batches(streams, streams.all()):
+                kept.append((_compacted(batch), mapping))
+        for batch, mapping in kept if in_memory else whole_batches(streams, streams.all()):
             yield branches.without_replaced(batch, mapping), mapping
 
-    def _wanted_of(self, batch: Batch, prefix: str) -> Batch:
+    def _wanted_numbers(self, batch: Batch, prefix: str) -> Batch:
+        """Return a batch with full tags, and only the numbers whose tags are wanted."""
         if isinstance(log := batch.record, Log):
             batch.tags, batch.values = list(log.values), list(log.values.values())
             batch.steps = [log.step] * len(log.values)
@@ -156,150 +238,32 @@ class ScalarReader:
 
 
 def _compacted(batch: Batch) -> Batch:
-    """Let go of a batch's media. Its numbers become floats in arrays, in a fourth of the memory."""
-    columns: Any = batch  # its readers take any sequence
-    columns.ends, columns.steps = _packed("q", batch.ends), _packed("q", batch.steps)
-    columns.walltimes = _packed("d", batch.walltimes)
+    """Drop a batch's media, and put its numbers into arrays, which need a fourth of the memory."""
+
+    def packed(code: str, numbers: list[Any]) -> Any:
+        # Twice as fast as `array(code, numbers)`.
+        return array(code, struct.pack(f"{len(numbers)}{code}", *numbers))
+
+    batch.ends, batch.steps = packed("q", batch.ends), packed("q", batch.steps)
+    batch.walltimes = packed("d", batch.walltimes)
     try:
-        columns.values = _packed("d", batch.values)
+        batch.values = packed("d", batch.values)
     except struct.error:
-        columns.values = [value if type(value) in _NUMBERS else None for value in batch.values]
+        batch.values = [value if type(value) in _NUMBERS else None for value in batch.values]
     return batch
 
 
-def _packed(code: str, numbers: list[Any]) -> array[Any]:
-    """Return `array(code, numbers)`, which takes twice as long."""
-    return array(code, struct.pack(f"{len(numbers)}{code}", *numbers))
-
-
-# Puts curves into a pandas DataFrame.
-
-
-def read_scalars(
-    path: str | os.PathLike[str],
-    tags: str | Iterable[str] | None = None,
-    all_branches: bool = False,
-) -> pandas.DataFrame:
-    """Return the scalars of a run's folder, a tree of them or a URL, one to a row.
-
-    The columns are `run`, `tag`, `step`, `value` and `wall_time`. `tags` is a glob, or several.
-    What training has gone back on is left out, as by `tbshim rebuild`, unless `all_branches`.
-    """
-    import_from_extra("pandas")
-    globs = None if tags is None else [tags] if isinstance(tags, str) else list(tags)
-    reporter = Reporter()
-    locations = log_locations([os.fspath(path)])
-    return as_data_frame(
-        ScalarReader(
-            locations, Selection(), globs, all_branches, lambda text: reporter.warn_once(text, text)
-        )
-    )
-
-
-def as_data_frame(reader: ScalarReader) -> pandas.DataFrame:
-    import numpy as np
-    import pandas
-
-    # A name is kept as its index among the names, which is far quicker than as a text.
-    index_of: dict[str, int] = defaultdict(itertools.count().__next__)
-    runs, tags, steps, values, times = (bytearray() for _ in COLUMNS)
-    for run, batch in reader.batches(in_memory=True):
-        count = len(batch.tags)
-        runs += struct.pack("i", index_of[run]) * count
-        tags += struct.pack(f"{count}i", *map(index_of.__getitem__, batch.tags))
-        steps += array("q", batch.steps)
-        values += array("d", batch.values)
-        times += array("d", batch.walltimes)
-    names = pandas.Index(list(index_of), dtype=str)
-    columns = (
-        names.take(np.frombuffer(runs, np.int32)),
-        names.take(np.frombuffer(tags, np.int32)),
-        np.frombuffer(steps, np.int64),
-        np.frombuffer(values, np.float64),
-        np.frombuffer(times, np.float64),
-    )
-    return pandas.DataFrame(dict(zip(COLUMNS, columns, strict=True)), copy=False)
-
-
-def import_from_extra(name: str) -> ModuleType:
-    """Raise an ImportError that says how to get a package, if it is missing."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(
-            f"{name} is missing. It comes with tbshim's table extra: pip install '.[table]'."
-            " tbshim export writes CSV without it"
-        ) from error
-
-
-# `tbshim export`: writes the scalars of the runs below some folders as CSV or Parquet.
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
-def main(options: Namespace, config: WandBConfig) -> int:
-    """Run the command, and return its exit code."""
-    path = None if options.output is None else Path(options.output).expanduser()
-    if path and path.suffix.lower() not in (".csv", ".parquet"):
-        raise CommandFailed(f"cannot write {path}: its name must end in .csv or .parquet")
-    problems: dict[str, None] = {}  # each once, though a file may be read twice
-    selection = Selection(options.include, options.exclude_runs, options.since)
-    globs = options.only or None
-    reader = ScalarReader(
-        options.logdirs, selection, globs, options.all_branches, problems.setdefault
-    )
-    if path is None:
-        count = _print_csv(reader)
-    elif path.suffix.lower() == ".csv":
-        with path.open("w", encoding="utf-8", newline="") as file:
-            count = _write_csv(reader, file)
-    else:
-        count = _write_parquet(reader, path)
-    if count == 0:
-        problems["no scalar's tag matches --only" if globs else "there are no scalars"] = None
-    for problem in problems:
-        print_error(problem)
-    return int(bool(problems))
-
-
-def _print_csv(reader: ScalarReader) -> int | None:
-    """Return None if the reader has seen enough, as `head` soon has."""
-    try:
-        return _write_csv(reader, sys.stdout)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
-        return None
-
-
-def _write_csv(reader: ScalarReader, file: TextIO) -> int:
-    """Return the number of rows."""
-    print(*COLUMNS, sep=",", file=file)
-    count = 0
-    for run, batch in reader.batches(in_memory=False):
-        rows = zip(map(_cell, batch.tags), batch.steps, batch.values, batch.walltimes, strict=True)
-        run = _cell(run)
-        file.write(
-            "".join(f"{run},{tag},{step},{value},{time}\n" for tag, step, value, time in rows)
-        )
-        count += len(batch.tags)
-    file.flush()
-    return count
-
-
 @functools.cache
-def _cell(name: str) -> str:
-    """Return a name as a field of CSV. A spreadsheet would run `=1+1`, but not after a `'`."""
+def _csv_field(name: str) -> str:
+    """Quote a name for CSV. A spreadsheet would evaluate `=1+1`, but not after a `'`."""
     line = io.StringIO()
     csv.writer(line).writerow([f"'{name}" if name.startswith(_FORMULA_STARTS) else name])
     return line.getvalue().removesuffix("\r\n")
 
 
-def _write_parquet(reader: ScalarReader, path: Path) -> int:
-    """Return the number of rows."""
-    try:
-        import_from_extra("pandas"), import_from_extra("pyarrow")
-    except ImportError as error:
-        raise CommandFailed(error) from error
-    table = as_data_frame(reader)
-    table.to_parquet(path, engine="pyarrow")
-    return len(table)
+def _require_package(name: str) -> None:
+    if importlib.util.find_spec(name) is None:
+        raise ImportError(
+            f"{name} is missing. It comes with tbshim's table extra: pip install '.[table]'."
+            " tbshim export writes CSV without it"
+        )

@@ -1,6 +1,4 @@
-"""The commands' terminal: tables, progress bars, Ctrl-C and SIGTERM."""
-
-from __future__ import annotations
+"""Handles the commands' terminal: errors, tables, progress bars, Ctrl-C and SIGTERM."""
 
 import atexit
 import math
@@ -12,20 +10,20 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from tbshim._base.threads import Flag
 
-if TYPE_CHECKING:
-    pass
-
-# How the commands print.
-
 INTERRUPTED = 130  # the shell's exit code for Ctrl-C
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# wandb's exit handler takes under a second, but may hang if a signal interrupted a call to wandb.
+_EXIT_SECONDS = 3
+_BAR_SECONDS = 0.1
+# Often enough to see that a sync is alive, and few lines for the log of one that takes hours.
+_LINE_SECONDS = 10
 
 
 class CommandFailed(Exception):
-    """A command cannot go on. The message is for its user."""
+    """A command cannot continue. The message is for its user."""
 
 
 def print_error(problem: str) -> None:
@@ -33,101 +31,85 @@ def print_error(problem: str) -> None:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """Print columns. One that holds a number is aligned right."""
+    """Print rows in aligned columns. A column with a number is aligned to the right."""
     columns = []
     for values in zip(*rows, strict=True):
         texts = [printable(value) for value in values]
         width = max(map(len, texts))
-        if any(type(value) is int for value in values):
-            columns.append([text.rjust(width) for text in texts])
-        else:
-            columns.append([text.ljust(width) for text in texts])
+        align = str.rjust if int in map(type, values) else str.ljust
+        columns.append([align(text, width) for text in texts])
     for cells in zip(*columns, strict=True):
         print("  ".join(cells).rstrip())
 
 
 def printable(value: object) -> str:
     """Return a value as text, without control characters that a terminal would act on."""
-    if type(value) is int:
-        return f"{value:,}"
-    text = str(value)
-    if text.isprintable():
-        return text
-    return ascii(text)
-
-
-# Shows how far a command has got: a bar on a terminal, and plain lines anywhere else.
-
-_BAR_SECONDS = 0.1
-# Often enough to see that a sync lives, and few lines for the log of one that takes hours.
-_LINE_SECONDS = 10
+    text = f"{value:,}" if type(value) is int else str(value)
+    return text if text.isprintable() else ascii(text)
 
 
 class Progress:
-    """One kind of work, in parts that each have a size. Any thread may call it.
+    """Shows progress on standard error: a bar on a terminal, and plain lines anywhere else.
 
-    It prints to standard error, without escape codes, and only once some `unit` has been counted.
+    The work consists of tasks, each with a size, which give the percentage and the time left.
+    Nothing is shown until some `unit` has been counted. Any thread may call the methods.
     """
 
     def __init__(self, label: str, unit: str, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
         self._label = label
         self._unit = unit
+        self._clock = clock
         self._is_terminal = sys.stderr.isatty()
         self._lock = threading.Lock()
-        self._left: Counter[object] = Counter()  # by part
-        self._done = 0
-        self._counts: Counter[object] = Counter()
-        self._count = 0  # their sum
+        self._size_left: Counter[object] = Counter()  # by task
+        self._size_done = 0
+        self._units: Counter[object] = Counter()  # by counter
+        self._total_units = 0
         self._started_at: float | None = None
-        self._shown_at = self._clock()
+        self._shown_at = clock()
 
-    def expect(self, part: object, size: int) -> None:
-        """Say how much of a part is left: 0 if it is done, or turns out to need no work."""
+    def expect(self, task: object, size: int) -> None:
+        """Set how much of a task is left: 0 if it is done, or turns out to need no work."""
         with self._lock:
-            self._left[part] = size
+            self._size_left[task] = size
 
-    def advance(self, part: object, size: int, is_work: bool = True) -> None:
-        """Some of a part is done. What was only passed over does not count for the time left."""
+    def advance(self, task: object, size: int, is_work: bool = True) -> None:
+        """Mark some of a task as done. What was only skipped does not count for the speed."""
         with self._lock:
-            self._left[part] = max(0, self._left[part] - size)
+            self._size_left[task] = max(0, self._size_left[task] - size)
             if is_work:
                 self._started_at = self._started_at or self._clock()
-                self._done += size
+                self._size_done += size
 
     def count(self, counter: object, units: int) -> None:
-        """Say how many units one counter has come to, in all."""
+        """Set how many units one counter has reached, and show the progress if that is due."""
         with self._lock:
-            self._count += units - self._counts[counter]
-            self._counts[counter] = units
-            now = self._clock()
-            if not self._count:
-                return
-            if self._is_terminal and now >= self._shown_at + _BAR_SECONDS:
-                self._show(now, end="")
-            elif now >= self._shown_at + _LINE_SECONDS:
-                self._show(now, end="\n")
+            self._total_units += units - self._units[counter]
+            self._units[counter] = units
+            interval = _BAR_SECONDS if self._is_terminal else _LINE_SECONDS
+            if self._total_units and self._clock() >= self._shown_at + interval:
+                self._show(end="" if self._is_terminal else "\n")
 
     def close(self) -> None:
-        """Print the last state."""
+        """Show the final state, and nothing after it."""
         with self._lock:
-            if self._count:
-                self._show(self._clock(), end="\n")
-            self._count = 0
+            if self._total_units:
+                self._show(end="\n")
+            self._shown_at = math.inf
 
-    def _show(self, now: float, end: str) -> None:
+    def _show(self, end: str) -> None:
         from tqdm import tqdm
 
-        self._shown_at = now
+        self._shown_at = now = self._clock()
         seconds = max(now - (self._started_at or now), _BAR_SECONDS)
-        left = self._left.total()
-        details = f"{self._count:,} {self._unit}, {self._count / seconds:,.0f} a second"
-        if left and self._done:
+        done, left = self._size_done, self._size_left.total()
+        details = f"{self._total_units:,} {self._unit}, {self._total_units / seconds:,.0f} a second"
+        if left and done:
             details += ", {remaining} left"
         bar = "|{bar}|" if self._is_terminal else ","
         text = tqdm.format_meter(
-            n=self._done if left else 1,
-            total=self._done + left if left else 1,
+            n=done if left else 1,
+            total=done + left if left else 1,
             elapsed=seconds,
             ncols=shutil.get_terminal_size().columns - 1 if self._is_terminal else None,
             ascii=True,
@@ -137,7 +119,7 @@ class Progress:
 
 
 class RateLimitNotice:
-    """Waits out W&B's rate limit for all of a command's threads, and shows each wait once."""
+    """Waits for W&B's rate limit to end, and prints one notice for all threads that wait."""
 
     def __init__(self, stop: Flag) -> None:
         self._stop = stop
@@ -145,24 +127,17 @@ class RateLimitNotice:
         self._shown_until = 0.0
 
     def wait(self, seconds: float) -> bool:
-        """Return False if the command is stopped first."""
+        """Wait so many seconds. Return False if the command is stopped first."""
         with self._lock:
             if (now := time.monotonic()) >= self._shown_until:
                 self._shown_until = now + seconds
-                line = f"waiting {math.ceil(seconds)} s for W&B's rate limit"
-                print(f"\n{line}" if sys.stderr.isatty() else line, file=sys.stderr, flush=True)
+                text = f"waiting {math.ceil(seconds)} s for W&B's rate limit"
+                print(f"\n{text}" if sys.stderr.isatty() else text, file=sys.stderr, flush=True)
         return not self._stop.wait(seconds)
 
 
-# The two ways in which a command takes Ctrl-C and SIGTERM.
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# wandb's exit handler takes under a second. If a signal cut a call to wandb short, it may hang.
-_EXIT_SECONDS = 3
-
-
 def stop_on_signals(stop: Callable[[], None], clean_up: Callable[[], None] = lambda: None) -> None:
-    """The first signal calls `stop`. A second ends the process after `clean_up`, which is safe."""
+    """Make Ctrl-C or SIGTERM call `stop`. A second signal calls `clean_up` and ends the process."""
     received = []
 
     def on_signal(number: int, frame: object) -> None:
@@ -178,17 +153,13 @@ def stop_on_signals(stop: Callable[[], None], clean_up: Callable[[], None] = lam
 
 
 def exit_on_signals() -> None:
-    """A signal raises SystemExit with the shell's code for it. Exit handlers get a few seconds."""
+    """Make Ctrl-C and SIGTERM raise SystemExit, and give the exit handlers a few seconds."""
 
     def on_signal(number: int, frame: object) -> None:
-        exit_code = 128 + number
-        atexit.register(_limit_exit_handlers, exit_code)  # the last one runs first
+        exit_code = 128 + number  # as in a shell
+        signal.signal(signal.SIGALRM, lambda number, frame: os._exit(exit_code))
+        atexit.register(signal.alarm, _EXIT_SECONDS)  # the last exit handler runs first
         sys.exit(exit_code)
 
     for number in _SIGNALS:
         signal.signal(number, on_signal)
-
-
-def _limit_exit_handlers(exit_code: int) -> None:
-    signal.signal(signal.SIGALRM, lambda number, frame: os._exit(exit_code))
-    signal.alarm(_EXIT_SECONDS)

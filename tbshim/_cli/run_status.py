@@ -1,4 +1,4 @@
-"""Works out the status of each run in a folder, and which of its series W&B does not get."""
+"""Works out each run's status for `tbshim status`: its points, its trainer, and what W&B omits."""
 
 import contextlib
 import math
@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tbshim._base.records import Confirmation
-from tbshim._base.reporter import SilentReporter, join_limited
+from tbshim._base.reporter import join_limited
 from tbshim._base.threads import Flag
 from tbshim._cli.offline_parts import OfflineParts
 from tbshim._cli.survey import RunFolder
 from tbshim._folder import leases
-from tbshim._folder.batches import Batch
 from tbshim._folder.journal_file import lines_of
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.record_kinds import Events, Log, SummaryChange
@@ -27,31 +26,35 @@ from tbshim._reading.reader import RunReader, find_unsent
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.row_builder import PendingRows
 from tbshim._rows.source_ranges import SentRanges, Thinned
-from tbshim._rows.tag_mapping import TagMapping, matches
-from tbshim._runs import protocols, run_lease
-from tbshim._runs.jobs import RunJobs, expected_to_log, find_divergences, idle_limit, is_past_start
-from tbshim._runs.protocols import RunUnreadable, Server
+from tbshim._rows.tag_mapping import matches
+from tbshim._runs import run_lease
+from tbshim._runs.jobs import expected_to_log, find_divergences, idle_limit, is_past_start
+from tbshim._runs.protocols import RunUnreadable, Server, fit_to_limits
 from tbshim._runs.registry import Registry, registry_for
-from tbshim._runs.run_record import RunRecord, SyncOverrides
 from tbshim._runs.upload_state import ServerState, UploadState
 from tbshim._upload import connect
 from tbshim._upload.readback import Deadline, is_complete, read_back
 
-# Names what a folder has and its run is not meant to get. People delete folders on our word.
-
+# A point takes up to two minutes to be grouped into a row, uploaded, shown and confirmed.
+DEFAULT_MAX_LAG = 300.0
+# A journal is written just before its events, so a kill can come between the two. The events of a
+# writer's last moments may therefore be missing from a file that is not damaged.
+_LAST_WRITE_SECONDS = 2
+_HEARTBEATS_TO_DECIDE = 60  # more than a dead host's lease takes to expire, also on a FUSE mount
 _MAX_SERIES_NAMED = 20  # `--json` has them all
+
 _EXCLUDED = "as excluded"
 _ONCE_EXCLUDED = "at least in part, by an earlier sync's --exclude"
-_WITHOUT_AXIS = "for want of an x-axis (see tbshim sync --axes)"
+_WITHOUT_AXIS = "for lack of an x-axis (see tbshim sync --axes)"
 _THINNED = "in part, as thinned (tbshim rebuild --every 1 sends them all)"
 _PAST_LIMITS = "at least in part, as past W&B's limits"
-_WHILE_DISABLED = "and in no file, since the program logged them to a disabled wandb"
+_WHILE_DISABLED = "and in no file, since the script logged them to a disabled wandb"
 _REPLACED = "at least in part, since a rebuild has dropped the points that later ones replaced"
 _RETIRED = "all that a rewind has cut off, or that went to a run which has been deleted"
 
 
 class LeftOutSeries(NamedTuple):
-    """The series that are left out for one reason."""
+    """The series that W&B does not get, for one reason."""
 
     reason: str
     series: list[str]
@@ -63,115 +66,250 @@ class LeftOutSeries(NamedTuple):
         return f"{self.reason}: {listed}" if listed else self.reason
 
 
-def with_former_excludes(record: RunRecord, given: SyncOverrides) -> SyncOverrides:
-    """Return a sync's flags, with the globs that its `--exclude` replaces. Their holes stay."""
-    stored = record.overrides
-    former = set(stored.exclude or ())
-    if given.exclude is None or former <= set(given.exclude):
-        return given
-    return given.updated(
-        SyncOverrides(once_excluded=sorted(former.union(stored.once_excluded or ())))
-    )
-
-
-def find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOutSeries]:
-    """Read the whole folder, as if for an empty run that is thinned as the one with `sent` is."""
-    empty = SentRanges(streams.current_backfill)
-    empty.thinned = {name: Thinned(sent.every_for(name, 1)) for name in sent.calls}
-    reader = RunReader(streams, empty, PendingRows())
-    found: dict[str, set[str]] = defaultdict(set)
-    disabled = set()
-    for stream in streams.journals().values():
-        if stream.spec.settings.mode == "disabled":
-            disabled.add(stream.name)
-            found[_WHILE_DISABLED].update(stream.spec.settings.logged_before)
-    for batch in reader.read():
-        if batch.stream in disabled:
-            found[_WHILE_DISABLED].update(_without_values(batch))
-        found[_PAST_LIMITS].update(_too_large(reader))
-    reader.pending.rows.close_all()
-    found[_PAST_LIMITS].update(_too_large(reader))
-
-    mappings = reader.tag_mappings()
-    for tag in reader.skipped():
-        found[_why_skipped(tag, mappings)].add(tag)
-    found[_THINNED].update(reader.thinned_tags())
-    if streams.branches:
-        found[_REPLACED].update(+streams.branches.dropped)
-    record = streams.record
-    for glob in record.overrides.once_excluded or ():
-        tags = (tag for mapping in mappings for tag, series in mapping.items() if series)
-        found[_ONCE_EXCLUDED].update(tag for tag in tags if matches(tag, glob))
-
-    left_out = [LeftOutSeries(reason, sorted(series)) for reason, series in found.items() if series]
-    if record.streams.retired:
-        left_out.append(LeftOutSeries(_RETIRED, []))
-    return left_out
-
-
-def _why_skipped(tag: str, mappings: list[TagMapping]) -> str:
-    if any(mapping.excludes(tag) for mapping in mappings):
-        return _EXCLUDED
-    # A mapping that is full takes in no more tags.
-    return _WITHOUT_AXIS if any(tag in mapping for mapping in mappings) else _PAST_LIMITS
-
-
-def _without_values(batch: Batch) -> list[str]:
-    """Return the names of what a journal could not hold of a call, such as an image."""
-    return batch.record.unencoded if isinstance(batch.record, Log | SummaryChange) else []
-
-
-def _too_large(reader: RunReader) -> list[str]:
-    rows = reader.pending.rows.take_complete()
-    return [value.name for row in rows for value in protocols.fit_to_limits(row, ()).left_out]
-
-
-# Works out how a run's trainer is doing, for `tbshim status`.
-
-
-@dataclass
 class TrainerStatus:
-    """Its times are by the trainer's clock."""
+    """How the trainer of a run is doing. The times are by the trainer's clock."""
 
-    step: int | None = None
-    logged_at: float | None = None
-    diverged: list[str] = field(default_factory=list)  # the series
-    has_failed: bool = False  # or was killed, and no restart has begun
-    reason: str | None = None  # why it has failed
-    # By process: when it last logged to this run, or began to. Only those that are expected to.
-    heard_at: dict[str | None, float] = field(default_factory=dict)
-    idle_limit: float = math.inf
+    def __init__(self, streams: RunStreams) -> None:
+        self.step: int | None = None
+        self.logged_at: float | None = None
+        self.diverged: list[str] = []  # the series that are no longer finite
+        # For each process that is expected to log: when it last logged to this run, or started.
+        self.active_at: dict[str | None, float] = {}
+        self._idle_limit = math.inf
+        if streams.journals():
+            self._read_journals(streams)
+        for stream in streams.trainer_streams() if self.logged_at is None else ():
+            if isinstance(stream, PlainFiles):
+                self._read_plain_files(stream, streams)
+        has_failed = streams.exit_code() != 0 and not self.active_at  # and has not restarted
+        self.failure = _describe_failure(streams) if has_failed else None
 
-    def health(
-        self, now: float, elsewhere: Mapping[str | None, float], max_idle: float | None
-    ) -> str:
-        """`elsewhere` says when each process last logged to any run."""
-        heard = [max(time, elsewhere.get(process, 0)) for process, time in self.heard_at.items()]
-        if heard and now - max(heard) >= (self.idle_limit if max_idle is None else max_idle):
+    def idle_seconds(self) -> float | None:
+        return None if self.logged_at is None else round(max(0, time.time() - self.logged_at), 1)
+
+    def health(self, active_at: Mapping[str | None, float], max_idle: float | None) -> str:
+        """Return ok, stalled or diverged. `active_at` is when each process logged to any run."""
+        latest = max((active_at[process] for process in self.active_at), default=math.inf)
+        if time.time() - latest >= (self._idle_limit if max_idle is None else max_idle):
             return "stalled"
         return "diverged" if self.diverged else "ok"
 
+    def _read_journals(self, streams: RunStreams) -> None:
+        jobs = streams.jobs()
+        self.diverged = [name for found in find_divergences(jobs) for name in found.series]
+        for job in jobs.trainers():
+            activities = [stream.activity for stream in job.streams]
+            steps = [a.last_step for a in activities if a.last_step is not None]
+            times = [a.logged_at for a in activities if a.logged_at is not None]
+            self.step = max(steps, default=self.step)
+            self.logged_at = max(times, default=self.logged_at)
+        for stream in expected_to_log(jobs):
+            active_at = stream.activity.logged_at or stream.started
+            self.active_at[stream.process] = max(active_at, self.active_at.get(stream.process, 0))
+            if is_past_start(stream):
+                self._idle_limit = min(self._idle_limit, idle_limit(jobs, stream))
 
-def trainer_status(streams: RunStreams) -> TrainerStatus:
-    status = _by_journals(streams.jobs()) if streams.journals() else TrainerStatus()
-    status.has_failed = streams.exit_code() != 0 and not status.heard_at
-    if status.has_failed:
-        status.reason = _reason_for_failure(streams)
-    if status.logged_at is None:
-        for stream in streams.trainer_streams():
-            if isinstance(stream, PlainFiles):
-                _add_plain_files(status, stream, streams)
-    return status
+    def _read_plain_files(self, files: PlainFiles, streams: RunStreams) -> None:
+        """Read the end of the newest file. Its writer may be dead, so it is never "stalled"."""
+        mapping = streams.tag_mapping(files, backfill=0)
+        with contextlib.suppress(OSError):
+            for path in sorted(files.paths.values(), key=lambda path: -path.stat().st_mtime):
+                self.logged_at = self.logged_at or path.stat().st_mtime
+                self.step, self.diverged = end_of_file(path, mapping.counts_iterations)
+                if self.step is not None:
+                    return
 
 
-def _reason_for_failure(streams: RunStreams) -> str:
-    """Return the last line of the trainer's exception, or else how its process has ended."""
+@dataclass
+class RunStatus:
+    """The status of one run. docs/monitoring.md describes the fields that `--json` prints."""
+
+    folder: str
+    id: str | None  # None until a writer or a sync has made the run
+    url: str | None
+    name: str
+    trainer: TrainerStatus
+    written_at: float  # when one of its event files was last modified
+    confirmation: Confirmation
+    refused: int
+    unsent_parts: list[str]  # the paths of wandb's offline parts
+    part_problems: list[str]  # a message for each part that a sync could not upload
+    state: str = ""
+    health: str = ""
+    points: int = 0
+    missing: int = 0
+    in_flight: int = 0  # not confirmed yet, and not overdue
+    lag: float = 0.0  # the age in seconds of the oldest point that is missing or in flight
+    thinned: int = 0  # points that `every` leaves out
+    left_out: int = 0  # values that were too large for W&B, or that wandb could not encode
+    # Only `--verify` sets these two.
+    needs_verify: bool = False  # the server lacks points that it had confirmed
+    not_for_wandb: list[LeftOutSeries] = field(default_factory=list)
+
+
+def statuses_in(
+    folder: RunFolder,
+    server: Server | None,
+    on_problem: Callable[[str], None],
+    max_lag: float = DEFAULT_MAX_LAG,
+) -> Iterator[RunStatus]:
+    """Yield the status of each run in a folder. With a server, each run is read back.
+
+    A point that is being uploaded counts as missing once it has waited for `max_lag` seconds.
+    """
+    logs = folder.logs
+    give_up_at = logs.machine.uptime() + _HEARTBEATS_TO_DECIDE * logs.heartbeat_seconds
+    while LeaseState.UNDECIDED in leases.states_in(logs).values():
+        if logs.machine.uptime() > give_up_at:
+            raise OSError("cannot tell whether its job is live: a file of tbshim's is unreadable")
+        time.sleep(logs.poll_seconds)
+        logs.download()
+    registry = registry_for(logs, read_only=True)
+    runs = registry.read()
+    stored_ids = {run.id for run in runs}
+    for record in folder.assign_runs(registry, runs):
+        streams = folder.read_streams(record, registry, on_problem)
+        for stream in streams.journals().values():
+            _report_truncated_files(stream, on_problem)
+        state, parts = registry.upload_state_of(record), OfflineParts(streams, registry)
+        seen = state.server_state or ServerState()
+        name = run_description.merged_labels(streams).get("name") or record.name
+        status = RunStatus(
+            folder=str(logs),
+            id=record.wandb_id if record.id in stored_ids else None,
+            url=record.url,
+            name=name or run_description.latest_settings(streams).default_name or folder.name,
+            trainer=TrainerStatus(streams),
+            written_at=_written_at(streams),
+            confirmation=Confirmation(
+                state.confirmed.last_step, seen.confirmed_at, seen.last_error
+            ),
+            refused=sum(sources.points for sources in record.streams.refused),
+            unsent_parts=[str(part.path) for part in parts.unsent()],
+            part_problems=parts.problems(),
+        )
+        _count_points(status, streams, state)
+        is_on_server = _verify(status, streams, registry, state, server) if server else record.url
+        if streams.is_live() or run_lease.run_lease_state(registry, record.id) is LeaseState.LIVE:
+            status.state = "live"
+        elif is_on_server:
+            status.state = {0: "finished", None: "killed"}.get(streams.exit_code(), "failed")
+        else:
+            status.state = "never sent"
+        is_uploading = status.state == "live" or run_lease.is_leased(registry, record.id)
+        is_on_time = is_uploading and status.lag <= max_lag and not status.needs_verify
+        if is_on_time or (not server and _has_just_ended(streams, state, max_lag)):
+            status.missing, status.in_flight = 0, status.missing
+        yield status
+
+
+def _count_points(status: RunStatus, streams: RunStreams, state: UploadState) -> None:
+    """Fill in the counts and the lag from the upload state, without asking the server."""
+    confirmed = streams.sent_ranges_for(state.confirmed, state)
+    submitted = streams.sent_ranges_for(state.latest_progress, state)
+    _count_unsent(status, streams, submitted)
+    status.missing = max(0, status.points - streams.points_in(confirmed))
+    if status.missing and (oldest := find_unsent(streams, confirmed, only_oldest=True).oldest):
+        status.lag = round(max(0, time.time() - oldest), 1)
+
+
+def _count_unsent(status: RunStatus, streams: RunStreams, sent: SentRanges) -> None:
+    """Fill in the counts for a run that has these source ranges."""
+    unsent = find_unsent(streams, sent)
+    status.missing = unsent.points
+    status.points = streams.points_in(sent) + unsent.points
+    status.thinned = sent.thinned_points + unsent.thinned
+    status.left_out = sent.left_out
+
+
+def _verify(
+    status: RunStatus, streams: RunStreams, registry: Registry, state: UploadState, server: Server
+) -> bool:
+    """Read the whole run back, and correct the counts. Return whether the server has the run."""
+    record, machine = streams.record, streams.folder.machine
+    if record.is_shared:
+        raise RunUnreadable("a run in shared mode cannot be read back")
+    deadline = Deadline.until(Flag(), machine)
+    if run_lease.is_leased(registry, record.id):  # its row count will keep growing
+        deadline = Deadline(machine, lambda seconds: False)
+    history = registry.history_of(record, server)
+    result = read_back(history, state, deadline, verify=True)
+    if result.problem:
+        raise result.problem
+    unconfirmed = status.missing
+    sent = streams.sent_ranges_for(result.progress, state)
+    _count_unsent(status, streams, sent)
+    status.not_for_wandb = _find_left_out(streams, sent)
+    if result.exists:
+        media = record.unconfirmed_media(registry.folder.path)
+        status.missing += len(server.missing_files(record.path, list(media)))
+        if connect.is_media_folder_missing(record, registry.folder.path):
+            status.missing += len(connect.find_lost_media(history, result.progress))
+    else:
+        status.url = None
+    status.needs_verify = status.missing > unconfirmed
+    return result.exists
+
+
+def _has_just_ended(streams: RunStreams, state: UploadState, max_lag: float) -> bool:
+    """Return whether an uploader has recently submitted all rows, so that W&B may yet show them."""
+    in_flight = state.in_flight
+    if state.offline or not (in_flight and in_flight.alive_at):
+        return False
+    is_recent = streams.folder.machine.time() - in_flight.alive_at.time <= max_lag
+    return is_recent and is_complete(streams, state, in_flight.progress)
+
+
+def _find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOutSeries]:
+    """Return the series that the folder has and W&B is not meant to get.
+
+    It reads all streams, because users delete a folder when told that W&B has every point.
+    """
+    nothing_sent = SentRanges(streams.current_backfill)
+    nothing_sent.thinned = {name: Thinned(sent.every_for(name, 1)) for name in sent.calls}
+    reader = RunReader(streams, nothing_sent, PendingRows())
+    found: dict[str, set[str]] = defaultdict(set)
+
+    def find_oversized_values() -> None:
+        for row in reader.pending.rows.take_complete():
+            found[_PAST_LIMITS].update(value.name for value in fit_to_limits(row, ()).left_out)
+
+    settings = {stream.name: stream.spec.settings for stream in streams.journals().values()}
+    disabled = {name for name in settings if settings[name].mode == "disabled"}
+    found[_WHILE_DISABLED].update(*(settings[name].logged_before for name in disabled))
+    for batch in reader.read():
+        if batch.stream in disabled and isinstance(batch.record, Log | SummaryChange):
+            found[_WHILE_DISABLED].update(batch.record.unencoded)  # such as images
+        find_oversized_values()
+    reader.pending.rows.close_all()
+    find_oversized_values()
+
+    mappings = reader.tag_mappings()
+    for tag in reader.skipped():
+        if any(mapping.excludes(tag) for mapping in mappings):
+            found[_EXCLUDED].add(tag)
+        elif any(tag in mapping for mapping in mappings):
+            found[_WITHOUT_AXIS].add(tag)
+        else:  # a mapping that is full takes no more tags
+            found[_PAST_LIMITS].add(tag)
+    found[_THINNED].update(reader.thinned_tags())
+    if streams.branches:
+        found[_REPLACED].update(+streams.branches.dropped)
+    for glob in streams.record.overrides.once_excluded or ():
+        tags = (tag for mapping in mappings for tag, series in mapping.items() if series)
+        found[_ONCE_EXCLUDED].update(tag for tag in tags if matches(tag, glob))
+    left_out = [LeftOutSeries(reason, sorted(series)) for reason, series in found.items() if series]
+    return [*left_out, LeftOutSeries(_RETIRED, [])] if streams.record.streams.retired else left_out
+
+
+def _describe_failure(streams: RunStreams) -> str:
+    """Return the last line of the trainer's exception, or else how its process ended."""
     exit_code = streams.exit_code()
     if exit_code is None:
         return "killed by a signal, or its machine was lost"
     journals = streams.journals()
-    for attempt in streams.jobs().trainers()[-1:]:
-        for stream in attempt.streams:
+    for job in streams.jobs().trainers()[-1:]:
+        for stream in job.streams:
             if stream.key in journals and (error := journals[stream.key].spec.settings.error):
                 return error
     with contextlib.suppress(ValueError):  # by convention, 128 plus the number of a signal
@@ -179,205 +317,8 @@ def _reason_for_failure(streams: RunStreams) -> str:
     return f"exit code {exit_code}"
 
 
-def _by_journals(jobs: RunJobs) -> TrainerStatus:
-    status = TrainerStatus(diverged=[name for bad in find_divergences(jobs) for name in bad.series])
-    for job in jobs.trainers():
-        activities = [stream.activity for stream in job.streams]
-        steps = [activity.last_step for activity in activities if activity.last_step is not None]
-        times = [activity.logged_at for activity in activities if activity.logged_at is not None]
-        status.step = max(steps, default=status.step)
-        status.logged_at = max(times, default=status.logged_at)
-    for stream in expected_to_log(jobs):
-        heard_at = stream.activity.logged_at or stream.started
-        status.heard_at[stream.process] = max(heard_at, status.heard_at.get(stream.process, 0))
-        if is_past_start(stream):
-            status.idle_limit = min(status.idle_limit, idle_limit(jobs, stream))
-    return status
-
-
-def _add_plain_files(status: TrainerStatus, files: PlainFiles, streams: RunStreams) -> None:
-    """Nothing says whether their writer is alive, so it is never taken for stalled."""
-    mapping = streams.tag_mapping(files, backfill=0)
-    with contextlib.suppress(OSError):
-        for path in sorted(files.paths.values(), key=lambda path: -path.stat().st_mtime):
-            status.logged_at = status.logged_at or path.stat().st_mtime
-            status.step, status.diverged = end_of_file(path, mapping.counts_iterations)
-            if status.step is not None:
-                return
-
-
-# Works out how each run of a folder stands, for `tbshim status`.
-
-# A journal is written just before its events, so a kill can come between the two. What a writer
-# recorded in its last moments may thus be absent from an event file that nobody has damaged.
-_LAST_WRITE_SECONDS = 2
-_BEATS_TO_DECIDE = 60  # more than the lease of a dead host can take, also on a FUSE mount
-# A point takes up to two minutes to be grouped, uploaded, shown and confirmed.
-DEFAULT_MAX_LAG = 300.0
-
-
-@dataclass
-class RunStatus:
-    """One line of the output. docs/monitoring.md describes the fields."""
-
-    folder: str
-    id: str | None  # None until a writer or a sync has made the run
-    url: str | None
-    points: int
-    missing: int
-    in_flight: int  # not confirmed yet, and not overdue
-    refused: int
-    left_out: int  # values that were too large for W&B, or that wandb could not encode
-    lag: float  # the age in seconds of the oldest point that is missing or in flight
-    confirmation: Confirmation
-    is_on_server: bool
-    thinned: int  # points that `every` leaves out
-    name: str | None
-    trainer: TrainerStatus
-    written_at: float  # when one of its event files was last modified
-    health: str = ""
-    state: str = ""
-    needs_verify: bool = False  # the checkpoint has points that the server lacks
-    unsent_parts: list[str] = field(default_factory=list)  # wandb's offline parts, by path
-    part_problems: list[str] = field(default_factory=list)  # of those that a sync could not send
-    not_for_wandb: list[LeftOutSeries] = field(default_factory=list)  # only with a server
-
-
-def statuses_in(
-    run_folder: RunFolder,
-    server: Server | None,
-    on_problem: Callable[[str], None],
-    max_lag: float = DEFAULT_MAX_LAG,
-) -> Iterator[RunStatus]:
-    """Yield the status of each run in a folder. With a server, each is checked against it.
-
-    A point that is being uploaded counts as missing once it has waited for `max_lag` seconds.
-    """
-    folder = run_folder.folder
-    give_up_at = folder.machine.uptime() + _BEATS_TO_DECIDE * folder.heartbeat_seconds
-    while LeaseState.UNDECIDED in leases.states_in(folder).values():
-        if folder.machine.uptime() > give_up_at:
-            raise OSError("cannot tell whether its job is live, since a *.lease file is unreadable")
-        time.sleep(folder.poll_seconds)
-        folder.download()
-    registry = registry_for(folder, read_only=True)
-    runs = registry.read()
-    stored_ids = {run.id for run in runs}
-    for record in run_folder.runs_to_sync(registry, runs):
-        streams = RunStreams(
-            folder,
-            record,
-            SilentReporter(),
-            on_problem,
-            current_backfill=record.last_backfill,
-            state_folder=registry.folder.path,
-        )
-        streams.find(run_folder.event_files)
-        for stream in streams.journals().values():
-            _report_short_event_files(stream, on_problem)
-        upload_state = registry.upload_state_of(record)
-        status = _status_from_upload_state(streams, upload_state)
-        parts = OfflineParts(streams, registry)
-        status.unsent_parts = [str(part.path) for part in parts.unsent()]
-        status.part_problems = parts.problems()
-        if server:
-            _correct_by_server(status, streams, registry, upload_state, server)
-        status.state = _state(streams, registry, status.is_on_server)
-        is_uploading = status.state == "live" or run_lease.is_leased(registry, record.id)
-        if (is_uploading and status.lag <= max_lag and not status.needs_verify) or (
-            not server and _has_just_ended(streams, upload_state, max_lag)
-        ):
-            status.missing, status.in_flight = 0, status.missing
-        status.name = status.name or run_folder.name
-        if record.id not in stored_ids:
-            status.id = None
-        yield status
-
-
-def _status_from_upload_state(streams: RunStreams, upload_state: UploadState) -> RunStatus:
-    record = streams.record
-    state = upload_state.server_state or ServerState()
-    confirmed = streams.sent_ranges_for(upload_state.confirmed, upload_state)
-    in_flight = streams.sent_ranges_for(upload_state.latest_progress, upload_state)
-    unsent = find_unsent(streams, in_flight)
-    points = streams.points_in(in_flight) + unsent.points
-    missing = max(0, points - streams.points_in(confirmed))
-    lag = 0.0
-    if missing and (oldest := find_unsent(streams, confirmed, only_oldest=True).oldest):
-        lag = max(0, time.time() - oldest)
-    return RunStatus(
-        folder=str(streams.folder),
-        id=record.wandb_id,
-        url=record.url,
-        points=points,
-        missing=missing,
-        in_flight=0,
-        refused=sum(sources.points for sources in record.streams.refused),
-        left_out=in_flight.left_out,
-        lag=lag,
-        thinned=in_flight.thinned_points + unsent.thinned,
-        name=_name_of(streams),
-        trainer=trainer_status(streams),
-        written_at=_written_at(streams),
-        confirmation=Confirmation(
-            upload_state.confirmed.last_step, state.confirmed_at, state.last_error
-        ),
-        is_on_server=record.url is not None,
-    )
-
-
-def _has_just_ended(streams: RunStreams, upload_state: UploadState, max_lag: float) -> bool:
-    """Return whether an uploader has lately handed over all, and the server may yet show it."""
-    in_flight = upload_state.in_flight
-    if upload_state.offline or not (in_flight and in_flight.alive_at):
-        return False
-    is_recent = streams.folder.machine.time() - in_flight.alive_at.time <= max_lag
-    return is_recent and is_complete(streams, upload_state, in_flight.progress)
-
-
-def _correct_by_server(
-    status: RunStatus,
-    streams: RunStreams,
-    registry: Registry,
-    upload_state: UploadState,
-    server: Server,
-) -> None:
-    """Read the whole run back, and add up its stamps."""
-    record = streams.record
-    if record.is_shared:
-        raise RunUnreadable("a run in shared mode cannot be read back")
-    deadline = Deadline.until(Flag(), streams.folder.machine)
-    if run_lease.is_leased(registry, record.id):  # its count will not settle
-        deadline = Deadline(streams.folder.machine, lambda seconds: False)
-    result = read_back(registry.history_of(record, server), upload_state, deadline, verify=True)
-    if result.problem:
-        raise result.problem
-    status.is_on_server = result.exists
-    if not result.exists:
-        status.url = None
-    held = streams.sent_ranges_for(result.progress, upload_state)
-    missing, _, thinned = find_unsent(streams, held)
-    status.thinned = held.thinned_points + thinned
-    status.not_for_wandb = find_left_out(streams, held)
-    status.left_out = held.left_out
-    status.points = streams.points_in(held) + missing
-    if result.exists:
-        media = record.unconfirmed_media(registry.folder.path)
-        missing += len(server.missing_files(record.path, list(media)))
-        if connect.is_media_folder_missing(record, registry.folder.path):
-            history = registry.history_of(record, server)
-            missing += len(connect.find_lost_media(history, result.progress))
-    status.needs_verify = missing > status.missing
-    status.missing = missing
-
-
-def _name_of(streams: RunStreams) -> str | None:
-    """Return the name that the run has, or is to get."""
-    given = run_description.merged_labels(streams).get("name") or streams.record.name
-    return given or run_description.latest_settings(streams).default_name
-
-
 def _written_at(streams: RunStreams) -> float:
+    """Return when any of a run's event files was last modified."""
     paths: list[Path] = []
     for stream in streams.all():
         if isinstance(stream, PlainFiles):
@@ -387,42 +328,22 @@ def _written_at(streams: RunStreams) -> float:
     return max((path.stat().st_mtime for path in paths if path.exists()), default=math.inf)
 
 
-def _state(streams: RunStreams, registry: Registry, is_on_server: bool) -> str:
-    if (
-        streams.is_live()
-        or run_lease.run_lease_state(registry, streams.record.id) is LeaseState.LIVE
-    ):
-        return "live"
-    if not is_on_server:
-        return "never sent"
-    exit_code = streams.exit_code()
-    if exit_code is None:
-        return "killed"
-    if exit_code:
-        return "failed"
-    return "finished"
-
-
-def _report_short_event_files(stream: JournalStream, on_problem: Callable[[str], None]) -> None:
-    """Name each event file that is shorter than its journal says."""
-    if stream.is_live:
-        return
-    for name, described in stream.index.described_bytes.items():
+def _report_truncated_files(stream: JournalStream, on_problem: Callable[[str], None]) -> None:
+    """Report each event file of an ended stream that is shorter than its journal says."""
+    for name, written in () if stream.is_live else stream.index.described_bytes.items():
         path = stream.event_path(name)
         size = path.stat().st_size if path.exists() else 0
-        if size < described and (stream.spec.end or _lacks_earlier_events(stream, name, size)):
+        if size < written and (stream.spec.end or _lacks_earlier_events(stream, name, size)):
             on_problem(
-                f"{path} is damaged: {described:,} bytes were written to it,"
-                f" and it has only {size:,}"
+                f"{path} is damaged: {written:,} bytes were written to it, and it has only {size:,}"
             )
 
 
 def _lacks_earlier_events(stream: JournalStream, name: str, size: int) -> bool:
-    """Return whether a killed writer's file lacks more than what it was about to write."""
-    first_lost = math.inf
-    last_line = 0.0
+    """Return whether a killed writer's file lacks more than the events of its last moments."""
+    first_lost_at, last_written_at = math.inf, 0.0
     for line in lines_of(stream.path):
-        last_line = line.time
+        last_written_at = line.time
         if isinstance(line.record, Events) and line.event_file == name and line.record.end > size:
-            first_lost = min(first_lost, line.time)
-    return last_line - first_lost > _LAST_WRITE_SECONDS
+            first_lost_at = min(first_lost_at, line.time)
+    return last_written_at - first_lost_at > _LAST_WRITE_SECONDS

@@ -13,18 +13,17 @@ from tbshim._base import redact
 from tbshim._base.reporter import Reporter
 from tbshim._settings import variables
 
-# `WandBConfig`: a writer's settings, and the names that Megatron forks have for them.
-
 MODES = ("online", "offline", "disabled", "shared")
 RESUME_POLICIES = ("allow", "must", "never", "auto")
 # The settings that describe a run to its readers, and that can be edited in W&B.
 LABELS = ("name", "group", "tags", "notes", "job_type")
-# The settings that start a run from an earlier step: of itself, or of another run.
+# The settings that start a run from an earlier step of itself, or of another run.
 START_POINT_SETTINGS = ("resume_from", "fork_from")
 
 _TEXT_FIELDS = ("entity", "project", "name", "run_id", "api_key", "group", "job_type", "base_url")
 # Eleven days. Much larger timeouts overflow the system's timers.
 _MAX_CLOSE_TIMEOUT = 1e6
+# By setting: the names that Megatron forks have for it.
 _FORK_ARGUMENTS = {
     "local_dir": ("tensorboard_dir",),
     "queue_size": ("tensorboard_queue_size",),
@@ -39,6 +38,7 @@ _FORK_ARGUMENTS = {
     "wandb_dir": ("wandb_save_dir",),
     "base_url": ("wandb_host",),
 }
+# The defaults that are not None. They are kept apart, to tell them from an explicit value.
 _FALLBACKS = {
     "with_tensorboard": True,
     "try_catch_guard": True,
@@ -47,13 +47,41 @@ _FALLBACKS = {
     "alerts": True,
 }
 _UNSET: Any = object()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass
 class WandBConfig:
-    """Settings for the writer. What is left unset falls to the environment, and wandb's login.
+    """The settings of a `SummaryWriter`: pass one as its `config=`, or in place of `log_dir`.
 
-    A wrong value raises ValueError. docs/reference.md describes each field.
+    A field that is unset comes from the flags of `tbshim run`, then from its `TBSHIM_*` variable,
+    then from wandb's own settings. A wrong value raises ValueError.
+
+    Attributes:
+        project, entity, name, notes, tags, group, job_type: As in `wandb.init`.
+        save_code, base_url, api_key: As in wandb's settings. The key is written to no file.
+        config: The run's config: a Namespace, a mapping, a dataclass or a similar object.
+        mode: "online", "offline", "shared", or "disabled", which leaves W&B to `tbshim sync`.
+        run_id: The W&B run to log to. By default, a restart continues its log folder's run.
+        resume: "allow" (also "auto" or True), "must", or "never" (also False).
+        role: "trainer" or "evaluator". Only a trainer sets the run's name and status.
+        rank: Which rank logs: "first", "last" (also -1), a number, or "all" for a run each.
+            By default, every writer logs.
+        local_dir: The log folder. If the writer is also given `log_dir`, it acts as `wandb_dir`.
+        wandb_dir: The folder for wandb's own files.
+        with_tensorboard: If False, no event files are kept, and only W&B gets the points.
+        axes: The x-axis of the tags that match a glob, as in `{"* vs samples": "samples"}`.
+        exclude: Globs for the tags that W&B does not get.
+        rename: Other names for tags in W&B, as in `{"lm loss": "train/loss"}`.
+        every: Send W&B about one point of each series in so many steps. Event files get all.
+        close_timeout: The longest wait for W&B at the end, in seconds. The default is 60.
+        alerts: If False, W&B sends no alert when the job stalls or diverges.
+        max_idle: The time without logging after which the job counts as stalled, such as "15m".
+        standby: If False, the uploader ends with the script, so a crash needs a later sync.
+        uploader: With "thread", `writer.run` and `wandb.run` exist from the start. With "process",
+            the writer never shares a run with the script.
+        try_catch_guard: If False, an error in a logging call is raised, instead of a warning.
+        queue_size, log_interval, magic: Accepted for Megatron forks, and ignored.
     """
 
     config: Any = field(default=None, repr=False)  # it may hold secrets
@@ -91,35 +119,32 @@ class WandBConfig:
     _rank_and_world_size: tuple[int, int] | None = field(default=None, repr=False, kw_only=True)
     # The settings came from flags, so hints name flags and not Python arguments.
     _from_command_line: bool | None = field(default=None, repr=False, kw_only=True)
-    # The values that nobody chose, which a flag or a variable may therefore replace.
-    _unchosen: dict[str, Any] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
+    # The values that are only defaults, and that a flag or a variable may therefore replace.
+    _defaults: dict[str, Any] = field(default_factory=dict, repr=False, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        self._unchosen = dict(self._unchosen)
+        self._defaults = dict(self._defaults)
         for name, fallback in _FALLBACKS.items():
             if getattr(self, name) is _UNSET:
                 setattr(self, name, fallback)
-                self._unchosen[name] = fallback
+                self._defaults[name] = fallback
         for name in _TEXT_FIELDS:
             setattr(self, name, _text(getattr(self, name)))
         redact.remember(self.api_key)
         self.uploader = parse_choice("uploader", self.uploader, ("thread", "process"))
         self.role = parse_choice("role", self.role, ("trainer", "evaluator"))
         self.mode = parse_choice("mode", self.mode, MODES)
-        self.resume = _resume_policy(self.resume)
-        self.rank = _rank(self.rank)
-        self.tags = _strings("tags", self.tags)
-        self.exclude = _strings("exclude", self.exclude)
-        self.axes = _axes(self.axes)
-        self.rename = _names("rename", self.rename)
-        self.max_idle = _max_idle(self.max_idle)
-        self.every = _every(self.every)
-        for name in ("standby", "alerts"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"{name} is {getattr(self, name)!r}; use True or False")
-        timeout = self.close_timeout
-        if not isinstance(timeout, int | float) or not 0 <= timeout <= _MAX_CLOSE_TIMEOUT:
-            raise ValueError(f"close_timeout is {timeout!r}; use 0 to 1e6 seconds")
+        if isinstance(self.resume, bool):
+            self.resume = "allow" if self.resume else "never"
+        self.resume = parse_choice("resume", self.resume, RESUME_POLICIES)
+        self.rank = _parse_rank(self.rank)
+        for name, parse in _PARSERS.items():
+            value = getattr(self, name)
+            try:
+                if value is not None or name in _FALLBACKS:
+                    setattr(self, name, parse(value))
+            except ValueError as error:
+                raise ValueError(f"{name} is {value!r}; {error}") from None
 
     @classmethod
     def default(cls, project: str, run_id: str | None = None) -> "WandBConfig":
@@ -128,44 +153,39 @@ class WandBConfig:
 
     @classmethod
     def from_args(cls, args: Any, **overrides: Any) -> "WandBConfig":
-        """Read any Megatron fork's arguments. The last rank logs, unless `rank=` says otherwise."""
+        """Return the config for a Megatron fork's arguments, which also become the run's config.
+
+        Keyword arguments override single fields. Unless one is `rank`, the last rank logs.
+        """
 
         def argument(name: str) -> Any:
             try:
-                return (
-                    args[name]
-                    if isinstance(args, Mapping) and name in args
-                    else getattr(args, name)
-                )
-            except Exception:  # it is absent, or cannot be read; the run's config says the latter
+                is_key = isinstance(args, Mapping) and name in args
+                return args[name] if is_key else getattr(args, name)
+            except Exception:  # it is absent or unreadable; reading the run's config warns of that
                 return None
 
-        values = {"config": args, "rank": "last"}
-        if argument("wandb_init_all_ranks"):
-            values["rank"] = "all"
+        values = {"config": args, "rank": "all" if argument("wandb_init_all_ranks") else "last"}
         for setting, names in _FORK_ARGUMENTS.items():
-            given = [value for value in map(argument, names) if value not in (None, "")]
-            if given:
-                values[setting] = given[0]
+            if found := [value for value in map(argument, names) if value not in (None, "")]:
+                values[setting] = found[0]
         if argument("wandb_logger") is False or argument("use_wandb") is False:
             values["mode"] = "disabled"
         if argument("rank") is not None and argument("world_size") is not None:
             values["_rank_and_world_size"] = (int(argument("rank")), int(argument("world_size")))
-        unchosen = {}
-        if "rank" not in overrides:
-            unchosen["rank"] = "last"
-        return cls(**(values | overrides), _unchosen=unchosen)
+        defaults = {} if "rank" in overrides else {"rank": "last"}
+        return cls(**(values | overrides), _defaults=defaults)
 
 
 def explicit_settings(config: WandBConfig) -> dict[str, Any]:
-    """Return the fields that someone has set, even if they set them to the default."""
-    chosen = {}
-    for setting in dataclasses.fields(config):
-        value = getattr(config, setting.name)
-        is_fallback = setting.name in config._unchosen and value == config._unchosen[setting.name]
-        if value is not None and not is_fallback and setting.name != "_unchosen":
-            chosen[setting.name] = value
-    return chosen
+    """Return the fields that the user has set, even if they were set to the default value."""
+    values = {setting.name: getattr(config, setting.name) for setting in dataclasses.fields(config)}
+    defaults = values.pop("_defaults")
+    return {
+        name: value
+        for name, value in values.items()
+        if value is not None and not (name in defaults and value == defaults[name])
+    }
 
 
 def parse_choice(name: str, value: object, choices: Sequence[str], or_else: str = "") -> str | None:
@@ -174,88 +194,84 @@ def parse_choice(name: str, value: object, choices: Sequence[str], or_else: str 
     Raises ValueError for anything else. `or_else` ends that message's list of choices.
     """
     text = _text(value)
-    if text is None:
-        return None
-    if text.lower() not in choices:
+    if text and text.lower() not in choices:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(choices)}{or_else}")
-    return text.lower()
+    return text and text.lower()
 
 
 def _text(value: object) -> str | None:
-    if value is None:
-        return None
-    return str(value).strip() or None
+    return None if value is None else str(value).strip() or None
 
 
-def _resume_policy(value: str | bool | None) -> str | None:
-    if value is True:
-        return "allow"
-    if value is False:
-        return "never"
-    return parse_choice("resume", value, RESUME_POLICIES)
-
-
-def _rank(value: str | int | None) -> str | int | None:
-    if str(value).strip() == "-1":
-        return "last"
-    if str(value).strip().isdecimal():
-        return int(str(value))
+def _parse_rank(value: str | int | None) -> str | int | None:
+    text = str(value).strip()
+    if text.isdecimal():
+        return int(text)
+    value = "last" if text == "-1" else value
     return parse_choice("rank", value, ("first", "last", "all"), " or a rank's number")
 
 
-def _max_idle(value: Any) -> float | None:
-    if value is None:
-        return None
-    try:
-        seconds = value.total_seconds() if isinstance(value, timedelta) else None
-        seconds = variables.duration(str(value)) if seconds is None else seconds
-    except ValueError as error:
-        raise ValueError(f"max_idle is {value!r}: {error}") from None
+def _parse_switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("use True or False")
+    return value
+
+
+def _parse_close_timeout(value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value <= _MAX_CLOSE_TIMEOUT:
+        raise ValueError("use 0 to 1e6 seconds")
+    return value
+
+
+def _parse_max_idle(value: Any) -> float:
+    is_timedelta = isinstance(value, timedelta)
+    seconds = value.total_seconds() if is_timedelta else variables.duration(str(value))
     if seconds <= 0:
-        raise ValueError(f"max_idle is {value!r}; use a time such as 15m, or alerts=False")
+        raise ValueError("use a time such as 15m, or alerts=False")
     return float(seconds)
 
 
-def _every(value: Any) -> int | None:
-    if value is None:
-        return None
+def _parse_every(value: object) -> int:
     with contextlib.suppress(ValueError):
         if (steps := variables.count(str(value))) > 0:
             return steps
-    raise ValueError(f"every is {value!r}; use a number of steps, or 1 to keep all points")
+    raise ValueError("use a number of steps, or 1 to keep all points")
 
 
-def _strings(name: str, values: Any) -> list[str] | None:
-    if values is None:
-        return None
-    if not isinstance(values, list | tuple | set):
-        values = [values]
-    if not all(isinstance(value, str) for value in values):
-        raise ValueError(f"{name} is {list(values)!r}; use a string or a list of strings")
-    return list(values)
+def _parse_strings(value: Any) -> list[str]:
+    strings = list(value) if isinstance(value, list | tuple | set) else [value]
+    if not all(isinstance(item, str) for item in strings):
+        raise ValueError("use a string or a list of strings")
+    return strings
 
 
-def _names(name: str, mapping: Any) -> dict[str, str] | None:
-    if mapping is None:
-        return None
-    if isinstance(mapping, Mapping):
-        texts = [*mapping.keys(), *mapping.values()]
+def _parse_names(value: object) -> dict[str, str]:
+    if isinstance(value, Mapping):
+        texts = [*value.keys(), *value.values()]
         if all(isinstance(text, str) and text for text in texts):
-            return dict(mapping)
-    raise ValueError(f"{name} is {mapping!r}; use a mapping from tags to names")
+            return dict(value)
+    raise ValueError("use a mapping from tags to names")
 
 
-def _axes(mapping: Any) -> dict[str, str] | None:
-    axes = _names("axes", mapping)
-    for axis in (axes or {}).values():
-        if axis.startswith("_") or "*" in axis:
-            raise ValueError(f"axis {axis!r} must not start with '_' or hold '*'")
+def _parse_axes(value: object) -> dict[str, str]:
+    axes = _parse_names(value)
+    if any(axis.startswith("_") or "*" in axis for axis in axes.values()):
+        raise ValueError("an axis must not start with '_' or hold '*'")
     return axes
 
 
-# The decorator that turns an error in a logging call into a log line.
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+# Each returns a field's value in its normal form, or raises a ValueError that says what to use.
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "tags": _parse_strings,
+    "exclude": _parse_strings,
+    "axes": _parse_axes,
+    "rename": _parse_names,
+    "max_idle": _parse_max_idle,
+    "every": _parse_every,
+    "standby": _parse_switch,
+    "alerts": _parse_switch,
+    "close_timeout": _parse_close_timeout,
+}
 
 
 @overload
@@ -263,13 +279,15 @@ def try_catch_guard(function: _Function) -> _Function: ...
 @overload
 def try_catch_guard() -> Callable[[_Function], _Function]: ...
 def try_catch_guard(function: Callable[..., Any] | None = None) -> Any:
-    """Make an Exception cost only the call: it is logged once per cause, and None is returned.
+    """Decorate a function so that an exception in it gives a warning, and does not stop training.
 
-    On a method of an object whose `cfg.try_catch_guard` is False, errors raise.
+    The call then returns None. Each cause is reported once, to the `tbshim` logger.
+    KeyboardInterrupt and SystemExit are not caught. Nothing is caught in a method of an object
+    whose `cfg.try_catch_guard` is False. Use it as `@try_catch_guard` or `@try_catch_guard()`.
     """
     if function is None:
         return try_catch_guard
-    own_reporter = Reporter()
+    default_reporter = Reporter()
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -277,25 +295,18 @@ def try_catch_guard(function: Callable[..., Any] | None = None) -> Any:
             return function(*args, **kwargs)
         except Exception as error:
             owner = next(iter(args), None)
-            reporter: Reporter = getattr(owner, "_tbshim_reporter", own_reporter)
-            if not _is_guarded(getattr(owner, "cfg", None), reporter.guarded):
+            reporter: Reporter = getattr(owner, "_tbshim_reporter", default_reporter)
+            config = getattr(owner, "cfg", None)  # the script may change it at any time
+            if isinstance(config, WandBConfig):  # if it is unset there, `install()` may have set it
+                is_guarded = explicit_settings(config).get("try_catch_guard", reporter.guarded)
+            else:
+                is_guarded = getattr(config, "try_catch_guard", reporter.guarded)
+            if not is_guarded:
                 raise
             name = function.__name__.removeprefix("_tbshim").lstrip("_")
-            reporter.failure(f"{name}({_tag_of_call(args, kwargs)}) was skipped", error)
+            candidates = (*args[:2], kwargs.get("tag"), kwargs.get("main_tag"))
+            tag = next((repr(value) for value in candidates if isinstance(value, str)), "")
+            reporter.failure(f"{name}({tag}) was skipped", error)
             return None
 
     return guarded
-
-
-def _tag_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    for value in (*args[:2], kwargs.get("tag"), kwargs.get("main_tag")):
-        if isinstance(value, str):
-            return repr(value)
-    return ""
-
-
-def _is_guarded(config: Any, otherwise: bool) -> bool:
-    """The script may change its config at any time; `install()` fills only what that leaves."""
-    if isinstance(config, WandBConfig):
-        return bool(explicit_settings(config).get("try_catch_guard", otherwise))
-    return getattr(config, "try_catch_guard", otherwise)

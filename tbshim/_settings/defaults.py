@@ -25,10 +25,8 @@ from tbshim._settings.config import (
     parse_choice,
 )
 
-# Fills in what a `WandBConfig` leaves unset: from `install()`, and from the environment.
-
 _OLD_MODE_NAMES = {"dryrun": "offline", "run": "online"}
-# By our name for it: wandb's name for each setting of a run, and its variable.
+# By field of `WandBConfig`: wandb's name for the setting, and its variable.
 _RUN_SETTINGS = {
     "project": ("project", "WANDB_PROJECT"),
     "entity": ("entity", "WANDB_ENTITY"),
@@ -52,13 +50,20 @@ _MAX_TAG_CHARACTERS = 64
 _DEFAULT_SERVER_LAG = 20.0
 _MAX_SERVER_LAG = 3600
 
-_installed_defaults: dict[str, Any] = {}
 # What each of wandb's switches keeps from W&B, by the names of `StreamSettings`.
 _WITHHELD_BY_SWITCH = {
     "disable_git": ["git_commit"],
     "x_disable_meta": ["command"],
     "x_disable_machine_info": ["command", "host", "git_commit"],
 }
+
+# It carries the values of `tbshim run --config` to the job.
+_CONFIG_VARIABLE = "_TBSHIM_RUN_CONFIG"
+_MAX_CONFIG_BYTES = 100_000  # Linux starts no process that has a variable of 128 KiB
+_CONFIG_TOO_LARGE = "the settings are larger than 100 kB; give only those that tell the runs apart"
+_CONFIG_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+_installed_defaults: dict[str, Any] = {}
 
 
 def set_defaults(defaults: WandBConfig) -> None:
@@ -71,21 +76,21 @@ def with_defaults(config: WandBConfig) -> WandBConfig:
 
     Raises ValueError, naming the variable, if one of them has a wrong value.
     """
-    given = _installed_defaults | explicit_settings(config)
-    for name, read in variables.READERS.items():
+    values = _installed_defaults | explicit_settings(config)
+    for name, parse in variables.PARSERS.items():
         variable = f"TBSHIM_{name.upper()}"
         text = variables.unquote(os.environ.get(variable, ""))
-        if not text or name in given:
+        if not text or name in values:
             continue
         try:
-            given[name] = getattr(WandBConfig(**{name: read(text)}), name)
+            values[name] = getattr(WandBConfig(**{name: parse(text)}), name)
         except ValueError as error:
             raise ValueError(f"{variable} is {text!r}: {error}") from None
-    if values := inherited_config():
-        given["config"] = values | plain_config(given.get("config"), process_reporter())
-    config = dataclasses.replace(config, **given)
+    if inherited := inherited_config():
+        values["config"] = inherited | plain_config(values.get("config"), process_reporter())
+    config = dataclasses.replace(config, **values)
     server_lag()  # so that a wrong value raises now, and not on a thread
-    _tidy_wandb_variables()
+    _normalize_wandb_variables()
     if config.mode is None and environment.is_enabled("WANDB_DISABLED"):
         config.mode = "disabled"
     if config.mode is None and (mode := os.environ.get("WANDB_MODE")):
@@ -94,7 +99,7 @@ def with_defaults(config: WandBConfig) -> WandBConfig:
 
 
 def server_lag() -> float:
-    """Return the most seconds that the server is taken to need to show a row. Raises ValueError."""
+    """Return the longest time in seconds that W&B may take to show a row. Raises ValueError."""
     text = variables.unquote(os.environ.get("TBSHIM_SERVER_LAG", ""))
     try:
         seconds = variables.duration(text) if text else _DEFAULT_SERVER_LAG
@@ -106,26 +111,18 @@ def server_lag() -> float:
 
 
 def run_settings(config: WandBConfig, session_settings: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """Return what the journal says of the run.
+    """Return the run's settings that a journal stores, as fields of `StreamSettings`.
 
-    Each value is from `config`, or else from what the script has given to `wandb.setup`, from
+    Each value is from `config`, or else from the script's `wandb.setup` (`session_settings`), from
     wandb's variables, or from its settings files.
     """
-    settings: dict[str, Any] = {
-        "axes": config.axes,
-        "exclude": config.exclude,
-        "rename": config.rename,
-        "role": config.role,
-        "is_without_alerts": not config.alerts,
-        "max_idle": config.max_idle,
-        "every": config.every,
-    }
-    of_files = _read_settings_files()
+    names = ("axes", "exclude", "rename", "role", "max_idle", "every")
+    settings: dict[str, Any] = {name: getattr(config, name) for name in names}
+    settings["is_without_alerts"] = not config.alerts
+    from_files = _read_settings_files()
     for name, (wandb_name, variable) in _RUN_SETTINGS.items():
-        value = (
-            getattr(config, name) or session_settings.get(wandb_name) or os.environ.get(variable)
-        )
-        settings[name] = value or of_files.get(wandb_name)
+        from_script = getattr(config, name) or session_settings.get(wandb_name)
+        settings[name] = from_script or os.environ.get(variable) or from_files.get(wandb_name)
     if tags := settings["tags"]:
         settings["tags"] = tags.split(",") if isinstance(tags, str) else list(tags)
     for name in ("name", "notes"):
@@ -138,7 +135,7 @@ def run_settings(config: WandBConfig, session_settings: Mapping[str, Any] = {}) 
 
 
 def check_for_wandb(config: WandBConfig) -> None:
-    """Raise ValueError for a value that wandb would refuse later, and in another process."""
+    """Raise ValueError for a value that wandb would refuse only later, in the uploader process."""
     settings = run_settings(config)
     problems = [
         f"{name} {settings[name]!r} cannot contain any of {characters}"
@@ -156,20 +153,20 @@ def check_for_wandb(config: WandBConfig) -> None:
 
 
 def report_unknown_variables() -> None:
-    """Say once in a process which TBSHIM_* variables mean nothing, and what was probably meant."""
-    known = [f"TBSHIM_{name.upper()}" for name in (*variables.READERS, "debug", "server_lag")]
+    """Warn once about each unknown TBSHIM_* variable, and suggest the most similar known one."""
+    known = [f"TBSHIM_{name.upper()}" for name in (*variables.PARSERS, "debug", "server_lag")]
     for name in list(os.environ):
         if name.upper().startswith("TBSHIM_") and name not in known:
             names = [*known, *(variable for _, variable in _RUN_SETTINGS.values()), "WANDB_MODE"]
             endings = {other.partition("_")[2]: other for other in names}
             ending = name.upper().partition("_")[2]
             (nearest,) = difflib.get_close_matches(ending, endings, n=1, cutoff=0)
-            line = f"{name} is not a variable of tbshim's; did you mean {endings[nearest]}?"
-            process_reporter().warn_once(name, line)
+            message = f"{name} is not a variable of tbshim's; did you mean {endings[nearest]}?"
+            process_reporter().warn_once(name, message)
 
 
 def short_name(folder: PurePath) -> str:
-    """Return a folder's path, less the last parts that say nothing, such as `tensorboard`."""
+    """Return a folder's path without generic last parts, such as `tensorboard` or `logs`."""
     parts = [part for part in folder.parts if part != "/"]
     if parts[-2:-1] == [".summary"] and parts[-1].isdecimal():  # Sample Factory's, for each policy
         *parts, _, policy = parts
@@ -181,8 +178,8 @@ def short_name(folder: PurePath) -> str:
 
 
 def default_run_name(folder: PurePath) -> str:
-    """Return the name of a run that has only its log folder to be named after."""
-    if any(map(_NAME_OF_LINK.fullmatch, folder.parts)):  # no other name is worth a look at the disk
+    """Return the name for a run that has none, from the path of its log folder."""
+    if any(map(_NAME_OF_LINK.fullmatch, folder.parts)):  # only then is a disk access worthwhile
         folder = PurePath(os.path.realpath(folder))
     path = PurePath(short_name(folder))
     if _NAME_OF_SPLIT.fullmatch(path.name) and path.parent.name != "runs":
@@ -200,82 +197,71 @@ def wandb_setting(name: str, session_settings: Mapping[str, Any]) -> str:
     """Return a setting from `wandb.setup`, a variable or a settings file; "" if it is unset."""
     variable = f"WANDB_{name.upper()}"
     # wandb takes WANDB__DISABLE_META for WANDB_X_DISABLE_META.
-    of_variable = os.environ.get(variable) or os.environ.get(variable.replace("_X_", "__", 1))
-    return str(
-        session_settings.get(name) or of_variable or _read_settings_files().get(name, "")
-    ).strip()
+    from_variable = os.environ.get(variable) or os.environ.get(variable.replace("_X_", "__", 1))
+    value = session_settings.get(name) or from_variable or _read_settings_files().get(name, "")
+    return str(value).strip()
 
 
 def withheld(session_settings: Mapping[str, Any]) -> list[str]:
-    """Return what the settings keep from W&B: any of command, host, git_commit and output."""
+    """Return what wandb's settings keep from W&B: any of command, host, git_commit and output."""
     names = {"output"} if wandb_setting("console", session_settings).lower() == "off" else set()
-    for switch, kept_back in _WITHHELD_BY_SWITCH.items():
+    for switch, withheld_names in _WITHHELD_BY_SWITCH.items():
         if wandb_setting(switch, session_settings).lower() in environment.ON:
-            names.update(kept_back)
+            names.update(withheld_names)
     return sorted(names)
 
 
 def _read_settings_files() -> dict[str, str]:
-    """Read them without wandb, whose import takes a second. It names a damaged file itself."""
+    """Read wandb's settings files without importing wandb, which takes a second."""
     root = Path(os.environ.get("WANDB_DIR", ""))
     parser = configparser.ConfigParser(interpolation=None)
     for path in (user_settings_file(), root / "wandb/settings", root / ".wandb/settings"):
-        with contextlib.suppress(configparser.Error, UnicodeError):
+        with contextlib.suppress(configparser.Error, UnicodeError):  # wandb reports the damage
             parser.read(path)
     return dict(parser["default"]) if "default" in parser else {}
 
 
-def _tidy_wandb_variables() -> None:
-    """wandb reads these variables itself, and refuses a stray capital or newline."""
+def _normalize_wandb_variables() -> None:
+    """Normalize the variables in which wandb would refuse a capital letter or a newline."""
     choices = {"WANDB_MODE": (*MODES, *_OLD_MODE_NAMES), "WANDB_RESUME": RESUME_POLICIES}
     choices["WANDB_CONSOLE"] = ("auto", "off", "wrap", "wrap_raw", "wrap_emu", "redirect")
-    for variable, allowed in choices.items():
-        _set_variable(variable, parse_choice(variable, os.environ.get(variable), allowed))
-    _set_variable("WANDB_API_KEY", os.environ.get("WANDB_API_KEY", "").strip())
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if not value:
-        os.environ.pop(name, None)
-    elif value != os.environ[name]:
-        os.environ[name] = value
-
-
-# Reads `tbshim run --config`, and carries its values to the job in the environment.
-
-_VARIABLE = "_TBSHIM_RUN_CONFIG"
-_MAX_BYTES = 100_000  # Linux starts no script that has a variable of 128 KiB
-_TOO_LARGE = "the settings are larger than 100 kB; give only those that tell the runs apart"
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
+    values = {name: parse_choice(name, os.environ.get(name), choices[name]) for name in choices}
+    values["WANDB_API_KEY"] = os.environ.get("WANDB_API_KEY", "").strip()
+    for name, value in values.items():
+        if not value:
+            os.environ.pop(name, None)
+        elif value != os.environ[name]:
+            os.environ[name] = value
 
 
 def inherited_config() -> dict[str, Any]:
-    """Return the values of the `tbshim run` that this process runs under."""
-    return dict(json.loads(os.environ.get(_VARIABLE, "{}")))
+    """Return the `--config` values of the `tbshim run` that started this process."""
+    return dict(json.loads(os.environ.get(_CONFIG_VARIABLE, "{}")))
 
 
 def export_config_options(options: Sequence[str]) -> None:
-    """Give each `KEY=VALUE` and each file's values to later processes. Raises ValueError.
+    """Put the values of `--config` options into the environment. Raises ValueError.
 
     They are redacted first, since job scripts often print their environment.
     """
     config = inherited_config()
     for option in options:
-        given = {str(name): value for name, value in _read(option).items()}
-        plain = plain_config(given, process_reporter())
-        if len(plain) < len(given):
-            raise ValueError(_TOO_LARGE)
+        values = {str(name): value for name, value in _read_option(option).items()}
+        plain = plain_config(values, process_reporter())
+        if len(plain) < len(values):
+            raise ValueError(_CONFIG_TOO_LARGE)
         config = _merged(config, plain)
     text = json.dumps(redact.scrubbed(config))
-    if len(text) > _MAX_BYTES:
-        raise ValueError(_TOO_LARGE)
-    os.environ[_VARIABLE] = text
+    if len(text) > _MAX_CONFIG_BYTES:
+        raise ValueError(_CONFIG_TOO_LARGE)
+    os.environ[_CONFIG_VARIABLE] = text
 
 
-def _read(option: str) -> dict[Any, Any]:
+def _read_option(option: str) -> dict[Any, Any]:
+    """Return the values of one `--config` option: `KEY=VALUE`, or the path of a file."""
     path = os.path.expanduser(option)
     if "=" in option and not os.path.isfile(path):  # a sweep's folders have names like lr=0.1
-        return _read_pair(option)
+        return _parse_pair(option)
     from tbshim._settings.settings_file import read_settings  # its parser is slow to import
 
     try:
@@ -287,10 +273,10 @@ def _read(option: str) -> dict[Any, Any]:
     raise ValueError(f"cannot read {option!r}: {problem}")
 
 
-def _read_pair(option: str) -> dict[str, Any]:
-    """`optimizer.lr=0.1` gives `{"optimizer": {"lr": 0.1}}`."""
+def _parse_pair(option: str) -> dict[str, Any]:
+    """Parse `optimizer.lr=0.1` into `{"optimizer": {"lr": 0.1}}`."""
     key, _, text = option.partition("=")
-    value = _read_value(text.strip())
+    value = _parse_value(text.strip())
     for name in reversed(key.split(".")):
         if not name.strip():
             raise ValueError(f"the key {key!r} lacks a name; give one as in optimizer.lr=0.1")
@@ -298,17 +284,18 @@ def _read_pair(option: str) -> dict[str, Any]:
     return dict(value)
 
 
-def _read_value(text: str) -> Any:
-    """Not as YAML, which would make 8 of `010`, 90 of `1:30`, and nothing of `#fff`."""
+def _parse_value(text: str) -> Any:
+    """Parse a Python literal, or return the text. YAML would read `010` as 8 and `1:30` as 90."""
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         value = ast.literal_eval(text)
         json.dumps(value, allow_nan=False)  # it refuses `1j`, and a hash such as `12e3456`
         if not isinstance(value, tuple):
             return value
-    return _WORDS.get(text.lower(), text)
+    return _CONFIG_WORDS.get(text.lower(), text)
 
 
 def _merged(earlier: Any, later: Any) -> Any:
+    """Merge nested dictionaries. Where both have a value, the later one wins."""
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
     return earlier | {name: _merged(earlier.get(name), value) for name, value in later.items()}

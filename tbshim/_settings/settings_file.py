@@ -7,18 +7,16 @@ from typing import Any
 
 import yaml
 
-# Reads a YAML or JSON file of settings, without running any code that it names.
-
-# Python's YAML parser takes seconds for more, and no settings are that long.
+# Python's YAML parser takes seconds for a larger file, and no settings are that long.
 _MAX_BYTES = 2**20
 
 
 class Pickled(str):
-    """Stands for an object that only its own code could read, such as a tensor."""
+    """A placeholder for an object that only its own code could load, such as a tensor."""
 
 
 def _construct_plain(loader: Any, tag: str, node: Any) -> Any:
-    """Return a Python object as the plain data that it was written with."""
+    """Return plain data for a YAML node that describes a Python object."""
     if "object/apply:pathlib." in tag:
         return str(PurePosixPath(*loader.construct_sequence(node)))
     if "object/apply:" in tag:
@@ -42,7 +40,7 @@ _HandWrittenLoader.add_implicit_resolver(
 def read_settings(path: Path, is_hand_written: bool) -> dict[Any, Any]:
     """Return the settings. Raises OSError, and ValueError for a file that holds none.
 
-    A person who writes `1e-3` means a number. PyYAML writes that only for a text.
+    In a hand-written file `1e-3` is a number. In one that PyYAML has written, it is a string.
     """
     with path.open("rb") as file:
         data = file.read(_MAX_BYTES + 1)
@@ -53,25 +51,18 @@ def read_settings(path: Path, is_hand_written: bool) -> dict[Any, Any]:
     try:
         settings = json.loads(data) if is_json else yaml.load(data, loader)
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        # Not the parser's own words, which quote the file, and so perhaps a secret.
-        raise ValueError(f"it is not valid {'JSON' if is_json else 'YAML'}{_line(error)}") from None
+        # The parser's own message quotes the file, and so perhaps a secret.
+        mark = getattr(error, "problem_mark", None)
+        line = mark.line + 1 if mark else getattr(error, "lineno", None)
+        where = f" (line {line})" if line else ""
+        raise ValueError(f"it is not valid {'JSON' if is_json else 'YAML'}{where}") from None
     if not isinstance(settings, dict | None):
         raise ValueError("it has no names and values")
     return settings or {}
 
 
-def _line(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f" (line {error.lineno})"
-    mark = getattr(error, "problem_mark", None)
-    return f" (line {mark.line + 1})" if mark else ""
-
-
-# Reads the `hparams.yaml` that Lightning writes beside its event files.
-
-
 def read_hparams(path: Path) -> dict[Any, Any]:
-    """Return the settings. Raises OSError, and ValueError for a file that holds none."""
+    """Read the `hparams.yaml` that Lightning writes beside its event files, as `read_settings`."""
     settings = read_settings(path, is_hand_written=False)
-    # Lightning's event has a better value for those.
+    # Lightning's hparams event has a better value for a pickled object.
     return {name: value for name, value in settings.items() if not isinstance(value, Pickled)}

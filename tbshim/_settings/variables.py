@@ -1,6 +1,6 @@
-"""Reads settings as a job script spells them, in TBSHIM_* variables and in flags.
+"""Parses the text of TBSHIM_* variables and of flags: lists, durations, dates and switches.
 
-Each function raises ValueError for a text that it cannot read.
+Each function raises ValueError for a text that it cannot parse.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from typing import Any
 
 from tbshim._base.environment import OFF, ON
 
+# For `WandBConfig(axes=...)`: the x-axes of the series that Megatron logs against other counters.
 MEGATRON_AXES: Mapping[str, str] = {
     "* vs samples": "samples",
     "* vs tokens": "tokens",
@@ -40,12 +41,12 @@ _DAYS_BACK = {"today": 0, "yesterday": 1}
 _QUOTED = r"""(?:"[^"]*"|'[^']*'|“[^”]*”|\u2018[^\u2019]*\u2019)"""
 # `[train]` is a tag or a glob, but `[a, b]`, `[a/*]` and `["a"]` are lists.
 _IN_BRACKETS = re.compile(r"""\[(\s*["'].*|[^\[\]]*[,*=/][^\[\]]*|)\]""", re.DOTALL)
-# Without quotes, an item ends at a line's end, or at a comma that no glob's brackets hold.
+# Without quotes, an item ends at a line's end, or at a comma outside a glob's brackets.
 _ITEM = re.compile(rf"{_QUOTED}(?=[\s,]|$)|(?![\s,])(?:\[[^\]\n]*\]|[^,\n])+")
 
 
 def unquote(text: str) -> str:
-    """Return a text less the blanks and quotes around it. `docker --env-file` passes those on."""
+    """Strip the blanks and quotes around a text. `docker --env-file` leaves them in a value."""
     text = text.strip()
     while re.fullmatch(_QUOTED, text):
         text = text[1:-1].strip()
@@ -53,7 +54,7 @@ def unquote(text: str) -> str:
 
 
 def items(text: str) -> list[str]:
-    """Read `a, b`, `"a, b"`, `"a" "b"`, `["a", "b"]`, or an item on each line."""
+    """Parse `a, b`, `"a, b"`, `"a" "b"`, `["a", "b"]`, or an item on each line."""
     text = unquote(text)
     if inside := _IN_BRACKETS.fullmatch(text):
         text = inside[1]
@@ -61,7 +62,7 @@ def items(text: str) -> list[str]:
 
 
 def globs(text: str) -> list[str]:
-    """Read a list of globs. One that reads as several is refused, since it would match nothing."""
+    """Parse a list of globs. Refuse one that looks like several, since it would match nothing."""
     found = items(text)
     for glob in found:
         words = re.split(r"[\s;|]+", glob)
@@ -74,11 +75,11 @@ def globs(text: str) -> list[str]:
 
 
 def duration(text: str) -> float:
-    """Read `90`, `2m`, `5 min`, `7 days`, `1h30m` or `01:30:00`, and return the seconds."""
+    """Parse `90`, `2m`, `5 min`, `7 days`, `1h30m` or `01:30:00`, and return the seconds."""
     text = unquote(text)
     if re.fullmatch(_NUMBER, text):
         return float(text)
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):  # as Slurm has it
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):  # Slurm's format
         return duration("{}d {}h {}m {}s".format(*clock.groups("0")))
     if clock := re.fullmatch(r"(\d+):(\d\d)", text):
         use = "{0}h{1}m or {0}m{1}s".format(*clock.groups())
@@ -97,7 +98,7 @@ def describe_duration(seconds: float) -> str:
 
 
 def count(text: str) -> int:
-    """Read `100`, `1,000`, `1_000` or `1e3`."""
+    """Parse `100`, `1,000`, `1_000` or `1e3`."""
     if not re.fullmatch(r"\d{1,3}([,_ ]\d{3})+|\d+(\.0*)?([eE]\+?\d)?", text := unquote(text)):
         raise ValueError(f"{text!r} is no whole number")
     return int(float(re.sub("[,_ ]", "", text)))
@@ -113,7 +114,7 @@ def _seconds_in(unit: str) -> float:
 
 
 def timestamp(text: str) -> float:
-    """Read a date with the year first, `yesterday` or an age, and return seconds since 1970."""
+    """Parse a date with the year first, `yesterday` or an age, and return seconds since 1970."""
     text = unquote(text)
     if text.lower() in _DAYS_BACK:
         text = str(date.today() - timedelta(days=_DAYS_BACK[text.lower()]))
@@ -129,12 +130,12 @@ def timestamp(text: str) -> float:
 
 
 def pairs(text: str) -> dict[str, str]:
-    """Read `a=b, c=d`."""
+    """Parse `a=b, c=d`."""
     return dict(_pair(item, "OLD=NEW") for item in items(text))
 
 
 def axes(text: str) -> dict[str, str]:
-    """Read `megatron, GLOB=AXIS`."""
+    """Parse `megatron, GLOB=AXIS`."""
     found: dict[str, str] = {}
     for item in items(text):
         if item.lower() == "megatron":
@@ -152,14 +153,14 @@ def _pair(item: str, shape: str) -> tuple[str, str]:
 
 
 def switch(text: str) -> bool:
-    """Read `1`, `off` and their like."""
+    """Parse a word for on or off, such as `1`, `true`, `no` or `off`."""
     if text.lower() not in (*ON, *OFF):
         raise ValueError("use true or false")
     return text.lower() in ON
 
 
-# By setting. Its variable is the name in capitals, after TBSHIM_.
-READERS: dict[str, Callable[[str], Any]] = {
+# The parser for each setting that has a variable, which is TBSHIM_ and its name in capitals.
+PARSERS: dict[str, Callable[[str], Any]] = {
     "axes": axes,
     "exclude": globs,
     "rename": pairs,

@@ -6,25 +6,15 @@ import subprocess
 from unittest import mock
 
 import pytest
+from conftest import uploader_processes
 from readback import KEY, wait_until
 from standin import HISTORY
 
 from tbshim._cli import check
-from tbshim._cli.check import folder_checks
 from tbshim._folder import state_file
 
-OF_SERVER = [
-    "key",
-    "logging",
-    "integers",
-    "axes",
-    "image",
-    "stamps",
-    "lag",
-    "paging",
-    "standby",
-    "resuming",
-]
+SERVER_CHECKS = {one.name: one for one in check.SERVER_CHECKS}
+JSON_NAMES = "key logging integers axes image stamps lag paging standby resuming rewrite lease"
 
 
 def test_all_is_well(no_torch, server, spawn, tmp_path, monkeypatch):
@@ -34,12 +24,10 @@ def test_all_is_well(no_torch, server, spawn, tmp_path, monkeypatch):
     done = spawn("-m", "tbshim", "check", "--folder", "folder", "--json", fresh=True).ends()
     report, lines = json.loads(done.stdout), done.stderr.splitlines()
     results = {check["name"]: check["result"] for check in report["checks"]}
-    assert results == dict.fromkeys([*OF_SERVER, "rewrite", "lease"], "ok")
-    assert (len(lines), "project tbshim-check" in lines[0], "wandb 0." in lines[-1]) == (
-        15,
-        True,
-        True,
-    )
+    assert results == dict.fromkeys(JSON_NAMES.split(), "ok")
+    assert (len(lines), "project tbshim-check" in lines[0]) == (15, True)
+    assert "wandb 0." in lines[-1]
+    assert not any(word in done.stderr for word in ("stamp", "standby", "lease"))
     assert (server.run.project, server.run.fields["tags"]) == ("tbshim-check", ["tbshim-check"])
     assert (len(server.run.rows), server.run.exit_code, "theirs" in server.runs) == (3012, 0, False)
     assert len(server.run.received) == 3012
@@ -57,7 +45,7 @@ def test_a_refused_key_skips_the_rest_and_is_not_printed(server, spawn):
 
 def test_of_our_variables_the_check_goes_by_the_lag_alone(server, tmp_path):
     with mock.patch.dict(os.environ, TBSHIM_SERVER_LAG="45", TBSHIM_EXCLUDE="*"):
-        check.ServerChecks("p", None, tmp_path)
+        check.TestRun("p", None, tmp_path)
         assert (os.environ["TBSHIM_SERVER_LAG"], os.environ.get("TBSHIM_EXCLUDE")) == ("45", None)
 
 
@@ -83,14 +71,15 @@ def break_server(server, fault):
         return original(run, request | {"exitcode": 0})
 
     def repeating_a_row(original, variables):
-        if server.runs and server.run.exit_code:  # the standby has ended the killed job's run
+        if server.runs:
             history = server.run.streams[HISTORY]
             history.append(history[-1])
         return original(variables)
 
-    server.history_share = 0 if fault == "logging" else 1
-    server.loses_files = fault == "image"
-    server.keeps_sources = fault != "stamps"
+    if fault == "logging":
+        server.history_share = 0
+    server.loses_files |= fault == "image"
+    server.keeps_sources &= fault != "stamps"
     changes = {
         "integers": ("_on_HistoryPage", rounded),
         "axes": ("_on_UpsertBucket", without_definitions),
@@ -103,31 +92,43 @@ def break_server(server, fault):
         change(*changes[fault])
 
 
-@pytest.mark.parametrize("fault", OF_SERVER[1:])
-def test_each_check_fails_if_its_assumption_is_broken(fault, server, spawn, tmp_path, monkeypatch):
-    def has_standby_finished():
-        return any(
-            "side process has finished" in log.read_text() for log in tmp_path.glob("logs/*.log")
-        )
-
-    def run_job(source, *arguments):
+@pytest.mark.parametrize(
+    ("passing", "problems"),
+    [
+        ("", {"logging": "0 rows came"}),
+        (
+            "logging",
+            {"integers": "came back as", "axes": "x-axis", "image": "image", "stamps": "that key"},
+        ),
+        ("logging", {"lag": "it counted"}),
+        ("logging lag", {"paging": "are missing"}),
+        ("logging", {"standby": "the run is finished"}),
+        ("logging", {"resuming": "rows"}),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_each_check_fails_if_its_assumption_is_broken(
+    passing, problems, server, spawn, tmp_path, monkeypatch
+):
+    def run_forked(source, *arguments):
         job = spawn("-c", f"import sys\n{source}", *arguments)
         exit_code = job.process.wait()
-        if exit_code:
-            wait_until(has_standby_finished)
+        wait_until(lambda: not uploader_processes(job.process.pid))
         return subprocess.CompletedProcess([], exit_code, "", job.stderr)
 
-    monkeypatch.setattr(check, "run_python", run_job)  # the same, without the imports
+    monkeypatch.setattr(check, "run_python", run_forked)  # the same, without the imports
     monkeypatch.setenv("WANDB_X_FILE_TRANSFER_RETRY_MAX", "1")
-    break_server(server, fault)
+    server.lag = 0
+    for fault in problems:
+        break_server(server, fault)
     with mock.patch.dict(os.environ):
-        checks = check.ServerChecks("p", None, tmp_path, timeout=0).checks()
-        results = {}
-        for result in check._run_in_turn(checks):
-            results[result.check.name] = result.result
-            if result.check.name == fault:
-                break
-    assert results == dict.fromkeys(OF_SERVER[: OF_SERVER.index(fault)], "ok") | {fault: "failed"}
+        run = check.TestRun("p", None, tmp_path)
+        for name in passing.split():
+            SERVER_CHECKS[name].test(run)
+        run._timeout = 0  # the server has no lag, so a later attempt would find the same
+        checks = [SERVER_CHECKS[name]._replace(needs=None) for name in problems]
+        for result in check.run_checks(checks, run, print):
+            assert (result.result, problems[result.name] in result.problem) == ("failed", True)
 
 
 @pytest.mark.parametrize("fault", ["rewrite", "lease"])
@@ -140,5 +141,5 @@ def test_each_check_of_a_folder_fails_on_a_file_system_that_breaks_it(fault, tmp
             write(records, machine)
 
     monkeypatch.setattr(state_file, "write", lose_write)
-    results = {r.check.name: r.result for r in check._run_in_turn(folder_checks(tmp_path))}
+    results = {r.name: r.result for r in check.run_checks(check.FOLDER_CHECKS, tmp_path, print)}
     assert results == {"rewrite": "ok", "lease": "ok"} | {fault: "failed"}

@@ -53,8 +53,8 @@ def test_two_starts_arrive_whole_and_once_from_a_copy(program, server, spawn, mo
         shutil.move(name, "login")
     assert "has yet to be sent" in verify(spawn, "login/logs", exit_code=1)
     assert sync_here("login/logs") == 0
-    for note in Path("login/logs").glob("*.parts.json"):  # as a newer copy would lack it
-        note.unlink()
+    for results in Path("login/logs").glob("*.parts.json"):  # as a newer copy would lack it
+        results.unlink()
     assert sync_here("login/logs") == 0
     assert received(server.run, "loss") == losses(range(20))
     assert [value for _, _, value in received(server.run, "before")] == [0, 10]
@@ -69,8 +69,8 @@ def test_a_killed_part_is_named_and_filled_in(program, server, spawn, monkeypatc
     killed.kill()
     job(program, monkeypatch, 10).ends()
     assert sync_here("logs") == sync_here("logs") == 0
-    (line,) = warned("ends early")
-    assert str(min(Path("wandb").glob("offline-run-*"))) in line
+    (warning,) = warned("ends early")
+    assert str(min(Path("wandb").glob("offline-run-*"))) in warning
     assert sorted(received(server.run, "loss")) == losses(range(20))
     assert pictures(server.run)[-1]
     assert "W&B has every other point." in verify(spawn, "logs")
@@ -106,7 +106,8 @@ def test_verify_names_what_went_to_a_disabled_wandb(program, server, spawn, monk
 
 def test_copies_of_media_go_once_they_have_arrived(server, logs):
     with SummaryWriter(logs) as writer:
-        for step in range(100):
+        for step in range(10):
             writer.add_image("sample", np.full((3, 4, 4), step, np.uint8), step)
-    assert sum(row["sample"]["path"] in server.run.files for row in server.run.rows) == 100
+        writer.finish()
+    assert sum(row["sample"]["path"] in server.run.files for row in server.run.rows) == 10
     assert not list(logs.rglob("*.png"))

@@ -73,7 +73,7 @@ def test_the_run_has_what_tensorboards_data_server_shows(writer_class, logs, ser
     assert held == shown | {"validation": shown["validation"][:3]}
     assert [row["_step"] for row in run.rows] == [*range(1, 19)]
     assert "uploading: 100%" in done.stderr
-    assert "Points that training went back on" in done.stdout
+    assert "Points that a restart replaced" in done.stdout
     for old_id in old:
         assert f"Old run: {server.url}/team/uncategorized/runs/{old_id}\n" in done.stdout
         assert "system metrics" in done.stdout
@@ -104,7 +104,7 @@ def test_a_real_megatron_job_that_went_back(server, spawn, tmp_path):
     assert held == shown_by_data_server(spawn, logs, held)
 
 
-def test_a_live_run_is_refused_and_its_leader_named(program, server, spawn):
+def test_a_live_run_is_refused_and_its_process_named(program, server, spawn):
     job = program(
         "w = SummaryWriter('logs'); train(w, [1]); w.url; w.flush(); pause()"
     ).wait_paused()

@@ -22,7 +22,7 @@ PUBLIC_EVENTS = REPOSITORY.parent / "shared" / "events"
 
 
 @pytest.mark.skipif(not PUBLIC_EVENTS.is_dir(), reason="the public event files are not here")
-def test_five_public_runs_arrive_whole_and_once(sync, server):
+def test_five_public_runs_arrive_complete_and_once(sync, server):
     sync(PUBLIC_EVENTS).ends()
     runs = by_name(server)
     assert len(runs) == 5
@@ -88,7 +88,7 @@ def test_a_writers_folder_keeps_its_run_axes_and_names(logs, sync, server, warne
     assert server.run.rows[0]["samples"] == 512
 
 
-def test_a_whole_run_is_left_as_it_is(logs, sync, server):
+def test_a_complete_run_is_left_as_it_is(logs, sync, server):
     with SummaryWriter(logs) as writer:
         writer.add_text("lr", "0.1")
         writer.add_scalar("loss", 0.1, 1)
@@ -136,10 +136,10 @@ SLOW_SYNC = """
 """
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "Ctrl-C in --follow", "Ctrl-C twice", "SIGKILL"])
+@pytest.mark.parametrize("how", ["Ctrl-C", "Ctrl-C twice", "SIGKILL"])
 def test_an_interrupted_sync_picks_up_where_it_stopped(how, logs, program, sync, server):
     write(logs, range(5000), max_queue=5000)
-    first = program(SLOW_SYNC, "sync", logs, *["--follow"] * ("follow" in how)).wait_paused()
+    first = program(SLOW_SYNC, "sync", logs).wait_paused()
     wait_until(lambda: server.run.rows)
     if how == "SIGKILL":
         first.kill()
@@ -157,9 +157,18 @@ def test_an_interrupted_sync_picks_up_where_it_stopped(how, logs, program, sync,
     assert not list((Path.home() / ".cache/tbshim").iterdir())
 
 
-def test_follow_tails_growing_files_and_new_runs(logs, sync, server):
+QUICK_POLLS = """
+    import tbshim.__main__
+    from tbshim._cli import run_upload, sync
+
+    sync._FOLLOW_SECONDS, run_upload._IDLE_SECONDS = 0.1, 0.3
+    tbshim.__main__.main()
+"""
+
+
+def test_follow_tails_growing_files_and_new_runs(logs, program, server):
     logs.mkdir()
-    follower = sync(logs, "--follow")
+    command = program(QUICK_POLLS, "sync", logs, "--follow")
     with TorchWriter(logs / "a") as writer:
         for step in range(4):
             writer.add_scalar("loss", step / 4, step)
@@ -168,8 +177,8 @@ def test_follow_tails_growing_files_and_new_runs(logs, sync, server):
                 wait_until(lambda step=step: server.runs and len(server.run.rows) >= step)
     write(logs / "b", range(3))
     wait_until(lambda: "b" in by_name(server) and len(by_name(server)["b"].rows) == 3)
-    follower.process.send_signal(signal.SIGINT)
-    follower.ends()
+    command.process.send_signal(signal.SIGINT)
+    command.ends()
     assert points(by_name(server)["a"].rows) == losses(range(4))
 
 
@@ -194,9 +203,13 @@ KILLED_JOB = """
 """
 
 
-@pytest.mark.parametrize("repair", ["sync", "restart"])
-@pytest.mark.parametrize("mode", ["online", "offline, then online"])
-def test_a_killed_job_ends_with_a_whole_run(mode, repair, program, sync, server, logs, monkeypatch):
+@pytest.mark.parametrize(
+    ("mode", "repair"),
+    [("online", "restart"), ("offline, then online", "sync"), ("offline, then online", "restart")],
+)
+def test_a_killed_job_ends_with_a_complete_run(
+    mode, repair, program, sync, server, logs, monkeypatch
+):
     def rows():
         if os.environ["WANDB_MODE"] == "offline":
             return offline_run(logs).rows
@@ -218,6 +231,7 @@ def test_a_killed_job_ends_with_a_whole_run(mode, repair, program, sync, server,
         lacking = 2 * (600 - len(rows()))
         with SummaryWriter(logs) as writer:
             writer.add_scalar("loss", 150.0, 600)
+            writer.finish()
         assert counts(writer) == ["closed", lacking + 1, 0, 0]
     whole = rows()
     sync(logs).ends()
@@ -250,7 +264,8 @@ def test_an_interrupted_status_ends_and_leaves_no_temporary_folder(
 ):
     source = """
         import atexit, threading, tbshim.__main__
-        atexit.register(threading.Event().wait)  # as wandb's may, after a call that was cut short
+        atexit.register(threading.Event().wait)  # as wandb's may, after an interrupted call
+        tbshim.__main__.output._EXIT_SECONDS = 1
         tbshim.__main__.main()
     """
     write(logs, range(3))

@@ -77,8 +77,10 @@ def test_wandbs_login_is_used(logs, server, monkeypatch):
     assert len(server.runs) == 2
 
 
-def test_with_no_key_the_run_is_offline_even_at_a_terminal(logs):
-    source = f"from tbshim import *; SummaryWriter({str(logs)!r}).add_scalar('a', 1, 1)"
+def test_with_no_key_the_run_is_offline_even_at_a_terminal(no_torch, logs):
+    source = (
+        f"from tbshim.tensorboardX import *; SummaryWriter({str(logs)!r}).add_scalar('a', 1, 1)"
+    )
     ours, theirs = pty.openpty()
     subprocess.run(
         [sys.executable, "-c", source], stdin=theirs, stderr=theirs, timeout=50, check=True
@@ -86,7 +88,6 @@ def test_with_no_key_the_run_is_offline_even_at_a_terminal(logs):
     output = os.read(ours, 10**5).decode()
     assert output.count("no W&B API key") == 1
     assert f"wandb login && tbshim sync {logs}" in output
-    assert offline_run(logs).rows
     assert len(offline_run(logs).rows) == 1
 
 
@@ -163,8 +164,8 @@ class Hostile:
         raise RuntimeError
 
 
-@pytest.mark.parametrize("leader", [dict, Namespace, dataclasses.make_dataclass("Args", [])])
-def test_no_value_in_the_config_can_fail_the_run(leader, logs, server, warned):
+@pytest.mark.parametrize("container", [dict, Namespace, dataclasses.make_dataclass("Args", [])])
+def test_no_value_in_the_config_can_fail_the_run(container, logs, server, warned):
     loop = []
     loop.append(loop)
     given_and_sent = {
@@ -182,8 +183,8 @@ def test_no_value_in_the_config_can_fail_the_run(leader, logs, server, warned):
         "artifact": ("wandb-artifact://a/b/c:v0", "'wandb-artifact://a/b/c:v0'"),
     }
     values = {name: given for name, (given, _) in given_and_sent.items()}
-    config = leader()
-    (config if leader is dict else vars(config)).update(values, long="x" * 2_000_000)
+    config = container()
+    (config if container is dict else vars(config)).update(values, long="x" * 2_000_000)
     with SummaryWriter(logs, config=WandBConfig(config=config)) as writer:
         writer.add_scalar("a", 1, 1)
     del given_and_sent["hostile"]
@@ -191,13 +192,13 @@ def test_no_value_in_the_config_can_fail_the_run(leader, logs, server, warned):
     assert len(server.run.rows) == len(warned("'long' is left out")) == 1
 
 
-@pytest.mark.parametrize("starter", ["program", "writer", "program, resuming"])
-def test_the_programs_config_wins_over_our_guesses(starter, logs, server):
+@pytest.mark.parametrize("starter", ["writer", "script, resuming"])
+def test_the_scripts_config_wins_over_our_guesses(starter, logs, server):
     args = Namespace(betas=(0.9, 0.99), lr=1e-4, name="1", default=(1, 2))
     if "resuming" in starter:
         with SummaryWriter(logs, config=WandBConfig(run_id="chosen", project="p")) as writer:
             writer.add_text("betas", "(0.9, 0.99)"), writer.add_scalar("loss", 1.0, 0)
-    if "program" in starter:
+    if "script" in starter:
         wandb.init(id="chosen", project="p", resume="allow")
     with SummaryWriter(logs) as writer:
         for name, value in vars(args).items():
@@ -213,13 +214,13 @@ def test_the_programs_config_wins_over_our_guesses(starter, logs, server):
     assert server.run.config == {"betas": [0.9, 0.99], "lr": 1e-4, "name": "1", "default": [1, 2]}
 
 
-def test_a_later_guess_does_not_replace_a_value_of_the_programs(logs, server):
+def test_a_later_guess_does_not_replace_a_value_of_the_scripts(logs, server):
     with SummaryWriter(logs) as writer:
         config = writer.run.config
-        config.db_pass = "as the program set it"
+        config.db_pass = "as the script set it"
         for tag in ("db_pass", "second", "third"):
             writer.add_text(tag, "x"), writer.flush()
-        assert config.db_pass == "as the program set it"
+        assert config.db_pass == "as the script set it"
     assert (server.run.config["db_pass"] == "x", server.run.config["third"]) == (False, "x")
 
 

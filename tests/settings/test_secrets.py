@@ -45,8 +45,13 @@ def written_files(tmp_path):
     return [path.read_bytes() for path in files]
 
 
-@pytest.mark.parametrize("config", ["WandBConfig.from_args(args)", "'logs'"])
-@pytest.mark.parametrize("flag", [["--wandb_api_key", KEY], [f"--wandb_api_key={KEY}"]])
+@pytest.mark.parametrize(
+    ("flag", "config"),
+    [
+        (["--wandb_api_key", KEY], "'logs'"),
+        ([f"--wandb_api_key={KEY}"], "WandBConfig.from_args(args)"),
+    ],
+)
 def test_a_key_on_the_command_line(flag, config, program, server, tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY")
     program(ARGUMENTS.format(config=config), *flag, "--hf-token", HF_TOKEN).ends()

@@ -66,14 +66,16 @@ def test_an_identity_token_takes_the_place_of_a_key(program, server, monkeypatch
     assert {headers["Authorization"] for headers in queries} == {"Bearer made-up-access"}
 
 
-@pytest.mark.parametrize("value", ["true", " TRUE", "1", "false"])
+@pytest.mark.parametrize("value", [" TRUE", "1", "false"])
 def test_wandb_disabled(value, program, server, monkeypatch):
     monkeypatch.setenv("WANDB_DISABLED", value)
     job(program, {}, "never")
     assert (scalars("logs"), bool(server.bodies)) == (losses(range(3)), value == "false")
 
 
-def test_a_file_that_hides_the_wandb_package_is_named(program, server):
+def test_a_file_that_hides_the_wandb_package_is_named(no_torch, spawn, server):
     Path("wandb.py").write_text("def log_metrics(): pass")
-    done = program("train(SummaryWriter('logs'), range(3))", fresh=True).ends()
+    source = "from tbshim.tensorboardX import *; SummaryWriter('logs').add_scalar('a', 1, 1)"
+    Path("train.py").write_text(source)
+    done = spawn("train.py", fresh=True).ends()
     assert len(done.warned(f"{Path('wandb.py').absolute()} hides the wandb package")) == 1

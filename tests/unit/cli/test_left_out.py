@@ -1,6 +1,4 @@
-"""What W&B does not get, or gets only through wandb's own files, is named."""
-
-import dataclasses
+"""The commands report what W&B does not get, or gets only through wandb's own files."""
 
 import pytest
 from in_memory import MemoryRun
@@ -25,7 +23,7 @@ def test_each_series_is_named_with_its_reason(logs, wandb):
     assert sorted(left_out(logs, wandb)) == [
         "as excluded: 'noise'",
         "at least in part, as past W&B's limits: 'essay'",
-        "for want of an x-axis (see tbshim sync --axes): 'loss vs samples'",
+        "for lack of an x-axis (see tbshim sync --axes): 'loss vs samples'",
     ]
     sync(logs, wandb, axes={"* vs samples": "samples"})
     assert len(left_out(logs, wandb)) == 2
@@ -46,11 +44,11 @@ def test_what_a_rebuild_has_dropped(logs, wandb):
     Job(logs, wandb).train([0, 1, 2, 1]).close()
     assert left_out(logs, wandb) == []
     rebuild(logs, wandb)
-    (line,) = left_out(logs, wandb)
-    assert line.endswith("later ones replaced: 'loss'")
+    (message,) = left_out(logs, wandb)
+    assert message.endswith("later ones replaced: 'loss'")
 
 
-class Parts:
+class MemoryWandbSync:
     """`wandb sync`, for the parts of the W&B in memory. It fails after `rows` rows."""
 
     can_resume = True
@@ -84,17 +82,17 @@ def part(logs, wandb):
 
 def sync_with(sender, logs, wandb, **settings):
     command = SyncCommand(logs, wandb, **settings)
-    command._plan = dataclasses.replace(command._plan, part_sender=sender)
+    command._plan.part_sender = sender
     return command()
 
 
 @pytest.mark.parametrize("reason", ["is not there", "arrive twice", "--exclude", "0.31"])
 def test_a_part_that_cannot_be_sent_is_named_once(reason, part, logs, wandb):
-    sender, flags = Parts(wandb), {}
+    sender, flags = MemoryWandbSync(wandb), {}
     if reason == "is not there":
         part.rmdir()
     elif reason == "arrive twice":
-        assert sync_with(Parts(wandb, rows=2), logs, wandb).has_failed
+        assert sync_with(MemoryWandbSync(wandb, rows=2), logs, wandb).has_failed
     elif reason == "--exclude":
         flags = {"exclude": ["private"]}
     else:
@@ -103,8 +101,8 @@ def test_a_part_that_cannot_be_sent_is_named_once(reason, part, logs, wandb):
         wandb.store(wandb.runs.setdefault(run_id, MemoryRun(None)), 0, [{"_step": 0}])
         wandb.clock.advance(60)
     command = sync_with(sender, logs, wandb, **flags)
-    (line,) = command.reporter.lines
-    assert (command.has_failed, str(part) in line, reason in line) == (True, True, True)
+    (message,) = command.reporter.lines
+    assert (command.has_failed, str(part) in message, reason in message) == (True, True, True)
     assert not sync_with(sender, logs, wandb).has_failed
     assert wandb.run.points(wandb.run.received) == losses(range(5))
     (status,) = statuses(logs, wandb)

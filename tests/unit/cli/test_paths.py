@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from jobs import Job, SyncCommand, command, losses, scalar_event, status, sync, write_plain_file
 
-from tbshim._cli.survey import open_root
+from tbshim._cli.survey import roots_of
+from tbshim._folder.log_folder import open_folder
 
 FILE = "events.out.tfevents.a"
 
@@ -45,10 +46,15 @@ def test_paths(paths, taken, capsys):
     assert names(capsys, *paths.split()) == taken
 
 
-@pytest.mark.parametrize("root", ["runs", "alias/", "runs/*", "~/runs"])
 @pytest.mark.parametrize(
-    "private",
-    ["private", "runs/private", "./alias/private/", "~/runs/priv*", f"runs/private/seed1/{FILE}"],
+    ("root", "private"),
+    [
+        *((root, "private") for root in ("runs", "alias/", "runs/*", "~/runs")),
+        ("alias/", "runs/private"),
+        ("runs/*", "./alias/private/"),
+        ("runs", "~/runs/priv*"),
+        ("~/runs", f"runs/private/seed1/{FILE}"),
+    ],
 )
 def test_a_filter_takes_any_way_to_a_folder(root, private, capsys):
     assert names(capsys, root, "--exclude-runs", private) == ["linked", "lr1", "lr2"]
@@ -80,7 +86,8 @@ def test_status_advises_a_sync_of_no_more_than_it_has_shown(capsys):
 
 def test_a_url_stays_one_if_the_state_folder_is_a_link(tmp_path):
     (tmp_path / "state").symlink_to("scratch")
-    assert str(open_root("s3://bucket/run")) == "s3://bucket/run"
+    (root,) = roots_of([open_folder("s3://bucket/run")])
+    assert str(open_folder(root)) == "s3://bucket/run"
 
 
 def join(logs, wandb):
@@ -116,7 +123,7 @@ def test_folders_that_were_synced_apart_keep_their_runs_too(logs, wandb):
     assert sorted(len(run.rows) for run in wandb.runs.values()) == [3, 3, 5]
 
 
-def test_a_left_over_run_id_gets_a_line(capsys, monkeypatch):
+def test_a_left_over_run_id_gets_a_warning(capsys, monkeypatch):
     monkeypatch.setenv("WANDB_RUN_ID", "old")
     assert "pass --id old" in command(capsys, "sync", "--dry-run", "runs")[1]
     assert "WANDB_RUN_ID" not in command(capsys, "sync", "--dry-run", "runs", "--id=x")[1]

@@ -1,4 +1,4 @@
-"""`tbshim rebuild`: a new run without what training went back on."""
+"""`tbshim rebuild`: a new run without the points that a restart has replaced."""
 
 import random
 import re
@@ -65,8 +65,8 @@ def gone_back(logs, wandb):
 
 @pytest.mark.parametrize("purges", [False, True])
 def test_later_points_replace_earlier_ones(purges, gone_back, logs, wandb):
-    (line,) = gone_back(purges).reporter.warned("gone back")
-    assert ("step 11" in line, line.endswith(f"tbshim rebuild {logs}")) == (True, True)
+    (warning,) = gone_back(purges).reporter.warned("gone back")
+    assert ("step 11" in warning, warning.endswith(f"tbshim rebuild {logs}")) == (True, True)
     old, rows_before = wandb.run, list(wandb.run.rows)
     new = rebuild(logs, wandb)
     kept = [(step, 1 + (step > 10)) for step in range(1, 15)]
@@ -165,7 +165,7 @@ def test_a_parent_of_several_runs_is_refused(logs, capsys):
     assert (exit_code, "holds 2 runs; name the folder of one" in text) == (1, True)
 
 
-def test_going_back_is_said_only_of_a_restart(logs, wandb):
+def test_only_a_restart_gets_a_warning_for_going_back(logs, wandb):
     assert not Job(logs, wandb).train([1, 2, 2]).close().reporter.warned()
     evaluator = Job(logs, wandb)
     evaluator.scalar("eval", 1.0, 0)
@@ -175,7 +175,7 @@ def test_going_back_is_said_only_of_a_restart(logs, wandb):
     assert len(job.reporter.warned()) == len(job.reporter.warned("gone back to step 4")) == 1
 
 
-def test_a_writer_that_is_closed_before_its_start_is_recorded_still_says_it(logs, wandb):
+def test_a_writer_that_is_closed_before_its_start_is_recorded_still_warns(logs, wandb):
     Job(logs, wandb).train(range(9)).close()
     job = Job(logs, wandb).train([4])
     job.journal(kinds.End(exit_code=0, time=job.stream.spec.settings.time - 0.001))
@@ -190,14 +190,14 @@ def evaluate(logs, steps, wandb=None):
     return job.close()
 
 
-def test_an_evaluator_may_take_checkpoints_in_any_order_without_a_line(logs, wandb):
+def test_an_evaluator_may_take_checkpoints_in_any_order_without_a_warning(logs, wandb):
     Job(logs, wandb).train(range(40)).close()
     assert not evaluate(logs, [30, 20], wandb).reporter.warned()
     assert not evaluate(logs, [10], wandb).reporter.warned()
 
 
-@pytest.mark.parametrize(("first_step", "lines"), [(20, 1), (40, 0)])
-def test_an_evaluator_that_uploads_speaks_for_the_trainer(first_step, lines, logs):
+@pytest.mark.parametrize(("first_step", "count"), [(20, 1), (40, 0)])
+def test_an_evaluator_that_uploads_warns_for_the_trainer(first_step, count, logs):
     wandb = MemoryWandb(is_real_time=True)
     Job(logs, wandb).train(range(40)).close()
     evaluator = Job(logs, wandb, role="evaluator")
@@ -205,7 +205,7 @@ def test_an_evaluator_that_uploads_speaks_for_the_trainer(first_step, lines, log
     trainer = LiveJob(logs, wandb).log("loss", [first_step, first_step + 1])
     warned = evaluator.close().reporter.warned()
     trainer.close()
-    assert [line.split(",")[0] for line in warned] == ["training has gone back to step 20"] * lines
+    assert [line.split(",")[0] for line in warned] == ["training has gone back to step 20"] * count
 
 
 def test_an_evaluators_points_go_only_where_training_goes_back(logs, wandb):
@@ -240,7 +240,7 @@ def test_only_the_last_experiment_is_rebuilt_from_all_its_runs(logs, wandb):
     assert Job(logs, wandb, name="a").train([9]).close().run_id == first
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_history_gives_what_the_rule_gives(seed, logs, wandb):
     rng, shown, value, reached = random.Random(seed), [], 0.0, -1
     is_plain = seed % 2

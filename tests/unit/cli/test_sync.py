@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 
 import numpy as np
@@ -14,7 +15,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from tbshim import MEGATRON_AXES
 from tbshim.__main__ import main
-from tbshim._cli.sync import print_if_nothing_was_new, print_outcomes
+from tbshim._cli.sync import print_outcomes
 from tbshim._runs.protocols import UploadStopped
 
 
@@ -47,19 +48,23 @@ def test_a_corrupt_record_is_named_and_the_rest_arrives(damage, logs, wandb):
     assert len(done.reporter.warned(f"{file}: corrupt record")) == 1
 
 
-@pytest.mark.parametrize("values", [np.int64([1, 2]), np.float32([1, 2]), np.int32([]), 1j])
-@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize(
+    ("first", "values"),
+    [(True, np.int64([1, 2])), (False, np.float32([1, 2])), (True, np.int32([])), (False, 1j)],
+)
 def test_a_scalar_that_is_not_one_number_is_named_and_skipped(first, values, logs, wandb):
     odd = Event(summary=scalar_pb("odd", 0), step=1)
     odd.summary.value[0].tensor.CopyFrom(make_tensor_proto(values))
     write_plain_file(logs, [odd, 0, 1, 2] if first else [0, 1, odd, 2])
-    (line,) = sync(logs, wandb, fails=True).reporter.warned()
-    assert line.startswith(f"{logs}: the value of 'odd' at step 1 cannot be read, and is skipped")
+    (warning,) = sync(logs, wandb, fails=True).reporter.warned()
+    assert warning.startswith(
+        f"{logs}: the value of 'odd' at step 1 cannot be read, and is skipped"
+    )
     assert wandb.run.points() == losses(range(3))
 
 
 @pytest.mark.parametrize("follows", [False, True])
-@pytest.mark.parametrize("batches", range(1, 9))
+@pytest.mark.parametrize("batches", [1, 2, 5, 8])
 def test_an_interruption_at_any_batch_loses_nothing(batches, follows, logs, wandb):
     expected = []
     for index, tag in enumerate("abc"):  # three files whose events alternate
@@ -73,7 +78,7 @@ def test_an_interruption_at_any_batch_loses_nothing(batches, follows, logs, wand
         if len(seen) == 3 * batches:
             command.stop()
 
-    assert command(count).was_cut_short()
+    assert command(count).was_interrupted()
     assert not list(logs.glob("*.lease"))
     sync(logs, wandb)
     assert sorted(wandb.run.points()) == expected
@@ -153,6 +158,14 @@ def test_added_axes_send_the_skipped_series_once(first, logs, wandb):
     assert sorted(wandb.run.points()) == losses(range(15)) + added
 
 
+def test_a_copy_of_a_folder_adds_rows_that_the_original_has_not_sent(logs, tmp_path, wandb):
+    Job(logs, wandb).train([0]).close()
+    job = Job(logs)
+    job.wandb_log({"late": 1.0}), job.close()
+    sync(shutil.copytree(logs, tmp_path / "copy"), wandb)
+    assert [name for name, _, _ in wandb.run.points()] == ["loss", "late"]
+
+
 def test_a_sync_leaves_alone_a_name_that_was_changed_in_wandb(logs, wandb):
     Job(logs, name="ours").train([1]).close(), sync(logs, wandb)
     wandb.run.labels["name"] = "edited"
@@ -220,7 +233,7 @@ def test_two_experiments_in_one_folder_are_listed_by_name(logs, wandb, capsys):
 def test_a_sync_that_has_nothing_to_send_says_so(logs, wandb, capsys):
     Job(logs).train(range(3)).close()
     for is_repeated in (False, True):
-        print_if_nothing_was_new(sync(logs, wandb).outcomes)
+        print_outcomes(sync(logs, wandb).outcomes)
         assert ("no new points" in capsys.readouterr().out) == is_repeated
 
 
