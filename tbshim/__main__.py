@@ -23,7 +23,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         flags = arguments.config_from(options)
         config = defaults.with_defaults(flags)
-        _expand_log_folders(options)
+        if "logdirs" in options:
+            from tbshim._cli.survey import log_locations
+
+            options.logdirs = log_locations(options.logdirs)
     except ValueError as error:
         parser.error(str(error))
     if options.command == "run":
@@ -37,14 +40,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(output.INTERRUPTED)
-
-
-def _expand_log_folders(options: Namespace) -> None:
-    """Replace the globs and `~` in a command's log folders. Raises ValueError."""
-    if "logdirs" in options:
-        from tbshim._cli.survey import log_locations
-
-        options.logdirs = log_locations(options.logdirs)
 
 
 def _run_script(parser: ArgumentParser, options: Namespace, flags: WandBConfig) -> int:

@@ -137,7 +137,9 @@ def main(options: Namespace, config: WandBConfig) -> int:
         show(f"Making one small test run in the project {options.project} at {run.address}")
         results = list(run_checks(SERVER_CHECKS, run, show))
     if folder:
-        results += run_checks(FOLDER_CHECKS, Path(folder), show)
+        with tempfile.TemporaryDirectory(prefix=".tbshim-check-", dir=folder) as scratch:
+            state_file.create_files(Path(scratch))
+            results += run_checks(FOLDER_CHECKS, Path(scratch), show)
     if run.url:
         show(f"The test run, which you may delete: {run.url}")
     versions = {"tbshim": VERSION}
@@ -334,33 +336,24 @@ class TestRun:
         return require()
 
 
-@contextlib.contextmanager
-def _temporary_log_folder(parent: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix=".tbshim-check-", dir=parent) as folder:
-        state_file.create_files(Path(folder))
-        yield Path(folder)
+def _check_rewrite(folder: Path) -> None:
+    for content in ("first", "second"):
+        state_file.write({folder / "record": content.encode()}, THIS_MACHINE)
+        if run_python(_READ_RECORD, folder / "record").stdout.strip() != content:
+            raise CheckFailed("it did not see the new content")
 
 
-def _check_rewrite(parent: Path) -> None:
-    with _temporary_log_folder(parent) as folder:
-        for content in ("first", "second"):
-            state_file.write({folder / "record": content.encode()}, THIS_MACHINE)
-            if run_python(_READ_RECORD, folder / "record").stdout.strip() != content:
-                raise CheckFailed("it did not see the new content")
-
-
-def _check_lease(parent: Path) -> None:
-    with _temporary_log_folder(parent) as folder:
-        path = folder / "tbshim-check.run.lease"
-        create_shared(writer_file := formats.writer_file(folder, "check"))
-        lease = Lease(LogFolder(folder), path, writer_file)
-        try:
-            if run_python(_READ_LEASE, path).stdout.strip() != "LIVE":
-                raise CheckFailed("a live job seemed to be dead")
-        finally:
-            lease.release()
-        if run_python(_READ_LEASE, path).stdout.strip() != "FREE":
-            raise CheckFailed("a job that had ended still seemed to be live")
+def _check_lease(folder: Path) -> None:
+    path = folder / "tbshim-check.run.lease"
+    create_shared(writer_file := formats.writer_file(folder, "check"))
+    lease = Lease(LogFolder(folder), path, writer_file)
+    try:
+        if run_python(_READ_LEASE, path).stdout.strip() != "LIVE":
+            raise CheckFailed("a live job seemed to be dead")
+    finally:
+        lease.release()
+    if run_python(_READ_LEASE, path).stdout.strip() != "FREE":
+        raise CheckFailed("a job that had ended still seemed to be live")
 
 
 # They run in this order, and each leaves the test run as the next one expects it.

@@ -74,7 +74,7 @@ class OfflineParts:
         warning. Raises RunUnreadable, and UploadStopped if a later sync may still upload a part.
         """
         run = self._record.path
-        in_run = self._read_run(server, deadline)
+        in_run = self._read_run(server, deadline) if self.unsent() else UploadProgress()
         for part in self.unsent():
             rows = server.count_rows(run)
             if rows and sender.has_sent(part.path, run):

@@ -79,11 +79,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
             print(_ONLY_IN_OLD_RUN)
     if earlier_folders:
         print(f"For a restart in a new folder to continue it, set WANDB_RUN_ID={new.id}")
-    run_upload.warn_if_offline(access, options.mode)
-    if outcome.was_interrupted:
-        output.print_error("interrupted; run the same command again to continue")
-        return output.INTERRUPTED
-    return int(outcome.has_failed)
+    run_upload.warn_if_incomplete(access, options.mode, outcome.was_interrupted)
+    return output.INTERRUPTED if outcome.was_interrupted else int(outcome.has_failed)
 
 
 @dataclass(frozen=True)

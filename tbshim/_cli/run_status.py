@@ -210,7 +210,7 @@ def _count_points(status: RunStatus, streams: RunStreams, state: UploadState) ->
     _count_unsent(status, streams, submitted)
     status.missing = max(0, status.points - streams.points_in(confirmed))
     if status.missing and (oldest := find_unsent(streams, confirmed, only_oldest=True).oldest):
-        status.lag = round(max(0, time.time() - oldest), 1)
+        status.lag = max(0, time.time() - oldest)
 
 
 def _count_unsent(status: RunStatus, streams: RunStreams, sent: SentRanges) -> None:

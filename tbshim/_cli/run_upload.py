@@ -76,13 +76,15 @@ def open_access(config: WandBConfig, reporter: Reporter, stop: Flag) -> WandbAcc
     return access
 
 
-def warn_if_offline(access: WandbAccess, mode_flag: str | None) -> None:
-    """Warn if wandb is offline, unless `--mode` has asked for that."""
+def warn_if_incomplete(access: WandbAccess, mode_flag: str | None, was_interrupted: bool) -> None:
+    """Tell the user if wandb was offline without `--mode`, or if the upload was interrupted."""
     if access.is_offline() and not mode_flag:
         output.print_error(
             "nothing reached the server, because wandb is set to offline mode (see WANDB_MODE)."
             " To upload, pass --mode online"
         )
+    if was_interrupted:
+        output.print_error("interrupted; run the same command again to continue")
 
 
 class ServerWithProgress:
@@ -287,15 +289,11 @@ class RunUpload:
         if plan.follows:
             self._lease.merge_stored_streams()
         self._streams.find(self._outcome.folder.event_files)
-        try:
-            if plan.part_sender and not self._uploader.is_connected:
-                parts = OfflineParts(self._streams, self._registry)
-                if parts.unsent():
-                    self._outcome.has_offline_parts = True
-                    server, fail = self._access.server, self._outcome.fail
-                    parts.send(plan.part_sender, server, self._deadline(), plan.reporter, fail)
-        except RunUnreadable as error:
-            raise UploadStopped(str(error)) from error
+        if plan.part_sender and not self._uploader.is_connected:
+            parts = OfflineParts(self._streams, self._registry)
+            self._outcome.has_offline_parts |= bool(parts.unsent())
+            server, fail = self._access.server, self._outcome.fail
+            parts.send(plan.part_sender, server, self._deadline(), plan.reporter, fail)
         if self._must_verify:
             self._must_verify = False
             with contextlib.suppress(RunUnreadable):

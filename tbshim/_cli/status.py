@@ -19,14 +19,14 @@ from tbshim._cli.run_upload import ServerWithProgress
 from tbshim._cli.survey import FOLDER_ERRORS, Selection, survey_all
 from tbshim._folder import leases
 from tbshim._folder.log_folder import open_folder
-from tbshim._runs.protocols import RunUnreadable, UploadStopped
+from tbshim._runs.protocols import UploadStopped
 from tbshim._settings.config import WandBConfig
 from tbshim._settings.variables import describe_duration
 
 _TABLE_WIDTH = 100
 _COLUMN_GAP = 2
 _JSON_FIELDS = ("folder", "id", "url", "name", "state", "health")
-_JSON_COUNTS = ("points", "missing", "in_flight", "refused", "thinned", "lag")
+_JSON_COUNTS = ("points", "missing", "in_flight", "refused", "thinned")
 
 
 def main(options: Namespace, config: WandBConfig) -> int:
@@ -50,7 +50,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
         for folder in folders:
             try:
                 statuses += statuses_in(folder, server, problems.append, max_lag)
-            except (*FOLDER_ERRORS, RunUnreadable) as error:
+            except FOLDER_ERRORS as error:
                 problems.append(f"{folder.logs}: {error}")
     if server:
         server.progress.close()
@@ -118,6 +118,7 @@ def _as_json(status: RunStatus) -> dict[str, Any]:
     }
     return {
         **{name: getattr(status, name) for name in (*_JSON_FIELDS, *_JSON_COUNTS)},
+        "lag": round(status.lag, 1),
         "step": status.trainer.step,
         "idle": status.trainer.idle_seconds(),
         "reason": status.trainer.failure,

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tbshim._base.reporter import Reporter, SilentReporter
 from tbshim._cli.output import CommandFailed
-from tbshim._folder import formats
 from tbshim._folder.event_files import events_in
+from tbshim._folder.formats import NewerFormat
 from tbshim._folder.leases import streams_with_leases
 from tbshim._folder.log_folder import LogFolder, open_folder
 from tbshim._reading.journal_stream import JournalStream
@@ -22,7 +22,7 @@ from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.tag_mapping import matches
 from tbshim._runs import run_lease
 from tbshim._runs.jobs import Urgency, last_trained
-from tbshim._runs.protocols import UploadStopped
+from tbshim._runs.protocols import RunUnreadable, UploadStopped
 from tbshim._runs.registry import Registry, UnreadableRegistry
 from tbshim._runs.run_record import OTHER_PROJECT_KEY, REPLACED_KEY, RunRecord, derived_id
 from tbshim._settings.config import MODES
@@ -31,7 +31,7 @@ from tbshim._upload.experiments import assign_earlier_files, id_for_plain_stream
 from tbshim._upload.run_choice import RunChooser, assign_new_streams, fork_if_copy, read_jobs
 
 # The errors that concern one folder, and do not keep a command from working on the others.
-FOLDER_ERRORS = (UploadStopped, OSError, ValueError, UnreadableRegistry, formats.NewerFormat)
+FOLDER_ERRORS = (OSError, ValueError, UploadStopped, RunUnreadable, UnreadableRegistry, NewerFormat)
 
 
 @dataclass

@@ -77,9 +77,8 @@ def main(options: Namespace, config: WandBConfig) -> int:
         sync.progress.close()
         reporter.wait_for_messages()
         print_outcomes(outcomes, sync.was_interrupted())
-        run_upload.warn_if_offline(access, options.mode)
+        run_upload.warn_if_incomplete(access, options.mode, sync.was_interrupted())
         if sync.was_interrupted():
-            output.print_error("interrupted; run the same command again to continue")
             return output.INTERRUPTED
     if not outcomes:
         output.print_error(selection.no_runs_message(options.logdirs))

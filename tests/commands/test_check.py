@@ -133,6 +133,7 @@ def test_each_check_fails_if_its_assumption_is_broken(
 
 @pytest.mark.parametrize("fault", ["rewrite", "lease"])
 def test_each_check_of_a_folder_fails_on_a_file_system_that_breaks_it(fault, tmp_path, monkeypatch):
+    state_file.create_files(tmp_path)
     write = state_file.write
 
     def lose_write(records, machine):
