@@ -11,11 +11,11 @@ from syncing import write
 @pytest.mark.parametrize("is_sudden", [False, True], ids=["announced", "sudden"])
 def test_a_sync_waits_out_a_rate_limit(is_sudden, server, sync, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "3")  # less than the limit lasts
-    for number in range(3):
+    for number in range(5):
         write(tmp_path / "runs" / str(number), range(3))
-    server.rate_limit, server.names_limit_only_in_429 = (15, 4), is_sudden
+    server.rate_limit, server.names_limit_only_in_429 = (20, 4), is_sudden
     done = sync("runs").ends()
-    assert [points(run.rows) for run in server.runs.values()] == [losses(range(3))] * 3
+    assert [points(run.rows) for run in server.runs.values()] == [losses(range(3))] * 5
     assert "for W&B's rate limit" in done.stderr
     assert done.warned() == []
 

@@ -81,12 +81,12 @@ def test_sync_redacts_what_torchs_writer_dumped(program, sync, server, tmp_path)
     assert holding_it == [torchs_own.read_bytes()]
 
 
-def test_later_text_is_redacted_only_if_it_looks_like_a_key(logs):
+def test_later_text_is_redacted_only_if_it_looks_like_a_key(logs, tmp_path):
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 1.0, 1)
         writer.add_text("next token", "tomorrow", 1)
         writer.add_text("hf_token", "hf_yetAnotherMadeUpToken", 1)
-    (row,) = offline_run(logs).rows
+    (row,) = offline_run(tmp_path).rows
     assert (row["next token"], row["hf_token"]) == ("tomorrow", "[redacted]")
 
 
@@ -115,7 +115,7 @@ def test_event_files_hold_all_but_the_secrets(writer_class, logs):
     assert (hparams["lr"].number_value, hparams["note"].string_value) == (0.5, "[redacted]")
 
 
-def test_which_settings_are_secrets(logs):
+def test_which_settings_are_secrets(logs, tmp_path):
     secret = {
         "hf_token": "a", "HF-Token": "b", "hubToken": "c", "auth_token": "d", "password": 1234,
         "db_passwd": "e", "client_secret": "f", "aws_secret_access_key": "g", "apiKey": "h",
@@ -131,7 +131,7 @@ def test_which_settings_are_secrets(logs):
         writer.add_scalar("a", 1, 1)
     redacted = dict.fromkeys(secret, "[redacted]")
     dump = '{"hub_token": "[redacted]", "lr": 1}'
-    assert offline_run(logs).config == {**redacted, **plain, "nested": [redacted], "dump": dump}
+    assert offline_run(tmp_path).config == {**redacted, **plain, "nested": [redacted], "dump": dump}
 
 
 @pytest.mark.parametrize("source", ["variable", "config", "config, in a process", "netrc", "login"])

@@ -161,8 +161,9 @@ def test_added_axes_send_the_skipped_series_once(first, logs, wandb):
 def test_a_copy_of_a_folder_adds_rows_that_the_original_has_not_sent(logs, tmp_path, wandb):
     Job(logs, wandb).train([0]).close()
     job = Job(logs)
-    job.wandb_log({"late": 1.0})  # a complete row, so none is open after the first batch
-    job.train([1]).close()
+    job.wandb_log({"late": 1.0}, commit=True)  # a complete row, so that none is open after it
+    job.flush().train([1])
+    job.close()
     sync(shutil.copytree(logs, tmp_path / "copy"), wandb)
     assert sorted(name for name, _, _ in wandb.run.points()) == ["late", "loss", "loss"]
 
