@@ -414,4 +414,4 @@ class RunUpload:
 
 def _lacks_points(streams: RunStreams, state: UploadState, rows: UploadProgress) -> bool:
     """Return whether the streams have a point that is not in a run with these rows."""
-    return find_unsent(streams, streams.sent_ranges_for(rows, state)).points > 0
+    return find_unsent(streams, streams.sent_ranges_for(rows, state), only_oldest=True).points > 0
