@@ -1,8 +1,8 @@
-"""Opens folders of formats 1 to 4. No other module knows of them.
+"""Reads log folders of formats 1 to 4.
 
-Format 4 counted the steps of each series, in the place of naming a main one. Up to format 3, rows
-carry no stamps. Instead, a ledger has a line for each row, with the spans that went into it. The
-ledger stays in the folder, and is asked whenever such a row is read back.
+Format 4 counted the steps of each series, instead of naming a main series. In formats 1 to 3, rows
+do not hold their source ranges. A ledger file has them, with a line for each row. The ledger stays
+in the folder, and is consulted whenever such a row is read back.
 """
 
 import bisect
@@ -20,7 +20,6 @@ import msgspec
 from tbshim._folder import formats
 from tbshim._folder.event_files import fingerprint_of, plain_stream_name
 from tbshim._folder.journal_file import JournalIndex
-from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.record_kinds import StreamSettings
 from tbshim._folder.series import SeriesStart, is_loss, may_be_main
 from tbshim._rows.source_ranges import RecordId, RowSources, SourceRange
@@ -28,7 +27,8 @@ from tbshim._rows.tag_mapping import STEP_AXIS
 from tbshim._runs.run_record import OtherFolderPoints, RunRecord, StreamList
 from tbshim._runs.upload_state import InFlight, RunEnding, ServerState, UploadProgress, UploadState
 
-# Format 1 did not record the axes of its rows. With a pass of their own, its events are read again.
+LEDGER_FORMATS = (1, 2, 3)
+# Format 1 did not store axes. Its rows count as a separate backfill, and so are read again.
 _FORMAT_1_BACKFILL = -1
 _STREAM_LIST_FIELDS = {
     "owners": "active",
@@ -46,13 +46,13 @@ _UPLOAD_STATE_FIELDS = (
 
 
 class _Line(NamedTuple):
-    """A line of a ledger. One without a row has the `_step` of the row before it."""
+    """A line of a ledger. A line that is no row has the `_step` of the row before it."""
 
     offset: int
     number: int  # the row's `_step`
     step: int | None  # its `global_step`, from format 3 on
     is_row: bool
-    is_refused: bool  # the server would not take its spans
+    is_refused: bool  # the server has refused its points
     sources: RowSources
 
 
@@ -62,19 +62,19 @@ class Ledger:
     def __init__(self, folder: Path, logs: Path, record: RunRecord) -> None:
         self._path = formats.run_file(folder, record.id, "ledger")
         self._logs = logs
-        self._marks = record.streams.fingerprints
+        self._fingerprints = record.streams.fingerprints
         self._streams: dict[str, str] = {}
 
     def sources_of(self, row: Mapping[str, Any]) -> RowSources | None:
-        """Return the stamp that a row would have had, or None if it is not one of ours."""
+        """Return the sources of a row on the server, or None if the row is not ours."""
         if not isinstance(row.get(STEP_AXIS), int | float):
             return None
-        numbers, offsets = self._places
-        place = bisect.bisect_left(numbers, row["_step"])
-        if place == len(numbers) or numbers[place] != row["_step"]:
+        numbers, offsets = self._row_index
+        index = bisect.bisect_left(numbers, row["_step"])
+        if index == len(numbers) or numbers[index] != row["_step"]:
             return None
         axes: dict[str, str] = {}
-        for line in self.lines(offsets[place]):
+        for line in self.lines(offsets[index]):
             axes |= line.sources.axes
             if line.is_row:
                 line.sources.axes = axes
@@ -83,29 +83,28 @@ class Ledger:
                 return line.sources if is_same else None
         return None
 
-    def lines(self, offset: int = 0, having: bytes = b"") -> Iterator[_Line]:
-        """Yield the lines from an offset on that have some text. Torn ones are passed over."""
+    def lines(self, offset: int = 0, containing: bytes = b"") -> Iterator[_Line]:
+        """Yield the lines from `offset` on that contain the given text, skipping torn lines."""
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(offset)
             for text in file:
-                if having in text:
+                if containing in text:
                     with contextlib.suppress(*formats.DECODE_ERRORS):
                         yield self._parse(text.rstrip(b"\n").strip(b"\0"), offset)
                 offset += len(text)
 
     def stream_for(self, name: str) -> str:
-        """These formats knew an event file without a journal by its first path, not by its mark."""
+        """Return a stream's current name. These formats named a plain event file by its path."""
         if "tfevents" not in name:
             return name
         if name not in self._streams:
-            path = _where_now(self._logs, name)
-            self._streams[name] = plain_stream_name(
-                self._marks.get(name) or fingerprint_of(path) or name
-            )
+            path = _current_path(self._logs, name)
+            fingerprint = self._fingerprints.get(name) or fingerprint_of(path)
+            self._streams[name] = plain_stream_name(fingerprint or name)
         return self._streams[name]
 
     @functools.cached_property
-    def _places(self) -> tuple["array[int]", "array[int]"]:
+    def _row_index(self) -> tuple["array[int]", "array[int]"]:
         """The `_step` of each row, and the offset of the first line after the row before it."""
         numbers, offsets = array("q"), array("q")
         start = None
@@ -136,67 +135,58 @@ class Ledger:
         return _Line(offset, number, extras.get("x"), is_row, bool(refused and ranges), sources)
 
 
-def is_old_registry(registry: Mapping[str, Any]) -> bool:
-    """Return whether a `tbshim.json` is of an earlier format."""
-    return registry.get("version") in (1, 2, 3)
-
-
 def record_of(run: dict[str, Any], written_in: str | None, folder: Path, logs: Path) -> RunRecord:
-    """Return an entry of such a `tbshim.json` as a record. Raises one of `stored.DECODE_ERRORS`."""
+    """Convert a registry entry of formats 1 to 3. Raises one of `formats.DECODE_ERRORS`."""
     dropped = (*_STREAM_LIST_FIELDS, *_UPLOAD_STATE_FIELDS)
     kept = {name: run[name] for name in run if name not in dropped}
-    is_offline = bool(run.get("offline_file"))
-    record = formats.from_plain(
-        kept | {"written_in": written_in, "is_offline": is_offline}, RunRecord
-    )
+    kept |= {"written_in": written_in, "is_offline": bool(run.get("offline_file"))}
+    record = formats.from_plain(kept, RunRecord)
     lists = {new: run[old] for old, new in _STREAM_LIST_FIELDS.items() if old in run}
     streams = record.streams = formats.from_plain(lists, StreamList)
     ledger = Ledger(folder, logs, record)
     for positions in (streams.cut_at, streams.rebuilt_to):
         for name in list(positions):
             positions[ledger.stream_for(name)] = positions.pop(name)
-    streams.refused = [
-        line.sources for line in ledger.lines(having=b'"refused"') if line.is_refused
-    ]
+    lines = ledger.lines(containing=b'"refused"')
+    streams.refused = [line.sources for line in lines if line.is_refused]
     return record
 
 
 def upload_state_of(
     run: Mapping[str, Any], record: RunRecord, folder: Path, logs: Path
 ) -> UploadState:
-    """Return the notes for the same entry. This reads its whole ledger."""
+    """Return the upload state of a registry entry of formats 1 to 3, from its whole ledger."""
     server_rows = run.get("server_rows")
-    confirmed_below = run.get(
-        "on_server", 0 if run.get("offline_file") else run.get("safe_step", 0)
-    )
+    safe_step = 0 if run.get("offline_file") else run.get("safe_step", 0)
+    confirmed_below = run.get("on_server", safe_step)
     state = ServerState(confirmed_at=run.get("confirmed_at"), last_error=run.get("last_error"))
-    whole = UploadProgress()
+    all_rows = UploadProgress()
     confirmed = None
     for line in Ledger(folder, logs, record).lines():
         if line.is_row and line.number >= confirmed_below and confirmed is None:
-            confirmed = whole.copy()
+            confirmed = all_rows.copy()
         if line.is_row:
-            whole.add(line.number, line.sources, line.step)
+            all_rows.add(line.number, line.sources, line.step)
         elif not line.is_refused:
-            state.add_without_row(line.sources, whole.sent)
-    state.confirmed = confirmed or whole.copy()
+            state.add_without_row(line.sources, all_rows.sent)
+    state.confirmed = confirmed or all_rows.copy()
     if server_rows is not None:  # with the rows that others have logged
-        whole.rows += server_rows - state.confirmed.rows
+        all_rows.rows += server_rows - state.confirmed.rows
         state.confirmed.rows = server_rows
     if run.get("fingerprint"):
         state.ending = RunEnding(record.exit_code, len(record.streams.active))
     if run.get("offline_file") or run.get("was_offline"):
-        return UploadState(state, offline=InFlight(whole))
+        return UploadState(state, offline=InFlight(all_rows))
     if confirmed is None:
         return UploadState(state)
-    return UploadState(state, InFlight(whole))
+    return UploadState(state, InFlight(all_rows))
 
 
 def file_with_uncounted_steps(index: JournalIndex, folder: Path) -> Path | None:
-    """These journals have no counts of steps. Return the event file from which to sample them."""
-    if not (_is_earlier_journal(index.spec.settings) and index.has_points) or index.spec.series:
+    """Return the event file from which to sample the series, if an old journal lists none."""
+    if index.spec.settings.job is not None or not index.has_points or index.spec.series:
         return None
-    return next((_where_now(folder, name) for name in index.described_bytes), None)
+    return next((_current_path(folder, name) for name in index.described_bytes), None)
 
 
 def is_before_format_5(settings: StreamSettings) -> bool:
@@ -207,7 +197,7 @@ def with_main_series(settings: StreamSettings, series: Mapping[str, SeriesStart]
     """Return a journal's settings with its main series. In format 4, the most steps decided."""
     if not is_before_format_5(settings) or (main := _with_most_steps(series)) is None:
         return settings
-    # As if the job with more steps had drawn its curve sooner.
+    # The job with more steps counts as having reached its second step earlier.
     first_curve_at = -series[main].steps_in_format_4
     return msgspec.structs.replace(
         settings, main_series=main, first_curve_at=first_curve_at, has_company=True
@@ -219,7 +209,7 @@ def main_series_of(elsewhere: OtherFolderPoints) -> str | None:
 
 
 def is_after_all_other_files(settings: StreamSettings) -> bool:
-    """These journals do not say which files they have found, and are taken to have found all."""
+    """Return whether a journal names no earlier file, and so counts as later than all files."""
     return settings.last_other_file is None
 
 
@@ -228,22 +218,13 @@ def has_made_up_id(settings: StreamSettings) -> bool:
     return settings.is_id_made_up or bool(settings.others.get("may_continue"))
 
 
-def earlier_locations(folder: LogFolder) -> list[str]:
-    """Return the names under which format 1 may have kept a folder's runs in the state folder."""
-    return [folder.url, f"{folder.url}/"]
-
-
-def _is_earlier_journal(settings: StreamSettings) -> bool:
-    return settings.job is None
-
-
 def _with_most_steps(series: Mapping[str, SeriesStart]) -> str | None:
     steps = {tag: s.steps_in_format_4 for tag, s in series.items() if may_be_main(tag)}
     curves = [tag for tag in steps if steps[tag] > 1]
     return max(curves, key=lambda tag: (is_loss(tag), steps[tag]), default=None)
 
 
-def _where_now(folder: Path, event_file: str) -> Path:
-    """It may have been moved to a sub-folder."""
+def _current_path(folder: Path, event_file: str) -> Path:
+    """Return an event file's path. The file may have been moved to a sub-folder."""
     path = folder / event_file
     return path if path.exists() else next(folder.glob(f"*/{glob.escape(event_file)}"), path)

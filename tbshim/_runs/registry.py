@@ -1,6 +1,6 @@
-"""The registry: a log folder's W&B runs in `tbshim.json`, and their streams in a shared record.
+"""The registry: a log folder's W&B runs in `tbshim.json`, and their streams in its state file.
 
-`tbshim.json` is rewritten in place. A record has a copy of it, for a reader that finds it torn.
+`tbshim.json` is rewritten in place. The state file has a copy, for a reader that finds it torn.
 """
 
 import contextlib
@@ -24,14 +24,14 @@ from tbshim._runs.upload_state import RunHistory, UploadState, UploadStateFiles
 
 
 class UnreadableRegistry(Exception):
-    """`tbshim.json` is there, but damaged."""
+    """`tbshim.json` exists, but is damaged."""
 
 
 class Registry:
-    """The registry in one folder. The notes and leases of its runs lie beside it.
+    """Reads and edits the registry in `folder`, which also has its runs' upload state and leases.
 
-    `logs` is the log folder, if that is another. Every method may raise OSError or NewerFormat,
-    and those that read the registry UnreadableRegistry.
+    `logs` is the log folder, if the registry is kept outside it. The methods may raise OSError,
+    NewerFormat or UnreadableRegistry.
     """
 
     def __init__(self, folder: LogFolder, logs: LogFolder | None = None) -> None:
@@ -40,10 +40,10 @@ class Registry:
         self._logs = logs or folder
         self.streams_path = folder.path / formats.STREAM_LISTS
         self._copy_path = self.path.with_suffix(".json.copy")
-        # Of the file as it was last read:
+        # The file as it was last read. Fields that a later release has added are written back.
         self._other_fields: dict[str, Any] = {}
-        self._entries: dict[str, dict[str, Any]] = {}  # by id
-        self._to_migrate: dict[str, dict[str, Any]] = {}  # the entries of an earlier format, by id
+        self._entries: dict[str, dict[str, Any]] = {}  # by run id
+        self._to_migrate: dict[str, dict[str, Any]] = {}  # entries of formats 1 to 3, by run id
 
     def read(self) -> list[RunRecord]:
         formats.check_format(self.folder.path)
@@ -55,13 +55,13 @@ class Registry:
         return self.path.exists()
 
     def create(self) -> None:
-        """Make it ready for editing. See `state.create_files` for who may."""
+        """Create the folder and the files that `editing` needs."""
         self.folder.prepare()
         self.folder.path.mkdir(parents=True, exist_ok=True)
         state_file.create_files(self.folder.path)
 
     def reset(self) -> None:
-        """Replace a registry that cannot be read by an empty one, and keep its text in a record."""
+        """Replace an unreadable registry by an empty one. The state file keeps its text."""
         with state_file.locked(self.folder.path):
             damaged = {self.path.with_suffix(".json.unreadable"): self.path.read_bytes()}
             state_file.write(damaged, self.folder.machine)
@@ -74,7 +74,7 @@ class Registry:
         Raises FileNotFoundError if the folder has been removed.
         """
         formats.check_format(self.folder.path)
-        if formats.is_earlier_format(self.folder.path):  # so a writer has not made its files
+        if formats.is_earlier_format(self.folder.path):  # it may lack the lock and state files
             self.create()
         with state_file.locked(self.folder.path):
             runs = self._read()
@@ -86,12 +86,13 @@ class Registry:
             self._write(runs)
 
     def upload_state_of(self, run: RunRecord) -> UploadState:
-        """Return the notes of a run that this object has read."""
+        """Return the upload state of a run that this object has read."""
         if entry := self._to_migrate.get(run.id):
             return migration.upload_state_of(entry, run, self.folder.path, self._logs.path)
         return UploadStateFiles(self.folder, run.id).load()
 
     def history_of(self, run: RunRecord, server: Server) -> RunHistory:
+        """Return a reader of the run's rows on the server."""
         ledger = migration.Ledger(self.folder.path, self._logs.path, run)
         return RunHistory(server, run.path, ledger.sources_of)
 
@@ -112,28 +113,23 @@ class Registry:
         return formats.leader_request_path(self.folder.path, run_id)
 
     def copy_from(self, other: "Registry") -> None:
-        """Copy the runs and records of another registry of the same log folder."""
+        """Copy the runs and their records, except leases, from another registry of these logs."""
         runs = other.read()
         with state_file.locked(self.folder.path):
             for run in runs:
-                self._copy_records_of(run.id, other)
+                pattern = formats.run_file(Path(), glob.escape(run.id), "*").name
+                for source in state_file.find(other.folder.path, pattern):
+                    target = self.folder.path / source.name
+                    if source.suffix == ".ledger":  # a real file, of formats 1 to 3
+                        with source.open("rb") as old, atomic_write(target) as new:
+                            shutil.copyfileobj(old, new)
+                    elif not source.match(formats.LEASES):
+                        state_file.write({target: state_file.read(source)}, self.folder.machine)
                 UploadStateFiles(self.folder, run.id).save(other.upload_state_of(run))
             self._write(runs)
 
-    def _copy_records_of(self, run_id: str, other: "Registry") -> None:
-        """Copy all that another registry of the same log folder keeps for a run, but its leases."""
-        pattern = formats.run_file(Path(), glob.escape(run_id), "*").name
-        for path in state_file.find(other.folder.path, pattern):
-            if path.suffix == ".ledger":  # of format 3 or earlier, and read as a file
-                with path.open("rb") as theirs, atomic_write(self.folder.path / path.name) as ours:
-                    shutil.copyfileobj(theirs, ours)
-            elif not path.match(formats.LEASES):
-                state_file.write(
-                    {self.folder.path / path.name: state_file.read(path)}, self.folder.machine
-                )
-
     def _content(self) -> Any:
-        """Return what `tbshim.json` holds. One that is missing, or being created, has no runs."""
+        """Return the parsed `tbshim.json`. A file that is missing or still empty has no runs."""
         try:
             text = self.path.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
@@ -144,73 +140,60 @@ class Registry:
             return json.loads(state_file.read(self._copy_path) or text or b'{"runs": []}')
 
     def _read(self) -> list[RunRecord]:
+        """Return the runs, converted if the file is of formats 1 to 3."""
         self._other_fields = {}
         self._to_migrate = {}
         try:
             content = self._content()
             entries = formats.from_plain(content["runs"], list[dict[str, Any]])
-            runs = (
-                self._migrated(content)
-                if migration.is_old_registry(content)
-                else self._runs(entries)
-            )
+            if content.get("version") in migration.LEDGER_FORMATS:
+                folders = content.get("folder"), self.folder.path, self._logs.path
+                runs = [migration.record_of(entry, *folders) for entry in entries]
+                self._to_migrate = {entry["id"]: entry for entry in entries}
+            else:
+                stream_lists = self._stream_lists()
+                runs = formats.from_plain(entries, list[RunRecord])
+                self._entries = {entry["id"]: entry for entry in entries}
+                for run in runs:
+                    run.streams = stream_lists.get(run.id, run.streams)
         except formats.DECODE_ERRORS as error:
-            raise UnreadableRegistry(
-                f"cannot read {self.folder}/{self.path.name}: {error}"
-            ) from error
+            message = f"cannot read {self.folder}/{self.path.name}: {error}"
+            raise UnreadableRegistry(message) from error
         self._other_fields = content | {"runs": None}
         return runs
 
-    def _runs(self, entries: list[dict[str, Any]]) -> list[RunRecord]:
-        lists: dict[str, StreamList] = {}
-        # Without the lists, each stream is given its run anew.
+    def _stream_lists(self) -> dict[str, StreamList]:
+        """Return each run's streams. If the record is damaged, all streams get assigned again."""
         with contextlib.suppress(*formats.DECODE_ERRORS):
-            lists = formats.decode(state_file.read(self.streams_path) or b"", dict[str, StreamList])
-        runs = formats.from_plain(entries, list[RunRecord])
-        self._entries = {entry["id"]: entry for entry in entries}
-        for run in runs:
-            run.streams = lists.get(run.id, run.streams)
-        return runs
-
-    def _migrated(self, content: dict[str, Any]) -> list[RunRecord]:
-        places = content.get("folder"), self.folder.path, self._logs.path
-        runs = [migration.record_of(entry, *places) for entry in content["runs"]]
-        self._to_migrate = {entry["id"]: entry for entry in content["runs"]}
-        return runs
+            return formats.decode(state_file.read(self.streams_path) or b"", dict[str, StreamList])
+        return {}
 
     def _write(self, runs: list[RunRecord]) -> None:
+        """Store the runs, and upload them if the folder is in an object store."""
         if not runs:
             return
         location = self._logs.location()
+        entries = []
         for run in runs:
-            if not self.original_of(run):  # it may have been moved here
+            if not self.original_of(run):  # the folder may have been moved here
                 run.written_in = location
-        content = {"version": None} | self._other_fields
-        content |= {
-            "version": formats.FORMAT,
-            "folder": location,
-            "runs": [self._entry_for(run) for run in runs],
-        }
+            entries.append(self._entries.get(run.id, {}) | formats.to_plain(run))
+            del entries[-1]["streams"]
+        content = {"version": None} | self._other_fields  # the version comes first
+        content |= {"version": formats.FORMAT, "folder": location, "runs": entries}
         self._replace(content, {run.id: run.streams for run in runs})
         with contextlib.suppress(StoreError):  # the next edit tries again
             self.folder.upload([self.path.with_name(formats.STATE), self.path])
 
-    def _entry_for(self, run: RunRecord) -> dict[str, Any]:
-        """Return a run's entry in `tbshim.json`, with any fields that a later release has added."""
-        entry: dict[str, Any] = self._entries.get(run.id, {}) | formats.to_plain(run)
-        del entry["streams"]
-        return entry
-
     def _replace(self, content: dict[str, Any], lists: dict[str, StreamList]) -> None:
-        """The records go first: a list without its run does no harm."""
+        """Write what has changed. The lists go first, since one without its run does no harm."""
         text = json.dumps(content, indent=1).encode()
         records = {self.streams_path: formats.encode(lists), self._copy_path: text}
         changed = {path: new for path, new in records.items() if state_file.read(path) != new}
         state_file.write(changed, self.folder.machine)
         if (old := self.path.read_bytes()) != text:
-            self.folder.machine.write_in_place(
-                self.path, [(0, text.ljust(len(old)))], is_durable=True
-            )
+            padded = text.ljust(len(old))  # valid JSON even before the truncation
+            self.folder.machine.write_in_place(self.path, [(0, padded)], is_durable=True)
             os.truncate(self.path, len(text))
 
 
@@ -228,9 +211,9 @@ def has_stream(folder: LogFolder, stream: str) -> bool:
 
 
 def registry_for(folder: LogFolder, read_only: bool = False) -> Registry:
-    """Return a log folder's registry: in the folder, or in the user's state folder if need be.
+    """Return a log folder's registry: in the folder, or if that is read-only, in the state folder.
 
-    A newer registry in the other place is copied first; with `read_only`, it is returned instead.
+    A newer registry in another place is copied first; with `read_only`, it is returned instead.
     """
     registry = Registry(folder)
     is_read_only = is_folder_read_only(folder.path)
@@ -239,45 +222,43 @@ def registry_for(folder: LogFolder, read_only: bool = False) -> Registry:
         formats.check_format(folder.path)
         others = [registry]
         registry = _registry_in_state_home(folder.location(), folder)
-    elif not registry.has_runs():
-        others = [_registry_in_state_home(at, folder) for at in migration.earlier_locations(folder)]
+    elif not registry.has_runs():  # format 1 may have used either name in the state folder
+        others = [_registry_in_state_home(url, folder) for url in (folder.url, f"{folder.url}/")]
     if not registry.has_runs():
         others += _registry_before_a_move(folder)
-        others += [
-            Registry(LogFolder(at, folder.machine), folder)
-            for at in journal_file.archive_folders(folder.path)
-        ]
+        for archive in journal_file.archive_folders(folder.path):
+            others.append(Registry(LogFolder(archive, folder.machine), folder))
     if is_read_only and not read_only:
         registry.create()
-        _note_location(folder)
-    for other in [other for other in others if _is_newer(other, registry)][-1:]:
+        _save_location(folder)
+    if newer := [other for other in others if _is_newer(other, registry)]:
         if read_only:
-            return other
-        registry.copy_from(other)
+            return newer[-1]
+        registry.copy_from(newer[-1])
     return registry
 
 
 def registry_for_command(folder: LogFolder) -> Registry:
-    """As `registry_for`, after creating the files that the folder lacks."""
+    """Create the files that the folder lacks, and return `registry_for(folder)`."""
     if not is_folder_read_only(folder.path):
         Registry(folder).create()
     return registry_for(folder)
 
 
-def _note_location(folder: LogFolder) -> None:
-    """A read-only folder cannot carry its runs along, so its first event file leads to them."""
+def _save_location(folder: LogFolder) -> None:
+    """Store where a read-only folder is, so that its runs are found after it is moved."""
     if file := _first_event_file(folder):
-        note = _note_about(file)
-        note.parent.mkdir(parents=True, exist_ok=True)
-        if not note.exists() or _registry_before_a_move(folder):
-            note.write_bytes(os.fsencode(folder.location()))
+        path = _location_file(file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists() or _registry_before_a_move(folder):
+            path.write_bytes(os.fsencode(folder.location()))
 
 
 def _registry_before_a_move(folder: LogFolder) -> list[Registry]:
     """Return the registry that the folder had when it was synced read-only, if it has one."""
     with contextlib.suppress(OSError):
         if file := _first_event_file(folder):
-            location = os.fsdecode(_note_about(file).read_bytes())
+            location = os.fsdecode(_location_file(file).read_bytes())
             is_copy = location != folder.location() and Path(location, file.name).exists()
             if not is_copy:
                 return [_registry_in_state_home(location, folder)]
@@ -288,13 +269,14 @@ def _first_event_file(folder: LogFolder) -> Path | None:
     return min(folder.path.glob("*tfevents*"), default=None)
 
 
-def _note_about(file: Path) -> Path:
+def _location_file(file: Path) -> Path:
+    """Return the file that stores the location of the folder with this first event file."""
     name = hashlib.sha256(os.fsencode(f"{file.name} {fingerprint_of(file)}")).hexdigest()[:16]
     return state_home() / "read-only" / name
 
 
 def is_folder_read_only(folder: Path) -> bool:
-    """A folder that is not there is read-only if it cannot be made."""
+    """Return whether a folder cannot be written, or is missing and cannot be created."""
     if not folder.exists():
         return not os.access(next(filter(Path.exists, folder.parents)), os.W_OK, effective_ids=True)
     has_write_bit = folder.stat().st_mode & 0o222  # root may write anyway, but should not

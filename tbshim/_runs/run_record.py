@@ -1,4 +1,8 @@
-"""What a folder stores of one W&B run, and how the run's id is derived."""
+"""What a log folder stores about one W&B run. docs/formats.md describes each field.
+
+Unless the user names a run, its id is derived from its first stream. So a folder that has lost
+`tbshim.json` finds its run again, and so does a copy of the folder.
+"""
 
 import copy
 import hashlib
@@ -24,43 +28,14 @@ from tbshim._rows.source_ranges import RowSources
 from tbshim._runs.protocols import RunPath
 from tbshim._settings.config import LABELS
 
-# The id of a run that the user has not named. It follows from the run's first stream.
-#
-# So a folder that has lost `tbshim.json` finds its run again, and so does a copy of the folder.
-
-
-def id_for_journal(stream: str, settings: StreamSettings) -> str:
-    """A writer's id has only 32 bits, so its host and process go with it."""
-    return derived_id(os.path.basename(stream), settings.origin)
-
-
-def id_for_file(name: str, fingerprint: str | None) -> str:
-    """For an event file without a journal. A tbshim writer's gives the id that its journal will."""
-    if writer := writer_of_file(name):
-        return id_for_journal(writer, StreamSettings(origin=origin_of_file(name)))
-    return derived_id(os.path.basename(name), fingerprint or "")
-
-
-def derived_id(origin: str, reason: str) -> str:
-    """Return the id of a run that comes from a stream or from another run, for some reason."""
-    return hashlib.sha256(os.fsencode(f"{origin} {reason}")).hexdigest()[:12]
-
-
-def order_of_file(name: str) -> tuple[bool, bool, str]:
-    """Return the key by which event files are sorted to find the first. Names start with a time."""
-    return "/" in name, not writer_of_file(name), os.path.basename(name)
-
-
-# A run's entries in `tbshim.json` and `tbshim-streams.json`. docs/formats.md has each field.
-
 MAIN_KEY = "main"
-OTHER_PROJECT_KEY = "copy"  # of a run that a sync made there from all of the folder's streams
+OTHER_PROJECT_KEY = "copy"  # of a run that a sync made of all streams, in another project
 REPLACED_KEY = "replaced"  # of a run whose streams `tbshim rebuild` has given to a new one
 
 
 @dataclass
 class OtherFolderPoints:
-    """What the server has shown of the points that other folders have sent to the same run."""
+    """A summary of the points that other folders have sent to the same run."""
 
     series: dict[str, SeriesStart]
     exit_code: int  # the run's, before this folder resumed it
@@ -68,23 +43,16 @@ class OtherFolderPoints:
 
 
 class StreamList(msgspec.Struct):
-    """The streams that belong to the run, and what no row can say of them."""
+    """A run's streams, and the facts about them that the run's rows do not hold."""
 
     active: list[str] = []  # oldest first
     retired: list[str] = []  # cut off by a rewind or by a deleted run
-    # Those of `active` that have yet to log the main series, and so may turn out another
-    # experiment.
-    undecided: list[str] = []
+    undecided: list[str] = []  # active, but without the main series, so they may yet leave the run
     start_points_used: list[str] = msgspec.field(default=[], name="branches_made")  # rewinds, forks
-    # The next two are by the names that stamps use.
-    # For what a rewind has retired: the position up to which the run has it.
-    cut_at: dict[str, int] = {}
-    # For a run that `tbshim rebuild` has made: how far each stream had got. All before that is
-    # read in the order of steps.
-    rebuilt_to: dict[str, int] = {}
-    fingerprints: dict[str, str] = msgspec.field(
-        default={}, name="marks"
-    )  # by plain file; see `fingerprint_of`
+    # The next two map a stream's name in source ranges to a position.
+    cut_at: dict[str, int] = {}  # where a rewind has cut a retired stream
+    rebuilt_to: dict[str, int] = {}  # `tbshim rebuild` has read up to there in the order of steps
+    fingerprints: dict[str, str] = msgspec.field(default={}, name="marks")  # by plain event file
     # The latest launch with several ranks that was given this run, and its ranks so far.
     launch: str | None = None
     ranks: list[int] = []
@@ -107,23 +75,20 @@ class StreamList(msgspec.Struct):
         self.active = list(kept)
 
     def streams_for_copy(self) -> list[str]:
-        """A new run must also be sent what this one had before a rewind."""
+        """Return the streams for a copy of the run, including those that a rewind has cut."""
         cut = [name for name in self.retired if self.cut_at.keys() & self.source_names([name])]
         return [*cut, *self.active]
 
     def source_names(self, streams: Iterable[str]) -> set[str]:
-        """Return the names under which stamps may know some of the streams."""
+        """Return the names that these streams may have in source ranges."""
         wanted = set(streams)
-        fingerprints = [
-            fingerprint
-            for file, fingerprint in self.fingerprints.items()
-            if stream_of_file(file) in wanted
-        ]
-        return {*map(os.path.basename, wanted), *map(plain_stream_name, fingerprints)}
+        files = [file for file in self.fingerprints if stream_of_file(file) in wanted]
+        plain_names = [plain_stream_name(self.fingerprints[file]) for file in files]
+        return {*map(os.path.basename, wanted), *plain_names}
 
 
 class SyncOverrides(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """Settings that `sync` or `rebuild` has been given. They win over a journal's."""
+    """Settings from the flags of `sync` or `rebuild`, which override a journal's."""
 
     name: str | None = None
     group: str | None = None
@@ -132,7 +97,7 @@ class SyncOverrides(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tru
     job_type: str | None = None
     exclude: list[str] | None = None
     exclude_only_these: bool = False  # and not what the rebuilt streams exclude themselves
-    once_excluded: list[str] | None = None  # by an earlier sync, whose holes stay
+    once_excluded: list[str] | None = None  # by an earlier sync; those points stay missing
     rename: dict[str, str] | None = None
     every: int | None = None
     rebuilt_every: int | None = None  # for the rebuilt streams alone
@@ -166,11 +131,8 @@ class RunRecord(msgspec.Struct):
     # `abc` and both write to the same run.
     part_of: str | None = None
 
-    # The folder in which its streams are written. If that is another and still there, this one is
-    # a copy.
-    written_in: str | None = None
-    # The runs of the original folders, and those that a rebuild has replaced.
-    copied_from: list[str] = []
+    written_in: str | None = None  # if that is another folder and still exists, this is a copy
+    copied_from: list[str] = []  # the runs of the original folders, and those replaced by rebuilds
 
     # How the run was last started.
     labels: dict[str, Any] = {}  # as last sent
@@ -178,11 +140,11 @@ class RunRecord(msgspec.Struct):
     # wandb's folder with files that may not have been uploaded.
     media_folder: str | None = msgspec.field(default=None, name="unconfirmed_files")
 
-    # The flags of earlier `tbshim sync` commands, which later ones keep to.
+    # The flags of earlier `tbshim sync` commands, which also apply to later ones.
     overrides: SyncOverrides = msgspec.field(default_factory=SyncOverrides, name="given")
     added_axes: list[dict[str, str]] = []  # for backfill 1, 2 and so on
 
-    # What a journal would say, for plain event files.
+    # The settings and exit code of plain event files, which have no journal to hold them.
     axes: dict[str, str] = {}
     exclude: list[str] = []
     rename: dict[str, str] = {}
@@ -245,7 +207,7 @@ class RunRecord(msgspec.Struct):
         return {str(path.relative_to(files)): path for path in paths}
 
     def forked(self, run_id: str, written_in: str) -> "RunRecord":
-        """Return a new run with the same streams, for a folder's copy that goes its own way."""
+        """Return a new run with the same streams, for a copy of the folder that continues apart."""
         run = copy.deepcopy(self)
         run.id = run_id
         run.written_in = written_in
@@ -260,8 +222,30 @@ class RunRecord(msgspec.Struct):
 
 def assigned_streams(runs: list[RunRecord]) -> list[str]:
     """Return the streams that have been given a run."""
-    own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
-    return [stream for run in own_runs for stream in (*run.streams.active, *run.streams.retired)]
+    lists = [run.streams for run in runs if run.key != OTHER_PROJECT_KEY]
+    return [stream for streams in lists for stream in (*streams.active, *streams.retired)]
+
+
+def id_for_journal(stream: str, settings: StreamSettings) -> str:
+    """Return the run id for a journal. A stream's name has only 32 bits, so its origin is added."""
+    return derived_id(os.path.basename(stream), settings.origin)
+
+
+def id_for_file(name: str, fingerprint: str | None) -> str:
+    """Return the run id for an event file. A tbshim writer's file gives the id of its journal."""
+    if writer := writer_of_file(name):
+        return id_for_journal(writer, StreamSettings(origin=origin_of_file(name)))
+    return derived_id(os.path.basename(name), fingerprint or "")
+
+
+def derived_id(origin: str, reason: str) -> str:
+    """Return a run id that is a hash of a stream's name or another run's id, and a reason."""
+    return hashlib.sha256(os.fsencode(f"{origin} {reason}")).hexdigest()[:12]
+
+
+def order_of_file(name: str) -> tuple[bool, bool, str]:
+    """Return the sort key that puts a run's first event file first. Names start with a time."""
+    return "/" in name, not writer_of_file(name), os.path.basename(name)
 
 
 def _may_be_same(one: str | None, other: str | None) -> bool:

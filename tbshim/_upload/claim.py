@@ -1,13 +1,12 @@
-"""A live writer's claim to its run, as the leader that uploads or as a follower.
+"""Chooses the run for a process's live writers, and decides whether the process leads that run.
 
-One of them holds the run's lease, and uploads for all. The others are followers: they only write
-files, and take the lease when it is free. A process that needs the run for itself, as for a `Run`
-object, pins it. The leader then hands the lease over, and nobody else takes it.
+The leader holds the run's lease, and uploads for all. Followers only write files, and take the
+lease when it is free. A process that must be the leader, for example to have a `Run` object, stores
+a leader request. The current leader then releases the lease, and no other follower takes it.
 """
 
 import contextlib
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,32 +27,27 @@ from tbshim._runs.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord
 from tbshim._upload import run_choice
 from tbshim._upload.run_choice import InitArguments, LiveWriter, RunChoice
 
-# A leader looks every 2 s. One that has not begun to hand over by now is stuck, or cannot.
-_HAND_OVER_SECONDS = 10
-
+_HANDOVER_SECONDS = 10  # a leader polls every 2 s; one that has not reacted by now never will
+_DISK_RETRY_SECONDS = 1
+_REVIEW_SECONDS = 5  # other jobs, or the time that has passed, may decide a stream's run too
 _MAX_DIFFERENCES_NAMED = 5
-
-# A disk that has failed is tried again this often.
-_RETRY_SECONDS = 1
-# What other jobs do may decide a stream's run too, and so may the time that it has waited.
-_REVIEW_SECONDS = 5
 
 
 @dataclass
 class RunHome:
-    """Where a run is kept, and its record as it was last seen."""
+    """Where a run is kept, and its record as it was last read."""
 
     folder: LogFolder
     registry: Registry
     record: RunRecord
-    writer_file: Path  # for the heartbeat and the notes
+    writer_file: Path  # for the lease's heartbeat and the upload state
 
 
 class WriterClaim:
-    """The claim of a process's writers to one run. One thread calls it at a time.
+    """Assigns a process's streams to runs, and takes the lease of one. It is not thread-safe.
 
     `first` is the first writer's stream. Methods that wait raise UploadStopped once `stop` is set.
-    Any may raise NewerFormat or FolderGone.
+    Any method may raise NewerFormat or FolderGone.
     """
 
     def __init__(
@@ -64,186 +58,170 @@ class WriterClaim:
         reporter: Reporter,
         init_arguments: InitArguments | None = None,
     ) -> None:
-        self.needs_run = False
-        self._folder = folder
-        self._first = first
-        self.must_decide = init_arguments is not None  # which run this is, though that is in doubt
-        self._init_arguments = init_arguments
-        self._journals: dict[TrainerStream, JournalStream] = {}  # of all the writers
+        self.folder = folder
+        self.needs_run = False  # this process must be the leader
+        self.must_decide = init_arguments is not None  # choose a run now, even if in doubt
+        self.home: RunHome | None = None  # None while the run is undecided
         self.streams: list[TrainerStream] = []  # those in the run of `home`
         self.has_next_run = False  # a later writer has begun another experiment
-        self.likely_url: str | None = (
-            None  # while there is no `home`: of the run that it may continue
-        )
-        self._undecided: dict[
-            TrainerStream, int
-        ] = {}  # with the version of the spec that was judged
-        self._review_at = 0.0
-        self._led_run_id: str | None = None
-        self.add_stream(first)
-        self.stop = stop
+        self.likely_url: str | None = None  # of the run that an undecided job may continue
+        self._first = first
+        self._stop = stop
         self._reporter = reporter
-        self._home: RunHome | None = None
+        self._init_arguments = init_arguments
+        self._journals: dict[TrainerStream, JournalStream] = {}
+        self._undecided: dict[TrainerStream, int] = {}  # with the spec version that was examined
+        self._review_at = 0.0
         self._leader_request: Lease | None = None
         self._needs_separate_run = not folder.can_be_shared
-
-    @property
-    def _settings(self) -> StreamSettings:
-        return self._journals[self._first].spec.settings.updated(
-            self._init_arguments.settings if self._init_arguments else {}
-        )
-
-    @property
-    def home(self) -> RunHome | None:
-        return self._home
+        self.add_stream(first)
 
     @property
     def is_shared(self) -> bool:
         """Whether the run is in wandb's mode for several writers."""
-        return self._settings.mode == "shared"
-
-    @property
-    def poll_seconds(self) -> float:
-        return self._folder.poll_seconds
+        return self._settings().mode == "shared"
 
     @property
     def has_requested_lead(self) -> bool:
         return self._leader_request is not None
 
     def add_stream(self, stream: TrainerStream) -> None:
-        """The next attempt chooses its run."""
+        """Add a stream. The next `assign_runs` or `try_to_lead` chooses its run."""
         if stream not in self._journals:
-            name = os.path.relpath(stream.path, self._folder.path)
-            places = OpenFolders()
-            places.fallback_folders[stream.written_in].add(stream.private_folder)
-            self._journals[stream] = JournalStream(self._folder, name, folders=places)
+            self._journals[stream] = open_journal(stream, self.folder)
             self._journals[stream].refresh()
             self._undecided[stream] = -1
 
     def is_assignment_due(self) -> bool:
-        """Return whether another attempt may decide the run of a stream."""
+        """Return whether another attempt may decide the run of an undecided stream."""
         for stream in self._undecided:
             self._journals[stream].refresh()
-        has_news = any(
-            self._journals[s].spec.version != seen for s, seen in self._undecided.items()
-        )
-        is_late = self.must_decide or self._folder.machine.uptime() >= self._review_at
-        return has_news or (is_late and bool(self._undecided))
+        if any(self._journals[s].spec.version != seen for s, seen in self._undecided.items()):
+            return True
+        is_time = self.must_decide or self.folder.machine.uptime() >= self._review_at
+        return is_time and bool(self._undecided)
 
     def assign_runs(self, led_run_id: str | None) -> None:
-        """Give the streams their runs, without taking a lease.
+        """Assign the streams to runs, without taking a lease. This process leads `led_run_id`."""
+        self._attempt_until_done(led_run_id, takes_lease=False)
 
-        This process may hold one already.
+    def try_to_lead(self) -> RunLease | None:
+        """Choose the run, and return its lease. Return None for a follower or an undecided run.
+
+        With `needs_run`, a process that cannot lead its run gets a separate run to lead.
         """
-        self._led_run_id = led_run_id
+        machine = self.folder.machine
+        deadline = None
+        while True:
+            lease = self._attempt_until_done(led_run_id=None, takes_lease=True)
+            if lease or not self.needs_run or self.home is None:
+                return lease
+            deadline = deadline or machine.uptime() + _HANDOVER_SECONDS
+            if self.has_requested_lead and machine.wait(self._stop, self.folder.poll_seconds):
+                raise UploadStopped("the process that uploads this run did not hand it over")
+            self._needs_separate_run |= not self.has_requested_lead or machine.uptime() > deadline
+
+    def request_leadership(self) -> bool:
+        """Store a leader request. Return False if another process has stored one first."""
+        if self.home is None or self._leader_request:
+            return True
         try:
-            self._persist(lambda: self._attempt(may_lead=False))
-        finally:
-            self._led_run_id = None
+            with self.home.registry.editing():
+                return self._store_leader_request(self.home)
+        except (OSError, UnreadableRegistry):  # then no other process can store one either
+            return True
 
     def leave_run(self) -> None:
-        """Go on to the next run, without the streams of this one."""
+        """Forget the current run and its streams, and continue with the next run."""
         self.release()
         for stream in self.streams:
             del self._journals[stream]
             self._undecided.pop(stream, None)
         self._first = next(iter(self._journals))
-        self._home = self._init_arguments = None
+        self.home = self._init_arguments = None
         self.assign_runs(led_run_id=None)
 
-    def try_to_lead(self) -> RunLease | None:
-        """Choose the run if that has not been done. Return its lease, or None for a follower.
-
-        It is also None, and there is no `home`, while it is in doubt which run this is.
-        With `needs_run` there is always a lease: of a run of its own, if that cannot be helped.
-        """
-        machine = self._folder.machine
-        deadline = None
-        while True:
-            lease = self._persist(lambda: self._attempt(may_lead=True))
-            if lease or not self.needs_run or self._home is None:
-                return lease
-            deadline = deadline or machine.uptime() + _HAND_OVER_SECONDS
-            if self.has_requested_lead and machine.wait(self.stop, self._folder.poll_seconds):
-                raise UploadStopped("the process that uploads this run did not hand it over")
-            self._needs_separate_run |= not self.has_requested_lead or machine.uptime() > deadline
-
-    def request_leadership(self) -> bool:
-        """Keep the run for this leader. Return False if another process has asked for it first."""
-        if self._home is None or self._leader_request:
-            return True
-        try:
-            with self._home.registry.editing():
-                return self._take_leader_request(self._home)
-        except (OSError, UnreadableRegistry):  # then no other process can pin it either
-            return True
-
     def run_lease_state(self) -> LeaseState:
-        """For a follower: who is uploading now. A pin counts as a leader, since it is about to
-        be."""
-        if self._home is None:
+        """Return the state of the run's lease. A requested lease is not free."""
+        if self.home is None:
             return LeaseState.FREE
-        registry = self._home.registry
-        state = run_lease.run_lease_state(registry, self._home.record.id)
-        if state is LeaseState.FREE and run_lease.is_lead_requested(registry, self._home.record.id):
+        registry, run_id = self.home.registry, self.home.record.id
+        state = run_lease.run_lease_state(registry, run_id)
+        if state is LeaseState.FREE and run_lease.is_lead_requested(registry, run_id):
             return LeaseState.UNDECIDED
         return state
 
     def stored_record(self) -> RunRecord | None:
-        """For a follower: the run's record as its leader has last stored it."""
-        if home := self._home:
+        """Return the run's record as its leader has last stored it."""
+        if home := self.home:
             with contextlib.suppress(OSError, UnreadableRegistry):
-                return _run_with(self.streams, home.folder, home.registry.read())
+                run_of = self._runs_of_streams(home.folder, home.registry.read())
+                return next((run_of[stream] for stream in self.streams if stream in run_of), None)
         return None
 
     def release(self) -> None:
-        """Give up the pin."""
-        if leader_request := self._leader_request:
+        """Withdraw the leader request."""
+        if request := self._leader_request:
             self._leader_request = None
-            leader_request.release()
+            request.release()
 
-    def _persist(self, attempt: Callable[[], RunLease | None]) -> RunLease | None:
-        """Wait for the folder for as long as it takes, since only it can say which run this is."""
+    def _settings(self) -> StreamSettings:
+        """Return the first stream's settings, with the arguments of `wandb.init` applied."""
+        overrides = self._init_arguments.settings if self._init_arguments else {}
+        return self._journals[self._first].spec.settings.updated(overrides)
 
-        def with_folder_up_to_date() -> RunLease | None:
-            run_choice.refresh_folder(self._folder, self._reporter)
-            return attempt()
+    def _attempt_until_done(self, led_run_id: str | None, takes_lease: bool) -> RunLease | None:
+        """Repeat `_attempt` while the folder is busy or failing. Only the folder knows the run."""
+
+        def attempt() -> RunLease | None:
+            run_choice.refresh_folder(self.folder, self._reporter)
+            return self._attempt(led_run_id, takes_lease)
 
         while True:
             try:
-                return run_choice.retry_while_busy(
-                    with_folder_up_to_date, self._folder, self.stop, self._reporter
-                )
+                return run_choice.retry_while_busy(attempt, self.folder, self._stop, self._reporter)
             except OSError as error:
-                if not isinstance(error, FileNotFoundError):  # else it is being removed
+                if not isinstance(error, FileNotFoundError):  # else the folder is being removed
                     self._reporter.failure(
                         "uploads wait until the log folder can be written", error
                     )
-                if self._folder.machine.wait(self.stop, _RETRY_SECONDS):
+                if self.folder.machine.wait(self._stop, _DISK_RETRY_SECONDS):
                     raise UploadStopped(str(error)) from error
 
-    def _attempt(self, may_lead: bool) -> RunLease | None:
-        if self._home and not self._home.writer_file.exists():
-            if not self._led_run_id:
+    def _attempt(self, led_run_id: str | None, takes_lease: bool) -> RunLease | None:
+        """Assign the streams under the folder's lock, and take the lease if asked and possible."""
+        home = self.home
+        if home and not home.writer_file.exists():
+            if not led_run_id:
                 raise FolderGone
-            self.streams, self._undecided = list(self._journals), {}  # nothing can judge them now
+            self.streams, self._undecided = list(self._journals), {}  # all join the current run
             return None
-        if self._needs_separate_run and not self._led_run_id:
-            self._leave_other_folder()
-        folder, registry, writer_file = self._find_home()
-        _start_afresh_if_unreadable(registry, self._reporter)
+        if home and (led_run_id or not self._needs_separate_run):
+            folder, registry, writer_file = home.folder, home.registry, home.writer_file
+        else:
+            if home:
+                self._leave_other_folder(home)
+            folder, registry, writer_file = self._find_home()
+        try:
+            registry.read()
+        except UnreadableRegistry as error:
+            registry.reset()
+            self._reporter.warn(
+                f"{error}; it is now written anew, and the folder's run is found by its id"
+            )
         lease = None
         try:
             with run_choice.editing_unless_busy(folder, registry) as runs:
-                # Earlier jobs first, since this one may be the restart of one of them.
+                # Assign earlier jobs first, since this job may be a restart of one of them.
                 left_out = [stream.name for stream in self._journals]
                 if any(run_lease.is_leased(registry, run.id) for run in runs):
-                    left_out += leases.streams_with_leases(folder.path)  # the leader reads those
+                    left_out += leases.streams_with_leases(folder.path)  # the leader assigns those
                 run_choice.assign_new_streams(folder, registry, runs, but=left_out)
-                if (record := self._choose(folder, registry, runs)) is None:
+                self._assign_own_streams(folder, registry, runs, led_run_id)
+                if (record := self._select_run(folder, runs)) is None:
                     return None
-                self._home = RunHome(folder, registry, record, writer_file)
-                if may_lead and self._may_lead(self._home):
+                self.home = RunHome(folder, registry, record, writer_file)
+                if takes_lease and self._may_lead(self.home):
                     lease = RunLease(
                         folder, registry, record, self._reporter, writer_file=writer_file
                     )
@@ -257,226 +235,210 @@ class WriterClaim:
     def _find_home(self) -> tuple[LogFolder, Registry, Path]:
         """Return the folder of the run's streams, its registry, and the file for our lease.
 
-        Where the log folder is read-only or gone, those two are in a folder of our own.
+        If the log folder is read-only or gone, the registry and the file are in a private folder.
         """
-        if self._home and (self._led_run_id or not self._needs_separate_run):
-            return self._home.folder, self._home.registry, self._home.writer_file
-        first, folder = self._first, self._folder
-        if first.writer_file.exists() and not is_folder_read_only(folder.path):
-            folder = self._home_folder()
-            return folder, registry_for(folder), first.writer_file
+        first, folder = self._first, self.folder
         if is_folder_read_only(folder.path):
             registry = registry_for(folder)
-        elif self._settings.has_run or self._init_arguments:
+        elif first.writer_file.exists():
+            folder = self._home_folder()
+            return folder, registry_for(folder), first.writer_file
+        elif self._settings().has_run or self._init_arguments:
             first.private_folder.mkdir(0o700, exist_ok=True)
             registry = Registry(LogFolder(first.private_folder, folder.machine), folder)
             registry.create()
-        else:  # its journal has gone too, before anyone had read it
+        else:  # the journal was removed with the folder, before anyone had read it
             raise FolderGone
         create_shared(writer_file := formats.writer_file(registry.folder.path, first.name))
         return folder, registry, writer_file
 
     def _home_folder(self) -> LogFolder:
-        """Return the folder that keeps the run. It is another if that has the run of this id."""
-        folder = self._folder
-        run_id = self._settings.run_id
-        if run_id is None or self._settings.stands_in_for:
+        """Return the log folder, or another folder if that keeps the run which the user named."""
+        folder, settings = self.folder, self._settings()
+        run_id = settings.run_id
+        if run_id is None or settings.stands_in_for:
             return folder
         with contextlib.suppress(UnreadableRegistry):
             registry = registry_for(folder)
             runs = registry.read()
             homes = run_choice.assign_new_streams(folder, registry, runs).folder_of_run
             is_rebuilt = any(run_id in run.copied_from and run.streams.rebuilt_to for run in runs)
-            if self._needs_separate_run and not self._settings.is_in_script_run:
+            if self._needs_separate_run and not settings.is_in_script_run:
                 return folder
             if run_id in homes:
                 return open_folder(homes[run_id], folder.machine)
             if is_rebuilt or self._needs_separate_run:
                 return folder
-        if other := run_choice.home_of_live_run(folder, self._settings):
+        if other := run_choice.home_of_live_run(folder, settings):
             run_choice.save_home(folder, self._first.name, other)
             return open_folder(other, folder.machine)
         return folder
 
-    def _leave_other_folder(self) -> None:
-        home = self._home
-        if home and run_choice.load_home(self._folder.path, self._first.name):
+    def _leave_other_folder(self, home: RunHome) -> None:
+        """If the streams have joined a run in another folder, remove them from that run."""
+        if run_choice.load_home(self.folder.path, self._first.name):
             with home.registry.editing() as runs:
                 for run in runs:
                     for stream in self._journals:
-                        run.streams.remove(os.path.relpath(stream.path, home.folder.path))
-            run_choice.save_home(self._folder, self._first.name, self._folder.path)
+                        run.streams.remove(_name_in(home.folder, stream))
+            run_choice.save_home(self.folder, self._first.name, self.folder.path)
 
-    def _choose(
-        self, folder: LogFolder, registry: Registry, runs: list[RunRecord]
-    ) -> RunRecord | None:
-        """Give each stream its run if that can be decided.
+    def _runs_of_streams(
+        self, folder: LogFolder, runs: list[RunRecord]
+    ) -> dict[TrainerStream, RunRecord]:
+        """Return the run of each of our streams that has one."""
+        runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
+        run_of = {name: run for run in runs for name in run.streams.active}
+        return {s: run for s in self._journals if (run := run_of.get(_name_in(folder, s)))}
 
-        Return the run that is to be uploaded now.
-        """
+    def _assign_own_streams(
+        self, folder: LogFolder, registry: Registry, runs: list[RunRecord], led_run_id: str | None
+    ) -> None:
+        """Try to choose a run for each stream that is undecided, or must leave its run."""
         self._review_at = folder.machine.uptime() + _REVIEW_SECONDS
-        names = {s: os.path.relpath(s.path, folder.path) for s in self._journals}
-        own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
-        run_of = {name: run for run in own_runs for name in run.streams.active}
-        unplaced = {}
+        run_of = self._runs_of_streams(folder, runs)
+        to_assign = {}
+        leaving = set()
         for stream, journal in self._journals.items():
             if not journal.spec.end:
                 journal.poll()
-            run = run_of.get(names[stream])
-            is_undecided = run is None or names[stream] in run.streams.undecided
-            if is_undecided or (run and self._must_leave(run, registry)):
-                unplaced[journal] = stream
+            run = run_of.get(stream)
+            if run is None or _name_in(folder, stream) in run.streams.undecided:
+                to_assign[journal] = stream
+            elif self._must_leave(run, registry, led_run_id):
+                to_assign[journal] = stream
+                leaving.add(stream)
         self._undecided = {}
-        opened = {names[stream]: journal for stream, journal in self._journals.items()}
+        opened = {_name_in(folder, stream): journal for stream, journal in self._journals.items()}
         chooser = run_choice.RunChooser(folder, registry, runs, opened)
-        for journal in run_choice.in_decision_order(unplaced):
-            stream = unplaced[journal]
-            run = run_of.get(names[stream])
-            is_moved = run is not None and names[stream] not in run.streams.undecided
-            self._assign(stream, names[stream], is_moved, chooser, list(runs))
-        run_of = {n: r for r in runs if r.key != OTHER_PROJECT_KEY for n in r.streams.active}
-        placed = {stream: run_of[name] for stream, name in names.items() if name in run_of}
-        kept = [run for run in placed.values() if self._home and run.id == self._home.record.id]
-        run = next(iter(kept or placed.values()), None)
-        self.streams = [stream for stream in placed if placed[stream] is run]
-        self.has_next_run = len(self.streams) < len(placed)
-        if self._home and not kept:
+        writer = LiveWriter(self._needs_separate_run, led_run_id)
+        for journal in run_choice.in_decision_order(to_assign):
+            stream, earlier_runs = to_assign[journal], list(runs)
+            name, is_first = _name_in(folder, stream), stream == self._first
+            urgency = run_choice.urgency_of(journal, folder.machine.uptime())
+            if urgency is not Urgency.HAS_ENDED and (stream in leaving or self.must_decide):
+                urgency = Urgency.NEEDS_RUN
+            init_arguments = self._init_arguments if is_first else None
+            choice = chooser.assign(name, journal, urgency, writer, init_arguments)
+            if choice.run is None or name in choice.run.streams.undecided:
+                self._undecided[stream] = journal.spec.version
+            if choice.run:
+                self._reporter.debug(f"stream {name} goes to run {choice.run.id}: {choice.reason}")
+                settings = self._settings() if is_first else journal.spec.settings
+                if warning := _warning_about(choice, choice.run, earlier_runs, settings):
+                    self._reporter.warn_once(warning, warning)
+            elif choice.nearest:
+                self.likely_url = choice.nearest.url
+                main = chooser.jobs_of(choice.nearest).main_series
+                if urgency is Urgency.OVERDUE and main and main not in journal.spec.series:
+                    self._reporter.warn_once("undecided", _undecided_warning(main))
+
+    def _select_run(self, folder: LogFolder, runs: list[RunRecord]) -> RunRecord | None:
+        """Return the run to upload now: the current one while it has any of our streams."""
+        run_of = self._runs_of_streams(folder, runs)
+        current = [run for run in run_of.values() if self.home and run.id == self.home.record.id]
+        selected = next(iter(current or run_of.values()), None)
+        self.streams = [stream for stream, run in run_of.items() if run is selected]
+        self.has_next_run = len(self.streams) < len(run_of)
+        if self.home and not current:
             self.release()
-            self._home = None
-        return run
+            self.home = None
+        return selected
 
-    def _assign(
-        self,
-        stream: TrainerStream,
-        name: str,
-        is_moved: bool,
-        chooser: run_choice.RunChooser,
-        earlier_runs: list[RunRecord],
-    ) -> None:
-        journal = self._journals[stream]
-        urgency = run_choice.urgency_of(journal, self._folder.machine.uptime())
-        if urgency is not Urgency.HAS_ENDED and (is_moved or self.must_decide):
-            urgency = Urgency.NEEDS_RUN
-        init_arguments = self._init_arguments if stream == self._first else None
-        writer = LiveWriter(self._needs_separate_run, self._led_run_id)
-        choice = chooser.assign(name, journal, urgency, writer, init_arguments)
-        if choice.run is None or name in choice.run.streams.undecided:
-            self._undecided[stream] = journal.spec.version
-        if choice.run:
-            self._reporter.debug(f"stream {name} goes to run {choice.run.id}: {choice.reason}")
-            settings = journal.spec.settings.updated(
-                init_arguments.settings if init_arguments else {}
-            )
-            if line := _line_about(choice, choice.run, earlier_runs, settings):
-                self._reporter.warn_once(line, line)
-        elif choice.nearest:
-            self.likely_url = choice.nearest.url
-            main = chooser.jobs_of(choice.nearest).main_series
-            if urgency is Urgency.OVERDUE and main and main not in journal.spec.series:
-                self._reporter.warn_once(
-                    "undecided",
-                    f"this job's points wait until it logs {main!r} or ends, since that tells"
-                    " whether it is a new experiment. For an evaluator, set TBSHIM_ROLE=evaluator",
-                )
-
-    def _must_leave(self, run: RunRecord, registry: Registry) -> bool:
-        """A stream keeps its run, unless it cannot share that, or another is asked for."""
-        if (
-            self._needs_separate_run
-            and run.id != self._led_run_id
-            and self._is_used_by_others(registry, run.id)
-        ):
+    def _must_leave(self, run: RunRecord, registry: Registry, led_run_id: str | None) -> bool:
+        """Return whether this process cannot share the run, or asks for a different one."""
+        needs_lease = self._needs_separate_run and run.id != led_run_id
+        if needs_lease and self._is_used_by_others(registry, run.id):
             return True
-        settings = self._settings
+        settings = self._settings()
         is_other_id = self._init_arguments is not None and settings.run_id not in (None, run.id)
-        is_elsewhere = not run.is_in(settings.project, settings.entity)
-        return self._home is None and (is_other_id or is_elsewhere)
+        is_other_project = not run.is_in(settings.project, settings.entity)
+        return self.home is None and (is_other_id or is_other_project)
 
     def _is_used_by_others(self, registry: Registry, run_id: str) -> bool:
-        is_lead_requested = (
-            run_lease.is_lead_requested(registry, run_id) and not self.has_requested_lead
-        )
-        return is_lead_requested or run_lease.is_leased(registry, run_id)
+        if self.has_requested_lead:
+            return run_lease.is_leased(registry, run_id)
+        return run_lease.is_busy(registry, run_id)
 
     def _may_lead(self, home: RunHome) -> bool:
-        if self.needs_run and not self._take_leader_request(home):
+        if self.needs_run and not self._store_leader_request(home):
             return False
         return not self._is_used_by_others(home.registry, home.record.id)
 
-    def _take_leader_request(self, home: RunHome) -> bool:
-        path = home.registry.leader_request_path(home.record.id)
+    def _store_leader_request(self, home: RunHome) -> bool:
+        """Do the work of `request_leadership`, while the caller holds the registry's lock."""
         if self._leader_request or not home.folder.can_be_shared:
             return True
-        is_lead_requested = run_lease.is_lead_requested(home.registry, home.record.id)
-        if is_lead_requested and not leases.is_held_by_own_trainer(path):
+        path = home.registry.leader_request_path(home.record.id)
+        is_requested = run_lease.is_lead_requested(home.registry, home.record.id)
+        if is_requested and not leases.is_held_by_own_trainer(path):
             return False
         self._leader_request = Lease(home.registry.folder, path, home.writer_file, for_trainer=True)
         return True
 
 
-def remove_from_runs(stream: TrainerStream, home: LogFolder) -> None:
-    """Take a stream out of the runs of a folder, since it moves on with all its points.
+def open_journal(stream: TrainerStream, folder: LogFolder) -> JournalStream:
+    """Return a reader of a stream's journal, which also finds it in the writer's private folder."""
+    folders = OpenFolders()
+    folders.fallback_folders[stream.written_in].add(stream.private_folder)
+    return JournalStream(folder, _name_in(folder, stream), folders=folders)
 
-    Raises OSError or UnreadableRegistry.
-    """
+
+def remove_from_runs(stream: TrainerStream, home: LogFolder) -> None:
+    """Remove a stream from a folder's runs. Raises OSError or UnreadableRegistry."""
     registry = registry_for(home)
     if registry.has_runs():
         with registry.editing() as runs:
             for run in runs:
-                run.streams.remove(os.path.relpath(stream.path, home.path))
+                run.streams.remove(_name_in(home, stream))
                 if not run.streams.active:
                     run.exit_code = 0
+
+
+def _name_in(folder: LogFolder, stream: TrainerStream) -> str:
+    """Return the name by which a folder's registry lists a stream."""
+    return os.path.relpath(stream.path, folder.path)
 
 
 def second_run_warning(run_id: str) -> str:
     return f"another writer is live, so this one has its own W&B run, {run_id}"
 
 
-def _run_with(
-    streams: list[TrainerStream], folder: LogFolder, runs: list[RunRecord]
-) -> RunRecord | None:
-    names = {os.path.relpath(stream.path, folder.path) for stream in streams}
-    own_runs = [run for run in runs if run.key != OTHER_PROJECT_KEY]
-    return next((run for run in own_runs if names.intersection(run.streams.active)), None)
+def _undecided_warning(main_series: str) -> str:
+    return (
+        f"this job's points wait until it logs {main_series!r} or ends, since that tells"
+        " whether it is a new experiment. For an evaluator, set TBSHIM_ROLE=evaluator"
+    )
 
 
-def _start_afresh_if_unreadable(registry: Registry, reporter: Reporter) -> None:
-    try:
-        registry.read()
-    except UnreadableRegistry as error:
-        registry.reset()
-        reporter.warn(f"{error}; it is now written anew, and the folder's run is found by its id")
-
-
-def _line_about(
+def _warning_about(
     choice: RunChoice, run: RunRecord, earlier_runs: list[RunRecord], settings: StreamSettings
 ) -> str | None:
-    """Return what the user is to hear of a run that may not be the expected one."""
-    has_other_id = settings.run_id not in (None, run.wandb_id, *run.copied_from)
-    earlier = [r for r in earlier_runs if r.is_main and r.is_in(run.project, None)]
+    """Return a warning if the chosen run may not be the one that the user expects."""
     if choice.nearest and choice.decision and choice.decision.kind.makes_new_run:
-        named = join_limited(choice.decision.differences, _MAX_DIFFERENCES_NAMED)
-        why = {
+        names = join_limited(choice.decision.differences, _MAX_DIFFERENCES_NAMED)
+        difference = "is another writer" if names == NO_SETTINGS else f"differs in {names}"
+        reason = {
             DecisionKind.STARTS_OVER: "logs from the first step again",
             DecisionKind.CALLS_INIT: "calls wandb.init before any step",
-            DecisionKind.DIFFERS: "is another writer"
-            if named == NO_SETTINGS
-            else f"differs in {named}",
+            DecisionKind.DIFFERS: difference,
         }[choice.decision.kind]
         return (
-            f"this job gets a new W&B run, {run.id}, since it {why}. If it is a restart of run"
+            f"this job gets a new W&B run, {run.id}, since it {reason}. If it is a restart of run"
             f" {choice.nearest.wandb_id}, set WANDB_RESUME=allow"
         )
     if run.copied_from and not (run.name or run.streams.rebuilt_to):
         return f"this folder is a copy, so it has its own W&B run, {run.id}"
+    has_other_id = settings.run_id not in (None, run.wandb_id, *run.copied_from)
     if has_other_id or (settings.slot or MAIN_KEY) != run.key:
         return second_run_warning(run.id)
     if choice.decision and choice.decision.is_tie:
-        named = f", named {run.name!r}" if run.name else ""
+        name = f", named {run.name!r}" if run.name else ""
         return (
             f"several runs of this folder fit this job, so it joins the latest, {run.wandb_id}"
-            f"{named}. To choose, give it a run's WANDB_NAME or WANDB_RUN_ID"
+            f"{name}. To choose, give it a run's WANDB_NAME or WANDB_RUN_ID"
         )
+    earlier = [r for r in earlier_runs if r.is_main and r.is_in(run.project, None)]
     if earlier and run not in earlier_runs and migration.has_made_up_id(settings):
         return (
             f"wandb.init came before the writer, and made a new run. To continue this folder's"

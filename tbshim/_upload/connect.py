@@ -1,4 +1,4 @@
-"""Starts or resumes a W&B run, after finding out what it has."""
+"""Starts or resumes a W&B run, after finding out which rows it has."""
 
 import contextlib
 import dataclasses
@@ -7,9 +7,8 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tbshim._base.records import Media
 from tbshim._base.reporter import Reporter
@@ -34,65 +33,320 @@ from tbshim._runs.protocols import (
     StartRefused,
     TrainerProcess,
 )
-from tbshim._runs.run_lease import RunLease
 from tbshim._runs.run_record import OtherFolderPoints, RunRecord, derived_id
 from tbshim._runs.upload_state import STEP_LIMIT, RunHistory, UploadProgress, UploadState, read_rows
 from tbshim._settings.defaults import withheld
-from tbshim._upload.monitor import InFlightTracker
-from tbshim._upload.readback import Deadline, ReadbackResult, assume_all_arrived, read_back
-
-# Says how the W&B run of a record is to be started.
+from tbshim._upload.monitor import InFlightTracker, StartedRun
+from tbshim._upload.readback import Deadline, ReadbackResult, read_back
 
 _MAX_LABEL_CHARACTERS = {"name": 128, "group": 128, "job_type": 64}  # W&B's limits
+_FAILED_STATES = ("failed", "crashed", "killed")
+_MAX_IDS_TRIED = 8  # each costs a request, and more writers rarely start at the same time
+_MAX_STARTS = 8  # of a run that turns out to be deleted, or to be still growing
+# wandb ends the name of a media file with the first characters of its SHA-256.
+_HASH_CHARACTERS = 20
+_MEDIA_FILE_IN_JSON = re.compile(r'"media/(?:[^"\\]|\\.)*_[0-9a-f]{20}\.(?:png|jpg|gif|wav)"')
 
 
-def run_request_for(
-    lease: RunLease, streams: RunStreams, default_labels: dict[str, Any] | None, is_first: bool
-) -> RunRequest:
-    """Return the request. `default_labels` are for a new run; None if the server has this one."""
-    labels = run_description.merged_labels(streams)
-    labels_to_send = shorten_labels(_labels_to_send(streams, labels, default_labels))
-    config = run_description.merged_config(streams)
-    name_if_new = None
-    if "name" not in labels and run_description.latest_settings(streams).run_id:
-        name_if_new = labels_to_send.pop("name", None)  # another folder may have begun the run
-    return RunRequest(
-        run_id=lease.record.wandb_id,
-        project=lease.record.project,
-        entity=lease.record.entity,
-        labels=labels_to_send,
-        name_if_new=name_if_new,
-        config={name: config.values[name] for name in config.values if name in config.overwriting},
-        resume=_resume_policy(streams, is_first),
-        start_point={},
-        is_shared=lease.record.is_shared,
-        offline_folder=lease.registry.folder.path,
-        last_media_folder=lease.record.media_path(lease.registry.folder.path),
-        unconfirmed_media=lease.record.unconfirmed_media(lease.registry.folder.path),
-        has_unknown_definitions=lease.record.url is not None
-        and any(stream.spec.settings.is_in_script_run for stream in streams.all()),
-        log_folder=_folder_to_sync(streams),
-        trainer=_trainer_to_describe(streams, is_new_run=default_labels is not None),
-    )
+class RunStarter:
+    """Starts or resumes a leased run. `default_labels` are for a new run that no stream names."""
 
+    def __init__(
+        self,
+        lease: run_lease.RunLease,
+        streams: RunStreams,
+        client: Client,
+        deadline: Deadline,
+        default_labels: dict[str, Any],
+        reporter: Reporter,
+    ) -> None:
+        self._lease = lease
+        self._record = lease.record
+        self._streams = streams
+        self._client = client
+        self._deadline = deadline
+        self._default_labels = default_labels
+        self._reporter = reporter
+        self._state_folder = lease.registry.folder.path
 
-def _labels_to_send(
-    streams: RunStreams, labels: dict[str, Any], default_labels: dict[str, Any] | None
-) -> dict[str, Any]:
-    record = streams.record
-    if record.url is None and default_labels is not None:
-        if writers_default := run_description.latest_settings(streams).default_name:
-            default_labels = {"name": writers_default}
-        if record.name:
-            default_labels = default_labels | {"name": record.name}
-        return default_labels | labels
-    changed = run_description.changed_labels(streams, record.labels)
-    # A sync or an evaluator leaves alone what someone may have changed in W&B since.
-    return labels | changed if run_description.has_trainer_stream(streams) else changed
+    def start(self, is_first: bool) -> StartedRun:
+        """Connect to the run. Raises what the client and the deadline raise.
+
+        `is_first` says that no uploader of this job has started the run yet.
+        """
+        record = self._record
+        is_unknown_here = record.url is None and not record.is_offline
+        lacks_media_folder = is_media_folder_missing(record, self._state_folder)
+        continued = None
+        if self._client.is_open:  # in the trainer's wandb-core, which has its upload offset already
+            connection, start_point = self._connect(is_first, exists=True)
+            continued = _state_if_same_core(self._lease.upload_state, connection.info)
+            result = None if continued else self._read_back_open_run(connection.info)
+        else:
+            connection, start_point, result = self._read_back_and_connect(is_first)
+        state = continued or self._lease.upload_state
+        rewound_to = start_point.last_step if start_point else None
+        if rewound_to is not None:
+            state, result = UploadState(), self._read_back_after_rewind(rewound_to)
+
+        is_confirmed = result is not None and result.problem is None
+        rows = result.progress if result and is_confirmed else _assume_all_arrived(state, result)
+        if result and result.problem:
+            message = "cannot tell which rows W&B has, so none is sent again; run tbshim sync later"
+            self._reporter.failure(message, result.problem)
+        if rewound_to is not None:
+            rows.next_step = max(rows.next_step, rewound_to + 1)
+        if is_unknown_here:  # whoever sent the run's rows has also sent the alerts among them
+            ends = {stream: rows.sent.end_of(stream) for stream in rows.sent.ranges}
+            record.streams.alerted = ends | record.streams.alerted
+        history = self._history()
+        if lacks_media_folder and history:
+            with contextlib.suppress(RunUnreadable):
+                for name, content in _recreate_lost_media(self._streams, history, rows):
+                    connection.upload_file(name, content)
+        self._lease.save()
+
+        lost_rows = max(0, state.latest_progress.own_rows - rows.own_rows)
+        tracker = InFlightTracker(self._lease, state, rows, is_confirmed, connection.info)
+        if (part := connection.info.script_part) and not continued:
+            streams = list(self._streams.own())
+            run_lease.save_offline_part(self._lease, part, streams, tracker.sent_ranges())
+        self._reporter.debug(
+            f"run {record.id} resumes at _step {rows.next_step}, with {rows.sent.points}"
+            f" points in {rows.own_rows} rows; {lost_rows} rows had not arrived"
+        )
+        has_other_writers = self._client.is_joined or start_point is not None
+        return StartedRun(connection, tracker, history, lost_rows, has_other_writers)
+
+    def _history(self) -> RunHistory | None:
+        """Return the reader of the run's rows, or None if the run cannot be read back."""
+        if self._client.mode() != "online" or self._record.is_shared:
+            return None
+        return self._lease.registry.history_of(self._record, self._client.server())
+
+    def _read_back_and_connect(
+        self, is_first: bool
+    ) -> tuple[Connection, StartPoint | None, ReadbackResult | None]:
+        """Read the run back and then connect, again if the run turns out to have other rows.
+
+        The row count must settle before the start, since wandb uploads its rows at that offset.
+        """
+        self._adopt_existing_id()
+        was_resumed = False
+        for attempt in itertools.count(1):
+            result = None
+            if history := self._history():
+                if attempt == 1:
+                    with _ignoring_unreadable_run():  # `read_back` reports that
+                        self._read_other_folders_points(history)
+                result = read_back(history, self._lease.upload_state, self._deadline)
+                if was_resumed and not (result.exists or result.problem):
+                    result.problem = RunUnreadable("W&B resumes the run, but does not list it")
+            try:
+                connection, start_point = self._connect(is_first, bool(result and result.exists))
+            except RunDeleted as error:
+                if self._is_named_by_user() or attempt >= _MAX_STARTS:
+                    raise
+                self._replace_deleted_run(error)
+                continue
+            if not (history and result) or result.problem or start_point or attempt >= _MAX_STARTS:
+                break
+            # If no project is named, only wandb knows it, and we may have read the wrong one.
+            was_overlooked = connection.info.is_resumed and not (result.exists or was_resumed)
+            was_resumed = connection.info.is_resumed
+            if not (_has_grown(history, result) or was_overlooked):
+                break
+            self._reporter.debug(f"run {self._record.id} has rows that were not counted in time")
+            self._client.disconnect(self._streams.exit_code() or 0)
+            is_first = False
+        return connection, start_point, result
+
+    def _read_back_open_run(self, info: RunInfo) -> ReadbackResult | None:
+        """Read back a run that is open already. An outage is not waited out.
+
+        A wait would hold up the script's own rows, too.
+        """
+        history, state = self._history(), self._lease.upload_state
+        if history is None:
+            return None
+        if not (info.is_resumed or state.server_state):
+            return ReadbackResult(state.confirmed)
+        try:
+            return read_back(history, state, self._deadline)
+        except ServerUnreachable as error:
+            return ReadbackResult(state.confirmed, problem=error)
+
+    def _read_back_after_rewind(self, last_step: int) -> ReadbackResult | None:
+        """Read the rows that a rewind has kept, and record where it has cut each retired stream."""
+        if (history := self._history()) is None:
+            return None
+        try:
+            kept = history.read_up_to(last_step)
+        except RunUnreadable as error:
+            return ReadbackResult(UploadProgress(), problem=error)
+        streams = self._record.streams
+        names = streams.source_names(streams.retired)
+        streams.cut_at = {name: end for name in names if (end := kept.sent.end_of(name))}
+        return ReadbackResult(kept)
+
+    def _adopt_existing_id(self) -> None:
+        """Switch to the id of another of the run's first streams, if the server has that run.
+
+        A folder that has lost its registry cannot know which stream the id was derived from.
+        """
+        record = self._record
+        if record.url is not None or len(record.streams.active) < 2:
+            return
+        ids = list(itertools.islice(self._streams.first_ids(), _MAX_IDS_TRIED))
+        if record.id not in ids or (history := self._history()) is None:
+            return
+        with _ignoring_unreadable_run():
+            for run_id in dict.fromkeys([record.id, *ids]):
+                if history.server.count_rows(record.path._replace(run_id=run_id)) is None:
+                    continue
+                if run_id == record.id:
+                    return
+                if all(run.id != run_id for run in self._lease.registry.read()):
+                    self._lease.change_id(run_id)
+                    return
+
+    def _read_other_folders_points(self, history: RunHistory) -> None:
+        """Record the series that other folders have sent to a run that is named by its id.
+
+        Without them, an evaluator in this folder would be taken for the trainer. Raises
+        RunLiveElsewhere if the trainer is uploading from another folder now.
+        """
+        if not any(stream.spec.settings.run_id for stream in self._streams.all()):
+            return
+        listed, state = self._record.streams, self._lease.upload_state
+        count, known_count = history.count(), state.latest_progress.rows
+        if not count or (count == known_count and listed.elsewhere is None):
+            return
+        our_streams = listed.source_names([*listed.active, *listed.retired])
+        all_rows = read_rows(history.server, history.run, range(0), count, STEP_LIMIT)
+        first_rows = itertools.islice(all_rows, min(count, PAGE_ROWS))
+        rows = [row for row in first_rows if _is_foreign(row.get(SOURCES_KEY), our_streams)]
+        if not rows:
+            return
+        run_state = history.server.read_state(history.run)
+        # If this folder has left the run open, the run's state says nothing about other folders.
+        is_left_open = state.server_state is not None and state.ending is None
+        exit_code = int(run_state in _FAILED_STATES)
+        if is_left_open and listed.elsewhere and count == known_count:
+            exit_code = listed.elsewhere.exit_code
+        series = series_in_rows(rows)
+        listed.elsewhere = OtherFolderPoints(series.starts, exit_code, series.main)
+        is_live_elsewhere = run_state == "running" and not (is_left_open and count <= known_count)
+        if is_live_elsewhere and not self._streams.trainer_streams():
+            raise RunLiveElsewhere("its run is live in a folder that cannot be reached from here")
+
+    def _replace_deleted_run(self, error: RunDeleted) -> None:
+        """Switch to a new run. It gets only the live streams, or all streams in a sync."""
+        record = self._record
+        new_id = derived_id(record.id, "deleted")
+        self._reporter.warn(f"{error}; {new_id} takes the place of {record.id}")
+        if live := [name for name, stream in self._streams.journals().items() if stream.own]:
+            record.streams.retire_all_but(live)
+        record.part_of = record.media_folder = None
+        record.streams.alerted = {}
+        record.streams.refused = []
+        self._lease.change_id(new_id)
+
+    def _connect(self, is_first: bool, exists: bool) -> tuple[Connection, StartPoint | None]:
+        """Start the run and update its record. Also return the rewind or fork, if one was made."""
+        record = self._record
+        start_point = run_description.new_start_point(self._streams)
+        request = self._request(is_first, exists)
+        if start_point is None:
+            connection = self._client.connect(request)
+        else:
+            connection, was_accepted = self._connect_at(start_point, request)
+            record.streams.start_points_used.append(start_point.name)
+            if was_accepted:  # what W&B has cut off must not be sent again
+                self._reporter.debug(
+                    f"run {record.id} was rewound or forked: {start_point.settings}"
+                )
+                record.streams.retire_all_but(start_point.kept_streams)
+            else:
+                start_point = None
+        info = connection.info
+        record.project, record.entity, record.name = info.project, info.entity, info.name
+        record.is_shared, record.is_offline = info.is_shared, info.is_offline
+        if not info.is_offline:
+            record.url = info.url
+            if not (self._client.is_joined and record.labels):  # else they may be held back
+                record.labels = run_description.merged_labels(self._streams)
+        if info.media_folder:
+            record.media_folder = str(info.media_folder)
+        return connection, start_point
+
+    def _connect_at(self, start_point: StartPoint, request: RunRequest) -> tuple[Connection, bool]:
+        """Connect with a rewind or fork, or else without. Also return whether W&B accepted it."""
+        with_start_point = dataclasses.replace(request, start_point=start_point.settings)
+        for _ in range(2):  # the first error may be temporary
+            try:
+                return self._client.connect(with_start_point), True
+            except StartRefused as error:
+                reason = str(error)
+        connection = self._client.connect(request)  # if this fails too, the cause is another
+        settings = " ".join(f"{name}={value}" for name, value in start_point.settings.items())
+        self._reporter.warn(f"the run goes on without {settings}, which W&B refuses: {reason}")
+        return connection, False
+
+    def _request(self, is_first: bool, exists: bool) -> RunRequest:
+        """Return the arguments with which to start the run. `exists` says that W&B has the run."""
+        streams, record = self._streams, self._record
+        settings = run_description.latest_settings(streams)
+        labels = run_description.merged_labels(streams)
+        labels_to_send = shorten_labels(self._labels_to_send(labels, exists))
+        name_if_new = None
+        if "name" not in labels and settings.run_id:  # another folder may have named the run
+            name_if_new = labels_to_send.pop("name", None)
+        # The user's `must` or `never` applies to the first start, and not to one after a fault.
+        is_strict = settings.resume in ("must", "never") and is_first and self._is_named_by_user()
+        config = run_description.merged_config(streams)
+        was_script_run = any(stream.spec.settings.is_in_script_run for stream in streams.all())
+        is_private = any(live.stream.is_private for live in streams.own().values())
+        return RunRequest(
+            run_id=record.wandb_id,
+            project=record.project,
+            entity=record.entity,
+            labels=labels_to_send,
+            name_if_new=name_if_new,
+            config={
+                name: value for name, value in config.values.items() if name in config.overwriting
+            },
+            resume=str(settings.resume) if is_strict else "allow",
+            start_point={},
+            is_shared=record.is_shared,
+            offline_folder=self._state_folder,
+            last_media_folder=record.media_path(self._state_folder),
+            unconfirmed_media=record.unconfirmed_media(self._state_folder),
+            has_unknown_definitions=record.url is not None and was_script_run,
+            log_folder=None if is_private else str(streams.folder),
+            trainer=_trainer_to_describe(streams, exists),
+        )
+
+    def _labels_to_send(self, labels: dict[str, Any], exists: bool) -> dict[str, Any]:
+        """Return the labels to set at the start, given those that the streams ask for."""
+        streams, record = self._streams, self._record
+        if record.url is None and not exists:
+            default_name = run_description.latest_settings(streams).default_name
+            defaults = {"name": default_name} if default_name else self._default_labels
+            return defaults | ({"name": record.name} if record.name else {}) | labels
+        changed = run_description.changed_labels(streams, record.labels)
+        # A sync or an evaluator must not undo what someone has edited in W&B.
+        return labels | changed if run_description.has_trainer_stream(streams) else changed
+
+    def _is_named_by_user(self) -> bool:
+        """Return whether a live writer has asked for exactly this run."""
+        settings = run_description.latest_settings(self._streams)
+        names_run = settings.run_id is not None or settings.resume == "must"
+        return names_run and bool(self._streams.own()) and not self._record.copied_from
 
 
 def shorten_labels(labels: dict[str, Any]) -> dict[str, Any]:
-    """Of a path that is too long, the end says most. A hash keeps it apart from others."""
+    """Return the labels within W&B's limits. A long one keeps its end, after a hash of it all."""
     shortened = dict(labels)
     for name, limit in _MAX_LABEL_CHARACTERS.items():
         text = labels.get(name) or ""
@@ -102,36 +356,15 @@ def shorten_labels(labels: dict[str, Any]) -> dict[str, Any]:
     return shortened
 
 
-def is_named_by_user(streams: RunStreams) -> bool:
-    """Return whether a live writer has asked for this very run."""
-    settings = run_description.latest_settings(streams)
-    names_run = settings.run_id is not None or settings.resume == "must"
-    return names_run and bool(streams.own()) and not streams.record.copied_from
-
-
-def _resume_policy(streams: RunStreams, is_first_connection: bool) -> str:
-    """The user's `must` or `never` holds for the first start, not for one after a fault."""
-    policy = run_description.latest_settings(streams).resume
-    if policy in ("must", "never") and is_first_connection and is_named_by_user(streams):
-        return str(policy)
-    return "allow"
-
-
-def _folder_to_sync(streams: RunStreams) -> str | None:
-    if not any(live.stream.is_private for live in streams.own().values()):
-        return str(streams.folder)
-    return None
-
-
-def _trainer_to_describe(streams: RunStreams, is_new_run: bool) -> TrainerProcess | None:
-    """Return what the journal says of the trainer's last attempt, unless W&B has that."""
-    of_trainer = streams.trainer_streams()
-    attempts = [s.spec.settings for s in streams.journals().values() if s in of_trainer]
+def _trainer_to_describe(streams: RunStreams, run_exists: bool) -> TrainerProcess | None:
+    """Return the journal's description of the trainer's last attempt, unless W&B has one."""
+    trainer_streams = streams.trainer_streams()
+    attempts = [s.spec.settings for s in streams.journals().values() if s in trainer_streams]
     if streams.own() or not attempts:
         return None
     last = attempts[-1]
     was_never_online = last.mode in ("disabled", "offline") and not last.is_in_script_run
-    if not (is_new_run or was_never_online):
+    if run_exists and not was_never_online:
         return None
     hidden = {*last.withheld, *withheld({})}
     trainer = TrainerProcess(
@@ -142,389 +375,90 @@ def _trainer_to_describe(streams: RunStreams, is_new_run: bool) -> TrainerProces
     return trainer if any(trainer) else None
 
 
-# Learns from the server what other folders have sent to a run that several name by its id.
-
-_FAILED_STATES = ("failed", "crashed", "killed")
-
-
-def read_other_folders_points(
-    streams: RunStreams, history: RunHistory, upload_state: UploadState
-) -> None:
-    """Note their series in the record, so that an evaluator here does not pass for the trainer.
-
-    Raises ServerUnreachable, and RunLiveElsewhere if that trainer is uploading now.
-    """
-    listed = streams.record.streams
-    if not any(stream.spec.settings.run_id for stream in streams.all()):
-        return
+@contextlib.contextmanager
+def _ignoring_unreadable_run() -> Iterator[None]:
+    """Suppress RunUnreadable, except for an outage, which the uploader retries."""
     try:
-        count = history.count()
-        if not count or (count == upload_state.latest_progress.rows and listed.elsewhere is None):
-            return
-        own = listed.source_names([*listed.active, *listed.retired])
-        first_rows = read_rows(history.server, history.run, range(0), count, STEP_LIMIT)
-        rows = [
-            r
-            for r in itertools.islice(first_rows, min(count, PAGE_ROWS))
-            if _is_foreign(r.get(SOURCES_KEY), own)
-        ]
-        if not rows:
-            return
-        state = history.server.read_state(history.run)
-    except ServerUnreachable:
-        raise
-    except RunUnreadable:
-        return  # resuming says so
-    # If this folder has left the run open, it is this folder's doing that it is running.
-    is_left_open = (
-        upload_state.server_state is not None and upload_state.server_state.ending is None
-    )
-    exit_code = int(state in _FAILED_STATES)
-    if is_left_open and listed.elsewhere and count == upload_state.latest_progress.rows:
-        exit_code = listed.elsewhere.exit_code
-    series = series_in_rows(rows)
-    listed.elsewhere = OtherFolderPoints(series.starts, exit_code, series.main)
-    is_running_elsewhere = state == "running" and not (
-        is_left_open and count <= upload_state.latest_progress.rows
-    )
-    if is_running_elsewhere and not streams.trainer_streams():
-        raise RunLiveElsewhere("its run is live in a folder that cannot be reached from here")
+        yield
+    except RunUnreadable as error:
+        if isinstance(error, ServerUnreachable):
+            raise
 
 
-def _is_foreign(text: object, own: set[str]) -> bool:
-    sources = RowSources.from_text(text)
-    names = {source_range.stream for source_range in sources.ranges} if sources else set()
-    return bool(names) and names.isdisjoint(own) and not any(map(is_plain_stream, names))
+def _is_foreign(sources_text: object, our_streams: set[str]) -> bool:
+    """Return whether a row's sources are journals of another folder."""
+    sources = RowSources.from_text(sources_text)
+    names = {source.stream for source in sources.ranges} if sources else set()
+    return bool(names) and names.isdisjoint(our_streams) and not any(map(is_plain_stream, names))
 
 
-# Makes a killed job's images and audio again from its event files, if wandb's copies are gone.
-#
-# A row can reach W&B before its files do. Their copies are in a cache that may be on the lost node.
+def _has_grown(history: RunHistory, result: ReadbackResult) -> bool:
+    """Return whether rows have appeared after the wait, as on a server that lags unusually."""
+    with contextlib.suppress(RunUnreadable):
+        return result.has_waited and (history.count() or 0) != result.progress.rows
+    return False
 
-# wandb ends a file's name with the start of its SHA-256.
-_FILE_IN_JSON = re.compile(r'"media/(?:[^"\\]|\\.)*_[0-9a-f]{20}\.(?:png|jpg|gif|wav)"')
-_HASH_CHARACTERS = 20
+
+def _state_if_same_core(state: UploadState, info: RunInfo) -> UploadState | None:
+    """Return `state` cut to the rows that this wandb-core has, if the last rows went to it."""
+    if not info.start_id:
+        return None
+    if state.offline and state.offline.start_id == info.start_id:
+        return dataclasses.replace(state, offline=state.offline.up_to(info.next_step))
+    if state.in_flight and state.in_flight.start_id == info.start_id:
+        return dataclasses.replace(state, in_flight=state.in_flight.up_to(info.next_step))
+    return None
+
+
+def _assume_all_arrived(state: UploadState, result: ReadbackResult | None) -> UploadProgress:
+    """Return the rows of a run that cannot be read back, assuming that none was lost.
+
+    A missing row can be sent later, but a duplicate cannot be removed.
+    """
+    estimates = (state.latest_progress, result.progress if result else UploadProgress())
+    assumed = max(estimates, key=lambda progress: progress.own_rows).copy()
+    for progress in estimates:
+        assumed.sent.add_ranges_of(progress.sent)
+        assumed.next_step = max(assumed.next_step, progress.next_step)
+    return assumed
 
 
 def is_media_folder_missing(record: RunRecord, folder: Path) -> bool:
-    """Return whether the last start of a run has not ended cleanly, and its files are not here."""
+    """Return whether wandb's folder of media that may not have been uploaded is gone."""
     path = record.media_path(folder)
     return path is not None and not path.exists()
 
 
 def find_lost_media(history: RunHistory, rows: UploadProgress) -> dict[str, RowSources]:
-    """Return the files that W&B lacks for about the last thousand rows, with each one's stamp."""
+    """Return the files that W&B lacks for about the last 1,000 rows, with their rows' sources."""
     width = rows.next_step * PAGE_ROWS // max(1, rows.rows)
     steps = range(max(0, rows.next_step - width), rows.next_step)
     sources_by_file: dict[str, RowSources] = {}
     for row in read_rows(history.server, history.run, steps, PAGE_ROWS):
         if sources := RowSources.from_text(row.get(SOURCES_KEY)):
-            sources_by_file |= {
-                json.loads(name): sources for name in _FILE_IN_JSON.findall(json.dumps(row))
-            }
-    lacking = history.server.missing_files(history.run, list(reversed(sources_by_file)))
-    return {name: sources_by_file[name] for name in lacking}
+            for quoted_name in _MEDIA_FILE_IN_JSON.findall(json.dumps(row)):
+                sources_by_file[json.loads(quoted_name)] = sources
+    missing = history.server.missing_files(history.run, list(reversed(sources_by_file)))
+    return {name: sources_by_file[name] for name in missing}
 
 
-def recreate_lost_media(
+def _recreate_lost_media(
     streams: RunStreams, history: RunHistory, rows: UploadProgress
 ) -> Iterator[tuple[str, bytes]]:
-    """Yield the name and the content of each of those files. Raises RunUnreadable."""
-    lacking = find_lost_media(history, rows)
-    ranges = [source_range for sources in lacking.values() for source_range in sources.ranges]
-    names = {source_range.stream for source_range in ranges}
+    """Yield the name and content of each image or sound that W&B lacks, from the event files.
+
+    A row can reach W&B before its files do, and wandb's copies may be on a node that was lost.
+    """
+    missing = find_lost_media(history, rows)
+    ranges = [source for sources in missing.values() for source in sources.ranges]
+    names = {source.stream for source in ranges}
     skipped = SentRanges()
     for name in names:
-        skipped.add_range(
-            name,
-            0,
-            min(source_range.start for source_range in ranges if source_range.stream == name),
-            0,
-        )
-    for stream in streams.all() if lacking else ():
+        skipped.add_range(name, 0, min(r.start for r in ranges if r.stream == name), 0)
+    for stream in streams.all() if missing else ():
         cursor = streams.cursor(stream, skipped, ReadMode.WHOLE)
         for batch in cursor.new_batches() if cursor.names() & names else ():
             media = (value for value in batch.values if type(value) is Media)
             for content in (part for value in media for part in value.parts if type(part) is bytes):
-                ending = hashlib.sha256(content).hexdigest()[:_HASH_CHARACTERS]
-                yield from ((name, content) for name in lacking if f"_{ending}." in name)
-
-
-# Finds out what the W&B run of a record has, and starts or resumes it.
-
-# Writers that start together may reach the registry in any order. More are rare, and each id costs
-# a request.
-_MAX_IDS_TRIED = 8
-# For a run that turns out to be deleted, or to be changing, when it is started.
-_MAX_STARTS = 8
-
-
-@dataclass(frozen=True)
-class UploadContext:
-    """An uploader's way to its run."""
-
-    client: Client
-    lease: RunLease
-    streams: RunStreams
-    deadline: Deadline
-    default_labels: dict[str, Any]  # for a new run whose streams do not name it
-    reporter: Reporter
-
-
-class StartedRun(NamedTuple):
-    """A run that can be logged to."""
-
-    connection: Connection
-    tracker: InFlightTracker
-    history: RunHistory | None  # None if the run is offline or shared
-    lost_rows: int  # that had been handed over, and have not arrived
-    has_other_writers: bool  # the count may not be that of our rows and the confirmed ones
-
-
-class _Opened(NamedTuple):
-    """What starting the run has given."""
-
-    connection: Connection
-    start_point: StartPoint | None  # that has been made by it
-
-
-def connect(context: UploadContext, upload_state: UploadState, is_first: bool) -> StartedRun:
-    """Connect to the run. Raises what the client and `context.deadline` raise.
-
-    `is_first` says that no uploader of this job has started it yet.
-    """
-    record = context.lease.record
-    is_unknown_here = record.url is None and not record.is_offline
-    lacks_media_folder = is_media_folder_missing(record, context.lease.registry.folder.path)
-    continued = None
-    if context.client.is_open:  # in the trainer's wandb-core, which has taken its offset already
-        opened = _start(context, is_first, exists=True)
-        continued = _upload_state_if_continued(upload_state, opened.connection.info)
-        upload_state = continued or upload_state
-        result = (
-            None if continued else _find_in_open_run(context, upload_state, opened.connection.info)
-        )
-    else:
-        opened, upload_state, result = _find_and_start(context, upload_state, is_first)
-    if opened.start_point and opened.start_point.last_step is not None:
-        upload_state, result = (
-            UploadState(),
-            _find_after_rewind(context, opened.start_point.last_step),
-        )
-
-    is_confirmed = result is not None and result.problem is None
-    start = result.progress if result and is_confirmed else assume_all_arrived(upload_state, result)
-    if result and result.problem:
-        line = "cannot tell which rows W&B has, so what was sent counts; run tbshim sync later"
-        context.reporter.failure(line, result.problem)
-    if opened.start_point and opened.start_point.last_step is not None:
-        start.next_step = max(start.next_step, opened.start_point.last_step + 1)
-    if is_unknown_here:  # whoever sent its rows has sent the alerts among them
-        ends = {stream: start.sent.end_of(stream) for stream in start.sent.ranges}
-        record.streams.alerted = ends | record.streams.alerted
-    if lacks_media_folder and (history := _history(context)):
-        with contextlib.suppress(RunUnreadable):
-            for name, content in recreate_lost_media(context.streams, history, start):
-                opened.connection.upload_file(name, content)
-    context.lease.save()
-    info = opened.connection.info
-    lost_rows = max(0, upload_state.latest_progress.own_rows - start.own_rows)
-    tracker = InFlightTracker(context.lease, upload_state, start, is_confirmed, info)
-    if info.script_part and not continued:
-        sent = tracker.sent_ranges_with(None, record.streams.refused, 0)
-        run_lease.save_offline_part(
-            context.lease, info.script_part, list(context.streams.own()), sent
-        )
-    has_other_writers = context.client.is_joined or opened.start_point is not None
-    return StartedRun(opened.connection, tracker, _history(context), lost_rows, has_other_writers)
-
-
-def _history(context: UploadContext) -> RunHistory | None:
-    """Return None for a run that cannot be read back."""
-    if context.client.mode() != "online" or context.lease.record.is_shared:
-        return None
-    return context.lease.registry.history_of(context.lease.record, context.client.server())
-
-
-def _find_and_start(
-    context: UploadContext, upload_state: UploadState, is_first: bool
-) -> tuple[_Opened, UploadState, ReadbackResult | None]:
-    """The count must have settled first, since wandb uploads its rows at that offset.
-
-    The notes that are returned are those of the run that was started, which may be another.
-    """
-    record = context.lease.record
-    if _look_under_other_ids(context):
-        upload_state = UploadState()
-    was_resumed = False
-    for starts in itertools.count(1):
-        history = _history(context)
-        if history and starts == 1:
-            read_other_folders_points(context.streams, history, upload_state)
-        result = read_back(history, upload_state, context.deadline) if history else None
-        if result and was_resumed and not (result.exists or result.problem):
-            result.problem = RunUnreadable("W&B resumes the run, and yet says that it has none")
-        try:
-            opened = _start(context, is_first, exists=bool(result and result.exists))
-        except RunDeleted as error:
-            if is_named_by_user(context.streams) or starts >= _MAX_STARTS:
-                raise
-            _replace_deleted_run(context, error)
-            upload_state = UploadState()
-            continue
-        # Only wandb knows the project of a run that names none, so we may have asked elsewhere.
-        is_surprise = opened.connection.info.is_resumed and not (was_resumed or opened.start_point)
-        is_surprise &= result is not None and not (result.exists or result.problem)
-        was_resumed = opened.connection.info.is_resumed
-        is_too_soon = history and result and not opened.start_point and _has_grown(history, result)
-        if starts >= _MAX_STARTS or not (is_surprise or is_too_soon):
-            break
-        context.reporter.debug(f"run {record.id} has rows that were not counted before its start")
-        context.client.disconnect(context.streams.exit_code() or 0)
-        is_first = False
-    return opened, upload_state, result
-
-
-def _has_grown(history: RunHistory, result: ReadbackResult) -> bool:
-    """Return whether rows are still turning up, as on a server that lags by more than it should."""
-    if result.problem or not result.has_waited:
-        return False
-    with contextlib.suppress(RunUnreadable):
-        return (history.count() or 0) != result.progress.rows
-    return False
-
-
-def _find_in_open_run(
-    context: UploadContext, upload_state: UploadState, info: RunInfo
-) -> ReadbackResult | None:
-    """An outage is not waited out, since the script's own rows would wait with ours."""
-    history = _history(context)
-    if history is None:
-        return None
-    if not (info.is_resumed or upload_state.server_state):
-        return ReadbackResult(upload_state.confirmed)
-    try:
-        return read_back(history, upload_state, context.deadline)
-    except ServerUnreachable as error:
-        return ReadbackResult(upload_state.confirmed, problem=error)
-
-
-def _upload_state_if_continued(upload_state: UploadState, info: RunInfo) -> UploadState | None:
-    """Return the notes as wandb-core bears them out, if it was handed their last rows."""
-    if info.start_id and upload_state.offline and upload_state.offline.start_id == info.start_id:
-        return dataclasses.replace(upload_state, offline=upload_state.offline.up_to(info.next_step))
-    if (
-        info.start_id
-        and upload_state.in_flight
-        and upload_state.in_flight.start_id == info.start_id
-    ):
-        return dataclasses.replace(
-            upload_state, in_flight=upload_state.in_flight.up_to(info.next_step)
-        )
-    return None
-
-
-def _find_after_rewind(context: UploadContext, last_step: int) -> ReadbackResult | None:
-    """Also note how much of each retired stream is left: a copy of the run is to get just that."""
-    history = _history(context)
-    if history is None:
-        return None
-    try:
-        left = history.read_up_to(last_step)
-    except RunUnreadable as error:
-        return ReadbackResult(UploadProgress(), problem=error)
-    streams = context.lease.record.streams
-    names = streams.source_names(streams.retired)
-    streams.cut_at = {name: end for name in names if (end := left.sent.end_of(name))}
-    return ReadbackResult(left)
-
-
-def _look_under_other_ids(context: UploadContext) -> bool:
-    """A folder that has lost its registry cannot be sure which of its first streams began the run.
-
-    Return whether the record has been given another id, since the server has a run of that.
-    """
-    record = context.lease.record
-    if record.url is not None or len(record.streams.active) < 2:
-        return False
-    ids = list(itertools.islice(context.streams.first_ids(), _MAX_IDS_TRIED))
-    history = _history(context) if record.id in ids else None
-    if history is None:
-        return False
-    for run_id in dict.fromkeys([record.id, *ids]):
-        try:
-            count = history.server.count_rows(record.path._replace(run_id=run_id))
-        except ServerUnreachable:
-            raise
-        except RunUnreadable:
-            return False
-        if count is not None and run_id == record.id:
-            return False
-        if count is not None and all(run.id != run_id for run in context.lease.registry.read()):
-            context.lease.change_id(run_id)
-            return True
-    return False
-
-
-def _start(context: UploadContext, is_first: bool, exists: bool) -> _Opened:
-    """Start the run, and note that in its record."""
-    streams = context.lease.record.streams
-    start_point = run_description.new_start_point(context.streams)
-    default_labels = None if exists else context.default_labels
-    request = run_request_for(context.lease, context.streams, default_labels, is_first)
-    if start_point is None:
-        connection = context.client.connect(request)
-    else:
-        try:
-            connection = _connect_with(start_point, request, context.client)
-        except StartRefused as error:
-            connection = context.client.connect(request)  # if this fails too, that is not why
-            asked = " ".join(f"{name}={value}" for name, value in start_point.settings.items())
-            context.reporter.warn(f"the run goes on without {asked}, which W&B refuses: {error}")
-            streams.start_points_used.append(start_point.name)
-            start_point = None
-    if start_point:  # W&B has cut the run there, and what the earlier writers logged is to stay cut
-        context.reporter.debug(
-            f"run {context.lease.record.id} was rewound or forked: {start_point.settings}"
-        )
-        streams.retire_all_but(start_point.kept_streams)
-        streams.start_points_used.append(start_point.name)
-    _note_started(context, connection.info)
-    return _Opened(connection, start_point)
-
-
-def _connect_with(start_point: StartPoint, request: RunRequest, client: Client) -> Connection:
-    """It is tried twice, in case the first error is a passing one."""
-    request = dataclasses.replace(request, start_point=start_point.settings)
-    with contextlib.suppress(StartRefused):
-        return client.connect(request)
-    return client.connect(request)
-
-
-def _replace_deleted_run(context: UploadContext, error: RunDeleted) -> None:
-    """A live writer starts afresh. A sync, whose job it is to send the folder, sends it all."""
-    record = context.lease.record
-    new_id = derived_id(record.id, "deleted")
-    context.reporter.warn(f"{error}; {new_id} takes the place of {record.id}")
-    if live := [name for name, stream in context.streams.journals().items() if stream.own]:
-        record.streams.retire_all_but(live)
-    record.part_of = None
-    record.media_folder = None
-    record.streams.alerted = {}
-    record.streams.refused = []
-    context.lease.change_id(new_id)
-
-
-def _note_started(context: UploadContext, info: RunInfo) -> None:
-    record = context.lease.record
-    record.project = info.project
-    record.entity = info.entity
-    record.name = info.name
-    record.is_shared = info.is_shared
-    record.is_offline = info.is_offline
-    if not info.is_offline:
-        record.url = info.url
-        if not (context.client.is_joined and record.labels):  # else they may be held back
-            record.labels = run_description.merged_labels(context.streams)
-    if info.media_folder:
-        record.media_folder = str(info.media_folder)
+                digest = hashlib.sha256(content).hexdigest()[:_HASH_CHARACTERS]
+                yield from ((name, content) for name in missing if f"_{digest}." in name)

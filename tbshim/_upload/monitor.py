@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import math
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,15 +17,14 @@ from tbshim._reading import run_description
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.grouping import Row
 from tbshim._rows.source_ranges import RowSources, SentRanges
-from tbshim._runs import jobs
-from tbshim._runs.jobs import Alert, diverged_alert, find_divergences
-from tbshim._runs.protocols import Connection, RunInfo, RunUnreadable
+from tbshim._runs.jobs import Alert, diverged_alert, find_divergences, read_stall
+from tbshim._runs.protocols import Client, Connection, RunInfo, RunUnreadable
 from tbshim._runs.run_lease import RunLease
 from tbshim._runs.upload_state import (
+    DISK_TIMEOUT_SECONDS,
     EMPTY_RECORD,
     HEARTBEAT_SECONDS,
     InFlight,
-    InFlightRow,
     RunHistory,
     ServerState,
     Timestamp,
@@ -33,156 +32,134 @@ from tbshim._runs.upload_state import (
     UploadState,
 )
 
-# Keeps a run's notes up to date while rows are handed to wandb and confirmed by the server.
+_SNAPSHOT_SECONDS = 2  # the least time between two snapshots; wandb uploads every 15 s anyway
+_MAX_SNAPSHOTS = 32  # beyond that, as in an outage, every second snapshot is dropped
+_QUERY_SECONDS = 30  # the least time between two queries for the row count
+_ARRIVAL_SECONDS = 20  # wandb uploads every 15 s, and the server shows a row a few seconds later
+_STALL_SECONDS = 300  # shorter outages get no warning
+_MAX_ERROR_CHARACTERS = 300  # an error can quote a whole page of HTML
+_ALERT_POLL_SECONDS = 2
+_ADVISED_ROWS_PER_MINUTE = 1000
+_MINUTES_BEFORE_ADVICE = 5
 
-# The count confirms rows in groups of about this long. wandb uploads every 15 s anyway.
-_GROUP_SECONDS = 2
-# In an outage, the groups become longer instead of more.
-_MAX_GROUPS = 32
-# An object store answers within this, unless it is down. W&B then goes on without it.
-_PUBLISH_SECONDS = 2
 
+class _Snapshot(NamedTuple):
+    """The rows in flight at some time. A row count that is high enough confirms all of them."""
 
-class _Group(NamedTuple):
-    """The rows that had been handed over by some time."""
-
-    began: float
+    time: float
     own_rows: int
-    note: bytes  # a `InFlight`, as it was stored
+    encoded: bytes  # the `InFlight` as it was stored, which is the cheapest copy
 
 
 class InFlightTracker:
-    """The notes of one connection. The monitor's threads call it beside the uploader's.
+    """Keeps the stored upload state current during one connection. It is thread-safe.
 
-    `start` is what the run has, or is assumed to have. Unless that `is_confirmed`, it is not known
-    to be on the server. The rows of an offline run are noted apart, and never confirmed.
+    `start` is what the run has, or is only assumed to have unless it `is_confirmed`. The rows of an
+    offline run go to a separate record, and are never confirmed.
     """
 
     def __init__(
         self,
         lease: RunLease,
-        upload_state: UploadState,
+        previous: UploadState,
         start: UploadProgress,
         is_confirmed: bool,
         info: RunInfo,
     ) -> None:
-        self.state = upload_state.server_state or ServerState()
+        self.state = previous.server_state or ServerState()
         self.is_offline = info.is_offline
+        self.has_unconfirmed_rows = False
+        self.is_closed = False
         self._lease = lease
+        self._writer = lease.state_writer
         self._machine = lease.folder.machine
         self._lock = threading.Lock()  # never held while waiting
         self._in_flight = InFlight(
             start.copy(), is_count_exact=is_confirmed, start_id=info.start_id
         )
-        self._earlier_in_flight = upload_state.in_flight
-        # `_in_flight` as it is stored, which is the cheapest copy of it.
-        self._last_note = self._before_last_rows = formats.encode(self._in_flight)
-        self._groups: list[_Group] = []
-        self._is_waiting = False  # whether the files say that rows are on their way
-        self._is_closed = False
+        self._previous_in_flight = previous.in_flight
+        self._encoded = self._encoded_before_add = formats.encode(self._in_flight)
+        self._snapshots: list[_Snapshot] = []
         self.state.ending = None
         if is_confirmed:
             self.state.confirm(start, self._machine.time())
-        self._save_state()
-        if is_confirmed and upload_state.in_flight:
-            self._write_in_flight(EMPTY_RECORD)
+        self._writer.put_server_state(self.state)
+        if is_confirmed and previous.in_flight:
+            self._writer.put(self._writer.files.in_flight, EMPTY_RECORD)
         elif start.own_rows > self.state.confirmed.own_rows:
             self._save_in_flight()
-        if upload_state.offline and not self.is_offline:
-            lease.state_writer.put(lease.state_files.offline, EMPTY_RECORD)
+        if previous.offline and not self.is_offline:
+            self._writer.put(self._writer.files.offline, EMPTY_RECORD)
 
     @property
     def submitted(self) -> UploadProgress:
         """The run as it will be if every row arrives. Only the uploader's thread may read it."""
         return self._in_flight.progress
 
-    @property
-    def is_waiting(self) -> bool:
-        return self._is_waiting
-
-    @property
-    def is_closed(self) -> bool:
-        return self._is_closed
-
-    def upload_state(self) -> UploadState:
-        """Return the notes as they are stored, once this has been closed."""
-        if self.is_offline:
-            return UploadState(self.state, self._earlier_in_flight, self._in_flight)
-        return UploadState(self.state, self._in_flight if self._is_waiting else None)
+    def copy_submitted(self) -> UploadProgress:
+        with self._lock:
+            return self.submitted.copy()
 
     def add(self, rows: list[Row], has_other_writers: bool) -> None:
-        """Note rows that are about to be handed over, so that the next uploader waits for them."""
-        was_waiting = self._is_waiting
+        """Store rows before wandb gets them, so that the next uploader knows to wait for them."""
+        had_unconfirmed_rows = self.has_unconfirmed_rows
         with self._lock:
             self._in_flight.is_count_exact &= not has_other_writers
-            self._before_last_rows = self._last_note
+            self._encoded_before_add = self._encoded
             self._add(rows)
-        self._lease.state_writer.wait()
-        if not (was_waiting or self.is_offline):
-            self._lease.state_writer.publish().wait(_PUBLISH_SECONDS)
+        self._writer.wait()
+        if not (had_unconfirmed_rows or self.is_offline):
+            self._writer.publish().wait(DISK_TIMEOUT_SECONDS)
 
-    def correct(self, rows: list[Row]) -> None:
-        """Say that, of the rows of the last `add`, only these are on their way."""
+    def replace_last_rows(self, rows: list[Row]) -> None:
+        """Undo the last `add`, and add these rows instead."""
         with self._lock:
-            self._in_flight.progress = formats.decode(self._before_last_rows, InFlight).progress
-            self._groups = [
-                group for group in self._groups if group.own_rows <= self.submitted.own_rows
-            ]
+            self._in_flight.progress = formats.decode(self._encoded_before_add, InFlight).progress
+            self._snapshots = [s for s in self._snapshots if s.own_rows <= self.submitted.own_rows]
             self._add(rows)
 
     def add_without_row(self, sources: RowSources) -> None:
-        """Note positions that make no row, or axes. They are stored with the next change."""
+        """Record axes, or positions that produced no row. They are stored with the next change."""
         with self._lock:
             self.state.add_without_row(sources, self.submitted.sent)
 
-    def sent_ranges_with(
-        self, progress: UploadProgress | None, refused: list[RowSources], current_backfill: int
-    ) -> SentRanges:
-        """See `ServerState.sent_ranges_with`. None stands for all that has been handed over."""
+    def sent_ranges(self, progress: UploadProgress | None = None, backfill: int = 0) -> SentRanges:
+        """Return the positions that need no sending, given `progress` or all submitted rows."""
+        refused = self._lease.record.streams.refused
         with self._lock:
-            return self.state.sent_ranges_with(
-                progress or self.submitted, refused, current_backfill
-            )
+            return self.state.sent_ranges_with(progress or self.submitted, refused, backfill)
 
     def set_error(self, error: str) -> None:
         with self._lock:
             if error != self.state.last_error:
                 self.state.last_error = error
-                self._save_state()
+                if not self.is_closed:
+                    self._writer.put_server_state(self.state)
 
     def heartbeat(self) -> None:
-        """Say that the uploader is alive, so that wandb may still be uploading."""
+        """Store that the uploader is alive, which means that wandb may still be uploading."""
         with self._lock:
-            if self._is_waiting and not self.is_offline:
+            if self.has_unconfirmed_rows and not (self.is_offline or self.is_closed):
                 self._in_flight.alive_at = Timestamp.now(self._machine)
-                self._write_in_flight(formats.encode(self._in_flight))
+                self._writer.put(self._writer.files.in_flight, formats.encode(self._in_flight))
 
-    def expected(self) -> UploadProgress:
-        """Return a copy of `submitted`. Any thread may call it."""
-        with self._lock:
-            return self.submitted.copy()
-
-    def counted(self, count: int) -> UploadProgress | None:
-        """Return what a count confirms by itself, or None if the rows have to be read."""
+    def confirmed_by_count(self, count: int) -> UploadProgress | None:
+        """Return the rows that a row count confirms, or None if the rows must be read."""
         with self._lock:
             if not self._in_flight.is_count_exact or count > self.submitted.rows:
                 return None
-            arrived = count - self.submitted.rows + self.submitted.own_rows
-            upload_state = [group.note for group in self._groups if group.own_rows <= arrived]
-        return (
-            formats.decode(upload_state[-1], InFlight).progress
-            if upload_state
-            else self.state.confirmed
-        )
+            own_rows = count - self.submitted.rows + self.submitted.own_rows
+            arrived = [s.encoded for s in self._snapshots if s.own_rows <= own_rows]
+        return formats.decode(arrived[-1], InFlight).progress if arrived else self.state.confirmed
 
     def confirm(self, progress: UploadProgress) -> bool:
-        """Note what the server has. Return whether that is news."""
+        """Store that the server has these rows. Return whether that has changed anything."""
         with self._lock:
-            if self._is_closed or progress == self.state.confirmed:
+            if self.is_closed or progress == self.state.confirmed:
                 return False
             self.state.confirm(progress, self._machine.time())
-            self._groups = [group for group in self._groups if group.own_rows > progress.own_rows]
-            self._save_state()
+            self._snapshots = [s for s in self._snapshots if s.own_rows > progress.own_rows]
+            self._writer.put_server_state(self.state)
             has_last_row = progress.next_step >= self.submitted.next_step
             if has_last_row and progress.own_rows == self.submitted.own_rows:
                 start_id = self._in_flight.start_id
@@ -191,289 +168,256 @@ class InFlightTracker:
         return True
 
     def close(self, is_delivered: bool) -> None:
-        """No more rows follow. If they are `is_delivered`, wandb says that it has uploaded them."""
+        """Store that no more rows follow, and whether wandb reports having uploaded all of them."""
         with self._lock:
-            if self._is_closed:
+            if self.is_closed:
                 return
-            self._save_state()
+            self._writer.put_server_state(self.state)
             self._in_flight.is_last = True
             self._in_flight.is_delivered = is_delivered
-            if self._is_waiting:
+            if self.has_unconfirmed_rows:
                 self._save_in_flight(is_durable=True)
-            self._is_closed = True
+            self.is_closed = True
+        if self.is_offline:
+            stored = UploadState(self.state, self._previous_in_flight, self._in_flight)
+        else:
+            stored = UploadState(self.state, self._in_flight if self.has_unconfirmed_rows else None)
+        self._lease.upload_state = stored
 
     def _add(self, rows: list[Row]) -> None:
         if self._in_flight.start_id:
             self._in_flight.before_last_rows = self.submitted.copy()
-            self._in_flight.last_rows = [
-                InFlightRow(r.number, r.step, r.sources.to_text()) for r in rows
-            ]
+            self._in_flight.last_rows = [(r.number, r.step, r.sources.to_text()) for r in rows]
         for row in rows:
             self.submitted.add(row.number, row.sources, row.step)
         self._save_in_flight()
 
-    def _save_state(self) -> None:
-        if not self._is_closed:
-            path = self._lease.state_files.state
-            self._lease.state_writer.put(path, formats.encode(self.state), is_durable=True)
-
     def _save_in_flight(self, is_durable: bool = False) -> None:
-        self._is_waiting = (
-            self.is_offline or self.submitted.own_rows > self.state.confirmed.own_rows
-        )
+        """Store the rows in flight, and take a snapshot of them."""
+        own_rows = self.submitted.own_rows
+        self.has_unconfirmed_rows = self.is_offline or own_rows > self.state.confirmed.own_rows
         self._in_flight.alive_at = Timestamp.now(self._machine)
-        note = self._last_note = formats.encode(self._in_flight)
+        self._encoded = formats.encode(self._in_flight)
         if self.is_offline:
-            self._lease.state_writer.put(self._lease.state_files.offline, note, is_durable)
-            return
-        self._write_in_flight(note if self._is_waiting else EMPTY_RECORD, is_durable)
-        if not self._is_waiting:
-            return
-        began = self._machine.uptime()
-        if self._groups and began < self._groups[-1].began + _GROUP_SECONDS:
-            began = self._groups.pop().began
-        self._groups.append(_Group(began, self.submitted.own_rows, note))
-        if len(self._groups) > _MAX_GROUPS:
-            del self._groups[-2::-2]
-
-    def _write_in_flight(self, note: bytes, is_durable: bool = False) -> None:
-        if not self._is_closed:
-            self._lease.state_writer.put(self._lease.state_files.in_flight, note, is_durable)
+            self._writer.put(self._writer.files.offline, self._encoded, is_durable)
+        elif not self.has_unconfirmed_rows:
+            self._writer.put(self._writer.files.in_flight, EMPTY_RECORD, is_durable)
+        else:
+            self._writer.put(self._writer.files.in_flight, self._encoded, is_durable)
+            time = self._machine.uptime()
+            if self._snapshots and time < self._snapshots[-1].time + _SNAPSHOT_SECONDS:
+                time = self._snapshots.pop().time
+            self._snapshots.append(_Snapshot(time, own_rows, self._encoded))
+            if len(self._snapshots) > _MAX_SNAPSHOTS:
+                del self._snapshots[-2::-2]
 
 
-# Keeps asking the server what it has while rows are on their way, and says when none arrives.
-
-# At most two questions a minute, and none while no row is waiting.
-_ASK_SECONDS = 30
-# wandb uploads every 15 s, and the server shows a row a few seconds later.
-_ARRIVAL_SECONDS = 20
-# Longer than the outages that nobody needs to hear of.
-_STALL_SECONDS = 300
-# An error can quote a whole page of HTML.
-_MAX_ERROR_CHARACTERS = 300
-
-
-class _Watched(NamedTuple):
-    """A connection, and what has been handed to it."""
+class StartedRun(NamedTuple):
+    """A connection to a run, with the state of the rows sent through it."""
 
     connection: Connection
     tracker: InFlightTracker
     history: RunHistory | None  # None if the run cannot be read back: it is offline or shared
+    lost_rows: int  # rows of the previous connection that never arrived
+    has_other_writers: bool  # the server's count may include rows that we do not know
 
 
 class Monitor:
-    """Watches one run in the background, so that no answer is waited for by the uploader.
+    """Confirms rows in the background, warns of stalls, and keeps the numbers for `stats()`.
 
-    The uploader's thread calls every method.
+    The uploader's thread calls the public methods, and so never waits for a query.
     """
 
-    def __init__(
-        self,
-        streams: RunStreams,
-        address: Callable[[], str],
-        reporter: Reporter,
-    ) -> None:
+    def __init__(self, streams: RunStreams, client: Client, reporter: Reporter) -> None:
+        self.lost_points = 0  # refused by the server, or too large for it
         self._streams = streams
-        self._machine = streams.folder.machine
-        self._address = address
+        self._client = client
         self._reporter = reporter
+        self._machine = streams.folder.machine
         self._ticks = self._machine.queue("watching the upload", reporter.failure)
-        self._questions = self._machine.queue("confirming rows", reporter.failure)
-        self._last_question = self._questions.put()
-        self._watched: _Watched | None = None
+        self._queries = self._machine.queue("confirming rows", reporter.failure)
+        self._last_query = self._queries.put()
+        self._queried_at = -math.inf
+        self._run: StartedRun | None = None
         self._is_running = False
-        self._own_rows_confirmed = 0
-        self._waiting_since: float | None = None  # while rows are waiting: since the last progress
-        self._asked_at = -math.inf
+        self._confirmed_rows = 0
+        self._waiting_since: float | None = None  # for a confirmation, while rows are in flight
         self._has_reported_stall = False
         self._last_error: str | None = None
 
-    def watch(
-        self, connection: Connection, tracker: InFlightTracker, history: RunHistory | None
-    ) -> None:
-        """Begin with a new connection."""
-        self._watched = _Watched(connection, tracker, history)
-        self.update_stats(tracker.state)
+    def watch(self, run: StartedRun) -> None:
+        """Start watching a new connection."""
+        self._run = run
+        self.publish_confirmed(run.tracker.state)
+        self.publish_sent(run.tracker.submitted.sent)
         if not self._is_running:
             self._is_running = True
             self._ticks.put_later(HEARTBEAT_SECONDS, self._tick)
 
     def disconnect(self) -> None:
-        """Ask no more about the connection. Rows that were waiting still count as waiting."""
-        self._watched = None
+        """Stop querying the server. The timer for a stall keeps running."""
+        self._run = None
 
     def stop(self) -> None:
-        self._watched = None
+        self._run = None
         self._is_running = False
 
-    def mark_sent(self) -> None:
+    def start_waiting(self) -> None:
+        """Start the timer for the confirmation of rows, unless it is running."""
         if self._waiting_since is None:
             self._waiting_since = self._machine.uptime()
 
-    def format_upload_error(self, message: str) -> str:
-        """Return an error as `tbshim status` shows it, and let `stats()` see it."""
+    def count_lost(self, stream: str, points: int) -> None:
+        self.lost_points += points
+        if live := self._streams.own().get(stream):
+            live.delivery.refused += points
+
+    def publish_error(self, message: str) -> str:
+        """Show an error in `stats()`, and return its text as `tbshim status` shows it."""
         text = " ".join(redact.scrub(message).split())[:_MAX_ERROR_CHARACTERS]
-        error = self._last_error = f"{self._address()}: {text}"
+        error = self._last_error = f"{self._client.address}: {text}"
         for live in self._streams.own().values():
             live.delivery.confirmation = live.delivery.confirmation._replace(last_error=error)
         return error
 
-    def update_stats(self, state: ServerState) -> None:
-        """Let `stats()` see what has been confirmed, and say if a stall is over."""
+    def publish_sent(self, sent: SentRanges) -> None:
+        """Show in `stats()` how many points of each live stream were sent, refused or thinned."""
+        refused: Counter[str] = Counter()
+        for sources in self._streams.record.streams.refused:
+            for source in sources.ranges:
+                refused[source.stream] += source.points
+        for stream, live in self._streams.own().items():
+            live.delivery.sent = sent.calls.get(stream, 0) + refused[stream]
+            live.delivery.thinned = sent.thinned[stream].points if stream in sent.thinned else 0
+            live.delivery.position = sent.end_of(stream)
+
+    def publish_confirmed(self, state: ServerState) -> None:
+        """Show in `stats()` what the server has confirmed, and report the end of a stall."""
         confirmed = state.confirmed
         self._last_error = state.last_error
+        confirmation = Confirmation(confirmed.last_step, state.confirmed_at, state.last_error)
         for stream, live in self._streams.own().items():
             live.delivery.confirmed = confirmed.sent.calls.get(stream, 0)
-            live.delivery.confirmation = Confirmation(
-                confirmed.last_step, state.confirmed_at, state.last_error
-            )
-        if confirmed.own_rows > self._own_rows_confirmed:
+            live.delivery.confirmation = confirmation
+        if confirmed.own_rows > self._confirmed_rows:
             self._waiting_since = None
-            if self._watched and self._watched.tracker.is_waiting:
-                self.mark_sent()
+            if (run := self._run) and run.tracker.has_unconfirmed_rows:
+                self.start_waiting()
             if self._has_reported_stall:
                 self._has_reported_stall = False
                 self._reporter.warn(f"W&B confirms rows again, up to step {confirmed.last_step}")
-        self._own_rows_confirmed = confirmed.own_rows
+        self._confirmed_rows = confirmed.own_rows
 
     def index_journals(self, sent: SentRanges) -> None:
-        """Index the journals that may still grow, as far as no uploader has to read them again."""
+        """Store an index of each unfinished journal, so that no uploader reads `sent` again."""
         for stream in self._streams.journals().values():
             if not stream.index.is_over:
                 with contextlib.suppress(OSError):
                     stream.store_index(sent, self._machine)
 
     def _tick(self) -> None:
+        """Store a heartbeat. While rows are in flight, query the server and check for a stall."""
         if not self._is_running:
             return
         self._ticks.put_later(HEARTBEAT_SECONDS, self._tick)
-        watched = self._watched
-        if watched:
-            watched.tracker.heartbeat()
-            if error := watched.connection.take_error():
-                watched.tracker.set_error(self.format_upload_error(error))
-        now = self._machine.uptime()
-        waiting_since = self._waiting_since
+        if run := self._run:
+            run.tracker.heartbeat()
+            if error := run.connection.take_error():
+                run.tracker.set_error(self.publish_error(error))
+        now, waiting_since = self._machine.uptime(), self._waiting_since
         if waiting_since is None:
             return
-        if now - waiting_since >= _STALL_SECONDS and not (watched and watched.history is None):
-            self._report_stall()
-        is_due = now >= max(self._asked_at + _ASK_SECONDS, waiting_since + _ARRIVAL_SECONDS)
-        if watched and is_due and self._last_question.is_set:
-            self._asked_at = now
-            self._last_question = self._questions.put(lambda: self._ask(watched))
+        is_stalled = now - waiting_since >= _STALL_SECONDS and not (run and run.history is None)
+        if is_stalled and not self._has_reported_stall:
+            self._has_reported_stall = True
+            cause = self._last_error or f"{self._client.address} has reported no error"
+            self._reporter.warn(
+                f"W&B has confirmed no row for {_STALL_SECONDS / 60:g} minutes; training goes on,"
+                f" and the log folder keeps the points. Check the connection. Last error: {cause}"
+            )
+        is_due = now >= max(self._queried_at + _QUERY_SECONDS, waiting_since + _ARRIVAL_SECONDS)
+        if run and is_due and self._last_query.is_set:
+            self._queried_at = now
+            self._last_query = self._queries.put(lambda: self._query(run))
 
-    def _ask(self, watched: _Watched) -> None:
-        tracker, history = watched.tracker, watched.history
-        refused = self._streams.record.streams.refused
-        if history is None:  # nothing will ever be confirmed, nor sent again
+    def _query(self, run: StartedRun) -> None:
+        """Ask the server once which rows have arrived, and confirm them."""
+        tracker, history = run.tracker, run.history
+        if history is None:  # no row will ever be confirmed, or sent again
             self._waiting_since = None
-            self.index_journals(tracker.sent_ranges_with(None, refused, 0))
+            self.index_journals(tracker.sent_ranges())
             return
         try:
             count = history.count() or 0
-            further = tracker.counted(count) or history.read_more(
-                tracker.state.confirmed, count, tracker.expected()
+            arrived = tracker.confirmed_by_count(count) or history.read_more(
+                tracker.state.confirmed, count, tracker.copy_submitted()
             )
         except RunUnreadable as error:
-            tracker.set_error(self.format_upload_error(str(error)))
+            tracker.set_error(self.publish_error(str(error)))
             return
-        if self._watched is watched and tracker.confirm(further):
-            self.update_stats(tracker.state)
-            self.index_journals(tracker.sent_ranges_with(further, refused, 0))
-
-    def _report_stall(self) -> None:
-        if self._has_reported_stall:
-            return
-        self._has_reported_stall = True
-        cause = self._last_error or f"{self._address()} has reported no error"
-        self._reporter.warn(
-            f"W&B has confirmed no row for {_STALL_SECONDS / 60:g} minutes, though rows are"
-            f" waiting; training goes on. Last error: {cause}"
-        )
-
-
-# Finds the alerts that are due for a run whose trainer is live, each once.
-
-_LOOK_SECONDS = 2
-
-
-class DueAlert(NamedTuple):
-    """An alert, and its place among those with its key. See `StreamList.alerted`."""
-
-    key: str
-    number: int
-    alert: Alert
+        if self._run is run and tracker.confirm(arrived):
+            self.publish_confirmed(tracker.state)
+            self.index_journals(tracker.sent_ranges(arrived))
 
 
 class LiveAlerts:
-    """For a live job's uploader. A stall is noticed elsewhere, in `_uploader_process/main.py`."""
+    """Finds a live job's alerts: for a series that has diverged, and for stalled training."""
 
     def __init__(self, streams: RunStreams, reporter: Reporter) -> None:
         self._streams = streams
         self._reporter = reporter
-        self._watched: set[str] = set()
-        self._named: set[tuple[str, str]] = set()  # the series that have had an alert, by stream
+        self._seen_live: set[str] = set()  # the keys of streams
+        self._alerted: set[tuple[str, str]] = set()  # the job's key and the name of a series
         self._version: int | None = None
-        self._next_look_at = 0.0
+        self._next_poll_at = 0.0
 
-    def due(self, is_end: bool) -> Iterator[DueAlert]:
+    def due(self, is_end: bool) -> Iterator[tuple[str, int, Alert]]:
+        """Yield the key, number and content of each alert. See `StreamList.alerted`."""
         now = self._streams.folder.machine.uptime()
-        if is_end or now >= self._next_look_at:
-            self._next_look_at = now + _LOOK_SECONDS
+        if is_end or now >= self._next_poll_at:
+            self._next_poll_at = now + _ALERT_POLL_SECONDS
             yield from self._stalls()
         if (version := run_description.description_version(self._streams)) != self._version:
             yield from self._divergences()
             self._version = version  # only now, since sending an alert may fail
 
-    def _stalls(self) -> Iterator[DueAlert]:
+    def _stalls(self) -> Iterator[tuple[str, int, Alert]]:
+        """Yield the stalls that uploader processes have stored. A job's ranks share one key."""
         for key, stream in self._streams.journals().items():
-            if (stream.has_writer or stream.own) and (note := jobs.read_stall(stream.path)):
-                # Each rank of a job has a note of its own.
-                job = next(
-                    job for job in self._streams.jobs().jobs if key in (s.key for s in job.streams)
-                )
-                alert = Alert(note.title, note.text, note.level)
-                yield DueAlert(f"{job.streams[0].key} stall", note.number, alert)
+            if (stream.has_writer or stream.own) and (stall := read_stall(stream.path)):
+                jobs = self._streams.jobs().jobs
+                job = next(job for job in jobs if key in (s.key for s in job.streams))
+                alert = Alert(stall.title, stall.text, stall.level)
+                yield f"{job.streams[0].key} stall", stall.number, alert
 
-    def _divergences(self) -> Iterator[DueAlert]:
+    def _divergences(self) -> Iterator[tuple[str, int, Alert]]:
+        """Yield an alert for each group of a job's series that has become NaN or infinite."""
         journals = self._streams.journals()
-        self._watched.update(key for key, s in journals.items() if s.has_writer or s.own)
-        if not any(journals[key].spec.not_finite for key in self._watched & journals.keys()):
+        self._seen_live.update(key for key, s in journals.items() if s.has_writer or s.own)
+        if not any(journals[key].spec.not_finite for key in self._seen_live & journals.keys()):
             return
         jobs = self._streams.jobs()
         for found in find_divergences(jobs):
-            key = found.stream.key
-            if not self._wants_alerts(key):
+            if found.stream.key not in self._seen_live:
+                continue
+            settings = journals[found.stream.key].spec.settings
+            if settings.is_without_alerts or settings.is_interactive:
                 continue
             job = jobs.job_of(found.stream)
-            job_key = job.streams[0].key if job else key
+            job_key = job.streams[0].key if job else found.stream.key
             series = {(job_key, name) for name in found.series}
-            if not series.isdisjoint(self._named):
-                self._named |= series
-                continue
-            due = DueAlert(f"{job_key} {next(iter(found.series))}", 0, diverged_alert(found))
-            if due.number >= self._streams.record.streams.alerted.get(due.key, 0):
-                self._reporter.warn_once(due[:2], due.alert.text)
-                yield due
-            self._named |= series
-
-    def _wants_alerts(self, key: str) -> bool:
-        if key not in self._watched:
-            return False
-        settings = self._streams.journals()[key].spec.settings
-        return not (settings.is_without_alerts or settings.is_interactive)
-
-
-# Notices a job that keeps sending more rows than W&B advises, and says what would do.
-
-_ADVISED_ROWS = 1000  # a minute
-_MINUTES = 5
+            key = f"{job_key} {next(iter(found.series))}"
+            was_sent = self._streams.record.streams.alerted.get(key)
+            if series.isdisjoint(self._alerted) and not was_sent:
+                alert = diverged_alert(found)
+                self._reporter.warn_once(("diverged", key), alert.text)
+                yield key, 0, alert
+            self._alerted |= series
 
 
 @dataclass
 class _Minute:
-    """By the rows' own times, so that a backlog does not count as speed."""
+    """The rows of one minute by their own wall times, so that a backlog does not count as speed."""
 
     number: int
     first_step: int
@@ -482,43 +426,42 @@ class _Minute:
 
 
 class RowRate:
-    """Is told of the rows of live streams."""
+    """Warns once if a job keeps sending more rows than W&B advises, and suggests `every`."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._minutes: deque[_Minute] = deque(maxlen=_MINUTES + 1)
-        self._has_advised = False
+        self._minutes: deque[_Minute] = deque(maxlen=_MINUTES_BEFORE_ADVICE + 1)
+        self._has_warned = False
 
     def add(self, rows: list[Row]) -> None:
-        if self._has_advised:
-            return
+        """Count rows of the job's live streams."""
         for row in rows:
-            # The script's own rows cannot be thinned, and a wall time is its to choose.
+            if self._has_warned:
+                return
+            # Rows from `wandb.log` cannot be thinned, and the script may pass any wall time.
             if row.names_with_step or row.stepless_names or not math.isfinite(row.walltime):
                 continue
             number = int(row.walltime // 60)
             if not self._minutes or number > self._minutes[-1].number:
                 self._minutes.append(_Minute(number, row.step, row.step))
-                self._advise(
-                    max((source_range.every for source_range in row.sources.ranges), default=1)
-                )
+                self._warn_if_too_fast(max((r.every for r in row.sources.ranges), default=1))
             minute = self._minutes[-1]
             minute.rows += 1
             minute.highest_step = max(minute.highest_step, row.step)
 
-    def _advise(self, every: int) -> None:
-        *whole, latest = self._minutes
-        if len(whole) < _MINUTES or latest.number - whole[0].number != _MINUTES:
+    def _warn_if_too_fast(self, every: int) -> None:
+        *past, current = self._minutes
+        has_no_gap = len(past) == _MINUTES_BEFORE_ADVICE == current.number - self._minutes[0].number
+        if not has_no_gap or min(minute.rows for minute in past) <= _ADVISED_ROWS_PER_MINUTE:
             return
-        if self._has_advised or min(minute.rows for minute in whole) <= _ADVISED_ROWS:
-            return
-        steps = max(minute.highest_step - minute.first_step + 1 for minute in whole)
+        steps = max(minute.highest_step - minute.first_step + 1 for minute in past)
         round_numbers = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
-        enough = next(n for n in round_numbers if steps <= n * _ADVISED_ROWS)
+        enough = next(n for n in round_numbers if steps <= n * _ADVISED_ROWS_PER_MINUTE)
         if enough > every:
-            self._has_advised = True
-            rate = sum(minute.rows for minute in whole) // _MINUTES
+            self._has_warned = True
+            rate = sum(minute.rows for minute in past) // len(past)
             self._reporter.warn(
-                f"this job sends {rate:,} rows a minute, and W&B advises {_ADVISED_ROWS:,}."
-                f" To thin what W&B gets, set every={enough} or TBSHIM_EVERY={enough}"
+                f"this job sends {rate:,} rows a minute, and W&B advises"
+                f" {_ADVISED_ROWS_PER_MINUTE:,}. To thin what W&B gets, set every={enough} or"
+                f" TBSHIM_EVERY={enough}"
             )

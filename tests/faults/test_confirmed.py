@@ -121,7 +121,7 @@ def test_a_row_that_is_always_refused(logs, server, warned, spawn):
         writer.finish()
     assert points(server.run.rows) == losses([*range(6), *range(7, 12)])
     assert (counts(writer), server.run.exit_code) == (["closed", 11, 0, 1], 0)
-    assert warned()[0] == "tbshim: W&B refuses the row of step 6 ('poison'); the rest goes on"
+    assert warned()[0].startswith("tbshim: W&B refuses the row of step 6 ('poison'), so it is left")
     assert not warned("tbshim sync")  # it would not help
     assert not list((Path.home() / ".cache/tbshim").iterdir())
     header, run, *_, refused = spawn("-m", "tbshim", "status", logs).ends(1).stdout.splitlines()

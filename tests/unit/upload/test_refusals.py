@@ -23,8 +23,8 @@ def test_refused_rows_are_found_and_the_rest_arrives(how, bad, logs, wandb, caps
         reporter = sync(logs, wandb, fails=True).reporter
     sent = sorted(wandb.run.points(wandb.run.received))
     assert sent == sorted(wandb.run.points()) == losses(s for s in range(100) if s not in bad)
-    assert reporter.warned("refuses the row") == [
-        f"W&B refuses the row of step {step} ('loss'); the rest goes on" for step in bad
+    assert [warning.partition(", so")[0] for warning in reporter.warned("refuses the row")] == [
+        f"W&B refuses the row of step {step} ('loss')" for step in bad
     ]
     assert len(reporter.warned()) == len(bad)
     starts = wandb.run.starts
