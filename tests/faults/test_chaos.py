@@ -35,16 +35,16 @@ WRITER = """
                 break
 """
 TAGS = {"trainer": "ab", "evaluator": "e", "second evaluator": "f"}
-OF_A_JOB = ["log"] * 5 + [
+JOB_ACTIONS = ["log"] * 5 + [
     "need run",
     "end",
     "kill",
     "kill",
-    "kill side process",
+    "kill uploader process",
     "kill core",
     "kill all",
 ]
-OF_THE_CLUSTER = ["outage", "stray 401", "check", "sync", "killed sync", "move files", "rename"]
+CLUSTER_ACTIONS = ["outage", "stray 401", "check", "sync", "killed sync", "move files", "rename"]
 
 
 class Cluster:
@@ -72,7 +72,7 @@ class Cluster:
             job.resume().wait_paused()
         elif action == "need run":
             self.request_leadership(job)
-        elif action in ("kill side process", "kill core"):
+        elif action in ("kill uploader process", "kill core"):
             self.kill_helper(action, job)
         else:
             self.end(action, who)
@@ -93,7 +93,7 @@ class Cluster:
             wait_until((self.folder / "tbshim.json").exists)
 
     def request_leadership(self, job):
-        """One at a time, and not in an outage: either would give it a run of its own."""
+        """Read `writer.run`. In an outage, or in a second job, that would start a separate run."""
         self.server.set_fault(None)
         if self._has_run_object not in self.jobs.values():
             self._has_run_object = job
@@ -123,7 +123,7 @@ class Cluster:
         wait_until(lambda: all(map(is_gone, self.uploader_processes)))
 
     def move(self, action):
-        """Between two attempts, as NeMo or a user would."""
+        """Move the files or the folder between two attempts, as NeMo or a user would."""
         if not self.starts:
             return
         self.stop_all()
@@ -149,24 +149,26 @@ class Cluster:
                 )
                 command.kill()
             else:
-                # An offline part whose rows the run has in part is named, which fails one sync.
+                # A sync fails exactly if it cannot send one of wandb's offline parts. A part
+                # that a kill has cut short is sent, and gets a similar warning, but is no failure.
                 exit_code = command.process.wait()
-                assert exit_code == 0 or command.ends(1).warned("W&B may lack")
+                warnings = command.ends(exit_code).warned("W&B may lack")
+                assert exit_code == any("ends early" not in warning for warning in warnings)
 
     def check(self):
-        """Rows may arrive meanwhile, so the answer lies between two looks at the server."""
+        """Compare status with the server. Rows may arrive meanwhile, so it is read twice."""
         if self.starts:
             self.server.set_fault(None)
-            written, before = len(self.written()), len(self.held())
+            written, before = len(self.written()), len(self.on_server())
             ((_, total, missing),) = status_here(self.folder, "--verify")
             assert total == written
-            assert before <= total - missing <= len(self.held())
-            assert set(Counter(self.held()).values()) <= {1}
+            assert before <= total - missing <= len(self.on_server())
+            assert set(Counter(self.on_server()).values()) <= {1}
 
     def written(self):
         return [point for part in event_files(self.folder) for point in scalars(self.folder, part)]
 
-    def held(self):
+    def on_server(self):
         return [point for run in list(self.server.runs.values()) for point in points(run.rows)]
 
 
@@ -175,7 +177,7 @@ def test_every_point_arrives_once(seed, program, sync, server, monkeypatch):
     monkeypatch.setenv("WANDB_RESUME", "allow")  # the jobs begin at any step, and are one run
     cluster = Cluster(seed, program, sync, server)
     roles = list(TAGS)[: 1 + seed % 3]
-    for action in cluster.rng.choices(2 * OF_A_JOB + OF_THE_CLUSTER, k=36):
+    for action in cluster.rng.choices(2 * JOB_ACTIONS + CLUSTER_ACTIONS, k=36):
         print(action, who := cluster.rng.choice(roles))
         cluster.act(action, who)
     cluster.stop_all()

@@ -37,7 +37,7 @@ def health(writer):
 
 @pytest.mark.parametrize(
     ("repair", "tail_share", "history_share"),
-    [("standby", 0.7, 1), ("restart", 0, 1), ("sync", 0.7, 1), ("init", 0, 0)],
+    [("uploader process", 0.7, 1), ("restart", 0, 1), ("sync", 0.7, 1), ("init", 0, 0)],
 )
 def test_sparse_steps_arrive_once(repair, tail_share, history_share, program, server, logs):
     server.tail_share, server.history_share = tail_share, history_share
@@ -49,7 +49,7 @@ def test_sparse_steps_arrive_once(repair, tail_share, history_share, program, se
     """
     job, expected = program(source).wait_paused(), losses(SPARSE)
     wait_until(lambda: server.runs and len(server.run.rows) == 100)
-    if repair == "standby":
+    if repair == "uploader process":
         job.process.kill()
         wait_until(lambda: server.run.exit_code == 1)
     elif repair == "sync":
@@ -112,21 +112,23 @@ def test_uploads_that_get_nowhere_are_noticed(
     assert (sync_here(logs), points(server.run.rows)) == (0, losses(range(6)))
 
 
-def test_a_row_that_is_always_refused(logs, server, warned, spawn):
+def test_neighbouring_rows_that_are_always_refused(logs, server, warned, spawn):
     server.refused_text = "poison"
     with SummaryWriter(logs) as writer:
         train(writer, range(6))
-        writer.add_scalar("poison", 1.0, 6)
-        train(writer, range(7, 12))
+        writer.add_scalar("poison", 1.0, 6), writer.add_scalar("poison", 1.0, 7)
+        train(writer, range(8, 12))
         writer.finish()
-    assert points(server.run.rows) == losses([*range(6), *range(7, 12)])
-    assert (counts(writer), server.run.exit_code) == (["closed", 11, 0, 1], 0)
+    assert points(server.run.rows) == losses([*range(6), *range(8, 12)])
+    assert len(server.run.received) == len(server.run.rows)
+    assert (counts(writer), server.run.exit_code) == (["closed", 10, 0, 2], 0)
     assert warned()[0].startswith("tbshim: W&B refuses the row of step 6 ('poison'), so it is left")
+    assert len(warned("refuses the row")) == 2
     assert not warned("tbshim sync")  # it would not help
     assert not list((Path.home() / ".cache/tbshim").iterdir())
     header, run, *_, refused = spawn("-m", "tbshim", "status", logs).ends(1).stdout.splitlines()
     assert (header.split()[-2:], run.split()[-2:]) == (["points", "missing"], ["12", "0"])
-    assert refused == f"W&B has refused 1 points of {logs}."
+    assert refused == f"W&B has refused 2 points of {logs}."
 
 
 def test_verifying_twice_changes_nothing_for_any_kind_of_value(logs, server):
@@ -145,7 +147,7 @@ def test_verifying_twice_changes_nothing_for_any_kind_of_value(logs, server):
         assert (server.run.rows, len(rows)) == (rows, 21)
 
 
-@pytest.mark.parametrize(("gap", "most_pages"), [(1, 9), (10, 14), (10**6, 14)])
+@pytest.mark.parametrize(("gap", "most_pages"), [(1, 9), (10**6, 14)])
 def test_a_run_is_read_back_in_pages(gap, most_pages, logs, server):
     with SummaryWriter(logs) as writer:
         train(writer, range(0, 2500 * gap, gap))

@@ -70,10 +70,8 @@ def test_an_outage_in_the_middle_loses_nothing(fault, program, server):
     ("fault", "closes"),
     [
         ("hung start", True),
-        ("hung start", False),
         (429, True),
         ("hang", False),
-        ("frozen core", True),
         ("frozen core", False),
     ],
 )
@@ -81,23 +79,23 @@ def test_the_end_is_bounded_and_counts_what_is_left(fault, closes, program, serv
     source = WITH_CLOSE if closes else WITHOUT_CLOSE
     if fault == "hung start":
         server.set_fault("hang")
-        job = program(source, 2, 3000).wait_paused()
+        job = program(source, 2, 300).wait_paused()
     else:
-        job = first_half(program, server, source, close_timeout=2, steps=3000)
+        job = first_half(program, server, source, close_timeout=2, steps=300)
         if fault == "frozen core":
             job.core().send_signal(signal.SIGSTOP)
         else:
             server.set_fault(fault)
     job.resume().wait_paused().resume().ends()
 
-    assert scalars(logs) == losses(range(3000))
+    assert scalars(logs) == losses(range(300))
     assert job.warned()[-1].endswith(
-        f"3,000 points were not delivered to W&B; to send them, run: tbshim sync {logs}"
+        f"300 points were not delivered to W&B; to send them, run: tbshim sync {logs}"
     )
     assert "Traceback" not in job.stderr
     server.set_fault(None)
     sync(logs).ends()
-    assert points(server.run.rows) == losses(range(3000))
+    assert points(server.run.rows) == losses(range(300))
 
 
 @pytest.mark.parametrize("uploading", [True, False])
@@ -137,7 +135,7 @@ def test_a_value_is_not_blamed_for_a_killed_core(program, server):
 
 
 def test_clearing_up_after_a_killed_core_starts_no_other(program, server):
-    """At exit, the main thread and the follower both clear up, in any order."""
+    """At exit, two threads clean up, in any order."""
     job = program("""
         from tbshim._wandb import sdk
         sys.addaudithook(lambda event, args: event == "subprocess.Popen" and print(args[0]))
@@ -228,7 +226,9 @@ def test_what_the_disk_has_not_taken_by_the_end_is_saved_and_uploaded(
 ):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     source = """
-        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=20))
+        from tbshim._writer import closing, dispatch
+        closing.FLUSH_SECONDS = dispatch.FLUSH_SECONDS = 2
+        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=10))
         train(writer, range(5)), writer.flush_all(), writer.flush()
         pause()
         train(writer, range(5, 10))

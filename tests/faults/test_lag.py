@@ -1,7 +1,4 @@
-"""Whole scripts against a server that shows a row to every query 3 s after its upload.
-
-They wait as long as users' do, so each takes up to half a minute, though little CPU.
-"""
+"""Whole scripts against a server that shows a row only some time after its upload."""
 
 import json
 import shutil
@@ -10,7 +7,6 @@ import numpy as np
 import pytest
 import wandb
 from readback import (
-    FORKS,
     REPOSITORY,
     counts,
     losses,
@@ -27,8 +23,17 @@ from tbshim import SummaryWriter, WandBConfig
 
 @pytest.fixture
 def lagging(server, monkeypatch):
-    server.lag = 3
+    """The server lags by a second, and tbshim assumes its default lag."""
+    server.lag = 1
     monkeypatch.delenv("TBSHIM_SERVER_LAG")
+    return server
+
+
+@pytest.fixture
+def lagging_past_a_restart(server, monkeypatch):
+    """The server lags for longer than a restart takes. A restart waits the whole assumed lag."""
+    server.lag = 2
+    monkeypatch.setenv("TBSHIM_SERVER_LAG", "3")
     return server
 
 
@@ -44,13 +49,13 @@ def train(logs, steps, **settings):
     return writer
 
 
-def test_three_clean_jobs_in_turn(lagging, logs, warned):
-    for start in (0, 200, 400):
+def test_two_clean_jobs_in_turn(lagging, logs, warned):
+    for start in (0, 200):
         writer = train(logs, range(start, start + 200, 10))
         assert counts(writer) == ["closed", 20, 0, 0]
         assert writer.stats()["wandb"]["confirmed_step"] == start + 190
         assert status_here(logs) == [("finished", start // 10 + 20, 0)]
-    assert (sent(lagging), warned()) == (losses(range(0, 600, 10)), [])
+    assert (sent(lagging), warned()) == (losses(range(0, 400, 10)), [])
 
 
 def test_a_sync_twice_in_a_row(lagging, logs, warned):
@@ -62,9 +67,9 @@ def test_a_sync_twice_in_a_row(lagging, logs, warned):
 def test_a_confirmation_that_does_not_come_in_time_is_no_failure(server, logs, warned, monkeypatch):
     server.lag = 10**6
     monkeypatch.setenv("TBSHIM_SERVER_LAG", "3000")
-    writer = train(logs, range(20), close_timeout=10)
-    (line,) = warned()
-    assert line.startswith("tbshim: the last 20 points were uploaded, and are not confirmed yet")
+    writer = train(logs, range(20), close_timeout=6)
+    (warning,) = warned()
+    assert warning.startswith("tbshim: the last 20 points were uploaded, and are not confirmed yet")
     assert (counts(writer), server.run.exit_code) == (["closed", 20, 0, 0], 0)
 
 
@@ -88,16 +93,15 @@ HALF_A_TRACE = """
 """
 
 
-@pytest.mark.parametrize(
-    ("fork", "kills_standby"), list(zip(FORKS, [True, False] * 2, strict=True))
-)
+@pytest.mark.parametrize(("fork", "kills_uploader"), [("bigscience", True), ("nvidia", False)])
 def test_a_trace_that_is_killed_halfway_and_restarted_at_once(
-    fork, kills_standby, lagging, program, logs
+    fork, kills_uploader, lagging_past_a_restart, program, logs
 ):
+    lagging = lagging_past_a_restart
     restart = program(HALF_A_TRACE, REPOSITORY, fork, "restart").wait_paused()
     first = program(HALF_A_TRACE, REPOSITORY, fork, "first").wait_paused()
     wait_until(lambda: lagging.runs and lagging.run.rows)
-    first.kill() if kills_standby else first.process.kill()
+    first.kill() if kills_uploader else first.process.kill()
     restart.resume().ends()
     rows = [json.loads(line) for line in lagging.run.received]
     assert rows == lagging.run.rows
@@ -123,14 +127,15 @@ WITH_INIT = """
 """
 
 
-@pytest.mark.parametrize("kills_standby", [True, False])
-def test_the_programs_init_waits_for_the_count(kills_standby, server, program, logs, monkeypatch):
-    server.lag = 3
-    monkeypatch.setenv("TBSHIM_SERVER_LAG", "5")
+@pytest.mark.parametrize("kills_uploader", [True, False])
+def test_the_scripts_init_waits_for_the_count(
+    kills_uploader, lagging_past_a_restart, program, logs
+):
+    server = lagging_past_a_restart
     restart = program(WITH_INIT, 21, 51).wait_paused()
     first = program(WITH_INIT, 1, 21).wait_paused().resume().wait_paused()
     wait_until(lambda: server.runs and len(server.run.rows) == 20)
-    first.kill() if kills_standby else first.process.kill()
+    first.kill() if kills_uploader else first.process.kill()
     restart.resume().wait_paused().resume().ends()
     assert sent(server) == points(server.run.rows) == losses(range(1, 51))
     assert status_here(logs) == [("finished", 50, 0)]
@@ -145,7 +150,7 @@ def test_a_script_that_never_finishes_its_run_is_confirmed_after_its_exit(laggin
     assert (sync_here(logs), lagging.operations["RunResumeStatus"]) == (0, starts)
 
 
-def test_the_programs_finish_does_not_wait_for_the_confirmation(server, logs, monkeypatch):
+def test_the_scripts_finish_does_not_wait_for_the_confirmation(server, logs, monkeypatch):
     server.lag = 10**6
     monkeypatch.setenv("TBSHIM_SERVER_LAG", "320")  # longer than a test may take
     wandb.init()
@@ -183,15 +188,6 @@ def test_all_is_deleted_but_event_files_and_journals(calls_init, server, program
     assert (sent(server), status_here(logs)) == (losses(range(40)), [("finished", 40, 0)])
 
 
-def test_ten_neighbouring_rows_are_refused(server, logs, warned):
-    server.refused_text = "poison"
-    with SummaryWriter(logs) as writer:
-        for step in range(60):
-            writer.add_scalar("poison" if 10 <= step < 20 else "loss", step / 4, step)
-    assert sent(server) == losses([*range(10), *range(20, 60)])
-    assert (counts(writer), len(warned("refuses the row"))) == (["closed", 50, 0, 10], 10)
-
-
 def test_a_server_without_rewind(server, logs, warned, monkeypatch):
     server.can_rewind = False
     train(logs, range(10), run_id="a")
@@ -205,6 +201,7 @@ def test_a_server_without_rewind(server, logs, warned, monkeypatch):
 
 def test_a_table_that_meets_an_outage_is_sent_afterwards(server, logs, warned, monkeypatch):
     monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "2")
+    monkeypatch.setenv("WANDB_X_GRAPHQL_RETRY_MAX", "2")
     with SummaryWriter(logs) as writer:
         writer.add_scalar("loss", 0.25, 1)
         assert writer.run

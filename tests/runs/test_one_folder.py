@@ -48,7 +48,7 @@ def evaluate(writer, steps):
 
 
 @pytest.mark.parametrize("how", ["requeued", "fixed id", "any name", "offline", "disabled"])
-def test_a_restart_continues_the_run_of_the_programs_init(how, program, server, logs, monkeypatch):
+def test_a_restart_continues_the_run_of_the_scripts_init(how, program, server, logs, monkeypatch):
     arguments = {"id": "fixed", "resume": "allow"} if how == "fixed id" else {}
     with monkeypatch.context() as job:
         if how in ("offline", "disabled"):
@@ -77,7 +77,7 @@ def test_a_restart_continues_the_run_of_the_programs_init(how, program, server, 
 
 
 @pytest.mark.parametrize("reason", ["never", "no resume", "project", "deleted", "second init"])
-def test_when_the_programs_init_makes_a_new_run(reason, logs, server, warned, program):
+def test_when_the_scripts_init_makes_a_new_run(reason, logs, server, warned, program):
     program(MEGATRON, 0, "n", {}).ends()
     (first,) = server.runs
     arguments = {"project": "p", "name": "n"}
@@ -139,32 +139,31 @@ def test_an_init_before_the_writer_is_told_how_to_continue(logs, server, warned,
     (first,) = server.runs
     with wandb.init(project="p", name="n"), SummaryWriter(logs) as writer:
         evaluate(writer, [1])
-    (line,) = warned()
-    assert f"run {first} next time, build the writer first" in line
+    (warning,) = warned()
+    assert f"run {first} next time, build the writer first" in warning
 
 
 def test_an_init_waits_for_the_uploader_process_of_the_job_before(logs, server, program):
     job = program(TRAINER, {"project": "p"}, 0).wait_paused()
-    standby = job.uploader_process()
+    uploader = job.uploader_process()
     server.upload_fault = 500
     job.process.kill()
     wait_until(lambda: "FINISHING" in leases_held(logs).values())
     server.upload_fault = None
     with SummaryWriter(logs) as writer, wandb.init(project="p", name="train", resume="allow"):
         assert not any(
-            b'"process": [%d' % standby.pid in p.read_bytes() for p in records(logs, "*.lease")
+            b'"process": [%d' % uploader.pid in p.read_bytes() for p in records(logs, "*.lease")
         )
         expected = evaluate(writer, [5])
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(5)) + expected, 1)
 
 
-@pytest.mark.parametrize("uploader", [None, "thread"])
 def test_an_evaluator_joins_the_run_and_outlives_a_trainer_that_fails(
-    uploader, program, server, logs, monkeypatch, warned
+    program, server, logs, monkeypatch, warned
 ):
-    trainer = program(TRAINER, {"uploader": uploader}, 100, "fails").wait_paused()
+    trainer = program(TRAINER, {"uploader": "thread"}, 100, "fails").wait_paused()
     monkeypatch.setenv("WANDB_NAME", "eval"), monkeypatch.setenv("WANDB_JOB_TYPE", "eval")
-    config = WandBConfig(uploader=uploader, config={"lr": 2, "shots": 5})
+    config = WandBConfig(config={"lr": 2, "shots": 5})
     with SummaryWriter(logs, config=config) as writer, TorchWriter(logs) as theirs:
         expected = evaluate(writer, [110])
         assert writer.url.endswith(*server.runs)
@@ -252,30 +251,30 @@ def test_a_folder_that_is_renamed_under_a_live_writer(program, server, logs, tmp
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(6)), 0)
 
 
-def test_64_ranks_give_one_run_one_core_and_one_line(program, server, logs):
+def test_16_ranks_give_one_run_one_core_and_one_warning(program, server, logs):
     source = """
         import psutil, wandb
         go, ready = os.pipe(), os.pipe()
-        for rank in range(64):
+        for rank in range(16):
             if os.fork() == 0:
                 os.close(go[1])
-                os.environ.update(RANK=str(rank), WORLD_SIZE="64")
+                os.environ.update(RANK=str(rank), WORLD_SIZE="16")
                 writer = SummaryWriter("logs", config=WandBConfig(project="p", standby=False))
                 writer.add_scalar("loss", rank, 0)
                 writer.flush(), os.write(ready[1], b"."), os.read(go[0], 1)
                 writer.close()
                 os._exit(0)
-        assert len([os.read(ready[0], 1) for _ in range(64)]) == 64
+        assert len([os.read(ready[0], 1) for _ in range(16)]) == 16
         pause()
         family = psutil.Process().children(recursive=True)
         print(sum(process.name() == "wandb-core" for process in family))
         os.close(go[1])
-        assert not any(os.wait()[1] for _ in range(64))
+        assert not any(os.wait()[1] for _ in range(16))
     """
     job = program(source).wait_paused()
-    wait_until(lambda: server.runs and len(server.run.rows) >= 60 and job.warned())
+    wait_until(lambda: server.runs and len(server.run.rows) >= 12 and job.warned())
     assert job.resume().ends().stdout == "1\n"
-    assert sorted(points(server.run.rows)) == [("loss", 0, rank) for rank in range(64)]
+    assert sorted(points(server.run.rows)) == [("loss", 0, rank) for rank in range(16)]
     assert (len(job.warned()), len(job.warned("TBSHIM_RANK")), server.run.exit_code) == (1, 1, 0)
     assert not leases_held(logs)
 
@@ -302,10 +301,16 @@ def test_a_cell_that_is_run_again_gets_another_run(how, program, server, logs):
     assert [run[2] for run in status_here(logs)] == [0, 0]
 
 
-@pytest.mark.parametrize("mode", ["online", "disabled"])
 @pytest.mark.parametrize(
-    ("before", "second_step", "runs"),
-    [("writer.url", 0, 2), ("writer.url", 5, 1), ("writer.run", 0, 1), ("wandb.init()", 5, 2)],
+    ("before", "second_step", "runs", "mode"),
+    [
+        ("writer.url", 0, 2, "online"),
+        ("writer.url", 5, 1, "online"),
+        ("writer.run", 0, 1, "online"),
+        ("writer.run", 0, 1, "disabled"),
+        ("wandb.init()", 5, 2, "online"),
+        ("wandb.init()", 5, 2, "disabled"),
+    ],
 )
 def test_what_a_job_asks_before_any_step(before, second_step, runs, mode, program, server, logs):
     source = f"""

@@ -102,7 +102,7 @@ class Job:
             self.try_to_lead()
 
     def try_to_lead(self, takes_over=False):
-        """Afterwards it has an uploader, unless another process holds the run."""
+        """Give the job an uploader, unless another process leads the run."""
         if lease := self._claim.try_to_lead():
             self.client = self.client or self._wandb.client(machine=self.machine)
             streams = [self._live]
@@ -113,7 +113,7 @@ class Job:
             self._leader.begin()
             self.uploader = self._leader.uploader
 
-    def _hold_if_judged(self):
+    def _lead_if_undecided(self):
         if self._wandb and self._claim.home is None:
             self.try_to_lead()
         return self
@@ -138,7 +138,7 @@ class Job:
         self._record(CallKind.EVENT, tag, event, step)
 
     def purge(self, step):
-        """As the constructor does for `purge_step`."""
+        """Write the event that the constructor writes for `purge_step`."""
         event = Event(session_log=SessionLog(status=SessionLog.START), wall_time=time.time())
         self._record(CallKind.EVENT, "", event, step)
         return self
@@ -156,12 +156,12 @@ class Job:
         return self
 
     def sync_once(self):
-        if self.flush()._hold_if_judged().uploader:
+        if self.flush()._lead_if_undecided().uploader:
             self.uploader.sync_once()
         return self
 
     def drain(self):
-        if self.flush()._hold_if_judged().uploader:
+        if self.flush()._lead_if_undecided().uploader:
             self.uploader.drain()
         return self
 
@@ -177,7 +177,7 @@ class Job:
 
     def close(self, exit_code=0):
         self.journal(kinds.End(exit_code=exit_code, time=self.machine.time()))
-        self.flush()._hold_if_judged()
+        self.flush()._lead_if_undecided()
         if self.uploader:
             self.signals.shutdown.set()
             self._live.has_writer = False
@@ -192,7 +192,7 @@ class Job:
         return self
 
     def kill(self):
-        """What is in the folder and on the server stays. The leases go, as if they had expired."""
+        """End the job abruptly. Its leases are released, as if they had expired."""
         self.flush()
         if isinstance(self.machine, SimulatedMachine):
             self.machine.kill()
@@ -253,10 +253,8 @@ class ScriptJob(Job):
         if self.own.name in home.record.streams.undecided or not self._claim.request_leadership():
             return lease.release()
         lease.release()
-        upload_state, deadline = (
-            home.registry.upload_state_of(home.record),
-            Deadline.until(Flag(), self.machine),
-        )
+        upload_state = home.registry.upload_state_of(home.record)
+        deadline = Deadline.until(Flag(), self.machine)
         readback.confirm_rows(home.registry, home.record, upload_state, self._wandb, deadline)
         self.core = self._wandb.init(home.record.id, self.machine)
         return True
@@ -274,11 +272,11 @@ class LiveJob(Job):
         self.journal(kinds.Settings({"has_run": True, "has_second_step": True}))
         self.flush().command(streams=(self.own,))
         wait_until(
-            lambda: self.upload.status().state is not UploadPhase.CONNECTING or self._waits()
+            lambda: self.upload.status().state is not UploadPhase.CONNECTING or self._is_waiting()
         )
 
-    def _waits(self):
-        """It is in doubt about its run, or that is live elsewhere."""
+    def _is_waiting(self):
+        """Return whether the run is undecided, or is live in another folder."""
         asked = self.upload._worker.put()
         claim = self.upload._claim
         return asked.wait(30) and claim and (claim.home is None or self.reporter.warned("wait"))
@@ -322,7 +320,7 @@ class LiveJob(Job):
 
 
 def losses(steps, tag="loss"):
-    """What `Job.train` logs."""
+    """Return the points that `Job.train` logs."""
     return [(tag, step, step / 4) for step in steps]
 
 
@@ -332,7 +330,7 @@ def scalar_event(tag, value, step, walltime=None):
 
 
 def write_plain_file(folder, events, name="a"):
-    """As another library's writer would. `events` may be steps, for a loss at each."""
+    """Write an event file without a journal. `events` may be steps, for a loss at each."""
     folder.mkdir(parents=True, exist_ok=True)
     events = [e if isinstance(e, Event) else scalar_event("loss", e / 4, e) for e in events]
     path = folder / f"events.out.tfevents.{name}"
@@ -343,7 +341,7 @@ def write_plain_file(folder, events, name="a"):
 
 
 def copy_folder(source, target):
-    """As rsync does, pass over a file that has gone since the listing, such as a draft."""
+    """Copy a folder. Like rsync, skip a temporary file that is gone since the listing."""
 
     def copy_file(*paths):
         with contextlib.suppress(FileNotFoundError):
@@ -379,7 +377,7 @@ def remove_records(folder, pattern):
 
 
 class SyncCommand(Sync):
-    """`tbshim sync`, less its printing. `settings` are its flags."""
+    """`tbshim sync` without its output. `settings` are its flags."""
 
     def __init__(self, logs, wandb, follows=False, verifies=False, machine=None, **settings):
         self.reporter = RecordingReporter()
@@ -405,7 +403,7 @@ def sync(logs, wandb, fails=False, **settings):
 
 
 def statuses(logs, server=None):
-    """With a server, it is `--verify`."""
+    """Return each run's status. With a server, this is `tbshim status --verify`."""
     problems = []
     root = open_folder(logs, server.machine() if server else THIS_MACHINE)
     folders = survey_all([root], Selection(), with_live_streams=True)
@@ -415,7 +413,7 @@ def statuses(logs, server=None):
 
 
 def status(logs, server=None):
-    """Each run's state, points, and points that are missing or in flight."""
+    """Return each run's state, points, and points that are missing or in flight."""
     return [(run.state, run.points, run.missing + run.in_flight) for run in statuses(logs, server)]
 
 

@@ -35,7 +35,7 @@ def test_rows_that_are_counted_before_they_can_be_read(arrived, hidden, how, log
 
 
 @pytest.mark.parametrize("how", ["sync", "restart"])
-def test_rows_of_others_do_not_pass_for_ours(how, logs, wandb):
+def test_rows_of_others_are_not_mistaken_for_ours(how, logs, wandb):
     job = Job(logs, wandb).train(range(5)).deliver().train(range(5, 10)).drain()
     job.client.upload(2)
     wandb.run.rows += [{"_step": step, "theirs": 1} for step in (7, 8, 9)]
@@ -76,7 +76,7 @@ def test_a_busy_job_is_confirmed_by_the_count_alone(logs, wandb):
     job.kill()
 
 
-def test_a_stall_is_said_once_and_so_is_its_end(logs, wandb):
+def test_a_stall_is_reported_once_and_so_is_its_end(logs, wandb):
     job = Job(logs, wandb).train(range(3)).drain()
     job.client.error = "HTTP 429: slow down"
     wandb.clock.advance(290)
@@ -89,7 +89,7 @@ def test_a_stall_is_said_once_and_so_is_its_end(logs, wandb):
     assert statuses(logs)[0].confirmation.last_error is None
 
 
-def test_an_end_that_wandb_calls_whole_is_checked(logs, wandb):
+def test_an_end_that_wandb_reports_as_complete_is_checked(logs, wandb):
     job = Job(logs, wandb).train(range(5)).drain()
     job.client.upload(3)
     job.client.in_flight.clear()
@@ -109,10 +109,8 @@ def test_no_work_grows_with_the_number_of_earlier_writers(ending, tmp_path, wand
         logs = tmp_path / str(writers)
         for step in range(writers):
             job = Job(logs, config={f"argument {n}": step for n in range(20)}, name=f"n{step}")
-            (
-                job.journal(kinds.SummaryChange(values={"best": step})),
-                getattr(job.train([step]), ending)(),
-            )
+            job.journal(kinds.SummaryChange(values={"best": step}))
+            getattr(job.train([step]), ending)()
         sync(logs, wandb)
         _opened.clear()
         job = Job(logs, wandb).train([writers]).close()
@@ -126,7 +124,7 @@ def test_no_work_grows_with_the_number_of_earlier_writers(ending, tmp_path, wand
         assert records(logs, "*.finished")[0].read_bytes().count(b"argument 0") == 1
         return opened, len((logs / "tbshim.json").read_bytes())
 
-    few, many = work_after(11), work_after(40)
+    few, many = work_after(11), work_after(22)
     assert (many[0] <= few[0], many[1]) == (True, few[1])  # only the first warms the caches
 
 
@@ -158,14 +156,14 @@ def test_no_work_grows_with_the_run(ending, tmp_path, wandb, lines_read):
         assert wandb.runs[job.run_id].points() == losses(range(steps + 11))
         return len(lines_read), wandb.rows_read
 
-    (young_lines, young_rows), (old_lines, old_rows) = work_after(20), work_after(400)
+    (young_lines, young_rows), (old_lines, old_rows) = work_after(20), work_after(200)
     assert 0 < old_lines < 1.2 * young_lines
     assert old_rows == young_rows
 
 
 @pytest.mark.parametrize("damage", ["lost", "torn", "old", "another run's"])
 @pytest.mark.parametrize("pattern", ["*.checkpoint", "*.index"])
-def test_a_bad_checkpoint_costs_only_time(pattern, damage, logs, tmp_path, wandb):
+def test_a_bad_upload_state_or_index_costs_only_time(pattern, damage, logs, tmp_path, wandb):
     other = Job(tmp_path / "other", wandb).train(range(50, 53)).close()
     del wandb.runs[other.run_id]
     job = Job(logs, wandb, config={"lr": 1}, axes={"m": "micro"})

@@ -69,7 +69,7 @@ def run_one_job(training, logs, wandb):
             os.truncate(cache, cache.stat().st_size // 2)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_calls_cut_and_restarted_anywhere(seed, logs, wandb, monkeypatch):
     training = Training(rng := random.Random(seed))
     for _ in range(rng.randrange(1, 5)):

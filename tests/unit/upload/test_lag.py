@@ -21,9 +21,9 @@ def test_a_clean_job_waits_for_its_confirmation_and_no_longer(lag, logs, wandb, 
 
 def test_rows_that_take_longer_are_not_confirmed_yet(logs, wandb, capsys):
     wandb.lag = 30
-    (line,) = Job(logs, wandb).train(range(20)).close().reporter.warned()
+    (warning,) = Job(logs, wandb).train(range(20)).close().reporter.warned()
     assert wandb.now == pytest.approx(20)
-    assert line.startswith("the last 20 points were uploaded, and are not confirmed yet")
+    assert warning.startswith("the last 20 points were uploaded, and are not confirmed yet")
     assert (status(logs), wandb.run.exit_code) == ([("finished", 20, 20)], 0)
     exit_code, text = command(capsys, "status", logs)
     assert (exit_code, "20 points are on their way" in text) == (0, True)
@@ -126,8 +126,8 @@ def test_a_run_that_is_found_only_by_its_start_is_waited_for(logs, wandb, monkey
     """Without a project, only wandb knows where to look."""
     job = Job(logs, wandb).train(range(5)).drain()
     job.client.upload(), job.kill()
-    for notes in [logs / "tbshim.json", *logs.glob(f"tbshim-{job.run_id}.*")]:
-        notes.unlink()
+    for path in [logs / "tbshim.json", *logs.glob(f"tbshim-{job.run_id}.*")]:
+        path.unlink()
     count_rows = wandb.count_rows
     monkeypatch.setattr(wandb, "count_rows", lambda run: count_rows(run) if run.project else None)
     wandb.run.project = "from-git"
@@ -144,32 +144,32 @@ def test_a_job_whose_time_runs_out_does_not_start_the_run_too_soon(logs, wandb):
     assert (wandb.run.starts, wandb.now) == (1, pytest.approx(5, abs=0.3))
 
 
-def test_the_programs_run_is_confirmed_among_its_own_rows(logs, wandb):
-    program = wandb.init("a")
-    program.script_log({"early": 1}), program.script_log({"early": 2})
-    job = Job(logs, wandb, client=program, run_id="a").train(range(10, 20)).deliver()
+def test_the_scripts_run_is_confirmed_among_its_own_rows(logs, wandb):
+    script_run = wandb.init("a")
+    script_run.script_log({"early": 1}), script_run.script_log({"early": 2})
+    job = Job(logs, wandb, client=script_run, run_id="a").train(range(10, 20)).deliver()
     assert status(logs) == [("live", 10, 0)]
     job.train(range(20, 30)).close()
     assert status(logs) == [("finished", 20, 10)]
-    program.script_finish(), job.uploader.confirm()
+    script_run.script_finish(), job.uploader.confirm()
     assert (status(logs), job.reporter.warned()) == ([("finished", 20, 0)], [])
     sync(logs, wandb)
     assert wandb.run.starts == 1
 
 
 def test_a_script_that_never_finishes_its_run_misses_nothing(logs, wandb):
-    program = wandb.init("a")
-    Job(logs, wandb, client=program, run_id="a").train(range(20)).close()
-    program.script_finish()  # wandb's own exit handler
+    script_run = wandb.init("a")
+    Job(logs, wandb, client=script_run, run_id="a").train(range(20)).close()
+    script_run.script_finish()  # wandb's own exit handler
     assert [run.missing for run in statuses(logs, wandb)] == [0]
 
 
-def test_a_second_writer_in_the_programs_run_does_not_wait_for_the_first(logs, wandb):
-    program = wandb.init("a")
+def test_a_second_writer_in_the_scripts_run_does_not_wait_for_the_first(logs, wandb):
+    script_run = wandb.init("a")
     for steps in (range(5), range(5, 10)):
-        job = Job(logs, wandb, client=program, run_id="a").train(steps).close()
+        job = Job(logs, wandb, client=script_run, run_id="a").train(steps).close()
     assert wandb.now == 0
-    program.script_finish(), job.uploader.confirm()
+    script_run.script_finish(), job.uploader.confirm()
     assert is_sent_once(wandb, losses(range(10)))
     assert status(logs) == [("finished", 10, 0)]
 

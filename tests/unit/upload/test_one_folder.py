@@ -147,7 +147,7 @@ def test_if_both_need_the_run_the_later_gets_its_own(run_id, logs, wandb):
     as_follower = losses(range(5)) + losses([1], "eval")
     assert has(wandb, as_follower)
     evaluator.request_leadership()
-    wait_until(lambda: len(trainer.upload._leader.streams.journals()) == 1)  # its next look
+    wait_until(lambda: len(trainer.upload._leader.streams.journals()) == 1)  # its next poll
     evaluator.log("eval", [2]).close()
     trainer.close()
     assert wandb.runs[evaluator.run_id].points() == losses([1, 2], "eval")
@@ -213,13 +213,13 @@ def test_who_keeps_a_run_of_their_own(own, logs, wandb):
     assert Job(logs, wandb, project="p", name="a").close().run_id == trainer.run_id
 
 
-def test_many_ranks_give_one_run_one_start_and_one_line(logs, wandb):
+def test_many_ranks_give_one_run_one_start_and_one_warning(logs, wandb):
     ranks = [LiveJob(logs, wandb, launch="l", rank=rank).log("loss", [rank]) for rank in range(16)]
     assert has(wandb, losses(range(16)))
     for rank in reversed(ranks):
         rank.close()
-    (line,) = [line for rank in ranks for line in rank.reporter.warned()]
-    assert ("rank=" in line, wandb.run.starts, wandb.run.exit_code) == (True, 1, 0)
+    (warning,) = [line for rank in ranks for line in rank.reporter.warned()]
+    assert ("rank=" in warning, wandb.run.starts, wandb.run.exit_code) == (True, 1, 0)
 
 
 def test_an_unchanged_folder_costs_a_listing_and_no_search(logs, monkeypatch):

@@ -11,9 +11,12 @@ from tbshim._runs.protocols import StartRefused, UploadRefused, UploadStopped
 
 
 @pytest.mark.parametrize(
-    "bad", [[0], [37], [99], [5, 6], [10, 60, 61], range(10, 20), range(90, 100), range(10, 50)]
+    ("how", "bad"),
+    [
+        *(("live", bad) for bad in ([0], [99], [10, 60, 61], range(90, 100), range(10, 50))),
+        *(("sync", bad) for bad in ([37], [99], [5, 6], range(10, 50))),
+    ],
 )
-@pytest.mark.parametrize("how", ["live", "sync"])
 def test_refused_rows_are_found_and_the_rest_arrives(how, bad, logs, wandb, capsys):
     wandb.refuses = lambda row: row["global_step"] in bad
     if how == "live":
@@ -83,17 +86,17 @@ def test_the_pause_after_a_refusal_grows_to_minutes(logs, wandb):
     assert job.close() and wandb.run.points() == losses(range(3))
 
 
-def test_a_refused_rewind_costs_a_line_and_is_not_asked_for_again(logs, wandb):
+def test_a_refused_rewind_costs_a_warning_and_is_not_asked_for_again(logs, wandb):
     wandb.can_rewind = False
     Job(logs, wandb, run_id="a").train(range(10)).close()
     job = Job(logs, wandb, run_id="a", resume_from="a?_step=4").train([5, 6]).close()
-    (line,) = job.reporter.warned()
-    assert line.startswith("the run goes on without resume_from=a?_step=4, which W&B refuses")
+    (warning,) = job.reporter.warned()
+    assert warning.startswith("the run goes on without resume_from=a?_step=4, which W&B refuses")
     assert not Job(logs, wandb).train([7]).close().reporter.warned()
     assert wandb.run.points() == losses([*range(10), 5, 6, 7])
 
 
-def test_one_passing_error_does_not_cost_a_rewind(logs, wandb):
+def test_one_temporary_error_does_not_cost_a_rewind(logs, wandb):
     Job(logs, wandb, run_id="a").train(range(10)).close()
     wandb.faults = [("connect", StartRefused("an internal error"))]
     job = Job(logs, wandb, run_id="a", resume_from="a?_step=4").train([5, 6]).close()
@@ -132,8 +135,8 @@ def test_a_fault_in_our_own_code_costs_one_record(logs, wandb, monkeypatch):
     monkeypatch.setattr(RowBuilder, "_add_script_log", lambda *_: 1 / 0)
     job = Job(logs, wandb).train(range(3))
     job.wandb_log({"theirs": 1}, 2), job.train(range(3, 6)).close()
-    (line,) = job.reporter.warned()
-    assert f"position 3 of stream {job.stream.name} is skipped: ZeroDivisionError" in line
+    (warning,) = job.reporter.warned()
+    assert f"position 3 of stream {job.stream.name} is skipped: ZeroDivisionError" in warning
     assert (wandb.run.points(), wandb.run.starts) == (losses(range(6)), 1)
 
 

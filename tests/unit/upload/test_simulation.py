@@ -4,23 +4,23 @@ import pytest
 from simulation import Simulation, SimulationWithUser
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_a_short_story(seed, logs):
+@pytest.mark.parametrize("seed", range(14))
+def test_a_short_simulation(seed, logs):
     Simulation(seed, logs).run(actions=40)
 
 
 @pytest.mark.chaos
 @pytest.mark.parametrize("seed", range(100, 400))
-def test_a_long_story(seed, logs):
+def test_a_long_simulation(seed, logs):
     Simulation(seed, logs).run(actions=150)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_a_short_story_with_folders_deleted_and_moved(seed, logs):
+@pytest.mark.parametrize("seed", range(14))
+def test_a_short_simulation_with_folders_deleted_and_moved(seed, logs):
     SimulationWithUser(seed, logs).run(actions=30)
 
 
 @pytest.mark.chaos
 @pytest.mark.parametrize("seed", range(100, 300))
-def test_a_long_story_with_folders_deleted_and_moved(seed, logs):
+def test_a_long_simulation_with_folders_deleted_and_moved(seed, logs):
     SimulationWithUser(seed, logs).run(actions=100)

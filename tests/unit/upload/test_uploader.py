@@ -43,7 +43,7 @@ def test_a_killed_job_gets_only_the_rows_that_never_arrived(repair, arrived, log
 
 
 @pytest.mark.parametrize("method", ["connect", "log", "check", "finish"])
-def test_a_fault_costs_a_line_and_no_point(method, logs, wandb):
+def test_a_fault_costs_a_warning_and_no_point(method, logs, wandb):
     job = Job(logs, wandb).train(range(5))
     wandb.faults = [(method, ConnectionError("gone"))] * 2
     job.sync_once().train(range(5, 10)).close()
@@ -120,7 +120,7 @@ def test_a_file_that_fails_later_is_given_up_and_holds_up_no_other(logs, wandb):
     assert job._appender.counts.stats("closed")["dropped"] == 1
 
 
-def test_a_summary_value_stands_until_its_name_gets_a_later_point(logs, wandb):
+def test_a_summary_value_stays_until_its_name_gets_a_later_point(logs, wandb):
     job = Job(logs, wandb)
     job.scalar("earlier", 1.0, 1)
     job.journal(kinds.SummaryChange(values={"earlier": 5, "later": 5}, by_script=True))
@@ -210,7 +210,7 @@ def test_the_two_copies_of_a_recovered_value_share_a_row(logs, wandb):
     assert wandb.run.points() == [("lr", step, pytest.approx(0.1)) for step in range(7)]
 
 
-def test_a_stream_that_was_found_in_the_folder_before_it_was_handed_over(logs, wandb):
+def test_a_stream_that_was_found_in_the_folder_before_it_was_added_to_the_uploader(logs, wandb):
     second = Job(logs).train(range(3)).flush()
     first = Job(logs, wandb, resume="allow").drain()
     first.uploader.add_stream(second._live)
@@ -218,7 +218,7 @@ def test_a_stream_that_was_found_in_the_folder_before_it_was_handed_over(logs, w
     assert wandb.run.points() == losses(range(6))
 
 
-def test_exclude_and_rename_apply_to_the_programs_keys_too(logs, wandb):
+def test_exclude_and_rename_apply_to_the_scripts_keys_too(logs, wandb):
     job = Job(logs, wandb, exclude=["*-time"], rename={"lm loss": "loss"})
     job.journal(kinds.Definitions({"lm loss": {"step_metric": "global_step"}}))
     job.scalar("lm loss", 0.5, 1), job.wandb_log({"lm loss": 0.5, "step-time": 3, "own": 1}, 1)
