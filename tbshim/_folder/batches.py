@@ -1,4 +1,4 @@
-"""Batches of neighbouring points of a stream, and their thinning with `every=N`."""
+"""Batches of consecutive points of a stream, and their thinning with `every=N`."""
 
 import dataclasses
 import math
@@ -12,7 +12,10 @@ import msgspec
 from tbshim._base.records import Media, Point
 from tbshim._folder.record_kinds import JournalRecord
 
-# Neighbouring positions of a stream, as the recorder makes them and a reader finds them.
+# A restart reads up to this many points again, which takes a fraction of a second.
+_POINTS_BETWEEN_SNAPSHOTS = 100_000
+_BATCH_COST_IN_POINTS = 50
+_COLUMNS = ("tags", "values", "steps", "walltimes", "ends")
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +25,7 @@ class Batch:
     stream: str
     start: int
     end: int
-    time: float  # when it was recorded; the batches of several streams are merged by it
+    time: float  # when it was recorded; the batches of several streams are merged by this time
     record: JournalRecord | None = None
     tags: list[str] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)
@@ -30,7 +33,7 @@ class Batch:
     walltimes: list[float] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)  # the position after each point's event
     media_bytes: int = 0
-    file_bytes: int = 0  # how much of an event file it stands for
+    file_bytes: int = 0  # the size of its events in the event file
 
     def add_event(self, points: list[Point], event: Any, end: int) -> None:
         """Extend the batch up to position `end`, with the points of one event."""
@@ -45,60 +48,41 @@ class Batch:
         self.end = end
 
     def with_only(self, is_kept: list[bool]) -> "Batch":
-        """Return a batch of the same positions, with some of the points."""
-        return dataclasses.replace(
-            self,
-            tags=list(compress(self.tags, is_kept)),
-            values=list(compress(self.values, is_kept)),
-            steps=list(compress(self.steps, is_kept)),
-            walltimes=list(compress(self.walltimes, is_kept)),
-            ends=list(compress(self.ends, is_kept)),
-        )
+        """Return a batch of the same positions, with only the points that `is_kept` selects."""
+        return self._map_columns(lambda column: list(compress(column, is_kept)))
 
     def split_before(self, index: int) -> "tuple[Batch, Batch | None]":
-        """Return the points before an index and the rest, or None if they are of one event."""
+        """Return the points before an index, and the rest.
+
+        An event is never split: in that case the result is the whole batch, and None.
+        """
         position = self.ends[index - 1]
         if self.ends[index] == position:
             return self, None
-        first = self._part(slice(index), self.start, position)
-        first.media_bytes = self.media_bytes
-        first.file_bytes = self.file_bytes
-        return first, self._part(slice(index, None), position, self.end)
+        first = self._map_columns(lambda column: column[:index])
+        rest = self._map_columns(lambda column: column[index:])
+        first.end = rest.start = position
+        rest.media_bytes = rest.file_bytes = 0
+        return first, rest
 
-    def _part(self, points: slice, start: int, end: int) -> "Batch":
-        return Batch(
-            self.stream,
-            start,
-            end,
-            self.time,
-            tags=self.tags[points],
-            values=self.values[points],
-            steps=self.steps[points],
-            walltimes=self.walltimes[points],
-            ends=self.ends[points],
-        )
-
-
-# Decides which of a writer's points W&B gets with `every=N`. It goes by the points alone.
-
-# So much is read again after a restart, which takes a fraction of a second.
-_WORK_BETWEEN_SNAPSHOTS = 100_000
-_WORK_FOR_A_BATCH = 50  # in points
+    def _map_columns(self, function: Callable[[list[Any]], Any]) -> "Batch":
+        columns = {name: function(getattr(self, name)) for name in _COLUMNS}
+        return dataclasses.replace(self, **columns)
 
 
 class LatestPoint(NamedTuple):
     """The latest point of a series."""
 
-    end: int  # the position after it
-    value: Any  # None in a snapshot, if it is media
+    end: int  # the position after the point
+    value: Any  # a snapshot has None in place of media
     step: int
     walltime: float
-    window: tuple[int, int]  # by the writer's highest step, and by its own
+    window: tuple[int, int]  # the writer's highest step and the point's step, each // `every`
     is_kept: bool
 
 
 class ThinningState(msgspec.Struct):
-    """All that the rule remembers of a stream, up to the position `end`."""
+    """All that a `Thinner` remembers of a stream, up to the position `end`."""
 
     every: int
     backfill: int = msgspec.field(name="in_pass")  # see `SentRanges`
@@ -108,11 +92,11 @@ class ThinningState(msgspec.Struct):
 
 
 class Thinner:
-    """Is shown each point of one stream, in order, from the position that `state` has reached.
+    """Decides which points of a stream W&B gets. It must see each point after `state.end` in order.
 
-    A series keeps its first point in each window, the first at which it stops being finite, and
-    its last. `on_snapshot` gets states from which another `Thinner` would decide the same.
-    `read_again` returns the value of a tag at a position, for media that a snapshot lacks.
+    A series keeps its first point in each window of `every` steps, the point at which it stops
+    being finite, and its last point. `on_snapshot` gets states from which another `Thinner` can
+    continue. `read_again` returns a tag's value at a position, for media that a snapshot lacks.
     """
 
     def __init__(
@@ -125,47 +109,50 @@ class Thinner:
         self._state = state
         self._on_snapshot = on_snapshot
         self._read_again = read_again
-        self._work = 0
+        self._points_since_snapshot = 0
 
     def keeps(
         self, tag: str, value: Any, step: int, walltime: float, end: int, is_iteration: bool
     ) -> bool:
+        """Return whether W&B gets the next point. `is_iteration`: its step counts iterations."""
         state = self._state
         if is_iteration and (state.highest_step is None or step > state.highest_step):
             state.highest_step = step
-        # Its own step counts too where it has gone back, or the writer has no step to go by.
-        own_step = step if is_iteration or state.highest_step is None else 0
-        window = (state.highest_step or 0) // state.every, own_step // state.every
-        before = state.latest.get(tag)
-        is_kept = before is None or before.window != window
-        if before and _is_not_finite(value):
-            is_kept |= not _is_not_finite(before.value)
+        # The point's step matters where it has gone back, or the writer has no iterations.
+        point_step = step if is_iteration or state.highest_step is None else 0
+        window = (state.highest_step or 0) // state.every, point_step // state.every
+        previous = state.latest.get(tag)
+        is_kept = previous is None or previous.window != window
+        if previous and _is_not_finite(value):
+            is_kept |= not _is_not_finite(previous.value)
         state.latest[tag] = LatestPoint(end, value, step, walltime, window, is_kept)
         return is_kept
 
     def end_batch(self, batch: Batch) -> None:
+        """Advance past a batch whose points `keeps` has seen, and take a snapshot if one is due."""
         self._state.end = max(self._state.end, batch.end)
-        self._work += len(batch.tags) + _WORK_FOR_A_BATCH
-        if self._work >= _WORK_BETWEEN_SNAPSHOTS:
-            self._take_snapshot()
+        self._points_since_snapshot += len(batch.tags) + _BATCH_COST_IN_POINTS
+        if self._points_since_snapshot >= _POINTS_BETWEEN_SNAPSHOTS:
+            self._snapshot()
 
     def take_last_points(self, is_sent: Callable[[int], bool]) -> list[tuple[str, LatestPoint]]:
-        """The writer has ended. Return, in order, the last points that had been left out.
+        """Return, in order, each series' last point if it was left out. Call it after the end.
 
-        `is_sent` says, by its position, whether W&B has got one since.
+        `is_sent` tells by a point's position whether W&B has received the point since.
         """
-        if self._work:
-            self._take_snapshot()
+        if self._points_since_snapshot:
+            self._snapshot()
         due = []
         for tag, point in self._state.latest.items():
             if not (point.is_kept or is_sent(point.end - 1)):
                 value = self._read_again(tag, point.end - 1) if point.value is None else point.value
                 due.append((tag, point._replace(value=value, is_kept=True)))
         self._state.latest.update(due)
-        return sorted((item for item in due if item[1].value is not None), key=lambda i: i[1].end)
+        due.sort(key=lambda item: item[1].end)
+        return [(tag, point) for tag, point in due if point.value is not None]
 
-    def _take_snapshot(self) -> None:
-        self._work = 0
+    def _snapshot(self) -> None:
+        self._points_since_snapshot = 0
         latest = {
             tag: point._replace(value=None) if type(point.value) is Media else point
             for tag, point in self._state.latest.items()

@@ -1,11 +1,11 @@
 """Leases, which say that a process is still writing a stream, or uploading to a run.
 
-A lease names its process, which decides on the same host. From another host, its heartbeat does.
-That is in the content of a file, since a file's times may be cached for a minute.
+On the holder's host, a lease is held while its process runs. From another host, it is held while
+its heartbeat changes. That is in a file's content, since a file's times may be cached for a minute.
 
-Each writer has a file of its own, which holds its stream's lease and the heartbeat. The lease of a
-run is a record of the folder's, and names such a file. Either is addressed as if it were a file
-itself, which it was up to format 4.
+Each writer has a writer file, which holds the heartbeat and then its stream's lease. The lease of a
+run is a record in the folder's state file, and names a writer file. Both kinds are addressed by a
+path, because up to format 4 each lease was a file. Such files are still respected.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import psutil
@@ -27,25 +27,24 @@ from tbshim._base.reporter import report_background_error
 from tbshim._folder import formats, state_file
 from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.machine import Machine, OpenFolders, ProcessId, this_host
-from tbshim._folder.state_file import RESERVED_BYTES
 
-# A writer's file begins with the heartbeat, and then has the lease of its stream.
 _HEARTBEAT_BYTES = 16
 # A busy node misses a beat or two. A restart waits for this many, so they are few.
 _MISSED_BEATS = 5
 # gcsfuse shows a file's content up to a minute late.
 _SILENT_SECONDS_ON_FUSE = 75
-# A heartbeat that we have seen change vouches for its holder until the next one is overdue.
+# After we have seen a heartbeat change, its holder counts as alive for this many beats.
 _FRESH_BEATS = 2
 # Writing a record takes milliseconds. If the disk hangs, the lease expires by itself.
-_RELEASE_SECONDS = 2
+_WRITE_SECONDS = 2
+_LEASE_NAMES = "tbshim-*.*.lease"  # a writer file has only one suffix
 
 
 class LeaseState(enum.Enum):
-    """Who holds a lease. The last two are stored in it."""
+    """Who holds a lease. The last two states are stored in the lease."""
 
     FREE = "FREE"
-    UNDECIDED = "UNDECIDED"  # on another host, and neither heard from nor silent for long yet
+    UNDECIDED = "UNDECIDED"  # on another host, with neither a heartbeat nor a long silence yet
     FINISHING = "FINISHING"  # a sync, or any process that is ending the run
     LIVE = "LIVE"  # a process that may go on for weeks
 
@@ -61,18 +60,16 @@ class _Content(msgspec.Struct):
     process: ProcessId
     state: LeaseState = msgspec.field(name="holder")
     heartbeat_seconds: float = msgspec.field(name="beat")
-    trainer: list[int | float | None] = []  # its `ProcessId`, if the holder is an uploader process
-    token: str = ""  # tells this lease from any other of the same name; for a stream, its name
-    writer_file: str | None = msgspec.field(
-        default=None, name="writers_file"
-    )  # relative to the folder
-    # Of the file that it is written in. In a copy of the folder, both are others.
+    trainer: list[Any] = []  # the trainer's `ProcessId`, if the holder is an uploader process
+    token: str = ""  # tells this lease from others of the same name; for a stream, its name
+    writer_file: str | None = msgspec.field(default=None, name="writers_file")  # a relative path
+    # Of the file that holds the lease. In a copy of the folder, both differ.
     path_checksum: int | None = None
     inode: int | None = None
 
 
 class _Found(NamedTuple):
-    """A lease, the file that it is in, and the file that has its heartbeat."""
+    """A lease, the file that holds it, and the file that has its heartbeat."""
 
     content: _Content
     file: Path
@@ -84,63 +81,62 @@ class _Heartbeat(NamedTuple):
 
     value: tuple[bytes, int]
     first_seen: float  # by our monotonic clock
-    is_change: bool  # we had seen an earlier one
+    is_change: bool  # we had seen an earlier heartbeat
 
 
-_ours: dict[str, Machine] = {}  # by real path
+_held_here: dict[str, Machine] = {}  # the leases of this process, by real path
 _heartbeats: dict[Path, _Heartbeat] = {}
 _trainer: ProcessId | None = None
+os.register_at_fork(after_in_child=_held_here.clear)
 
 
 class StreamLease:
-    """The lease on a writer's stream, in its file, until `release`. Any write of it may fail.
+    """Holds the lease on a stream until `release`. Errors in writing the lease are ignored.
 
-    If the folder is moved, the lease stays live in all the `places` that it has been in.
+    If the log folder is moved, the lease stays live in all of the `folders`.
     """
 
-    def __init__(self, folder: LogFolder, stream: str, places: OpenFolders) -> None:
+    def __init__(self, folder: LogFolder, stream: str, folders: OpenFolders) -> None:
         self._folder = folder
-        self._places = places
+        self._folders = folders
         self._path = formats.writer_file(folder.path, stream)
-        self._key = os.path.realpath(
-            formats.stream_lease_path(formats.journal_path(folder.path, stream))
-        )
+        self._key = os.path.realpath(_lease_of_stream(folder.path, stream))
         self._stream = stream
         self._is_held = True
-        self._queue = folder.machine.queue("a lease", report_background_error)
-        _ours[self._key] = folder.machine
+        self._queue = folder.machine.queue("the log folder", report_background_error)
+        _held_here[self._key] = folder.machine
         self.write()
         self._queue.put(self._beat)
 
     def write(self) -> None:
-        """Write it now, as it has to be in a file that is new."""
+        """Write the lease now. A writer file that was created again lacks it."""
         with contextlib.suppress(OSError):
             content = _new_content(self._folder, self._path, LeaseState.LIVE, self._stream)
-            _write_at(_HEARTBEAT_BYTES, content, [self._path])
+            _write_stream_lease(content, [self._path])
 
     def release(self) -> None:
-        """Give it up. The disk may take longer than this waits."""
+        """Release the lease, and wait briefly for the disk."""
         self._is_held = False
-        self._queue.put(self._erase).wait(_RELEASE_SECONDS)
-        _ours.pop(self._key, None)
+        self._queue.put(self._erase).wait(_WRITE_SECONDS)
+        _held_here.pop(self._key, None)
 
     def _beat(self) -> None:
         if self._is_held:
             self._queue.put_later(self._folder.heartbeat_seconds, self._beat)
             self.write()
-            _write_at(0, _new_heartbeat(), self._places.locations_of(self._path))
+            _write_heartbeat(self._folders.locations_of(self._path))
             self._folder.upload([self._path])
 
     def _erase(self) -> None:
-        _write_at(_HEARTBEAT_BYTES, b"", [self._path, *self._places.locations_of(self._path)])
+        _write_stream_lease(b"", [self._path, *self._folders.locations_of(self._path)])
         self._folder.upload([self._path])
 
 
 class Lease:
-    """A lease in a folder's shared records, until `release`. Create it under the folder's lock.
+    """Holds a lease in a folder's state file until `release`. Create it under the folder's lock.
 
-    Its heartbeat goes to `writer_file`. One that `for_trainer` holds until the trainer ends, even
-    if its uploader process dies. The constructor may raise OSError.
+    The heartbeat goes to `writer_file`. With `for_trainer`, the lease holds until the trainer ends,
+    even if its uploader process dies. The constructor may raise OSError.
     """
 
     def __init__(
@@ -154,98 +150,106 @@ class Lease:
         self.state = lease_state
         self._folder = folder
         self._path = path
+        self._state_file = path.with_name(formats.STATE)
         self._writer_file = writer_file
         self._process = _trainer if for_trainer else None
         self._key = os.path.realpath(path)
         self._token = secrets.token_hex(8)
         self._write()
-        _ours[self._key] = folder.machine
+        _held_here[self._key] = folder.machine
         self._last_beat = time.monotonic()
         self._is_held = True
         self._is_lost = False
-        self._queue = folder.machine.queue("a lease", report_background_error)
+        self._queue = folder.machine.queue("the log folder", report_background_error)
         self._queue.put(self._beat)
 
     def is_lost(self) -> bool:
-        """Return whether another process has taken this one for dead, and the lease from it."""
-        if self._has_stood_still():  # else the last beat has just looked
-            self._look()
+        """Return whether another process has presumed this one dead, and taken the lease."""
+        if self._has_missed_beats():  # otherwise the last beat has just checked
+            self._verify()
         return self._is_lost
 
     def change_state(self, lease_state: LeaseState) -> None:
         """Tell other processes that the holder is now in another state."""
         self.state = lease_state
-        self._queue.put(self._rewrite).wait(_RELEASE_SECONDS)
+        self._queue.put(self._rewrite).wait(_WRITE_SECONDS)
 
     def release(self, before: Callable[[], None] = lambda: None) -> None:
-        """Give it up. `before` is called under the folder's lock, unless the lease is lost."""
+        """Release the lease. `before` is called under the folder's lock, if the lease is ours."""
         self._is_held = False
-        self._queue.put(lambda: self._remove(before)).wait(_RELEASE_SECONDS)
-        _ours.pop(self._key, None)
+        self._queue.put(lambda: self._remove(before)).wait(_WRITE_SECONDS)
+        _held_here.pop(self._key, None)
 
     def _write(self) -> None:
-        file = self._path.with_name(formats.STATE)
-        relative = os.path.relpath(self._writer_file, self._path.parent)
-        content = _new_content(self._folder, file, self.state, self._token, relative, self._process)
+        writer_file = os.path.relpath(self._writer_file, self._path.parent)
+        content = _new_content(
+            self._folder, self._state_file, self.state, self._token, writer_file, self._process
+        )
         state_file.write({self._path: content}, self._folder.machine)
 
     def _rewrite(self) -> None:
-        """A folder without the writer's file is another, which only has the same path."""
+        # A folder without the writer file is another folder at the same path.
         if self._is_held and self._writer_file.exists():
             with state_file.locked(self._path.parent):
-                self._look()
+                self._verify()
                 if not self._is_lost:
                     self._write()
-            self._folder.upload([self._path.with_name(formats.STATE)])
+            self._folder.upload([self._state_file])
 
     def _beat(self) -> None:
+        """Write the heartbeat, after writing the lease again if it is missing or out of date."""
         if not self._is_held or self._is_lost:
             return
         self._queue.put_later(self._folder.heartbeat_seconds, self._beat)
-        is_in_place = self._look()
+        is_up_to_date = self._verify()  # the writer may have created its folder again
         self._last_beat = time.monotonic()
         if self.state is LeaseState.LIVE and _trainer and not _trainer.is_running():
             self.state = LeaseState.FINISHING
-            is_in_place = False
-        if not is_in_place:  # the writer may have made its folder again
+            is_up_to_date = False
+        if not is_up_to_date:
             self._rewrite()
-        _write_at(0, _new_heartbeat(), [self._writer_file])
-        self._folder.upload([self._writer_file, self._path.with_name(formats.STATE)])
+        _write_heartbeat([self._writer_file])
+        self._folder.upload([self._writer_file, self._state_file])
 
-    def _look(self) -> bool:
-        """Return whether the folder has this lease, and note if it has been taken."""
+    def _verify(self) -> bool:
+        """Return whether the folder has this lease. Mark it as lost if another process took it."""
         try:
             if not self._writer_file.exists():
                 return False
             found = _find(self._path)
         except OSError:
             return True
-        if found is None:  # whoever took it may have finished already
-            self._is_lost |= self._has_stood_still()
+        if found is None:  # the process that took it may have finished already
+            self._is_lost |= self._has_missed_beats()
             return False
         self._is_lost |= found.content.token != self._token
         return not self._is_lost
 
-    def _has_stood_still(self) -> bool:
-        silence = time.monotonic() - self._last_beat
-        return silence > self._folder.heartbeat_seconds * _MISSED_BEATS
+    def _has_missed_beats(self) -> bool:
+        return time.monotonic() - self._last_beat > self._folder.heartbeat_seconds * _MISSED_BEATS
 
     def _remove(self, before: Callable[[], None]) -> None:
         with state_file.locked(self._path.parent):
             if (found := _find(self._path)) and found.content.token == self._token:
                 before()
                 state_file.write({self._path: released(self._path)}, self._folder.machine)
-        self._folder.upload([self._path.with_name(formats.STATE)])
+        self._folder.upload([self._state_file])
+
+
+def set_trainer_process(trainer: ProcessId) -> None:
+    """Make this process's leases live only while the trainer runs, and finishing afterwards."""
+    global _trainer
+    _trainer = trainer
 
 
 def released(path: Path) -> bytes | None:
-    """Return the record for a lease that is free. It has to hide the file of an earlier format."""
+    """Return the record of a free lease: none, unless it has to hide a lease file of format 4."""
     return b"null" if path.exists() else None
 
 
 def state_of(path: Path) -> LeaseState:
-    """Return who holds a lease. This never waits: ask again while it is undecided."""
-    if os.path.realpath(path) in _ours:
+    """Return who holds a lease. This never waits: ask again while the state is undecided."""
+    if os.path.realpath(path) in _held_here:
         return LeaseState.LIVE
     try:
         if (found := _find(path)) is None:
@@ -253,33 +257,51 @@ def state_of(path: Path) -> LeaseState:
         content = found.content
         if content.host != this_host():
             return _state_by_heartbeat(found)
-        if _is_copy(found):
-            return LeaseState.FREE
+        # A moved file keeps its inode. On a FUSE mount, the inode may change at each `stat`.
+        path_checksum, inode = _identity_of(found.file)
     except FileNotFoundError:
         return LeaseState.FREE
     except OSError:  # such as NFS's ESTALE
         return LeaseState.UNDECIDED
-    # With our own pid, it is the script that `exec` replaced by this one.
-    if content.process.pid == os.getpid() or not content.process.is_running():
+    is_copy = content.path_checksum not in (None, path_checksum) and content.inode != inode
+    # A lease with our own pid belongs to the script that `exec` replaced by this one.
+    if is_copy or content.process.pid == os.getpid() or not content.process.is_running():
         return LeaseState.FREE
-    if (trainer := _trainer_in(content)) and not trainer.is_running():
+    if content.trainer and not ProcessId(*content.trainer).is_running():
         return LeaseState.FINISHING
     return content.state
 
 
+def states_in(folder: LogFolder) -> dict[Path, LeaseState]:
+    """Return the states of all the leases in a folder."""
+    paths = [_lease_of_stream(folder.path, stream) for stream in streams_with_leases(folder.path)]
+    return {path: state_of(path) for path in paths + state_file.find(folder.path, _LEASE_NAMES)}
+
+
+def streams_with_leases(folder: Path) -> list[str]:
+    """Return the streams whose writers may be alive."""
+    streams = []
+    for path in _non_empty_lease_files(folder):
+        if stream := _stream_of_lease(path):  # up to format 4
+            streams.append(stream)
+        elif not path.match(_LEASE_NAMES) and (content := _stream_lease_in(path)):
+            streams.append(content.token)
+    return streams
+
+
 def describe_owner(path: Path) -> str:
     """Return who holds a lease, in words."""
-    if os.path.realpath(path) in _ours:
+    if os.path.realpath(path) in _held_here:
         return "this process"
     with contextlib.suppress(OSError):
         if found := _find(path):
-            process = _trainer_in(found.content) or found.content.process
-            return f"process {process.pid} on {found.content.host.partition(' ')[0]}"
+            pid = (found.content.trainer or found.content.process)[0]
+            return f"process {pid} on {found.content.host.partition(' ')[0]}"
     return "another process"
 
 
 def writer_file_of(path: Path) -> Path | None:
-    """Return the file of the writer whose uploader has a run's lease, or has died with it."""
+    """Return the writer file of the uploader that holds a run's lease, or died holding it."""
     found = _find(path)
     return found.heartbeat_file if found and found.content.writer_file else None
 
@@ -292,66 +314,46 @@ def seconds_silent(path: Path) -> float:
 
 
 def is_held_by_own_trainer(path: Path) -> bool:
-    """Return whether a lease is that of this uploader process's trainer, and so ours to renew."""
-    if _trainer is None or os.path.realpath(path) in _ours or not (found := _find(path)):
+    """Return whether a lease names this uploader process's trainer, so that we may renew it."""
+    if _trainer is None or os.path.realpath(path) in _held_here or not (found := _find(path)):
         return False
     return found.content.host == this_host() and found.content.process.pid == _trainer.pid
 
 
-def streams_with_leases(folder: Path) -> list[str]:
-    """Return the streams whose writers may be alive."""
-    streams = []
-    for path in _files_in_use(folder):
-        if path.name.endswith(".stream.lease"):
-            streams.append(path.name.removeprefix("tbshim-").removesuffix(".stream.lease"))
-        elif len(path.suffixes) == 1 and (content := _parse(_stream_lease_in(path))):
-            streams.append(content.token)
-    return streams
-
-
-def states_in(folder: LogFolder) -> dict[Path, LeaseState]:
-    """Return the states of all the leases in a folder."""
-    journals = (
-        formats.journal_path(folder.path, name) for name in streams_with_leases(folder.path)
-    )
-    paths = [
-        *map(formats.stream_lease_path, journals),
-        *state_file.find(folder.path, "tbshim-*.*.lease"),
-    ]
-    return {path: state_of(path) for path in paths}
-
-
 def clear_abandoned(folder: LogFolder, states: dict[Path, LeaseState]) -> None:
-    """Empty the files of writers that have gone, so that nobody reads them. Hold the lock."""
-    in_use = set()
-    for path in state_file.find(folder.path, "tbshim-*.*.lease"):
-        in_use.add(writer_file_of(path))
+    """Empty the files of writers that are gone, so that nobody reads them. Call it when locked."""
+    in_use = set(map(writer_file_of, state_file.find(folder.path, _LEASE_NAMES)))
     for stream in streams_with_leases(folder.path):
-        path = formats.stream_lease_path(formats.journal_path(folder.path, stream))
-        if states.get(path) is not LeaseState.FREE:
-            in_use |= {path, formats.writer_file(folder.path, stream)}
-    for path in set(_files_in_use(folder.path)) - in_use:
-        if len(path.suffixes) == 1 or states.get(path) is LeaseState.FREE:
+        if states.get(_lease_of_stream(folder.path, stream)) is not LeaseState.FREE:
+            in_use.add(formats.writer_file(folder.path, stream))
+    for path in set(_non_empty_lease_files(folder.path)) - in_use:
+        if not path.match(_LEASE_NAMES) or states.get(path) is LeaseState.FREE:
             with contextlib.suppress(OSError):
                 os.truncate(path, 0)
                 folder.upload([path])
 
 
-def set_trainer_process(trainer: ProcessId) -> None:
-    """Make this process's leases live only while that process runs, and finishing afterwards."""
-    global _trainer
-    _trainer = trainer
+def _lease_of_stream(folder: Path, stream: str) -> Path:
+    return formats.stream_lease_path(formats.journal_path(folder, stream))
 
 
-def _new_heartbeat() -> bytes:
-    return secrets.token_hex(_HEARTBEAT_BYTES // 2).encode()
+def _stream_of_lease(path: Path) -> str | None:
+    """Return the stream that a lease is for, or None if it is another kind of lease."""
+    name = path.name.removeprefix("tbshim-")
+    return name.removesuffix(".stream.lease") if name.endswith(".stream.lease") else None
 
 
-def _write_at(offset: int, content: bytes, writer_files: list[Path]) -> None:
-    """Write the heartbeat, or the stream's lease after it, in those files that can be written."""
-    if offset:
-        content = content.ljust(RESERVED_BYTES - offset)
-    for path in writer_files:
+def _write_heartbeat(writer_files: list[Path]) -> None:
+    _write_at(0, secrets.token_hex(_HEARTBEAT_BYTES // 2).encode(), writer_files)
+
+
+def _write_stream_lease(content: bytes, writer_files: list[Path]) -> None:
+    padded = content.ljust(state_file.RESERVED_BYTES - _HEARTBEAT_BYTES)
+    _write_at(_HEARTBEAT_BYTES, padded, writer_files)
+
+
+def _write_at(offset: int, content: bytes, paths: list[Path]) -> None:
+    for path in paths:
         with contextlib.suppress(OSError), path.open("r+b", buffering=0) as file:
             os.pwrite(file.fileno(), content, offset)
 
@@ -359,15 +361,16 @@ def _write_at(offset: int, content: bytes, writer_files: list[Path]) -> None:
 def _new_content(
     folder: LogFolder,
     file: Path,
-    lease_state: LeaseState,
+    state: LeaseState,
     token: str,
     writer_file: str | None = None,
     process: ProcessId | None = None,
 ) -> bytes:
+    """Return an encoded lease that is to be stored in `file`."""
     process = process or ProcessId.of(os.getpid())
     trainer = list(_trainer or ())
     beat = folder.heartbeat_seconds
-    content = _Content(this_host(), process, lease_state, beat, trainer, token, writer_file)
+    content = _Content(this_host(), process, state, beat, trainer, token, writer_file)
     if folder.can_be_shared:  # every mirror of an object store is a copy
         content.path_checksum, content.inode = _identity_of(file)
     return json.dumps(formats.to_plain(content)).encode()
@@ -376,33 +379,26 @@ def _new_content(
 def _find(path: Path) -> _Found | None:
     """Return a lease, unless it is missing or released. Raises OSError."""
     folder = path.parent
-    if path.name.endswith(".stream.lease"):
-        stream = path.name.removeprefix("tbshim-").removesuffix(".stream.lease")
+    if stream := _stream_of_lease(path):
         file = formats.writer_file(folder, stream)
-        if (content := _parse(_stream_lease_in(file))) and content.token == stream:
+        if (content := _stream_lease_in(file)) and content.token == stream:
             return _Found(content, file, file)
     if (content := _parse(state_file.read(path))) is None:
         return None
-    if content.writer_file is None:
+    if content.writer_file is None:  # up to format 4
         return _Found(content, path, path)
     heartbeat_file = Path(os.path.normpath(folder / content.writer_file))
     return _Found(content, folder / formats.STATE, heartbeat_file)
 
 
-def _files_in_use(folder: Path) -> list[Path]:
-    paths = []
-    for path in folder.glob(formats.LEASES):
-        with contextlib.suppress(OSError):
-            paths += [path] if path.stat().st_size else []
-    return paths
+def _non_empty_lease_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob(formats.LEASES) if formats.file_size(path)]
 
 
-def _stream_lease_in(writer_file: Path) -> bytes | None:
-    with (
-        contextlib.suppress(FileNotFoundError, NotADirectoryError),
-        writer_file.open("rb") as file,
-    ):
-        return file.read(RESERVED_BYTES)[_HEARTBEAT_BYTES:]
+def _stream_lease_in(path: Path) -> _Content | None:
+    """Return the stream lease in a writer file, if there is one. Raises OSError."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+        return _parse(file.read(state_file.RESERVED_BYTES)[_HEARTBEAT_BYTES:])
     return None
 
 
@@ -412,48 +408,30 @@ def _parse(content: bytes | None) -> _Content | None:
     return None
 
 
-def _trainer_in(content: _Content) -> ProcessId | None:
-    return formats.from_plain(content.trainer, ProcessId) if content.trainer else None
-
-
 def _identity_of(file: Path) -> tuple[int, int]:
     return zlib.crc32(os.fsencode(os.path.realpath(file))), file.stat().st_ino
 
 
-def _is_copy(found: _Found) -> bool:
-    """A moved file keeps its inode. On a FUSE mount, that may change at each look."""
-    path_checksum, inode = _identity_of(found.file)
-    content = found.content
-    return content.path_checksum not in (None, path_checksum) and content.inode != inode
-
-
 def _state_by_heartbeat(found: _Found) -> LeaseState:
-    """Only a silence that this process has watched counts, since the other clock may be behind."""
+    """Return the state of another host's lease. Only our clock is used: the other may be wrong."""
     path = found.heartbeat_file
     with path.open("rb") as file:
-        is_old_format = len(path.suffixes) > 1  # then only its time changes
-        value = file.read(_HEARTBEAT_BYTES), os.fstat(file.fileno()).st_mtime_ns * is_old_format
+        is_format_4 = path.match(_LEASE_NAMES)  # whose heartbeat is the file's time
+        value = file.read(_HEARTBEAT_BYTES), os.fstat(file.fileno()).st_mtime_ns * is_format_4
     if path not in _heartbeats or _heartbeats[path].value != value:
         _heartbeats[path] = _Heartbeat(value, time.monotonic(), is_change=path in _heartbeats)
-    heartbeat = _heartbeats[path]
-    silence = time.monotonic() - heartbeat.first_seen
-    if heartbeat.is_change and silence < _FRESH_BEATS * found.content.heartbeat_seconds:
+    silence = time.monotonic() - _heartbeats[path].first_seen
+    missed_beats = silence / found.content.heartbeat_seconds
+    if _heartbeats[path].is_change and missed_beats < _FRESH_BEATS:
         return found.content.state
-    if silence > _MISSED_BEATS * found.content.heartbeat_seconds and (
-        silence > _SILENT_SECONDS_ON_FUSE or not _is_on_fuse(path.parent)
-    ):
-        return LeaseState.FREE
-    return LeaseState.UNDECIDED
+    if missed_beats <= _MISSED_BEATS:
+        return LeaseState.UNDECIDED
+    may_be_cached = silence <= _SILENT_SECONDS_ON_FUSE and _is_on_fuse(path.parent)
+    return LeaseState.UNDECIDED if may_be_cached else LeaseState.FREE
 
 
 @functools.lru_cache(maxsize=64)
 def _is_on_fuse(folder: Path) -> bool:
-    mounts = [
-        m for m in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(m.mountpoint)
-    ]
-    return bool(mounts) and max(
-        reversed(mounts), key=lambda m: len(m.mountpoint)
-    ).fstype.startswith("fuse")
-
-
-os.register_at_fork(after_in_child=_ours.clear)
+    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    folder = folder.resolve()
+    return next((types[p] for p in (folder, *folder.parents) if p in types), "").startswith("fuse")

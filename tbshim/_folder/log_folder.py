@@ -1,101 +1,86 @@
-"""A log folder, on a file system or in an object store."""
+"""A log folder, on a file system or in an object store.
+
+All of tbshim reads and writes local files. For a folder in an object store, those files are a
+mirror, which `StoreFolder` uploads and downloads through fsspec. `open_folder` picks the class.
+"""
 
 import concurrent.futures
 import contextlib
 import os
 import re
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from tbshim._base.records import FileCounts
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads import Flag
 from tbshim._folder import formats, mirror
 from tbshim._folder.machine import THIS_MACHINE, DiskQueue, Machine
-from tbshim._folder.mirror import Digest, StoreObject, mirror_at
+from tbshim._folder.mirror import digest_of, mirror_at
 
-# A log folder on a file system.
-#
-# All of tbshim reads and writes local files. What differs for a folder in an object store is behind
-# the methods of this class, which `StoreFolder` overrides. `locations.open_folder` picks the class.
+_MIRRORS = "tbshim-stores"
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}  # pip's extra for each URL scheme
+# Enough to hide a store's latency, and few enough event files to hold in memory.
+_DOWNLOADS_AT_ONCE = 16
+# The store's own client has retried already.
+_RETRY_SECONDS = 2
+_LOGIN_ERROR = re.compile("Credential|Token|Profile|Refresh")
 
 
 class StoreError(OSError):
-    """An object store did not do what was asked; it may later."""
+    """A request to an object store has failed. A retry may succeed."""
 
 
 class NoAccess(StoreError):
-    """The same, where trying again soon will not help."""
-
-
-class Publisher(Protocol):
-    """Takes what a writer has appended to local files to where readers look for it."""
-
-    @property
-    def is_failing(self) -> bool: ...
-
-    def add(self, path: Path, points: int) -> None:
-        """Note that so many points have been appended to a file."""
-
-    def seconds_until_due(self) -> float | None:
-        """Return how soon `publish` should be called, or None if there is nothing to publish."""
-
-    def publish(self, done: Flag) -> bool:
-        """Start to publish all that was added, and set `done` afterwards.
-
-        Returns whether those event files are now final, so that later events need new ones.
-        """
+    """An object store cannot be used, and a retry will not help soon."""
 
 
 class LogFolder:
     """A folder that readers see directly, so there is nothing to upload or download."""
 
-    # How often a lease is touched. Five missed beats make a holder dead, and a restart waits.
+    # How often a lease's heartbeat is written. A restart waits for five missed beats.
     heartbeat_seconds: float = 2
-    # How often to look whether another process has finished with the folder.
+    # How often to check whether another process has finished with the folder.
     poll_seconds: float = 0.25
     # Whether one process can upload what others write here, as they write it.
     can_be_shared = True
 
     def __init__(self, path: Path, machine: Machine = THIS_MACHINE) -> None:
         self.path = path
+        self.url = f"file://{path}"
         self.machine = machine
 
     def __str__(self) -> str:
-        """The folder as its user knows it: a path or a URL."""
+        """Return the folder as its user knows it: a path or a URL."""
         return str(self.path)
 
-    @property
-    def url(self) -> str:
-        return f"file://{self.path}"
-
     def location(self) -> str:
-        """Return the one name that the folder has, through whatever link it was reached."""
+        """Return the folder's unique name, through whatever link it was reached."""
         return os.path.realpath(self.path)
 
     def is_distinct_from(self, other: "LogFolder") -> bool:
-        """Return whether another location is another folder of the same kind. May raise OSError."""
-        # By the inode alone: one file system may be mounted in two places.
+        """Return whether `other` is another folder of the same kind. May raise OSError."""
+        # Only the inode is compared, since one file system may be mounted in two places.
         return type(other) is type(self) and other.path.stat().st_ino != self.path.stat().st_ino
 
-    def publisher(self, counts: FileCounts, interval: float, reporter: Reporter) -> Publisher:
-        """Return a publisher for one writer. It counts points as sent once readers can see them."""
-        return _LocalPublisher(counts)
+    def publisher(self, counts: FileCounts, interval: float, reporter: Reporter) -> "Publisher":
+        """Return a publisher for one writer."""
+        return Publisher(counts)
 
     def prepare(self) -> None:
-        """Call it before the first write of a process. Raises OSError."""
+        """Get the folder ready for the first write of a process. Raises OSError."""
 
     def download(self) -> None:
         """Bring the local files, here and below, up to date. Raises StoreError."""
 
     def upload(self, paths: Iterable[Path]) -> None:
-        """Make readers see these files, in this order. Raises StoreError."""
+        """Make files visible to readers, in the given order. Raises StoreError."""
 
     def not_uploaded(self) -> list[Path]:
-        """Return the journals and event files, here and below, that readers may not have whole."""
+        """Return the journals and event files, here and below, that may need an upload."""
         return []
 
     def delete(self, path: Path) -> None:
@@ -109,94 +94,57 @@ class LogFolder:
         return None
 
 
-class _LocalPublisher:
-    """What has been appended is published already."""
-
-    is_failing = False
-
-    def __init__(self, counts: FileCounts) -> None:
-        self._counts = counts
-
-    def add(self, path: Path, points: int) -> None:
-        self._counts.published += points
-
-    def seconds_until_due(self) -> float | None:
-        return None
-
-    def publish(self, done: Flag) -> bool:
-        done.set()
-        return False
-
-
-# A log folder in an object store, reached through fsspec and worked on in a local mirror.
-
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# Enough to hide a store's latency, and few enough event files to hold in memory.
-_DOWNLOADS_AT_ONCE = 16
-# The store's own client has retried already, so there is no hurry.
-_RETRY_SECONDS = 2
-_LOGIN_ERROR = re.compile("Credential|Token|Profile|Refresh")
-
-
 class StoreFolder(LogFolder):
-    """See `LogFolder`. `path` is the mirror."""
+    """A folder in an object store. `path` is its local mirror."""
 
-    # Each beat and each look is a request, which costs money.
+    # Each beat and each poll is a request, which costs money.
     heartbeat_seconds = 5
     poll_seconds = 2
     can_be_shared = False  # each node sees only its own mirror
 
     def __init__(self, path: Path, url: str, machine: Machine) -> None:
         super().__init__(path, machine)
-        self._url = url
-        below_bucket = url.partition("://")[2].count("/")
-        self._bucket = path.parents[below_bucket - 1] if below_bucket else path  # its mirror
+        self.url = url
 
     def __str__(self) -> str:
-        return self._url
-
-    @property
-    def url(self) -> str:
-        return self._url
+        return self.url
 
     def location(self) -> str:
-        return self._url
+        return self.url
 
     def is_distinct_from(self, other: LogFolder) -> bool:
         return isinstance(other, StoreFolder) and other.url != self.url
 
-    def publisher(self, counts: FileCounts, interval: float, reporter: Reporter) -> Publisher:
+    def publisher(self, counts: FileCounts, interval: float, reporter: Reporter) -> "Publisher":
         return _StorePublisher(self, counts, interval, reporter)
 
+    def prepare(self) -> None:
+        levels_below_bucket = self.url.partition("://")[2].count("/")
+        mirror.use_bucket((self.path, *self.path.parents)[levels_below_bucket])
+
     def download(self) -> None:
-        """Files that have yet to be uploaded from the mirror are kept."""
+        """Bring the mirror up to date. Files that have yet to be uploaded are kept."""
         self.prepare()
-        known = {path.parent: mirror_at(path.parent).stored() for path in self._manifests()}
+        known: dict[Path, object] = {}  # digests
+        for manifest in self.path.rglob(mirror.MANIFEST):
+            stored = mirror_at(manifest.parent).stored()
+            known |= {manifest.with_name(name): digest for name, digest in stored.items()}
         listed = self._list()
-        for folder, stored in known.items():
-            for name in stored:
-                if folder / name not in listed:
-                    mirror_at(folder).remove(name)
-        wanted = [
-            path
-            for path in sorted(listed)
-            if mirror.may_change(path.name) or path.name not in known.get(path.parent, ())
-        ]
+        for path in known.keys() - listed:
+            mirror_at(path.parent).remove(path.name)
+        wanted = sorted(
+            path for path in listed if mirror.may_change(path.name) or path not in known
+        )
         with concurrent.futures.ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             for start in range(0, len(wanted), _DOWNLOADS_AT_ONCE):
                 paths = wanted[start : start + _DOWNLOADS_AT_ONCE]
                 for path, content in zip(paths, pool.map(self._get, paths), strict=True):
-                    if content and known.get(path.parent, {}).get(path.name) != Digest.of(content):
-                        mirror_at(path.parent).take_download(StoreObject(path.name, content))
-
-    def prepare(self) -> None:
-        mirror.use_bucket(self._bucket)
+                    if content and known.get(path) != digest_of(content):
+                        mirror_at(path.parent).save_download(path.name, content)
 
     def upload(self, paths: Iterable[Path]) -> None:
         for path in filter(Path.exists, paths):
-            if upload := mirror_at(path.parent).next_upload(path.name):
-                self._put(path.with_name(upload.name), upload.content)
-                mirror_at(path.parent).mark_stored(upload)
+            mirror_at(path.parent).upload(path.name, self._put)
 
     def not_uploaded(self) -> list[Path]:
         paths = sorted(self.path.glob(formats.JOURNALS))
@@ -206,16 +154,13 @@ class StoreFolder(LogFolder):
             paths += [Path(folder, name) for name in new]
         return paths
 
-    def read(self, name: str) -> bytes | None:
-        return self._get(self.path / name)
-
     def delete(self, path: Path) -> None:
         super().delete(path)
         with self._store(path) as (store, key), contextlib.suppress(FileNotFoundError):
             store.rm_file(key)
 
-    def _manifests(self) -> Iterator[Path]:
-        return self.path.rglob(mirror.MANIFEST)
+    def read(self, name: str) -> bytes | None:
+        return self._get(self.path / name)
 
     def _list(self) -> set[Path]:
         """Return our objects in the store, as the paths that they have in the mirror."""
@@ -241,75 +186,80 @@ class StoreFolder(LogFolder):
     @contextlib.contextmanager
     def _store(self, path: Path) -> Iterator[tuple[Any, str]]:
         """Yield fsspec's file system and the key for a path. Any error becomes a StoreError."""
-        url = self._url + str(path).removeprefix(str(self.path))
+        url = self.url + str(path).removeprefix(str(self.path))
         try:
             import fsspec
 
             yield fsspec.core.url_to_fs(url)
         except ImportError as error:
             scheme = url.partition(":")[0]
-            needed = str(error)
-            if extra := _EXTRAS.get(scheme):
-                needed = f"tbshim's {extra} extra: pip install '.[{extra}]'"
+            extra = _EXTRAS.get(scheme)
+            needed = f"tbshim's {extra} extra: pip install '.[{extra}]'" if extra else error
             raise NoAccess(f"{scheme}:// needs {needed}") from error
         except Exception as error:
-            if _is_about_access(error):
-                raise NoAccess(f"{url}: {error!r}") from error
-            raise StoreError(f"{url}: {error!r}") from error
+            kind = NoAccess if _is_access_error(error) else StoreError
+            raise kind(f"{url}: {error!r}") from error
 
 
-def _is_about_access(error: Exception) -> bool:
-    """Each store's library has errors of its own, and gcsfs gives a 403 as a plain OSError."""
-    if isinstance(error, PermissionError | FileNotFoundError | ValueError):
-        return True
-    is_of_login = _LOGIN_ERROR.search(type(error).__name__) is not None
-    return is_of_login or getattr(error, "code", 0) in (401, 403) or "Forbidden" in str(error)
+class Publisher:
+    """Makes a writer's appended points visible to readers, and then counts them as published.
+
+    This class is for a local folder, where appending is enough.
+    """
+
+    is_failing = False
+
+    def __init__(self, counts: FileCounts) -> None:
+        self._counts = counts
+
+    def add(self, path: Path, points: int) -> None:
+        """Register that a number of points have been appended to a file."""
+        self._counts.published += points
+
+    def seconds_until_due(self) -> float | None:
+        """Return how soon `publish` should be called, or None if there is nothing to publish."""
+        return None
+
+    def publish(self, done: Flag) -> bool:
+        """Start to publish all that was added, and set `done` afterwards.
+
+        Returns whether those event files are now final, so that later events need new files.
+        """
+        done.set()
+        return False
 
 
-class _Upload(NamedTuple):
-    """Files to upload together, and the points that they hold."""
-
-    paths: list[Path]
-    points: int
-
-
-class _StorePublisher:
-    """Uploads a writer's files every `interval` seconds, and keeps trying until that works."""
+class _StorePublisher(Publisher):
+    """Uploads a writer's files every `interval` seconds, and retries until that works."""
 
     def __init__(
         self, folder: StoreFolder, counts: FileCounts, interval: float, reporter: Reporter
     ) -> None:
-        self.is_failing = False
+        super().__init__(counts)
         self._folder = folder
-        self._counts = counts
         self._interval = interval
         self._reporter = reporter
         self._due = time.monotonic() + interval
-        self._added: dict[Path, int] = {}  # points by file
-        self._uploads: deque[_Upload] = deque()
+        self._added = Counter[Path]()  # points by file
+        self._uploads: deque[Counter[Path]] = deque()
         self._waiting: list[Flag] = []
         self._is_retry_due = False
         self._queue = DiskQueue("the object store", reporter.failure)
 
     def add(self, path: Path, points: int) -> None:
-        self._added[path] = self._added.get(path, 0) + points
+        self._added[path] += points
 
     def seconds_until_due(self) -> float | None:
-        if not self._added:
-            return None
-        return self._due - time.monotonic()
+        return self._due - time.monotonic() if self._added else None
 
     def publish(self, done: Flag) -> bool:
-        # Journals first: then every event that a kill leaves in the store has its line.
-        paths = sorted(self._added, key=lambda path: path.suffix != ".journal")
-        upload = _Upload(paths, sum(self._added.values()))
-        self._added = {}
+        added, self._added = self._added, Counter()
         self._due = time.monotonic() + self._interval
-        self._queue.put(lambda: self._start(upload, done))
-        return bool(paths)
+        self._queue.put(lambda: self._start(added, done))
+        return bool(added)
 
-    def _start(self, upload: _Upload, done: Flag) -> None:
-        self._uploads.append(upload)
+    def _start(self, added: Counter[Path], done: Flag) -> None:
+        self._uploads.append(added)
         self._waiting.append(done)
         if not self._is_retry_due:
             self._upload_all()
@@ -318,12 +268,14 @@ class _StorePublisher:
         self._is_retry_due = False
         try:
             while self._uploads:
-                self._folder.upload(self._uploads[0].paths)
-                self._counts.published += self._uploads.popleft().points
+                # Journals first: then every event that a kill leaves in the store has its line.
+                self._folder.upload(sorted(self._uploads[0], key=lambda p: p.suffix != ".journal"))
+                self._counts.published += self._uploads.popleft().total()
             self.is_failing = False
         except OSError as error:
             self.is_failing = True
-            self._reporter.failure("cannot upload events; they are kept on this machine", error)
+            advice = "they are kept on this machine; check the store and your access to it"
+            self._reporter.failure(f"cannot upload events ({advice})", error)
             if not isinstance(error, NoAccess):
                 self._is_retry_due = True
                 self._queue.put_later(_RETRY_SECONDS, self._upload_all)
@@ -332,9 +284,20 @@ class _StorePublisher:
             self._waiting.pop().set()
 
 
-# Turns a path or a URL into the object for that log folder.
+def open_folder(location: str | os.PathLike[str], machine: Machine = THIS_MACHINE) -> LogFolder:
+    """Return the folder at a path, at a URL, or at a path inside a URL's mirror.
 
-_MIRRORS = "tbshim-stores"
+    This does not touch the disk, which may hang.
+    """
+    scheme, is_url, rest = os.fspath(location).partition("://")
+    if is_url and scheme.lower() != "file":
+        path = f"{state_home()}/{_MIRRORS}/{scheme.lower()}{os.path.normpath('/' + rest)}"
+    else:
+        path = os.path.abspath(rest if is_url else location)
+    # Only our state folder holds mirrors. A user's folder may have the same name.
+    if f"/{_MIRRORS}/" in path and path.startswith(mirrors := f"{state_home()}/{_MIRRORS}/"):
+        return StoreFolder(Path(path), path.removeprefix(mirrors).replace("/", "://", 1), machine)
+    return LogFolder(Path(path), machine)
 
 
 def state_home() -> Path:
@@ -343,22 +306,10 @@ def state_home() -> Path:
     return Path(os.path.abspath(home), "tbshim")
 
 
-def open_folder(location: str | os.PathLike[str], machine: Machine = THIS_MACHINE) -> LogFolder:
-    """Return the folder at a path, at a URL, or at a path inside a URL's mirror.
-
-    This does not touch the disk, which may hang.
-    """
-    path = _local_path(os.fspath(location))
-    # Only our own state holds mirrors. A user's folder may have the same name.
-    if f"/{_MIRRORS}/" in path and path.startswith(mirrors := f"{state_home()}/{_MIRRORS}/"):
-        return StoreFolder(Path(path), path.removeprefix(mirrors).replace("/", "://", 1), machine)
-    return LogFolder(Path(path), machine)
-
-
-def _local_path(location: str) -> str:
-    scheme, is_url, rest = location.partition("://")
-    if not is_url:
-        return os.path.abspath(location)
-    if scheme.lower() == "file":
-        return os.path.abspath(rest)
-    return f"{state_home()}/{_MIRRORS}/{scheme.lower()}{os.path.normpath('/' + rest)}"
+def _is_access_error(error: Exception) -> bool:
+    """Return whether an error is about a login, a permission or a missing bucket."""
+    if isinstance(error, PermissionError | FileNotFoundError | ValueError):
+        return True
+    # Each store's library has its own errors, and gcsfs raises a plain OSError for a 403.
+    is_login_error = _LOGIN_ERROR.search(type(error).__name__) is not None
+    return is_login_error or getattr(error, "code", 0) in (401, 403) or "Forbidden" in str(error)

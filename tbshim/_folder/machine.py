@@ -22,17 +22,25 @@ import psutil
 from tbshim._base.threads import LINGER_SECONDS, Daemon, Flag, Task, Worker, do_nothing
 from tbshim._folder import formats
 
-# Names a process in a way that stays true when its pid is used again.
-
 # Start times are worked out from the clock, and two readings differ by up to a second.
 _START_TOLERANCE_SECONDS = 2
+_IDLE_THREADS_KEPT = 2
+# At exit, a thread that was interrupted may never release the pool's lock.
+_WAKE_SECONDS = 0.01
+# More than can be left in a block that a file already has.
+_MIN_FREE_BYTES = 64 * 1024
+# Some file systems give a folder another inode number at each `stat`, so it always seems new.
+_MAX_HANDLES_PER_PATH = 8
+
+_Function = Callable[[], object]
+_OnError = Callable[[str, Exception], None]
 
 
 class ProcessId(NamedTuple):
-    """A pid, and when its process started."""
+    """Identifies a process, even if its pid is used again later."""
 
     pid: int
-    # In seconds since the boot, which do not move when the clock is set. None if it has ended.
+    # In seconds since the boot, which do not change when the clock is set. None if it has ended.
     started: float | None
 
     @classmethod
@@ -44,7 +52,7 @@ class ProcessId(NamedTuple):
         return cls(pid, None)
 
     def is_running(self) -> bool:
-        """Return whether this very process still runs. It must be one of this host."""
+        """Return whether the process still runs. It must be a process of this host."""
         try:
             started = ProcessId.of(self.pid).started
         except psutil.AccessDenied:
@@ -56,7 +64,7 @@ class ProcessId(NamedTuple):
 
 @functools.cache
 def this_host() -> str:
-    """Return a name that two processes have in common only if they can see each other's pids."""
+    """Return a name that two processes share only if they can see each other's pids."""
     names = [socket.gethostname()]
     with contextlib.suppress(OSError):  # containers may share a name and not their pids
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -64,77 +72,53 @@ def this_host() -> str:
     return " ".join(names)
 
 
-# The one executor for work on a disk or an object store, where any call may hang.
-#
-# Each file has a `DiskQueue` that keeps its tasks in order. All queues share the executor's
-# threads. There are usually two: one works, and one stands by in case that work hangs.
+class _ThreadPool:
+    """The threads that all `DiskQueue`s share. Another starts only when all of them are busy.
 
-_IDLE_THREADS_KEPT = 2
-# At exit, a thread that was interrupted may never let go of the lock.
-_WAKE_SECONDS = 0.01
-
-
-class _Scheduled(NamedTuple):
-    """A function to run. Those due at the same time keep their order."""
-
-    due: float
-    order: int
-    run: Callable[[], object]
-
-
-class _Executor:
-    """A pool that starts another thread only when all that it has are busy."""
+    There are usually two: one works, and one is ready in case that work hangs.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.Lock())
-        self._scheduled: list[_Scheduled] = []  # a heap
+        self._scheduled: list[tuple[float, int, _Function]] = []  # a heap, by time and then order
         self._order = itertools.count()
         self._idle_threads = 0
 
-    def submit(self, run: Callable[[], object], delay: float = 0) -> None:
+    def submit(self, function: _Function, delay: float) -> None:
         """Run a function, which must not raise, after `delay` seconds."""
         with self._changed:
-            task = _Scheduled(time.monotonic() + delay, next(self._order), run)
-            heapq.heappush(self._scheduled, task)
+            heapq.heappush(self._scheduled, (time.monotonic() + delay, next(self._order), function))
             self._keep_a_thread_idle()
             self._changed.notify_all()
 
     def _keep_a_thread_idle(self) -> None:
         if self._scheduled and not self._idle_threads:
-            # If no thread is to be had, a busy one takes it later.
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(RuntimeError):  # then a busy thread runs the function later
                 Daemon("disk", self._serve, self._wake).start()
                 self._idle_threads += 1
 
     def _serve(self) -> None:
-        while self._run_next():
+        while function := self._wait_for_function():
+            function()
+            del function  # it may hold much memory
             with self._changed:
                 self._idle_threads += 1
 
-    def _run_next(self) -> bool:
-        """Wait for a task and run it. Return False if the thread is no longer needed."""
+    def _wait_for_function(self) -> _Function | None:
+        """Return the next function once it is due, or None if the thread is no longer needed."""
         leave_at = time.monotonic() + LINGER_SECONDS
         with self._changed:
-            while (wait := self._seconds_to_next_task()) > 0:
-                if time.monotonic() >= leave_at and self._has_a_thread_to_spare():
+            while not self._scheduled or self._scheduled[0][0] > time.monotonic():
+                is_spare = not self._scheduled or self._idle_threads > _IDLE_THREADS_KEPT
+                if is_spare and time.monotonic() >= leave_at:
                     self._idle_threads -= 1
-                    return False
-                self._changed.wait(wait)
-            task = heapq.heappop(self._scheduled)
+                    return None
+                due = self._scheduled[0][0] if self._scheduled else float("inf")
+                self._changed.wait(min(LINGER_SECONDS, due - time.monotonic()))
+            _, _, function = heapq.heappop(self._scheduled)
             self._idle_threads -= 1
             self._keep_a_thread_idle()
-        task.run()
-        return True
-
-    def _seconds_to_next_task(self) -> float:
-        if not self._scheduled:
-            return LINGER_SECONDS
-        return min(LINGER_SECONDS, self._scheduled[0].due - time.monotonic())
-
-    def _has_a_thread_to_spare(self) -> bool:
-        if self._scheduled:
-            return self._idle_threads > _IDLE_THREADS_KEPT
-        return True
+        return function
 
     def _wake(self) -> None:
         if self._changed.acquire(timeout=_WAKE_SECONDS):
@@ -142,26 +126,30 @@ class _Executor:
             self._changed.release()
 
 
+_pool = _ThreadPool()
+os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+
+
 class DiskQueue:
-    """Runs tasks one at a time, in order. A task that hangs holds up its own queue and no other.
+    """Runs tasks one at a time, in order. A task that hangs blocks its own queue and no other.
 
     An exception in a task goes to `on_error`. A signal handler must not call these methods.
-    `submit` runs a function after a delay; by default, on the executor.
+    `submit` runs a function after a delay.
     """
 
     def __init__(
         self,
         name: str,
-        on_error: Callable[[str, Exception], None],
-        submit: Callable[[Callable[[], object], float], None] | None = None,
+        on_error: _OnError,
+        submit: Callable[[_Function, float], None] = _pool.submit,
     ) -> None:
-        self._submit = submit or _executor.submit
+        self._submit = submit
         self._name = name
         self._on_error = on_error
-        self._tasks: deque[Task] = deque()  # the first is the one that is running
+        self._tasks: deque[Task] = deque()  # the first is running
         self._lock = threading.Lock()
 
-    def put(self, task: Callable[[], object] = do_nothing, done: Flag | None = None) -> Flag:
+    def put(self, task: _Function = do_nothing, done: Flag | None = None) -> Flag:
         """Queue a task, without waiting. Return `done`, or a new flag, which is set after it."""
         done = done or Flag()
         with self._lock:
@@ -171,8 +159,8 @@ class DiskQueue:
             self._submit(self._run_all, 0)
         return done
 
-    def put_later(self, seconds: float, task: Callable[[], object]) -> None:
-        """Queue a task once that many seconds have passed."""
+    def put_later(self, seconds: float, task: _Function) -> None:
+        """Queue a task after a delay."""
         self._submit(lambda: self.put(task), seconds)
 
     def _run_all(self) -> None:
@@ -189,21 +177,14 @@ class DiskQueue:
                     return
 
 
-_executor = _Executor()
-os.register_at_fork(after_in_child=_executor.__init__)  # type: ignore[misc]
-
-
-# What a process takes from the machine that it runs on: clocks, writes, and background work.
-#
-# Each `LogFolder` has one. The tests pass their own, whose clocks are skewed or quick, and whose
-# writes crash.
-
-
 class Machine:
-    """The real one. A method that writes may raise OSError."""
+    """The clocks, writes and background work of the real machine. A write may raise OSError.
+
+    Each `LogFolder` has one. Tests pass subclasses with skewed clocks, and writes that crash.
+    """
 
     def host(self) -> str:
-        """Return a name that only processes with the same `uptime` have in common."""
+        """Return a name that processes share only if their `uptime` is the same."""
         return this_host()
 
     def time(self) -> float:
@@ -214,36 +195,28 @@ class Machine:
         return time.monotonic()
 
     def wait(self, flag: Flag, seconds: float) -> bool:
-        """Wait until a flag is set, or the time is up. Return whether it is set."""
+        """Wait until a flag is set, or the time is up. Return whether the flag is set."""
         return flag.wait(seconds)
 
-    def queue(self, name: str, on_error: Callable[[str, Exception], None]) -> DiskQueue:
+    def queue(self, name: str, on_error: _OnError) -> DiskQueue:
         """Return a queue for work that may hang."""
         return DiskQueue(name, on_error)
 
-    def worker(
-        self,
-        name: str,
-        on_error: Callable[[str, Exception], None],
-        tick: Callable[[], float | None],
-    ) -> Worker:
+    def worker(self, name: str, on_error: _OnError, tick: Callable[[], float | None]) -> Worker:
         """Return a thread for a loop that waits between its rounds."""
         return Worker(name, on_error, tick)
 
     def append(self, path: Path, offset: int, content: bytes | bytearray) -> None:
-        """Add to a file that had `offset` bytes. If an earlier try has left a part, go on there.
+        """Append to a file that had `offset` bytes, skipping what an earlier try has written.
 
-        Only the first bytes create the file.
+        The file is created only if the offset is 0.
         """
         flags = os.O_WRONLY | os.O_APPEND | (0 if offset else os.O_CREAT)
         with open(os.open(path, flags, 0o666), "ab") as file:
             file.write(content[max(0, file.tell() - offset) :])
 
     def write_in_place(self, path: Path, pieces: list[tuple[int, bytes]], is_durable: bool) -> None:
-        """Write bytes at offsets of a file, which must exist.
-
-        If `is_durable`, wait for the disk.
-        """
+        """Write bytes at offsets of an existing file. If `is_durable`, wait for the disk."""
         with path.open("r+b") as file:
             for offset, content in pieces:
                 file.seek(offset)
@@ -256,35 +229,27 @@ class Machine:
 THIS_MACHINE = Machine()
 
 
-# Creates the files that several processes write to, and replaces a file atomically.
-
-# More than is left in a block that a file has already.
-_MIN_FREE_BYTES = 64 * 1024
-
-
 @contextlib.contextmanager
-def atomic_write(path: Path, is_durable: bool = True) -> Iterator[IO[bytes]]:
-    """Yield a new file that takes the place of `path` when the block ends without an error.
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a new file that replaces `path` when the block ends without an error.
 
-    A reader on any node sees the old content or the new one whole; if it `is_durable`, also after
-    a crash of the machine.
+    A reader on any node sees all of the old or all of the new content, also after a crash.
     """
     temporary_file = path.with_name(f".tbshim-draft-{secrets.token_hex(4)}")
     try:
         with temporary_file.open("wb") as file:
             yield file
             file.flush()
-            if is_durable:
-                os.fsync(file.fileno())
+            os.fsync(file.fileno())
         temporary_file.replace(path)
     finally:
         temporary_file.unlink(missing_ok=True)
 
 
 def create_shared(path: Path, content: bytes = b"") -> None:
-    """Create a file if it is missing, so that whoever may write in its folder may write to it.
+    """Create a file if it is missing, writable by everyone who may write in its folder.
 
-    A teammate's file that may be replaced, but not written, is replaced by a copy of our own.
+    A teammate's file that we may replace, but not write to, is replaced by a copy.
     """
     try:
         with path.open("xb") as file:
@@ -302,20 +267,13 @@ def create_shared(path: Path, content: bytes = b"") -> None:
 
 def has_room(folder: Path) -> bool:
     """Return whether a folder can be written, and its disk is not full."""
-    try:
+    with contextlib.suppress(OSError):
         return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= _MIN_FREE_BYTES
-    except OSError:
-        return False
-
-
-# Finds a folder's files after someone has renamed or deleted it.
-
-# Some file systems give a folder another inode number at each look, so each seems a new one.
-_MAX_HANDLES_FOR_A_PATH = 8
+    return False
 
 
 class _Handle:
-    """An open folder, which is closed with this object. Only on Linux does `path` lead to it."""
+    """An open folder, which is closed with this object. `path` leads to it, but only on Linux."""
 
     def __init__(self, folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -325,30 +283,30 @@ class _Handle:
 
 
 class OpenFolders:
-    """For each of some paths, the folders that have been seen there."""
+    """Keeps log folders open, to find their files after someone has renamed a folder."""
 
     def __init__(self) -> None:
-        self._handles: dict[Path, deque[_Handle]] = {}
-        # By folder: those whose sub-folders have what a writer could not put in it any more.
+        self._handles: dict[Path, deque[_Handle]] = {}  # the folders that were seen at each path
+        # By log folder: the private folders that get its journals while it is gone.
         self.fallback_folders: dict[Path, set[Path]] = defaultdict(set)
 
     def keep_open(self, path: Path) -> None:
-        """Open the folder that is at a path now, if there is one, and it is not open yet."""
-        handles = self._handles.setdefault(path, deque(maxlen=_MAX_HANDLES_FOR_A_PATH))
+        """Open the folder that is at a path now, if there is one and it is not open yet."""
+        handles = self._handles.setdefault(path, deque(maxlen=_MAX_HANDLES_PER_PATH))
         with contextlib.suppress(OSError):
             if not (handles and os.path.samestat(handles[-1].stat, path.stat())):
                 handles.append(_Handle(path))
 
     def locations_of(self, file: Path) -> list[Path]:
-        """Return a file's path in each folder that has been in its folder's place."""
-        places = []
+        """Return a file's path in each open folder that was once at the path of its folder."""
+        locations = []
         for path, handles in self._handles.copy().items():
             if file.is_relative_to(path):
-                places += [handle.path / file.relative_to(path) for handle in handles.copy()]
-        for stand_in in self.fallback_folders.get(file.parent, ()):
-            if formats.writer_of_stream(file.stem.removeprefix("tbshim-")) in stand_in.name:
-                places += stand_in.glob(f"*/{file.name}")
-        return places
+                locations += [handle.path / file.relative_to(path) for handle in handles.copy()]
+        for fallback in self.fallback_folders.get(file.parent, ()):
+            if formats.writer_of_stream(file.stem.removeprefix("tbshim-")) in fallback.name:
+                locations += fallback.glob(f"*/{file.name}")
+        return locations
 
     def close(self) -> None:
         self._handles = {}

@@ -1,7 +1,7 @@
 """The local mirror of a folder in an object store, and its manifest of what the store holds.
 
-No object is ever appended to. A journal goes up in numbered parts, each of which
-replaces the file from its offset on. A retry thus puts the same bytes under the same name.
+No object is ever appended to. A journal is uploaded in numbered parts, each of which replaces the
+file from its offset on. A retry thus puts the same bytes under the same name.
 """
 
 import atexit
@@ -14,44 +14,20 @@ import re
 import threading
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from tbshim._folder import formats
 from tbshim._folder.machine import atomic_write
 
 MANIFEST = ".tbshim-stored"
 _PART_NAME = re.compile(r"(?P<file>tbshim-.+)\.\d{8}-(?P<offset>\d+)")
-_REPLACED_WHOLE = (".json", ".state", ".lease", ".checkpoint", ".handed", ".exported", ".exit")
+_MUTABLE_SUFFIXES = (".json", ".state", ".lease", ".checkpoint", ".handed", ".exported", ".exit")
 _START_TIME = re.compile(r"tfevents\.(?P<seconds>\d{10})\.")
 
-
-_buckets_in_use: dict[Path, IO[bytes]] = {}
-
-
-class Digest(NamedTuple):
-    """Tells one content of an object from another."""
-
-    size: int
-    checksum: int
-
-    @classmethod
-    def of(cls, content: bytes) -> "Digest":
-        return cls(len(content), zlib.crc32(content))
-
-
-class StoreObject(NamedTuple):
-    """An object's name within its folder, and its bytes."""
-
-    name: str
-    content: bytes
-
-
-class _Part(NamedTuple):
-    """A stored part of a journal."""
-
-    offset: int
-    digest: Digest
+_Digest = tuple[int, ...]  # an object's size and checksum
+_buckets_in_use: dict[Path, IO[bytes]] = {}  # with the file on which we hold a shared lock
 
 
 class Mirror:
@@ -62,57 +38,53 @@ class Mirror:
         self._lock = threading.Lock()
         self._forget_manifest()
 
-    def stored(self) -> dict[str, Digest]:
+    def stored(self) -> dict[str, _Digest]:
         """Return the objects that the store is known to hold, by name."""
         with self._lock:
             self._read_manifest()
             return dict(self._stored)
 
-    def next_upload(self, name: str) -> StoreObject | None:
-        """Return the object that brings the store's copy of a file up to date, if it needs one."""
-        with self._lock:
-            self._read_manifest()
-            if name.endswith(".journal"):
-                return self._next_part(name)
-            content = (self._path / name).read_bytes()
-            if self._stored.get(name) == Digest.of(content):
-                return None
-            return StoreObject(name, content)
+    def upload(self, name: str, put: Callable[[Path, bytes], None]) -> None:
+        """Bring the store's copy of a file up to date, by calling `put` if that is needed."""
+        if upload := self._next_upload(name):
+            name, content = upload
+            put(self._path / name, content)
+            self._append_to_manifest(name, *digest_of(content))
 
-    def mark_stored(self, stored: StoreObject) -> None:
-        """Record that the store holds an object."""
-        self._append_to_manifest([stored.name, *Digest.of(stored.content)])
-
-    def take_download(self, stored: StoreObject) -> None:
+    def save_download(self, name: str, content: bytes) -> None:
         """Put a downloaded object in the mirror."""
         self._path.mkdir(parents=True, exist_ok=True)
-        path = self._path / stored.name
-        if part := _PART_NAME.fullmatch(stored.name):
-            self._take_part(self._path / part["file"], int(part["offset"]), stored.content)
+        path = self._path / name
+        if part := _PART_NAME.fullmatch(name):
+            offset = int(part["offset"])
+            with (self._path / part["file"]).open("ab") as journal:
+                # A journal only grows, so a longer one has lines that have yet to be uploaded.
+                if not part["file"].endswith(".journal") or journal.tell() < offset + len(content):
+                    journal.truncate(offset)
+                    journal.write(content)
         elif path.suffix == ".lease" and self._has_changed_here(path):  # its holder is on this node
             return
         else:
             with atomic_write(path) as file:
-                file.write(stored.content)
-                file.flush()
-                if modified := _modification_time(stored):
-                    os.utime(file.fileno(), (modified, modified))
-        self.mark_stored(stored)
+                file.write(content)
+            if started := _START_TIME.search(name):  # `--since` uses an event file's time
+                os.utime(path, (int(started["seconds"]),) * 2)
+        self._append_to_manifest(name, *digest_of(content))
 
     def remove(self, name: str) -> None:
         """Remove the file of an object that has been deleted from the store."""
-        self._append_to_manifest([name])
-        if part := _PART_NAME.fullmatch(name):
-            name = part["file"]
-        (self._path / name).unlink(missing_ok=True)
+        self._append_to_manifest(name)
+        part = _PART_NAME.fullmatch(name)
+        (self._path / (part["file"] if part else name)).unlink(missing_ok=True)
 
     def remove_if_all_is_stored(self) -> None:
-        """Remove the folder's files, unless the store lacks some of what they say."""
+        """Remove the folder's files, unless the store lacks some of their content."""
         paths = [path for path in self._path.iterdir() if path.is_file()]
+        stored = self.stored()
         for path in paths:
-            if holds_events(path.name) and path.name not in self.stored():
+            if holds_events(path.name) and path.name not in stored:
                 return
-            if path.suffix == ".journal" and self.next_upload(path.name):
+            if path.suffix == ".journal" and self._next_upload(path.name):
                 return
             if path.name == formats.REGISTRY and self._has_changed_here(path):
                 return
@@ -122,46 +94,44 @@ class Mirror:
     def _has_changed_here(self, path: Path) -> bool:
         """Return whether a file has been changed since it was uploaded or downloaded."""
         known = self.stored().get(path.name)
-        return known is not None and path.exists() and known != Digest.of(path.read_bytes())
+        return known is not None and path.exists() and known != digest_of(path.read_bytes())
 
-    def _next_part(self, name: str) -> StoreObject | None:
-        """The new part starts after the last one that the file still agrees with."""
-        parts = self._parts[name]
-        offset = 0
-        with (self._path / name).open("rb") as file:
-            replaced_from = float("inf")
-            for part in reversed(parts.values()):
-                end = part.offset + part.digest.size
-                file.seek(part.offset)
-                if end <= replaced_from and Digest.of(file.read(part.digest.size)) == part.digest:
-                    offset = end
-                    break
-                replaced_from = min(replaced_from, part.offset)
-            file.seek(offset)
+    def _next_upload(self, name: str) -> tuple[str, bytes] | None:
+        """Return the name and content of the object that the store needs for a file, if any."""
+        with self._lock, (self._path / name).open("rb") as file:
+            self._read_manifest()
+            if not name.endswith(".journal"):
+                content = file.read()
+                return None if self._stored.get(name) == digest_of(content) else (name, content)
+            file.seek(offset := self._stored_size(name, file))
             content = file.read()
-        if not content:
-            return None
-        return StoreObject(f"{name}.{len(parts):08d}-{offset}", content)
+            return (f"{name}.{len(self._parts[name]):08d}-{offset}", content) if content else None
 
-    def _take_part(self, path: Path, offset: int, content: bytes) -> None:
-        with path.open("ab") as file:
-            # A journal only grows, so a longer one has lines that have yet to be uploaded.
-            if path.suffix != ".journal" or file.tell() < offset + len(content):
-                file.truncate(offset)
-                file.write(content)
+    def _stored_size(self, name: str, journal: IO[bytes]) -> int:
+        """Return the end of the last stored part with which a journal still agrees."""
+        replaced_from = float("inf")
+        for part, offset in reversed(self._parts[name].items()):
+            size = self._stored[part][0]
+            journal.seek(offset)
+            is_replaced = offset + size > replaced_from
+            if not is_replaced and digest_of(journal.read(size)) == self._stored[part]:
+                return offset + size
+            replaced_from = min(replaced_from, offset)
+        return 0
 
-    def _append_to_manifest(self, entry: list[str | int]) -> None:
+    def _append_to_manifest(self, name: str, *digest: int) -> None:
+        """Record that the store holds an object; without a digest, that the object is gone."""
         with (self._path / MANIFEST).open("a") as file:
-            file.write(f"\n{json.dumps(entry)}")  # the newline ends a torn line
+            file.write(f"\n{json.dumps([name, *digest])}")  # the newline ends a torn line
 
     def _forget_manifest(self) -> None:
-        self._stored: dict[str, Digest] = {}
-        self._parts: dict[str, dict[str, _Part]] = defaultdict(dict)  # by file, then by name
+        self._stored: dict[str, _Digest] = {}
+        self._parts: dict[str, dict[str, int]] = defaultdict(dict)  # offsets by journal and name
         self._bytes_read = 0
         self._last_line = b""
 
     def _read_manifest(self) -> None:
-        """Read only the new lines, so that an upload costs the same however many came before."""
+        """Read the manifest's new lines, so that an upload costs the same whatever came before."""
         try:
             file = (self._path / MANIFEST).open("rb")
         except FileNotFoundError:
@@ -169,26 +139,23 @@ class Mirror:
             return
         with file:
             file.seek(self._bytes_read - len(self._last_line))
-            if file.read(len(self._last_line)) != self._last_line:  # the mirror was made anew
+            if file.read(len(self._last_line)) != self._last_line:  # the mirror was created again
                 self._forget_manifest()
                 file.seek(0)
             for line in file:
                 with contextlib.suppress(ValueError):
-                    self._take_entry(json.loads(line))
+                    self._add_entry(*json.loads(line))
                     self._bytes_read = file.tell()
                     self._last_line = line
 
-    def _take_entry(self, entry: list[str | int]) -> None:
-        name, *digest = entry
-        name = str(name)
-        part = _PART_NAME.fullmatch(name)
+    def _add_entry(self, name: str, *digest: int) -> None:
         self._stored.pop(name, None)
-        if part:
-            self._parts[part["file"]].pop(name, None)
         if digest:
-            self._stored[name] = Digest(*map(int, digest))
-        if digest and part:
-            self._parts[part["file"]][name] = _Part(int(part["offset"]), self._stored[name])
+            self._stored[name] = digest
+        if part := _PART_NAME.fullmatch(name):
+            self._parts[part["file"]].pop(name, None)
+            if digest:
+                self._parts[part["file"]][name] = int(part["offset"])
 
 
 @functools.lru_cache(maxsize=1024)  # a writer has a folder for each key of `add_scalars`
@@ -198,7 +165,7 @@ def mirror_at(path: Path) -> Mirror:
 
 
 def use_bucket(bucket: Path) -> None:
-    """Keep a bucket's mirror until this process ends. The last process to use it clears it away."""
+    """Keep a bucket's mirror until this process ends. The last process to use it removes it."""
     if bucket not in _buckets_in_use:
         bucket.mkdir(parents=True, exist_ok=True)
         lock = bucket.parents[2] / f"{bucket.parent.name}-{bucket.name}.in-use"
@@ -208,7 +175,7 @@ def use_bucket(bucket: Path) -> None:
 
 
 def clean_up_mirrors() -> None:
-    """At exit: remove all that the stores have from the mirrors that no other process uses."""
+    """Remove the uploaded files from the mirrors that no other process uses. Call it at exit."""
     while _buckets_in_use:
         bucket, file = _buckets_in_use.popitem()
         with file, contextlib.suppress(OSError):
@@ -221,8 +188,12 @@ def clean_up_mirrors() -> None:
                     os.rmdir(folder)
 
 
+def digest_of(content: bytes) -> _Digest:
+    return len(content), zlib.crc32(content)
+
+
 def is_mirrored(name: str) -> bool:
-    """Return whether an object is one that a mirror holds."""
+    """Return whether an object belongs in a mirror."""
     return holds_events(name) or may_change(name) or bool(_PART_NAME.fullmatch(name))
 
 
@@ -232,19 +203,7 @@ def holds_events(name: str) -> bool:
 
 def may_change(name: str) -> bool:
     """Return whether an object is ever replaced under the same name."""
-    return name.startswith("tbshim") and name.endswith(_REPLACED_WHOLE)
-
-
-def _modification_time(stored: StoreObject) -> float | None:
-    """An event file's time is what `--since` goes by.
-
-    Up to format 4, a lease's was its heartbeat.
-    """
-    if stored.name.endswith(".lease") and stored.content.startswith(b'{"host"'):
-        return float(json.loads(stored.content)["time"])
-    if started := _START_TIME.search(stored.name):
-        return int(started["seconds"])
-    return None
+    return name.startswith("tbshim") and name.endswith(_MUTABLE_SUFFIXES)
 
 
 atexit.register(clean_up_mirrors)  # a writer's exit handler is registered later, and so runs first

@@ -1,4 +1,8 @@
-"""The kinds of journal record, and the run settings that they add up to."""
+"""The kinds of journal record, and the run settings that they add up to. See docs/formats.md.
+
+A new kind is a subclass of `JournalRecord` with a `topic` of its own. A reader checks each line
+against its class, so an invalid record costs only itself.
+"""
 
 import copy
 import json
@@ -10,11 +14,11 @@ import msgspec
 
 from tbshim._folder.series import NonFiniteStreak, SeriesStart
 
-# What a journal's `settings` records add up to. docs/formats.md refers to these fields.
+_KINDS: dict[str, type["JournalRecord"]] = {}  # by topic
 
 
 class StreamSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """Each record has some of the fields, and a later one wins."""
+    """The sum of a journal's `Settings` records. Each has some fields, and a later record wins."""
 
     # Which run the user has asked for, as wandb names it.
     project: str | None = None
@@ -24,7 +28,7 @@ class StreamSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tr
     resume_from: str | None = None
     fork_from: str | None = None
     mode: str | None = None
-    slot: str | None = None  # the run's key, with `rank="all"`
+    slot: str | None = None  # the run key, with `rank="all"`
     role: str | None = None
 
     # How the run is to be labelled.
@@ -55,34 +59,34 @@ class StreamSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tr
     launch: str | None = None  # the same for the ranks of one launch
     rank: int = 0
     scheduler_job: str | None = None  # Slurm's or torchrun's id, which a restart keeps
-    is_restart: bool = False  # by the word of Slurm or torchrun
+    is_restart: bool = False  # according to Slurm or torchrun
     slurm: dict[str, Any] | None = None
     command: list[str] = []  # `sys.argv`, redacted
     host: str | None = None
     git_commit: str | None = None
     withheld: list[str] = []  # what wandb's settings keep from W&B; see `withheld()`
-    error: str | None = None  # the last line of the exception that the process has died of
+    error: str | None = None  # the last line of the exception that ended the process
 
-    # What the folder had when the stream began, which orders streams without a clock.
-    format: int = 4  # or an earlier one
+    # What the folder held when the stream began. This orders streams without a clock.
+    format: int = 4  # 4 also stands for the earlier formats
     time: float = 0
     has_company: bool = False  # another writer may have been live
-    earlier: int = 0  # how many journals
-    part: int = 0  # how often this journal has been begun anew, since its folder had gone
-    last_other_file: str | None = None  # the latest of another writer's event files, or ""
+    earlier: int = 0  # the number of journals
+    part: int = 0  # how often this journal was started again because its folder was gone
+    last_other_file: str | None = None  # the latest event file that is not tbshim's, or ""
 
     # How far the job has got.
     has_run: bool = False  # it has made a call for W&B
     has_second_step: bool = False
     main_series: str | None = None
     first_curve_at: float = 0  # when it first had a main series
-    main_went_back_to: int | None = None  # the lowest such step
-    asked_before_any_step: str | None = None  # for `writer.run`, or by calling `wandb.init`
-    repeated_texts: list[str] = []  # tags that were taken for arguments, and have come again
+    main_went_back_to: int | None = None  # see `SeriesTracker`
+    asked_before_any_step: str | None = None  # how it asked for a run: `writer.run` or `wandb.init`
+    repeated_texts: list[str] = []  # tags that counted as arguments, and then came again
 
-    # For a stream in a run of the script's.
+    # For a stream in a run that the script has started.
     home: str | None = None  # the path to the folder that keeps the run
-    is_held_back: bool = False  # its labels and config wait until it shows itself the trainer
+    is_held_back: bool = False  # its labels and config wait until it proves to be the trainer
     is_id_made_up: bool = False  # by wandb, for a disabled run
     logged_before: list[str] = []  # to a disabled run, before the writer joined it
 
@@ -94,28 +98,14 @@ class StreamSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tr
         return self.home is not None
 
     def updated(self, data: Mapping[str, Any]) -> "StreamSettings":
-        """Return a copy with a record's fields. Raises ValueError if one has the wrong type."""
+        """Return a copy with a record's fields. Raises ValueError if a field has the wrong type."""
         others = {name: data[name] for name in data.keys() - set(self.__struct_fields__)}
         fields = {**msgspec.structs.asdict(self), **data, "others": self.others | others}
         return msgspec.convert(fields, StreamSettings)
 
-    def as_data(self) -> dict[str, Any]:
-        """Return one record's data that would give these settings."""
-        data: dict[str, Any] = msgspec.to_builtins(self)
-        others = data.pop("others", {})
-        return {**others, **data}
-
     def given(self, names: Iterable[str]) -> dict[str, Any]:
-        """Return those of some fields that have a value."""
+        """Return the named fields that have a value."""
         return {name: value for name in names if (value := getattr(self, name))}
-
-
-# The kinds of record that a journal has. docs/formats.md says how each is stored.
-#
-# A new kind is a subclass with a `topic` of its own. A reader checks each line against its class,
-# so an odd record costs only itself.
-
-_KINDS: dict[str, type["JournalRecord"]] = {}  # by topic
 
 
 class JournalRecord(
@@ -124,73 +114,29 @@ class JournalRecord(
     """Something that an event file cannot hold. A kind without a `topic` is never stored."""
 
     topic: ClassVar[str] = ""
+    positions: ClassVar[int] = 1  # how many the record takes in its stream
 
     def __init_subclass__(cls) -> None:
         if "topic" in vars(cls):
             _KINDS[cls.topic] = cls
 
-    @property
-    def positions(self) -> int:
-        """How many it takes in its stream."""
-        return 1
-
-    def to_data(self) -> Any:
-        """Return the record as dicts and lists."""
-        return msgspec.to_builtins(self, enc_hook=_as_json_has_it)
-
-    @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "JournalRecord":
-        """The reverse of `to_data`. Raises ValueError if the data has another shape."""
-        return msgspec.convert(data, cls)
-
-
-def record_of(topic: str, data: dict[str, Any]) -> JournalRecord:
-    """Return a stored record. Raises ValueError unless it has the shape of its topic."""
-    return _KINDS[topic].from_data(data) if topic in _KINDS else Unknown()
-
-
-def _as_json_has_it(value: Any) -> Any:
-    """For a subclass of a plain type, such as NumPy's float64."""
-    return json.loads(json.dumps(value))
-
-
-class Unknown(JournalRecord, frozen=True):
-    """Stands for a record of a topic that this release does not have. It is passed over."""
-
-
-# What holds for the whole run. `RunSpec` adds these up.
-
 
 class SpecRecord(JournalRecord, frozen=True):
-    """It takes no position."""
+    """A record about the whole run. `RunSpec` adds these up."""
 
-    @property
-    def positions(self) -> int:
-        return 0
+    positions = 0
 
 
 class SpecValues(SpecRecord, frozen=True):
-    """It is stored as its bare `values`."""
+    """A record about the whole run that is stored as only its `values`."""
 
     values: dict[str, Any]
-
-    def to_data(self) -> Any:
-        return super().to_data()["values"]
-
-    @classmethod
-    def from_data(cls, data: dict[str, Any]) -> JournalRecord:
-        return super().from_data({"values": data})
 
 
 class Settings(SpecValues, frozen=True):
     """Some of the fields of `StreamSettings`."""
 
     topic = "settings"
-
-    @classmethod
-    def from_data(cls, data: dict[str, Any]) -> JournalRecord:
-        msgspec.convert(data, StreamSettings)
-        return cls(data)
 
 
 class Config(SpecValues, frozen=True):
@@ -200,25 +146,25 @@ class Config(SpecValues, frozen=True):
 
 
 class ScriptConfig(Config, frozen=True):
-    """The same, which the script has given to wandb itself."""
+    """Config values that the script has given to wandb itself."""
 
     topic = "programs_config"
 
 
 class Arguments(SpecValues, frozen=True):
-    """The same, which were logged as text."""
+    """Config values that were logged as text."""
 
     topic = "arguments"
 
 
 class Hparams(SpecValues, frozen=True):
-    """The same, from `add_hparams`."""
+    """Config values from `add_hparams`."""
 
     topic = "hparams"
 
 
 class Trials(SpecValues, frozen=True):
-    """By sub-folder: the values and the metrics of a call of `add_hparams`."""
+    """The values and metrics of calls of `add_hparams`, by sub-folder."""
 
     topic = "trials"
     values: dict[str, dict[str, Any]]
@@ -241,28 +187,21 @@ class Definitions(SpecValues, frozen=True):
 
 
 class SeriesStarts(SpecValues, frozen=True):
-    """By tag on the step axis."""
+    """The first steps of series on the step axis, by tag."""
 
     topic = "series"
     values: dict[str, SeriesStart]
 
-    def to_data(self) -> Any:
-        """As tuples, since thousands of lists would set off full garbage collections."""
-        return {tag: (start.first, start.second) for tag, start in self.values.items()}
-
 
 class NotFinite(SpecValues, frozen=True):
-    """By tag. None says that a series has recovered."""
+    """The streaks of points that are not finite, by tag. None means that a series recovered."""
 
     topic = "not_finite"
     values: dict[str, NonFiniteStreak | None]
 
 
 class LiveJournals(SpecValues, frozen=True):
-    """By stream: the sizes of the journals that were being written when this one began.
-
-    The spec leaves it out, since only a rebuild needs it.
-    """
+    """The sizes of the journals that were live when this one began, by stream. For a rebuild."""
 
     topic = "live"
     values: dict[str, int]
@@ -274,23 +213,17 @@ class End(SpecRecord, frozen=True, forbid_unknown_fields=False):
     topic = "end"
     exit_code: int
     time: float
-    awaits_exit: bool = False  # the process's true status may differ
-
-
-# Where the stream's events are.
+    awaits_exit: bool = False  # the process's true exit status may differ
 
 
 class EventFile(JournalRecord, frozen=True):
-    """Gives an event file a number."""
+    """Gives an event file the number by which `Events` records refer to it."""
 
     topic = "file"
+    positions = 0
     file: int
     name: str
-    is_given_up: bool = False  # it gets no more bytes
-
-    @property
-    def positions(self) -> int:
-        return 0
+    is_given_up: bool = False  # the file gets no more bytes
 
 
 class Events(JournalRecord, frozen=True):
@@ -300,30 +233,27 @@ class Events(JournalRecord, frozen=True):
     file: int
     start: int
     end: int
-    count: int  # 0 if they are for TensorBoard alone
-    step: int | None = None  # the main series' latest; None if alerts go by none of these points
-    subfolder: str = ""  # where they were meant to go, if that cannot be written
+    count: int  # 0 if the events are only for TensorBoard
+    step: int | None = None  # the main series' latest; None if alerts watch none of these points
+    subfolder: str = ""  # the events' intended sub-folder, if that could not be written
     remainders: str = ""  # for these three, see `ExactValues`
     integers: str = ""
     exact: str = ""
-    # What W&B gets in the place of a value: by the event's index and the tag. None is nothing.
+    # The event's index, a tag, and the value that W&B gets for the tag. With None, it gets nothing.
     replacements: list[tuple[int, str, Any]] = msgspec.field(default=[], name="instead")
 
     @property
-    def positions(self) -> int:
+    def positions(self) -> int:  # type: ignore[override]
         return self.count
 
 
-# Calls that are for W&B alone.
-
-
 class LogCall(JournalRecord, frozen=True):
-    """The arguments of the script's `wandb.log`. The recorder makes a `Log` of it."""
+    """The arguments of the script's `wandb.log`. The recorder turns them into a `Log`."""
 
     values: dict[str, Any]
     step: int | None = None
     commit: bool | None = None
-    unencoded: list[str] = []  # see `Log`
+    unencoded: list[str] = []  # for these three, see `Log`
     media: dict[str, str] = {}
     replaces: bool = False
 
@@ -333,20 +263,16 @@ class Log(JournalRecord, frozen=True):
 
     topic = "log"
     step: int
-    is_stepless: bool = msgspec.field(
-        name="joins"
-    )  # the call had no step, so they join the row of this one if they can
-    is_uncommitted: bool = msgspec.field(
-        name="holds"
-    )  # it had a step and did not commit, so its row waits for the next step
+    # The call had no step, so the values join the row of `step` if they can.
+    is_stepless: bool = msgspec.field(name="joins")
+    # The call had a step and did not commit, so its row waits for the next step.
+    is_uncommitted: bool = msgspec.field(name="holds")
     values: dict[str, Any]
     walltime: float
-    unencoded: list[str] = msgspec.field(
-        default=[], name="lacks"
-    )  # the names of the values that could not be made into JSON
+    unencoded: list[str] = msgspec.field(default=[], name="lacks")  # names of non-JSON values
     media: dict[str, str] = {}  # by name: the id of the run that has the files of that value
-    replaces: bool = False  # the call named its step, so they replace what has not been committed
-    is_watched: bool = True  # alerts go by one of its values
+    replaces: bool = False  # the call named its step, so the values replace uncommitted values
+    is_watched: bool = True  # alerts watch one of the values
     main_step: int | None = None  # the main series' latest, if that is not `step`
 
 
@@ -362,7 +288,7 @@ class SummaryChange(JournalRecord, frozen=True):
 
 
 class AlertCall(JournalRecord, frozen=True):
-    """An alert of the script's."""
+    """An alert that the script has raised."""
 
     topic = "alert"
     title: str
@@ -378,7 +304,7 @@ class Output(JournalRecord, frozen=True):
 
 
 class Traceback(Output, frozen=True):
-    """The traceback of the exception that the process has died of."""
+    """The traceback of the exception that ended the process."""
 
     topic = "traceback"
 
@@ -403,25 +329,46 @@ class Send(JournalRecord, frozen=True):
 
 
 class Closed(JournalRecord, frozen=True):
-    """The writer is closed, and its stream goes on."""
+    """The writer was closed without ending its stream."""
 
     topic = "closed"
 
 
 class WriterEnds(JournalRecord, frozen=True):
-    """A reader puts this where a writer's batches end."""
+    """A marker that a reader puts after a writer's last batch."""
 
 
-# The run spec: what a stream's journal says of its run as a whole, such as its name and config.
+def record_of(topic: str, data: dict[str, Any]) -> JournalRecord:
+    """Return a stored record. Raises ValueError unless the data has the fields of its topic."""
+    kind = _KINDS.get(topic)
+    if kind is None:  # a later release wrote it, and readers skip it
+        return JournalRecord()
+    if kind is Settings:
+        msgspec.convert(data, StreamSettings)  # checks the types
+    return msgspec.convert({"values": data} if kind in _VALUES_ONLY else data, kind)
+
+
+def data_of(record: JournalRecord) -> Any:
+    """Return a record as the dicts and lists that are stored."""
+    if isinstance(record, SeriesStarts):  # thousands of lists would trigger full collections
+        return {tag: (start.first, start.second) for tag, start in record.values.items()}
+    data = record.values if isinstance(record, SpecValues) else record
+    # The hook converts subclasses of plain types, such as NumPy's float64.
+    return msgspec.to_builtins(data, enc_hook=lambda value: json.loads(json.dumps(value)))
+
+
+_VALUES_ONLY = {kind for kind in _KINDS.values() if issubclass(kind, SpecValues)}
+# `RunSpec` merges each of these kinds into the dict that is named after its topic.
+_MERGED = (Config, ScriptConfig, Arguments, Hparams, Trials, Definitions, SeriesStarts, NotFinite)
 
 
 @dataclass
 class RunSpec:
-    """The `SpecRecord`s of each kind, merged so that later values win."""
+    """What a journal says of its run as a whole: its `SpecRecord`s, merged. Later values win."""
 
     settings: StreamSettings = field(default_factory=StreamSettings)
     config: dict[str, Any] = field(default_factory=dict)
-    programs_config: dict[str, Any] = field(default_factory=dict)  # the part that wandb has had
+    programs_config: dict[str, Any] = field(default_factory=dict)  # the part that wandb already has
     arguments: dict[str, Any] = field(default_factory=dict)
     hparams: dict[str, Any] = field(default_factory=dict)
     trials: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -432,47 +379,26 @@ class RunSpec:
     version: int = 0  # grows with every change
 
     def apply(self, record: SpecRecord) -> None:
-        """Merge in a record."""
-        match record:
-            case Settings(values):
-                self.settings = self.settings.updated(values)
-            case Config(values):
-                self.config.update(values)
-                if isinstance(record, ScriptConfig):
-                    self.programs_config.update(values)
-                # Hparams win over the config, but not over a later change.
-                self.hparams.update({k: v for k, v in values.items() if k in self.hparams})
-            case Arguments(values):
-                self.arguments.update(values)
-            case Hparams(values):
-                self.hparams.update(values)
-            case Trials(trials):
-                self.trials.update(trials)
-            case Definitions(definitions):
-                self.define.update(definitions)
-            case SeriesStarts(series):
-                self.series.update(series)
-            case NotFinite(divergences):
-                self.not_finite.update(divergences)
-            case End():
-                self.end = record
+        """Merge a record into the spec."""
+        if isinstance(record, Settings):
+            self.settings = self.settings.updated(record.values)
+        elif isinstance(record, End):
+            self.end = record
+        elif isinstance(record, _MERGED):
+            getattr(self, record.topic).update(record.values)
+        if isinstance(record, Config):  # also a `ScriptConfig`
+            self.config.update(record.values)
+            # Hparams win over the config, but not over a later change.
+            self.hparams.update({k: v for k, v in record.values.items() if k in self.hparams})
         self.version += 1
 
     def as_records(self) -> list[SpecRecord]:
-        """Return records that hold a copy of the whole spec."""
-        spec = self.copy()
-        records: list[SpecValues] = [
-            Settings(spec.settings.as_data()),
-            Config(spec.config),
-            ScriptConfig(spec.programs_config),
-            Arguments(spec.arguments),
-            Hparams(spec.hparams),
-            Trials(spec.trials),
-            Definitions(spec.define),
-            SeriesStarts(spec.series),
-            NotFinite(spec.not_finite),
-        ]
-        return [*(record for record in records if record.values), *filter(None, [spec.end])]
+        """Return records that add up to a copy of the spec."""
+        settings = msgspec.to_builtins(self.settings)
+        others = settings.pop("others", {})
+        records: list[SpecValues] = [Settings(others | settings)]
+        records += [kind(getattr(self, kind.topic).copy()) for kind in _MERGED]
+        return [*(record for record in records if record.values), *filter(None, [self.end])]
 
     def copy(self) -> "RunSpec":
         """Return a copy. Another thread may be changing the original."""

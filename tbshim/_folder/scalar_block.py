@@ -1,6 +1,6 @@
-"""Finds and decodes all the plain scalars in some bytes of an event file at once, with NumPy.
+"""Finds and decodes all the simple scalars in some bytes of an event file at once, with NumPy.
 
-The record of a plain scalar is, with the sizes in bytes:
+The record of a simple scalar is, with the sizes in bytes:
 
     length (8), its checksum (4)
     0x09, wall time (8)
@@ -11,6 +11,8 @@ The record of a plain scalar is, with the sizes in bytes:
 """
 
 import functools
+from bisect import bisect_left, bisect_right
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,7 @@ _WALLTIME_FIELD, _STEP_FIELD, _VALUE_FIELD = 0x09, 0x10, 0x15
 _STEP_FIELD_AT = _HEADER_BYTES + 9
 _MAX_STEP_BYTES = 10
 
-# These three are looked up by a length.
+# These tables are indexed by a length.
 _ZEROS = [bytes(length) for length in range(_MAX_LENGTH + 1)]
 _CHECKSUM_OF_LENGTH = np.frombuffer(b"".join(frame(zeros)[8:12] for zeros in _ZEROS), "<u4")
 _CRC_OF_ZEROS = np.array([crc32c(zeros) for zeros in _ZEROS], "<u4")
@@ -38,7 +40,7 @@ _Array = NDArray[Any]
 
 
 class ScalarBlock:
-    """The plain scalars in `content`, which lies at `offset` in its file, as columns.
+    """The simple scalars in `content`, which lies at `offset` in its file, as columns.
 
     Other records may lie between them. If any of the scalars is damaged, the block has none.
     """
@@ -46,30 +48,37 @@ class ScalarBlock:
     def __init__(self, content: bytes, offset: int) -> None:
         data = np.frombuffer(bytearray(content + bytes(2 * MAX_SCALAR_BYTES)), np.uint8)
         starts, ends = _short_records(data, len(content))
-        steps, summaries = _steps_at(data, starts + _STEP_FIELD_AT)
+        steps, summaries_at = _steps_at(data, starts + _STEP_FIELD_AT)
         values_at = ends - _CHECKSUM_BYTES - _VALUE_BYTES
-        tags = _tags_between(data, summaries, values_at)
-        is_plain = tags.astype(bool) & (data[values_at - 1] == _VALUE_FIELD)
-        starts, ends = starts[is_plain], ends[is_plain]
-        self.tags = tags[is_plain]
-        self.steps = steps[is_plain]
-        self.values = _at_each_byte(data, "<f4")[values_at[is_plain]]
-        self.walltimes = _at_each_byte(data, "<f8")[starts + _HEADER_BYTES + 1]
-        if not _checksums_hold(data, starts + _HEADER_BYTES, ends):
+        tags = _tags_between(data, summaries_at, values_at)
+        is_simple = tags.astype(bool) & (data[values_at - 1] == _VALUE_FIELD)
+        starts, ends = starts[is_simple], ends[is_simple]
+        values = _at_each_byte(data, "<f4")[values_at[is_simple]]
+        walltimes = _at_each_byte(data, "<f8")[starts + _HEADER_BYTES + 1]
+        self._columns = tags[is_simple], values, steps[is_simple], walltimes
+        if not _are_checksums_valid(data, starts + _HEADER_BYTES, ends):
             starts = ends = starts[:0]
-        self.starts = starts + offset
-        self.ends = ends + offset
+        # Single items are read much faster from a memoryview than from an array.
+        self.starts, self.ends = (starts + offset).data, (ends + offset).data
+        self._gaps = (np.flatnonzero(starts[1:] != ends[:-1]) + 1).tolist()  # the index after each
 
-    def stretches(self) -> list[slice]:
-        """Return the indexes of the scalars, divided where something else lies between two."""
-        gaps = np.flatnonzero(self.starts[1:] != self.ends[:-1]) + 1
-        return list(map(slice, [0, *gaps.tolist()], [*gaps.tolist(), len(self.starts)]))
+    def columns(self, indexes: slice) -> list[list[Any]]:
+        """Return the tags, values, steps and wall times of some of the scalars."""
+        return [column[indexes].tolist() for column in self._columns]
 
-    def filling(self, start: int, stop: int) -> slice | None:
-        """Return the indexes of the scalars between two offsets, unless there is more there."""
-        part = slice(*self.starts.searchsorted((start, stop)))
-        size = (self.ends[part] - self.starts[part]).sum()
-        return part if size == stop - start and self.ends[part.stop - 1] == stop else None
+    def groups_by_offset(self, min_size: int) -> dict[int, slice]:
+        """Return the indexes of each group of consecutive scalars, by the group's file offset."""
+        groups = pairwise([0, *self._gaps, len(self.starts)])
+        return {self.starts[a]: slice(a, b) for a, b in groups if b - a >= min_size}
+
+    def find(self, start: int, stop: int, count: int) -> slice | None:
+        """Return the indexes of the scalars between two offsets, if exactly `count` fill them."""
+        first = bisect_left(self.starts, start)
+        last = first + count - 1
+        if last >= len(self.starts) or (self.starts[first], self.ends[last]) != (start, stop):
+            return None
+        has_gap = bisect_right(self._gaps, first) != bisect_right(self._gaps, last)
+        return None if has_gap else slice(first, last + 1)
 
 
 def _at_each_byte(data: _Array, dtype: str) -> _Array:
@@ -78,7 +87,7 @@ def _at_each_byte(data: _Array, dtype: str) -> _Array:
 
 
 def _short_records(data: _Array, size: int) -> tuple[_Array, _Array]:
-    """Return the starts and ends of the whole short records that begin with a wall time."""
+    """Return the starts and ends of the complete short records that begin with a wall time."""
     starts = np.flatnonzero(data[_HEADER_BYTES:size] == _WALLTIME_FIELD)
     starts = starts[_at_each_byte(data, "<u8")[starts] <= _MAX_LENGTH]
     lengths = data[starts]
@@ -89,22 +98,22 @@ def _short_records(data: _Array, size: int) -> tuple[_Array, _Array]:
 
 
 def _steps_at(data: _Array, fields: _Array) -> tuple[_Array, _Array]:
-    """Return the steps, and where each ends. Seven bits of a byte count; the eighth says "more"."""
+    """Return the steps, which are protobuf varints, and the offset after each."""
     has_more = data[fields] == _STEP_FIELD
-    places = fields + has_more
+    offsets = fields + has_more
     steps = np.zeros(len(fields), np.int64)
     for index in range(_MAX_STEP_BYTES):
-        byte = data[places] * has_more
+        byte = data[offsets] * has_more
         steps |= (byte & 0x7F).astype(np.int64) << 7 * index
-        places += has_more
+        offsets += has_more
         has_more = byte >= 0x80
         if not has_more.any():
             break
-    return steps, places
+    return steps, offsets
 
 
 def _padded(data: _Array, starts: _Array, ends: _Array) -> _Array:
-    """Return each range of bytes as a row, filled up with zeros."""
+    """Return each range of bytes as a row, padded with zeros."""
     sizes = np.maximum(ends - starts, 0)
     width = sizes.max(initial=1)
     rows: _Array = sliding_window_view(data, width)[starts]
@@ -114,30 +123,30 @@ def _padded(data: _Array, starts: _Array, ends: _Array) -> _Array:
 
 def _tags_between(data: _Array, starts: _Array, ends: _Array) -> _Array:
     rows = _padded(data, starts, ends)
-    summaries = rows.view(f"S{rows.shape[1]}").ravel().tolist()  # less the zeros at their ends
+    summaries = rows.view(f"S{rows.shape[1]}").ravel().tolist()  # this drops the padding
     return np.fromiter(map(_tag_of, summaries), object, len(summaries))
 
 
 @functools.lru_cache(maxsize=2**15)  # more tags than nearly any run has, in a few MB at most
 def _tag_of(summary_up_to_value: bytes) -> str:
-    """Return "" if the bytes are not those of a plain scalar."""
+    """Return the tag in a simple scalar's summary, or "" if the bytes are something else."""
     serialised = summary_up_to_value + bytes(_VALUE_BYTES)
     try:
         (item,) = Event.FromString(serialised).summary.value
     except (DecodeError, ValueError):
         return ""
-    plain = Event(summary={"value": [{"tag": item.tag, "simple_value": 0}]})
-    return str(item.tag) if plain.SerializeToString() == serialised else ""
+    simple = Event(summary={"value": [{"tag": item.tag, "simple_value": 0}]})
+    return str(item.tag) if simple.SerializeToString() == serialised else ""
 
 
-def _checksums_hold(data: _Array, starts: _Array, ends: _Array) -> bool:
+def _are_checksums_valid(data: _Array, starts: _Array, ends: _Array) -> bool:
     """Test the events, each followed by its checksum, with one CRC. This overwrites the checksums.
 
-    CRCs are linear. So an event followed by its CRC, less the CRC of as many zeros, adds to the
-    CRC of a longer text just what zeros in its place would.
+    CRCs are linear. So an event followed by its CRC, less the CRC of as many zeros, adds the same
+    to the CRC of a longer text as zeros would.
     """
-    words, places = _at_each_byte(data, "<u4"), ends - _CHECKSUM_BYTES
-    rotated = words[places] - np.uint32(CRC_OFFSET)
-    words[places] = (rotated << 15 | rotated >> 17) ^ _CRC_OF_ZEROS[places - starts]
+    words, offsets = _at_each_byte(data, "<u4"), ends - _CHECKSUM_BYTES
+    rotated = words[offsets] - np.uint32(CRC_OFFSET)
+    words[offsets] = (rotated << 15 | rotated >> 17) ^ _CRC_OF_ZEROS[offsets - starts]
     text = _padded(data, starts, ends).tobytes()
     return bool(crc32c(text) == crc32c(bytes(len(text))))

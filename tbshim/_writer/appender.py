@@ -1,4 +1,4 @@
-"""Appends a writer's batches to its journal and event files, and keeps trying if the disk fails."""
+"""Appends a writer's batches to its journal and event files, and retries if the disk fails."""
 
 import contextlib
 import os
@@ -19,42 +19,35 @@ from tbshim._base.records import CallKind, Calls, FileCounts
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads import Flag
 from tbshim._folder import event_encoding, event_files, formats, journal_file, state_file
+from tbshim._folder import record_kinds as kinds
 from tbshim._folder.batches import Batch
 from tbshim._folder.journal_file import JournalLine
 from tbshim._folder.leases import StreamLease
 from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.machine import OpenFolders, create_shared, has_room
-from tbshim._folder.record_kinds import (
-    Arguments,
-    End,
-    EventFile,
-    Events,
-    JournalRecord,
-    RunSpec,
-    Settings,
-    SpecRecord,
-)
 
-# A failed write is cheap, and whoever makes room wants to see the effect.
+# A failed write is cheap, and a user who frees disk space wants to see the effect.
 _RETRY_SECONDS = 0.5
-# For a file in a sub-folder, while the log folder itself can be written. A stray error has passed.
+# A file in a sub-folder is given up after this many, if the log folder itself can be written.
 _MAX_FAILURES = 20
+# The user's `rm -rf` would fail if files came back before it has finished.
 _REMOVAL_SECONDS = 0.25
+_QUEUE_FULL = "the log folder's disk is stuck, so points are dropped; check that disk"
 
 
 class Write(NamedTuple):
     """What one batch adds to the folder: calls for an event file, a journal record, or both."""
 
-    batch: Batch
+    batch: Batch  # with positions and a time, and without points
     calls: Calls | None
-    record: JournalRecord | None
+    record: kinds.JournalRecord | None
     wandb_points: int = 0
 
     @property
     def points(self) -> int:
-        if self.calls is None or self.calls.kind is CallKind.NEW_FILE:
-            return 0
-        return len(self.calls.tags)
+        """The number of points for the event file."""
+        calls = self.calls
+        return len(calls.tags) if calls and calls.kind is not CallKind.NEW_FILE else 0
 
 
 @dataclass(eq=False)
@@ -62,10 +55,11 @@ class _File:
     """A file, and the bytes that have yet to be appended to it."""
 
     name: str  # relative to the log folder
-    unwritten: bytearray
+    unwritten: bytearray = field(default_factory=bytearray)
     written_bytes: int = 0
     unwritten_points: int = 0
     failures: int = 0  # in a row
+    fallback_path: Path | None = None  # for a part of a journal that is in the private folder
 
     @property
     def size(self) -> int:
@@ -74,36 +68,23 @@ class _File:
 
 @dataclass(eq=False)
 class _Journal(_File):
-    """The journal of the writer's current stream."""
+    """The journal of a stream. Each time that it is deleted or moved, another part is started."""
 
     stream: str = ""
     file_numbers: dict[str, int] = field(default_factory=dict)  # of the event files that it names
-    spec: RunSpec = field(default_factory=RunSpec)  # to start again from, if it is deleted
-    lease: StreamLease | None = None  # says that the stream is still being written
-    part: int = 0  # how often it has been begun anew
-    is_diverted: bool = False  # this part is in the private folder
-    places: OpenFolders = field(default_factory=OpenFolders)  # of the parts, which all get the end
-
-
-@dataclass
-class _Volume:
-    """A running total of batches. One thread adds to it."""
-
-    points: int = 0
-    media_bytes: int = 0
-
-    def add(self, batch: Batch) -> None:
-        self.points += max(1, len(batch.tags))
-        self.media_bytes += batch.media_bytes
+    spec: kinds.RunSpec = field(default_factory=kinds.RunSpec)  # a new part starts with this
+    lease: StreamLease | None = None
+    part: int = 0
+    folders: OpenFolders = field(default_factory=OpenFolders)  # of all the parts
 
 
 class Appender:
-    """The files of one writer. Its methods only queue work for the disk, and never wait.
+    """Writes the files of one writer. Its public methods only queue work for the disk.
 
     Only a call for an event file creates the log folder, and with it all other files that the
-    writer and its uploader need. While the folder is gone, the journal goes on in the
-    `private_folder`, which no other user can read. If the writer `is_private`, all but those other
-    files are there. Without an uploader, it has no use for either.
+    writer and its uploader need. While the folder is gone, the journal continues in the
+    `private_folder`, which no other user can read. If the writer `is_private`, its journal and
+    event files are always there. Without an uploader, the private folder is not used.
     """
 
     def __init__(
@@ -118,25 +99,27 @@ class Appender:
     ) -> None:
         self.private_folder = Path(tempfile.gettempdir(), f"tbshim-{writer_id}")
         self.folder = LogFolder(self.private_folder, folder.machine) if is_private else folder
+        self.is_private = is_private
+        self.counts = FileCounts()
         self._log_folder = folder
+        self._writer_id = writer_id
+        self._writer_file = formats.writer_file(self.folder.path, writer_id)
+        self._suffix = suffix
+        self._reporter = reporter
         self._has_uploader = has_uploader
         self._has_created_files = False
         self._is_folder_gone = False
-        self.counts = FileCounts()
-        self._writer_id = writer_id
-        self._suffix = suffix
-        self._reporter = reporter
-        self.is_private = is_private
         self._queue = folder.machine.queue("event files", reporter.failure)
         self._publisher = self.folder.publisher(self.counts, flush_secs, reporter)
         self._event_files: dict[str, _File] = {}  # by sub-folder
-        self._wandb_only_file: _File | None = None  # takes the events of unwritable sub-folders
+        self._wandb_only_file: _File | None = None  # gets the events of unwritable sub-folders
         self._journal: _Journal | None = None
         self._dirty: dict[_File, None] = {}  # an ordered set: the files with unwritten bytes
-        self._unwritten: deque[Write] = deque()  # all that were accepted
-        self._encoded = 0  # how many of those are in `_dirty`
-        self._accepted = _Volume()
-        self._written = _Volume()
+        self._unwritten: deque[Write] = deque()
+        self._encoded_writes = 0  # how many of those have their bytes in `_dirty`
+        # Running totals. Each has one thread that adds to it, so they need no lock.
+        self._points_queued = self._media_bytes_queued = 0
+        self._points_written = self._media_bytes_written = 0
         self._progress_at = 0.0
         self._when_written: list[Flag] = []
         self._is_timer_set = False
@@ -147,19 +130,19 @@ class Appender:
         return any(file.failures for file in list(self._dirty)) or self._publisher.is_failing
 
     def seconds_stuck(self) -> float:
-        """Return for how long writes have been waiting, with none of them done."""
+        """Return for how long writes have been waiting without any progress."""
         return self.folder.machine.uptime() - self._progress_at if self._unwritten else 0
 
     def is_behind(self) -> bool:
-        """Return whether more writes should wait: the queue is full, and the disk is at work."""
-        return self._is_full(with_media=True) and not self._is_stuck()
+        """Return whether more writes should wait: the queue is full, and the disk is working."""
+        return self._is_full(with_media=True) and self.seconds_stuck() < records.STUCK_SECONDS
 
     def unwritten(self) -> list[Write]:
         return list(self._unwritten.copy())
 
     def put(self, writes: list[Write]) -> list[Write]:
-        """Queue writes. Return those that were dropped, since too many wait for a stuck disk."""
-        is_stuck = self._is_stuck()
+        """Queue writes. Return those that were dropped because too many wait for a stuck disk."""
+        is_stuck = self.seconds_stuck() >= records.STUCK_SECONDS
         accepted = []
         dropped = []
         for write in writes:
@@ -168,12 +151,11 @@ class Appender:
             if is_stuck and is_droppable and self._is_full(write.batch.media_bytes > 0):
                 dropped.append(write)
                 self.counts.overflowed += write.points
-                self._reporter.warn_once(
-                    "disk", "the queue for event files is full; points are dropped"
-                )
+                self._reporter.warn_once("disk", _QUEUE_FULL)
             else:
-                self._accepted.add(write.batch)
                 accepted.append(write)
+                self._points_queued += max(1, write.points)
+                self._media_bytes_queued += write.batch.media_bytes
         if not self._unwritten:
             self._progress_at = self.folder.machine.uptime()
         self._unwritten += accepted
@@ -181,24 +163,20 @@ class Appender:
         return dropped
 
     def flush(self, done: Flag) -> None:
-        """Set `done` once all that was put has been published, or a write of it has failed."""
-        self._queue.put(lambda: self._flush(done))
+        """Set `done` once all the queued writes are published, or one of them has failed."""
+        self._queue.put(lambda: self._write_and_publish(flushed=done))
 
     def when_written(self, done: Flag) -> None:
-        """Set `done` once all that was put is in the local files, however long that takes."""
-
-        def add() -> None:
-            self._when_written.append(done)
-            self._write_and_publish_if_due()
-
-        self._queue.put(add)
+        """Set `done` once all the queued writes are in the local files, however long that takes."""
+        self._queue.put(lambda: self._when_written.append(done))
+        self._queue.put(self._write_and_publish)
 
     def after_writes(self, task: Callable[[], object], done: Flag) -> None:
-        """Run a task that touches the disk, and then set `done`."""
+        """Queue a task that touches the disk, and set `done` after it."""
         self._queue.put(task, done)
 
     def remove_private_folder(self) -> None:
-        """For `after_writes`: remove it, unless a stream is being written."""
+        """Remove the private folder, unless a stream is open. Pass this to `after_writes`."""
         if self._journal is None or self._journal.spec.end:
             shutil.rmtree(self.private_folder, ignore_errors=True)
             if self.is_private:
@@ -206,77 +184,77 @@ class Appender:
                 self._has_created_files = False
 
     def journal_path(self) -> Path | None:
-        """For `after_writes`: return where the latest part of the journal is."""
+        """Return the path of the journal's latest part. Call it in a task of `after_writes`."""
         return self._path_of(self._journal) if self._journal else None
 
-    def _is_stuck(self) -> bool:
-        return self.seconds_stuck() >= records.STUCK_SECONDS
-
     def _is_full(self, with_media: bool) -> bool:
-        if self._accepted.points - self._written.points >= records.MAX_QUEUED_POINTS:
+        if self._points_queued - self._points_written >= records.MAX_QUEUED_POINTS:
             return True
-        waiting_bytes = self._accepted.media_bytes - self._written.media_bytes
+        waiting_bytes = self._media_bytes_queued - self._media_bytes_written
         return with_media and waiting_bytes >= records.MAX_QUEUED_BYTES
 
     def _encode_and_write(self, writes: list[Write]) -> None:
-        self._encoded += len(writes)
+        """Turn writes into bytes for their files, and append those."""
+        self._encoded_writes += len(writes)
         subfolders = {write.calls.subfolder for write in writes if write.calls}
-        self._is_folder_gone = self._has_created_files and not self._writer_file().exists()
+        self._is_folder_gone = self._has_created_files and not self._writer_file.exists()
         if subfolders and self._is_folder_gone:
-            # The user's `rm -rf` would fail if files came back before it has finished.
             self.folder.machine.wait(Flag(), _REMOVAL_SECONDS)
             self._is_folder_gone = self._has_created_files = False
         if writes:
-            self._replace_deleted_files(subfolders)
+            self._restart_journal_if_moved()
+        for subfolder in subfolders & self._event_files.keys():
+            self._give_up_if_moved(self._event_files[subfolder])
         unwritable: set[str] = set()
         for write in writes:
             if write.calls:
                 self._add_events(write, write.calls, unwritable)
             elif write.record:
                 self._add_line(write.batch, write.record)
-            if isinstance(write.record, Settings) and "has_run" in write.record.values:
-                self._add_lightnings_settings(write.batch)
-        self._write_and_publish_if_due()
+            if isinstance(write.record, kinds.Settings) and "has_run" in write.record.values:
+                self._add_lightning_hparams(write.batch)
+        self._write_and_publish()
 
-    def _add_lightnings_settings(self, batch: Batch) -> None:
-        """Lightning writes `hparams.yaml` only if there is none, so it may be an earlier job's."""
+    def _add_lightning_hparams(self, batch: Batch) -> None:
+        """Journal the settings in Lightning's `hparams.yaml`, unless an earlier job wrote it."""
         path = self.folder.path / "hparams.yaml"
         with contextlib.suppress(OSError, ValueError):
-            written_at = path.stat().st_mtime_ns
+            written_at = path.stat().st_mtime_ns  # Lightning never replaces the file
             files = self.folder.path.glob("*tfevents*")
-            earlier = [
-                file for file in files if event_files.writer_of_file(file.name) != self._writer_id
-            ]
+            earlier = [f for f in files if event_files.writer_of_file(f.name) != self._writer_id]
             if all(file.stat().st_mtime_ns < written_at for file in earlier):
                 from tbshim._settings.settings_file import read_hparams  # few folders need YAML
 
-                self._add_line(batch, Arguments(plain_config(read_hparams(path), self._reporter)))
+                hparams = plain_config(read_hparams(path), self._reporter)
+                self._add_line(batch, kinds.Arguments(hparams))
 
     def _add_events(self, write: Write, calls: Calls, unwritable: set[str]) -> None:
-        """`unwritable` has the sub-folders that have been tried in this round."""
-        meant_for = ""
+        """Encode calls and their journal line. `unwritable` collects sub-folders not to retry."""
+        unwritable_subfolder = ""
         if calls.subfolder not in unwritable and (file := self._event_file_for(calls)):
             file.unwritten_points += write.points
         else:
-            unwritable.add(calls.subfolder)
+            unwritable.add(unwritable_subfolder := calls.subfolder)
             self.counts.unwritable += write.points
-            meant_for = calls.subfolder
             if self._wandb_only_file is None:
-                name = event_files.new_wandb_only_file_name(self._writer_id)
-                self._wandb_only_file = _File(name, bytearray())
+                self._wandb_only_file = _File(event_files.new_wandb_only_file_name(self._writer_id))
             file = self._wandb_only_file
         start = file.size
         file.unwritten += event_encoding.encode_calls(calls)
         self._dirty[file] = None
-        if isinstance(write.record, Events):
-            number = self._number_of(file, write.batch)
+        if isinstance(write.record, kinds.Events):
+            numbers = self._journal_of(write.batch.stream).file_numbers
+            if file.name not in numbers:
+                numbers[file.name] = len(numbers)
+                self._add_line(write.batch, kinds.EventFile(numbers[file.name], file.name))
+            location = {"file": numbers[file.name], "start": start, "end": file.size}
             events = msgspec.structs.replace(
-                write.record, file=number, start=start, end=file.size, subfolder=meant_for
+                write.record, **location, subfolder=unwritable_subfolder
             )
             self._add_line(write.batch, events)
 
     def _event_file_for(self, calls: Calls) -> _File | None:
-        """Return None if the calls' sub-folder cannot be written, and the log folder can."""
+        """Return the calls' event file; None if only their sub-folder cannot be written."""
         if calls.subfolder in self._event_files and calls.kind is not CallKind.NEW_FILE:
             return self._event_files[calls.subfolder]
         name = event_files.new_file_name(self._writer_id, self._suffix)
@@ -287,64 +265,53 @@ class Appender:
                 self._write(file)
             except (OSError, ValueError) as error:
                 if self._wandb_only_file or self._can_write_in_folder():
-                    problem = f"cannot write events in {self._path_of(file).parent}"
-                    self._reporter.failure(problem, error)
+                    self._report(file, "TensorBoard will lack them; check its name and mode", error)
                     return None
         self._event_files[calls.subfolder] = file
         return file
 
-    def _number_of(self, file: _File, batch: Batch) -> int:
-        """Return the number by which the journal knows an event file; give it one if need be."""
-        numbers = self._journal_of(batch.stream).file_numbers
-        if file.name not in numbers:
-            numbers[file.name] = len(numbers)
-            self._add_line(batch, EventFile(numbers[file.name], file.name))
-        return numbers[file.name]
-
-    def _add_line(self, batch: Batch, record: JournalRecord) -> None:
-        file = self._journal_of(batch.stream)
-        file.unwritten += JournalLine(record, batch.start, batch.time).to_bytes()
-        self._dirty[file] = None
-        if isinstance(record, SpecRecord):
-            file.spec.apply(record)
-        if isinstance(record, End):
-            self._ended_journals.append(file)
+    def _add_line(self, batch: Batch, record: kinds.JournalRecord) -> None:
+        journal = self._journal_of(batch.stream)
+        journal.unwritten += JournalLine(record, batch.start, batch.time).to_bytes()
+        self._dirty[journal] = None
+        if isinstance(record, kinds.SpecRecord):
+            journal.spec.apply(record)
+        if isinstance(record, kinds.End):
+            self._ended_journals.append(journal)
 
     def _journal_of(self, stream: str) -> _Journal:
         if self._journal is None or self._journal.stream != stream:
-            name = formats.journal_path("", stream).name
-            self._journal = _Journal(name, bytearray(journal_file.HEADER), stream=stream)
-            self._journal.is_diverted = self._is_folder_gone
+            self._journal = _Journal(formats.journal_path("", stream).name, stream=stream)
+            self._start_part(self._journal)
         return self._journal
 
-    def _replace_deleted_files(self, subfolders: set[str]) -> None:
-        file = self._journal
-        if file and file not in self._dirty and self._needs_new_part(file):
-            file.part += 1
-            file.is_diverted = self._is_folder_gone
-            file.spec.settings = file.spec.settings.updated({"part": file.part})
-            lines = [JournalLine(record, 0, 0).to_bytes() for record in file.spec.as_records()]
-            file.unwritten = bytearray().join([journal_file.HEADER, *lines])
-            file.written_bytes = 0
-            file.file_numbers = {}
+    def _start_part(self, journal: _Journal) -> None:
+        """Start a journal's file, with all that the stream has said about its run so far."""
+        fallback_path = self.private_folder / str(journal.part) / journal.name
+        journal.fallback_path = fallback_path if self._is_folder_gone else None
+        journal.unwritten = bytearray(journal_file.HEADER + _encode(journal.spec.as_records()))
+        journal.written_bytes = 0
+        journal.file_numbers = {}
+
+    def _restart_journal_if_moved(self) -> None:
+        """Start another part of the journal if its file is gone, or the log folder is back."""
+        journal = self._journal
+        if journal is None or journal in self._dirty:
+            return
+        if (journal.fallback_path and not self._is_folder_gone) or self._is_missing(journal):
+            journal.part += 1
+            journal.spec.apply(kinds.Settings({"part": journal.part}))
+            self._start_part(journal)
             self._wandb_only_file = None
-        for subfolder in subfolders & self._event_files.keys():
-            if self._report_if_deleted(self._event_files[subfolder]):
-                self._give_up(self._event_files[subfolder])
 
-    def _needs_new_part(self, file: _Journal) -> bool:
-        if file.is_diverted and not self._is_folder_gone:
-            return True
-        return bool(file.written_bytes) and not os.path.exists(self._path_of(file))
+    def _give_up_if_moved(self, file: _File) -> None:
+        if file not in self._dirty and self._is_missing(file):
+            message = f"{self._path_of(file)} was deleted or moved; later points go to a new file"
+            self._reporter.warn_once("deleted", message)
+            self._give_up(file)
 
-    def _report_if_deleted(self, file: _File) -> bool:
-        path = self._path_of(file)
-        if not file.written_bytes or file in self._dirty or os.path.exists(path):
-            return False
-        self._reporter.warn_once(
-            "deleted", f"{path} was deleted or moved; later points go to a new file"
-        )
-        return True
+    def _is_missing(self, file: _File) -> bool:
+        return file.written_bytes > 0 and not os.path.exists(self._path_of(file))
 
     def _give_up(self, file: _File) -> None:
         """Write no more to an event file, and tell the journal's readers not to wait for it."""
@@ -353,32 +320,26 @@ class Appender:
         self._event_files = {key: f for key, f in self._event_files.items() if f is not file}
         if self._journal and file.name in self._journal.file_numbers:
             number = self._journal.file_numbers[file.name]
-            record = EventFile(number, file.name, is_given_up=True)
+            record = kinds.EventFile(number, file.name, is_given_up=True)
             self._add_line(Batch(self._journal.stream, 0, 0, time=0), record)
 
-    def _flush(self, done: Flag) -> None:
-        self._write_all()
-        if self._dirty:
-            done.set()
-        else:
-            self._publish(done)
-        self._set_timer()
+    def _write_and_publish(self, flushed: Flag | None = None) -> None:
+        """Write all pending bytes, and publish them if that is due or this is a flush.
 
-    def _write_and_publish_if_due(self) -> None:
-        self._write_all()
-        wait = self._publisher.seconds_until_due()
-        if wait is not None and wait <= 0 and not self._dirty:
-            self._publish(Flag())
-        self._set_timer()
-
-    def _publish(self, done: Flag) -> None:
-        are_files_final = self._publisher.publish(done)
-        if are_files_final:
-            self._event_files = {}
-            self._wandb_only_file = None
-
-    def _set_timer(self) -> None:
-        """Come back, unasked, while anything has yet to be written or published."""
+        A timer calls this again for as long as anything is left to write or publish.
+        """
+        # Journals first: then every event that a kill leaves behind has its line.
+        for file in sorted(self._dirty, key=lambda file: not isinstance(file, _Journal)):
+            self._try_to_write(file)
+        if not self._dirty:
+            self._on_all_written()
+            wait = self._publisher.seconds_until_due()
+            is_due = flushed or (wait is not None and wait <= 0)
+            if is_due and self._publisher.publish(flushed or Flag()):
+                self._event_files = {}
+                self._wandb_only_file = None
+        elif flushed:
+            flushed.set()
         has_work_left = self._dirty or self._publisher.seconds_until_due() is not None
         if has_work_left and not self._is_timer_set:
             self._is_timer_set = True
@@ -386,111 +347,123 @@ class Appender:
 
     def _on_timer(self) -> None:
         self._is_timer_set = False
-        self._write_and_publish_if_due()
+        self._write_and_publish()
 
-    def _write_all(self) -> None:
-        # Journals first: then every event that a kill leaves behind has its line.
-        for file in sorted(self._dirty, key=lambda file: not isinstance(file, _Journal)):
-            self._try_to_write(file)
-        if self._dirty:
-            return
-        for _ in range(self._encoded):
+    def _on_all_written(self) -> None:
+        """Take the written batches off the queue, and tell those who wait for them."""
+        for _ in range(self._encoded_writes):
             self._progress_at = self.folder.machine.uptime()
-            self._written.add(self._unwritten.popleft().batch)
-        self._encoded = 0
-        while self._ended_journals:
-            self._let_go(self._ended_journals.pop())
+            write = self._unwritten.popleft()
+            self._points_written += max(1, write.points)
+            self._media_bytes_written += write.batch.media_bytes
+        self._encoded_writes = 0
+        while self._ended_journals:  # only now, since readers then consider the stream complete
+            self._close_journal(self._ended_journals.pop())
         while self._when_written:
             self._when_written.pop().set()
 
     def _try_to_write(self, file: _File) -> None:
+        """Append a file's pending bytes. After an error they stay pending, or are given up."""
         try:
             self._write(file)
         except formats.NewerFormat as error:
             self._reporter.warn_once("format", f"only event files are written: {error}")
             file.unwritten = bytearray()
         except (OSError, ValueError) as error:
-            if isinstance(error, FileNotFoundError) and (
-                file.written_bytes or self._has_created_files
-            ):
-                self._lose(file)  # it has been deleted just now
+            had_folder = file.written_bytes or self._has_created_files
+            if isinstance(error, FileNotFoundError) and had_folder:
+                self._on_deleted(file)
                 return
             file.failures += 1
-            folder = self._path_of(file).parent
-            self._reporter.failure(f"cannot write events in {folder}; retrying", error)
+            self._report(file, "retrying; check its free space and permissions", error)
             if file.failures >= _MAX_FAILURES and "/" in file.name and self._can_write_in_folder():
                 self._give_up(file)
             return
         del self._dirty[file]
 
-    def _lose(self, file: _File) -> None:
+    def _report(self, file: _File, advice: str, error: Exception) -> None:
+        folder = self._path_of(file).parent
+        self._reporter.failure(f"cannot write events in {folder} ({advice})", error)
+
+    def _on_deleted(self, file: _File) -> None:
+        """Drop the pending bytes of a file that was deleted just before they were to be written."""
         if isinstance(file, _Journal):
             del self._dirty[file]
-            file.written_bytes = file.size  # the next write finds it gone, and begins another part
+            file.written_bytes = file.size  # the next write finds it missing, and starts a new part
             file.unwritten = bytearray()
             if file.spec.end:
                 self._queue.put(lambda: self._write_end_again(file))
         else:
             self._give_up(file)
-            self._queue.put(self._write_and_publish_if_due)
+            self._queue.put(self._write_and_publish)
 
-    def _write_end_again(self, file: _Journal) -> None:
+    def _write_end_again(self, journal: _Journal) -> None:
+        """Write a deleted journal's end to the private folder, where the uploader finds it."""
         self._is_folder_gone = True
-        if file is self._journal and not file.is_diverted:
-            self._replace_deleted_files(set())
-            self._dirty[file] = None
-            self._write_and_publish_if_due()
+        if journal is self._journal and not journal.fallback_path:
+            self._restart_journal_if_moved()
+            self._dirty[journal] = None
+            self._write_and_publish()
 
     def _write(self, file: _File) -> None:
+        """Append a file's pending bytes, and create what is needed for that. Raises OSError."""
         path = self._path_of(file)
-        is_diverted = isinstance(file, _Journal) and file.is_diverted
-        if is_diverted and not self._has_uploader:
-            file.unwritten = bytearray()
-            return
-        if is_diverted:
+        if not file.fallback_path:
+            if not file.written_bytes:
+                self._make_folder(path.parent)
+            if isinstance(file, _Journal):
+                self._prepare_journal(file)
+            self.folder.machine.append(path, file.written_bytes, file.unwritten)
+            self._publisher.add(path, file.unwritten_points)
+            file.written_bytes = file.size
+        elif self._has_uploader:
             self.private_folder.mkdir(0o700, exist_ok=True)
             path.parent.mkdir(exist_ok=True)
-        elif not file.written_bytes:
-            self._make_folder(path.parent)
-        if isinstance(file, _Journal) and not is_diverted:
-            self._hold_stream(file)
-        self.folder.machine.append(path, file.written_bytes, file.unwritten)
-        if not is_diverted:
-            self._publisher.add(path, file.unwritten_points)
-        file.written_bytes = file.size
+            self.folder.machine.append(path, file.written_bytes, file.unwritten)
+            file.written_bytes = file.size
         file.unwritten = bytearray()
-        file.unwritten_points = 0
-        file.failures = 0
+        file.unwritten_points = file.failures = 0
 
-    def _hold_stream(self, file: _Journal) -> None:
-        """Take the stream's lease before its first line, or before one that comes after its end."""
+    def _prepare_journal(self, journal: _Journal) -> None:
+        """Take a stream's lease before its first line, and before a line that follows its end."""
         folder = self.folder.path
-        if not file.written_bytes:
+        if not journal.written_bytes:
             formats.check_format(folder)
-        if file.lease is None and not (file.written_bytes or file.part):
-            first = [
-                JournalLine(record, 0, 0).to_bytes()
-                for record in journal_file.first_records(folder)
-            ]
-            after_header = len(journal_file.HEADER)
-            file.unwritten[after_header:after_header] = b"".join(first)
-        if file.lease is None or not file.written_bytes:
-            file.places.keep_open(folder)
-            file.lease = file.lease or StreamLease(self.folder, file.stream, file.places)
-            file.lease.write()
+        if journal.lease is None and not (journal.written_bytes or journal.part):
+            start = len(journal_file.HEADER)
+            journal.unwritten[start:start] = _encode(journal_file.first_records(folder))
+        if journal.lease is None or not journal.written_bytes:
+            journal.folders.keep_open(folder)
+            journal.lease = journal.lease or StreamLease(
+                self.folder, journal.stream, journal.folders
+            )
+            journal.lease.write()
+
+    def _close_journal(self, journal: _Journal) -> None:
+        """Append the stream's end to the parts that have been moved away, and release the lease."""
+        latest = self._path_of(journal)
+        for part in journal.folders.locations_of(self.folder.path / journal.name):
+            with contextlib.suppress(OSError):  # the part may be gone
+                if (end := journal.spec.end) and not (latest.exists() and part.samefile(latest)):
+                    self.folder.machine.append(part, part.stat().st_size, _encode([end]))
+        if journal.lease:
+            journal.lease.release()
+        journal.lease = None
+        journal.folders.close()
 
     def _create_files(self) -> None:
         """Create the log folder, and the files that are only changed in place from now on."""
         self.folder.prepare()
         os.makedirs(self.folder.path, 0o700 if self.is_private else 0o777, exist_ok=True)
-        with contextlib.suppress(formats.NewerFormat):  # the journal says so
+        with contextlib.suppress(formats.NewerFormat):  # writing the journal reports this
             formats.check_format(self.folder.path)
-            create_shared(self._writer_file())
-            # With a private writer, the uploader finds another place for a folder that is
-            # read-only.
-            with contextlib.suppress(*[OSError] * self.is_private):
+            create_shared(self._writer_file)
+            try:
                 if self._has_uploader:
                     self._create_files_for_uploader(self._log_folder)
+            except OSError:
+                if not self.is_private:  # else the uploader keeps its state outside the folder
+                    raise
             self._has_created_files = True
 
     def _create_files_for_uploader(self, folder: LogFolder) -> None:
@@ -502,41 +475,26 @@ class Appender:
         if self.is_private:
             state_file.create_files(self.private_folder)
 
-    def _writer_file(self) -> Path:
-        return formats.writer_file(self.folder.path, self._writer_id)
-
     def _make_folder(self, folder: Path) -> None:
-        """A group that may write to the log folder may write to its sub-folders too."""
+        """Create the log folder or a sub-folder, which inherits the group's write permission."""
         root = self.folder.path
         if not self._has_created_files:
             self._create_files()
-        missing = [path for path in (folder, *folder.parents) if root in path.parents]
-        for path in reversed([path for path in missing if not path.is_dir()]):
-            path.mkdir(exist_ok=True)
-            with contextlib.suppress(OSError):  # not every file system has modes
-                path.chmod(path.stat().st_mode | root.stat().st_mode & stat.S_IWGRP)
+        for path in reversed([folder, *folder.parents]):
+            if root in path.parents and not path.is_dir():
+                path.mkdir(exist_ok=True)
+                with contextlib.suppress(OSError):  # not every file system has modes
+                    path.chmod(path.stat().st_mode | root.stat().st_mode & stat.S_IWGRP)
 
     def _can_write_in_folder(self) -> bool:
-        try:
+        with contextlib.suppress(OSError):
             self._make_folder(self.folder.path)
-        except OSError:
-            return False
-        return has_room(self.folder.path)
+            return has_room(self.folder.path)
+        return False
 
     def _path_of(self, file: _File) -> Path:
-        if isinstance(file, _Journal) and file.is_diverted:
-            return self.private_folder / str(file.part) / file.name
-        return self.folder.path / file.name
+        return file.fallback_path or self.folder.path / file.name
 
-    def _let_go(self, ended: _Journal) -> None:
-        """Call it once the events are written too, since readers then take the stream for whole."""
-        latest = self._path_of(ended)
-        for part in ended.places.locations_of(self.folder.path / ended.name):
-            with contextlib.suppress(OSError):  # it has been moved with its folder, or is gone
-                if ended.spec.end and not (latest.exists() and part.samefile(latest)):
-                    line = JournalLine(ended.spec.end, 0, 0).to_bytes()
-                    self.folder.machine.append(part, part.stat().st_size, line)
-        if ended.lease:
-            ended.lease.release()
-        ended.lease = None
-        ended.places.close()
+
+def _encode(spec_records: list[kinds.SpecRecord]) -> bytes:
+    return b"".join(JournalLine(record, 0, 0).to_bytes() for record in spec_records)

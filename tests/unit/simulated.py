@@ -113,7 +113,7 @@ class SimulatedMachine(Machine):
         self.is_dead = True
         for child in self.children:
             child.kill()
-        for held in (leases._ours, run_lease._ids_in_use):
+        for held in (leases._held_here, run_lease._ids_in_use):
             for name in [name for name, machine in held.items() if machine is self]:
                 del held[name]
 

@@ -15,7 +15,7 @@ from jobs import Job, SyncCommand, losses, status, sync
 
 from tbshim._cli import run_status
 from tbshim._cli.survey import survey_folder
-from tbshim._folder import leases, machine, state_file
+from tbshim._folder import formats, leases, machine, state_file
 from tbshim._folder.log_folder import open_folder
 from tbshim._folder.machine import THIS_MACHINE
 from tbshim._runs import run_lease
@@ -97,12 +97,12 @@ def on_three_hosts(flock, work):
 def test_the_folders_lock_needs_no_posix_lock(flock, tmp_path):
     def count(rank, barrier):
         for _ in range(10):
-            with state_file.exclusive_lock(lock):
+            with state_file.locked(tmp_path):
                 before = int(counter.read_text())
                 time.sleep(0.001)  # another host that held the lock too would now get its turn
                 counter.write_text(str(before + 1))
 
-    lock, counter = tmp_path / "lock", tmp_path / "counter"
+    lock, counter = tmp_path / formats.LOCK, tmp_path / "counter"
     lock.touch(), counter.write_text("0")
     on_three_hosts(flock, count)
     assert counter.read_text() == "30"
@@ -146,7 +146,7 @@ def second_host(wandb, monkeypatch):
             return new_content(folder, *arguments)
 
     def move_there():
-        leases._ours.clear(), run_lease._ids_in_use.clear()
+        leases._held_here.clear(), run_lease._ids_in_use.clear()
         monkeypatch.setattr(leases, "this_host", lambda: "second")
         for name in ("stat", "fstat"):
             monkeypatch.setattr(os, name, late(getattr(os, name)))

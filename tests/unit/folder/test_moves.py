@@ -11,7 +11,7 @@ import pytest
 from jobs import Job, losses, status, sync, write_plain_file
 from simulated import Clock, SimulatedMachine
 
-from tbshim._folder import leases, state_file
+from tbshim._folder import formats, leases, state_file
 from tbshim._folder.leases import Lease, LeaseState
 from tbshim._folder.log_folder import LogFolder
 
@@ -221,7 +221,7 @@ def test_inodes_that_change_at_each_look(logs, wandb, monkeypatch):
     for name in ("stat", "fstat"):
         monkeypatch.setattr(os, name, with_new_inode(getattr(os, name)))
     job = Job(logs, wandb).train(range(3)).flush()
-    monkeypatch.setattr(leases, "_ours", {})  # look at it as another process would
+    monkeypatch.setattr(leases, "_held_here", {})  # look at it as another process would
     monkeypatch.setattr(os, "getpid", lambda: -1)
     assert (status(logs)[0][0], sync(logs, wandb, fails=True).outcomes[0].sent) == ("live", 0)
     monkeypatch.undo()
@@ -251,17 +251,17 @@ def test_the_lock_of_another_host_is_broken_only_once_that_is_silent(
         """The leader lets go after a minute."""
         clock.advance(seconds)
         if is_beating:
-            leader._write(state_file._HOLDER + state_file._SLOT_BYTES, str(clock.now).encode())
+            leader._write(state_file._HEARTBEAT, str(clock.now).encode())
         if clock.now >= 60:
             leader._write(state_file._HOLDER, b"")
 
-    (path := tmp_path / "lock").touch()
-    leader, clock = state_file._Lock(path), Clock()
+    (path := tmp_path / formats.LOCK).touch()
+    leader, clock = state_file._FileLock(path), Clock()
     leader._write(state_file._HOLDER, json.dumps(["another host", 1, 1.0, "token"]).encode())
     monkeypatch.setattr(
         state_file, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: clock.now)
     )
-    with state_file.exclusive_lock(path):
+    with state_file.locked(tmp_path):
         assert clock.now >= 60 if is_beating else 5 < clock.now < 7
 
 
