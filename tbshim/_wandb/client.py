@@ -211,7 +211,9 @@ class WandbClient:
         if not (is_offline and root.exists()):
             root = cache.new_cache_folder(request.run_id)
             # The log folder has every row, but not all that the script does with a Run object.
-            settings["x_skip_transaction_log"] = not (self._is_for_script or is_offline)
+            # wandb refuses this setting in offline mode, even if we are about to override the mode.
+            was_offline = is_offline or compat.default_mode() in ("offline", "dryrun")
+            settings["x_skip_transaction_log"] = not (self._is_for_script or was_offline)
         elif (root / "wandb").exists() and not os.access(root / "wandb", os.W_OK):
             root = root / f"wandb-{os.getuid()}"  # another account owns `wandb`
             root.mkdir(exist_ok=True)

@@ -121,6 +121,16 @@ def test_a_long_key_gets_a_short_file_name(server):
     assert len(list(Path(run.dir).glob(f"media/images/{'k' * 128}_*"))) >= 2
 
 
+def test_the_mode_argument_overrides_offline_mode(spawn, server, logs, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    with SummaryWriter(logs) as writer:
+        train(writer, range(3))
+    # wandb applies settings in the order of a set. With this seed, the mode comes late.
+    monkeypatch.setenv("PYTHONHASHSEED", "5")
+    assert not spawn("-m", "tbshim", "sync", logs, "--mode", "online", fresh=True).ends().warned()
+    assert points(server.run.rows) == losses(range(3))
+
+
 def test_stored_keys_are_found_by_host():
     (Path.home() / ".netrc").write_text(f"machine 127.0.0.1:7 login user password {KEY}\n")
     assert compat.stored_key("http://127.0.0.1:7") == KEY
