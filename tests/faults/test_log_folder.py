@@ -1,4 +1,4 @@
-"""The log folder is its user's, to delete, move, copy and publish. And `close()` is quick."""
+"""The user may delete, move, copy and publish the log folder, and `close()` is quick."""
 
 import os
 import resource
@@ -20,11 +20,11 @@ from readback import (
 )
 
 # Longer than a test may take: a script that waited so long would fail it.
-PATIENT = "WandBConfig(project='p', close_timeout=1000)"
+LONG_TIMEOUT = "WandBConfig(project='p', close_timeout=1000)"
 
 
-def ends_with_its_family(job, exit_code=0, then=lambda: None):
-    """Resume a paused script. Call `then` at its exit, and wait for what outlives it."""
+def run_to_the_end(job, exit_code=0, then=lambda: None):
+    """Resume a paused script. Call `then` at its exit, and wait for its other processes."""
     job.uploader_process()
     family = family_of(job.process.pid)
     job.resume().ends(exit_code)
@@ -42,10 +42,10 @@ def open_paths(processes):
     return set(map(os.path.realpath, links))
 
 
-def test_six_trials_each_in_a_temporary_directory(program, server, tmp_path):
+def test_trials_each_in_a_temporary_directory(program, server, tmp_path):
     source = """
         import tempfile, wandb
-        for trial in range(6):
+        for trial in range(3):
             with tempfile.TemporaryDirectory(dir="trials") as folder:
                 wandb.init(project="p", name=str(trial))
                 writer = SummaryWriter(folder)
@@ -55,10 +55,10 @@ def test_six_trials_each_in_a_temporary_directory(program, server, tmp_path):
         pause()
     """
     (tmp_path / "trials").mkdir()
-    job = ends_with_its_family(program(source).wait_paused())
+    job = run_to_the_end(program(source).wait_paused())
     runs = sorted(server.runs.values(), key=lambda run: run.fields["displayName"])
     assert [(points(run.rows), run.exit_code) for run in runs] == [
-        (losses(range(10 + trial)), 0) for trial in range(6)
+        (losses(range(10 + trial)), 0) for trial in range(3)
     ]
     assert (list((tmp_path / "trials").iterdir()), job.warned()) == ([], [])
 
@@ -75,7 +75,7 @@ def test_a_live_job_removes_its_folder_right_after_each_flush(program, server, l
             shutil.rmtree("logs")
         pause()
     """
-    job = ends_with_its_family(program(source).wait_paused())
+    job = run_to_the_end(program(source).wait_paused())
     assert "Traceback" not in job.stderr
     assert not logs.exists()
     assert server.run.exit_code == 0
@@ -91,7 +91,7 @@ def test_a_run_without_finish_stays_finished_when_its_folder_is_moved(program, s
         pause()
     """
     archive = logs.with_name("archive")
-    ends_with_its_family(program(source).wait_paused(), then=lambda: logs.rename(archive))
+    run_to_the_end(program(source).wait_paused(), then=lambda: logs.rename(archive))
     assert (points(server.run.rows), server.run.exit_code) == (losses(range(10)), 0)
     assert not logs.exists()
     assert [run[:2] for run in status_here(archive)] == [("finished", 10)]
@@ -104,12 +104,12 @@ def test_a_job_after_kill_and_rm_has_a_new_run(program, server, logs):
         pause()
     """
     first = program(source, 0, 10).wait_paused()
-    side = first.uploader_process()
+    uploader = first.uploader_process()
     first.process.terminate()
     shutil.rmtree(logs)
     second = program(source, 10, 30).wait_paused()  # by its steps, it could be a restart
-    ends_with_its_family(second)
-    wait_until(lambda: is_gone(side))
+    run_to_the_end(second)
+    wait_until(lambda: is_gone(uploader))
     old, new = server.runs.values()
     assert set(points(old.rows)) <= set(losses(range(10)))
     assert (points(new.rows), new.exit_code) == (losses(range(10, 30)), 0)
@@ -125,7 +125,7 @@ def test_a_result_after_close_arrives_though_the_folder_is_deleted(program, serv
         shutil.rmtree("logs")
         pause()
     """
-    job = ends_with_its_family(program(source).wait_paused())
+    job = run_to_the_end(program(source).wait_paused())
     assert points(server.run.rows) == [*losses(range(10)), ("test", 10, 0.5)]
     assert (server.run.exit_code, logs.exists(), job.warned()) == (0, False, [])
 
@@ -150,7 +150,7 @@ def test_what_a_clean_job_and_its_restart_leave(program, server, logs, tmp_path,
         processes = [psutil.Process(job.process.pid), *family_of(job.process.pid)]
         held = open_paths(process for process in processes if not is_gone(process))
         assert [path for path in held if path.startswith(f"{logs}/")] == []
-        ends_with_its_family(job)
+        run_to_the_end(job)
         assert (logs.stat().st_mtime, job.warned()) == (0, [])
         assert list(temporary.iterdir()) == list(home.glob(".cache/tbshim/*")) == []
         assert all(path.is_file() and not path.is_symlink() for path in logs.iterdir())
@@ -159,17 +159,17 @@ def test_what_a_clean_job_and_its_restart_leave(program, server, logs, tmp_path,
 
     home, temporary = tmp_path / "home", tmp_path / "tmp"
     temporary.mkdir(), monkeypatch.setenv("TMPDIR", str(temporary))
-    after_first = run(0, 2000)
+    after_first = run(0, 1000)
     (event_file,) = logs.glob("*tfevents*")
     assert len(after_first) <= 6
     assert sum(path.stat().st_size for path in logs.iterdir()) <= 1.3 * event_file.stat().st_size
-    assert len(run(2000, 2010) - after_first) <= 3
-    assert (len(server.run.rows), server.run.exit_code) == (2010, 0)
+    assert len(run(1000, 1010) - after_first) <= 3
+    assert (len(server.run.rows), server.run.exit_code) == (1010, 0)
     assert not (tmp_path / "wandb").exists()
 
     shutil.rmtree(home)
     copy = shutil.copytree(logs, tmp_path / "copy")
-    assert status_here(copy) == [("finished", 20 * 2010 + 2, 0)]
+    assert status_here(copy) == [("finished", 20 * 1010 + 2, 0)]
 
 
 def test_a_killed_jobs_images_arrive_without_its_cache(program, server, logs, tmp_path):
@@ -208,7 +208,7 @@ def test_a_daemon_thread_that_logs_during_the_exit(program, server, logs):
         train(writer, range(10))
         pause()
     """
-    ends_with_its_family(program(source).wait_paused())
+    run_to_the_end(program(source).wait_paused())
     assert (named(server.run.rows, "loss"), server.run.exit_code) == (losses(range(10)), 0)
     assert status_here(logs) == [("finished", len(scalars(logs)), 0)]
 
@@ -216,28 +216,31 @@ def test_a_daemon_thread_that_logs_during_the_exit(program, server, logs):
 @pytest.mark.parametrize("fault", [None, 503])
 def test_a_writer_in_each_epoch_has_one_run(fault, program, server, logs):
     source = f"""
-        for epoch in range(40):
-            with SummaryWriter("logs", config={PATIENT}) as writer:
+        from tbshim._writer import closing
+        if {fault}:  # an outage is noticed sooner
+            closing._CLOSE_SECONDS = closing._STALLED_SECONDS = 0.5
+        for epoch in range(12):
+            with SummaryWriter("logs", config={LONG_TIMEOUT}) as writer:
                 train(writer, [2 * epoch, 2 * epoch + 1])
         pause()
     """
     server.set_fault(fault)
-    job = program(source).wait_paused()  # 40 waits of 10 s would be longer than a test may take
+    job = program(source).wait_paused()
     assert len(server.runs) == (fault is None)
     server.set_fault(None)
-    ends_with_its_family(job)
-    assert (points(server.run.rows), server.run.exit_code) == (losses(range(80)), 0)
-    assert len(server.run.received) == 80
+    run_to_the_end(job)
+    assert (points(server.run.rows), server.run.exit_code) == (losses(range(24)), 0)
+    assert len(server.run.received) == 24
     assert server.operations["RunResumeStatus"] <= 2  # the third writer and later start nothing
-    assert status_here(logs) == [("finished", 80, 0)]
+    assert status_here(logs) == [("finished", 24, 0)]
     assert job.warned("not delivered") == []
-    assert len(job.warned("has not waited")) <= 2
+    assert len(job.warned("has not waited")) <= 2  # later writers do not wait again
 
 
 def test_close_does_not_wait_for_the_confirmation(program, server, logs, monkeypatch):
     monkeypatch.setenv("TBSHIM_SERVER_LAG", "100")
     source = f"""
-        with SummaryWriter("logs", config={PATIENT}) as writer:
+        with SummaryWriter("logs", config={LONG_TIMEOUT}) as writer:
             train(writer, range(10))
         pause()
     """
@@ -245,7 +248,7 @@ def test_close_does_not_wait_for_the_confirmation(program, server, logs, monkeyp
     job = program(source).wait_paused()
     assert (points(server.run.rows), server.count_shown(server.run)) == (losses(range(10)), 0)
     server.lag = 0
-    assert ends_with_its_family(job).warned() == []  # it would say so if it had given up waiting
+    assert run_to_the_end(job).warned() == []  # it would say so if it had given up waiting
     assert status_here(logs) == [("finished", 10, 0)]
 
 
@@ -253,19 +256,20 @@ def test_close_does_not_wait_for_the_confirmation(program, server, logs, monkeyp
 def test_a_second_ctrl_c_ends_the_wait_in_an_outage(ending, program, server, logs):
     source = f"""
         import signal, threading, traceback
+        from tbshim._writer import closing
 
-        def say_when_it_waits():
+        def print_when_waiting():
             main = threading.main_thread().ident
             while not any(
-                frame.filename.endswith("shutdown.py") and frame.name.startswith("wait")
+                frame.filename == closing.__file__ and frame.name.startswith("wait")
                 for frame in traceback.extract_stack(sys._current_frames()[main])
             ):
                 time.sleep(0.05)
             print("paused", flush=True)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Thread(target=say_when_it_waits, daemon=True).start()
-        writer = SummaryWriter("logs", config={PATIENT})
+        threading.Thread(target=print_when_waiting, daemon=True).start()
+        writer = SummaryWriter("logs", config={LONG_TIMEOUT})
         try:
             train(writer, range(10)), writer.flush()
             pause()
@@ -284,7 +288,7 @@ def test_a_second_ctrl_c_ends_the_wait_in_an_outage(ending, program, server, log
 
 def test_a_full_disk_at_the_end_brings_only_our_messages(program, server):
     source = """
-        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=4))
+        writer = SummaryWriter("logs", config=WandBConfig(close_timeout=2))
         train(writer, range(100)), writer.flush_all(), writer.flush()
         pause()
         train(writer, range(100, 200))

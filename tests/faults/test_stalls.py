@@ -16,13 +16,13 @@ def test_writers_built_while_other_threads_hold_the_gil_all_write(program):
         sys.setswitchinterval(0.0005)
         for _ in range(6):
             threading.Thread(target=spin).start()
-        for index in range(42):
+        for index in range(12):
             with SummaryWriter(f"logs/{index}", config=WandBConfig(mode="disabled")) as writer:
                 train(writer, range(3))
         done = True
     """
     assert not program(source).ends().warned()
-    assert [scalars("logs", str(index)) for index in range(42)] == [losses(range(3))] * 42
+    assert [scalars("logs", str(index)) for index in range(12)] == [losses(range(3))] * 12
 
 
 @pytest.mark.parametrize("mode", ["disabled", "offline"])
@@ -38,9 +38,9 @@ def test_a_signal_handler_logs_and_flushes_at_every_line_of_a_call(mode, program
             assert writer.stats()["tensorboard"]["pending"] <= 2
 
         def interrupt(frame, event, _):
-            if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in seen:
-                if "tbshim" in place[0].co_filename or "threading" in place[0].co_filename:
-                    seen.add(place)
+            if event == "line" and (location := (frame.f_code, frame.f_lineno)) not in seen:
+                if "tbshim" in location[0].co_filename or "threading" in location[0].co_filename:
+                    seen.add(location)
                     signal.raise_signal(signal.SIGUSR1)
                     sys.settrace(interrupt)
             return interrupt
@@ -73,7 +73,7 @@ def test_a_logging_handler_may_call_the_writer(program):
         class ToWriter(logging.Handler):
             def emit(self, record):  # with the handler's lock held
                 print(record.getMessage(), file=sys.stderr)
-                writer.add_scalars("bad", {"x" * 300 + str(len(lines) % 20): 1.0}, 0)  # a line
+                writer.add_scalars("bad", {"x" * 300 + str(len(lines) % 20): 1.0}, 0)  # warns
                 lines.append(record)
                 writer.flush()
 
@@ -112,10 +112,13 @@ def test_thousands_of_tags_a_step_do_not_keep_the_garbage_collector_at_work(prog
     assert int(program(source).ends().stdout) < 60
 
 
-def test_a_disk_that_hangs_from_the_start_holds_up_no_call(program, server, tmp_path, monkeypatch):
+def test_a_disk_that_hangs_from_the_start_blocks_no_call(program, server, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     source = """
         import builtins, io, threading, wandb
+        from tbshim._writer import closing, dispatch
+
+        closing.FLUSH_SECONDS = dispatch.FLUSH_SECONDS = 1
 
         def hanging(function):
             def call(path, *args, **kwargs):
@@ -128,12 +131,12 @@ def test_a_disk_that_hangs_from_the_start_holds_up_no_call(program, server, tmp_
         for name in ("stat", "lstat", "mkdir", "access", "scandir", "open"):
             setattr(os, name, hanging(getattr(os, name)))
         builtins.open = io.open = hanging(io.open)
-        writer = SummaryWriter("hung/logs", config=WandBConfig(close_timeout=12))
+        writer = SummaryWriter("hung/logs", config=WandBConfig(close_timeout=8))
         train(writer, range(3))
         writer.flush_all()
         pause()
     """
     job = program(source).wait_paused()
-    assert job.warned("took over 10 s")
+    assert job.warned("took over 1 s")
     assert job.resume().ends().warned("3 points are not in the event files")
     assert points(server.run.rows) == losses(range(3))

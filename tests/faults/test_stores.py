@@ -120,7 +120,7 @@ def test_an_outage_a_kill_and_a_restart_on_another_node(store, program, spawn, s
     on_node("first")
     job = program(TRAIN, store.url, "online", 0, 40).wait_paused()
     wait_until(lambda: server.runs and len(server.run.rows) == 10)
-    wait_until(lambda: event_files() == 3)  # unasked, and one is of `add_scalars`
+    wait_until(lambda: event_files() == 3)  # without a flush, and one is of `add_scalars`
     store.stop()
     job.resume().wait_paused()
     wait_until(lambda: len(server.run.rows) == 20)

@@ -24,21 +24,21 @@ def restore(version, case, logs, server):
     source = REPOSITORY / "tests" / "data" / f"format{version}" / case
     shutil.copytree(source / "logs", logs)
     if not case.startswith("offline"):
-        held = json.loads((source / "server.json").read_text())
+        stored = json.loads((source / "server.json").read_text())
         run = StoredRun("old", {"displayName": NAMES[version]})
-        server.runs[held.get("id", f"v{version}")] = run
-        run.streams["wandb-history.jsonl"] = held["history"]
-        run.streams["wandb-summary.json"] = held["summary"]
+        server.runs[stored.get("id", f"v{version}")] = run
+        run.streams["wandb-history.jsonl"] = stored["history"]
+        run.streams["wandb-summary.json"] = stored["summary"]
         if not case.endswith("killed"):
             run.exit_code = 0
-        run.raw_config = {name: {"value": value} for name, value in held["config"].items()}
+        run.raw_config = {name: {"value": value} for name, value in stored["config"].items()}
 
 
 @pytest.mark.parametrize("way", ["restart", "sync"])
 @pytest.mark.parametrize("ending", ["finished", "killed"])
 @pytest.mark.parametrize("mode", ["online", "offline"])
 @pytest.mark.parametrize("version", NAMES)
-def test_an_old_folder_continues_its_run(version, mode, ending, way, logs, server, sync):
+def test_an_old_folder_continues_its_run(version, mode, ending, way, logs, server):
     restore(version, f"{mode}-{ending}", logs, server)
     # Format 1 has no journal, which would say that its text was meant for the config alone.
     texts = [("lr", 0, "0.1")] if version == 1 else []
@@ -52,14 +52,14 @@ def test_an_old_folder_continues_its_run(version, mode, ending, way, logs, serve
             writer.add_scalar("loss", 1.0, 20)
         expected = sorted([*expected, ("train/loss", 20, 1.0)])
     else:
-        sync(logs, "--mode", mode).ends()
+        assert sync_here(logs, "--mode", mode) == 0
     if mode == "offline":
         exported = points(offline_run(logs).rows)
         # What wandb had yet to write when it was killed is left to a sync.
         assert {*exported, *texts} == set(expected) or ending == "killed"
         assert len(set(exported)) == len(exported)
         assert offline_run(logs).ids == {f"v{version}"}
-    sync(logs).ends()
+    assert sync_here(logs) == 0
 
     run = server.runs[f"v{version}"]
     assert sorted(points(run.rows)) == sorted(points(run.rows, "_step")) == expected
@@ -92,23 +92,25 @@ def test_a_format_4_folder_keeps_its_run_and_its_trainer(has_registry, logs, ser
 @pytest.mark.parametrize("case", ["evaluator", "rebuilt"])
 def test_a_hole_among_rows_without_sources_is_found_by_the_ledger(case, logs, server):
     restore(3, case, logs, server)
-    whole = sorted(points(server.run.rows))
-    assert whole == sorted(WRITTEN + [("eval", 5, 0.5), ("eval", 10, 0.5)] * (case == "evaluator"))
-    assert status_here(logs) == [("finished", len(whole), 0)]
+    expected = sorted(points(server.run.rows))
+    assert expected == sorted(
+        WRITTEN + [("eval", 5, 0.5), ("eval", 10, 0.5)] * (case == "evaluator")
+    )
+    assert status_here(logs) == [("finished", len(expected), 0)]
     assert (sync_here(logs), server.operations["UpsertBucket"]) == (0, 0)
     with SummaryWriter(logs) as writer:
         writer.add_scalar("more", 1.0, 20)
     del server.run.streams["wandb-history.jsonl"][14:17]
     assert status_here(logs, "--verify")[0][2] == 6
     assert sync_here(logs, "--verify") == 0
-    assert sorted(points(server.run.rows)) == sorted([*whole, ("more", 20, 1.0)])
+    assert sorted(points(server.run.rows)) == sorted([*expected, ("more", 20, 1.0)])
 
 
-def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server, sync):
+def test_a_format_1_run_gains_the_series_that_it_skipped(logs, server):
     restore(1, "online-killed", logs, server)
-    sync(logs, "--megatron-axes").ends()
-    held = [p for p in points(server.run.rows, "samples") if p[0] == "loss vs samples"]
-    assert held == [("loss vs samples", 8 * step, step / 4) for step in range(20)]
+    assert sync_here(logs, "--megatron-axes") == 0
+    stored = [p for p in points(server.run.rows, "samples") if p[0] == "loss vs samples"]
+    assert stored == [("loss vs samples", 8 * step, step / 4) for step in range(20)]
     assert sorted(p for p in points(server.run.rows) if "samples" not in p[0]) == WRITTEN
 
 
@@ -127,7 +129,7 @@ def test_a_newer_format_is_refused_and_left_untouched(file, mode, logs, server, 
     assert (others, server.runs) == ({file: content}, {})
 
 
-def test_the_journal_is_written_unasked_and_is_no_event_file(logs):
+def test_the_journal_is_written_by_default_and_is_no_event_file(logs):
     config = WandBConfig(mode="disabled", project="p", config={"hf_token": "hf_madeUpForJournal"})
     with SummaryWriter(logs, flush_secs=10**6, config=config) as writer:
         writer.add_scalar("tokens", 2**24 + 1, 1)

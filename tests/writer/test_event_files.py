@@ -96,7 +96,7 @@ def test_the_default_folder_is_torchs():
         assert sum("tfevents" in name for name in os.listdir(writer.get_logdir())) == 1
 
 
-def test_points_reach_the_file_unasked_whatever_flush_secs_says(logs):
+def test_points_reach_the_file_without_a_flush_whatever_flush_secs_says(logs):
     with SummaryWriter(logs, flush_secs=10**6, max_queue=10**6, config=NO_WANDB) as writer:
         writer.add_scalar("a", 1.0, 1)
         wait_until(lambda: scalars(logs))

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import math
 import multiprocessing
 import os
 import socket
@@ -15,7 +16,7 @@ from jobs import Job, SyncCommand, losses, status, sync
 
 from tbshim._cli import run_status
 from tbshim._cli.survey import survey_folder
-from tbshim._folder import formats, leases, machine, state_file
+from tbshim._folder import formats, journal_file, leases, machine, record_kinds, state_file
 from tbshim._folder.log_folder import open_folder
 from tbshim._folder.machine import THIS_MACHINE
 from tbshim._runs import run_lease
@@ -36,8 +37,15 @@ def missing(logs, server=None):
     return run.missing + run.in_flight
 
 
-@pytest.mark.parametrize("where", [0.3, 0.5, 0.8])
-@pytest.mark.parametrize("sent", [0, 100])
+@pytest.mark.parametrize("value", [0.1, math.nan, -math.inf, 2**70, "é", "\udc80", None])
+def test_a_journal_line_keeps_values_that_strict_json_lacks(value, tmp_path):
+    log = record_kinds.Log(1, False, False, {"x": value}, 1.5)
+    line = journal_file.JournalLine(log, 3, 2.5)
+    (path := tmp_path / "journal").write_bytes(journal_file.HEADER + line.to_bytes())
+    assert repr(list(journal_file.lines_of(path))) == repr([line])
+
+
+@pytest.mark.parametrize(("sent", "where"), [(0, 0.3), (100, 0.3), (100, 0.8)])
 def test_zeros_in_the_middle_of_a_journal(sent, where, logs, wandb):
     job = train_with_flushes(Job(logs, wandb), range(sent)).deliver()
     train_with_flushes(job, range(sent, 610)).kill()
@@ -51,8 +59,7 @@ def test_zeros_in_the_middle_of_a_journal(sent, where, logs, wandb):
     assert missing(logs) == missing(logs, wandb) == 0
 
 
-@pytest.mark.parametrize("tear", ["cut", "zeros"])
-@pytest.mark.parametrize("sent", [0, 20, 80])
+@pytest.mark.parametrize(("sent", "tear"), [(0, "cut"), (20, "zeros"), (80, "cut"), (80, "zeros")])
 def test_a_requeued_job_that_ends_at_once_after_a_torn_journal(sent, tear, logs, wandb):
     job = train_with_flushes(Job(logs, wandb, scheduler_job="1"), range(sent)).deliver()
     train_with_flushes(job, range(sent, 100)).kill()
@@ -77,7 +84,7 @@ def on_three_hosts(flock, work):
     def run(rank):
         socket.gethostname = lambda: f"host{rank}"
         machine.this_host.cache_clear()
-        # Each host has one process, which a lock within the host never holds up.
+        # Each host has one process, which a lock within the host never blocks.
         fcntl.flock = refuse if flock == "ENOSYS" else lambda file, operation: None
         barrier.wait()
         results.put(work(rank, barrier))

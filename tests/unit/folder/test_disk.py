@@ -1,4 +1,4 @@
-"""The executor for the disk, and writing a file atomically."""
+"""The queues for disk work, and writing a file atomically."""
 
 import errno
 import threading
@@ -18,7 +18,7 @@ def queue(errors=None):
     return DiskQueue("a file", lambda what, error: errors.append(error))
 
 
-def test_jobs_run_in_order_and_an_error_costs_only_its_job():
+def test_tasks_run_in_order_and_an_error_costs_only_its_task():
     done, errors = [], []
     jobs = queue(errors)
     for number in range(100):
@@ -27,7 +27,7 @@ def test_jobs_run_in_order_and_an_error_costs_only_its_job():
     assert (done, len(errors)) == ([*range(50), *range(51, 100)], 1)
 
 
-def test_hung_queues_hold_up_neither_jobs_nor_timers_of_another():
+def test_hung_queues_block_neither_tasks_nor_timers_of_another():
     release, rang = Flag(), Flag()
     healthy, hung = queue(), [queue() for _ in range(5)]
     healthy.put_later(0.01, rang.set)
@@ -47,7 +47,7 @@ def test_many_queues_share_a_few_threads():
     assert len(threads) < before + 10
 
 
-def test_a_failed_replacement_leaves_the_old_file_and_no_draft(tmp_path):
+def test_a_failed_replacement_leaves_the_old_file_and_no_temporary_file(tmp_path):
     (path := tmp_path / "file").write_bytes(b"old")
     with pytest.raises(OSError, match="full"), atomic_write(path) as file:
         file.write(b"ne")

@@ -69,13 +69,13 @@ def test_an_event_file_is_known_under_another_name(is_ours, how, new_name, logs,
 
 
 def test_half_a_file_under_rsyncs_temporary_name(logs, tmp_path, wandb):
-    whole = write_plain_file(tmp_path / "source", range(20))
+    complete = write_plain_file(tmp_path / "source", range(20))
     logs.mkdir()
-    temporary = logs / f".{whole.name}.Xy12Ab"
-    temporary.write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
+    temporary = logs / f".{complete.name}.Xy12Ab"
+    temporary.write_bytes(complete.read_bytes()[: complete.stat().st_size // 2])
     sync(logs, wandb)
     assert 0 < len(wandb.run.rows) < 20
-    temporary.unlink(), shutil.copy(whole, logs), sync(logs, wandb)
+    temporary.unlink(), shutil.copy(complete, logs), sync(logs, wandb)
     assert wandb.run.points() == losses(range(20))
 
 
@@ -140,7 +140,7 @@ def test_rows_that_were_lost_are_read_again_from_a_folder_that_was_renamed_twice
             logs.rename(tmp_path / f"old{part}")
         job.train(range(10 * part, 10 * part + 10)).sync_once()
     assert not wandb.run.rows
-    wandb.faults.append(("check", ConnectionError("the core process died")))
+    wandb.faults.append(("check", ConnectionError("wandb-core died")))
     job.close()
     assert wandb.run.points() == losses(range(30))
 
@@ -208,7 +208,7 @@ def test_fields_of_a_later_release_are_kept(logs, wandb):
     assert wandb.run.points() == losses([1, 2])
 
 
-def test_inodes_that_change_at_each_look(logs, wandb, monkeypatch):
+def test_inodes_that_change_at_each_stat(logs, wandb, monkeypatch):
     def with_new_inode(stat):
         def changed(*arguments, **options):
             real = stat(*arguments, **options)
@@ -248,16 +248,16 @@ def test_the_lock_of_another_host_is_broken_only_once_that_is_silent(
     is_beating, tmp_path, monkeypatch
 ):
     def sleep(seconds):
-        """The leader lets go after a minute."""
+        """Let time pass. The holder releases the lock after a minute."""
         clock.advance(seconds)
         if is_beating:
-            leader._write(state_file._HEARTBEAT, str(clock.now).encode())
+            holder._write(state_file._HEARTBEAT, str(clock.now).encode())
         if clock.now >= 60:
-            leader._write(state_file._HOLDER, b"")
+            holder._write(state_file._HOLDER, b"")
 
     (path := tmp_path / formats.LOCK).touch()
-    leader, clock = state_file._FileLock(path), Clock()
-    leader._write(state_file._HOLDER, json.dumps(["another host", 1, 1.0, "token"]).encode())
+    holder, clock = state_file._FileLock(path), Clock()
+    holder._write(state_file._HOLDER, json.dumps(["another host", 1, 1.0, "token"]).encode())
     monkeypatch.setattr(
         state_file, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: clock.now)
     )

@@ -76,6 +76,11 @@ def test_events_with_anything_more_are_left_alone(read):
         assert read(framed([event]), 1) is None
 
 
+def test_another_event_between_scalars_is_not_skipped(read):
+    events = [scalar_event("a", 1, 1), Event(wall_time=1, graph_def=b"g"), scalar_event("a", 1, 2)]
+    assert read(framed(events), 2) is read(framed(events), 3) is None
+
+
 @pytest.mark.parametrize("damage", [None, "length", "value", "cut"])
 def test_reading_in_bulk_gives_what_reading_one_by_one_does(tmp_path, damage):
     rng = random.Random(0)
@@ -126,12 +131,11 @@ def test_a_tag_that_is_left_alone_still_arrives(logs, wandb):
     assert wandb.run.points() == losses([1]) + losses([2], "z" * 300)
 
 
-@pytest.mark.parametrize("value", [0.0, -0.0, 0.1, 2**62 + 1, 1e39, -1e300, 1e-50, float("nan")])
-@pytest.mark.parametrize("step", [0, 1, 300, -1, 2**63 - 1])
-@pytest.mark.parametrize("tag", ["", "loss", "é" * 100])
-def test_scalars_are_written_as_protobuf_writes_them(tag, step, value):
-    for walltime in (1.5, 0.0):
+def test_scalars_are_written_as_protobuf_writes_them():
+    tags, steps = ["", "loss", "é" * 100], [0, 1, 300, -1, 2**63 - 1]
+    values = [0.0, -0.0, 0.1, 2**62 + 1, 1e39, -1e300, 1e-50, math.nan]
+    for tag, value, step, walltime in itertools.product(tags, values, steps, (1.5, 0.0)):
         event = Event(wall_time=walltime, step=step)
         event.summary.value.add(tag=tag, simple_value=float(value))
         calls = Calls(CallKind.SCALAR, "", [tag], [value], [step], [walltime])
-        assert encode_calls(calls) == frame(event.SerializeToString())
+        assert encode_calls(calls) == frame(event.SerializeToString()), calls

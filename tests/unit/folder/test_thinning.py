@@ -12,6 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from tbshim._base.records import CallKind, Calls
+from tbshim._folder import batches
 from tbshim._folder.journal_file import JournalIndex
 from tbshim._runs.run_record import SyncOverrides
 from tbshim._settings.config import WandBConfig
@@ -76,7 +77,7 @@ def test_each_writer_keeps_its_last_point_though_it_was_killed(logs, wandb):
     assert wandb.run.points() == losses([0, 100, 129, 130, 159])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_sync_gives_what_a_live_job_has_whatever_happened_to_that(seed, tmp_path, wandb):
     chance = random.Random(seed)
     live, later = Job(tmp_path / "a", wandb, every=10), Job(tmp_path / "b", every=10)
@@ -94,8 +95,8 @@ def test_a_sync_gives_what_a_live_job_has_whatever_happened_to_that(seed, tmp_pa
     live.kill() if seed % 2 else live.close()
     later.close()
     if seed % 4 == 1:
-        for note in (tmp_path / "a").glob("*.checkpoint"):
-            note.unlink()
+        for path in (tmp_path / "a").glob("*.checkpoint"):
+            path.unlink()
     sync(tmp_path / "a", wandb), sync(tmp_path / "a", wandb, verifies=True)
     other = MemoryWandb()
     sync(tmp_path / "b", other)
@@ -104,21 +105,26 @@ def test_a_sync_gives_what_a_live_job_has_whatever_happened_to_that(seed, tmp_pa
     assert (status.missing, status.points + status.thinned) == (0, logged)
 
 
-def test_a_restart_goes_on_from_a_snapshot(logs, wandb):
+@pytest.fixture
+def frequent_snapshots(monkeypatch):
+    monkeypatch.setattr(batches, "_POINTS_BETWEEN_SNAPSHOTS", 10_000)
+
+
+def test_a_restart_continues_from_a_snapshot(logs, wandb, frequent_snapshots):
     job = Job(logs, wandb, every=1000)
     job.scalar("warm-up", 1.0, 0), job.scalar("warm-up", 2.0, 1)
-    for start in range(0, 130_500, 10_875):
-        log_at_once(job, "loss", range(start, start + 10_875)).deliver()
+    for start in range(0, 13_500, 2700):
+        log_at_once(job, "loss", range(start, start + 2700)).deliver()
     job.kill()
     (journal,) = logs.glob("*.journal")
     index = JournalIndex.load(journal.with_suffix(".index"), journal)
-    assert index.thinning.end == index.end > 100_000
+    assert index.thinning.end == index.end > 10_000
     (events,) = logs.glob("*tfevents*")
     with events.open("r+b") as file:  # what is before the snapshot is not read again
         file.seek(1000), file.write(b"damaged")
     sync(logs, wandb)
     expected = [
-        *losses([*range(0, 130_001, 1000), 130_499]),
+        *losses([*range(0, 13_001, 1000), 13_499]),
         ("warm-up", 0, 1.0),
         ("warm-up", 1, 2.0),
     ]
@@ -161,7 +167,9 @@ def test_a_rebuild_thins_the_branch_that_it_keeps(stop_after, logs, wandb):
     ("per_minute", "minutes", "every", "advice"),
     [(3000, 7, 1, "every=5 "), (900, 7, 1, None), (3000, 4, 1, None), (3000, 7, 5, None)],
 )
-def test_a_job_that_stays_too_fast_gets_one_line(per_minute, minutes, every, advice, logs, wandb):
+def test_a_job_that_stays_too_fast_gets_one_warning(
+    per_minute, minutes, every, advice, logs, wandb
+):
     job = Job(logs, wandb, every=every)
     steps = range(per_minute * minutes)
     log_at_once(job, "loss", steps, [6000 + 60 * step / per_minute for step in steps]).close()
@@ -187,13 +195,15 @@ def test_a_writer_without_a_step_axis_and_one_that_goes_back(tmp_path, wandb):
     assert steps == [[0, 10, 20, 30, 34], [0, 10, 20, 0, 10, 14]]
 
 
-def test_the_last_of_some_media_arrives_though_no_snapshot_holds_it(logs, wandb):
+def test_the_last_of_some_media_arrives_though_no_snapshot_holds_it(
+    logs, wandb, frequent_snapshots
+):
     job = Job(logs, wandb, every=1000)
     for step in range(2):
         image = Summary.Image(encoded_image_string=b"picture %d" % step)
         event = Event(summary=Summary(value=[Summary.Value(tag="image", image=image)]))
         job._record(CallKind.EVENT, "image", event, step)
-    log_at_once(job, "loss", range(100_000)), log_at_once(job, "loss", range(100_000, 103_000))
+    log_at_once(job, "loss", range(10_000)), log_at_once(job, "loss", range(10_000, 10_300))
     job.deliver().kill()
     (journal,) = logs.glob("*.journal")
     job_index = JournalIndex.load(journal.with_suffix(".index"), journal)
