@@ -180,7 +180,7 @@ class JournalReader:
     def _parse(self, text: bytes) -> JournalLine:
         try:
             topic, position, time, data = _decode_line(text)
-        except ValueError:  # only `json` reads NaN, infinity and lone surrogates
+        except msgspec.DecodeError:  # only `json` reads NaN, infinity and lone surrogates
             topic, position, time, data = msgspec.convert(json.loads(text), _StoredLine)
         record = kinds.record_of(topic, data)
         if isinstance(record, kinds.Events):

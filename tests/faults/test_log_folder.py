@@ -219,7 +219,7 @@ def test_a_writer_in_each_epoch_has_one_run(fault, program, server, logs):
         from tbshim._writer import closing
         if {fault}:  # an outage is noticed sooner
             closing._CLOSE_SECONDS = closing._STALLED_SECONDS = 0.5
-        for epoch in range(12):
+        for epoch in range(40):
             with SummaryWriter("logs", config={LONG_TIMEOUT}) as writer:
                 train(writer, [2 * epoch, 2 * epoch + 1])
         pause()
@@ -229,10 +229,10 @@ def test_a_writer_in_each_epoch_has_one_run(fault, program, server, logs):
     assert len(server.runs) == (fault is None)
     server.set_fault(None)
     run_to_the_end(job)
-    assert (points(server.run.rows), server.run.exit_code) == (losses(range(24)), 0)
-    assert len(server.run.received) == 24
+    assert (points(server.run.rows), server.run.exit_code) == (losses(range(80)), 0)
+    assert len(server.run.received) == 80
     assert server.operations["RunResumeStatus"] <= 2  # the third writer and later start nothing
-    assert status_here(logs) == [("finished", 24, 0)]
+    assert status_here(logs) == [("finished", 80, 0)]
     assert job.warned("not delivered") == []
     assert len(job.warned("has not waited")) <= 2  # later writers do not wait again
 
