@@ -35,6 +35,8 @@ NOWHERE = "http://127.0.0.1:9"
 
 
 def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and the scripts of the tests would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not hasattr(config, "workerinput"):
         config.add_cleanup((stack := contextlib.ExitStack()).close)
         stack.enter_context(launchers())

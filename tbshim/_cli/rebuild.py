@@ -90,7 +90,7 @@ class RebuildRequest:
     project: str | None = None
     entity: str | None = None
     axes: dict[str, str] = field(default_factory=dict)
-    given: SyncOverrides = field(default_factory=SyncOverrides)
+    overrides: SyncOverrides = field(default_factory=SyncOverrides)
     keeps_all_branches: bool = False
 
     def matches(self, record: RunRecord) -> bool:
@@ -98,7 +98,7 @@ class RebuildRequest:
         return (
             record.is_in(self.project, self.entity)
             and self.axes.items() <= record.all_added_axes.items()
-            and record.overrides.updated(self.given) == record.overrides
+            and record.overrides.updated(self.overrides) == record.overrides
             and self.keeps_all_branches == record.keeps_all_branches
         )
 
@@ -118,7 +118,7 @@ class RebuildRequest:
         )
         labels = formats.from_plain(last.labels, SyncOverrides)
         inherited = SyncOverrides(name=last.name).updated(labels).updated(last.overrides)
-        record.add_sync_flags(inherited.updated(self.given), last.all_added_axes | self.axes)
+        record.add_sync_flags(inherited.updated(self.overrides), last.all_added_axes | self.axes)
         for run in old_runs:
             record.streams.fingerprints |= run.streams.fingerprints
             record.copied_from += [*run.copied_from, run.wandb_id]

@@ -278,7 +278,7 @@ class RunUpload:
         """Wait until the server shows the rows of the finished run."""
         if self._must_confirm:
             self._must_confirm = False
-            count = self._uploader.confirm(first_look=_LAG_BEFORE_CONFIRMING)
+            count = self._uploader.confirm(first_query=_LAG_BEFORE_CONFIRMING)
             if count is not None:
                 self._plan.final_row_counts[self._lease.record.wandb_id] = count
             del self._uploader, self._streams, self._lease  # a sync may have thousands of runs

@@ -135,7 +135,7 @@ class Thinner:
         if self._points_since_snapshot >= _POINTS_BETWEEN_SNAPSHOTS:
             self._snapshot()
 
-    def take_last_points(self, is_sent: Callable[[int], bool]) -> list[tuple[str, LatestPoint]]:
+    def pop_last_points(self, is_sent: Callable[[int], bool]) -> list[tuple[str, LatestPoint]]:
         """Return, in order, each series' last point if it was left out. Call it after the end.
 
         `is_sent` tells by a point's position whether W&B has received the point since.

@@ -76,7 +76,7 @@ class SettingsFilter:
     """
 
     def __init__(self, converter: EventConverter, reporter: Reporter) -> None:
-        self.takes_arguments = False  # true from the start of a file to its first scalar
+        self.expects_arguments = False  # true from the start of a file to its first scalar
         self._converter = converter
         self._reporter = reporter
         self._argument_tags: set[str] = set()  # a tag that comes again is a series
@@ -89,7 +89,7 @@ class SettingsFilter:
 
     def begin_arguments(self) -> None:
         """Treat texts as arguments until the next scalar."""
-        self.takes_arguments = True
+        self.expects_arguments = True
         self._argument_tags.clear()
         self._argument_tags_by_step.clear()
 
@@ -109,7 +109,7 @@ class SettingsFilter:
         waiting: list[_Item] = []
         for item in items:
             waiting.append(item)
-            if self.takes_arguments and is_text(event := event_of(item)):
+            if self.expects_arguments and is_text(event := event_of(item)):
                 self.look_ahead(event, event.step)
                 if len(waiting) < _MAX_TEXTS:
                     continue
@@ -138,11 +138,11 @@ class SettingsFilter:
                     points.append(Point(point.tag, text))
             elif subfolder not in self._trials:
                 if type(point.value) is not Media:
-                    self.takes_arguments = False
+                    self.expects_arguments = False
                 points.append(point)
         return points
 
-    def take_records(self) -> list[kinds.JournalRecord]:
+    def pop_records(self) -> list[kinds.JournalRecord]:
         """Remove and return the records of the settings that were found since the last call."""
         records, self._records = self._records, []
         if self._arguments:  # together, since a value may quote the secret of a later argument
@@ -155,7 +155,7 @@ class SettingsFilter:
         self._records.append(kinds.Trials({subfolder: self._trials[subfolder]}))
 
     def _is_argument(self, tag: str) -> bool:
-        return self.takes_arguments and tag not in self._argument_tags
+        return self.expects_arguments and tag not in self._argument_tags
 
     def _inspect_argument(self, tag: str, text: str, step: int) -> None:
         """Count an argument towards a dump and learn its secrets, unless that has been done."""

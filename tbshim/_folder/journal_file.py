@@ -284,12 +284,12 @@ class JournalIndex:
         self,
         path: Path,
         on_corrupt: Callable[[str], None],
-        may_take: Callable[[JournalLine], bool] = lambda line: True,
+        should_read: Callable[[JournalLine], bool] = lambda line: True,
         folders: OpenFolders | None = None,
     ) -> None:
-        """Add the journal's next lines, up to the first for which `may_take` returns False."""
+        """Add the journal's next lines, up to the first for which `should_read` returns False."""
         reader = self.reader(path, on_corrupt, folders)
-        for line in takewhile(may_take, reader.new_lines()):
+        for line in takewhile(should_read, reader.new_lines()):
             self._add(line)
         self.place = reader.place
         self.event_files = reader.event_files

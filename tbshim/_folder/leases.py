@@ -166,7 +166,7 @@ class Lease:
     def is_lost(self) -> bool:
         """Return whether another process has presumed this one dead, and taken the lease."""
         if self._has_missed_beats():  # otherwise the last beat has just checked
-            self._look()
+            self._verify()
         return self._is_lost
 
     def change_state(self, lease_state: LeaseState) -> None:
@@ -191,7 +191,7 @@ class Lease:
         # A folder without the writer file is another folder at the same path.
         if self._is_held and self._writer_file.exists():
             with state_file.locked(self._path.parent):
-                self._look()
+                self._verify()
                 if not self._is_lost:
                     self._write()
             self._folder.upload([self._state_file])
@@ -201,7 +201,7 @@ class Lease:
         if not self._is_held or self._is_lost:
             return
         self._queue.put_later(self._folder.heartbeat_seconds, self._beat)
-        is_up_to_date = self._look()  # the writer may have created its folder again
+        is_up_to_date = self._verify()  # the writer may have created its folder again
         self._last_beat = time.monotonic()
         if self.state is LeaseState.LIVE and _trainer and not _trainer.is_running():
             self.state = LeaseState.FINISHING
@@ -211,7 +211,7 @@ class Lease:
         _write_heartbeat([self._writer_file])
         self._folder.upload([self._writer_file, self._state_file])
 
-    def _look(self) -> bool:
+    def _verify(self) -> bool:
         """Return whether the folder has this lease. Mark it as lost if another process took it."""
         try:
             if not self._writer_file.exists():

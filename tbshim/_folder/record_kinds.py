@@ -103,7 +103,7 @@ class StreamSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tr
         fields = {**msgspec.structs.asdict(self), **data, "others": self.others | others}
         return msgspec.convert(fields, StreamSettings)
 
-    def given(self, names: Iterable[str]) -> dict[str, Any]:
+    def select(self, names: Iterable[str]) -> dict[str, Any]:
         """Return the named fields that have a value."""
         return {name: value for name in names if (value := getattr(self, name))}
 

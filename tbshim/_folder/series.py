@@ -73,12 +73,12 @@ class SeriesTracker:
         """Return whether alerts watch a series: any loss, or else the main series."""
         return is_loss(tag) or (not self._has_loss and self.main in (None, tag))
 
-    def take_new_starts(self) -> dict[str, SeriesStart]:
+    def pop_new_starts(self) -> dict[str, SeriesStart]:
         """Return the series that have got their first or second step since the last call."""
         starts, self._new_starts = self._new_starts, {}
         return starts
 
-    def take_not_finite(self) -> dict[str, NonFiniteStreak | None]:
+    def pop_not_finite(self) -> dict[str, NonFiniteStreak | None]:
         """Return the streaks to report since the last call. None means that a series recovered."""
         changes, self._changed_streaks = self._changed_streaks, {}
         return changes

@@ -167,7 +167,7 @@ class JournalStream:
                 return
             index.thinning = usable[-1]
             end = index.thinning.end
-        index.read_more(self.path, lambda problem: None, may_take=lambda line: line.end <= end)
+        index.read_more(self.path, lambda problem: None, should_read=lambda line: line.end <= end)
         self._indexed_bytes = index.place.offset
         if index.place != offset_before:
             index.save(self._index_path, machine)

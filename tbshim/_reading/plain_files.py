@@ -209,7 +209,7 @@ class PlainCursor:
         batch.file_bytes = batch.end - batch.start
         yield batch
         was_sent = self._sent.has(batch.stream, batch.start)
-        for record in settings.take_records():
+        for record in settings.pop_records():
             if isinstance(record, kinds.SpecRecord):
                 self._files.apply_settings(record, was_sent)
             elif isinstance(record, kinds.SummaryChange) and not was_sent:
@@ -327,7 +327,7 @@ def end_of_file(path: Path, is_counted: Callable[[str], bool]) -> tuple[int | No
         last = last_scalars(_SAMPLED_BYTES)
     for columns in last:
         tracker.add(*columns)
-    not_finite = {tag: streak for tag, streak in tracker.take_not_finite().items() if streak}
+    not_finite = {tag: streak for tag, streak in tracker.pop_not_finite().items() if streak}
     jobs = RunJobs([StreamFacts("", "", tracker.starts, tracker.main, not_finite=not_finite)])
     return tracker.main_step, [tag for found in find_divergences(jobs) for tag in found.series]
 

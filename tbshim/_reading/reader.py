@@ -66,8 +66,9 @@ class RunReader:
             try:
                 builder.add(batch)
             except Exception as error:  # a retry would fail too, and block all later batches
-                where = f"{self._streams.folder}: position {batch.start} of stream {batch.stream}"
-                self._streams.on_problem(f"{where} is skipped: {describe_error(error)}")
+                where = f"{self._streams.folder}: entry {batch.start} of log {batch.stream}"
+                problem = f"{where} is skipped: {describe_error(error)}"
+                self._streams.on_problem(f"{problem}. Please report this as a bug in tbshim")
             yield batch
         self._merged = None
 

@@ -67,7 +67,7 @@ def merged_labels(streams: RunStreams) -> dict[str, Any]:
     later: dict[str, Any] = {}
     for stream in streams.trainer_streams():
         labels = before_rebuild if streams.is_rebuilt(stream) else later
-        labels.update(stream.spec.settings.given(LABELS))
+        labels.update(stream.spec.settings.select(LABELS))
     flags = streams.record.overrides.labels()
     if streams.record.streams.rebuilt_to:
         return before_rebuild | flags | later
@@ -155,7 +155,7 @@ def new_start_point(streams: RunStreams) -> StartPoint | None:
             first_streams.setdefault(f"{settings.process} {moment}", name)
     for start_point, name in reversed(first_streams.items()):
         if start_point not in streams.record.streams.start_points_used:
-            requested = journals[name].spec.settings.given(START_POINT_SETTINGS)
+            requested = journals[name].spec.settings.select(START_POINT_SETTINGS)
             names = list(journals)
             return StartPoint(start_point, requested, names[names.index(name) :])
     return None
@@ -179,7 +179,7 @@ def live_restart(streams: RunStreams) -> Restart | None:
     reached = [activity.last_step for activity in activities if not activity.is_open]
     has_gone_back = any(step is not None and first_step < step for step in reached)
     # After a rewind, W&B itself drops the old branch.
-    if jobs.main_restarts() or live[0].spec.settings.given(START_POINT_SETTINGS):
+    if jobs.main_restarts() or live[0].spec.settings.select(START_POINT_SETTINGS):
         has_gone_back = False
     went_back_to = first_step if has_gone_back else None
     return Restart(last.streams[0].key, went_back_to, _changes(previous, last))

@@ -108,7 +108,7 @@ class RowBuilder:
         thinned = self._sent.thinned.get(stream)
         row = None
         sent = thinned.last_points if thinned else Ranges()
-        for tag, point in thinner.take_last_points(sent.__contains__):
+        for tag, point in thinner.pop_last_points(sent.__contains__):
             row = self._add_last_point(stream, tag, point, thinner.every) or row
         if (unassigned := self._unassigned.get(stream)) and unassigned.thinned:
             if row:

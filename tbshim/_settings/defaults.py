@@ -53,7 +53,7 @@ _MAX_SERVER_LAG = 3600
 # What each of wandb's switches keeps from W&B, by the names of `StreamSettings`.
 _WITHHELD_BY_SWITCH = {
     "disable_git": ["git_commit"],
-    "x_disable_meta": ["command"],
+    "x_disable_meta": ["command", "host", "git_commit"],
     "x_disable_machine_info": ["command", "host", "git_commit"],
 }
 

@@ -250,7 +250,7 @@ def _execute_on(
     is_named = call.setting("run_id") is not None
     is_continued = len(record.streams.active) > 1
     # The writer's own settings apply where the call has none.
-    defaults = written.settings.given([*LABELS, "mode"])
+    defaults = written.settings.select([*LABELS, "mode"])
     changes = {name: value for name, value in defaults.items() if not call.setting(name)}
     if server := {name: v for name in _SERVER_SETTINGS if (v := getattr(writer.config, name))}:
         changes["settings"] = server

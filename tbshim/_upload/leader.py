@@ -238,7 +238,7 @@ class Leader:
         for live in own_streams:
             self.uploader.add_stream(live)
         self._first = next(s for s in self.streams.journals().values() if s.own is own_streams[0])
-        tag_settings = self._first.spec.settings.given(_TAG_SETTINGS)
+        tag_settings = self._first.spec.settings.select(_TAG_SETTINGS)
         self._watch = FolderWatch(lease, tag_settings, self._on_leader_request)
         self._changes_seen = 0
         self._next_refresh_at = 0.0
@@ -293,7 +293,7 @@ class Leader:
             self._wait_for_other_ranks()
             # A follower that ends after our last scan must know that we will not upload for it.
             self.lease.mark_finishing()
-            self._look_now()
+            self._scan_now()
         self._watch.stop()
         self._report_restart()
         self.uploader.finish()
@@ -308,7 +308,7 @@ class Leader:
         if not self._is_own_request():
             self.must_step_down.set()
 
-    def _look_now(self) -> None:
+    def _scan_now(self) -> None:
         """Scan the whole folder for new streams, without waiting for the next poll."""
         self._watch.assign_new_journals()
         self._watch.search_now().wait(_SEARCH_SECONDS)

@@ -117,6 +117,8 @@ class Uploader:
         """Add a stream of this uploader's own trainer to the run."""
         name = os.path.relpath(live.stream.path, self._lease.folder.path)
         self._streams.add_live(name, live)
+        if self._sender:  # the stream may have been found in the folder, and sent, before now
+            self._monitor.publish_sent(self._sender.tracker.submitted.sent)
         self._lease.add_streams([name])
         self.record.exit_code = None
         self._lease.save()
@@ -169,11 +171,11 @@ class Uploader:
         self._monitor.stop()
         self._disconnect()
 
-    def confirm(self, seconds: float = math.inf, first_look: float = 0) -> int | None:
+    def confirm(self, seconds: float = math.inf, first_query: float = 0) -> int | None:
         """Wait up to `seconds` for the server to show all rows, once the run has been ended.
 
         Return the row count, or else warn and return None. The first query comes when the fraction
-        `first_look` of the server's lag has passed since the end.
+        `first_query` of the server's lag has passed since the end.
         """
         upload_state, sender = self._lease.upload_state, self._sender
         state = upload_state.server_state
@@ -185,7 +187,7 @@ class Uploader:
         confirmed = submitted = upload_state.latest_progress
         if sender.history and upload_state.in_flight:
             server, stop = sender.history.server, self._signals.interrupted
-            first_query_at = self._ended_at + first_look * server.max_lag
+            first_query_at = self._ended_at + first_query * server.max_lag
             self._machine.wait(stop, max(0, first_query_at - self._machine.uptime()))
             deadline = Deadline.until(stop, self._machine, seconds)
             try:
@@ -334,7 +336,7 @@ class Uploader:
         run = self._start_run(is_first=self._sender is None and not self._policy.takes_over)
         if self._sender is None:
             self._sent_at_start = SentRanges.union([run.tracker.submitted.sent])
-            self._sum_up_finished_streams()
+            self._store_finished_indexes()
         suspects = max(1, run.lost_rows) if self._was_content_refused else 0
         self._was_content_refused = False
         self._sender = Sender(
@@ -455,7 +457,7 @@ class Uploader:
         if is_delivered:
             self._forget_media_folder()
         tracker.close(is_delivered)
-        self._sum_up_finished_streams()
+        self._store_finished_indexes()
         self._lease.save()
 
     def _forget_media_folder(self) -> None:
@@ -463,7 +465,7 @@ class Uploader:
         if not self.record.is_offline:
             self.record.media_folder = None
 
-    def _sum_up_finished_streams(self) -> None:
+    def _store_finished_indexes(self) -> None:
         """Store the indexes of all finished journals in one record, which is faster to load."""
         if content := self._streams.finished_indexes():
             folder = self._lease.registry.folder.path

@@ -136,7 +136,7 @@ class _UploadService:
         for upload in uploads:
             upload.clean_up()
         for upload in unfinished:
-            upload.log_to_file("the side process has finished")
+            upload.log_to_file("the uploader process has finished")
 
     def clean_up(self) -> None:
         """Kill wandb-core, which may be stuck, and remove this process's temporary files."""

@@ -185,7 +185,7 @@ class Dispatcher:
 
 def _may_be_argument(info: CallInfo, value: Any) -> bool:
     """Return whether a call is a text that may hold one of the script's arguments."""
-    if info.kind is not CallKind.EVENT or not info.recorder.settings_filter.takes_arguments:
+    if info.kind is not CallKind.EVENT or not info.recorder.settings_filter.expects_arguments:
         return False
     return info.to_wandb and type(value) is not UnencodedMedia and is_text(value)
 

@@ -208,7 +208,7 @@ class Recorder:
 
     def _add_scalars(self, calls: Calls) -> None:
         """Add scalars that W&B is to get. Each takes a position."""
-        self.settings_filter.takes_arguments = False
+        self.settings_filter.expects_arguments = False
         tags = calls.tags
         if calls.subfolder:
             tags = [series_name(calls.subfolder, tag) for tag in tags]
@@ -261,9 +261,9 @@ class Recorder:
         if any(getattr(settings, name) != value for name, value in main.items()):
             first_curve_at = settings.first_curve_at or self._clock()
             self._add_record(kinds.Settings(main | {"first_curve_at": first_curve_at}))
-        if starts := series.take_new_starts():
+        if starts := series.pop_new_starts():
             self._add_record(kinds.SeriesStarts(starts))
-        if not_finite := series.take_not_finite():
+        if not_finite := series.pop_not_finite():
             self._add_record(kinds.NotFinite(not_finite))
         return is_watched
 
@@ -362,7 +362,7 @@ class Recorder:
         self._track_second_step({self._position if step is None else step})  # wandb counts calls
 
     def _add_settings_from_events(self) -> None:
-        for record in self.settings_filter.take_records():
+        for record in self.settings_filter.pop_records():
             self._add_record(record)
 
     def _add_record(

@@ -82,7 +82,10 @@ def test_later_points_replace_earlier_ones(purges, gone_back, logs, wandb):
 
 def test_restarts_and_syncs_continue_the_new_run(gone_back, logs, wandb):
     old_id = gone_back().run_id
-    rows_before, new = list(wandb.run.rows), rebuild(logs, wandb, given=SyncOverrides(name="new"))
+    rows_before, new = (
+        list(wandb.run.rows),
+        rebuild(logs, wandb, overrides=SyncOverrides(name="new")),
+    )
     for named in ({}, {"run_id": old_id}):
         step = len(series(new, "loss")) + 1
         assert not Job(logs, wandb, **named).train([step]).close().reporter.warned()
@@ -123,8 +126,10 @@ def test_it_fixes_a_project_a_deleted_run_and_tags_that_were_left_out(logs, wand
     job = Job(logs, wandb, project="wrong", exclude=["loss", "noise"])
     job.train([1]).scalar("noise", 1.0, 1), job.scalar("rate vs samples", 1.0, 8), job.close()
     wandb.deleted.add(job.run_id)
-    given = SyncOverrides(exclude=["noise"], exclude_only_these=True, rename={"loss": "train/loss"})
-    new = rebuild(logs, wandb, project="right", axes=AXES, given=given)
+    overrides = SyncOverrides(
+        exclude=["noise"], exclude_only_these=True, rename={"loss": "train/loss"}
+    )
+    new = rebuild(logs, wandb, project="right", axes=AXES, overrides=overrides)
     assert (new.project, new.labels["name"]) == ("right", "logs")
     assert new.points() == [("train/loss", 1, 0.25), ("rate vs samples", 8, 1)]
 

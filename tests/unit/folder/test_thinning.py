@@ -141,7 +141,9 @@ def test_sync_thins_other_writers_files_and_rebuild_brings_the_rest_back(logs, w
     assert "246 more points are left out" in command(capsys, "status", logs)[1]
     (left_out,) = statuses(logs, wandb)[0].not_for_wandb
     assert left_out.series == ["loss"] and "thinned" in left_out.reason
-    assert rebuild(logs, wandb, given=SyncOverrides(rebuilt_every=1)).points() == losses(range(250))
+    assert rebuild(logs, wandb, overrides=SyncOverrides(rebuilt_every=1)).points() == losses(
+        range(250)
+    )
 
 
 def test_what_was_sent_whole_is_not_thinned_afterwards(logs, wandb):
@@ -160,7 +162,9 @@ def test_a_rebuild_thins_the_branch_that_it_keeps(stop_after, logs, wandb):
     sync(logs, wandb)
     assert run.points() == losses([0, 10, 20, 24, 25, 30, 40, 43])
     assert [status.missing for status in statuses(logs)] == [0]
-    assert rebuild(logs, wandb, given=SyncOverrides(rebuilt_every=1)).points() == losses(range(44))
+    assert rebuild(logs, wandb, overrides=SyncOverrides(rebuilt_every=1)).points() == losses(
+        range(44)
+    )
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_the_leader_sends_a_followers_alert(logs, wandb):
     leader = log(Job(logs, wandb, role="evaluator"), [0], accuracy=1.0).sync_once()
     follower = Job(logs, wandb).train(range(5))
     assert len(Watched(wandb, follower).wait(31).warnings) == 1
-    leader._leader._look_now(), leader.drain()
+    leader._leader._scan_now(), leader.drain()
     assert (follower.uploader, titles(wandb)) == (None, ["The trainer has stalled"])
 
 

@@ -174,7 +174,7 @@ def test_batches_change_nothing():
         for start in range(0, len(points), size):
             tracker.add(*zip(*points[start : start + size], strict=True))
         found.append(
-            (tracker.main, tracker.main_went_back_to, tracker.starts, tracker.take_not_finite())
+            (tracker.main, tracker.main_went_back_to, tracker.starts, tracker.pop_not_finite())
         )
     assert found[0][:2] == ("batch_loss", 0)
     assert found == [found[0]] * 4

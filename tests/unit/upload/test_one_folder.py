@@ -163,7 +163,7 @@ def test_a_leader_that_has_lost_its_lease_is_a_follower_and_takes_it_back(logs, 
     (lease,) = records(logs, "*.run.lease")
     theirs = json.loads(lease.read_bytes()) | {"token": "theirs", "host": "another", "beat": 600}
     lease.write_bytes(json.dumps(theirs).encode())
-    trainer.upload._leader.lease._lease._look()  # as its next heartbeat would
+    trainer.upload._leader.lease._lease._verify()  # as its next heartbeat would
     trainer.log("loss", range(5, 10))
     wait_until(lambda: trainer.upload._leader is None)
     assert wandb.run.points() == losses(range(5))

@@ -136,7 +136,7 @@ def test_a_fault_in_our_own_code_costs_one_record(logs, wandb, monkeypatch):
     job = Job(logs, wandb).train(range(3))
     job.wandb_log({"theirs": 1}, 2), job.train(range(3, 6)).close()
     (warning,) = job.reporter.warned()
-    assert f"position 3 of stream {job.stream.name} is skipped: ZeroDivisionError" in warning
+    assert f"entry 3 of log {job.stream.name} is skipped: ZeroDivisionError" in warning
     assert (wandb.run.points(), wandb.run.starts) == (losses(range(6)), 1)
 
 
