@@ -15,7 +15,7 @@ export WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL := http://127.0.0.1:9
 unexport PYTHONDONTWRITEBYTECODE
 
 # Most tests wait more than they work.
-PARALLEL := --numprocesses 6 --dist worksteal
+PARALLEL := --numprocesses 8 --dist worksteal
 PYTEST := $(BIN)/pytest $(PARALLEL)
 # On a disk, a third of their time is waiting for it. Without /dev/shm, Python takes /tmp.
 UNIT := TMPDIR=/dev/shm $(BIN)/pytest --numprocesses 2 --dist worksteal tests/unit
