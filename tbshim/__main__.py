@@ -33,9 +33,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(_run_script(parser, options, flags))
     redact.learn_from_process()
     defaults.report_unknown_variables()
+    from tbshim._cli.survey import FOLDER_ERRORS
+
     try:
         sys.exit(importlib.import_module(f"tbshim._cli.{options.command}").main(options, config))
-    except (OSError, ValueError, output.CommandFailed) as error:
+    except (output.CommandFailed, ImportError, *FOLDER_ERRORS) as error:
         output.print_error(str(error))
         sys.exit(1)
     except KeyboardInterrupt:
@@ -46,7 +48,7 @@ def _run_script(parser: ArgumentParser, options: Namespace, flags: WandBConfig) 
     """Replace this process with the user's command. If that fails, return a shell's exit code."""
     from tbshim._writer.launcher import exec_command
 
-    command = options.program[1:] if options.program[:1] == ["--"] else options.program
+    command = options.job[1:] if options.job[:1] == ["--"] else options.job
     if not command or not command[0]:
         parser.error("name a command or a script to run, or a module with -m")
     try:

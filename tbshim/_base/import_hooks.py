@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _hooks: dict[str, list[Callable[[], None]]] = {}  # by module
+_searching: set[str] = set()  # the modules that `_Finder` is asking the other finders for
 
 
 def when_imported(name: str, hook: Callable[[], None]) -> None:
@@ -31,20 +32,17 @@ def when_imported(name: str, hook: Callable[[], None]) -> None:
 class _Finder:
     """Asks the other finders for a module, and wraps their loader in a `_Loader`."""
 
-    def __init__(self) -> None:
-        self._searching: set[str] = set()
-
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _hooks or name in self._searching:
+        if name not in _hooks or name in _searching:
             return None
-        self._searching.add(name)
+        _searching.add(name)
         try:
             finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
             spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         finally:
-            self._searching.discard(name)
+            _searching.discard(name)
         if spec and spec.loader:
             spec.loader = _Loader(spec, spec.loader)  # type: ignore[assignment]
         return spec

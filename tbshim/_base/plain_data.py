@@ -42,7 +42,7 @@ def plain_config(settings: Any, reporter: Reporter | None) -> dict[str, Any]:
     """Return a redacted copy of any object of settings, as plain data. This never raises.
 
     Values that are too large or cannot be read are left out, and values that are nested too deeply
-    are cut off. The reporter gets a warning about each kind.
+    are cut off. The reporter gets a warning about each kind. The secrets found are remembered.
     """
     if settings is None:
         return {}
@@ -67,11 +67,6 @@ def plain_config(settings: Any, reporter: Reporter | None) -> dict[str, Any]:
         converter.report_to(reporter)
     # Last, since a value may quote a secret that only a later one names.
     return dict(redact.scrubbed(config))
-
-
-def learn_secrets(settings: Mapping[str, Any]) -> None:
-    """Remember the secrets that `plain_config` would find in these settings."""
-    plain_config(settings, None)
 
 
 class _Converter:

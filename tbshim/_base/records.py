@@ -85,14 +85,9 @@ class Confirmation(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         """Return the fields as `stats()` and `tbshim status --json` show them."""
-        age = None
-        if self.confirmed_at is not None:
-            age = round(max(0, time.time() - self.confirmed_at), 1)
-        return {
-            "confirmed_step": self.confirmed_step,
-            "confirmed_age": age,
-            "last_error": self.last_error,
-        }
+        step, confirmed_at, error = self
+        age = None if confirmed_at is None else round(max(0, time.time() - confirmed_at), 1)
+        return {"confirmed_step": step, "confirmed_age": age, "last_error": error}
 
 
 @dataclass

@@ -234,11 +234,9 @@ def _named_secrets(text: str) -> Iterator[re.Match[str]]:
         position = value.end()
         # As in "the secret: keep going".
         is_prose = named["sign"] == ":" and not (named["quote"] or is_quoted)
-        if is_prose and not (
-            _END_OF_LINE.match(text, position) or _looks_like_credential(value[0])
-        ):
-            continue
-        if _secret_parts(name, value[0]):
+        if is_prose:
+            is_prose = not (_END_OF_LINE.match(text, position) or _looks_like_credential(value[0]))
+        if not is_prose and _secret_parts(name, value[0]):
             yield value
 
 

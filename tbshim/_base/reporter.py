@@ -15,6 +15,9 @@ _MAX_CAUSES = 1000
 # Long enough to print a message. A logging handler that is stuck delays the caller no longer.
 _WRITE_SECONDS = 1
 
+# Gets a message about damaged or unreadable data, which is then skipped.
+OnProblem = Callable[[str], None]
+
 _logger = logging.getLogger("tbshim")
 # The script may wait for one of our threads while it holds a logging handler's lock. So those
 # threads do not log themselves, but pass their messages to this one.

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 # How long an idle thread stays. It is longer than any regular pause between tasks.
 LINGER_SECONDS = 1
@@ -19,6 +19,10 @@ _UNWIND_SECONDS = 0.25
 # How soon SystemExit is raised again, in case a library has swallowed it.
 _RETRY_SECONDS = 0.01
 _INVALID_THREAD_ID = -1  # PYTHREAD_INVALID_THREAD_ID, as a signed number
+
+Task = tuple[Callable[[], object], "Flag"]  # a function to run, and the flag to set afterwards
+OnError = Callable[[str, Exception], None]  # gets what has failed, and the error
+Tick = Callable[[], float | None]  # see `Worker`
 
 _c_callbacks: list[object] = []  # C code may call these at any time, so they are never freed
 
@@ -127,13 +131,6 @@ class Flag:
         return self.is_set
 
 
-class Task(NamedTuple):
-    """A function to run, and the flag to set afterwards."""
-
-    run: Callable[[], object]
-    done: Flag
-
-
 def do_nothing() -> None:
     """Do nothing. As a task, its flag tells when the tasks before it are done."""
 
@@ -145,12 +142,7 @@ class Worker:
     None to wait for the next task. An exception in either goes to `on_error`.
     """
 
-    def __init__(
-        self,
-        name: str,
-        on_error: Callable[[str, Exception], None],
-        tick: Callable[[], float | None] = lambda: None,
-    ) -> None:
+    def __init__(self, name: str, on_error: OnError, tick: Tick = lambda: None) -> None:
         self._name = name
         self._on_error = on_error
         self._tick = tick
@@ -161,7 +153,7 @@ class Worker:
         """Queue a task, without waiting. Return `done`, or a new flag, which is set after it."""
         self._reset_after_fork()
         done = done or Flag()
-        self._tasks.put(Task(task, done))
+        self._tasks.put((task, done))
         if not self._running.locked():  # if two threads start, one of them ends at once
             Daemon(self._name, self._run, self._wake).start()
         return done
@@ -170,7 +162,7 @@ class Worker:
         return not self._tasks.empty()
 
     def _wake(self) -> None:
-        self._tasks.put(Task(do_nothing, Flag()))
+        self._tasks.put((do_nothing, Flag()))
 
     def _reset_after_fork(self) -> None:
         if self._pid != os.getpid():
@@ -188,13 +180,13 @@ class Worker:
         pause: float | None = None
         while True:
             try:
-                task = self._tasks.get(timeout=pause or LINGER_SECONDS)
+                task, done = self._tasks.get(timeout=pause or LINGER_SECONDS)
             except queue.Empty:
                 if pause is None:
                     return
             else:
-                self._call(task.run)
-                task.done.set()
+                self._call(task)
+                done.set()
                 del task  # or an idle thread would keep the task's objects alive
             if self._tasks.empty():
                 pause = self._call(self._tick)

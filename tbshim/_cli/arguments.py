@@ -31,59 +31,46 @@ def parser() -> argparse.ArgumentParser:
     subparsers = top.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         description = f"{summary[0].upper()}{summary[1:]}."
-        # A training script's flags must not be read as abbreviations of ours.
-        subparsers.add_parser(
-            name, help=summary, description=description, allow_abbrev=name != "run"
-        )
+        command = subparsers.add_parser(name, help=summary, description=description)
+        command.allow_abbrev = name != "run"  # a script's flags are no abbreviations of ours
 
     def add_to(*commands: str) -> Callable[..., None]:
         """Return a function that adds a flag to each of these commands."""
 
         def add(names: str, help: str, **options: Any) -> None:
-            for command in commands:
-                subparsers.choices[command].add_argument(*names.split(), help=help, **options)
+            for name in commands:
+                subparsers.choices[name].add_argument(*names.split(), help=help, **options)
 
         return add
 
+    # The kinds of value.
     switch = {"action": "store_true"}
     on_or_off = {"action": argparse.BooleanOptionalAction}
+    count = _value(variables.count, "N")
     duration = _value(variables.duration, "TIME")
+    date = _value(variables.timestamp, "DATE|AGE")
+    axes = _list(variables.axes, "megatron|GLOB=AXIS")
+    states = _list(_states, "STATE")
     tag_globs = _list(variables.globs, "GLOB")
     folder_globs = _list(variables.globs, "PATH|GLOB")
 
     add = add_to("sync", "status", "export")
-    add(
-        "logdirs",
-        "a folder with one or more runs, an event file, or a URL such as s3://bucket/runs",
-        nargs="+",
-        metavar="logdir",
-    )
+    text = "a folder with one or more runs, an event file, or a URL such as s3://bucket/runs"
+    add("logdirs", text, nargs="+", metavar="logdir")
     add("--id", "treat all the folders as one W&B run, with this id", **_value(_run_id, "ID"))
     add("--include", "use only these run folders", **folder_globs)
     add("--exclude-runs", "leave out these run folders", **folder_globs)
-    add(
-        "--since",
-        "use only the runs written to since a date (2026-01-31) or within a time (7d)",
-        **_value(variables.timestamp, "DATE|AGE"),
-    )
+    add("--since", "use only runs written to since a date (2026-01-31) or an age (7d)", **date)
 
     add = add_to("run", "sync", "rebuild")
     add("--project", "the W&B project")
     add("--entity", "the W&B team or user")
     add("--mode", "wandb's mode; by default, the one in WANDB_MODE", metavar="|".join(MODES))
-    add(
-        "--axes",
-        'upload series such as "loss vs samples", each on its own x-axis',
-        **_list(variables.axes, "megatron|GLOB=AXIS"),
-    )
+    add("--axes", 'upload series such as "loss vs samples", each on its own x-axis', **axes)
     add("--megatron-axes", "the same as --axes megatron", **switch)
     add("--exclude", "tags to leave out of W&B", **tag_globs)
     add("--rename", "give tags other names in W&B", **_list(variables.pairs, "OLD=NEW"))
-    add(
-        "--every",
-        "send W&B about one point of each series in N steps; 1 sends all",
-        **_value(variables.count, "N"),
-    )
+    add("--every", "send W&B about one point of each series in N steps; 1 sends all", **count)
     add("--close-timeout", "how long to wait for W&B at the end, such as 90s or 2m", **duration)
 
     add = add_to("run", "sync")
@@ -92,25 +79,17 @@ def parser() -> argparse.ArgumentParser:
 
     add = add_to("run")
     add("--name", "the name of the W&B run")
-    add(
-        "--config",
-        "add a value, or the values in a YAML or JSON file, to the run's config; later ones win",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE|FILE",
-    )
+    text = "add a value, or the values in a YAML or JSON file, to the run's config; later ones win"
+    add("--config", text, action="append", default=[], metavar="KEY=VALUE|FILE")
     add("--rank", "which rank logs; all gives each its own run", metavar="first|last|all|N")
     add("--role", "only a trainer sets the run's name and status", metavar="trainer|evaluator")
-    add(
-        "--uploader",
-        "thread: the script always has a wandb.run; process: it never shares the writer's run",
-        metavar="thread|process",
-    )
+    text = "thread: the script always has a wandb.run; process: it never shares the writer's run"
+    add("--uploader", text, metavar="thread|process")
     add("--standby", "let the upload finish after a crash of the job (on by default)", **on_or_off)
     add("--alerts", "send a W&B alert if the job stalls or diverges (on by default)", **on_or_off)
     add("--max-idle", "count the job as stalled after this long without logging", **duration)
     add("-m", "run a module, as python -m does", dest="is_module", **switch)
-    add("program", "a command or a script, with its arguments", nargs=argparse.REMAINDER)
+    add("job", "a command or a script, with its arguments", nargs=argparse.REMAINDER)
 
     add = add_to("sync")
     add("--follow", "keep uploading new points until Ctrl-C", **switch)
@@ -119,17 +98,9 @@ def parser() -> argparse.ArgumentParser:
 
     add = add_to("status")
     add("--verify", "download each run and check every row; otherwise W&B is not asked", **switch)
-    add(
-        "--max-idle",
-        "also exit with 1 if a live run has logged nothing for this long, such as 15m,"
-        " or if a run has diverged, has failed or was killed",
-        **duration,
-    )
-    add(
-        "--state",
-        f"show only runs in these states: {', '.join(_STATES)}",
-        **_list(_states, "STATE"),
-    )
+    text = "also exit with 1 if a live run has logged nothing for this long, such as 15m"
+    add("--max-idle", f"{text}, or if a run has diverged, has failed or was killed", **duration)
+    add("--state", f"show only runs in these states: {', '.join(_STATES)}", **states)
     add("--max-lag", "count a live job's points as missing after this long (5m)", **duration)
     add("--json", "print JSON", **switch)
 

@@ -19,14 +19,14 @@ from tbshim._base.reporter import SilentReporter, describe_error
 from tbshim._base.version import VERSION
 from tbshim._cli import output
 from tbshim._cli.run_upload import RunUpload, UploadOutcome, UploadPlan
-from tbshim._cli.survey import survey_folder
+from tbshim._cli.survey import Selection, survey_all
 from tbshim._folder import formats, state_file
 from tbshim._folder.leases import Lease
 from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.machine import THIS_MACHINE, create_shared
 from tbshim._rows.source_ranges import SOURCES_KEY, RowSources
 from tbshim._runs.protocols import RunPath, RunUnreadable
-from tbshim._runs.registry import Registry, registry_for_command
+from tbshim._runs.registry import Registry
 from tbshim._runs.upload_state import ServerRow, read_rows
 from tbshim._settings.config import WandBConfig
 from tbshim._wandb.client import WandbAccess
@@ -97,6 +97,8 @@ _READ_LEASE = """
 import pathlib, tbshim._folder.leases as leases
 print(leases.state_of(pathlib.Path(sys.argv[1])).name)
 """
+_Test = Callable[[Any], str | None]
+_Decorator = Callable[[_Test], _Test]
 
 
 class CheckFailed(Exception):
@@ -106,11 +108,29 @@ class CheckFailed(Exception):
 class Check(NamedTuple):
     """One assumption, and the function that tests it."""
 
-    name: str  # in the JSON report
-    test: Callable[[Any], str | None]  # raises if it does not hold; may return a measurement
+    name: str  # in the JSON report; the test's name without `check_`
+    test: _Test  # raises if the assumption does not hold; may return a measurement
     assumption: str
     consequence: str  # for the user, if the assumption does not hold
-    needs: str | None = "logging"  # the name of a check that must have passed
+    needs: str | None  # the name of a check that must have passed
+
+
+class Checks(list[Check]):
+    """Checks that run in the order in which they are defined."""
+
+    def add(self, assumption: str, consequence: str, needs: str | None = "logging") -> _Decorator:
+        """Return a decorator that adds a test to the list."""
+
+        def decorate(test: _Test) -> _Test:
+            name = test.__name__.removeprefix("check_")
+            self.append(Check(name, test, assumption, consequence, needs))
+            return test
+
+        return decorate
+
+
+SERVER_CHECKS = Checks()  # each leaves the test run as the next one expects it
+FOLDER_CHECKS = Checks()
 
 
 class Result(NamedTuple):
@@ -155,9 +175,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     return int(any(result.result != "ok" for result in results))
 
 
-def run_checks(
-    checks: list[Check], subject: object, show: Callable[[str], None]
-) -> Iterator[Result]:
+def run_checks(checks: list[Check], subject: Any, show: Callable[[str], None]) -> Iterator[Result]:
     """Call each check's test with `subject`, show a line about it, and yield its result."""
     passed: set[str | None] = {None}
     for check in checks:
@@ -196,9 +214,7 @@ def _clean(text: str) -> str:
 class TestRun:
     """A run that small jobs log to, and that is read back after each. See `SERVER_CHECKS`."""
 
-    def __init__(
-        self, project: str, entity: str | None, scratch: Path, timeout: float = _TIMEOUT_SECONDS
-    ) -> None:
+    def __init__(self, project: str, entity: str | None, scratch: Path) -> None:
         for name in list(os.environ):
             is_setting = name.startswith("TBSHIM_") and name != "TBSHIM_SERVER_LAG"
             if is_setting or name in _IGNORED_VARIABLES:
@@ -210,27 +226,43 @@ class TestRun:
         self.url: str | None = None  # once the run exists
         self.lag: float | None = None  # the seconds that the server took to count rows
         self._server = WandbServer(options, _REQUEST_SECONDS)
-        self._timeout = timeout + 2 * self._server.max_lag
-        self._project = project
-        self._entity = entity or ""
+        self._timeout = _TIMEOUT_SECONDS + 2 * self._server.max_lag
         self._logs = LogFolder(scratch / "logs")
         self._run = RunPath(entity, project, "")
         self._steps: list[int] = []  # that the jobs have logged
         self._rows: list[ServerRow] = []  # as they were last read back
 
+    @SERVER_CHECKS.add(
+        "the server accepts your API key",
+        "Nothing can be uploaded. Check WANDB_BASE_URL, and run wandb login.",
+        needs=None,
+    )
     def check_key(self) -> None:
-        if not (self._server.default_entity() or self._entity or os.environ.get("WANDB_ENTITY")):
+        if not (self._server.default_entity() or self._run.entity or os.getenv("WANDB_ENTITY")):
             raise CheckFailed("the key has no default team; pass --entity")
 
+    @SERVER_CHECKS.add(
+        "points arrive, and can be read back",
+        "Points may not reach W&B, and --verify cannot work. Keep your log folders.",
+        needs="key",
+    )
     def check_logging(self) -> None:
         self._run_job("first")
         self._retry(self._require_rows)
 
+    @SERVER_CHECKS.add(
+        "a large integer stays exact",
+        "Counts of tokens or samples will be rounded in W&B.",
+    )
     def check_integers(self) -> None:
         for value in (row.get("count") for row in self._rows):
             if value != _LARGE_INTEGER:
                 raise CheckFailed(f"{_LARGE_INTEGER} came back as {value}")
 
+    @SERVER_CHECKS.add(
+        "each series keeps its x-axis",
+        "Charts will use W&B's row number; choose global_step as their x-axis by hand.",
+    )
     def check_axes(self) -> None:
         def require_axes() -> None:
             definitions = self._server.read_definitions(self._run)
@@ -241,6 +273,10 @@ class TestRun:
 
         self._retry(require_axes)
 
+    @SERVER_CHECKS.add(
+        "an image's file arrives",
+        "Images, audio and tables will be missing. Check that W&B's storage can be reached.",
+    )
     def check_image(self) -> None:
         def require_file() -> None:
             path = self._rows[-1].get("image.path") or self._rows[-1].get("image", {}).get("path")
@@ -249,12 +285,20 @@ class TestRun:
 
         self._retry(require_file)
 
-    def check_source_ranges(self) -> None:
+    @SERVER_CHECKS.add(
+        f"each row comes back with its key {SOURCES_KEY}",
+        "After a crash, some rows may stay missing, and --verify cannot work.",
+    )
+    def check_stamps(self) -> None:
         for text in (row.get(SOURCES_KEY) for row in self._rows):
             sources = RowSources.from_text(text)
             if sources is None or not sources.ranges:
                 raise CheckFailed(f"a row came back with {text!r} for that key")
 
+    @SERVER_CHECKS.add(
+        "the server counts a row soon after its upload",
+        "A quick restart may repeat or lose rows. Set TBSHIM_SERVER_LAG to more seconds.",
+    )
     def check_lag(self) -> str:
         """Measure the lag. This process uploads the rows, to know exactly when wandb is done."""
 
@@ -264,13 +308,13 @@ class TestRun:
                 raise CheckFailed(f"it counted {count} of {len(self._steps)} rows")
 
         self._run_job("long")
-        (folder,) = survey_folder(self._logs)
-        registry, plan = registry_for_command(folder.logs), UploadPlan(SilentReporter())
+        (folder,) = survey_all([self._logs], Selection())
+        registry, plan = folder.open_registry(), UploadPlan(SilentReporter())
         plan.progress.close()  # so that it shows nothing
         access = WandbAccess(WandBConfig(mode="online"), plan.reporter)
-        upload = RunUpload(UploadOutcome(folder, plan.reporter), registry, access, plan)
+        upload = RunUpload(UploadOutcome(folder, plan.reporter), access, plan)
         with registry.editing() as runs:
-            upload.open(folder.assign_runs(registry, runs)[0])
+            upload.open(folder.assign_runs(runs)[0])
         upload.finish()
         uploaded_at = time.monotonic()
         self._retry(require_count)
@@ -279,10 +323,19 @@ class TestRun:
             raise CheckFailed(f"it took {self.lag} s, and {self._server.max_lag:g} s are allowed")
         return f"it took {self.lag} s"
 
+    @SERVER_CHECKS.add(
+        "thousands of rows with gaps between their steps can be read back",
+        "After a crash of a long job, rows may stay missing, and --verify cannot work.",
+        needs="lag",
+    )
     def check_paging(self) -> None:
         self._retry(self._require_rows)
 
-    def check_killed_job(self) -> None:
+    @SERVER_CHECKS.add(
+        "a killed job's last points arrive, and its run is marked as failed",
+        "After a crash, restart the job or run tbshim sync to upload its last points.",
+    )
+    def check_standby(self) -> None:
         def require_failed_run() -> None:
             self._require_rows()
             if (state := self._server.read_state(self._run)) != "failed":
@@ -291,6 +344,10 @@ class TestRun:
         self._run_job("killed")
         self._retry(require_failed_run)
 
+    @SERVER_CHECKS.add(
+        "a job that restarts at once continues its run, and each point is there once",
+        "A restart may lose or repeat rows; tbshim rebuild makes a clean run afterwards.",
+    )
     def check_resuming(self) -> None:
         self._steps += _STEPS["killed with uploader"]  # the job "resumed" runs that job first
         self._run_job("resumed")
@@ -301,7 +358,7 @@ class TestRun:
     def _run_job(self, job: str) -> None:
         """Run one of the jobs in `_STEPS`, and require that it has logged to the test run."""
         self._steps += _STEPS[job]
-        process = run_python(_JOB, self._logs.path, self._project, self._entity, job)
+        process = run_python(_JOB, self._logs.path, self._run.project, self._run.entity or "", job)
         runs = Registry(self._logs).read()
         if process.returncode > 0 or not runs or runs[-1].url is None:
             lines = process.stderr.splitlines()
@@ -318,10 +375,8 @@ class TestRun:
         self._rows = list(read_rows(self._server, self._run, range(2 * steps[-1]), 2 * len(steps)))
         found = [row.get("global_step") for row in self._rows if "loss" in row]
         if found != steps:
-            missing = len(set(steps).difference(found))
-            raise CheckFailed(
-                f"{len(found)} rows came for {len(steps)} steps; {missing} are missing"
-            )
+            lost = len(set(steps).difference(found))
+            raise CheckFailed(f"{len(found)} rows came for {len(steps)} steps; {lost} are missing")
         for row in self._rows:
             if abs(row["loss"] * row["global_step"] - 1) > 1e-6:
                 raise CheckFailed(f"the value of step {row['global_step']} came back changed")
@@ -336,14 +391,24 @@ class TestRun:
         return require()
 
 
-def _check_rewrite(folder: Path) -> None:
+@FOLDER_CHECKS.add(
+    "a second process sees a file that was changed in place",
+    "tbshim cannot store which run a folder has; keep the logs on another file system.",
+    needs=None,
+)
+def check_rewrite(folder: Path) -> None:
     for content in ("first", "second"):
         state_file.write({folder / "record": content.encode()}, THIS_MACHINE)
         if run_python(_READ_RECORD, folder / "record").stdout.strip() != content:
             raise CheckFailed("it did not see the new content")
 
 
-def _check_lease(folder: Path) -> None:
+@FOLDER_CHECKS.add(
+    "a second process can tell whether a job is live",
+    "A sync may mark a live job as failed, or upload twice; sync only after it has ended.",
+    needs=None,
+)
+def check_lease(folder: Path) -> None:
     path = folder / "tbshim-check.run.lease"
     create_shared(writer_file := formats.writer_file(folder, "check"))
     lease = Lease(LogFolder(folder), path, writer_file)
@@ -354,87 +419,3 @@ def _check_lease(folder: Path) -> None:
         lease.release()
     if run_python(_READ_LEASE, path).stdout.strip() != "FREE":
         raise CheckFailed("a job that had ended still seemed to be live")
-
-
-# They run in this order, and each leaves the test run as the next one expects it.
-SERVER_CHECKS = [
-    Check(
-        "key",
-        TestRun.check_key,
-        "the server accepts your API key",
-        "Nothing can be uploaded. Check WANDB_BASE_URL, and run wandb login.",
-        needs=None,
-    ),
-    Check(
-        "logging",
-        TestRun.check_logging,
-        "points arrive, and can be read back",
-        "Points may not reach W&B, and --verify cannot work. Keep your log folders.",
-        needs="key",
-    ),
-    Check(
-        "integers",
-        TestRun.check_integers,
-        "a large integer stays exact",
-        "Counts of tokens or samples will be rounded in W&B.",
-    ),
-    Check(
-        "axes",
-        TestRun.check_axes,
-        "each series keeps its x-axis",
-        "Charts will use W&B's row number; choose global_step as their x-axis by hand.",
-    ),
-    Check(
-        "image",
-        TestRun.check_image,
-        "an image's file arrives",
-        "Images, audio and tables will be missing. Check that W&B's storage can be reached.",
-    ),
-    Check(
-        "stamps",
-        TestRun.check_source_ranges,
-        f"each row comes back with its key {SOURCES_KEY}",
-        "After a crash, some rows may stay missing, and --verify cannot work.",
-    ),
-    Check(
-        "lag",
-        TestRun.check_lag,
-        "the server counts a row soon after its upload",
-        "A quick restart may repeat or lose rows. Set TBSHIM_SERVER_LAG to more seconds.",
-    ),
-    Check(
-        "paging",
-        TestRun.check_paging,
-        "thousands of rows with gaps between their steps can be read back",
-        "After a crash of a long job, rows may stay missing, and --verify cannot work.",
-        needs="lag",
-    ),
-    Check(
-        "standby",
-        TestRun.check_killed_job,
-        "a killed job's last points arrive, and its run is marked as failed",
-        "After a crash, restart the job or run tbshim sync to upload its last points.",
-    ),
-    Check(
-        "resuming",
-        TestRun.check_resuming,
-        "a job that restarts at once continues its run, and each point is there once",
-        "A restart may lose or repeat rows; tbshim rebuild makes a clean run afterwards.",
-    ),
-]
-FOLDER_CHECKS = [
-    Check(
-        "rewrite",
-        _check_rewrite,
-        "a second process sees a file that was changed in place",
-        "tbshim cannot store which run a folder has; keep the logs on another file system.",
-        needs=None,
-    ),
-    Check(
-        "lease",
-        _check_lease,
-        "a second process can tell whether a job is live",
-        "A sync may mark a live job as failed, or upload twice; sync only after it has ended.",
-        needs=None,
-    ),
-]

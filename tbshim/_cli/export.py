@@ -13,7 +13,7 @@ import sys
 from argparse import Namespace
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -28,7 +28,6 @@ from tbshim._folder.record_kinds import Log
 from tbshim._reading.reader import branches_for, whole_batches
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.tag_mapping import TagMapping, matches
-from tbshim._runs.registry import registry_for
 from tbshim._runs.run_record import MAIN_KEY, OTHER_PROJECT_KEY, REPLACED_KEY, RunRecord, StreamList
 from tbshim._settings.config import WandBConfig
 from tbshim._upload.experiments import last_experiment
@@ -65,11 +64,11 @@ def read_scalars(
     """
     _require_package("pandas")
     globs = None if tags is None else [tags] if isinstance(tags, str) else list(tags)
-    reporter = Reporter()
-    locations = log_locations([os.fspath(path)])
-    return ScalarReader(
-        locations, Selection(), globs, all_branches, lambda text: reporter.warn_once(text, text)
-    ).as_data_frame()
+    reader = ScalarReader(log_locations([os.fspath(path)]), Selection(), globs, all_branches)
+    table, reporter = reader.as_data_frame(), Reporter()
+    for problem in reader.problems:
+        reporter.warn_once(problem, problem)
+    return table
 
 
 def main(options: Namespace, config: WandBConfig) -> int:
@@ -77,11 +76,10 @@ def main(options: Namespace, config: WandBConfig) -> int:
     path = None if options.output is None else Path(options.output).expanduser()
     if path and path.suffix.lower() not in (".csv", ".parquet"):
         raise CommandFailed(f"cannot write {path}: its name must end in .csv or .parquet")
-    problems: list[str] = []
     selection, globs = Selection.from_options(options), options.only or None
     selection.run_id = None  # each folder keeps its name in the table
-    reader = ScalarReader(options.logdirs, selection, globs, options.all_branches, problems.append)
-    rows = None
+    reader = ScalarReader(options.logdirs, selection, globs, options.all_branches)
+    problems, rows = reader.problems, None
     try:
         if path is None:
             rows = reader.write_csv(sys.stdout)
@@ -96,8 +94,6 @@ def main(options: Namespace, config: WandBConfig) -> int:
             rows = len(table)
     except BrokenPipeError:  # a command such as `head` has read enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
-    except ImportError as error:
-        raise CommandFailed(error) from error
     if rows == 0:
         problems.append("no scalar's tag matches --only" if globs else "there are no scalars")
     for problem in dict.fromkeys(problems):  # a file may have been read twice
@@ -108,25 +104,20 @@ def main(options: Namespace, config: WandBConfig) -> int:
 class ScalarReader:
     """Reads the numbers whose tags match one of `globs`, or all numbers if that is None.
 
-    Damage, and a folder that cannot be read, are reported to `on_problem` and skipped.
+    Damage, and a folder that cannot be read, are added to `problems` and skipped.
     Raises FileNotFoundError if there is no run at all.
     """
 
     def __init__(
-        self,
-        locations: Sequence[str],
-        selection: Selection,
-        globs: Sequence[str] | None,
-        all_branches: bool,
-        on_problem: Callable[[str], None],
+        self, logdirs: list[str], selection: Selection, globs: list[str] | None, all_branches: bool
     ) -> None:
-        roots = [open_folder(location) for location in locations]
+        roots = [open_folder(logdir) for logdir in logdirs]
         self._folders = survey_all(roots, selection, with_live_streams=True)
         if not self._folders:
-            raise FileNotFoundError(selection.no_runs_message(locations))
+            raise FileNotFoundError(selection.no_runs_message(logdirs))
         self._globs = globs
         self._all_branches = all_branches
-        self._on_problem = on_problem
+        self.problems: list[str] = []
         self._is_wanted = functools.cache(lambda tag: any(matches(tag, g) for g in globs or ()))
 
     def write_csv(self, file: TextIO) -> int:
@@ -178,13 +169,12 @@ class ScalarReader:
                         if (batch := self._wanted_numbers(batch, mapping.prefix)).tags:
                             yield name, batch
             except FOLDER_ERRORS as error:
-                self._on_problem(f"{folder.logs}: {error}")
+                self.problems.append(f"{folder.logs}: {error}")
 
     def _runs_in(self, folder: RunFolder) -> Iterator[tuple[str, RunStreams]]:
         """Yield the run that `tbshim rebuild` would make, and the run of each rank that has one."""
-        registry = registry_for(folder.logs, read_only=True)
-        records = registry.read()
-        folder.assign_runs(registry, records)
+        records = folder.open_registry(read_only=True).read()
+        folder.assign_runs(records)
         by_key: dict[str, list[RunRecord]] = defaultdict(list)
         for run in records:
             if run.key.startswith(MAIN_KEY):
@@ -195,18 +185,17 @@ class ScalarReader:
             if self._all_branches:
                 names = [s for run in runs for s in (*run.streams.retired, *run.streams.active)]
             else:
-                names, runs = last_experiment(folder.logs, registry, runs)
+                names, runs = last_experiment(folder.logs, folder.registry, runs)
             if not runs:
                 continue
             listed = StreamList()
             listed.add(names)
             for run in runs:
                 listed.fingerprints |= run.streams.fingerprints
-            record = msgspec.structs.replace(
-                runs[-1], streams=listed, keeps_all_branches=False, is_rebuild_done=False
-            )
+            record = msgspec.structs.replace(runs[-1], streams=listed)
+            record.keeps_all_branches = record.is_rebuild_done = False
             name = folder.name if key == MAIN_KEY else f"{folder.name} ({key})"
-            yield name, folder.read_streams(record, registry, self._on_problem)
+            yield name, folder.read_streams(record, self.problems.append)
 
     def _read(self, streams: RunStreams, in_memory: bool) -> Iterator[tuple[Batch, TagMapping]]:
         """Yield a run's batches. To drop branches, the run is kept `in_memory`, or read twice."""

@@ -7,7 +7,6 @@ and `wandb sync` uploads all rows or none. So a part is uploaded only if the run
 
 import contextlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -43,6 +42,7 @@ class OfflineParts:
 
     def __init__(self, streams: RunStreams, registry: Registry) -> None:
         self._record = streams.record
+        self._on_problem = streams.on_problem
         self._registry = registry
         self._parts = _find_parts(streams)
         self._path = formats.run_file(registry.folder.path, self._record.id, "parts.json")
@@ -61,17 +61,12 @@ class OfflineParts:
         return [self._message(part) for part in self._parts if self._result_of(part).problem]
 
     def send(
-        self,
-        sender: "WandbSync",
-        server: Server,
-        deadline: Deadline,
-        reporter: Reporter,
-        on_failure: Callable[[str], None],
+        self, sender: "WandbSync", server: Server, deadline: Deadline, reporter: Reporter
     ) -> None:
         """Upload the unsent parts. Call it with the run's lease, before any other row is uploaded.
 
-        A part that must not be uploaded is reported to `on_failure`. A truncated one only gets a
-        warning. Raises RunUnreadable, and UploadStopped if a later sync may still upload a part.
+        A part that must not be uploaded goes to the streams' `on_problem`. A truncated one only
+        gets a warning. Raises RunUnreadable, and UploadStopped if a later sync may still succeed.
         """
         run = self._record.path
         in_run = self._read_run(server, deadline) if self.unsent() else UploadProgress()
@@ -81,7 +76,7 @@ class OfflineParts:
                 self._save(part, PartResult())
             elif problem := self._reason_not_to_send(part, in_run, rows, sender.can_resume):
                 self._save(part, PartResult(problem))
-                on_failure(self._message(part))
+                self._on_problem(self._message(part))
             else:
                 reporter.print(f"sending {part.path} with wandb sync")
                 self._save(part, PartResult(rows_before=rows or 0))
@@ -93,9 +88,7 @@ class OfflineParts:
                     reporter.warn(self._message(part))
                 # The next upload continues from the server's row count, so that must be final.
                 if not deadline.pause(server.max_lag):
-                    raise UploadStopped(
-                        "the sync was interrupted after one of wandb's offline runs"
-                    )
+                    raise UploadStopped("the sync was interrupted after an offline run of wandb's")
 
     def _read_run(self, server: Server, deadline: Deadline) -> UploadProgress:
         """Return what the run has in W&B."""

@@ -55,10 +55,9 @@ class Progress:
     Nothing is shown until some `unit` has been counted. Any thread may call the methods.
     """
 
-    def __init__(self, label: str, unit: str, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, label: str, unit: str) -> None:
         self._label = label
         self._unit = unit
-        self._clock = clock
         self._is_terminal = sys.stderr.isatty()
         self._lock = threading.Lock()
         self._size_left: Counter[object] = Counter()  # by task
@@ -66,7 +65,7 @@ class Progress:
         self._units: Counter[object] = Counter()  # by counter
         self._total_units = 0
         self._started_at: float | None = None
-        self._shown_at = clock()
+        self._shown_at = time.monotonic()
 
     def expect(self, task: object, size: int) -> None:
         """Set how much of a task is left: 0 if it is done, or turns out to need no work."""
@@ -78,7 +77,7 @@ class Progress:
         with self._lock:
             self._size_left[task] = max(0, self._size_left[task] - size)
             if is_work:
-                self._started_at = self._started_at or self._clock()
+                self._started_at = self._started_at or time.monotonic()
                 self._size_done += size
 
     def count(self, counter: object, units: int) -> None:
@@ -87,7 +86,7 @@ class Progress:
             self._total_units += units - self._units[counter]
             self._units[counter] = units
             interval = _BAR_SECONDS if self._is_terminal else _LINE_SECONDS
-            if self._total_units and self._clock() >= self._shown_at + interval:
+            if self._total_units and time.monotonic() >= self._shown_at + interval:
                 self._show(end="" if self._is_terminal else "\n")
 
     def close(self) -> None:
@@ -100,7 +99,7 @@ class Progress:
     def _show(self, end: str) -> None:
         from tqdm import tqdm
 
-        self._shown_at = now = self._clock()
+        self._shown_at = now = time.monotonic()
         seconds = max(now - (self._started_at or now), _BAR_SECONDS)
         done, left = self._size_done, self._size_left.total()
         details = f"{self._total_units:,} {self._unit}, {self._total_units / seconds:,.0f} a second"
@@ -127,7 +126,7 @@ class RateLimitNotice:
         self._shown_until = 0.0
 
     def wait(self, seconds: float) -> bool:
-        """Wait so many seconds. Return False if the command is stopped first."""
+        """Sleep, and return True. Return False if the command is stopped first."""
         with self._lock:
             if (now := time.monotonic()) >= self._shown_until:
                 self._shown_until = now + seconds

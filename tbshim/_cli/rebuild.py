@@ -14,7 +14,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._cli import output, run_upload
 from tbshim._cli.output import CommandFailed
 from tbshim._cli.run_upload import RunUpload, UploadOutcome, UploadPlan
-from tbshim._cli.survey import FOLDER_ERRORS, RunFolder, roots_of, survey_folder
+from tbshim._cli.survey import FOLDER_ERRORS, RunFolder, Selection, roots_of, survey_all
 from tbshim._folder import formats, leases
 from tbshim._folder.batches import Batch
 from tbshim._folder.log_folder import LogFolder, open_folder
@@ -23,7 +23,6 @@ from tbshim._reading.reader import count_points, find_branches
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.branches import Branches
 from tbshim._runs.protocols import CommandAccess, RunUnreadable
-from tbshim._runs.registry import Registry, registry_for, registry_for_command
 from tbshim._runs.run_record import MAIN_KEY, REPLACED_KEY, RunRecord, SyncOverrides
 from tbshim._settings.config import WandBConfig
 from tbshim._upload import run_choice
@@ -149,12 +148,11 @@ class Rebuilder:
         self._folder = folder
         self._logs = folder.logs
         self._request = request
-        self._earlier_folders = earlier_folders
+        self._earlier = earlier_folders
 
     def print_counts(self) -> None:
         """Print how many points of each series the new run would keep and drop. Write nothing."""
-        registry = registry_for(self._logs, read_only=True)
-        streams, _ = self._prepare_new_run(registry, registry.read())
+        streams, _ = self._prepare_new_run(self._folder.open_registry(read_only=True).read())
         count, dropped = count_points(streams), _dropped_points(streams)
         rows: list[tuple[object, ...]] = [("series", "kept", "dropped", "")]
         for name in sorted({*count.sent, *dropped, *+count.skipped}):
@@ -165,24 +163,20 @@ class Rebuilder:
 
     def run(self, access: CommandAccess) -> RebuildResult:
         """Make the new run, or continue an interrupted rebuild, and upload it."""
-        registry, outcome = registry_for_command(self._logs), self.outcome
-
-        def read_runs(stored: list[RunRecord]) -> list[RunRecord]:
-            self._refuse_if_live(registry)
-            return stored
-
-        runs = self.plan.edit_runs(self._folder, registry, read_runs)
-        streams, replaced_ids = self._prepare_new_run(registry, copy.deepcopy(runs))
+        registry, outcome = self._folder.open_registry(), self.outcome
+        with self.plan.editing_runs(self._folder) as runs:
+            self._refuse_if_live()
+        streams, replaced_ids = self._prepare_new_run(copy.deepcopy(runs))
         record = streams.record
-        upload = RunUpload(outcome, registry, access, self.plan)
+        upload = RunUpload(outcome, access, self.plan)
         with registry.editing() as stored:
-            self._refuse_if_live(registry)
+            self._refuse_if_live()
             if stored != runs:
                 raise CommandFailed(f"another process has just used {self._logs}; try again")
-            self._folder.assign_runs(registry, stored)
+            self._folder.assign_runs(stored)
             _replace_runs(stored, replaced_ids, record)
             upload.open(record, streams.branches)
-        for folder in self._earlier_folders:
+        for folder in self._earlier:
             _move_streams(folder, self._logs)
 
         self.plan.progress.expect(self._logs.path, self._folder.event_bytes())
@@ -209,35 +203,28 @@ class Rebuilder:
         self.plan.signals.interrupted.set()
         self.plan.signals.deadline_passed.set()
 
-    def _prepare_new_run(
-        self, registry: Registry, runs: list[RunRecord]
-    ) -> tuple[RunStreams, list[str]]:
+    def _prepare_new_run(self, runs: list[RunRecord]) -> tuple[RunStreams, list[str]]:
         """Return the streams of the new run, and the ids of the runs that it replaces.
 
         The new run is not in the registry yet, unless an earlier rebuild was interrupted.
         """
-
-        def streams_of(run: RunRecord) -> RunStreams:
-            return self._folder.read_streams(run, registry, self.outcome.fail, self.plan.reporter)
-
-        self._folder.assign_runs(registry, runs)
-        names, old_runs = last_experiment(self._logs, registry, runs)
+        self._folder.assign_runs(runs)
+        names, old_runs = last_experiment(self._logs, self._folder.registry, runs)
         if not old_runs:
-            raise CommandFailed(
-                f"{self._logs} has no run to rebuild: it has no points, or a run for each rank"
-            )
+            reason = "it has no points, or a run for each rank"
+            raise CommandFailed(f"{self._logs} has no run to rebuild: {reason}")
         last = old_runs[-1]
         if last.streams.rebuilt_to and not last.is_rebuild_done and self._request.matches(last):
-            streams = streams_of(last)
+            streams = self._folder.read_streams(last, self.outcome.fail, self.plan.reporter)
             if all(map(streams.is_rebuilt, streams.all())):  # no job has logged since
                 return streams, []
 
         record = self._request.new_record(old_runs)
-        for folder in self._earlier_folders:
+        for folder in self._earlier:
             path = os.path.relpath(folder.logs.path, self._logs.path)
             record.streams.add([f"{path}/{name}" for name in _stream_names(folder)])
         record.streams.add(names)
-        streams = streams_of(record)
+        streams = self._folder.read_streams(record, self.outcome.fail, self.plan.reporter)
         # The rewinds and forks in the journals were meant for the old run.
         while start_point := run_description.new_start_point(streams):
             record.streams.start_points_used.append(start_point.name)
@@ -270,9 +257,9 @@ class Rebuilder:
         finally:
             progress.close()
 
-    def _refuse_if_live(self, registry: Registry) -> None:
+    def _refuse_if_live(self) -> None:
         """Raise CommandFailed if a process writes to any of the folders, or uploads their run."""
-        folders = (self._logs, registry.folder, *(folder.logs for folder in self._earlier_folders))
+        folders = (self._logs, self._folder.registry.folder, *(f.logs for f in self._earlier))
         states = {path: state for logs in folders for path, state in leases.states_in(logs).items()}
         if held := [path for path, state in states.items() if state is not leases.LeaseState.FREE]:
             lease = max(held, key=lambda path: path.name.endswith(".run.lease"))
@@ -284,7 +271,7 @@ class Rebuilder:
 
 def folders_of_one_run(root: LogFolder) -> list[RunFolder]:
     """Return the run folder at `root`, or the folders below it that share a run, oldest first."""
-    folders = survey_folder(root)
+    folders = survey_all([root], Selection())
     if not folders:
         raise CommandFailed(f"there are no event files under {root}")
     if at_root := [folder for folder in folders if folder.logs.path == root.path]:
@@ -306,8 +293,7 @@ def folders_of_one_run(root: LogFolder) -> list[RunFolder]:
 
 
 def _read_runs(folder: RunFolder) -> list[RunRecord]:
-    registry = registry_for(folder.logs, read_only=True)
-    return folder.assign_runs(registry, registry.read())
+    return folder.assign_runs(folder.open_registry(read_only=True).read())
 
 
 def _stream_names(folder: RunFolder) -> list[str]:
@@ -328,7 +314,7 @@ def _replace_runs(runs: list[RunRecord], replaced_ids: list[str], new: RunRecord
 
 def _move_streams(folder: RunFolder, home: LogFolder) -> None:
     """Record that a folder's streams now belong to a run of the folder `home`."""
-    registry = registry_for_command(folder.logs)
+    registry = folder.open_registry()
     for name in _stream_names(folder):
         run_choice.save_home(folder.logs, name, home.path)
     with registry.editing() as runs:

@@ -5,17 +5,15 @@ import math
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from tbshim._base.records import Confirmation
-from tbshim._base.reporter import join_limited
+from tbshim._base.reporter import OnProblem
 from tbshim._base.threads import Flag
 from tbshim._cli.offline_parts import OfflineParts
 from tbshim._cli.survey import RunFolder
-from tbshim._folder import leases
+from tbshim._folder import formats, leases
 from tbshim._folder.journal_file import lines_of
 from tbshim._folder.leases import LeaseState
 from tbshim._folder.record_kinds import Events, Log, SummaryChange
@@ -30,18 +28,17 @@ from tbshim._rows.tag_mapping import matches
 from tbshim._runs import run_lease
 from tbshim._runs.jobs import expected_to_log, find_divergences, idle_limit, is_past_start
 from tbshim._runs.protocols import RunUnreadable, Server, fit_to_limits
-from tbshim._runs.registry import Registry, registry_for
+from tbshim._runs.registry import Registry
 from tbshim._runs.upload_state import ServerState, UploadState
 from tbshim._upload import connect
 from tbshim._upload.readback import Deadline, is_complete, read_back
 
 # A point takes up to two minutes to be grouped into a row, uploaded, shown and confirmed.
-DEFAULT_MAX_LAG = 300.0
+MAX_LAG = 300.0  # the default of `--max-lag`
 # A journal is written just before its events, so a kill can come between the two. The events of a
 # writer's last moments may therefore be missing from a file that is not damaged.
 _LAST_WRITE_SECONDS = 2
 _HEARTBEATS_TO_DECIDE = 60  # more than a dead host's lease takes to expire, also on a FUSE mount
-_MAX_SERIES_NAMED = 20  # `--json` has them all
 
 _EXCLUDED = "as excluded"
 _ONCE_EXCLUDED = "at least in part, by an earlier sync's --exclude"
@@ -51,19 +48,6 @@ _PAST_LIMITS = "at least in part, as past W&B's limits"
 _WHILE_DISABLED = "and in no file, since the script logged them to a disabled wandb"
 _REPLACED = "at least in part, since a rebuild has dropped the points that later ones replaced"
 _RETIRED = "all that a rewind has cut off, or that went to a run which has been deleted"
-
-
-class LeftOutSeries(NamedTuple):
-    """The series that W&B does not get, for one reason."""
-
-    reason: str
-    series: list[str]
-
-    def describe(self) -> str:
-        listed = join_limited(list(map(repr, self.series)), _MAX_SERIES_NAMED)
-        if len(self.series) > _MAX_SERIES_NAMED:
-            listed += " (see --json)"
-        return f"{self.reason}: {listed}" if listed else self.reason
 
 
 class TrainerStatus:
@@ -120,38 +104,77 @@ class TrainerStatus:
                     return
 
 
-@dataclass
 class RunStatus:
-    """The status of one run. docs/monitoring.md describes the fields that `--json` prints."""
+    """The status of one run. docs/monitoring.md describes the fields that `--json` prints.
 
-    folder: str
-    id: str | None  # None until a writer or a sync has made the run
-    url: str | None
-    name: str
-    trainer: TrainerStatus
-    written_at: float  # when one of its event files was last modified
-    confirmation: Confirmation
-    refused: int
-    unsent_parts: list[str]  # the paths of wandb's offline parts
-    part_problems: list[str]  # a message for each part that a sync could not upload
-    state: str = ""
-    health: str = ""
-    points: int = 0
-    missing: int = 0
-    in_flight: int = 0  # not confirmed yet, and not overdue
-    lag: float = 0.0  # the age in seconds of the oldest point that is missing or in flight
-    thinned: int = 0  # points that `every` leaves out
-    left_out: int = 0  # values that were too large for W&B, or that wandb could not encode
-    # Only `--verify` sets these two.
-    needs_verify: bool = False  # the server lacks points that it had confirmed
-    not_for_wandb: list[LeftOutSeries] = field(default_factory=list)
+    The counts come from the upload state, until `verify` asks the server.
+    """
+
+    def __init__(self, streams: RunStreams, registry: Registry, state: UploadState) -> None:
+        record, seen = streams.record, state.server_state or ServerState()
+        self.folder = str(streams.folder)
+        self.id: str | None = record.wandb_id  # None until a writer or a sync has made the run
+        self.url = record.url
+        name = run_description.merged_labels(streams).get("name") or record.name
+        self.name: str = name or run_description.latest_settings(streams).default_name or ""
+        self.state = self.health = ""
+        self.trainer = TrainerStatus(streams)
+        self.written_at = _written_at(streams)
+        last_step = state.confirmed.last_step
+        self.confirmation = Confirmation(last_step, seen.confirmed_at, seen.last_error)
+        parts = OfflineParts(streams, registry)
+        self.unsent_parts = [str(part.path) for part in parts.unsent()]
+        self.part_problems = parts.problems()
+
+        confirmed = streams.sent_ranges_for(state.confirmed, state)
+        self._count(streams, streams.sent_ranges_for(state.latest_progress, state))
+        self.missing = max(0, self.points - streams.points_in(confirmed))
+        self.in_flight = 0  # not confirmed yet, and not overdue
+        self.refused = sum(sources.points for sources in record.streams.refused)
+        oldest = self.missing and find_unsent(streams, confirmed, only_oldest=True).oldest
+        self.lag = max(0, time.time() - oldest) if oldest else 0.0  # of the unconfirmed points
+        self.needs_verify = False  # the server lacks points that it had confirmed
+        self.not_for_wandb: dict[str, list[str]] = {}  # the names of series, by the reason
+
+    def verify(
+        self, streams: RunStreams, registry: Registry, state: UploadState, server: Server
+    ) -> bool:
+        """Read all rows back, and correct the counts. Return whether the server has the run."""
+        record, machine = streams.record, streams.folder.machine
+        if record.is_shared:
+            raise RunUnreadable("a run in shared mode cannot be read back; leave out --verify")
+        deadline = Deadline.until(Flag(), machine)
+        if run_lease.is_leased(registry, record.id):  # its row count will keep growing
+            deadline = Deadline(machine, lambda seconds: False)
+        history = registry.history_of(record, server)
+        result = read_back(history, state, deadline, verify=True)
+        if result.problem:
+            raise result.problem
+        unconfirmed = self.missing
+        sent = streams.sent_ranges_for(result.progress, state)
+        self._count(streams, sent)
+        self.not_for_wandb = _find_left_out(streams, sent)
+        if result.exists:
+            media = record.unconfirmed_media(registry.folder.path)
+            self.missing += len(server.missing_files(record.path, list(media)))
+            if connect.is_media_folder_missing(record, registry.folder.path):
+                self.missing += len(connect.find_lost_media(history, result.progress))
+        else:
+            self.url = None
+        self.needs_verify = self.missing > unconfirmed
+        return result.exists
+
+    def _count(self, streams: RunStreams, sent: SentRanges) -> None:
+        """Set the counts for a run that has these source ranges."""
+        unsent = find_unsent(streams, sent)
+        self.missing = unsent.points
+        self.points: int = streams.points_in(sent) + unsent.points
+        self.thinned = sent.thinned_points + unsent.thinned  # points that `every` leaves out
+        self.left_out = sent.left_out  # values that are too large, or that wandb cannot encode
 
 
 def statuses_in(
-    folder: RunFolder,
-    server: Server | None,
-    on_problem: Callable[[str], None],
-    max_lag: float = DEFAULT_MAX_LAG,
+    folder: RunFolder, server: Server | None, on_problem: OnProblem, max_lag: float = MAX_LAG
 ) -> Iterator[RunStatus]:
     """Yield the status of each run in a folder. With a server, each run is read back.
 
@@ -161,35 +184,21 @@ def statuses_in(
     give_up_at = logs.machine.uptime() + _HEARTBEATS_TO_DECIDE * logs.heartbeat_seconds
     while LeaseState.UNDECIDED in leases.states_in(logs).values():
         if logs.machine.uptime() > give_up_at:
-            raise OSError("cannot tell whether its job is live: a file of tbshim's is unreadable")
+            raise OSError("cannot tell whether its job is live; check that its files are readable")
         time.sleep(logs.poll_seconds)
         logs.download()
-    registry = registry_for(logs, read_only=True)
+    registry = folder.open_registry(read_only=True)
     runs = registry.read()
     stored_ids = {run.id for run in runs}
-    for record in folder.assign_runs(registry, runs):
-        streams = folder.read_streams(record, registry, on_problem)
+    for record in folder.assign_runs(runs):
+        streams = folder.read_streams(record, on_problem)
         for stream in streams.journals().values():
-            _report_truncated_files(stream, on_problem)
-        state, parts = registry.upload_state_of(record), OfflineParts(streams, registry)
-        seen = state.server_state or ServerState()
-        name = run_description.merged_labels(streams).get("name") or record.name
-        status = RunStatus(
-            folder=str(logs),
-            id=record.wandb_id if record.id in stored_ids else None,
-            url=record.url,
-            name=name or run_description.latest_settings(streams).default_name or folder.name,
-            trainer=TrainerStatus(streams),
-            written_at=_written_at(streams),
-            confirmation=Confirmation(
-                state.confirmed.last_step, seen.confirmed_at, seen.last_error
-            ),
-            refused=sum(sources.points for sources in record.streams.refused),
-            unsent_parts=[str(part.path) for part in parts.unsent()],
-            part_problems=parts.problems(),
-        )
-        _count_points(status, streams, state)
-        is_on_server = _verify(status, streams, registry, state, server) if server else record.url
+            _report_truncated_files(stream)
+        state = registry.upload_state_of(record)
+        status = RunStatus(streams, registry, state)
+        status.id = status.id if record.id in stored_ids else None
+        status.name = status.name or folder.name
+        is_on_server = status.verify(streams, registry, state, server) if server else record.url
         if streams.is_live() or run_lease.run_lease_state(registry, record.id) is LeaseState.LIVE:
             status.state = "live"
         elif is_on_server:
@@ -203,54 +212,6 @@ def statuses_in(
         yield status
 
 
-def _count_points(status: RunStatus, streams: RunStreams, state: UploadState) -> None:
-    """Fill in the counts and the lag from the upload state, without asking the server."""
-    confirmed = streams.sent_ranges_for(state.confirmed, state)
-    submitted = streams.sent_ranges_for(state.latest_progress, state)
-    _count_unsent(status, streams, submitted)
-    status.missing = max(0, status.points - streams.points_in(confirmed))
-    if status.missing and (oldest := find_unsent(streams, confirmed, only_oldest=True).oldest):
-        status.lag = max(0, time.time() - oldest)
-
-
-def _count_unsent(status: RunStatus, streams: RunStreams, sent: SentRanges) -> None:
-    """Fill in the counts for a run that has these source ranges."""
-    unsent = find_unsent(streams, sent)
-    status.missing = unsent.points
-    status.points = streams.points_in(sent) + unsent.points
-    status.thinned = sent.thinned_points + unsent.thinned
-    status.left_out = sent.left_out
-
-
-def _verify(
-    status: RunStatus, streams: RunStreams, registry: Registry, state: UploadState, server: Server
-) -> bool:
-    """Read the whole run back, and correct the counts. Return whether the server has the run."""
-    record, machine = streams.record, streams.folder.machine
-    if record.is_shared:
-        raise RunUnreadable("a run in shared mode cannot be read back")
-    deadline = Deadline.until(Flag(), machine)
-    if run_lease.is_leased(registry, record.id):  # its row count will keep growing
-        deadline = Deadline(machine, lambda seconds: False)
-    history = registry.history_of(record, server)
-    result = read_back(history, state, deadline, verify=True)
-    if result.problem:
-        raise result.problem
-    unconfirmed = status.missing
-    sent = streams.sent_ranges_for(result.progress, state)
-    _count_unsent(status, streams, sent)
-    status.not_for_wandb = _find_left_out(streams, sent)
-    if result.exists:
-        media = record.unconfirmed_media(registry.folder.path)
-        status.missing += len(server.missing_files(record.path, list(media)))
-        if connect.is_media_folder_missing(record, registry.folder.path):
-            status.missing += len(connect.find_lost_media(history, result.progress))
-    else:
-        status.url = None
-    status.needs_verify = status.missing > unconfirmed
-    return result.exists
-
-
 def _has_just_ended(streams: RunStreams, state: UploadState, max_lag: float) -> bool:
     """Return whether an uploader has recently submitted all rows, so that W&B may yet show them."""
     in_flight = state.in_flight
@@ -260,8 +221,8 @@ def _has_just_ended(streams: RunStreams, state: UploadState, max_lag: float) -> 
     return is_recent and is_complete(streams, state, in_flight.progress)
 
 
-def _find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOutSeries]:
-    """Return the series that the folder has and W&B is not meant to get.
+def _find_left_out(streams: RunStreams, sent: SentRanges) -> dict[str, list[str]]:
+    """Return the series that the folder has and W&B is not meant to get, by the reason.
 
     It reads all streams, because users delete a folder when told that W&B has every point.
     """
@@ -298,8 +259,8 @@ def _find_left_out(streams: RunStreams, sent: SentRanges) -> list[LeftOutSeries]
     for glob in streams.record.overrides.once_excluded or ():
         tags = (tag for mapping in mappings for tag, series in mapping.items() if series)
         found[_ONCE_EXCLUDED].update(tag for tag in tags if matches(tag, glob))
-    left_out = [LeftOutSeries(reason, sorted(series)) for reason, series in found.items() if series]
-    return [*left_out, LeftOutSeries(_RETIRED, [])] if streams.record.streams.retired else left_out
+    left_out = {reason: sorted(series) for reason, series in found.items() if series}
+    return left_out | {_RETIRED: []} if streams.record.streams.retired else left_out
 
 
 def _describe_failure(streams: RunStreams) -> str:
@@ -328,15 +289,13 @@ def _written_at(streams: RunStreams) -> float:
     return max((path.stat().st_mtime for path in paths if path.exists()), default=math.inf)
 
 
-def _report_truncated_files(stream: JournalStream, on_problem: Callable[[str], None]) -> None:
+def _report_truncated_files(stream: JournalStream) -> None:
     """Report each event file of an ended stream that is shorter than its journal says."""
     for name, written in () if stream.is_live else stream.index.described_bytes.items():
-        path = stream.event_path(name)
-        size = path.stat().st_size if path.exists() else 0
+        size = formats.file_size(path := stream.event_path(name))
         if size < written and (stream.spec.end or _lacks_earlier_events(stream, name, size)):
-            on_problem(
-                f"{path} is damaged: {written:,} bytes were written to it, and it has only {size:,}"
-            )
+            sizes = f"{written:,} bytes were written to it, and it has only {size:,}"
+            stream.on_problem(f"{path} is damaged: {sizes}. If you have an intact copy, restore it")
 
 
 def _lacks_earlier_events(stream: JournalStream, name: str, size: int) -> bool:

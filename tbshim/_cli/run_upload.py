@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads import Flag
@@ -20,17 +20,8 @@ from tbshim._reading import run_description
 from tbshim._reading.reader import find_unsent
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.branches import Branches
-from tbshim._runs import run_lease
-from tbshim._runs.protocols import (
-    CommandAccess,
-    RunPath,
-    RunUnreadable,
-    Server,
-    ServerUnreachable,
-    StopSignals,
-    UploadPolicy,
-    UploadStopped,
-)
+from tbshim._runs import protocols, run_lease
+from tbshim._runs.protocols import CommandAccess, RunPath, Server, StopSignals, UploadStopped
 from tbshim._runs.registry import Registry
 from tbshim._runs.run_record import RunRecord, SyncOverrides
 from tbshim._runs.upload_state import UploadProgress, UploadState
@@ -54,20 +45,16 @@ _IGNORED_VARIABLES = ("WANDB_RUN_ID", "WANDB_NAME", "WANDB_RESUME_FROM", "WANDB_
 _IDLE_SECONDS = 5
 # After this share of its maximum lag W&B usually shows a run's rows, so one request confirms them.
 _LAG_BEFORE_CONFIRMING = 1 / 5
-_Result = TypeVar("_Result")
 
 
 def open_access(config: WandBConfig, reporter: Reporter, stop: Flag) -> WandbAccess:
-    """Import wandb, and start wandb-core. Raises CommandFailed, for example without an API key."""
+    """Import wandb, and start wandb-core. Raises CommandFailed or UploadStopped."""
     from tbshim._wandb.client import WandbAccess
 
     for variable in _IGNORED_VARIABLES:
         os.environ.pop(variable, None)
     config.close_timeout = explicit_settings(config).get("close_timeout", _DEFAULT_CLOSE_TIMEOUT)
-    try:
-        access = WandbAccess(config, reporter, output.RateLimitNotice(stop).wait)
-    except UploadStopped as error:
-        raise output.CommandFailed(error) from error
+    access = WandbAccess(config, reporter, output.RateLimitNotice(stop).wait)
     if access.lacks_key():
         raise output.CommandFailed(
             "nothing was uploaded, because there is no W&B API key."
@@ -119,29 +106,44 @@ class UploadPlan:
     """The options, stop signals and progress bar that all uploads of one command share."""
 
     reporter: Reporter
-    signals: StopSignals = field(default_factory=StopSignals)
+    flags: WandBConfig = field(default_factory=WandBConfig)  # of a sync; see `store_flags`
     follows: bool = False  # the folders may still grow
     verifies: bool = False
     part_sender: WandbSync | None = None  # None if no offline part is to be uploaded
-    axes: dict[str, str] = field(default_factory=dict)  # to add to each run's
-    overrides: SyncOverrides = field(default_factory=SyncOverrides)
+    signals: StopSignals = field(default_factory=StopSignals)
 
     def __post_init__(self) -> None:
         self.progress = output.Progress("uploading", "points")
         self.final_row_counts: dict[str, int] = {}  # by W&B's id, of the runs that it has ended
         self.signals.shutdown.set()  # the user is waiting, so errors are not retried for ever
 
-    def edit_runs(
-        self, folder: RunFolder, registry: Registry, edit: Callable[[list[RunRecord]], _Result]
-    ) -> _Result:
-        """Call `edit` with a folder's runs and store them. Wait while the registry is locked."""
+    def store_flags(self, record: RunRecord) -> None:
+        """Add the command's flags to a run's record, which keeps them for later syncs."""
+        flags = self.flags
+        overrides = SyncOverrides(
+            group=flags.group,
+            tags=list(flags.tags or ()) or None,
+            exclude=list(flags.exclude or ()) or None,
+            rename=dict(flags.rename or {}) or None,
+            every=flags.every,
+        ).without_secrets()
+        former = set(record.overrides.exclude or ())
+        if overrides.exclude is not None and not former <= set(overrides.exclude):
+            # The points that an earlier `--exclude` left out stay missing, and `status` says so.
+            former.update(record.overrides.once_excluded or ())
+            overrides = overrides.updated(SyncOverrides(once_excluded=sorted(former)))
+        record.add_sync_flags(overrides, dict(flags.axes or {}))
 
-        def attempt() -> _Result:
-            with run_choice.editing_unless_busy(folder.logs, registry) as runs:
-                return edit(runs)
+    @contextlib.contextmanager
+    def editing_runs(self, folder: RunFolder) -> Iterator[list[RunRecord]]:
+        """Wait until a folder is not busy, and then do what `Registry.editing` does."""
+
+        def lock() -> list[RunRecord]:
+            return stack.enter_context(run_choice.editing_unless_busy(folder.logs, folder.registry))
 
         stop = self.signals.deadline_passed
-        return run_choice.retry_while_busy(attempt, folder.logs, stop, self.reporter)
+        with contextlib.ExitStack() as stack:
+            yield run_choice.retry_while_busy(lock, folder.logs, stop, self.reporter)
 
 
 @dataclass
@@ -186,12 +188,10 @@ class RunUpload:
     _streams: RunStreams
     _uploader: Uploader
 
-    def __init__(
-        self, outcome: UploadOutcome, registry: Registry, access: CommandAccess, plan: UploadPlan
-    ) -> None:
+    def __init__(self, outcome: UploadOutcome, access: CommandAccess, plan: UploadPlan) -> None:
         self.is_open = False  # it holds the run's lease
         self._outcome = outcome
-        self._registry = registry
+        self._registry = outcome.folder.registry
         self._access = access
         self._plan = plan
         self._must_verify = plan.verifies and not access.is_offline()
@@ -214,7 +214,7 @@ class RunUpload:
         if not original_url:
             return not self._is_unchanged_since_end(streams, state)
         # A copy of a folder may be older than the original, so it only adds missing points.
-        rows = self._read_run(record, state, waits=True)
+        rows = self._read_run(record, state, wait=True)
         return rows is None or _lacks_points(streams, state, rows)
 
     def open(self, record: RunRecord, branches: Branches | None = None) -> None:
@@ -235,7 +235,7 @@ class RunUpload:
         if client.is_disabled():
             raise UploadStopped("W&B is disabled in wandb's settings; pass --mode online")
         labels = {"name": folder.name, "group": folder.group}
-        policy = UploadPolicy(
+        policy = protocols.UploadPolicy(
             idle_seconds=_IDLE_SECONDS,
             wait_out_outages=plan.follows,  # otherwise the command fails, and can be run again
             idle_count=plan.final_row_counts.get(record.wandb_id),
@@ -292,11 +292,10 @@ class RunUpload:
         if plan.part_sender and not self._uploader.is_connected:
             parts = OfflineParts(self._streams, self._registry)
             self._outcome.has_offline_parts |= bool(parts.unsent())
-            server, fail = self._access.server, self._outcome.fail
-            parts.send(plan.part_sender, server, self._deadline(), plan.reporter, fail)
+            parts.send(plan.part_sender, self._access.server, self._deadline(), plan.reporter)
         if self._must_verify:
             self._must_verify = False
-            with contextlib.suppress(RunUnreadable):
+            with contextlib.suppress(protocols.RunUnreadable):
                 return not self._verify()
         return True
 
@@ -310,7 +309,7 @@ class RunUpload:
         if record.url:
             has_labels = run_description.merged_labels(self._streams) == record.labels
         else:  # another copy of the folder has made the run
-            has_labels = not self._plan.overrides.labels()
+            has_labels = not (self._plan.flags.group or self._plan.flags.tags)
         if not has_labels or server.missing_files(record.path, list(media)):
             return False
         if state.server_state.ending:
@@ -335,25 +334,23 @@ class RunUpload:
             return False
         if record.is_shared:  # it cannot be read back
             return True
-        rows = self._read_run(record, state, waits=bool(state.in_flight))
+        rows = self._read_run(record, state, wait=bool(state.in_flight))
         if rows is None:
             return False
         return rows == state.latest_progress or readback.is_complete(streams, state, rows)
 
-    def _read_run(
-        self, record: RunRecord, state: UploadState, waits: bool
-    ) -> UploadProgress | None:
-        """Return what a run has, or None if that is unknown. If it `waits`, late rows count too."""
+    def _read_run(self, record: RunRecord, state: UploadState, wait: bool) -> UploadProgress | None:
+        """Return what a run has, or None if that is unknown. With `wait`, late rows count too."""
         if self._access.is_offline():
             return state.latest_progress
         registry, server = self._registry, self._access.server
         try:
-            if waits:
+            if wait:
                 result = readback.confirm_rows(registry, record, state, server, self._deadline())
             else:
                 no_wait = Deadline(registry.folder.machine, lambda seconds: False)
                 result = readback.read_back(registry.history_of(record, server), state, no_wait)
-        except ServerUnreachable:
+        except protocols.ServerUnreachable:
             return None
         return result.progress if result.exists and not result.problem else None
 
@@ -375,12 +372,7 @@ class RunUpload:
 
     def _streams_of(self, record: RunRecord) -> RunStreams:
         """Store the command's flags in the record, and return its streams without reading them."""
-        overrides, former = self._plan.overrides, set(record.overrides.exclude or ())
-        if overrides.exclude is not None and not former <= set(overrides.exclude):
-            # The points that an earlier `--exclude` left out stay missing, and `status` says so.
-            former.update(record.overrides.once_excluded or ())
-            overrides = overrides.updated(SyncOverrides(once_excluded=sorted(former)))
-        record.add_sync_flags(overrides, self._plan.axes)
+        self._plan.store_flags(record)
         return RunStreams(
             self._outcome.folder.logs,
             record,

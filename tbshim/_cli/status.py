@@ -11,20 +11,20 @@ from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
-from tbshim._base.reporter import SilentReporter
+from tbshim._base.reporter import SilentReporter, join_limited
 from tbshim._base.threads import Flag
 from tbshim._cli import output
-from tbshim._cli.run_status import DEFAULT_MAX_LAG, RunStatus, statuses_in
+from tbshim._cli.run_status import MAX_LAG, RunStatus, statuses_in
 from tbshim._cli.run_upload import ServerWithProgress
 from tbshim._cli.survey import FOLDER_ERRORS, Selection, survey_all
 from tbshim._folder import leases
 from tbshim._folder.log_folder import open_folder
-from tbshim._runs.protocols import UploadStopped
 from tbshim._settings.config import WandBConfig
 from tbshim._settings.variables import describe_duration
 
 _TABLE_WIDTH = 100
 _COLUMN_GAP = 2
+_MAX_SERIES_NAMED = 20  # `--json` has them all
 _JSON_FIELDS = ("folder", "id", "url", "name", "state", "health")
 _JSON_COUNTS = ("points", "missing", "in_flight", "refused", "thinned")
 
@@ -35,7 +35,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     selection = dataclasses.replace(Selection.from_options(options), keeps_live=True)
     problems: list[str] = []
     statuses: list[RunStatus] = []
-    max_lag = next(t for t in (options.max_lag, options.max_idle, DEFAULT_MAX_LAG) if t is not None)
+    max_lag = next(t for t in (options.max_lag, options.max_idle, MAX_LAG) if t is not None)
     with tempfile.TemporaryDirectory(prefix="tbshim-status-") as scratch:
         server = _open_server(config, scratch) if options.verify else None
         if not all(open_folder(logdir).url.startswith("file://") for logdir in options.logdirs):
@@ -74,10 +74,9 @@ def main(options: Namespace, config: WandBConfig) -> int:
                 print(output.printable(remark))
         _print_sync_command(statuses, [*options.logdirs, *selection.as_flags()])
         if server and not problems and all(_is_uploaded(s) and not s.in_flight for s in statuses):
-            omits = any(
-                s.left_out or s.thinned or s.not_for_wandb or s.part_problems for s in statuses
-            )
-            print(f"Checked against the server: W&B has every{' other' if omits else ''} point.")
+            gaps = (s.left_out or s.thinned or s.not_for_wandb or s.part_problems for s in statuses)
+            points = "every other point" if any(gaps) else "every point"
+            print(f"Checked against the server: W&B has {points}.")
     for problem in dict.fromkeys(problems):
         output.print_error(problem)
     is_unhealthy = options.max_idle is not None and not all(map(_is_healthy, statuses))
@@ -90,10 +89,7 @@ def _open_server(config: WandBConfig, scratch: str) -> ServerWithProgress:
 
     os.environ.update(WANDB_CACHE_DIR=scratch, WANDB_SILENT="true", WANDB_MODE="online")
     wait = output.RateLimitNotice(Flag()).wait
-    try:
-        return ServerWithProgress(WandbServer(options_for(config, SilentReporter()), wait=wait))
-    except UploadStopped as error:
-        raise output.CommandFailed(error) from error
+    return ServerWithProgress(WandbServer(options_for(config, SilentReporter()), wait=wait))
 
 
 def _is_healthy(status: RunStatus) -> bool:
@@ -112,7 +108,7 @@ def _urgency(status: RunStatus) -> tuple[bool, ...]:
 
 def _as_json(status: RunStatus) -> dict[str, Any]:
     lists = {
-        "left_out": sorted({name for kind in status.not_for_wandb for name in kind.series}),
+        "left_out": sorted({name for names in status.not_for_wandb.values() for name in names}),
         "unsent_parts": status.unsent_parts,
         "part_problems": status.part_problems,
     }
@@ -165,10 +161,7 @@ def _remarks(status: RunStatus, is_only_run: bool) -> Iterator[str]:
             yield f"{status.in_flight:,} points are on their way to W&B."
         if status.url or status.id:
             yield f"Run: {status.url or status.id}"
-        step, age = (
-            status.confirmation.confirmed_step,
-            status.confirmation.fields()["confirmed_age"],
-        )
+        step, age = itemgetter("confirmed_step", "confirmed_age")(status.confirmation.fields())
         if step is not None and age is not None:
             yield f"W&B last confirmed a row {describe_duration(age)} ago, of step {step}."
         if status.trainer.diverged:
@@ -182,9 +175,10 @@ def _remarks(status: RunStatus, is_only_run: bool) -> Iterator[str]:
             f"{status.left_out:,} values of {folder} are past W&B's limits, or wandb could not"
             " encode them. They are left out."
         )
-    yield from (
-        f"Left out of W&B from {folder}, {kind.describe()}" for kind in status.not_for_wandb
-    )
+    for reason, series in status.not_for_wandb.items():
+        names = join_limited(list(map(repr, series)), _MAX_SERIES_NAMED)
+        hint = " (see --json)" if len(series) > _MAX_SERIES_NAMED else ""
+        yield f"Left out of W&B from {folder}, {reason}" + (names and f": {names}{hint}")
     yield from (f"wandb's offline run {path} has yet to be sent." for path in status.unsent_parts)
     yield from status.part_problems
     if status.confirmation.last_error:

@@ -5,15 +5,15 @@ import glob
 import math
 import os
 from argparse import Namespace
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from tbshim._base.reporter import Reporter, SilentReporter
+from tbshim._base.reporter import OnProblem, Reporter, SilentReporter
 from tbshim._cli.output import CommandFailed
 from tbshim._folder.event_files import events_in
-from tbshim._folder.formats import NewerFormat
+from tbshim._folder.formats import NewerFormat, file_size, modified_ns
 from tbshim._folder.leases import streams_with_leases
 from tbshim._folder.log_folder import LogFolder, open_folder
 from tbshim._reading.journal_stream import JournalStream
@@ -23,7 +23,7 @@ from tbshim._rows.tag_mapping import matches
 from tbshim._runs import run_lease
 from tbshim._runs.jobs import Urgency, last_trained
 from tbshim._runs.protocols import RunUnreadable, UploadStopped
-from tbshim._runs.registry import Registry, UnreadableRegistry
+from tbshim._runs.registry import Registry, UnreadableRegistry, registry_for, registry_for_command
 from tbshim._runs.run_record import OTHER_PROJECT_KEY, REPLACED_KEY, RunRecord, derived_id
 from tbshim._settings.config import MODES
 from tbshim._settings.defaults import default_run_name, short_name
@@ -43,6 +43,7 @@ class Selection:
     since: float | None = None
     run_id: str | None = None
     keeps_live: bool = False  # in spite of `since`, because a job may have hung long ago
+    checks_filters: bool = True  # each must match a folder, because a typo could leak a run
 
     @classmethod
     def from_options(cls, options: Namespace) -> "Selection":
@@ -66,7 +67,7 @@ class Selection:
         """Return whether a folder passes `--since`."""
         if self.since is None or (self.keeps_live and streams_with_leases(folder.logs.path)):
             return True
-        return any(path.stat().st_mtime >= self.since for path in folder.event_paths())
+        return any(modified_ns(path) / 1e9 >= self.since for path in folder.event_paths())
 
 
 @dataclass
@@ -91,12 +92,19 @@ class RunFolder:
         name = short_name(self.relative_paths[-1]) if self.relative_paths else ""
         self.name = name or default_run_name(self.logs.path)
         self.group = os.path.dirname(name) or None
+        self.registry = Registry(self.logs)
+
+    def open_registry(self, read_only: bool = False) -> Registry:
+        """Set `registry` to the one in use, which may be outside the folder, and return it."""
+        logs = self.logs
+        self.registry = registry_for(logs, read_only) if read_only else registry_for_command(logs)
+        return self.registry
 
     def event_paths(self) -> list[Path]:
         return [self.logs.path / file for file in self.event_files]
 
     def event_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.event_paths() if path.exists())
+        return sum(map(file_size, self.event_paths()))
 
     def start_time(self, record: RunRecord) -> float:
         """Return when the folder's first stream of a run began, by its writer's clock."""
@@ -109,11 +117,7 @@ class RunFolder:
         return next((event.wall_time for event in events if event.HasField("summary")), math.inf)
 
     def read_streams(
-        self,
-        record: RunRecord,
-        registry: Registry,
-        on_problem: Callable[[str], None],
-        reporter: Reporter | None = None,
+        self, record: RunRecord, on_problem: OnProblem, reporter: Reporter | None = None
     ) -> RunStreams:
         """Return the streams of a run as they are now. Damage is reported to `on_problem`."""
         streams = RunStreams(
@@ -122,23 +126,20 @@ class RunFolder:
             reporter or SilentReporter(),
             on_problem,
             current_backfill=record.last_backfill,
-            state_folder=registry.folder.path,
+            state_folder=self.registry.folder.path,
         )
         streams.find(self.event_files)
         return streams
 
     def assign_runs(
-        self,
-        registry: Registry,
-        runs: list[RunRecord],
-        project: str | None = None,
-        entity: str | None = None,
+        self, runs: list[RunRecord], project: str | None = None, entity: str | None = None
     ) -> list[RunRecord]:
         """Assign every stream to a run in `runs`, and return the folder's runs in a project.
 
         A stream with a journal gets the run that its writer would have chosen. Plain event files go
         to the first of the returned runs.
         """
+        registry = self.registry
         unassigned = assign_new_streams(self.logs, registry, runs, self.live_modes)
         self.has_live_writer_without_run = bool(unassigned.live)
         chooser = RunChooser(self.logs, registry, runs)
@@ -154,7 +155,7 @@ class RunFolder:
             runs.append(RunRecord(first_id, project=project, entity=entity))
         if not runs:
             return []
-        chosen = self._runs_in_project(registry, runs, project, entity)
+        chosen = self._runs_in_project(runs, project, entity)
         main_runs = [run for run in reversed(chosen) if run.is_main]
         if plain and len(main_runs) > 1:  # the experiment that was trained last comes first
             jobs = [read_jobs(self.logs, registry.folder.path, run) for run in main_runs]
@@ -166,7 +167,7 @@ class RunFolder:
         return [run for run in chosen if run.streams.active]
 
     def _runs_in_project(
-        self, registry: Registry, runs: list[RunRecord], project: str | None, entity: str | None
+        self, runs: list[RunRecord], project: str | None, entity: str | None
     ) -> list[RunRecord]:
         """Return the runs in a project, main runs first, or else one run that is a copy of all.
 
@@ -180,7 +181,7 @@ class RunFolder:
             destination += f"/{self.joined_id}"
             copies = [run for run in copies if run.wandb_id == self.joined_id]
             to_join = [run for run in originals if run.wandb_id != self.joined_id]
-            if any(run.url or run_lease.is_busy(registry, run.id) for run in to_join):
+            if any(run.url or run_lease.is_busy(self.registry, run.id) for run in to_join):
                 project, entity = project or originals[0].project, entity or originals[0].entity
                 originals = to_join = []
             for run in to_join:
@@ -217,15 +218,11 @@ def _update_copy(copy: RunRecord, runs: list[RunRecord]) -> None:
 
 
 def survey_all(
-    locations: Sequence[LogFolder],
-    selection: Selection,
-    with_live_streams: bool = False,
-    checks_filters: bool = True,
+    locations: Sequence[LogFolder], selection: Selection, with_live_streams: bool = False
 ) -> list[RunFolder]:
     """Return the selected run folders below `locations`, and any folder that keeps their runs.
 
-    A folder in an object store is downloaded first. Raises StoreError. With `checks_filters`, it
-    raises CommandFailed for a filter that matches no folder, because a typo could leak a run.
+    A folder in an object store is downloaded first. Raises StoreError, and CommandFailed.
     """
     for location in locations:
         location.download()
@@ -233,7 +230,7 @@ def survey_all(
     found = _run_folders_below(locations, roots)
     included = [_Filter("--include", text, roots) for text in selection.include]
     excluded = [_Filter("--exclude-runs", text, roots) for text in selection.exclude]
-    for one_filter in [*included, *excluded] if checks_filters else []:
+    for one_filter in [*included, *excluded] if selection.checks_filters else []:
         one_filter.require_match(list(found.values()))
     chosen = {
         path: folder
@@ -246,27 +243,21 @@ def survey_all(
         if with_live_streams:
             folder.live_modes = (None, *MODES)
         with contextlib.suppress(*FOLDER_ERRORS):  # reported when the command works on the folder
-            registry = Registry(folder.logs)
+            registry = folder.registry
             rest = assign_new_streams(folder.logs, registry, registry.read(), folder.live_modes)
             for stream in rest.of_other_folders:
                 path = rest.folder_of_run[stream.spec.settings.run_id or ""]
                 folder.feeds_another_folder = True
                 if not stream.spec.settings.is_in_script_run:
                     folder.homes_to_save[stream.name] = path
-                home = found.get(path.resolve()) or RunFolder(
-                    open_folder(path, folder.logs.machine), event_files_of(path)
-                )
+                logs = open_folder(path, folder.logs.machine)
+                home = found.get(path.resolve()) or RunFolder(logs, event_files_of(path))
                 if not any(one_filter.matches(home) for one_filter in excluded):
                     name = os.path.relpath(folder.logs.path / stream.name, path)
                     chosen.setdefault(path.resolve(), home).streams_elsewhere[name] = stream
     for folder in chosen.values():
         folder.joined_id = selection.run_id
     return list(chosen.values())
-
-
-def survey_folder(location: LogFolder) -> list[RunFolder]:
-    """Return all run folders below one folder."""
-    return survey_all([location], Selection())
 
 
 def log_locations(arguments: Sequence[str]) -> list[str]:
@@ -294,9 +285,7 @@ def roots_of(locations: Sequence[LogFolder]) -> list[Path]:
     return run_folders_around(paths)
 
 
-def _run_folders_below(
-    locations: Sequence[LogFolder], roots: Sequence[Path]
-) -> dict[Path, RunFolder]:
+def _run_folders_below(locations: Sequence[LogFolder], roots: list[Path]) -> dict[Path, RunFolder]:
     """Return the run folders by their real paths.
 
     Their names start at the common parent of all locations, so `runs/*` gives the same as `runs`.
@@ -347,9 +336,8 @@ class _Filter:
 
     def require_match(self, folders: Sequence[RunFolder]) -> None:
         """Raise CommandFailed if it matches no folder. A folder without event files counts, too."""
-        if any(_is_in(path, self._roots) for path in self._paths) or any(
-            map(self.matches, folders)
-        ):
+        is_below_root = any(_is_in(path, self._roots) for path in self._paths)
+        if is_below_root or any(map(self.matches, folders)):
             return
         example = f", such as {str(folders[0].relative_paths[0])!r}" if folders else ""
         raise CommandFailed(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import dataclasses
 import os
 import signal
 from argparse import Namespace
@@ -22,9 +22,9 @@ from tbshim._folder.journal_file import journals_in
 from tbshim._folder.log_folder import LogFolder, StoreError, open_folder
 from tbshim._reading.plain_files import first_tags
 from tbshim._reading.reader import count_points
-from tbshim._runs.protocols import CommandAccess, StopSignals
-from tbshim._runs.registry import Registry, UnreadableRegistry, registry_for_command
-from tbshim._runs.run_record import RunRecord, SyncOverrides
+from tbshim._runs.protocols import CommandAccess
+from tbshim._runs.registry import UnreadableRegistry
+from tbshim._runs.run_record import RunRecord
 from tbshim._settings.config import WandBConfig
 from tbshim._upload import run_choice
 from tbshim._upload.experiments import new_plain_streams
@@ -42,6 +42,7 @@ _MAX_UNCONFIRMED = 64
 _MAX_RUNS_LISTED = 10
 _MAX_PROJECTS_LISTED = 3
 _Result = TypeVar("_Result")
+_FolderRun = tuple[RunFolder, RunRecord]  # a run, with one of the folders that have points for it
 
 
 def main(options: Namespace, config: WandBConfig) -> int:
@@ -57,9 +58,7 @@ def main(options: Namespace, config: WandBConfig) -> int:
     reporter = Reporter(hints_use_flags=True)
     if options.dry_run or config.mode == "disabled":
         if not options.dry_run:
-            output.print_error(
-                "W&B is disabled, so nothing is uploaded; to upload, pass --mode online"
-            )
+            output.print_error("W&B is disabled, so nothing is uploaded; pass --mode online")
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the list may be piped to `head`
         outcomes = [_list_points(folder, config, reporter) for folder in folders]
     else:
@@ -95,14 +94,6 @@ class SyncRequest(NamedTuple):
     verifies: bool = False
 
 
-class _FolderRun(NamedTuple):
-    """A run, with one of the folders that have points for it."""
-
-    folder: RunFolder
-    registry: Registry
-    record: RunRecord
-
-
 class Sync:
     """Uploads the runs of some folders once, or with `--follow` until `stop` is called."""
 
@@ -124,20 +115,15 @@ class Sync:
         self._outcomes: dict[tuple[Path, str], UploadOutcome] = {}
         self._uploads: dict[tuple[Path, str], RunUpload] = {}
         self._unconfirmed: deque[RunUpload] = deque()  # oldest first
-        self._plan = UploadPlan(
-            reporter,
-            StopSignals(deadline_passed=self._stop),
-            follows=request.follows,
-            verifies=request.verifies,
-            part_sender=part_sender,
-            axes=dict(request.config.axes or {}),
-            overrides=_overrides_from(request.config),
-        )
+        self._plan = UploadPlan(reporter, request.config, request.follows, request.verifies)
+        self._plan.part_sender = part_sender
+        self._plan.signals = dataclasses.replace(self._plan.signals, deadline_passed=self._stop)
         self.progress = self._plan.progress
 
     def find_folders(self) -> list[RunFolder]:
         """Search for run folders again. A filter may match none by now. Raises StoreError."""
-        return survey_all(self._request.roots, self._request.selection, checks_filters=False)
+        selection = dataclasses.replace(self._request.selection, checks_filters=False)
+        return survey_all(self._request.roots, selection)
 
     def run(self, folders: list[RunFolder]) -> list[UploadOutcome]:
         """Upload the folders, and return the outcome of each run."""
@@ -168,15 +154,16 @@ class Sync:
         """Upload what the folders have now. Return whether to poll them again."""
         self._is_idle = False
         by_id: dict[str, list[_FolderRun]] = defaultdict(list)
-        for folder_run in itertools.chain(*_in_parallel(self._runs_in, folders)):
-            by_id[folder_run.record.wandb_id].append(folder_run)
+        for folder, records in zip(folders, _in_parallel(self._runs_in, folders), strict=True):
+            for record in records:
+                by_id[record.wandb_id].append((folder, record))
         _in_parallel(self._sync_run, by_id.values())
         self._is_idle = True
         is_any_open = any(upload.is_open for upload in self._uploads.values())
         is_any_joined = any(len(folder_runs) > 1 for folder_runs in by_id.values())
         return self._plan.follows and (is_any_open or is_any_joined or not self._outcomes)
 
-    def _runs_in(self, folder: RunFolder) -> list[_FolderRun]:
+    def _runs_in(self, folder: RunFolder) -> list[RunRecord]:
         """Assign a folder's streams to runs, and return the runs to upload."""
         if self._stop.is_set:
             self._has_skipped_work = True
@@ -185,12 +172,10 @@ class Sync:
         outcome = self._outcomes.setdefault((logs.path, ""), UploadOutcome(folder, self._reporter))
         records: list[RunRecord] = []
         with outcome.catching_errors():
-            registry = registry_for_command(logs)
-            records = self._plan.edit_runs(
-                folder,
-                registry,
-                lambda runs: folder.assign_runs(registry, runs, config.project, config.entity),
-            )
+            registry = folder.open_registry()
+            with self._plan.editing_runs(folder) as runs:
+                assigned = folder.assign_runs(runs, config.project, config.entity)
+            records = assigned  # only now that they are stored
             run_choice.upload_orphaned_files(logs)
             for stream, home in folder.homes_to_save.items():
                 with contextlib.suppress(OSError):  # its points are then looked for in the run
@@ -203,14 +188,14 @@ class Sync:
         # The folder keeps an outcome of its own only if it has failed, or has nothing to upload.
         if not outcome.has_failed and (records or follows or folder.feeds_another_folder):
             del self._outcomes[logs.path, ""]
-        return [_FolderRun(folder, registry, record) for record in records]
+        return records
 
     def _sync_run(self, folder_runs: list[_FolderRun]) -> None:
         """Upload one W&B run. If it is in several folders, they take turns, oldest first."""
         is_joined = len(folder_runs) > 1
         if is_joined:
-            folder_runs.sort(key=lambda run: run.folder.start_time(run.record))
-        for folder, registry, record in folder_runs:
+            folder_runs.sort(key=lambda pair: RunFolder.start_time(*pair))
+        for folder, record in folder_runs:
             key = folder.logs.path, record.id
             outcome = self._outcomes.setdefault(key, UploadOutcome(folder, self._reporter))
             outcome.folder = folder  # a later poll may have found more event files
@@ -218,26 +203,21 @@ class Sync:
                 self._has_skipped_work = True
                 continue
             with outcome.catching_errors():
-                self._upload(outcome, registry, record, is_joined)
+                self._upload(outcome, record, is_joined)
             if not self._stop.is_set:
                 self.progress.expect(folder.logs.path, 0)
             if is_joined:
                 self._finish(key)
                 self._uploads.pop(key).confirm()
 
-    def _upload(
-        self, outcome: UploadOutcome, registry: Registry, record: RunRecord, is_joined: bool
-    ) -> None:
+    def _upload(self, outcome: UploadOutcome, record: RunRecord, is_joined: bool) -> None:
         """Open a run if that is needed, and upload what one folder has for it."""
         key, plan = (outcome.folder.logs.path, record.id), self._plan
         if (upload := self._uploads.get(key)) is None:
-            upload = self._uploads[key] = RunUpload(outcome, registry, self._access, plan)
+            upload = self._uploads[key] = RunUpload(outcome, self._access, plan)
             if (plan.follows and not is_joined) or upload.is_needed(record):
-                plan.edit_runs(
-                    outcome.folder,
-                    registry,
-                    lambda runs: upload.open(next(run for run in runs if run.id == record.id)),
-                )
+                with plan.editing_runs(outcome.folder) as runs:
+                    upload.open(next(run for run in runs if run.id == record.id))
         if plan.follows:
             upload.sync_once()
         else:
@@ -256,28 +236,17 @@ def _in_parallel(function: Callable[[Any], _Result], items: Iterable[Any]) -> li
         return list(pool.map(function, items))
 
 
-def _overrides_from(config: WandBConfig) -> SyncOverrides:
-    """Return the flags that each run stores for later syncs."""
-    return SyncOverrides(
-        group=config.group,
-        tags=list(config.tags or ()) or None,
-        exclude=list(config.exclude or ()) or None,
-        rename=dict(config.rename or {}) or None,
-        every=config.every,
-    ).without_secrets()
-
-
 def _list_points(folder: RunFolder, config: WandBConfig, reporter: Reporter) -> UploadOutcome:
     """Print how many points each series of a folder has, for `--dry-run`. Write nothing."""
     outcome = UploadOutcome(folder, reporter)
     with outcome.catching_errors():
-        registry, record = Registry(folder.logs), RunRecord("")
+        record = RunRecord("")
         with contextlib.suppress(OSError, UnreadableRegistry, IndexError):
-            record = registry.read()[-1]  # only for its settings: it is given all streams
+            record = folder.registry.read()[-1]  # only for its settings: it gets all streams
         record.streams.active, record.streams.retired = list(journals_in(folder.logs.path)), []
         record.streams.add(new_plain_streams(folder.logs.path, [record], folder.event_files))
-        record.add_sync_flags(_overrides_from(config), dict(config.axes or {}))
-        count = count_points(folder.read_streams(record, registry, outcome.fail, reporter))
+        UploadPlan(reporter, config).store_flags(record)
+        count = count_points(folder.read_streams(record, outcome.fail, reporter))
         rows: list[tuple[object, ...]] = [(folder.name, "points", "")]
         rows += [(f"  {series}", points, "") for series, points in sorted(count.sent.items())]
         rows += [(f"  {tag}", points, "skipped") for tag, points in sorted(count.skipped.items())]

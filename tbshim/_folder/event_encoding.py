@@ -8,7 +8,7 @@ import functools
 import struct
 import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +19,7 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from tbshim._base import redact
 from tbshim._base.records import SCALAR_KINDS, CallKind, Calls
+from tbshim._base.reporter import OnProblem
 from tbshim._folder import event_files
 from tbshim._folder.event_files import MAX_SCALAR_BYTES, StoredEvent, read_events
 
@@ -66,7 +67,7 @@ def file_header() -> bytes:
 
 def encode_calls(calls: Calls) -> bytes:
     """Return the records that some calls add to an event file."""
-    return event_files.frame_all(serialised_events(calls))
+    return event_files.frame(*serialised_events(calls))
 
 
 def serialised_events(calls: Calls) -> list[bytes]:
@@ -102,7 +103,7 @@ def read_simple_scalars(path: Path, start: int, stop: int, count: int) -> Simple
 
 
 def read_in_bulk(
-    path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
+    path: Path, start: int, stop: int, on_corrupt: OnProblem
 ) -> Iterator[StoredEvent | StoredScalars]:
     """Yield what `read_events` does, except that consecutive simple scalars come as one item."""
     while stop - start >= _MIN_BULK_BYTES:

@@ -13,13 +13,14 @@ import re
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from google_crc32c import value as crc32c
 
+from tbshim._base.reporter import OnProblem
 from tbshim._folder.formats import file_size
 
 CRC_OFFSET = 0xA282EAD8
@@ -57,13 +58,8 @@ class FoundFile(NamedTuple):
     fingerprint: str | None
 
 
-def frame(event: bytes) -> bytes:
-    """Return the record of a serialised event."""
-    return _header(len(event)) + event + _checksum(event)
-
-
-def frame_all(events: list[bytes]) -> bytes:
-    """Return the records of many events, without a Python function call for each."""
+def frame(*events: bytes) -> bytes:
+    """Return the records of serialised events, without a Python function call for each."""
     masked = [((c >> 15 | c << 17) + CRC_OFFSET) & 0xFFFFFFFF for c in map(crc32c, events)]
     parts = [b""] * (3 * len(events))
     parts[0::3] = map(_header, map(len, events))
@@ -72,9 +68,7 @@ def frame_all(events: list[bytes]) -> bytes:
     return b"".join(parts)
 
 
-def read_events(
-    path: Path, start: int, stop: int, on_corrupt: Callable[[str], None]
-) -> Iterator[StoredEvent]:
+def read_events(path: Path, start: int, stop: int, on_corrupt: OnProblem) -> Iterator[StoredEvent]:
     """Yield each complete record between two offsets. Raises OSError if the file cannot be read.
 
     A half-written last record ends the range quietly. Other damage is reported to `on_corrupt`.
@@ -209,9 +203,7 @@ def identify_files(
     new_paths = [path for path in event_files if path not in known]
     fingerprints |= {path: fingerprint_of(folder / path) for path in new_paths}
     if any(fingerprints[path] for path in new_paths):  # a new file may be a copy of any other
-        fingerprints = {
-            path: f or fingerprint_of(folder / path) for path, f in fingerprints.items()
-        }
+        fingerprints = {p: fingerprints[p] or fingerprint_of(folder / p) for p in event_files}
     by_fingerprint = {fingerprint: name for name, fingerprint in known.items() if fingerprint}
     by_base_name = {os.path.basename(name): name for name in known if not known[name]}
     found: dict[str, FoundFile] = {}

@@ -12,9 +12,9 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.plugins.mesh.plugin_data_pb2 import MeshPluginData
 
 from tbshim._base import redact
-from tbshim._base.plain_data import learn_secrets, parse_argument, plain_config
+from tbshim._base.plain_data import parse_argument, plain_config
 from tbshim._base.records import Media, Point, series_name
-from tbshim._base.reporter import Reporter, describe_error
+from tbshim._base.reporter import OnProblem, Reporter, describe_error
 from tbshim._folder import record_kinds as kinds
 
 MIN_TEXTS_IN_DUMP = 10
@@ -36,7 +36,7 @@ class EventConverter:
     An invalid value, such as a scalar with two elements, is reported to `on_problem` and skipped.
     """
 
-    def __init__(self, on_problem: Callable[[str], None]) -> None:
+    def __init__(self, on_problem: OnProblem) -> None:
         self._on_problem = on_problem
         self._plugins: dict[str, str] = {}  # by tag; TensorFlow 1 names a tag's plugin only once
 
@@ -161,7 +161,7 @@ class SettingsFilter:
         """Count an argument towards a dump and learn its secrets, unless that has been done."""
         if tag not in self._argument_tags_by_step[step]:
             self._argument_tags_by_step[step].add(tag)
-            learn_secrets({tag: parse_argument(text)})
+            plain_config({tag: parse_argument(text)}, None)  # this remembers the secrets
 
     def _text_for_row(self, tag: str, text: str, step: int) -> str | None:
         """Return a text redacted, or None if it belongs to a dump. Keep it if it is an argument."""

@@ -20,6 +20,7 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
+from tbshim._base.reporter import OnProblem
 from tbshim._folder import formats, leases, state_file
 from tbshim._folder import record_kinds as kinds
 from tbshim._folder.batches import ThinningState
@@ -143,11 +144,7 @@ class JournalReader:
     """
 
     def __init__(
-        self,
-        index: "JournalIndex",
-        path: Path,
-        on_corrupt: Callable[[str], None],
-        folders: OpenFolders | None,
+        self, index: "JournalIndex", path: Path, on_corrupt: OnProblem, folders: OpenFolders | None
     ) -> None:
         self.place = index.place
         self.event_files = dict(index.event_files)
@@ -275,7 +272,7 @@ class JournalIndex:
         state_file.write({path: formats.encode(self)}, machine)
 
     def reader(
-        self, path: Path, on_corrupt: Callable[[str], None], folders: OpenFolders | None = None
+        self, path: Path, on_corrupt: OnProblem, folders: OpenFolders | None = None
     ) -> JournalReader:
         """Return a reader of the lines that come next."""
         return JournalReader(self, path, on_corrupt, folders)
@@ -283,7 +280,7 @@ class JournalIndex:
     def read_more(
         self,
         path: Path,
-        on_corrupt: Callable[[str], None],
+        on_corrupt: OnProblem,
         should_read: Callable[[JournalLine], bool] = lambda line: True,
         folders: OpenFolders | None = None,
     ) -> None:

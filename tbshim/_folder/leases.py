@@ -111,8 +111,8 @@ class StreamLease:
     def write(self) -> None:
         """Write the lease now. A writer file that was created again lacks it."""
         with contextlib.suppress(OSError):
-            content = _new_content(self._folder, self._path, LeaseState.LIVE, self._stream)
-            _write_stream_lease(content, [self._path])
+            content = _new_content(self._folder, LeaseState.LIVE, self._stream)
+            _write_stream_lease(_encode(content, self._folder, self._path), [self._path])
 
     def release(self) -> None:
         """Release the lease, and wait briefly for the disk."""
@@ -152,9 +152,11 @@ class Lease:
         self._path = path
         self._state_file = path.with_name(formats.STATE)
         self._writer_file = writer_file
-        self._process = _trainer if for_trainer else None
         self._key = os.path.realpath(path)
-        self._token = secrets.token_hex(8)
+        self._content = _new_content(folder, lease_state, token=secrets.token_hex(8))
+        self._content.writer_file = os.path.relpath(writer_file, path.parent)
+        if for_trainer and _trainer:
+            self._content.process = _trainer
         self._write()
         _held_here[self._key] = folder.machine
         self._last_beat = time.monotonic()
@@ -181,10 +183,8 @@ class Lease:
         _held_here.pop(self._key, None)
 
     def _write(self) -> None:
-        writer_file = os.path.relpath(self._writer_file, self._path.parent)
-        content = _new_content(
-            self._folder, self._state_file, self.state, self._token, writer_file, self._process
-        )
+        self._content.state = self.state
+        content = _encode(self._content, self._folder, self._state_file)
         state_file.write({self._path: content}, self._folder.machine)
 
     def _rewrite(self) -> None:
@@ -222,7 +222,7 @@ class Lease:
         if found is None:  # the process that took it may have finished already
             self._is_lost |= self._has_missed_beats()
             return False
-        self._is_lost |= found.content.token != self._token
+        self._is_lost |= found.content.token != self._content.token
         return not self._is_lost
 
     def _has_missed_beats(self) -> bool:
@@ -230,7 +230,7 @@ class Lease:
 
     def _remove(self, before: Callable[[], None]) -> None:
         with state_file.locked(self._path.parent):
-            if (found := _find(self._path)) and found.content.token == self._token:
+            if (found := _find(self._path)) and found.content.token == self._content.token:
                 before()
                 state_file.write({self._path: released(self._path)}, self._folder.machine)
         self._folder.upload([self._state_file])
@@ -358,19 +358,14 @@ def _write_at(offset: int, content: bytes, paths: list[Path]) -> None:
             os.pwrite(file.fileno(), content, offset)
 
 
-def _new_content(
-    folder: LogFolder,
-    file: Path,
-    state: LeaseState,
-    token: str,
-    writer_file: str | None = None,
-    process: ProcessId | None = None,
-) -> bytes:
-    """Return an encoded lease that is to be stored in `file`."""
-    process = process or ProcessId.of(os.getpid())
-    trainer = list(_trainer or ())
-    beat = folder.heartbeat_seconds
-    content = _Content(this_host(), process, state, beat, trainer, token, writer_file)
+def _new_content(folder: LogFolder, state: LeaseState, token: str) -> _Content:
+    """Return a lease that this process holds."""
+    process, trainer = ProcessId.of(os.getpid()), list(_trainer or ())
+    return _Content(this_host(), process, state, folder.heartbeat_seconds, trainer, token)
+
+
+def _encode(content: _Content, folder: LogFolder, file: Path) -> bytes:
+    """Return a lease as it is to be stored in `file`."""
     if folder.can_be_shared:  # every mirror of an object store is a copy
         content.path_checksum, content.inode = _identity_of(file)
     return json.dumps(formats.to_plain(content)).encode()

@@ -132,13 +132,11 @@ class StoreFolder(LogFolder):
         listed = self._list()
         for path in known.keys() - listed:
             mirror_at(path.parent).remove(path.name)
-        wanted = sorted(
-            path for path in listed if mirror.may_change(path.name) or path not in known
-        )
+        wanted = [p for p in sorted(listed) if mirror.may_change(p.name) or p not in known]
         with concurrent.futures.ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             for start in range(0, len(wanted), _DOWNLOADS_AT_ONCE):
                 paths = wanted[start : start + _DOWNLOADS_AT_ONCE]
-                for path, content in zip(paths, pool.map(self._get, paths), strict=True):
+                for path, content in zip(paths, pool.map(self.read, paths), strict=True):
                     if content and known.get(path) != digest_of(content):
                         mirror_at(path.parent).save_download(path.name, content)
 
@@ -159,9 +157,6 @@ class StoreFolder(LogFolder):
         with self._store(path) as (store, key), contextlib.suppress(FileNotFoundError):
             store.rm_file(key)
 
-    def read(self, name: str) -> bytes | None:
-        return self._get(self.path / name)
-
     def _list(self) -> set[Path]:
         """Return our objects in the store, as the paths that they have in the mirror."""
         with self._store(self.path) as (store, prefix):
@@ -169,8 +164,8 @@ class StoreFolder(LogFolder):
             keys = [Path(key[len(prefix) :].lstrip("/")) for key in store.find(prefix)]
         return {self.path / k for k in keys if mirror.is_mirrored(k.name) and ".." not in k.parts}
 
-    def _get(self, path: Path) -> bytes | None:
-        with self._store(path) as (store, key), contextlib.suppress(FileNotFoundError):
+    def read(self, name: str | Path) -> bytes | None:
+        with self._store(self.path / name) as (store, key), contextlib.suppress(FileNotFoundError):
             return bytes(store.cat_file(key))
         return None
 

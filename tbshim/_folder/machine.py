@@ -19,7 +19,7 @@ from typing import IO, NamedTuple
 
 import psutil
 
-from tbshim._base.threads import LINGER_SECONDS, Daemon, Flag, Task, Worker, do_nothing
+from tbshim._base.threads import LINGER_SECONDS, Daemon, Flag, OnError, Task, Worker, do_nothing
 from tbshim._folder import formats
 
 # Start times are worked out from the clock, and two readings differ by up to a second.
@@ -33,7 +33,6 @@ _MIN_FREE_BYTES = 64 * 1024
 _MAX_HANDLES_PER_PATH = 8
 
 _Function = Callable[[], object]
-_OnError = Callable[[str, Exception], None]
 
 
 class ProcessId(NamedTuple):
@@ -134,16 +133,10 @@ class DiskQueue:
     """Runs tasks one at a time, in order. A task that hangs blocks its own queue and no other.
 
     An exception in a task goes to `on_error`. A signal handler must not call these methods.
-    `submit` runs a function after a delay.
     """
 
-    def __init__(
-        self,
-        name: str,
-        on_error: _OnError,
-        submit: Callable[[_Function, float], None] = _pool.submit,
-    ) -> None:
-        self._submit = submit
+    def __init__(self, name: str, on_error: OnError) -> None:
+        self._submit: Callable[[_Function, float], None] = _pool.submit
         self._name = name
         self._on_error = on_error
         self._tasks: deque[Task] = deque()  # the first is running
@@ -153,7 +146,7 @@ class DiskQueue:
         """Queue a task, without waiting. Return `done`, or a new flag, which is set after it."""
         done = done or Flag()
         with self._lock:
-            self._tasks.append(Task(task, done))
+            self._tasks.append((task, done))
             is_first = len(self._tasks) == 1
         if is_first:
             self._submit(self._run_all, 0)
@@ -165,12 +158,12 @@ class DiskQueue:
 
     def _run_all(self) -> None:
         while True:
-            task = self._tasks[0]
+            task, done = self._tasks[0]
             try:
-                task.run()
+                task()
             except Exception as error:
                 self._on_error(f"the work on {self._name} failed", error)
-            task.done.set()
+            done.set()
             with self._lock:
                 self._tasks.popleft()
                 if not self._tasks:
@@ -198,11 +191,11 @@ class Machine:
         """Wait until a flag is set, or the time is up. Return whether the flag is set."""
         return flag.wait(seconds)
 
-    def queue(self, name: str, on_error: _OnError) -> DiskQueue:
+    def queue(self, name: str, on_error: OnError) -> DiskQueue:
         """Return a queue for work that may hang."""
         return DiskQueue(name, on_error)
 
-    def worker(self, name: str, on_error: _OnError, tick: Callable[[], float | None]) -> Worker:
+    def worker(self, name: str, on_error: OnError, tick: Callable[[], float | None]) -> Worker:
         """Return a thread for a loop that waits between its rounds."""
         return Worker(name, on_error, tick)
 

@@ -73,7 +73,7 @@ class WandBConfig:
         axes: The x-axis of the tags that match a glob, as in `{"* vs samples": "samples"}`.
         exclude: Globs for the tags that W&B does not get.
         rename: Other names for tags in W&B, as in `{"lm loss": "train/loss"}`.
-        every: Send W&B about one point of each series in so many steps. Event files get all.
+        every: Send W&B about one point of each series in every N steps. Event files get all.
         close_timeout: The longest wait for W&B at the end, in seconds. The default is 60.
         alerts: If False, W&B sends no alert when the job stalls or diverges.
         max_idle: The time without logging after which the job counts as stalled, such as "15m".

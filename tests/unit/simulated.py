@@ -127,7 +127,8 @@ class _Queue(DiskQueue):
         def submit(job, delay):
             machine.later(job, delay) if delay else job()
 
-        super().__init__(name, on_error, submit)
+        super().__init__(name, on_error)
+        self._submit = submit
         self._machine = machine
 
     def put(self, *arguments):

@@ -12,7 +12,8 @@ from tbshim._runs.run_lease import save_offline_part
 def left_out(logs, wandb):
     *_, status = statuses(logs, wandb)
     assert status.missing == 0
-    return [kind.describe() for kind in status.not_for_wandb]
+    reasons = status.not_for_wandb.items()
+    return [f"{why}: {', '.join(map(repr, series))}" if series else why for why, series in reasons]
 
 
 def test_each_series_is_named_with_its_reason(logs, wandb):

@@ -4,6 +4,7 @@ import random
 import re
 import shutil
 import sys
+import types
 
 import pytest
 from in_memory import MemoryWandb
@@ -286,7 +287,8 @@ def has_gone_back(calls):
 def test_progress_has_a_rate_and_the_time_left(is_terminal, capsys, monkeypatch):
     clock = [100.0]
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    shown = output.Progress("uploading", "points", lambda: clock[0])
+    monkeypatch.setattr(output, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    shown = output.Progress("uploading", "points")
     shown.expect("a", 500), shown.advance("a", 100, is_work=False)
     for thousands, seconds in enumerate((0, 1, 19), start=1):
         clock[0] += seconds

@@ -15,7 +15,7 @@ from in_memory import MemoryWandb
 from jobs import Job, SyncCommand, losses, status, sync
 
 from tbshim._cli import run_status
-from tbshim._cli.survey import survey_folder
+from tbshim._cli.survey import Selection, survey_all
 from tbshim._folder import formats, journal_file, leases, machine, record_kinds, state_file
 from tbshim._folder.log_folder import open_folder
 from tbshim._folder.machine import THIS_MACHINE
@@ -32,7 +32,8 @@ def train_with_flushes(job, steps):
 
 def missing(logs, server=None):
     """By `tbshim status`, which may also warn of the damage."""
-    (folder,) = survey_folder(open_folder(logs, server.machine() if server else THIS_MACHINE))
+    root = open_folder(logs, server.machine() if server else THIS_MACHINE)
+    (folder,) = survey_all([root], Selection())
     (run,) = run_status.statuses_in(folder, server, on_problem=print)
     return run.missing + run.in_flight
 

@@ -139,8 +139,8 @@ def test_sync_thins_other_writers_files_and_rebuild_brings_the_rest_back(logs, w
     (run,) = json.loads(printed)["runs"]
     assert (code, run["missing"], run["thinned"]) == (0, 0, 246)
     assert "246 more points are left out" in command(capsys, "status", logs)[1]
-    (left_out,) = statuses(logs, wandb)[0].not_for_wandb
-    assert left_out.series == ["loss"] and "thinned" in left_out.reason
+    ((reason, series),) = statuses(logs, wandb)[0].not_for_wandb.items()
+    assert series == ["loss"] and "thinned" in reason
     assert rebuild(logs, wandb, overrides=SyncOverrides(rebuilt_every=1)).points() == losses(
         range(250)
     )
