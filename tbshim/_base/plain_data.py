@@ -106,10 +106,8 @@ class _Converter:
 
     def report_to(self, reporter: Reporter) -> None:
         """Warn of all that was left out or cut."""
-        limits = (
-            f"a value may have 1 MB and {_MAX_ITEMS_IN_VALUE:,} items,"
-            f" and a config 9 MB and {_MAX_ITEMS:,}"
-        )
+        limits = f"a value may have 1 MB and {_MAX_ITEMS_IN_VALUE:,} items,"
+        limits += f" and a config 9 MB and {_MAX_ITEMS:,}"
         for names, problem in (
             (self.too_large, f"is left out of W&B: {limits}"),
             (self._too_deep, f"is cut off in W&B below {_MAX_DEPTH} levels"),

@@ -89,14 +89,9 @@ if job.startswith("killed"):
     os.kill(os.getpid(), signal.SIGKILL)
 writer.close()
 """
-_READ_RECORD = """
-import pathlib, tbshim._folder.state_file as state_file
-print(state_file.read(pathlib.Path(sys.argv[1])).decode())
-"""
-_READ_LEASE = """
-import pathlib, tbshim._folder.leases as leases
-print(leases.state_of(pathlib.Path(sys.argv[1])).name)
-"""
+_IMPORTS = "from pathlib import Path; from tbshim._folder import leases, state_file"
+_READ_RECORD = f"{_IMPORTS}; print(state_file.read(Path(sys.argv[1])).decode())"
+_READ_LEASE = f"{_IMPORTS}; print(leases.state_of(Path(sys.argv[1])).name)"
 _Test = Callable[[Any], str | None]
 _Decorator = Callable[[_Test], _Test]
 

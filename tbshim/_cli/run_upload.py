@@ -372,16 +372,9 @@ class RunUpload:
 
     def _streams_of(self, record: RunRecord) -> RunStreams:
         """Store the command's flags in the record, and return its streams without reading them."""
-        self._plan.store_flags(record)
-        return RunStreams(
-            self._outcome.folder.logs,
-            record,
-            self._plan.reporter,
-            on_problem=self._outcome.fail,
-            current_backfill=record.last_backfill,
-            follows=self._plan.follows,
-            state_folder=self._registry.folder.path,
-        )
+        plan, outcome = self._plan, self._outcome
+        plan.store_flags(record)
+        return outcome.folder.streams_of(record, outcome.fail, plan.reporter, plan.follows)
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:

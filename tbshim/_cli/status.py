@@ -107,11 +107,8 @@ def _urgency(status: RunStatus) -> tuple[bool, ...]:
 
 
 def _as_json(status: RunStatus) -> dict[str, Any]:
-    lists = {
-        "left_out": sorted({name for names in status.not_for_wandb.values() for name in names}),
-        "unsent_parts": status.unsent_parts,
-        "part_problems": status.part_problems,
-    }
+    lists = {"left_out": sorted(set().union(*status.not_for_wandb.values()))}
+    lists |= {"unsent_parts": status.unsent_parts, "part_problems": status.part_problems}
     return {
         **{name: getattr(status, name) for name in (*_JSON_FIELDS, *_JSON_COUNTS)},
         "lag": round(status.lag, 1),

@@ -116,18 +116,18 @@ class RunFolder:
         events = events_in(self.logs.path / first)
         return next((event.wall_time for event in events if event.HasField("summary")), math.inf)
 
+    def streams_of(
+        self, record: RunRecord, on_problem: OnProblem, reporter: Reporter, follows: bool = False
+    ) -> RunStreams:
+        """Return the streams of a run, without reading them. Damage is reported to `on_problem`."""
+        backfill, state_folder = record.last_backfill, self.registry.folder.path
+        return RunStreams(self.logs, record, reporter, on_problem, backfill, follows, state_folder)
+
     def read_streams(
         self, record: RunRecord, on_problem: OnProblem, reporter: Reporter | None = None
     ) -> RunStreams:
-        """Return the streams of a run as they are now. Damage is reported to `on_problem`."""
-        streams = RunStreams(
-            self.logs,
-            record,
-            reporter or SilentReporter(),
-            on_problem,
-            current_backfill=record.last_backfill,
-            state_folder=self.registry.folder.path,
-        )
+        """Return the streams of a run as they are now."""
+        streams = self.streams_of(record, on_problem, reporter or SilentReporter())
         streams.find(self.event_files)
         return streams
 

@@ -153,7 +153,7 @@ class Lease:
         self._state_file = path.with_name(formats.STATE)
         self._writer_file = writer_file
         self._key = os.path.realpath(path)
-        self._content = _new_content(folder, lease_state, token=secrets.token_hex(8))
+        self._content = _new_content(folder, lease_state, secrets.token_hex(8))
         self._content.writer_file = os.path.relpath(writer_file, path.parent)
         if for_trainer and _trainer:
             self._content.process = _trainer

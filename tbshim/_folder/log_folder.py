@@ -9,7 +9,7 @@ import contextlib
 import os
 import re
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -48,9 +48,9 @@ class LogFolder:
     # Whether one process can upload what others write here, as they write it.
     can_be_shared = True
 
-    def __init__(self, path: Path, machine: Machine = THIS_MACHINE) -> None:
+    def __init__(self, path: Path, machine: Machine = THIS_MACHINE, url: str = "") -> None:
         self.path = path
-        self.url = f"file://{path}"
+        self.url = url or f"file://{path}"
         self.machine = machine
 
     def __str__(self) -> str:
@@ -101,10 +101,6 @@ class StoreFolder(LogFolder):
     heartbeat_seconds = 5
     poll_seconds = 2
     can_be_shared = False  # each node sees only its own mirror
-
-    def __init__(self, path: Path, url: str, machine: Machine) -> None:
-        super().__init__(path, machine)
-        self.url = url
 
     def __str__(self) -> str:
         return self.url
@@ -236,7 +232,7 @@ class _StorePublisher(Publisher):
         self._reporter = reporter
         self._due = time.monotonic() + interval
         self._added = Counter[Path]()  # points by file
-        self._uploads: deque[Counter[Path]] = deque()
+        self._to_upload = Counter[Path]()  # the same, once `publish` has been called
         self._waiting: list[Flag] = []
         self._is_retry_due = False
         self._queue = DiskQueue("the object store", reporter.failure)
@@ -254,7 +250,7 @@ class _StorePublisher(Publisher):
         return bool(added)
 
     def _start(self, added: Counter[Path], done: Flag) -> None:
-        self._uploads.append(added)
+        self._to_upload.update(added)
         self._waiting.append(done)
         if not self._is_retry_due:
             self._upload_all()
@@ -262,10 +258,10 @@ class _StorePublisher(Publisher):
     def _upload_all(self) -> None:
         self._is_retry_due = False
         try:
-            while self._uploads:
-                # Journals first: then every event that a kill leaves in the store has its line.
-                self._folder.upload(sorted(self._uploads[0], key=lambda p: p.suffix != ".journal"))
-                self._counts.published += self._uploads.popleft().total()
+            # Journals first: then every event that a kill leaves in the store has its line.
+            for path in sorted(self._to_upload, key=lambda path: path.suffix != ".journal"):
+                self._folder.upload([path])
+                self._counts.published += self._to_upload.pop(path)
             self.is_failing = False
         except OSError as error:
             self.is_failing = True
@@ -291,7 +287,7 @@ def open_folder(location: str | os.PathLike[str], machine: Machine = THIS_MACHIN
         path = os.path.abspath(rest if is_url else location)
     # Only our state folder holds mirrors. A user's folder may have the same name.
     if f"/{_MIRRORS}/" in path and path.startswith(mirrors := f"{state_home()}/{_MIRRORS}/"):
-        return StoreFolder(Path(path), path.removeprefix(mirrors).replace("/", "://", 1), machine)
+        return StoreFolder(Path(path), machine, path.removeprefix(mirrors).replace("/", "://", 1))
     return LogFolder(Path(path), machine)
 
 

@@ -17,6 +17,7 @@ from tbshim._base.plain_data import plain_config
 from tbshim._base.reporter import process_reporter
 from tbshim._settings import variables
 from tbshim._settings.config import (
+    LABELS,
     MODES,
     RESUME_POLICIES,
     START_POINT_SETTINGS,
@@ -26,18 +27,9 @@ from tbshim._settings.config import (
 )
 
 _OLD_MODE_NAMES = {"dryrun": "offline", "run": "online"}
-# By field of `WandBConfig`: wandb's name for the setting, and its variable.
-_RUN_SETTINGS = {
-    "project": ("project", "WANDB_PROJECT"),
-    "entity": ("entity", "WANDB_ENTITY"),
-    "run_id": ("run_id", "WANDB_RUN_ID"),
-    "resume": ("resume", "WANDB_RESUME"),
-    "name": ("run_name", "WANDB_NAME"),
-    "group": ("run_group", "WANDB_RUN_GROUP"),
-    "tags": ("run_tags", "WANDB_TAGS"),
-    "notes": ("run_notes", "WANDB_NOTES"),
-    "job_type": ("run_job_type", "WANDB_JOB_TYPE"),
-}
+# wandb's variable for each field of `WandBConfig` that selects or labels a run.
+_RUN_FIELDS = ("project", "entity", "run_id", "resume", *LABELS)
+_VARIABLES = {name: f"WANDB_{name.upper()}" for name in _RUN_FIELDS} | {"group": "WANDB_RUN_GROUP"}
 _GENERIC_NAME = re.compile(r"(tensorboard|tb)([-_]?(logs?|dir))?|logs?|runs|events|summaries", re.I)
 _NAME_OF_SPLIT = re.compile(r"train(ing)?|val(id|idation)?|eval(uation)?|test|dev", re.I)
 _NAME_OF_LINK = re.compile(r"(latest|last|current|newest)([-_].*)?", re.I)
@@ -120,7 +112,8 @@ def run_settings(config: WandBConfig, session_settings: Mapping[str, Any] = {}) 
     settings: dict[str, Any] = {name: getattr(config, name) for name in names}
     settings["is_without_alerts"] = not config.alerts
     from_files = _read_settings_files()
-    for name, (wandb_name, variable) in _RUN_SETTINGS.items():
+    for name, variable in _VARIABLES.items():
+        wandb_name = f"run_{name}" if name in LABELS else name
         from_script = getattr(config, name) or session_settings.get(wandb_name)
         settings[name] = from_script or os.environ.get(variable) or from_files.get(wandb_name)
     if tags := settings["tags"]:
@@ -157,7 +150,7 @@ def report_unknown_variables() -> None:
     known = [f"TBSHIM_{name.upper()}" for name in (*variables.PARSERS, "debug", "server_lag")]
     for name in list(os.environ):
         if name.upper().startswith("TBSHIM_") and name not in known:
-            names = [*known, *(variable for _, variable in _RUN_SETTINGS.values()), "WANDB_MODE"]
+            names = [*known, *_VARIABLES.values(), "WANDB_MODE"]
             endings = {other.partition("_")[2]: other for other in names}
             ending = name.upper().partition("_")[2]
             (nearest,) = difflib.get_close_matches(ending, endings, n=1, cutoff=0)
