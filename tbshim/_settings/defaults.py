@@ -15,16 +15,9 @@ from typing import Any
 from tbshim._base import environment, redact
 from tbshim._base.plain_data import plain_config
 from tbshim._base.reporter import process_reporter
+from tbshim._settings import config as config_module
 from tbshim._settings import variables
-from tbshim._settings.config import (
-    LABELS,
-    MODES,
-    RESUME_POLICIES,
-    START_POINT_SETTINGS,
-    WandBConfig,
-    explicit_settings,
-    parse_choice,
-)
+from tbshim._settings.config import LABELS, WandBConfig, explicit_settings, parse_choice
 
 _OLD_MODE_NAMES = {"dryrun": "offline", "run": "online"}
 # wandb's variable for each field of `WandBConfig` that selects or labels a run.
@@ -120,7 +113,7 @@ def run_settings(config: WandBConfig, session_settings: Mapping[str, Any] = {}) 
         settings["tags"] = tags.split(",") if isinstance(tags, str) else list(tags)
     for name in ("name", "notes"):
         settings[name] = settings[name] and str(settings[name])
-    for name in START_POINT_SETTINGS:
+    for name in config_module.START_POINT_SETTINGS:
         settings[name] = os.environ.get(f"WANDB_{name.upper()}", "").strip()
     if settings["resume_from"] and not settings["run_id"]:
         settings["run_id"] = settings["resume_from"].partition("?")[0]
@@ -216,7 +209,8 @@ def _read_settings_files() -> dict[str, str]:
 
 def _normalize_wandb_variables() -> None:
     """Normalize the variables in which wandb would refuse a capital letter or a newline."""
-    choices = {"WANDB_MODE": (*MODES, *_OLD_MODE_NAMES), "WANDB_RESUME": RESUME_POLICIES}
+    choices = {"WANDB_MODE": (*config_module.MODES, *_OLD_MODE_NAMES)}
+    choices["WANDB_RESUME"] = config_module.RESUME_POLICIES
     choices["WANDB_CONSOLE"] = ("auto", "off", "wrap", "wrap_raw", "wrap_emu", "redirect")
     values = {name: parse_choice(name, os.environ.get(name), choices[name]) for name in choices}
     values["WANDB_API_KEY"] = os.environ.get("WANDB_API_KEY", "").strip()
