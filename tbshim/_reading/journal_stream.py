@@ -39,7 +39,7 @@ from tbshim._rows.tag_mapping import TagMapping
 from tbshim._runs import migration
 from tbshim._runs.jobs import Activity, RunJobs, StreamFacts
 from tbshim._runs.protocols import TrainerStream
-from tbshim._runs.run_record import StreamList
+from tbshim._runs.run_record import RunRecord, StreamList
 
 # A journal line is written just before its events. NFS may show the two up to a minute apart.
 EVENTS_DELAY_SECONDS = 60
@@ -52,7 +52,7 @@ _MAX_SNAPSHOTS = 64
 class ReadMode(enum.Enum):
     """How the points that a cursor reads are thinned with `every=N`."""
 
-    WHOLE = enum.auto()  # not at all
+    ALL = enum.auto()  # no point is left out
     AS_LOGGED = enum.auto()
     FOR_REBUILD = enum.auto()  # after the points of abandoned branches are removed
 
@@ -141,10 +141,7 @@ class JournalStream:
 
     def has_just_changed(self) -> bool:
         """Return whether the journal is so recent that its last events may not be visible yet."""
-        try:
-            return time.time() < self.path.stat().st_mtime + EVENTS_DELAY_SECONDS
-        except OSError:
-            return False
+        return time.time() < formats.modified_ns(self.path) / 1e9 + EVENTS_DELAY_SECONDS
 
     def stored_index(self) -> JournalIndex:
         return JournalIndex.load(self._index_path, self.path)
@@ -176,7 +173,7 @@ class JournalStream:
         """Return the current path of an event file that the journal names."""
         if name:
             return self.event_paths.get(name) or self.path.parent / name
-        # The line with the name is corrupt. Take the writer's first file that no line names.
+        # The line with the name is corrupt. Use the writer's first file that no line names.
         files = self.path.parent.glob(f"*tfevents*.tbshim-{formats.writer_of_stream(self.name)}*")
         named = self.index.event_files.values()
         return min((file for file in files if file.name not in named), default=self.path)
@@ -213,19 +210,16 @@ class JournalStream:
     def _use_cached_index(self) -> None:
         stat = self.path.stat()
         if stat.st_size > self.index.place.offset + _MIN_BYTES_TO_INDEX:
-            index, problems = _read_index(
-                self.path, self._index_path, stat.st_size, stat.st_ctime_ns
-            )
+            version = stat.st_size, stat.st_ctime_ns
+            index, problems = _read_index(self.path, self._index_path, version)
             self.index = copy.deepcopy(index)
             for problem in problems:
                 self.on_problem(problem)
 
 
 @functools.lru_cache(maxsize=128)
-def _read_index(
-    journal: Path, index_path: Path, size: int, changed_at: int
-) -> tuple[JournalIndex, list[str]]:
-    """Return a whole journal's index, and any damage. The last two arguments are cache keys."""
+def _read_index(journal: Path, index_path: Path, version: object) -> tuple[JournalIndex, list[str]]:
+    """Return the index of a complete journal, and any damage. `version` is only a cache key."""
     problems: list[str] = []
     index = JournalIndex.load(index_path, journal)
     index.read_more(journal, problems.append)
@@ -241,17 +235,16 @@ def finished_indexes_path(folder: Path, run_id: str) -> Path:
     return formats.run_file(folder, run_id, "finished")
 
 
-def load_finished_indexes(
-    path: Path, logs: Path, listed: Collection[str]
-) -> dict[str, JournalIndex]:
-    """Return the indexes in a `.finished` file, by the stream names in the run's record.
+def load_finished_indexes(folder: Path, logs: Path, run: RunRecord) -> dict[str, JournalIndex]:
+    """Return the indexes in the `.finished` file in `folder`, by the names in the run's record.
 
     Return none if a stream has left the run or lost lines, since the other indexes may lack
     values that this stream had replaced.
     """
     with contextlib.suppress(OSError, *formats.DECODE_ERRORS):
-        indexes = formats.decode(state_file.read(path) or b"", dict[str, JournalIndex])
-        if indexes.keys() <= set(listed) and all(
+        content = state_file.read(finished_indexes_path(folder, run.id))
+        indexes = formats.decode(content or b"", dict[str, JournalIndex])
+        if indexes.keys() <= set(run.streams.active) and all(
             journal_of(logs, name).stat().st_size >= index.place.offset
             for name, index in indexes.items()
         ):
@@ -313,7 +306,7 @@ def jobs_of(
         jobs.add(StreamFacts("", "", elsewhere.series, main, exit_code=elsewhere.exit_code))
     remaining = sorted(files, key=lambda file: file.key)
     for key, stream in journals.items():
-        is_after_all = migration.is_after_all_other_files(stream.spec.settings)
+        is_after_all = stream.spec.settings.last_other_file is None  # as in earlier formats
         while remaining and (is_after_all or existed_at_start(stream, remaining[0].key)):
             jobs.add(remaining.pop(0))
         facts = facts_of_journal(key, stream)
@@ -373,11 +366,9 @@ def existed_at_start(stream: JournalStream, file: str) -> bool:
 def first_files(files: Collection[str]) -> dict[str, str]:
     """Map each event file to the file that the same writer made in the log folder itself."""
     top = sorted(file for file in files if "/" not in file)  # names start with a time
-
-    def first_for(file: str) -> str:
-        return top[max(0, bisect.bisect(top, os.path.basename(file)) - 1)] if top else file
-
-    return {file: first_for(file) for file in files}
+    if not top:
+        return {file: file for file in files}
+    return {file: top[max(0, bisect.bisect(top, os.path.basename(file)) - 1)] for file in files}
 
 
 def _config_at_start(stream: JournalStream) -> dict[str, Any]:

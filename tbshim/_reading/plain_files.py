@@ -50,27 +50,24 @@ _LAST_BYTES = 8192  # a step or two of Megatron's
 
 # Tags, values and steps.
 _Columns = tuple[list[str], list[float], list[int]]
+_TagTest = Callable[[str], bool]
+_PathTest = Callable[[Path], bool]
+_KnownStreams = Callable[[Path], set[str]]  # `_known_streams`, with a cache
 
 
+@dataclass(eq=False)
 class PlainFiles:
-    """Plain event files that are read together as one stream, whose `spec` grows as they are read.
+    """Plain event files that are read as one stream, whose `spec` grows as they are read."""
 
-    If they continue a journal that is too short, `journal_end` is that journal's last position.
-    """
+    folder: Path
+    settings: kinds.StreamSettings
+    on_problem: Callable[[str], None]
+    journal_end: int = 0  # if they continue a journal that is too short, its last position
 
-    own = None  # see `JournalStream`
-
-    def __init__(
-        self,
-        folder: Path,
-        settings: kinds.StreamSettings,
-        on_problem: Callable[[str], None],
-        journal_end: int = 0,
-    ) -> None:
-        self.journal_end = journal_end
-        self.folder = folder
-        self.on_problem = on_problem
-        self.spec = kinds.RunSpec(settings)
+    def __post_init__(self) -> None:
+        self.spec = kinds.RunSpec(self.settings)
+        self.own = None  # this and the next two are as in `JournalStream`
+        self.may_grow = self.has_writer = False
         self.starts: dict[str, int] = {}  # by file: the offset from which it has no journal
         self.paths: dict[str, Path] = {}  # by file: where it is now
         self.names: dict[str, str] = {}  # by file: its stream name in source ranges
@@ -123,12 +120,10 @@ class _TimedEvent:
 class PlainCursor:
     """Reads `PlainFiles`, merged by wall time. Its methods are those of `JournalCursor`."""
 
-    def __init__(
-        self, files: PlainFiles, sent: SentRanges, every_for: Callable[[str], int]
-    ) -> None:
+    def __init__(self, files: PlainFiles, sent: SentRanges, every: Callable[[str], int]) -> None:
         self._files = files
         self._sent = sent
-        self._every_for = every_for
+        self._every_for = every  # returns the `every=N` of a stream name
         self._offsets: dict[str, int] = {}  # by file: how far it has been read
         self._filter = self._new_filter()
         # By tbshim writer: how many of its events were sent before its journal was damaged.
@@ -168,7 +163,8 @@ class PlainCursor:
         for item in items:
             stored = item.stored
             name = self._files.names[item.file]
-            if batch and not _has_room_for(batch, name, stored.start):
+            is_next = batch is not None and batch.end == stored.start and batch.stream == name
+            if batch and not (is_next and batch.end - batch.start < BATCH_BYTES):
                 yield from self._end_batch(batch, settings)
                 batch = None
             if batch is None:
@@ -272,12 +268,6 @@ class PlainCursor:
                 return
 
 
-def _has_room_for(batch: Batch, stream: str, start: int) -> bool:
-    """Return whether an event at this offset directly follows a batch that is not full."""
-    is_next = batch.end == start and batch.stream == stream
-    return is_next and batch.end - batch.start < BATCH_BYTES
-
-
 def _time_of(stored: StoredEvent | StoredScalars) -> float:
     if isinstance(stored, StoredScalars):
         return stored.scalars.walltimes[0]
@@ -303,7 +293,7 @@ def _add_scalars(
     batch.end = stored.end
 
 
-def series_in_file(path: Path, is_counted: Callable[[str], bool]) -> SeriesTracker:
+def series_in_file(path: Path, is_counted: _TagTest) -> SeriesTracker:
     """Return the series in the first part of an event file; none if it cannot be read."""
     tracker = SeriesTracker()
     for columns in _sample_scalars(path, 0, is_counted):
@@ -311,7 +301,7 @@ def series_in_file(path: Path, is_counted: Callable[[str], bool]) -> SeriesTrack
     return tracker
 
 
-def end_of_file(path: Path, is_counted: Callable[[str], bool]) -> tuple[int | None, list[str]]:
+def end_of_file(path: Path, is_counted: _TagTest) -> tuple[int | None, list[str]]:
     """Return an event file's last step, and the series that have diverged. Raises OSError."""
     size = path.stat().st_size
 
@@ -343,9 +333,7 @@ def series_in_rows(rows: Iterable[Mapping[str, Any]]) -> SeriesTracker:
     return tracker
 
 
-def _sample_scalars(
-    path: Path, start: int, is_counted: Callable[[str], bool]
-) -> Iterator[_Columns]:
+def _sample_scalars(path: Path, start: int, is_counted: _TagTest) -> Iterator[_Columns]:
     """Yield the counted scalars among about `_SAMPLED_EVENTS` events from an offset on."""
     converter = EventConverter(lambda problem: None)
     is_counted = functools.cache(is_counted)
@@ -485,9 +473,7 @@ def _has_event_files(folder: Path) -> bool:
     return False
 
 
-def _is_keras_folder(
-    folder: Path, files: list[Path], known_streams: Callable[[Path], set[str]]
-) -> bool:
+def _is_keras_folder(folder: Path, files: list[Path], known_streams: _KnownStreams) -> bool:
     """Return whether a folder is one of the two in which Keras's callback logs one run.
 
     If either of them already has a run of its own, they stay separate.
@@ -512,11 +498,7 @@ def _only_describes_a_grid(folder: Path, files: list[str]) -> bool:
 
 
 def _is_part_of(
-    run: Path,
-    run_files: list[str],
-    file: Path,
-    known_streams: Callable[[Path], set[str]],
-    is_grid: Callable[[Path], bool],
+    run: Path, run_files: list[str], file: Path, known_streams: _KnownStreams, is_grid: _PathTest
 ) -> bool:
     """Return whether `add_scalars` or `add_hparams` of the run's writer made this file."""
     if writer := writer_of_file(file.name):

@@ -87,13 +87,13 @@ class RunReader:
     def thinned_tags(self) -> set[str]:
         return {tag for stream in self._open.values() for tag in stream.builder.thinned_tags}
 
-    def take_unassigned(self, is_end: bool) -> list[SourceRange]:
+    def pop_unassigned(self, is_end: bool) -> list[SourceRange]:
         """Remove and return the positions that have been read and belong to no row.
 
         Until `is_end`, streams that may grow are left out: a later row will cover their positions.
         """
         done = [stream for stream in self._with_content() if is_end or stream.is_exhausted]
-        return [part for stream in done for part in stream.builder.take_unassigned()]
+        return [part for stream in done for part in stream.builder.pop_unassigned()]
 
     def _with_content(self) -> list[_OpenStream]:
         return [stream for stream in self._open.values() if stream.has_content]
@@ -137,8 +137,7 @@ class RunReader:
 
     def _new_batches(self, stream: Stream) -> Iterator[tuple[Batch, RowBuilder]]:
         """Yield a stream's new batches. If it has ended, complete its last rows."""
-        may_grow = self._streams.may_grow(stream)
-        may_have_writer = self._streams.may_have_writer(stream)
+        may_grow, had_writer = stream.may_grow, stream.has_writer  # as they were before reading
         opened = self._open[stream]
         # The streams of other processes are read only once for each scan of the folder.
         if stream.own is None and opened.read_at_poll == self._streams.poll_count:
@@ -148,7 +147,7 @@ class RunReader:
             opened.has_content |= batch.end > batch.start
             if batch.start < self._cut_at.get(batch.stream, sys.maxsize):
                 yield batch, opened.builder
-        if not may_have_writer:
+        if not had_writer:
             for name in opened.cursor.names() - self._cut_at.keys():
                 opened.has_content |= opened.builder.add_last_points(name)
         if not may_grow:
@@ -225,7 +224,7 @@ def whole_batches(streams: RunStreams, chosen: list[Stream]) -> Iterator[tuple[B
     """Yield all batches of the chosen streams, one stream after the other, without thinning."""
     for stream in chosen:
         mapping = streams.tag_mapping(stream, streams.current_backfill)
-        cursor = streams.cursor(stream, SentRanges(streams.current_backfill), ReadMode.WHOLE)
+        cursor = streams.cursor(stream, SentRanges(streams.current_backfill), ReadMode.ALL)
         for batch in heapq.merge(*cursor.new_batches_by_writer(), key=attrgetter("time")):
             yield batch, mapping
 

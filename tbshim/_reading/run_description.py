@@ -1,26 +1,27 @@
-"""Merges the specs of a run's streams into its labels and config, and describes restarts."""
+"""Merges the specs of a run's streams into its labels and config, and warns of restarts."""
 
-from dataclasses import dataclass, field
+import shlex
 from typing import Any, NamedTuple
 
 from tbshim._base.records import Media
+from tbshim._base.reporter import join_limited
 from tbshim._folder.record_kinds import StreamSettings
 from tbshim._reading.plain_files import PlainFiles
 from tbshim._reading.run_streams import RunStreams
 from tbshim._runs.jobs import Job, differing_settings
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS
 
+_MAX_CHANGES_NAMED = 10
 
-@dataclass
-class RunConfig:
+
+class RunConfig(NamedTuple):
     """A run's config."""
 
-    values: dict[str, Any] = field(default_factory=dict)
-    overwriting: set[str] = field(default_factory=set)  # the names that replace W&B's values
+    values: dict[str, Any]
+    overwriting: dict[str, Any]  # those of the values that replace W&B's
 
 
-@dataclass(frozen=True)
-class StartPoint:
+class StartPoint(NamedTuple):
     """A rewind or a fork that a writer has asked for."""
 
     name: str  # the run's record lists it once the rewind or fork is done
@@ -32,14 +33,6 @@ class StartPoint:
         """The last `_step` that a rewind keeps; None for a fork."""
         moment = self.settings.get("resume_from")  # wandb has checked its form
         return int(float(moment.rpartition("=")[2])) if moment else None
-
-
-class Restart(NamedTuple):
-    """How the trainer's last attempt differs from the one before it."""
-
-    key: str  # of its first stream
-    went_back_to: int | None  # the step, if the main series has gone back
-    changes: list[str]  # to the run's name and config, as phrases for a warning
 
 
 def latest_settings(streams: RunStreams) -> StreamSettings:
@@ -92,7 +85,8 @@ def merged_config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
 
     In a run that the script has started (`is_joined`), only live hparams replace W&B's values.
     """
-    merged = RunConfig()
+    merged: dict[str, Any] = {}
+    overwriting: set[str] = set()
     slurm_starts = []
     trainers = streams.trainer_streams()
     for stream in streams.all():
@@ -100,23 +94,23 @@ def merged_config(streams: RunStreams, is_joined: bool = False) -> RunConfig:
         spec = stream.spec.copy()
         if isinstance(stream, PlainFiles):
             earlier = {k: v for k, v in stream.config_sent_before.items() if not excludes(k)}
-            merged.values = earlier | merged.values
+            merged = earlier | merged
         arguments = {k: v for k, v in spec.arguments.items() if not excludes(k)}
         values = arguments | spec.config | spec.hparams
         if stream not in trainers:
-            merged.values = values | merged.values
+            merged = values | merged
             continue
-        merged.values.update(values)
+        merged.update(values)
         if not is_joined:
-            merged.overwriting.update(values)
+            overwriting.update(values)
         elif stream.own:
-            merged.overwriting.update(spec.hparams)
+            overwriting.update(spec.hparams)
         if spec.settings.slurm and spec.settings.slurm not in slurm_starts:
             slurm_starts.append(spec.settings.slurm)
     if slurm_starts:
-        merged.values["slurm_starts"] = slurm_starts
-        merged.overwriting.add("slurm_starts")
-    return merged
+        merged["slurm_starts"] = slurm_starts
+        overwriting.add("slurm_starts")
+    return RunConfig(merged, {name: merged[name] for name in merged if name in overwriting})
 
 
 def script_config(streams: RunStreams) -> dict[str, Any]:
@@ -161,28 +155,36 @@ def new_start_point(streams: RunStreams) -> StartPoint | None:
     return None
 
 
-def live_restart(streams: RunStreams) -> Restart | None:
-    """Describe the trainer's last attempt, if it is a live restart that has the main series."""
+def warn_about_restart(streams: RunStreams) -> None:
+    """Warn if the trainer is a live restart that changes settings, or goes back in steps."""
     journals = streams.journals()
     jobs = streams.jobs()
     main = jobs.main_series or ""
     attempts = [job for job in jobs.trainers() if main in job.series]
     if len(attempts) < 2:
-        return None
+        return
     previous, last = attempts[-2:]
     live = [journals[s.key] for s in last.streams if s.key in journals]
     live = [s for s in live if (not s.own.stream.is_private if s.own else s.has_writer)]
     if not live:
-        return None
+        return
+    if changes := join_limited(_changes(previous, last), _MAX_CHANGES_NAMED):
+        message = f"this restart continues run {streams.record.wandb_id}, and changes {changes}"
+        streams.reporter.warn_once(("changes", last.streams[0].key), message)
+    # After a rewind, W&B itself drops the old branch.
+    if jobs.main_restarts() or live[0].spec.settings.select(START_POINT_SETTINGS):
+        return
     first_step = min(s.series[main].first for s in last.streams if main in s.series)
     activities = [s.activity for s in previous.streams if s.main_series in (None, main)]
     reached = [activity.last_step for activity in activities if not activity.is_open]
-    has_gone_back = any(step is not None and first_step < step for step in reached)
-    # After a rewind, W&B itself drops the old branch.
-    if jobs.main_restarts() or live[0].spec.settings.select(START_POINT_SETTINGS):
-        has_gone_back = False
-    went_back_to = first_step if has_gone_back else None
-    return Restart(last.streams[0].key, went_back_to, _changes(previous, last))
+    if any(step is not None and first_step < step for step in reached):
+        command = shlex.join(["tbshim", "rebuild", str(streams.folder)])
+        streams.reporter.warn_once(
+            "gone back",
+            f"training has gone back to step {first_step}, so W&B will show both branches. That is"
+            " harmless after an ordinary restart. For a run with only the new branch, stop the job"
+            f" and run: {command}",
+        )
 
 
 def _changes(old: Job, new: Job) -> list[str]:

@@ -5,17 +5,13 @@ import functools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from tbshim._base.reporter import Reporter, SilentReporter
-from tbshim._folder.event_files import (
-    fingerprint_of,
-    identify_files,
-    is_plain_stream,
-    stream_of_file,
-    writer_of_file,
-)
-from tbshim._folder.formats import writer_of_stream
+from tbshim._folder import event_files
+from tbshim._folder.event_files import fingerprint_of, stream_of_file, writer_of_file
+from tbshim._folder.formats import file_size, writer_of_stream
 from tbshim._folder.journal_file import JournalIndex, journal_of
 from tbshim._folder.log_folder import LogFolder
 from tbshim._folder.machine import OpenFolders
@@ -29,39 +25,27 @@ from tbshim._rows.source_ranges import SentRanges
 from tbshim._rows.tag_mapping import TagMapping
 from tbshim._runs.jobs import RunJobs, StreamFacts
 from tbshim._runs.run_record import RunRecord, id_for_file, id_for_journal, order_of_file
-from tbshim._runs.upload_state import RunEnding, ServerState, UploadProgress, UploadState
+from tbshim._runs.upload_state import RunEnding, UploadProgress, UploadState, UploadStateWriter
 
 Stream = JournalStream | PlainFiles
 Cursor = JournalCursor | PlainCursor
 
 
+@dataclass(eq=False)
 class RunStreams:
-    """The streams that a run's record lists, as of the last call of `find` or `add_live`.
+    """The streams that a run's record lists, as of the last call of `find` or `add_live`."""
 
-    Damaged files are reported to `on_problem`. `SentRanges` explains `current_backfill`. A caller
-    that `follows` the folder calls `find` repeatedly, and expects plain event files to grow.
-    `state_folder` is where the registry is, if that is not the log folder.
-    """
+    folder: LogFolder
+    record: RunRecord
+    reporter: Reporter
+    on_problem: Callable[[str], None]  # gets a message for each damaged file
+    current_backfill: int = 0  # see `SentRanges`
+    follows: bool = False  # `find` is called repeatedly, and plain event files may grow
+    state_folder: Path | None = None  # where the registry is, if that is not the log folder
 
-    def __init__(
-        self,
-        folder: LogFolder,
-        record: RunRecord,
-        reporter: Reporter,
-        on_problem: Callable[[str], None],
-        current_backfill: int = 0,
-        follows: bool = False,
-        state_folder: Path | None = None,
-    ) -> None:
-        self.folder = folder
-        self.record = record
-        self.on_problem = on_problem
-        self.current_backfill = current_backfill
+    def __post_init__(self) -> None:
         self.branches: Branches | None = None  # of a rebuilt run, once they have been needed
         self.poll_count = 0  # how often `find` has been called
-        self._reporter = reporter
-        self._follows = follows
-        self._state_folder = state_folder or folder.path
         self._open_folders = OpenFolders()  # those that the trainer writes in
         self._journals: dict[str, JournalStream] = {}  # by the name that the record lists
         self._plain_files: PlainFiles | None = None  # of all writers that have no journal
@@ -92,8 +76,8 @@ class RunStreams:
         """Close the folders that `refresh_own` has opened."""
         self._open_folders.close()
 
-    def find(self, event_files: list[str]) -> None:
-        """Find the record's new streams in the folder, and poll those that may have grown."""
+    def find(self, files: list[str]) -> None:
+        """Open the new streams, and poll those that may grow. `files` are all event files."""
         listed = self.record.streams.active
         growing = [s for s in self._journals.values() if s.may_grow and not s.own]
         growing += self._open_new_journals()
@@ -102,12 +86,12 @@ class RunStreams:
             had_writer = stream.has_writer
             stream.poll()
             # A stream that had ended before the first call is read just once.
-            may_lag = self._follows and (self.poll_count > 0 or not stream.spec.end)
+            may_lag = self.follows and (self.poll_count > 0 or not stream.spec.end)
             stream.may_grow = stream.has_writer or (may_lag and stream.has_just_changed())
             has_stopped |= not stream.may_grow or (had_writer and not stream.has_writer)
         self.poll_count += 1
-        if has_stopped or event_files != self._event_files or listed != self._listed:
-            self._event_files = event_files
+        if has_stopped or files != self._event_files or listed != self._listed:
+            self._event_files = files
             self._listed = list(listed)
             self._match_event_files()
 
@@ -141,14 +125,6 @@ class RunStreams:
     def is_live(self) -> bool:
         return any(stream.is_live for stream in self._journals.values())
 
-    def may_grow(self, stream: Stream) -> bool:
-        if isinstance(stream, JournalStream):
-            return stream.may_grow
-        return self._follows and stream is self._plain_files
-
-    def may_have_writer(self, stream: Stream) -> bool:
-        return stream.has_writer if isinstance(stream, JournalStream) else self.may_grow(stream)
-
     def is_rebuilt(self, stream: Stream) -> bool:
         """Return whether a stream was in the folder when the run was rebuilt."""
         names = [stream.name] if isinstance(stream, JournalStream) else stream.names.values()
@@ -157,29 +133,26 @@ class RunStreams:
     def event_paths(self) -> dict[str, Path]:
         """Return where each of the folder's event files is, by its name."""
         paths = {file: self.folder.path / file for file in self._event_files}
-        return paths | self._plain_paths()
+        return paths | (self._plain_files.paths if self._plain_files else {})
 
     def cursor(self, stream: Stream, sent: SentRanges, read_mode: ReadMode) -> Cursor:
         """Return a cursor that yields at least everything that `sent` does not cover."""
         drops_branches = self.is_rebuilt(stream) and not self.record.keeps_all_branches
 
         def every_for(name: str) -> int:
-            if read_mode is ReadMode.WHOLE or (read_mode is ReadMode.AS_LOGGED and drops_branches):
+            if read_mode is ReadMode.ALL or (read_mode is ReadMode.AS_LOGGED and drops_branches):
                 return 1
             overrides = self.record.overrides
             rebuilt_every = overrides.rebuilt_every if self.is_rebuilt(stream) else None
             override = None if stream.own else rebuilt_every or overrides.every
             return sent.every_for(name, override or stream.spec.settings.every)
 
-        def was_sent_plain(tag: str) -> bool:
-            return TagMapping(self.record.plain_file_settings(), SilentReporter())[tag] is not None
-
         if isinstance(stream, PlainFiles):
             return PlainCursor(stream, sent, every_for)
         key = next(key for key, other in self._journals.items() if other is stream)
         is_paused = functools.partial(self._may_be_in_other_run, key)
-        every = every_for(stream.name)
-        return JournalCursor(stream, sent, every, read_mode, is_paused, was_sent_plain)
+        plain = TagMapping(self.record.plain_file_settings(), SilentReporter())
+        return JournalCursor(stream, sent, every_for(stream.name), read_mode, is_paused, plain)
 
     def tag_mapping(self, stream: Stream, backfill: int) -> TagMapping:
         """Return a stream's tag mapping, including the flags that `tbshim sync` was given."""
@@ -193,7 +166,7 @@ class RunStreams:
             exclude = [*exclude, *(overrides.exclude or ())]
             rename = rename | (overrides.rename or {})
         settings = StreamSettings(axes=axes, exclude=exclude, rename=rename, prefix=logged.prefix)
-        return TagMapping(settings, self._reporter)
+        return TagMapping(settings, self.reporter)
 
     def jobs(self) -> RunJobs:
         """Return the run's jobs."""
@@ -223,6 +196,11 @@ class RunStreams:
             return self.record.exit_code
         return self.jobs().exit_code()
 
+    def exit_code_for_wandb(self) -> int:
+        """Return the exit code with which the run would end now: 1 if its trainer was killed."""
+        exit_code = self.exit_code()
+        return 1 if exit_code is None else exit_code
+
     def ending(self) -> RunEnding:
         """Return the run's exit code, and how many of its streams have ended."""
         ended = [stream for stream in self.journals().values() if not stream.is_live]
@@ -230,7 +208,7 @@ class RunStreams:
 
     def sent_ranges_for(self, rows: UploadProgress, upload_state: UploadState) -> SentRanges:
         """Return the positions that need not be sent if the run has these rows."""
-        state = upload_state.server_state or ServerState()
+        state = upload_state.known
         return state.sent_ranges_with(rows, self.record.streams.refused, self.current_backfill)
 
     def points_in(self, sent: SentRanges) -> int:
@@ -238,7 +216,7 @@ class RunStreams:
         listed = self.record.streams
         names = listed.source_names([*listed.active, *listed.retired])
         if not self.record.part_of:  # the record does not list the events that a journal lacks
-            names.update(filter(is_plain_stream, sent.calls))
+            names.update(filter(event_files.is_plain_stream, sent.calls))
         return sent.points_of(names)
 
     def first_ids(self) -> Iterator[str]:
@@ -249,14 +227,16 @@ class RunStreams:
         for name, stream in self.journals().items():
             yield id_for_journal(name, stream.spec.settings)
 
-    def finished_indexes(self) -> bytes | None:
-        """Return new content for the run's `.finished` file, or None if it is up to date."""
+    def store_finished_indexes(self, writer: UploadStateWriter) -> None:
+        """Store the indexes of all finished journals in one record, which is faster to load."""
         finished = {n: s for n, s in self.journals().items() if not (s.has_writer or s.own)}
         if all(stream.index.is_over for stream in finished.values()):
-            return None
+            return
         trainers = self.trainer_streams()
         mappings = {n: self.tag_mapping(s, 0) for n, s in finished.items() if s in trainers}
-        return journal_stream.encode_finished_indexes(finished, mappings)
+        path = journal_stream.finished_indexes_path(writer.files.folder.path, self.record.id)
+        content = journal_stream.encode_finished_indexes(finished, mappings)
+        writer.put(path, content, is_durable=True)
 
     def _may_be_in_other_run(self, key: str) -> bool:
         """Return whether a stream has left the run, or may be about to.
@@ -268,13 +248,10 @@ class RunStreams:
             return self.jobs().main_series in self._journals[key].spec.series
         return key not in listed.active
 
-    def _plain_paths(self) -> dict[str, Path]:
-        return self._plain_files.paths if self._plain_files else {}
-
     def _facts_of_plain_files(self) -> list[StreamFacts]:
         """Return the facts of the plain event files. Each is sampled again when it has doubled."""
         settings = self.record.plain_file_settings()
-        for name, path in self._plain_paths().items():
+        for name, path in self._plain_files.paths.items() if self._plain_files else ():
             if "/" in name:
                 continue
             with contextlib.suppress(OSError):
@@ -285,24 +262,22 @@ class RunStreams:
 
     @functools.cached_property
     def _finished(self) -> dict[str, JournalIndex]:
-        path = journal_stream.finished_indexes_path(self._state_folder, self.record.id)
-        listed = self.record.streams.active
-        return journal_stream.load_finished_indexes(path, self.folder.path, listed)
+        state_folder = self.state_folder or self.folder.path
+        return journal_stream.load_finished_indexes(state_folder, self.folder.path, self.record)
 
     def _open_new_journals(self) -> list[JournalStream]:
         """Open the listed journals that are not open yet. A copy of an open one is ignored."""
-        finished = self._finished
         opened = []
         known = {stream.name for stream in self._journals.values()} | self._plain_streams
         for name in self.record.streams.active:
             if os.path.basename(name) not in known and journal_of(self.folder.path, name).exists():
-                opened.append(self._open_journal(name, finished.get(name)))
+                opened.append(self._open_journal(name, self._finished.get(name)))
                 known.add(opened[-1].name)
         return opened
 
     def _open_journal(self, name: str, index: JournalIndex | None) -> JournalStream:
         self._journals[name] = JournalStream(
-            self.folder, name, self.on_problem, self._state_folder, index, self._open_folders
+            self.folder, name, self.on_problem, self.state_folder, index, self._open_folders
         )
         return self._journals[name]
 
@@ -316,7 +291,7 @@ class RunStreams:
         without_journal = set(listed.active) - self._journals.keys()
         writers = {None, *map(writer_of_stream, (*journals, *without_journal))}
         files = [file for file in self._event_files if writer_of_file(file) in writers]
-        found = identify_files(self.folder.path, files, known | listed.fingerprints)
+        found = event_files.identify_files(self.folder.path, files, known | listed.fingerprints)
         by_stream: dict[str, dict[str, Path]] = defaultdict(dict)
         for name, file in found.items():
             by_stream[stream_of_file(name)][name] = self.folder.path / file.path
@@ -345,6 +320,7 @@ class RunStreams:
         if self._plain_files is None:
             settings = self.record.plain_file_settings()
             self._plain_files = PlainFiles(self.folder.path, settings, self.on_problem)
+            self._plain_files.may_grow = self._plain_files.has_writer = self.follows
         self.record.streams.fingerprints = fingerprints
         self._plain_streams.add(stream)
         for name, path in paths.items():
@@ -353,13 +329,12 @@ class RunStreams:
     def _add_events_past_journal(self, stream: JournalStream, paths: dict[str, Path]) -> None:
         """Add the events that a journal lacks, after a crash of the machine or a partial copy."""
         paths = {name: stream.event_path(name) for name in stream.index.described_bytes} | paths
-        sizes = {name: path.stat().st_size for name, path in paths.items() if path.exists()}
+        sizes = {name: file_size(path) for name, path in paths.items()}
         stream.refresh()  # after the sizes, in case the writer is alive and its lease is not seen
+        settings = stream.spec.settings
         for name, size in sizes.items():
             start = stream.index.described_bytes.get(name, 0)
             if start < size and (fingerprint := fingerprint_of(paths[name])):
-                new = PlainFiles(
-                    self.folder.path, stream.spec.settings, self.on_problem, stream.end
-                )
+                new = PlainFiles(self.folder.path, settings, self.on_problem, stream.end)
                 files = self._past_journal.setdefault(stream.name, new)
                 files.add(name, paths[name], fingerprint, start)

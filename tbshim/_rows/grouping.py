@@ -6,7 +6,7 @@ carries its true step, and its `_step` is `max(its step, the next free number)`.
 
 import contextlib
 import struct
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,16 +78,12 @@ class RowGrouper:
     def add(self, name: str, value: Any, step: int, walltime: float) -> Row:
         """Put a writer's point in the row of its step, and return the row that has the point."""
         is_first = self._first_step_of.setdefault(name, step) == step
-        script_row = self._last_with_step
-        if (
-            script_row
-            and name in script_row.names_with_step
-            and self._open.get(script_row.step) is script_row
-        ):
-            is_copy = script_row.step != step and _is_same(script_row.values.get(name), value)
+        row = self._last_with_step  # the script may have logged the same value there
+        if row and name in row.names_with_step and self._open.get(row.step) is row:
+            is_copy = row.step != step and _is_same(row.values.get(name), value)
             if is_copy and (is_first or name in self._logged_at_two_steps):
                 self._logged_at_two_steps.add(name)
-                return script_row
+                return row
         return self._add({name: value}, step, walltime)
 
     def add_with_step(self, values: Mapping[str, Any], log: Log) -> Row:
@@ -98,16 +94,14 @@ class RowGrouper:
         """
         step = log.step
         copies = [name for name in values if name in self._first_step_of]
-        emptied = [
-            row for name in copies if (row := self._remove_writers_copy(name, values[name], step))
-        ]
+        emptied = [self._remove_writers_copy(name, values[name], step) for name in copies]
         if (row := self._open.get(step)) and row is self._uncommitted and log.replaces:
             for name in row.names_with_step.intersection(values):
                 row.values.pop(name, None)
         row = self._last_with_step = self._add(values, step, log.walltime)
         self._uncommitted = row if log.is_uncommitted else None
         row.names_with_step = row.names_with_step.union(values)
-        for other in emptied:
+        for other in filter(None, emptied):
             row.sources.ranges += other.sources.ranges
             row.sources.overwritten.update(other.sources.overwritten)
         return row
@@ -158,9 +152,7 @@ class RowGrouper:
         This is for values that have another x-axis, and for `is_stepless` values, which the script
         logged without a step.
         """
-        stepless_names: frozenset[str] = frozenset()
-        if is_stepless:
-            stepless_names = frozenset(values)
+        stepless_names = frozenset(values if is_stepless else ())
         row = self._next_row or self._open.get(self.step)
         if row is None or not self._may_join(row, values, stepless_names):
             if self._next_row:
@@ -185,8 +177,8 @@ class RowGrouper:
             self._complete.append(self._next_row)
             self._next_row = None
 
-    def close_idle(self, seconds: float, now: float, must_wait: Callable[[Row], bool]) -> None:
-        """Complete each row that has had no new value for some seconds, unless it must wait.
+    def close_idle(self, seconds: float, now: float, waiting_streams: Set[str]) -> None:
+        """Complete the rows without a new value for some seconds, except of `waiting_streams`.
 
         Call this regularly, since a row counts as idle only from the first call that sees it.
         """
@@ -196,7 +188,8 @@ class RowGrouper:
         for row in filter(None, (*rows, self._next_row)):
             size, since = self._sizes.get(row, (len(row.values), now))
             since = since if size == len(row.values) else now
-            if now - since < seconds or must_wait(row):
+            streams = (part.stream for part in row.sources.ranges)
+            if now - since < seconds or not waiting_streams.isdisjoint(streams):
                 sizes[row] = len(row.values), since
             elif row is self._next_row:
                 self._complete.append(row)
@@ -256,10 +249,9 @@ class RowGrouper:
             self._close_through(self._complete_through, self.step if self._last_with_step else None)
 
     def _close_through(self, last_step: int, except_step: int | None = None) -> None:
-        steps = sorted(
-            (s for s in self._open if except_step != s <= last_step), key=self._send_order
-        )
-        for step in steps:
+        """Close the open rows up to a step."""
+        steps = [step for step in self._open if step <= last_step and step != except_step]
+        for step in sorted(steps, key=self._send_order):
             self._close(step)
         if self._complete_through is not None and self._complete_through <= last_step:
             self._complete_through = None

@@ -24,13 +24,6 @@ class SummaryValue(NamedTuple):
     time: float  # a rebuilt run's streams are not read in the order of time
 
 
-class LoggedAlert(NamedTuple):
-    """An alert of the script's, and the record that it came from."""
-
-    record: RecordId
-    alert: kinds.AlertCall
-
-
 @dataclass
 class PendingRows:
     """The rows and other data that a run's streams have produced, and that are not sent yet."""
@@ -39,55 +32,41 @@ class PendingRows:
     new_axes: dict[str, str] = field(default_factory=dict)  # by series
     summary: dict[str, SummaryValue] = field(default_factory=dict)  # current values, sent or not
     new_summary_names: set[str] = field(default_factory=set)
-    alerts: list[LoggedAlert] = field(default_factory=list)
+    alerts: list[tuple[RecordId, kinds.AlertCall]] = field(default_factory=list)
     output: list[kinds.Output] = field(default_factory=list)
     # The streams with `wandb.log(step=...)`. As in wandb, such a row waits for the next step.
     waiting_streams: set[str] = field(default_factory=set)
 
-    def close_idle_rows(self, seconds: float, now: float) -> None:
-        """Complete the rows that have had no new value for some seconds."""
 
-        def must_wait(row: Row) -> bool:
-            return any(part.stream in self.waiting_streams for part in row.sources.ranges)
-
-        self.rows.close_idle(seconds, now, must_wait)
-
-
+@dataclass(eq=False)
 class RowBuilder:
     """Adds the batches of one stream to the pending rows.
 
     Each row gets a source range that starts where the previous one ended, so it also covers any
-    positions in between that produced no point. `thinner_for` is called once for each stream name.
-    The media of the script's `wandb.log` are left out unless the run `run_id` has their files.
+    positions in between that produced no point.
     """
 
-    def __init__(
-        self,
-        mapping_for_backfill: Callable[[int], TagMapping],
-        sent: SentRanges,
-        pending: PendingRows,
-        thinner_for: Callable[[str], Thinner | None],
-        run_id: str | None,
-    ) -> None:
-        self._run_id = run_id
-        self._mapping_for_backfill = functools.cache(mapping_for_backfill)
-        self.mapping = self._mapping_for_backfill(sent.current_backfill)
+    mapping_for_backfill: Callable[[int], TagMapping]
+    sent: SentRanges
+    pending: PendingRows
+    thinner_for: Callable[[str], Thinner | None]  # called once for each stream name
+    run_id: str | None  # the media of `wandb.log` are left out unless this run has their files
+
+    def __post_init__(self) -> None:
+        self.mapping_for_backfill = functools.cache(self.mapping_for_backfill)
+        self.mapping = self.mapping_for_backfill(self.sent.current_backfill)
         self.skipped: Counter[str] = Counter()  # the points that are left out of W&B, by tag
         self.thinned_tags: set[str] = set()  # the tags that thinning has taken a point from
-        self._thinner_for = functools.cache(thinner_for)
-        self._sent = sent
-        self._pending = pending
+        self.thinner_for = functools.cache(self.thinner_for)
         self._unassigned: dict[str, SourceRange] = {}  # by stream: all since its last point
-        self._closed_ranges: list[
-            SourceRange
-        ] = []  # unassigned too, but no later row can cover them
+        self._closed_ranges: list[SourceRange] = []  # unassigned too, and no row can cover them
         self._known_tags: set[str] = set()
 
     def add(self, batch: Batch) -> None:
         """Add a batch's record, or its points that have not been sent."""
         earlier = unassigned = self._unassigned.get(batch.stream)
         if unassigned is None or unassigned.end != batch.start:
-            thinner = self._thinner_for(batch.stream)
+            thinner = self.thinner_for(batch.stream)
             unassigned = SourceRange(batch.stream, batch.start, batch.start)
             unassigned.every = thinner.every if thinner else 1
         if batch.end > batch.start:
@@ -102,10 +81,10 @@ class RowBuilder:
 
     def add_last_points(self, stream: str) -> bool:
         """Add each series' last point when a thinned stream ends. Return whether any was new."""
-        thinner = self._thinner_for(stream)
+        thinner = self.thinner_for(stream)
         if thinner is None:
             return False
-        thinned = self._sent.thinned.get(stream)
+        thinned = self.sent.thinned.get(stream)
         row = None
         sent = thinned.last_points if thinned else Ranges()
         for tag, point in thinner.pop_last_points(sent.__contains__):
@@ -117,7 +96,7 @@ class RowBuilder:
             unassigned.thinned = 0
         return row is not None
 
-    def take_unassigned(self) -> list[SourceRange]:
+    def pop_unassigned(self) -> list[SourceRange]:
         """Remove and return the positions that have been read and belong to no row."""
         ranges = [*self._closed_ranges, *(s for s in self._unassigned.values() if not s.thinned)]
         self._closed_ranges = []
@@ -126,18 +105,18 @@ class RowBuilder:
         return [
             SourceRange(part.stream, gap.start, gap.stop)
             for part in ranges
-            for gap in self._sent.unsent(part.stream, part.start, part.end)
+            for gap in self.sent.unsent(part.stream, part.start, part.end)
         ]
 
     def _add_points(self, batch: Batch, unassigned: SourceRange) -> None:
         """Put a batch's points in rows, except those that are excluded, sent or thinned out."""
         self._register_tags(batch.tags)
-        rows = self._pending.rows
+        rows = self.pending.rows
         mapping = self.mapping
-        thinner = self._thinner_for(batch.stream)
+        thinner = self.thinner_for(batch.stream)
         backfills = [
-            (self._mapping_for_backfill(number), ranges)
-            for number, ranges in self._sent.by_backfill(batch.stream).items()
+            (self.mapping_for_backfill(number), ranges)
+            for number, ranges in self.sent.by_backfill(batch.stream).items()
             if ranges.overlaps(batch.start, batch.end)
         ]
         next_ends = [*batch.ends[1:], 0]
@@ -152,10 +131,8 @@ class RowBuilder:
                 for backfill_mapping, ranges in backfills
             )
             is_iteration = axis == STEP_AXIS
-            is_thinned = thinner and not thinner.keeps(
-                tag, value, step, walltime, end, is_iteration
-            )
-            if was_sent or is_thinned:
+            is_kept = not thinner or thinner.keeps(tag, value, step, walltime, end, is_iteration)
+            if was_sent or not is_kept:
                 if is_iteration:  # a later point on another axis still belongs to this step
                     rows.step = step
                 if was_sent:
@@ -179,7 +156,7 @@ class RowBuilder:
         series = self.mapping[tag]
         if series is None:  # it has been excluded since
             return None
-        rows = self._pending.rows
+        rows = self.pending.rows
         if series.axis == STEP_AXIS:
             row = rows.add(series.name, point.value, point.step, point.walltime)
         else:
@@ -201,8 +178,8 @@ class RowBuilder:
                 series = self.mapping[tag]
                 if series is None:
                     self.skipped[tag] = 0
-                elif self._sent.axes.get(series.name) != series.axis:
-                    self._pending.new_axes[series.name] = series.axis
+                elif self.sent.axes.get(series.name) != series.axis:
+                    self.pending.new_axes[series.name] = series.axis
         if self.skipped:
             self.skipped.update(filter(self.skipped.__contains__, tags))
 
@@ -220,16 +197,15 @@ class RowBuilder:
             last.thinned += unassigned.thinned
             unassigned.thinned = 0
         unassigned.start = end
-        if name in self._pending.summary:
-            row.sources.overwritten[name] = self._pending.summary.pop(name).record
+        if name in self.pending.summary:
+            row.sources.overwritten[name] = self.pending.summary.pop(name).record
 
     def _skip_sent(self, unassigned: SourceRange, end: int) -> None:
         """Keep sent positions out of the next row's ranges, since their own row may yet be lost."""
-        gaps = self._sent.unsent(unassigned.stream, unassigned.start, end)
+        stream = unassigned.stream
+        gaps = self.sent.unsent(stream, unassigned.start, end)
         if not gaps or gaps[-1].stop < end:  # otherwise an earlier backfill has sent the point
-            self._closed_ranges += [
-                SourceRange(unassigned.stream, gap.start, gap.stop) for gap in gaps
-            ]
+            self._closed_ranges += [SourceRange(stream, gap.start, gap.stop) for gap in gaps]
             unassigned.start = end
             unassigned.thinned = 0
 
@@ -244,17 +220,17 @@ class RowBuilder:
             case kinds.SummaryChange():
                 self._add_summary(record_id, record, batch.time)
             case kinds.AlertCall():
-                self._pending.alerts.append(LoggedAlert(record_id, record))
+                self.pending.alerts.append((record_id, record))
             case kinds.Send():
                 if record.is_last:
                     self.add_last_points(batch.stream)
-                self._pending.rows.close_all()
+                self.pending.rows.close_all()
             case kinds.WriterEnds():
                 self.add_last_points(batch.stream)
-            case _ if self._sent.has(batch.stream, batch.start):
+            case _ if self.sent.has(batch.stream, batch.start):
                 self._skip_sent(unassigned, batch.end)
             case kinds.Output():
-                self._pending.output.append(record)
+                self.pending.output.append(record)
             case kinds.Table():
                 self._add_table(record, unassigned)
             case kinds.Log():
@@ -262,7 +238,7 @@ class RowBuilder:
 
     def _add_summary(self, record_id: RecordId, change: kinds.SummaryChange, time: float) -> None:
         """Apply a change of the summary, except for values that have been replaced since."""
-        summary = self._pending.summary
+        summary = self.pending.summary
         for name in change.removed:
             summary.pop(name, None)
         for name, value in change.values.items():
@@ -272,17 +248,17 @@ class RowBuilder:
                 name = self.mapping.name_of(name)
             if name in summary and summary[name].time > time:
                 continue
-            if self._sent.overwritten.get(name) == record_id:
+            if self.sent.overwritten.get(name) == record_id:
                 summary.pop(name, None)
             else:
                 summary[name] = SummaryValue(value, record_id, time)
-                self._pending.new_summary_names.add(name)
+                self.pending.new_summary_names.add(name)
 
     def _add_table(self, table: kinds.Table, unassigned: SourceRange) -> None:
         self._register_tags([table.tag])
         if series := self.mapping[table.tag]:
             media = Media("table", (table.cells, table.labels, table.header), 0)
-            row = self._pending.rows.add(series.name, media, table.step, table.walltime)
+            row = self.pending.rows.add(series.name, media, table.step, table.walltime)
             self._assign(row, series.name, unassigned, unassigned.end)
 
     def _add_script_log(self, log: kinds.Log, unassigned: SourceRange) -> None:
@@ -291,13 +267,13 @@ class RowBuilder:
         for key, value in log.values.items():
             if (name := self.mapping.key_of(key)) is None:
                 self.skipped[key] += 1
-            elif log.media.get(key, self._run_id) == self._run_id:
+            elif log.media.get(key, self.run_id) == self.run_id:
                 values[name] = value
         if not values:
             return
-        rows = self._pending.rows
+        rows = self.pending.rows
         if log.is_uncommitted:
-            self._pending.waiting_streams.add(unassigned.stream)
+            self.pending.waiting_streams.add(unassigned.stream)
         if log.is_stepless:
             rows.step = log.step
             row = rows.join(values, log.walltime, is_stepless=True)

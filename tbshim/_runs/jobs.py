@@ -17,18 +17,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tbshim._base.reporter import join_limited
-from tbshim._folder import formats, state_file
+from tbshim._folder import formats, series, state_file
 from tbshim._folder.formats import writer_of_stream
 from tbshim._folder.machine import Machine
 from tbshim._folder.record_kinds import StreamSettings
-from tbshim._folder.series import (
-    DIVERGED_POINTS,
-    DIVERGED_POINTS_FROM_START,
-    NonFiniteStreak,
-    SeriesStart,
-    is_loss,
-    may_be_main,
-)
+from tbshim._folder.series import NonFiniteStreak, SeriesStart, is_loss, may_be_main
 from tbshim._settings.variables import describe_duration
 
 NO_SETTINGS = "(its settings are unknown)"
@@ -344,9 +337,7 @@ def differing_settings(job: StreamFacts, trainer: Job | None) -> list[str]:
 
 def _is_same(old: Any, new: Any) -> bool:
     """Return whether two config values are equal, apart from memory addresses in their text."""
-    if old == new:
-        return True
-    return _MEMORY_ADDRESS.sub("", str(old)) == _MEMORY_ADDRESS.sub("", str(new))
+    return old == new or _MEMORY_ADDRESS.sub("", str(old)) == _MEMORY_ADDRESS.sub("", str(new))
 
 
 def _is_part_of(stream: StreamFacts, job: Job) -> bool:
@@ -440,7 +431,8 @@ def find_divergences(jobs: RunJobs) -> Iterator[Divergence]:
 def _has_diverged(name: str, streak: NonFiniteStreak, earlier: list[StreamFacts]) -> bool:
     """Return whether a streak is long enough. A series that was never finite gets more time."""
     was_finite = streak.last_finite_step is not None or any(_was_finite(s, name) for s in earlier)
-    return streak.points >= (DIVERGED_POINTS if was_finite else DIVERGED_POINTS_FROM_START)
+    enough = series.DIVERGED_POINTS if was_finite else series.DIVERGED_POINTS_FROM_START
+    return streak.points >= enough
 
 
 def _was_finite(stream: StreamFacts, name: str) -> bool:
@@ -451,7 +443,7 @@ def _was_finite(stream: StreamFacts, name: str) -> bool:
 
 
 class Alert(NamedTuple):
-    """An alert for W&B, which takes 64 characters of a title and 4,096 of a text."""
+    """An alert for W&B, which accepts 64 characters of a title and 4,096 of a text."""
 
     title: str
     text: str

@@ -163,9 +163,9 @@ def upload_state_of(
     all_rows = UploadProgress()
     confirmed = None
     for line in Ledger(folder, logs, record).lines():
-        if line.is_row and line.number >= confirmed_below and confirmed is None:
-            confirmed = all_rows.copy()
         if line.is_row:
+            if line.number >= confirmed_below and confirmed is None:
+                confirmed = all_rows.copy()
             all_rows.add(line.number, line.sources, line.step)
         elif not line.is_refused:
             state.add_without_row(line.sources, all_rows.sent)
@@ -177,9 +177,7 @@ def upload_state_of(
         state.ending = RunEnding(record.exit_code, len(record.streams.active))
     if run.get("offline_file") or run.get("was_offline"):
         return UploadState(state, offline=InFlight(all_rows))
-    if confirmed is None:
-        return UploadState(state)
-    return UploadState(state, InFlight(all_rows))
+    return UploadState(state, InFlight(all_rows) if confirmed else None)
 
 
 def file_with_uncounted_steps(index: JournalIndex, folder: Path) -> Path | None:
@@ -206,11 +204,6 @@ def with_main_series(settings: StreamSettings, series: Mapping[str, SeriesStart]
 
 def main_series_of(elsewhere: OtherFolderPoints) -> str | None:
     return elsewhere.main_series or _with_most_steps(elsewhere.series)
-
-
-def is_after_all_other_files(settings: StreamSettings) -> bool:
-    """Return whether a journal names no earlier file, and so counts as later than all files."""
-    return settings.last_other_file is None
 
 
 def has_made_up_id(settings: StreamSettings) -> bool:

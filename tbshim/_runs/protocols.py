@@ -197,7 +197,7 @@ class StartRefused(Exception):
 
 
 class LimitExceeded(ValueError):
-    """A value is larger than W&B takes."""
+    """A value is larger than W&B accepts."""
 
 
 class RejectedValue(NamedTuple):
@@ -242,7 +242,7 @@ class RunRequest:
     name_if_new: str | None  # for a run without a name, unless W&B turns out to have it already
     config: dict[str, Any]
     resume: str  # allow, must or never, as in wandb
-    start_point: dict[str, str]  # `resume_from` or `fork_from`, which take the place of `resume`
+    start_point: dict[str, str]  # `resume_from` or `fork_from`, which replace `resume`
     is_shared: bool  # wandb's mode for a run that several processes write to
     offline_folder: Path  # where an offline run goes, unless the user has chosen a place
     last_media_folder: Path | None  # wandb's, of an earlier start that has not ended cleanly
@@ -261,7 +261,7 @@ class RunInfo:
     entity: str | None
     name: str | None
     url: str | None
-    # The lowest `_step` that wandb takes. The run may have higher ones: wandb reads a cache.
+    # The lowest `_step` that wandb accepts. The run may have higher ones: wandb reads a cache.
     next_step: int
     is_resumed: bool  # the server had the run already
     # Identifies this start of the run, if its wandb-core outlives the uploader. All rows that an

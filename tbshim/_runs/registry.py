@@ -7,6 +7,7 @@ import contextlib
 import glob
 import hashlib
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -80,7 +81,7 @@ class Registry:
             runs = self._read()
             for run in runs:
                 if run.id in self._to_migrate:
-                    UploadStateFiles(self.folder, run.id).save(self.upload_state_of(run))
+                    self.state_files(run.id).save(self.upload_state_of(run))
             self._to_migrate = {}
             yield runs
             self._write(runs)
@@ -89,7 +90,7 @@ class Registry:
         """Return the upload state of a run that this object has read."""
         if entry := self._to_migrate.get(run.id):
             return migration.upload_state_of(entry, run, self.folder.path, self._logs.path)
-        return UploadStateFiles(self.folder, run.id).load()
+        return self.state_files(run.id).load()
 
     def history_of(self, run: RunRecord, server: Server) -> RunHistory:
         """Return a reader of the run's rows on the server."""
@@ -106,8 +107,8 @@ class Registry:
                 return original
         return None
 
-    def lease_path(self, run_id: str) -> Path:
-        return formats.run_lease_path(self.folder.path, run_id)
+    def state_files(self, run_id: str) -> UploadStateFiles:
+        return UploadStateFiles(self.folder, run_id)
 
     def leader_request_path(self, run_id: str) -> Path:
         return formats.leader_request_path(self.folder.path, run_id)
@@ -125,7 +126,7 @@ class Registry:
                             shutil.copyfileobj(old, new)
                     elif not source.match(formats.LEASES):
                         state_file.write({target: state_file.read(source)}, self.folder.machine)
-                UploadStateFiles(self.folder, run.id).save(other.upload_state_of(run))
+                self.state_files(run.id).save(other.upload_state_of(run))
             self._write(runs)
 
     def _content(self) -> Any:
@@ -231,7 +232,8 @@ def registry_for(folder: LogFolder, read_only: bool = False) -> Registry:
     if is_read_only and not read_only:
         registry.create()
         _save_location(folder)
-    if newer := [other for other in others if _is_newer(other, registry)]:
+    saved_at = registry.path.stat().st_mtime if others and registry.has_runs() else -math.inf
+    if newer := [o for o in others if o.has_runs() and o.path.stat().st_mtime > saved_at]:
         if read_only:
             return newer[-1]
         registry.copy_from(newer[-1])
@@ -281,12 +283,6 @@ def is_folder_read_only(folder: Path) -> bool:
         return not os.access(next(filter(Path.exists, folder.parents)), os.W_OK, effective_ids=True)
     has_write_bit = folder.stat().st_mode & 0o222  # root may write anyway, but should not
     return not (has_write_bit and os.access(folder, os.W_OK, effective_ids=True))
-
-
-def _is_newer(one: Registry, other: Registry) -> bool:
-    if not one.has_runs():
-        return False
-    return not other.has_runs() or one.path.stat().st_mtime > other.path.stat().st_mtime
 
 
 def _registry_in_state_home(location: str, logs: LogFolder) -> Registry:

@@ -22,15 +22,10 @@ from tbshim._folder.log_folder import LogFolder, state_home
 from tbshim._folder.machine import Machine, create_shared
 from tbshim._folder.state_file import RecordFile
 from tbshim._rows.source_ranges import SentRanges
+from tbshim._runs.protocols import LeaseLost
 from tbshim._runs.registry import Registry, UnreadableRegistry
 from tbshim._runs.run_record import RunRecord
-from tbshim._runs.upload_state import (
-    DISK_TIMEOUT_SECONDS,
-    Timestamp,
-    UploadState,
-    UploadStateFiles,
-    UploadStateWriter,
-)
+from tbshim._runs.upload_state import DISK_TIMEOUT_SECONDS, UploadState, UploadStateWriter
 
 _OFFLINE_PART_FILES = "tbshim-*.part.json"
 
@@ -68,12 +63,11 @@ class RunLease:
         self._saves = folder.machine.queue(registry.path.name, reporter.failure)
         self._live_run_writes = folder.machine.queue("listing a live run", report_background_error)
         # If the last leader's node was lost, part of the server's lag has passed already.
-        silent_seconds = leases.seconds_silent(registry.lease_path(record.id))
+        silent_seconds = leases.seconds_silent(registry.state_files(record.id).lease)
         self._acquire(state)
         in_flight = self.upload_state.in_flight
         if in_flight and silent_seconds and not in_flight.is_last:
-            in_flight.alive_at = Timestamp.now(folder.machine, seconds_ago=silent_seconds)
-            in_flight.is_dead = True
+            in_flight.set_alive_at(folder.machine, seconds_ago=silent_seconds, is_dead=True)
 
     def save(self, old_id: str | None = None) -> None:
         """Store the run's record, in the place of `old_id` if given. A failure is only logged."""
@@ -116,9 +110,10 @@ class RunLease:
 
         self._live_run_writes.put(remove).wait(DISK_TIMEOUT_SECONDS)
 
-    def is_lost(self) -> bool:
-        """Return whether another process has considered this one dead, and taken the lease."""
-        return self._lease.is_lost()
+    def raise_if_lost(self) -> None:
+        """Raise LeaseLost if another process has considered this one dead, and taken the lease."""
+        if self._lease.is_lost():
+            raise LeaseLost("another process took the run over while this one was paused")
 
     def is_folder_gone(self) -> bool:
         """Return whether the user has removed the log folder. A new one may have its path."""
@@ -136,15 +131,12 @@ class RunLease:
     def _acquire(self, state: LeaseState) -> None:
         """Take the lease for the record's current id."""
         run_id, state_folder = self.record.id, self.registry.folder
-        self._state_files = UploadStateFiles(state_folder, run_id)
+        files = self._state_files = self.registry.state_files(run_id)
         if self._is_file_temporary:
             create_shared(self._writer_file)
         self._move_upload_state()
-        lease_path = self.registry.lease_path(run_id)
-        self._lease = Lease(state_folder, lease_path, self._writer_file, state)
-        self.state_writer = UploadStateWriter(
-            self._state_files, self._writer_file, self._lease.is_lost, self._reporter
-        )
+        lease = self._lease = Lease(state_folder, files.lease, self._writer_file, state)
+        self.state_writer = UploadStateWriter(files, self._writer_file, lease, self._reporter)
         self._is_released = False
         _ids_in_use[run_id] = self.folder.machine
         if state is LeaseState.LIVE and state_folder is self.folder and self.folder.can_be_shared:
@@ -204,7 +196,7 @@ class RunLease:
 def run_lease_state(registry: Registry, run_id: str) -> LeaseState:
     if run_id in _ids_in_use:
         return LeaseState.LIVE
-    return leases.state_of(registry.lease_path(run_id))
+    return leases.state_of(formats.run_lease_path(registry.folder.path, run_id))
 
 
 def is_leased(registry: Registry, run_id: str) -> bool:

@@ -16,12 +16,8 @@ from typing import Any
 import msgspec
 
 from tbshim._base import redact
-from tbshim._folder.event_files import (
-    origin_of_file,
-    plain_stream_name,
-    stream_of_file,
-    writer_of_file,
-)
+from tbshim._folder import event_files
+from tbshim._folder.event_files import writer_of_file
 from tbshim._folder.record_kinds import StreamSettings
 from tbshim._folder.series import SeriesStart
 from tbshim._rows.source_ranges import RowSources
@@ -71,7 +67,7 @@ class StreamList(msgspec.Struct):
         self.undecided = [other for other in self.undecided if other != stream]
 
     def retire_all_but(self, kept: list[str]) -> None:
-        self.retired += [stream for stream in self.active if stream not in kept]
+        self.retired = self.retired + [stream for stream in self.active if stream not in kept]
         self.active = list(kept)
 
     def streams_for_copy(self) -> list[str]:
@@ -82,8 +78,8 @@ class StreamList(msgspec.Struct):
     def source_names(self, streams: Iterable[str]) -> set[str]:
         """Return the names that these streams may have in source ranges."""
         wanted = set(streams)
-        files = [file for file in self.fingerprints if stream_of_file(file) in wanted]
-        plain_names = [plain_stream_name(self.fingerprints[file]) for file in files]
+        files = [file for file in self.fingerprints if event_files.stream_of_file(file) in wanted]
+        plain_names = [event_files.plain_stream_name(self.fingerprints[file]) for file in files]
         return {*map(os.path.basename, wanted), *plain_names}
 
 
@@ -157,7 +153,7 @@ class RunRecord(msgspec.Struct):
 
     def __post_init__(self) -> None:
         if re.search("[/\0]", self.id):  # it becomes a part of file names
-            raise ValueError(f"{self.id!r:.80} is no run id")
+            raise ValueError(f"{self.id!r:.80} is not a valid run id")
 
     @property
     def is_main(self) -> bool:
@@ -180,7 +176,7 @@ class RunRecord(msgspec.Struct):
         return self.added_axes[-1] if self.added_axes else {}
 
     def is_in(self, project: str | None, entity: str | None) -> bool:
-        """Return whether the run may be in this project and entity. None stands for any."""
+        """Return whether the run may be in this project and entity. None means any."""
         return _may_be_same(self.project, project) and _may_be_same(self.entity, entity)
 
     def add_sync_flags(self, overrides: SyncOverrides, axes: dict[str, str]) -> None:
@@ -234,7 +230,7 @@ def id_for_journal(stream: str, settings: StreamSettings) -> str:
 def id_for_file(name: str, fingerprint: str | None) -> str:
     """Return the run id for an event file. A tbshim writer's file gives the id of its journal."""
     if writer := writer_of_file(name):
-        return id_for_journal(writer, StreamSettings(origin=origin_of_file(name)))
+        return id_for_journal(writer, StreamSettings(origin=event_files.origin_of_file(name)))
     return derived_id(os.path.basename(name), fingerprint or "")
 
 

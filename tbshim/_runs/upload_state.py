@@ -82,10 +82,6 @@ class Timestamp(NamedTuple):
     uptime: float
     time: float
 
-    @classmethod
-    def now(cls, machine: Machine, seconds_ago: float = 0) -> "Timestamp":
-        return cls(machine.host(), machine.uptime() - seconds_ago, machine.time() - seconds_ago)
-
     def min_age(self, machine: Machine) -> float:
         """Return how many seconds have certainly passed since this time."""
         if self.host == machine.host():
@@ -106,6 +102,12 @@ class InFlight(msgspec.Struct):
     start_id: str | None = None  # see `RunInfo`
     before_last_rows: UploadProgress | None = None
     last_rows: list[tuple[int, int, str]] = []  # the `_step`, training step and sources of each
+
+    def set_alive_at(self, machine: Machine, seconds_ago: float = 0, is_dead: bool = False) -> None:
+        """Set the time of the last heartbeat, and whether the uploader had died by then."""
+        uptime, time = machine.uptime() - seconds_ago, machine.time() - seconds_ago
+        self.alive_at = Timestamp(machine.host(), uptime, time)
+        self.is_dead = is_dead
 
     def up_to(self, next_step: int) -> "InFlight":
         """Return a copy with only the rows that wandb-core has received, given its next `_step`."""
@@ -178,12 +180,17 @@ class UploadState:
     offline: InFlight | None = None  # the rows in wandb's offline files, since the run was online
 
     @property
+    def known(self) -> ServerState:
+        """The server state, or an empty one if none is stored."""
+        return self.server_state or ServerState()
+
+    @property
     def confirmed(self) -> UploadProgress:
-        return self.server_state.confirmed if self.server_state else UploadProgress()
+        return self.known.confirmed
 
     @property
     def ending(self) -> RunEnding | None:
-        return self.server_state.ending if self.server_state else None
+        return self.known.ending
 
     @property
     def latest_progress(self) -> UploadProgress:
@@ -217,7 +224,7 @@ class UploadStateFiles:
         self.in_flight = formats.run_file(folder.path, run_id, "handed")
         self.offline = formats.run_file(folder.path, run_id, "exported")
         self.paths = (self.server_state, self.in_flight, self.offline)
-        self._lease = formats.run_lease_path(folder.path, run_id)
+        self.lease = formats.run_lease_path(folder.path, run_id)
 
     def load(self) -> UploadState:
         # Read in the reverse order of writing, so that rows being confirmed are in either record.
@@ -238,17 +245,17 @@ class UploadStateFiles:
 
     def move_to_state_file(self) -> None:
         """Move the records out of the last uploader's file, and end that uploader's lease."""
-        if leases.writer_file_of(self._lease):
+        if leases.writer_file_of(self.lease):
             self._write_shared({path: self._read(path) for path in self.paths})
 
     def _write_shared(self, records: dict[Path, bytes | None]) -> None:
-        records[self._lease] = leases.released(self._lease)
+        records[self.lease] = leases.released(self.lease)
         state_file.write(records, self.folder.machine)
         self.folder.upload([self.folder.path / formats.STATE])
 
     def _read(self, path: Path) -> bytes | None:
         with contextlib.suppress(OSError):
-            writer_file = leases.writer_file_of(self._lease)
+            writer_file = leases.writer_file_of(self.lease)
             content = RecordFile(writer_file).read(path.name) if writer_file else None
             return state_file.read(path) if content is None else content
         return None
@@ -264,20 +271,16 @@ class UploadStateWriter:
     """Writes a lease holder's records in the background, so that a bad disk cannot stop the upload.
 
     Any thread may call it. Records are written in the order of the calls, and a failed write is
-    repeated with the next one. Nothing is written once `is_lease_lost` returns True.
+    repeated with the next one. Nothing is written once the lease is lost.
     """
 
     def __init__(
-        self,
-        files: UploadStateFiles,
-        writer_file: Path,
-        is_lease_lost: Callable[[], bool],
-        reporter: Reporter,
+        self, files: UploadStateFiles, writer_file: Path, lease: leases.Lease, reporter: Reporter
     ) -> None:
         self.files = files
         self._machine = files.folder.machine
         self._writer_file = RecordFile(writer_file, self._machine)
-        self._is_lease_lost = is_lease_lost
+        self._lease = lease
         self._reporter = reporter
         self._lock = threading.Lock()
         self._unwritten: dict[Path, tuple[bytes, bool]] = {}  # the content, and whether to fsync
@@ -321,17 +324,15 @@ class UploadStateWriter:
 
     def _write(self) -> None:
         """Write all queued records."""
-        if self._is_lease_lost():
+        if self._lease.is_lost():
             return
         with self._lock:
             writes = dict(self._unwritten)
         contents = {path: content for path, (content, _) in writes.items()}
-        upload_state = {
-            path.name: contents.pop(path) for path in writes if path in self.files.paths
-        }
+        state = {path.name: contents.pop(path) for path in writes if path in self.files.paths}
         try:
-            if upload_state:
-                self._writer_file.write(upload_state, any(fsync for _, fsync in writes.values()))
+            if state:
+                self._writer_file.write(state, any(fsync for _, fsync in writes.values()))
             if self._writer_file.path.exists():  # else another folder has taken the path
                 state_file.write(contents, self._machine)
             with self._lock:

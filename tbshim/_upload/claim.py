@@ -6,6 +6,7 @@ a leader request. The current leader then releases the lease, and no other follo
 """
 
 import contextlib
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,12 +26,16 @@ from tbshim._runs.registry import Registry, UnreadableRegistry, is_folder_read_o
 from tbshim._runs.run_lease import RunLease
 from tbshim._runs.run_record import MAIN_KEY, OTHER_PROJECT_KEY, RunRecord
 from tbshim._upload import run_choice
-from tbshim._upload.run_choice import InitArguments, LiveWriter, RunChoice
+from tbshim._upload.run_choice import InitArguments, RunChoice
 
 _HANDOVER_SECONDS = 10  # a leader polls every 2 s; one that has not reacted by now never will
 _DISK_RETRY_SECONDS = 1
 _REVIEW_SECONDS = 5  # other jobs, or the time that has passed, may decide a stream's run too
 _MAX_DIFFERENCES_NAMED = 5
+_UNDECIDED_WARNING = (
+    "this job's points wait until it logs {!r} or ends, since that tells whether it is a new"
+    " experiment. For an evaluator, set TBSHIM_ROLE=evaluator"
+)
 
 
 @dataclass
@@ -43,38 +48,32 @@ class RunHome:
     writer_file: Path  # for the lease's heartbeat and the upload state
 
 
+@dataclass(eq=False)
 class WriterClaim:
     """Assigns a process's streams to runs, and takes the lease of one. It is not thread-safe.
 
-    `first` is the first writer's stream. Methods that wait raise UploadStopped once `stop` is set.
     Any method may raise NewerFormat or FolderGone.
     """
 
-    def __init__(
-        self,
-        folder: LogFolder,
-        first: TrainerStream,
-        stop: Flag,
-        reporter: Reporter,
-        init_arguments: InitArguments | None = None,
-    ) -> None:
-        self.folder = folder
+    folder: LogFolder
+    first: TrainerStream  # the first writer's stream
+    stop: Flag  # once it is set, the methods that wait raise UploadStopped
+    reporter: Reporter
+    init_arguments: InitArguments | None = None
+
+    def __post_init__(self) -> None:
         self.needs_run = False  # this process must be the leader
-        self.must_decide = init_arguments is not None  # choose a run now, even if in doubt
+        self.must_decide = self.init_arguments is not None  # choose a run now, even if in doubt
         self.home: RunHome | None = None  # None while the run is undecided
         self.streams: list[TrainerStream] = []  # those in the run of `home`
         self.has_next_run = False  # a later writer has begun another experiment
         self.likely_url: str | None = None  # of the run that an undecided job may continue
-        self._first = first
-        self._stop = stop
-        self._reporter = reporter
-        self._init_arguments = init_arguments
         self._journals: dict[TrainerStream, JournalStream] = {}
         self._undecided: dict[TrainerStream, int] = {}  # with the spec version that was examined
         self._review_at = 0.0
         self._leader_request: Lease | None = None
-        self._needs_separate_run = not folder.can_be_shared
-        self.add_stream(first)
+        self._needs_separate_run = not self.folder.can_be_shared
+        self.add_stream(self.first)
 
     @property
     def is_shared(self) -> bool:
@@ -101,9 +100,21 @@ class WriterClaim:
         is_time = self.must_decide or self.folder.machine.uptime() >= self._review_at
         return is_time and bool(self._undecided)
 
-    def assign_runs(self, led_run_id: str | None) -> None:
-        """Assign the streams to runs, without taking a lease. This process leads `led_run_id`."""
-        self._attempt_until_done(led_run_id, takes_lease=False)
+    def assign_runs(self, led_run_id: str | None = None, to_lead: bool = False) -> RunLease | None:
+        """Assign the streams to runs; with `to_lead`, also try to take and return the run's lease.
+
+        `led_run_id` is the run that this process leads already, if any. This retries while the
+        folder is busy or failing, since only the folder knows the run.
+        """
+        attempt = functools.partial(self._attempt, led_run_id, to_lead)
+        while True:
+            try:
+                return run_choice.retry_while_busy(attempt, self.folder, self.stop, self.reporter)
+            except OSError as error:
+                if not isinstance(error, FileNotFoundError):  # else the folder is being removed
+                    self.reporter.failure("uploads wait until the log folder can be written", error)
+                if self.folder.machine.wait(self.stop, _DISK_RETRY_SECONDS):
+                    raise UploadStopped(str(error)) from error
 
     def try_to_lead(self) -> RunLease | None:
         """Choose the run, and return its lease. Return None for a follower or an undecided run.
@@ -113,12 +124,12 @@ class WriterClaim:
         machine = self.folder.machine
         deadline = None
         while True:
-            lease = self._attempt_until_done(led_run_id=None, takes_lease=True)
+            lease = self.assign_runs(to_lead=True)
             if lease or not self.needs_run or self.home is None:
                 return lease
             deadline = deadline or machine.uptime() + _HANDOVER_SECONDS
-            if self.has_requested_lead and machine.wait(self._stop, self.folder.poll_seconds):
-                raise UploadStopped("the process that uploads this run did not hand it over")
+            if self.has_requested_lead and machine.wait(self.stop, self.folder.poll_seconds):
+                raise UploadStopped("the process that uploads this run did not release it in time")
             self._needs_separate_run |= not self.has_requested_lead or machine.uptime() > deadline
 
     def request_leadership(self) -> bool:
@@ -137,9 +148,9 @@ class WriterClaim:
         for stream in self.streams:
             del self._journals[stream]
             self._undecided.pop(stream, None)
-        self._first = next(iter(self._journals))
-        self.home = self._init_arguments = None
-        self.assign_runs(led_run_id=None)
+        self.first = next(iter(self._journals))
+        self.home = self.init_arguments = None
+        self.assign_runs()
 
     def run_lease_state(self) -> LeaseState:
         """Return the state of the run's lease. A requested lease is not free."""
@@ -167,29 +178,12 @@ class WriterClaim:
 
     def _settings(self) -> StreamSettings:
         """Return the first stream's settings, with the arguments of `wandb.init` applied."""
-        overrides = self._init_arguments.settings if self._init_arguments else {}
-        return self._journals[self._first].spec.settings.updated(overrides)
+        overrides = self.init_arguments.settings if self.init_arguments else {}
+        return self._journals[self.first].spec.settings.updated(overrides)
 
-    def _attempt_until_done(self, led_run_id: str | None, takes_lease: bool) -> RunLease | None:
-        """Repeat `_attempt` while the folder is busy or failing. Only the folder knows the run."""
-
-        def attempt() -> RunLease | None:
-            run_choice.refresh_folder(self.folder, self._reporter)
-            return self._attempt(led_run_id, takes_lease)
-
-        while True:
-            try:
-                return run_choice.retry_while_busy(attempt, self.folder, self._stop, self._reporter)
-            except OSError as error:
-                if not isinstance(error, FileNotFoundError):  # else the folder is being removed
-                    self._reporter.failure(
-                        "uploads wait until the log folder can be written", error
-                    )
-                if self.folder.machine.wait(self._stop, _DISK_RETRY_SECONDS):
-                    raise UploadStopped(str(error)) from error
-
-    def _attempt(self, led_run_id: str | None, takes_lease: bool) -> RunLease | None:
+    def _attempt(self, led_run_id: str | None, to_lead: bool) -> RunLease | None:
         """Assign the streams under the folder's lock, and take the lease if asked and possible."""
+        run_choice.refresh_folder(self.folder, self.reporter)
         home = self.home
         if home and not home.writer_file.exists():
             if not led_run_id:
@@ -206,9 +200,7 @@ class WriterClaim:
             registry.read()
         except UnreadableRegistry as error:
             registry.reset()
-            self._reporter.warn(
-                f"{error}; it is now written anew, and the folder's run is found by its id"
-            )
+            self.reporter.warn(f"{error}; it is replaced, and the folder's run is found by its id")
         lease = None
         try:
             with run_choice.editing_unless_busy(folder, registry) as runs:
@@ -221,9 +213,11 @@ class WriterClaim:
                 if (record := self._select_run(folder, runs)) is None:
                     return None
                 self.home = RunHome(folder, registry, record, writer_file)
-                if takes_lease and self._may_lead(self.home):
+                if not to_lead or (self.needs_run and not self._store_leader_request(self.home)):
+                    return None
+                if not self._is_used_by_others(registry, record.id):
                     lease = RunLease(
-                        folder, registry, record, self._reporter, writer_file=writer_file
+                        folder, registry, record, self.reporter, writer_file=writer_file
                     )
         except OSError:
             if lease:
@@ -237,13 +231,13 @@ class WriterClaim:
 
         If the log folder is read-only or gone, the registry and the file are in a private folder.
         """
-        first, folder = self._first, self.folder
+        first, folder = self.first, self.folder
         if is_folder_read_only(folder.path):
             registry = registry_for(folder)
         elif first.writer_file.exists():
             folder = self._home_folder()
             return folder, registry_for(folder), first.writer_file
-        elif self._settings().has_run or self._init_arguments:
+        elif self._settings().has_run or self.init_arguments:
             first.private_folder.mkdir(0o700, exist_ok=True)
             registry = Registry(LogFolder(first.private_folder, folder.machine), folder)
             registry.create()
@@ -270,18 +264,18 @@ class WriterClaim:
             if is_rebuilt or self._needs_separate_run:
                 return folder
         if other := run_choice.home_of_live_run(folder, settings):
-            run_choice.save_home(folder, self._first.name, other)
+            run_choice.save_home(folder, self.first.name, other)
             return open_folder(other, folder.machine)
         return folder
 
     def _leave_other_folder(self, home: RunHome) -> None:
         """If the streams have joined a run in another folder, remove them from that run."""
-        if run_choice.load_home(self.folder.path, self._first.name):
+        if run_choice.load_home(self.folder.path, self.first.name):
             with home.registry.editing() as runs:
                 for run in runs:
                     for stream in self._journals:
                         run.streams.remove(_name_in(home.folder, stream))
-            run_choice.save_home(self.folder, self._first.name, self.folder.path)
+            run_choice.save_home(self.folder, self.first.name, self.folder.path)
 
     def _runs_of_streams(
         self, folder: LogFolder, runs: list[RunRecord]
@@ -310,28 +304,29 @@ class WriterClaim:
                 leaving.add(stream)
         self._undecided = {}
         opened = {_name_in(folder, stream): journal for stream, journal in self._journals.items()}
-        chooser = run_choice.RunChooser(folder, registry, runs, opened)
-        writer = LiveWriter(self._needs_separate_run, led_run_id)
+        others = [run for run in runs if self._needs_separate_run and run.id != led_run_id]
+        avoided = [run for run in others if run_lease.is_busy(registry, run.id)]
+        chooser = run_choice.RunChooser(folder, registry, runs, opened, avoided)
         for journal in run_choice.in_decision_order(to_assign):
             stream, earlier_runs = to_assign[journal], list(runs)
-            name, is_first = _name_in(folder, stream), stream == self._first
+            name, is_first = _name_in(folder, stream), stream == self.first
             urgency = run_choice.urgency_of(journal, folder.machine.uptime())
             if urgency is not Urgency.HAS_ENDED and (stream in leaving or self.must_decide):
                 urgency = Urgency.NEEDS_RUN
-            init_arguments = self._init_arguments if is_first else None
-            choice = chooser.assign(name, journal, urgency, writer, init_arguments)
+            init_arguments = self.init_arguments if is_first else None
+            choice = chooser.assign(name, journal, urgency, init_arguments)
             if choice.run is None or name in choice.run.streams.undecided:
                 self._undecided[stream] = journal.spec.version
             if choice.run:
-                self._reporter.debug(f"stream {name} goes to run {choice.run.id}: {choice.reason}")
+                self.reporter.debug(f"stream {name} goes to run {choice.run.id}: {choice.reason}")
                 settings = self._settings() if is_first else journal.spec.settings
                 if warning := _warning_about(choice, choice.run, earlier_runs, settings):
-                    self._reporter.warn_once(warning, warning)
+                    self.reporter.warn_once(warning, warning)
             elif choice.nearest:
                 self.likely_url = choice.nearest.url
                 main = chooser.jobs_of(choice.nearest).main_series
                 if urgency is Urgency.OVERDUE and main and main not in journal.spec.series:
-                    self._reporter.warn_once("undecided", _undecided_warning(main))
+                    self.reporter.warn_once("undecided", _UNDECIDED_WARNING.format(main))
 
     def _select_run(self, folder: LogFolder, runs: list[RunRecord]) -> RunRecord | None:
         """Return the run to upload now: the current one while it has any of our streams."""
@@ -351,7 +346,7 @@ class WriterClaim:
         if needs_lease and self._is_used_by_others(registry, run.id):
             return True
         settings = self._settings()
-        is_other_id = self._init_arguments is not None and settings.run_id not in (None, run.id)
+        is_other_id = self.init_arguments is not None and settings.run_id not in (None, run.id)
         is_other_project = not run.is_in(settings.project, settings.entity)
         return self.home is None and (is_other_id or is_other_project)
 
@@ -359,11 +354,6 @@ class WriterClaim:
         if self.has_requested_lead:
             return run_lease.is_leased(registry, run_id)
         return run_lease.is_busy(registry, run_id)
-
-    def _may_lead(self, home: RunHome) -> bool:
-        if self.needs_run and not self._store_leader_request(home):
-            return False
-        return not self._is_used_by_others(home.registry, home.record.id)
 
     def _store_leader_request(self, home: RunHome) -> bool:
         """Do the work of `request_leadership`, while the caller holds the registry's lock."""
@@ -402,13 +392,6 @@ def _name_in(folder: LogFolder, stream: TrainerStream) -> str:
 
 def second_run_warning(run_id: str) -> str:
     return f"another writer is live, so this one has its own W&B run, {run_id}"
-
-
-def _undecided_warning(main_series: str) -> str:
-    return (
-        f"this job's points wait until it logs {main_series!r} or ends, since that tells"
-        " whether it is a new experiment. For an evaluator, set TBSHIM_ROLE=evaluator"
-    )
 
 
 def _warning_about(

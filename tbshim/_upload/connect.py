@@ -7,11 +7,11 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tbshim._base.records import Media
-from tbshim._base.reporter import Reporter
 from tbshim._folder.event_files import is_plain_stream
 from tbshim._reading import run_description
 from tbshim._reading.journal_stream import ReadMode
@@ -19,20 +19,8 @@ from tbshim._reading.plain_files import series_in_rows
 from tbshim._reading.run_description import StartPoint
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.source_ranges import SOURCES_KEY, RowSources, SentRanges
-from tbshim._runs import run_lease
-from tbshim._runs.protocols import (
-    PAGE_ROWS,
-    Client,
-    Connection,
-    RunDeleted,
-    RunInfo,
-    RunLiveElsewhere,
-    RunRequest,
-    RunUnreadable,
-    ServerUnreachable,
-    StartRefused,
-    TrainerProcess,
-)
+from tbshim._runs import protocols, run_lease
+from tbshim._runs.protocols import PAGE_ROWS, Connection, RunInfo, RunRequest, RunUnreadable
 from tbshim._runs.run_record import OtherFolderPoints, RunRecord, derived_id
 from tbshim._runs.upload_state import STEP_LIMIT, RunHistory, UploadProgress, UploadState, read_rows
 from tbshim._settings.defaults import withheld
@@ -48,43 +36,33 @@ _HASH_CHARACTERS = 20
 _MEDIA_FILE_IN_JSON = re.compile(r'"media/(?:[^"\\]|\\.)*_[0-9a-f]{20}\.(?:png|jpg|gif|wav)"')
 
 
+@dataclass(eq=False)
 class RunStarter:
-    """Starts or resumes a leased run. `default_labels` are for a new run that no stream names."""
+    """Starts or resumes a leased run."""
 
-    def __init__(
-        self,
-        lease: run_lease.RunLease,
-        streams: RunStreams,
-        client: Client,
-        deadline: Deadline,
-        default_labels: dict[str, Any],
-        reporter: Reporter,
-    ) -> None:
-        self._lease = lease
-        self._record = lease.record
-        self._streams = streams
-        self._client = client
-        self._deadline = deadline
-        self._default_labels = default_labels
-        self._reporter = reporter
-        self._state_folder = lease.registry.folder.path
+    lease: run_lease.RunLease
+    streams: RunStreams
+    client: protocols.Client
+    deadline: Deadline
+    default_labels: dict[str, Any]  # for a new run that no stream names
 
-    def start(self, is_first: bool) -> StartedRun:
+    def start(self, is_first: bool = False) -> StartedRun:
         """Connect to the run. Raises what the client and the deadline raise.
 
         `is_first` says that no uploader of this job has started the run yet.
         """
-        record = self._record
+        self.lease.raise_if_lost()
+        record = self.lease.record
         is_unknown_here = record.url is None and not record.is_offline
-        lacks_media_folder = is_media_folder_missing(record, self._state_folder)
+        lacks_media_folder = is_media_folder_missing(record, self.lease.registry.folder.path)
         continued = None
-        if self._client.is_open:  # in the trainer's wandb-core, which has its upload offset already
+        if self.client.is_open:  # in the trainer's wandb-core, which has its upload offset already
             connection, start_point = self._connect(is_first, exists=True)
-            continued = _state_if_same_core(self._lease.upload_state, connection.info)
+            continued = _state_if_same_core(self.lease.upload_state, connection.info)
             result = None if continued else self._read_back_open_run(connection.info)
         else:
             connection, start_point, result = self._read_back_and_connect(is_first)
-        state = continued or self._lease.upload_state
+        state = continued or self.lease.upload_state
         rewound_to = start_point.last_step if start_point else None
         if rewound_to is not None:
             state, result = UploadState(), self._read_back_after_rewind(rewound_to)
@@ -93,7 +71,7 @@ class RunStarter:
         rows = result.progress if result and is_confirmed else _assume_all_arrived(state, result)
         if result and result.problem:
             message = "cannot tell which rows W&B has, so none is sent again; run tbshim sync later"
-            self._reporter.failure(message, result.problem)
+            self.streams.reporter.failure(message, result.problem)
         if rewound_to is not None:
             rows.next_step = max(rows.next_step, rewound_to + 1)
         if is_unknown_here:  # whoever sent the run's rows has also sent the alerts among them
@@ -102,27 +80,27 @@ class RunStarter:
         history = self._history()
         if lacks_media_folder and history:
             with contextlib.suppress(RunUnreadable):
-                for name, content in _recreate_lost_media(self._streams, history, rows):
+                for name, content in _recreate_lost_media(self.streams, history, rows):
                     connection.upload_file(name, content)
-        self._lease.save()
+        self.lease.save()
 
         lost_rows = max(0, state.latest_progress.own_rows - rows.own_rows)
-        tracker = InFlightTracker(self._lease, state, rows, is_confirmed, connection.info)
+        tracker = InFlightTracker(self.lease, state, rows, is_confirmed, connection.info)
         if (part := connection.info.script_part) and not continued:
-            streams = list(self._streams.own())
-            run_lease.save_offline_part(self._lease, part, streams, tracker.sent_ranges())
-        self._reporter.debug(
+            streams = list(self.streams.own())
+            run_lease.save_offline_part(self.lease, part, streams, tracker.sent_ranges())
+        self.streams.reporter.debug(
             f"run {record.id} resumes at _step {rows.next_step}, with {rows.sent.points}"
             f" points in {rows.own_rows} rows; {lost_rows} rows had not arrived"
         )
-        has_other_writers = self._client.is_joined or start_point is not None
+        has_other_writers = self.client.is_joined or start_point is not None
         return StartedRun(connection, tracker, history, lost_rows, has_other_writers)
 
     def _history(self) -> RunHistory | None:
         """Return the reader of the run's rows, or None if the run cannot be read back."""
-        if self._client.mode() != "online" or self._record.is_shared:
+        if self.client.mode() != "online" or self.lease.record.is_shared:
             return None
-        return self._lease.registry.history_of(self._record, self._client.server())
+        return self.lease.registry.history_of(self.lease.record, self.client.server())
 
     def _read_back_and_connect(
         self, is_first: bool
@@ -131,20 +109,23 @@ class RunStarter:
 
         The row count must settle before the start, since wandb uploads its rows at that offset.
         """
-        self._adopt_existing_id()
+        try:
+            self._adopt_existing_id()
+            self._read_other_folders_points()
+        except protocols.ServerUnreachable:
+            raise
+        except RunUnreadable:
+            pass  # `read_back` reports that
         was_resumed = False
         for attempt in itertools.count(1):
             result = None
             if history := self._history():
-                if attempt == 1:
-                    with _ignoring_unreadable_run():  # `read_back` reports that
-                        self._read_other_folders_points(history)
-                result = read_back(history, self._lease.upload_state, self._deadline)
+                result = read_back(history, self.lease.upload_state, self.deadline)
                 if was_resumed and not (result.exists or result.problem):
                     result.problem = RunUnreadable("W&B resumes the run, but does not list it")
             try:
                 connection, start_point = self._connect(is_first, bool(result and result.exists))
-            except RunDeleted as error:
+            except protocols.RunDeleted as error:
                 if self._is_named_by_user() or attempt >= _MAX_STARTS:
                     raise
                 self._replace_deleted_run(error)
@@ -156,8 +137,8 @@ class RunStarter:
             was_resumed = connection.info.is_resumed
             if not (_has_grown(history, result) or was_overlooked):
                 break
-            self._reporter.debug(f"run {self._record.id} has rows that were not counted in time")
-            self._client.disconnect(self._streams.exit_code() or 0)
+            self.streams.reporter.debug(f"run {history.run.run_id} has rows that were counted late")
+            self.client.disconnect(self.streams.exit_code() or 0)
             is_first = False
         return connection, start_point, result
 
@@ -166,14 +147,14 @@ class RunStarter:
 
         A wait would hold up the script's own rows, too.
         """
-        history, state = self._history(), self._lease.upload_state
+        history, state = self._history(), self.lease.upload_state
         if history is None:
             return None
         if not (info.is_resumed or state.server_state):
             return ReadbackResult(state.confirmed)
         try:
-            return read_back(history, state, self._deadline)
-        except ServerUnreachable as error:
+            return read_back(history, state, self.deadline)
+        except protocols.ServerUnreachable as error:
             return ReadbackResult(state.confirmed, problem=error)
 
     def _read_back_after_rewind(self, last_step: int) -> ReadbackResult | None:
@@ -184,7 +165,7 @@ class RunStarter:
             kept = history.read_up_to(last_step)
         except RunUnreadable as error:
             return ReadbackResult(UploadProgress(), problem=error)
-        streams = self._record.streams
+        streams = self.lease.record.streams
         names = streams.source_names(streams.retired)
         streams.cut_at = {name: end for name in names if (end := kept.sent.end_of(name))}
         return ReadbackResult(kept)
@@ -194,31 +175,30 @@ class RunStarter:
 
         A folder that has lost its registry cannot know which stream the id was derived from.
         """
-        record = self._record
+        record = self.lease.record
         if record.url is not None or len(record.streams.active) < 2:
             return
-        ids = list(itertools.islice(self._streams.first_ids(), _MAX_IDS_TRIED))
+        ids = list(itertools.islice(self.streams.first_ids(), _MAX_IDS_TRIED))
         if record.id not in ids or (history := self._history()) is None:
             return
-        with _ignoring_unreadable_run():
-            for run_id in dict.fromkeys([record.id, *ids]):
-                if history.server.count_rows(record.path._replace(run_id=run_id)) is None:
-                    continue
-                if run_id == record.id:
-                    return
-                if all(run.id != run_id for run in self._lease.registry.read()):
-                    self._lease.change_id(run_id)
-                    return
+        if history.count() is not None:
+            return
+        used = {record.id, *(run.id for run in self.lease.registry.read())}
+        for run_id in (run_id for run_id in ids if run_id not in used):
+            if history.server.count_rows(record.path._replace(run_id=run_id)) is not None:
+                self.lease.change_id(run_id)
+                return
 
-    def _read_other_folders_points(self, history: RunHistory) -> None:
+    def _read_other_folders_points(self) -> None:
         """Record the series that other folders have sent to a run that is named by its id.
 
         Without them, an evaluator in this folder would be taken for the trainer. Raises
         RunLiveElsewhere if the trainer is uploading from another folder now.
         """
-        if not any(stream.spec.settings.run_id for stream in self._streams.all()):
+        is_named = any(stream.spec.settings.run_id for stream in self.streams.all())
+        if not is_named or (history := self._history()) is None:
             return
-        listed, state = self._record.streams, self._lease.upload_state
+        listed, state = self.lease.record.streams, self.lease.upload_state
         count, known_count = history.count(), state.latest_progress.rows
         if not count or (count == known_count and listed.elsewhere is None):
             return
@@ -237,35 +217,34 @@ class RunStarter:
         series = series_in_rows(rows)
         listed.elsewhere = OtherFolderPoints(series.starts, exit_code, series.main)
         is_live_elsewhere = run_state == "running" and not (is_left_open and count <= known_count)
-        if is_live_elsewhere and not self._streams.trainer_streams():
-            raise RunLiveElsewhere("its run is live in a folder that cannot be reached from here")
+        if is_live_elsewhere and not self.streams.trainer_streams():
+            reason = "its run is live in a folder that cannot be reached from here"
+            raise protocols.RunLiveElsewhere(reason)
 
-    def _replace_deleted_run(self, error: RunDeleted) -> None:
+    def _replace_deleted_run(self, error: protocols.RunDeleted) -> None:
         """Switch to a new run. It gets only the live streams, or all streams in a sync."""
-        record = self._record
+        record = self.lease.record
         new_id = derived_id(record.id, "deleted")
-        self._reporter.warn(f"{error}; {new_id} takes the place of {record.id}")
-        if live := [name for name, stream in self._streams.journals().items() if stream.own]:
+        self.streams.reporter.warn(f"{error}; {new_id} takes the place of {record.id}")
+        if live := [name for name, stream in self.streams.journals().items() if stream.own]:
             record.streams.retire_all_but(live)
         record.part_of = record.media_folder = None
         record.streams.alerted = {}
         record.streams.refused = []
-        self._lease.change_id(new_id)
+        self.lease.change_id(new_id)
 
     def _connect(self, is_first: bool, exists: bool) -> tuple[Connection, StartPoint | None]:
         """Start the run and update its record. Also return the rewind or fork, if one was made."""
-        record = self._record
-        start_point = run_description.new_start_point(self._streams)
+        record = self.lease.record
+        start_point = run_description.new_start_point(self.streams)
         request = self._request(is_first, exists)
         if start_point is None:
-            connection = self._client.connect(request)
+            connection = self.client.connect(request)
         else:
             connection, was_accepted = self._connect_at(start_point, request)
             record.streams.start_points_used.append(start_point.name)
             if was_accepted:  # what W&B has cut off must not be sent again
-                self._reporter.debug(
-                    f"run {record.id} was rewound or forked: {start_point.settings}"
-                )
+                self.streams.reporter.debug(f"run {record.id} starts with {start_point.settings}")
                 record.streams.retire_all_but(start_point.kept_streams)
             else:
                 start_point = None
@@ -274,8 +253,8 @@ class RunStarter:
         record.is_shared, record.is_offline = info.is_shared, info.is_offline
         if not info.is_offline:
             record.url = info.url
-            if not (self._client.is_joined and record.labels):  # else they may be held back
-                record.labels = run_description.merged_labels(self._streams)
+            if not (self.client.is_joined and record.labels):  # else they may be held back
+                record.labels = run_description.merged_labels(self.streams)
         if info.media_folder:
             record.media_folder = str(info.media_folder)
         return connection, start_point
@@ -285,17 +264,19 @@ class RunStarter:
         with_start_point = dataclasses.replace(request, start_point=start_point.settings)
         for _ in range(2):  # the first error may be temporary
             try:
-                return self._client.connect(with_start_point), True
-            except StartRefused as error:
+                return self.client.connect(with_start_point), True
+            except protocols.StartRefused as error:
                 reason = str(error)
-        connection = self._client.connect(request)  # if this fails too, the cause is another
+        connection = self.client.connect(request)  # if this fails too, the cause is elsewhere
         settings = " ".join(f"{name}={value}" for name, value in start_point.settings.items())
-        self._reporter.warn(f"the run goes on without {settings}, which W&B refuses: {reason}")
+        message = f"the run goes on without {settings}, which W&B refuses: {reason}"
+        self.streams.reporter.warn(message)
         return connection, False
 
     def _request(self, is_first: bool, exists: bool) -> RunRequest:
         """Return the arguments with which to start the run. `exists` says that W&B has the run."""
-        streams, record = self._streams, self._record
+        streams, record = self.streams, self.lease.record
+        state_folder = self.lease.registry.folder.path
         settings = run_description.latest_settings(streams)
         labels = run_description.merged_labels(streams)
         labels_to_send = shorten_labels(self._labels_to_send(labels, exists))
@@ -304,7 +285,6 @@ class RunStarter:
             name_if_new = labels_to_send.pop("name", None)
         # The user's `must` or `never` applies to the first start, and not to one after a fault.
         is_strict = settings.resume in ("must", "never") and is_first and self._is_named_by_user()
-        config = run_description.merged_config(streams)
         was_script_run = any(stream.spec.settings.is_in_script_run for stream in streams.all())
         is_private = any(live.stream.is_private for live in streams.own().values())
         return RunRequest(
@@ -313,15 +293,13 @@ class RunStarter:
             entity=record.entity,
             labels=labels_to_send,
             name_if_new=name_if_new,
-            config={
-                name: value for name, value in config.values.items() if name in config.overwriting
-            },
+            config=run_description.merged_config(streams).overwriting,
             resume=str(settings.resume) if is_strict else "allow",
             start_point={},
             is_shared=record.is_shared,
-            offline_folder=self._state_folder,
-            last_media_folder=record.media_path(self._state_folder),
-            unconfirmed_media=record.unconfirmed_media(self._state_folder),
+            offline_folder=state_folder,
+            last_media_folder=record.media_path(state_folder),
+            unconfirmed_media=record.unconfirmed_media(state_folder),
             has_unknown_definitions=record.url is not None and was_script_run,
             log_folder=None if is_private else str(streams.folder),
             trainer=_trainer_to_describe(streams, exists),
@@ -329,10 +307,10 @@ class RunStarter:
 
     def _labels_to_send(self, labels: dict[str, Any], exists: bool) -> dict[str, Any]:
         """Return the labels to set at the start, given those that the streams ask for."""
-        streams, record = self._streams, self._record
+        streams, record = self.streams, self.lease.record
         if record.url is None and not exists:
             default_name = run_description.latest_settings(streams).default_name
-            defaults = {"name": default_name} if default_name else self._default_labels
+            defaults = {"name": default_name} if default_name else self.default_labels
             return defaults | ({"name": record.name} if record.name else {}) | labels
         changed = run_description.changed_labels(streams, record.labels)
         # A sync or an evaluator must not undo what someone has edited in W&B.
@@ -340,9 +318,9 @@ class RunStarter:
 
     def _is_named_by_user(self) -> bool:
         """Return whether a live writer has asked for exactly this run."""
-        settings = run_description.latest_settings(self._streams)
+        settings = run_description.latest_settings(self.streams)
         names_run = settings.run_id is not None or settings.resume == "must"
-        return names_run and bool(self._streams.own()) and not self._record.copied_from
+        return names_run and bool(self.streams.own()) and not self.lease.record.copied_from
 
 
 def shorten_labels(labels: dict[str, Any]) -> dict[str, Any]:
@@ -356,7 +334,7 @@ def shorten_labels(labels: dict[str, Any]) -> dict[str, Any]:
     return shortened
 
 
-def _trainer_to_describe(streams: RunStreams, run_exists: bool) -> TrainerProcess | None:
+def _trainer_to_describe(streams: RunStreams, run_exists: bool) -> protocols.TrainerProcess | None:
     """Return the journal's description of the trainer's last attempt, unless W&B has one."""
     trainer_streams = streams.trainer_streams()
     attempts = [s.spec.settings for s in streams.journals().values() if s in trainer_streams]
@@ -367,22 +345,12 @@ def _trainer_to_describe(streams: RunStreams, run_exists: bool) -> TrainerProces
     if run_exists and not was_never_online:
         return None
     hidden = {*last.withheld, *withheld({})}
-    trainer = TrainerProcess(
+    trainer = protocols.TrainerProcess(
         command=[] if "command" in hidden else last.command,
         host=None if "host" in hidden else last.host,
         git_commit=None if "git_commit" in hidden else last.git_commit,
     )
     return trainer if any(trainer) else None
-
-
-@contextlib.contextmanager
-def _ignoring_unreadable_run() -> Iterator[None]:
-    """Suppress RunUnreadable, except for an outage, which the uploader retries."""
-    try:
-        yield
-    except RunUnreadable as error:
-        if isinstance(error, ServerUnreachable):
-            raise
 
 
 def _is_foreign(sources_text: object, our_streams: set[str]) -> bool:
@@ -456,7 +424,7 @@ def _recreate_lost_media(
     for name in names:
         skipped.add_range(name, 0, min(r.start for r in ranges if r.stream == name), 0)
     for stream in streams.all() if missing else ():
-        cursor = streams.cursor(stream, skipped, ReadMode.WHOLE)
+        cursor = streams.cursor(stream, skipped, ReadMode.ALL)
         for batch in cursor.new_batches() if cursor.names() & names else ():
             media = (value for value in batch.values if type(value) is Media)
             for content in (part for value in media for part in value.parts if type(part) is bytes):

@@ -9,15 +9,8 @@ from tbshim._folder.log_folder import LogFolder
 from tbshim._reading import journal_stream
 from tbshim._reading.journal_stream import JournalStream, existed_at_start, facts_of_journal
 from tbshim._reading.plain_files import has_summary
-from tbshim._runs import run_record
-from tbshim._runs.jobs import (
-    DecisionKind,
-    RunJobs,
-    Urgency,
-    decide_by_steps,
-    decide_run,
-    last_trained,
-)
+from tbshim._runs import jobs, run_record
+from tbshim._runs.jobs import DecisionKind, RunJobs, Urgency
 from tbshim._runs.registry import Registry
 from tbshim._runs.run_record import MAIN_KEY, RunRecord
 from tbshim._upload.run_choice import urgency_of
@@ -82,7 +75,7 @@ def assign_earlier_files(
     urgency = Urgency.HAS_ENDED if decides_now else urgency_of(job, folder.machine.uptime())
     # The job has its run already, so only its steps can tell whether it continues these files.
     facts = facts_of_journal(job.name, job).with_settings(asked_before_any_step=None)
-    kind = decide_by_steps(facts, earlier_jobs, urgency, differs=True)
+    kind = jobs.decide_by_steps(facts, earlier_jobs, urgency, differs=True)
     if kind is DecisionKind.CONTINUES or facts.settings.role == "evaluator":
         run.streams.add(earlier)
     elif kind.makes_new_run:
@@ -127,9 +120,9 @@ def last_experiment(folder: LogFolder, registry: Registry, runs: list[RunRecord]
         return Experiment(listed[runs[-1].id] if runs else [], runs[-1:])
     if len(runs) > 1:
         journals = dict(sorted(journals.items(), key=lambda item: item[1].order))
-    jobs = _jobs_of_last_experiment(journals, run_of)
-    included = {stream.key for job in jobs.jobs for stream in job.streams}
-    of_trainer = {stream.key for stream in jobs.trainer_streams()}
+    last = _jobs_of_last_experiment(journals, run_of)
+    included = {stream.key for job in last.jobs for stream in job.streams}
+    of_trainer = {stream.key for stream in last.trainer_streams()}
     replaced = []
     for run in runs:
         names = journals.keys() & listed[run.id]
@@ -149,9 +142,9 @@ def _jobs_of_last_experiment(journals: dict[str, JournalStream], run_of: dict[st
     for name, stream in journals.items():
         facts = facts_of_journal(name, stream).with_settings(asked_before_any_step=None)
         if (experiment := by_run.get(run_of[name])) is None:
-            decision = decide_run(facts, experiments, Urgency.HAS_ENDED, resumes=False)
+            decision = jobs.decide_run(facts, experiments, Urgency.HAS_ENDED, resumes=False)
             experiment = RunJobs() if decision.kind.makes_new_run else experiments[decision.run]
             by_run[run_of[name]] = experiment
         experiments = [*(other for other in experiments if other is not experiment), experiment]
         experiment.add(facts)
-    return experiments[last_trained(experiments)]
+    return experiments[jobs.last_trained(experiments)]

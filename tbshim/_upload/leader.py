@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import fnmatch
 import os
-import shlex
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tbshim._base.reporter import Reporter, join_limited, report_background_error
+from tbshim._base.reporter import report_background_error
 from tbshim._base.threads import Flag
 from tbshim._folder import formats, leases, state_file
 from tbshim._folder.event_files import writer_of_file
@@ -24,6 +24,7 @@ from tbshim._runs.registry import UnreadableRegistry
 from tbshim._runs.run_lease import RunLease
 from tbshim._runs.run_record import RunRecord, assigned_streams
 from tbshim._upload import run_choice
+from tbshim._upload.claim import WriterClaim
 from tbshim._upload.experiments import assign_earlier_files, new_plain_streams
 from tbshim._upload.uploader import Uploader
 
@@ -34,7 +35,6 @@ _SEARCH_SECONDS = 2  # a search for event files takes milliseconds, except in a 
 _LINGER_SECONDS = 3
 _LINGER_POLL_SECONDS = 0.1
 _TAG_SETTINGS = ("axes", "exclude", "rename")
-_MAX_CHANGES_NAMED = 10
 
 
 class _Listing(NamedTuple):
@@ -46,28 +46,24 @@ class _Listing(NamedTuple):
     sizes: dict[Path, int]  # of the files that have no run yet, because they hold no points
 
 
+@dataclass(eq=False)
 class FolderWatch:
     """Polls the log folder in the background, and assigns other writers' new streams to runs.
 
-    `tag_settings` are for plain event files. `on_leader_request` is called at each poll while any
-    process asks to lead the run. The search for event files may be slow, so it has its own queue.
+    The search for event files may be slow, so it has its own queue.
     """
 
-    def __init__(
-        self,
-        lease: RunLease,
-        tag_settings: dict[str, object],
-        on_leader_request: Callable[[], None],
-    ) -> None:
+    lease: RunLease
+    tag_settings: dict[str, object]  # for plain event files
+    on_leader_request: Callable[[], None]  # called at each poll while any process asks to lead
+
+    def __post_init__(self) -> None:
         self.event_files: list[str] = []
         self.changes = 0  # grows whenever the run may have a new stream or file
-        self._lease = lease
-        self._path = lease.folder.path
-        self._tag_settings = tag_settings
-        self._on_leader_request = on_leader_request
-        machine = lease.folder.machine
-        self._polls = machine.queue("looking at the folder", report_background_error)
-        self._searches = machine.queue("looking for event files", report_background_error)
+        self._path = self.lease.folder.path
+        machine = self.lease.folder.machine
+        self._polls = machine.queue("polling the folder", report_background_error)
+        self._searches = machine.queue("searching for event files", report_background_error)
         self._last_search = self._searches.put()
         self._is_running = True
         self._has_undecided_journals = False
@@ -78,14 +74,14 @@ class FolderWatch:
         self._journals_without_run: list[Path] = []
         self._files_without_run: list[Path] = []
         self._stored_lists: bytes | None = None
-        if lease.folder.can_be_shared:
+        if self.lease.folder.can_be_shared:
             self._polls.put_later(POLL_SECONDS, self._poll_repeatedly)
 
     def assign_new_journals(self) -> None:
         """Assign new journals to runs now, on the calling thread. Disk errors are ignored."""
         with contextlib.suppress(OSError, UnreadableRegistry):
             self._assign_journals()
-            self._merge_stored_streams()
+            self.lease.merge_stored_streams()
 
     def search_now(self) -> Flag:
         """Start a search of all sub-folders for event files. The flag is set when it is done."""
@@ -97,7 +93,7 @@ class FolderWatch:
 
     def _poll_repeatedly(self) -> None:
         try:
-            if self._is_running and not self._lease.is_folder_gone():
+            if self._is_running and not self.lease.is_folder_gone():
                 self._poll()
         finally:
             if self._is_running:
@@ -105,37 +101,33 @@ class FolderWatch:
 
     def _poll(self) -> None:
         """Check for a request to lead, for new streams, and for changes to the stored streams."""
-        registry = self._lease.registry
-        if leases.state_of(registry.leader_request_path(self._lease.record.id)) is LeaseState.LIVE:
-            self._on_leader_request()
+        registry = self.lease.registry
+        if leases.state_of(registry.leader_request_path(self.lease.record.id)) is LeaseState.LIVE:
+            self.on_leader_request()
         listing = self._list()
         if listing != self._listing_at_poll or self._has_undecided_journals:
             self._assign_journals()
             self._listing_at_poll = listing
             self.changes += 1
-        is_waiting_for_files = self._new_subfolders or self._has_undecided_files
-        if (
-            listing != self._listing_at_search or is_waiting_for_files
-        ) and self._last_search.is_set:
+        expects_files = self._new_subfolders or self._has_undecided_files
+        if self._last_search.is_set and (listing != self._listing_at_search or expects_files):
             self._last_search = self._searches.put(lambda: self._search(listing, everywhere=False))
         if (stored_lists := state_file.read(registry.streams_path)) is None:
-            self._lease.save()  # the writer has created its folder again
+            self.lease.save()  # the writer has created its folder again
         elif stored_lists != self._stored_lists:
-            self._merge_stored_streams()
+            self.lease.merge_stored_streams()
+            self.changes += 1
         self._stored_lists = stored_lists
 
     def _list(self) -> _Listing:
         with os.scandir(self._path) as scan:
             entries = {entry.name: entry for entry in scan}
-        sizes = {}
-        for path in (*self._journals_without_run, *self._files_without_run):
-            with contextlib.suppress(OSError):
-                sizes[path] = path.stat().st_size
+        without_run = [*self._journals_without_run, *self._files_without_run]
         return _Listing(
             stream_files={name for glob in _STREAM_FILES for name in fnmatch.filter(entries, glob)},
             leased_streams=set(leases.streams_with_leases(self._path)),
             subfolders={name for name, entry in entries.items() if entry.is_dir()},
-            sizes=sizes,
+            sizes={path: formats.file_size(path) for path in without_run},
         )
 
     def _search(self, listing: _Listing, everywhere: bool) -> None:
@@ -150,7 +142,7 @@ class FolderWatch:
             subfolders = {file.partition("/")[0] for file in self.event_files}
             subfolders |= new_subfolders | self._new_subfolders
         event_files = event_files_of(self._path, subfolders)
-        if self._is_running and not self._lease.is_folder_gone():
+        if self._is_running and not self.lease.is_folder_gone():
             # A tbshim writer's file is assigned with its journal, which may appear later.
             self._assign_plain_files([file for file in event_files if not writer_of_file(file)])
         self.event_files = event_files
@@ -159,7 +151,7 @@ class FolderWatch:
         self.changes += 1
 
     def _assign_journals(self) -> None:
-        lease = self._lease
+        lease = self.lease
         if lease.is_folder_gone():
             return
         assigned = set(assigned_streams(self._runs()))
@@ -170,56 +162,48 @@ class FolderWatch:
             with lease.registry.editing() as stored:
                 unassigned = run_choice.assign_new_streams(lease.folder, lease.registry, stored)
             self._has_undecided_journals = unassigned.has_undecided
-            self._merge_stored_streams()
+            self.lease.merge_stored_streams()
 
     def _assign_plain_files(self, files: list[str]) -> None:
-        record, runs = self._lease.record, self._runs()
+        record, runs = self.lease.record, self._runs()
         assigned = set(assigned_streams(runs))
         self._files_without_run = [self._path / file for file in files if file not in assigned]
         self._has_undecided_files = False
         if not (record.is_main and new_plain_streams(self._path, runs, files)):
             return
         if not record.streams.fingerprints:  # these are the run's first plain files
-            for name, value in self._tag_settings.items():
+            for name, value in self.tag_settings.items():
                 setattr(record, name, value)
-        self._lease.save()
-        with self._lease.registry.editing() as stored:
+        self.lease.save()
+        with self.lease.registry.editing() as stored:
             new = new_plain_streams(self._path, stored, files)
-            later = assign_earlier_files(self._lease.folder, stored, new, files)
+            later = assign_earlier_files(self.lease.folder, stored, new, files)
             for run in stored:
                 run.streams.add(later if run.id == record.id else [])
             self._has_undecided_files = not set(new) <= set(assigned_streams(stored))
-        self._merge_stored_streams()
+        self.lease.merge_stored_streams()
 
     def _runs(self) -> list[RunRecord]:
         """Return the folder's runs, with our own record in the place of the stored one."""
-        record = self._lease.record
-        return [run for run in self._lease.registry.read() if run.id != record.id] + [record]
-
-    def _merge_stored_streams(self) -> None:
-        before = list(self._lease.record.streams.active)
-        self._lease.merge_stored_streams()
-        if self._lease.record.streams.active != before:
-            self.changes += 1
+        record = self.lease.record
+        return [run for run in self.lease.registry.read() if run.id != record.id] + [record]
 
 
 class Leader:
-    """Runs an `Uploader` for all writers of a live run. Its methods raise what the uploader raises.
-
-    `is_own_request` returns whether a request to lead the run comes from this process.
-    """
+    """Runs an `Uploader` for all writers of a live run. It raises what the uploader raises."""
 
     def __init__(
         self,
         lease: RunLease,
+        claim: WriterClaim,
         own_streams: list[LiveStream],
         client: Client,
         policy: UploadPolicy,
         signals: StopSignals,
-        is_own_request: Callable[[], bool],
-        reporter: Reporter,
     ) -> None:
         self.lease = lease
+        self._claim = claim
+        self._reporter = reporter = claim.reporter
         self.must_step_down = Flag()  # stops the uploader after its current batch
         self.streams = RunStreams(
             lease.folder,
@@ -232,8 +216,6 @@ class Leader:
         self._signals = dataclasses.replace(signals, interrupted=self.must_step_down)
         self.uploader = Uploader(lease, self.streams, client, policy, self._signals, reporter)
         self._machine = lease.folder.machine
-        self._is_own_request = is_own_request
-        self._reporter = reporter
         self._own_streams = list(own_streams)
         for live in own_streams:
             self.uploader.add_stream(live)
@@ -251,11 +233,8 @@ class Leader:
     def begin(self) -> None:
         """Find the streams that other processes have written."""
         known_before = set(self.lease.record.streams.active)
-        self._watch.assign_new_journals()
-        searched = self._watch.search_now()
-        if not searched.wait(_SEARCH_SECONDS) and len(known_before) > len(self._own_streams):
-            searched.wait()  # earlier writers' files may have been moved, or have no journal
-        self._refresh_streams()
+        # Earlier writers' files may have been moved, or have no journal.
+        self._scan_now(must_complete=len(known_before) > len(self._own_streams))
         if self._is_first_leader:
             journals = self.streams.journals().values()
             live = {stream.name for stream in journals if stream.has_writer}
@@ -305,13 +284,15 @@ class Leader:
         self.lease.release()
 
     def _on_leader_request(self) -> None:
-        if not self._is_own_request():
+        if not self._claim.has_requested_lead:  # else the request is this process's own
             self.must_step_down.set()
 
-    def _scan_now(self) -> None:
-        """Scan the whole folder for new streams, without waiting for the next poll."""
+    def _scan_now(self, must_complete: bool = False) -> None:
+        """Scan all of the folder for new streams, without waiting for the next poll."""
         self._watch.assign_new_journals()
-        self._watch.search_now().wait(_SEARCH_SECONDS)
+        searched = self._watch.search_now()
+        if not searched.wait(_SEARCH_SECONDS) and must_complete:
+            searched.wait()
         self._refresh_streams()
 
     def _refresh_streams(self) -> None:
@@ -346,26 +327,10 @@ class Leader:
             self._refresh_streams()
 
     def _report_restart(self) -> None:
-        """Warn if this job is a restart that changes settings, or goes back to an earlier step."""
         version = run_description.description_version(self.streams)
-        if version == self._version_reported:
-            return
-        self._version_reported = version
-        restart = run_description.live_restart(self.streams)
-        if restart and restart.changes:
-            changes = join_limited(restart.changes, _MAX_CHANGES_NAMED)
-            self._reporter.warn_once(
-                ("changes", restart.key),
-                f"this restart continues run {self.lease.record.wandb_id}, and changes {changes}",
-            )
-        if restart and restart.went_back_to is not None:
-            command = shlex.join(["tbshim", "rebuild", str(self.lease.folder)])
-            self._reporter.warn_once(
-                "gone back",
-                f"training has gone back to step {restart.went_back_to}, so W&B will show both"
-                " branches. That is harmless after an ordinary restart. For a run with only the new"
-                f" branch, stop the job and run: {command}",
-            )
+        if version != self._version_reported:
+            self._version_reported = version
+            run_description.warn_about_restart(self.streams)
 
     def _report_earlier_points(self) -> None:
         """Count the points sent for earlier jobs. Warn, unless those jobs were killed."""

@@ -5,32 +5,22 @@ import itertools
 import math
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tbshim._base import redact
 from tbshim._base.records import Confirmation
-from tbshim._base.reporter import Reporter
 from tbshim._folder import formats
 from tbshim._reading import run_description
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.grouping import Row
 from tbshim._rows.source_ranges import RowSources, SentRanges
+from tbshim._runs import upload_state
 from tbshim._runs.jobs import Alert, diverged_alert, find_divergences, read_stall
 from tbshim._runs.protocols import Client, Connection, RunInfo, RunUnreadable
 from tbshim._runs.run_lease import RunLease
-from tbshim._runs.upload_state import (
-    DISK_TIMEOUT_SECONDS,
-    EMPTY_RECORD,
-    HEARTBEAT_SECONDS,
-    InFlight,
-    RunHistory,
-    ServerState,
-    Timestamp,
-    UploadProgress,
-    UploadState,
-)
+from tbshim._runs.upload_state import EMPTY_RECORD, InFlight, UploadProgress, UploadState
 
 _SNAPSHOT_SECONDS = 2  # the least time between two snapshots; wandb uploads every 15 s anyway
 _MAX_SNAPSHOTS = 32  # beyond that, as in an outage, every second snapshot is dropped
@@ -41,6 +31,8 @@ _MAX_ERROR_CHARACTERS = 300  # an error can quote a whole page of HTML
 _ALERT_POLL_SECONDS = 2
 _ADVISED_ROWS_PER_MINUTE = 1000
 _MINUTES_BEFORE_ADVICE = 5
+
+_SendAlert = Callable[[str, int, Alert], None]
 
 
 class _Snapshot(NamedTuple):
@@ -66,7 +58,7 @@ class InFlightTracker:
         is_confirmed: bool,
         info: RunInfo,
     ) -> None:
-        self.state = previous.server_state or ServerState()
+        self.state = previous.known
         self.is_offline = info.is_offline
         self.has_unconfirmed_rows = False
         self.is_closed = False
@@ -109,7 +101,7 @@ class InFlightTracker:
             self._add(rows)
         self._writer.wait()
         if not (had_unconfirmed_rows or self.is_offline):
-            self._writer.publish().wait(DISK_TIMEOUT_SECONDS)
+            self._writer.publish().wait(upload_state.DISK_TIMEOUT_SECONDS)
 
     def replace_last_rows(self, rows: list[Row]) -> None:
         """Undo the last `add`, and add these rows instead."""
@@ -140,7 +132,7 @@ class InFlightTracker:
         """Store that the uploader is alive, which means that wandb may still be uploading."""
         with self._lock:
             if self.has_unconfirmed_rows and not (self.is_offline or self.is_closed):
-                self._in_flight.alive_at = Timestamp.now(self._machine)
+                self._in_flight.set_alive_at(self._machine)
                 self._writer.put(self._writer.files.in_flight, formats.encode(self._in_flight))
 
     def confirmed_by_count(self, count: int) -> UploadProgress | None:
@@ -196,14 +188,12 @@ class InFlightTracker:
         """Store the rows in flight, and take a snapshot of them."""
         own_rows = self.submitted.own_rows
         self.has_unconfirmed_rows = self.is_offline or own_rows > self.state.confirmed.own_rows
-        self._in_flight.alive_at = Timestamp.now(self._machine)
+        self._in_flight.set_alive_at(self._machine)
         self._encoded = formats.encode(self._in_flight)
-        if self.is_offline:
-            self._writer.put(self._writer.files.offline, self._encoded, is_durable)
-        elif not self.has_unconfirmed_rows:
-            self._writer.put(self._writer.files.in_flight, EMPTY_RECORD, is_durable)
-        else:
-            self._writer.put(self._writer.files.in_flight, self._encoded, is_durable)
+        path = self._writer.files.offline if self.is_offline else self._writer.files.in_flight
+        content = self._encoded if self.has_unconfirmed_rows else EMPTY_RECORD
+        self._writer.put(path, content, is_durable)
+        if self.has_unconfirmed_rows and not self.is_offline:
             time = self._machine.uptime()
             if self._snapshots and time < self._snapshots[-1].time + _SNAPSHOT_SECONDS:
                 time = self._snapshots.pop().time
@@ -217,7 +207,7 @@ class StartedRun(NamedTuple):
 
     connection: Connection
     tracker: InFlightTracker
-    history: RunHistory | None  # None if the run cannot be read back: it is offline or shared
+    history: upload_state.RunHistory | None  # None if the run is offline or shared
     lost_rows: int  # rows of the previous connection that never arrived
     has_other_writers: bool  # the server's count may include rows that we do not know
 
@@ -228,11 +218,11 @@ class Monitor:
     The uploader's thread calls the public methods, and so never waits for a query.
     """
 
-    def __init__(self, streams: RunStreams, client: Client, reporter: Reporter) -> None:
+    def __init__(self, streams: RunStreams, client: Client) -> None:
         self.lost_points = 0  # refused by the server, or too large for it
         self._streams = streams
         self._client = client
-        self._reporter = reporter
+        self._reporter = reporter = streams.reporter
         self._machine = streams.folder.machine
         self._ticks = self._machine.queue("watching the upload", reporter.failure)
         self._queries = self._machine.queue("confirming rows", reporter.failure)
@@ -252,7 +242,7 @@ class Monitor:
         self.publish_sent(run.tracker.submitted.sent)
         if not self._is_running:
             self._is_running = True
-            self._ticks.put_later(HEARTBEAT_SECONDS, self._tick)
+            self._ticks.put_later(upload_state.HEARTBEAT_SECONDS, self._tick)
 
     def disconnect(self) -> None:
         """Stop querying the server. The timer for a stall keeps running."""
@@ -291,7 +281,7 @@ class Monitor:
             live.delivery.thinned = sent.thinned[stream].points if stream in sent.thinned else 0
             live.delivery.position = sent.end_of(stream)
 
-    def publish_confirmed(self, state: ServerState) -> None:
+    def publish_confirmed(self, state: upload_state.ServerState) -> None:
         """Show in `stats()` what the server has confirmed, and report the end of a stall."""
         confirmed = state.confirmed
         self._last_error = state.last_error
@@ -319,7 +309,7 @@ class Monitor:
         """Store a heartbeat. While rows are in flight, query the server and check for a stall."""
         if not self._is_running:
             return
-        self._ticks.put_later(HEARTBEAT_SECONDS, self._tick)
+        self._ticks.put_later(upload_state.HEARTBEAT_SECONDS, self._tick)
         if run := self._run:
             run.tracker.heartbeat()
             if error := run.connection.take_error():
@@ -363,35 +353,36 @@ class Monitor:
 class LiveAlerts:
     """Finds a live job's alerts: for a series that has diverged, and for stalled training."""
 
-    def __init__(self, streams: RunStreams, reporter: Reporter) -> None:
+    def __init__(self, streams: RunStreams) -> None:
         self._streams = streams
-        self._reporter = reporter
         self._seen_live: set[str] = set()  # the keys of streams
         self._alerted: set[tuple[str, str]] = set()  # the job's key and the name of a series
         self._version: int | None = None
         self._next_poll_at = 0.0
 
-    def due(self, is_end: bool) -> Iterator[tuple[str, int, Alert]]:
-        """Yield the key, number and content of each alert. See `StreamList.alerted`."""
+    def send_due(self, send: _SendAlert, is_end: bool) -> None:
+        """Call `send` with the key, number and content of each alert. See `StreamList.alerted`."""
+        if not self._streams.own():  # this is a sync
+            return
         now = self._streams.folder.machine.uptime()
         if is_end or now >= self._next_poll_at:
             self._next_poll_at = now + _ALERT_POLL_SECONDS
-            yield from self._stalls()
+            self._send_stalls(send)
         if (version := run_description.description_version(self._streams)) != self._version:
-            yield from self._divergences()
+            self._send_divergences(send)
             self._version = version  # only now, since sending an alert may fail
 
-    def _stalls(self) -> Iterator[tuple[str, int, Alert]]:
-        """Yield the stalls that uploader processes have stored. A job's ranks share one key."""
+    def _send_stalls(self, send: _SendAlert) -> None:
+        """Send the stalls that uploader processes have stored. A job's ranks share one key."""
         for key, stream in self._streams.journals().items():
             if (stream.has_writer or stream.own) and (stall := read_stall(stream.path)):
                 jobs = self._streams.jobs().jobs
                 job = next(job for job in jobs if key in (s.key for s in job.streams))
                 alert = Alert(stall.title, stall.text, stall.level)
-                yield f"{job.streams[0].key} stall", stall.number, alert
+                send(f"{job.streams[0].key} stall", stall.number, alert)
 
-    def _divergences(self) -> Iterator[tuple[str, int, Alert]]:
-        """Yield an alert for each group of a job's series that has become NaN or infinite."""
+    def _send_divergences(self, send: _SendAlert) -> None:
+        """Send an alert for each group of a job's series that has become NaN or infinite."""
         journals = self._streams.journals()
         self._seen_live.update(key for key, s in journals.items() if s.has_writer or s.own)
         if not any(journals[key].spec.not_finite for key in self._seen_live & journals.keys()):
@@ -410,8 +401,8 @@ class LiveAlerts:
             was_sent = self._streams.record.streams.alerted.get(key)
             if series.isdisjoint(self._alerted) and not was_sent:
                 alert = diverged_alert(found)
-                self._reporter.warn_once(("diverged", key), alert.text)
-                yield key, 0, alert
+                self._streams.reporter.warn_once(("diverged", key), alert.text)
+                send(key, 0, alert)
             self._alerted |= series
 
 
@@ -428,23 +419,26 @@ class _Minute:
 class RowRate:
     """Warns once if a job keeps sending more rows than W&B advises, and suggests `every`."""
 
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+    def __init__(self, streams: RunStreams) -> None:
+        self._streams = streams
         self._minutes: deque[_Minute] = deque(maxlen=_MINUTES_BEFORE_ADVICE + 1)
         self._has_warned = False
 
     def add(self, rows: list[Row]) -> None:
-        """Count rows of the job's live streams."""
+        """Count the rows that come from the job's live streams."""
+        live = self._streams.own()
         for row in rows:
-            if self._has_warned:
+            if self._has_warned or not live:
                 return
+            if not row.sources.ranges or row.sources.ranges[0].stream not in live:
+                continue
             # Rows from `wandb.log` cannot be thinned, and the script may pass any wall time.
             if row.names_with_step or row.stepless_names or not math.isfinite(row.walltime):
                 continue
             number = int(row.walltime // 60)
             if not self._minutes or number > self._minutes[-1].number:
                 self._minutes.append(_Minute(number, row.step, row.step))
-                self._warn_if_too_fast(max((r.every for r in row.sources.ranges), default=1))
+                self._warn_if_too_fast(max(source.every for source in row.sources.ranges))
             minute = self._minutes[-1]
             minute.rows += 1
             minute.highest_step = max(minute.highest_step, row.step)
@@ -460,7 +454,7 @@ class RowRate:
         if enough > every:
             self._has_warned = True
             rate = sum(minute.rows for minute in past) // len(past)
-            self._reporter.warn(
+            self._streams.reporter.warn(
                 f"this job sends {rate:,} rows a minute, and W&B advises"
                 f" {_ADVISED_ROWS_PER_MINUTE:,}. To thin what W&B gets, set every={enough} or"
                 f" TBSHIM_EVERY={enough}"

@@ -6,6 +6,7 @@
 """
 
 import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Callable
@@ -24,14 +25,7 @@ from tbshim._runs import run_lease
 from tbshim._runs.protocols import RunUnreadable, Server, ServerUnreachable
 from tbshim._runs.registry import Registry, UnreadableRegistry
 from tbshim._runs.run_record import RunRecord
-from tbshim._runs.upload_state import (
-    RunHistory,
-    ServerState,
-    Timestamp,
-    UploadProgress,
-    UploadState,
-    UploadStateFiles,
-)
+from tbshim._runs.upload_state import RunHistory, UploadProgress, UploadState
 from tbshim._upload import run_choice
 
 # Pauses, as fractions of the server's lag. The pause between two counts doubles each time.
@@ -96,7 +90,7 @@ def confirm_rows(
     result = read_back(registry.history_of(record, server), upload_state, deadline)
     is_final = result.is_settled and (result.has_all_in_flight or gives_up)
     if result.exists and not result.problem and (is_final or upload_state.in_flight):
-        state = dataclasses.replace(upload_state.server_state or ServerState())
+        state = dataclasses.replace(upload_state.known)
         state.confirm(result.progress, deadline.machine.time())
         in_flight = None if is_final else upload_state.in_flight
         confirmed = UploadState(state, in_flight, upload_state.offline)
@@ -112,8 +106,8 @@ def record_uploader_death(registry: Registry, record: RunRecord) -> UploadState:
     old = registry.upload_state_of(record)
     if old.in_flight is None or old.in_flight.is_dead or old.in_flight.is_last:
         return old
-    now = Timestamp.now(registry.folder.machine)
-    in_flight = msgspec.structs.replace(old.in_flight, alive_at=now, is_dead=True)
+    in_flight = copy.copy(old.in_flight)
+    in_flight.set_alive_at(registry.folder.machine, is_dead=True)
     new = dataclasses.replace(old, in_flight=in_flight)
     _compare_and_swap(registry, record, old, new)
     return new
@@ -138,30 +132,30 @@ def has_ended_complete(folder: LogFolder, registry: Registry, record: RunRecord)
     return is_complete(streams, upload_state, upload_state.latest_progress)
 
 
+@dataclass(eq=False)
 class _Readback:
     """The state of one call to `read_back`."""
 
-    def __init__(
-        self, history: RunHistory, upload_state: UploadState, deadline: Deadline, verify: bool
-    ) -> None:
-        self._history = history
-        self._state = upload_state
-        self._deadline = deadline
-        self._verify = verify
-        self._lag = history.server.max_lag
-        self._expected = upload_state.latest_progress
-        self._result = ReadbackResult(UploadProgress() if verify else upload_state.confirmed)
+    history: RunHistory
+    state: UploadState
+    deadline: Deadline
+    verify: bool
+
+    def __post_init__(self) -> None:
+        self._lag = self.history.server.max_lag
+        self._expected = self.state.latest_progress
+        self._result = ReadbackResult(UploadProgress() if self.verify else self.state.confirmed)
 
     def run(self) -> ReadbackResult:
         """Wait for the count to settle, and then read the rows."""
-        state, result, machine = self._state, self._result, self._deadline.machine
+        state, result, machine = self.state, self._result, self.deadline.machine
         start = machine.uptime()
         settled_at = start + state.seconds_in_flight(self._lag, machine)
         try:
-            count = self._history.count()
+            count = self.history.count()
             result.exists = count is not None
             is_idle = state.server_state and not state.offline and count == state.confirmed.rows
-            if not (is_idle or state.in_flight or count in (None, self._deadline.idle_count)):
+            if not (is_idle or state.in_flight or count in (None, self.deadline.idle_count)):
                 settled_at = start + self._lag  # an unknown uploader has added rows
             count = count or 0
             if settled_at > start:
@@ -180,46 +174,44 @@ class _Readback:
 
     def _settled_count(self, count: int, settled_at: float) -> int:
         """Return the row count once the last row has arrived, or at the time `settled_at`."""
-        in_flight = self._state.in_flight
-        is_last_row_known = self._state.offline or (in_flight and in_flight.is_last)
+        in_flight = self.state.in_flight
+        is_last_row_known = self.state.offline or (in_flight and in_flight.is_last)
         pause = _FIRST_PAUSE * self._lag
         while True:
             next_count_at = settled_at
             if is_last_row_known:
                 if self._read_last_rows(count):
                     return count
-                next_count_at = min(settled_at, self._deadline.machine.uptime() + pause)
+                next_count_at = min(settled_at, self.deadline.machine.uptime() + pause)
                 pause *= 2
             if not self._sleep_until(next_count_at):
                 self._result.is_settled = False
                 return count
-            count = self._history.count() or 0
+            count = self.history.count() or 0
             if next_count_at >= settled_at:
                 self._read_last_rows(count)
                 return count
 
     def _read_last_rows(self, count: int) -> bool:
         """Add the new rows if the count is high enough. Return whether our last row has arrived."""
-        expected = self._expected
+        result, expected = self._result, self._expected
         if count < expected.rows:
             return False
-        in_flight = None if self._verify or self._state.offline else self._state.in_flight
+        in_flight = None if self.verify or self.state.offline else self.state.in_flight
         can_trust_count = in_flight and in_flight.is_delivered and in_flight.is_count_exact
         if can_trust_count and count == expected.rows:
             found = expected
         else:
-            found = self._result.progress = self._history.read_more(
-                self._result.progress, count, expected
-            )
+            found = result.progress = self.history.read_more(result.progress, count, expected)
             if found.has_reached(expected):  # others may have logged after our last row
-                found = self._history.read_more(found, count, expected, is_settled=True)
-        self._result.progress = found
+                found = self.history.read_more(found, count, expected, is_settled=True)
+        result.progress = found
         return found.has_reached(expected) and found.rows >= count
 
     def _read_remaining_rows(self, count: int) -> None:
         """Add the rows that the result still lacks. Raises RunUnreadable if the run shows none."""
         result, expected = self._result, self._expected
-        found = self._history.read_more(result.progress, count, expected, result.is_settled)
+        found = self.history.read_more(result.progress, count, expected, result.is_settled)
         if result.is_settled:
             # The newest rows may be counted before they can be read.
             for fraction in _PAUSES_FOR_UNREADABLE_ROWS:
@@ -227,10 +219,10 @@ class _Readback:
                 if found.rows >= count or has_newest:
                     break
                 result.progress = found
-                if not self._deadline.pause(fraction * self._lag):
+                if not self.deadline.pause(fraction * self._lag):
                     raise RunUnreadable("W&B does not show all of the run's rows yet")
                 result.has_waited = True
-                found = self._history.read_more(found, count, expected, is_settled=True)
+                found = self.history.read_more(found, count, expected, is_settled=True)
             if count and not found.rows:
                 raise RunUnreadable("W&B counts the run's rows, and shows none of them")
             # With the server's own count, the next uploader can see that nothing has changed.
@@ -240,9 +232,9 @@ class _Readback:
 
     def _sleep_until(self, uptime: float) -> bool:
         """Sleep until a time. Return False if the deadline has passed first."""
-        seconds = uptime - self._deadline.machine.uptime()
+        seconds = uptime - self.deadline.machine.uptime()
         self._result.has_waited |= seconds > 0
-        return seconds <= 0 or self._deadline.pause(seconds)
+        return seconds <= 0 or self.deadline.pause(seconds)
 
 
 def _compare_and_swap(
@@ -255,7 +247,7 @@ def _compare_and_swap(
             exists = any(run.id == record.id for run in runs)
             is_free = exists and not run_lease.is_leased(registry, record.id)
             if is_free and registry.upload_state_of(record) == old:
-                UploadStateFiles(registry.folder, record.id).save(new)
+                registry.state_files(record.id).save(new)
 
     if new != old:
         with contextlib.suppress(OSError, UnreadableRegistry):

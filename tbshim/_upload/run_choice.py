@@ -55,13 +55,6 @@ class RunChoice(NamedTuple):
     decision: Decision | None = None
 
 
-class LiveWriter(NamedTuple):
-    """The constraints of a live writer that chooses its own run."""
-
-    needs_separate_run: bool  # it cannot share a run that another process is using
-    led_run_id: str | None = None  # of the run that this process is uploading to
-
-
 @dataclass
 class UnassignedStreams:
     """The streams to which `assign_new_streams` could not give one of the folder's runs."""
@@ -73,55 +66,44 @@ class UnassignedStreams:
     folder_of_run: dict[str, Path] = field(default_factory=dict)  # those folders, by run id
 
 
+@dataclass
 class RunChooser:
     """Assigns streams to runs by changing `runs`, the records of the folder's registry."""
 
-    def __init__(
-        self,
-        folder: LogFolder,
-        registry: Registry,
-        runs: list[RunRecord],
-        opened: Mapping[str, JournalStream] = {},
-    ) -> None:
-        self._folder = folder
-        self._registry = registry
-        self._runs = runs
-        self._opened = opened  # journals that the caller has already read
-        self._jobs: dict[str, RunJobs] = {}  # a cache, by run id
+    folder: LogFolder
+    registry: Registry
+    runs: list[RunRecord]
+    # The next two are for a live writer that chooses its own run.
+    opened: Mapping[str, JournalStream] = field(default_factory=dict)  # its journals, by name
+    avoided: list[RunRecord] = field(default_factory=list)  # runs that it cannot share
+    _jobs: dict[str, RunJobs] = field(default_factory=dict, init=False)  # a cache, by run id
 
     def assign(
-        self,
-        name: str,
-        stream: JournalStream,
-        urgency: Urgency,
-        writer: LiveWriter | None = None,
-        init_arguments: InitArguments | None = None,
+        self, name: str, stream: JournalStream, urgency: Urgency, init: InitArguments | None = None
     ) -> RunChoice:
         """Give a stream its run, which may be a new one, unless that cannot be decided yet."""
-        runs = self._runs
+        runs = self.runs
         facts = facts_of_journal(name, stream)
-        if init_arguments:
-            facts = _with_init_arguments(facts, init_arguments)
-        settings = stream.spec.settings.updated(init_arguments.settings if init_arguments else {})
-        busy = [run for run in runs if run_lease.is_busy(self._registry, run.id)]
-        avoided = []
-        if writer and writer.needs_separate_run:
-            avoided = [run for run in busy if run.id != writer.led_run_id]
+        if init:
+            facts = _with_init_arguments(facts, init)
+        settings = stream.spec.settings.updated(init.settings if init else {})
+        busy = [run for run in runs if run_lease.is_busy(self.registry, run.id)]
         provisional = next((run for run in runs if name in run.streams.undecided), None)
         if provisional:  # decide as if the stream had never been in that run
             provisional.streams.remove(name)
             self._jobs.pop(provisional.id, None)
-        named_id = _named_id(runs, settings, writer)
-        choice = self._choose(facts, settings, named_id, avoided, urgency)
+        is_open_in_script = name in self.opened and settings.is_in_script_run
+        named_id = settings.run_id if is_open_in_script else _named_id(runs, settings)
+        choice = self._choose(facts, settings, named_id, urgency)
         if (run := choice.run or provisional) is None:
             return choice
-        written_in = settings.folder or self._folder.location()
+        written_in = settings.folder or self.folder.location()
         if not (named_id or settings.resume):
-            run = fork_if_copy(self._registry, runs, run, name, written_in)
-        if "/" not in name and not self._registry.original_of(run):
+            run = fork_if_copy(self.registry, runs, run, name, written_in)
+        if "/" not in name and not self.registry.original_of(run):
             run.written_in = written_in
         if run not in busy:  # a restart must not continue a run that only kept two jobs apart
-            run.key = _free_key(settings, avoided)
+            run.key = _free_key(settings, self.avoided)
         run.project = run.project or settings.project
         run.entity = run.entity or settings.entity
         # In these two cases, wandb itself lets several processes write to one run.
@@ -139,33 +121,28 @@ class RunChooser:
 
     def jobs_of(self, run: RunRecord) -> RunJobs:
         if run.id not in self._jobs:
-            state_folder = self._registry.folder.path
-            self._jobs[run.id] = read_jobs(self._folder, state_folder, run, self._opened)
+            state_folder = self.registry.folder.path
+            self._jobs[run.id] = read_jobs(self.folder, state_folder, run, self.opened)
         return self._jobs[run.id]
 
     def _choose(
-        self,
-        facts: StreamFacts,
-        settings: StreamSettings,
-        named_id: str | None,
-        avoided: list[RunRecord],
-        urgency: Urgency,
+        self, facts: StreamFacts, settings: StreamSettings, named_id: str | None, urgency: Urgency
     ) -> RunChoice:
         """Return the run for a stream, without changing any record."""
-        runs = [run for run in self._runs if run.is_in(settings.project, settings.entity)]
+        runs = [run for run in self.runs if run.is_in(settings.project, settings.entity)]
         if named_id:  # rules 1 and 2
-            run_id = first_unused_name(named_id, [run.id for run in avoided])
+            run_id = first_unused_name(named_id, [run.id for run in self.avoided])
             named = next((run for run in runs if run.id == run_id), RunRecord(run_id))
             return RunChoice(named, f"it names the id {named_id}")
         default_id = run_record.id_for_journal(facts.key, settings)
         for run in reversed(runs):
-            is_free = not (run.streams.active or run in avoided or run.key == OTHER_PROJECT_KEY)
-            if is_free and default_id in (run.id, *run.copied_from):
+            is_used = run.streams.active or run in self.avoided or run.key == OTHER_PROJECT_KEY
+            if not is_used and default_id in (run.id, *run.copied_from):
                 return RunChoice(run, "that run, whose list of streams is lost, started with it")
         new_id = settings.run_id or default_id
-        while any(new_id == run.id for run in self._runs):  # the stream leaves a run that it began
+        while any(new_id == run.id for run in self.runs):  # the stream leaves a run that it began
             new_id = derived_id(new_id, "again")
-        key = _free_key(settings, avoided)
+        key = _free_key(settings, self.avoided)
         candidates = [run for run in runs if run.key == key and run.streams.active]
         for run in candidates:
             if _is_new_rank_of(run, settings):
@@ -186,7 +163,7 @@ class RunChooser:
     def _add(self, run: RunRecord, facts: StreamFacts) -> None:
         """Move a stream to a run, and make that run the last in the registry."""
         launch = facts.settings.launch
-        for other in self._runs:
+        for other in self.runs:
             other.streams.remove(facts.key)
             if launch and other.streams.launch == launch and other is not run:
                 other.streams.launch = None
@@ -196,7 +173,7 @@ class RunChooser:
             ranks = run.streams.ranks if _is_new_rank_of(run, facts.settings) else []
             run.streams.launch, run.streams.ranks = launch, [*ranks, facts.settings.rank]
         run.streams.add([facts.key])
-        self._runs[:] = [*(other for other in self._runs if other.id != run.id), run]
+        self.runs[:] = [*(other for other in self.runs if other.id != run.id), run]
 
 
 def assign_new_streams(
@@ -255,8 +232,7 @@ def read_jobs(
     folder: LogFolder, state_folder: Path, run: RunRecord, opened: Mapping[str, JournalStream] = {}
 ) -> RunJobs:
     """Return a run's jobs. Unlike `RunStreams.jobs`, this does not list the event files."""
-    path = journal_stream.finished_indexes_path(state_folder, run.id)
-    indexes = journal_stream.load_finished_indexes(path, folder.path, run.streams.active)
+    indexes = journal_stream.load_finished_indexes(state_folder, folder.path, run)
     journals = {}
     files = []
     for name in run.streams.active:
@@ -344,7 +320,7 @@ def _other_folder_with_run(
     home = Path(os.path.normpath(folder.path / path_to_home))
     if home != folder.path and journals_in(home):
         return home
-    if _named_id(runs, settings, None) != settings.run_id or stream.is_live:
+    if _named_id(runs, settings) != settings.run_id or stream.is_live:
         return None
     return home_of_live_run(folder, settings)
 
@@ -370,13 +346,9 @@ def _free_key(settings: StreamSettings, taken: list[RunRecord]) -> str:
     return first_unused_name(settings.slot or MAIN_KEY, keys)
 
 
-def _named_id(
-    runs: list[RunRecord], settings: StreamSettings, writer: LiveWriter | None
-) -> str | None:
+def _named_id(runs: list[RunRecord], settings: StreamSettings) -> str | None:
     """Return the run id that a stream asks for; if that run was rebuilt, the new run's id."""
     named_id = settings.run_id
-    if writer and settings.is_in_script_run:  # the script has that very run open
-        return named_id
     is_made_up = settings.mode == "disabled" and migration.has_made_up_id(settings)
     if is_made_up and named_id not in [run.id for run in runs]:
         return None
@@ -435,22 +407,17 @@ def refresh_folder(folder: LogFolder, reporter: Reporter) -> None:
 def upload_orphaned_files(folder: LogFolder) -> None:
     """Upload the files that dead writers have left in the local mirror of an object store."""
 
-    def writer_of(journal: Path) -> str:
-        return formats.writer_of_stream(journal.stem.removeprefix("tbshim-"))
-
     paths = folder.not_uploaded()
     journals = [path for path in paths if path.match(formats.JOURNALS)]
+    writers = {p: formats.writer_of_stream(p.stem.removeprefix("tbshim-")) for p in journals}
     live = [path for path in journals if journal_stream.is_leased(path)]
-    dead_writers = set(map(writer_of, journals)) - set(map(writer_of, live))
+    dead_writers = set(writers.values()) - {writers[path] for path in live}
     event_files = [path for path in paths if writer_of_file(path.name) in dead_writers]
     folder.upload([*(path for path in journals if path not in live), *event_files])
 
 
 def call_with_timeout(
-    folder: LogFolder,
-    work: Callable[[], _Result],
-    undo: Callable[[_Result], object],
-    seconds: float,
+    folder: LogFolder, work: Callable[[], _Result], undo: Callable[[_Result], Any], seconds: float
 ) -> _Result:
     """Call `work` in a background thread, and return its result. Raises its error or TimeoutError.
 

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 
 from tbshim._base.records import Media
-from tbshim._base.reporter import Reporter
 from tbshim._folder.record_kinds import Traceback
 from tbshim._reading import run_description
 from tbshim._reading.reader import RunReader
-from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.grouping import Row, number_rows
 from tbshim._rows.row_builder import PendingRows
 from tbshim._rows.source_ranges import RowSources
@@ -15,9 +13,8 @@ from tbshim._rows.tag_mapping import SPARE_STEP_AXIS, STEP_AXIS
 from tbshim._runs import protocols
 from tbshim._runs.jobs import Alert
 from tbshim._runs.protocols import ContentRefused, RejectedValue, ServerUnreachable, UploadStopped
-from tbshim._runs.run_lease import RunLease
 from tbshim._settings.defaults import withheld
-from tbshim._upload.connect import shorten_labels
+from tbshim._upload.connect import RunStarter, shorten_labels
 from tbshim._upload.monitor import Monitor, StartedRun
 
 _MAX_HELD_BACK = 16  # after this many refused rows in a row, the server may be at fault
@@ -83,29 +80,21 @@ class RefusalSearch:
 class Sender:
     """Sends what the run's streams hold, until the next fault. Raises what the client raises.
 
-    Only the end of a connection makes wandb upload at once, so a `RefusalSearch` calls `reconnect`
+    Only the end of a connection makes wandb upload at once, so a `RefusalSearch` reconnects
     after each attempt. `suspects` is the number of rows to search.
     """
 
     def __init__(
-        self,
-        lease: RunLease,
-        streams: RunStreams,
-        client: protocols.Client,
-        monitor: Monitor,
-        reporter: Reporter,
-        run: StartedRun,
-        reconnect: Callable[[], StartedRun],
-        suspects: int,
+        self, starter: RunStarter, monitor: Monitor, run: StartedRun, suspects: int
     ) -> None:
         self.search = RefusalSearch(suspects, self._attempt)
-        self._lease = lease
-        self._streams = streams
-        self._client = client
+        self._starter = starter
         self._monitor = monitor
-        self._reporter = reporter
-        self._reconnect = reconnect
-        self._machine = streams.folder.machine
+        self._lease = starter.lease
+        self._streams = starter.streams
+        self._client = starter.client
+        self._reporter = starter.streams.reporter
+        self._machine = starter.streams.folder.machine
         self._trials_sent: Media | None = None
         self._postponed: list[Row] = []  # rows with tables, which wandb cannot log in an outage
         self._postponed_until = 0.0
@@ -124,7 +113,7 @@ class Sender:
         if next_step and self._connection.info.is_resumed and not self._client.is_joined:
             self._connection.update_summary({"_step": next_step - 1}, overwrite=True)
 
-    def take_complete_rows(self) -> list[Row]:
+    def pop_complete_rows(self) -> list[Row]:
         """Send the config and axes that must come first, and return the rows to send next."""
         self._send_changed_description()
         for mapping in self.reader.tag_mappings():
@@ -148,9 +137,7 @@ class Sender:
             self._connection.write_output("".join(record.text for record in output))
         while self.pending.alerts:
             source, call = self.pending.alerts.pop(0)
-            self.send_alert(
-                source.stream, source.position, Alert(call.title, call.text, call.level)
-            )
+            self.send_alert(*source, Alert(call.title, call.text, call.level))
 
     def send_alert(self, key: str, number: int, alert: Alert) -> None:
         """Send an alert unless the run's record lists it as sent. W&B cannot be asked for that."""
@@ -191,7 +178,7 @@ class Sender:
 
     def record_positions_without_rows(self, is_end: bool) -> None:
         """Record the positions that produced no row, so that they need not be read again."""
-        if ranges := self.reader.take_unassigned(is_end):
+        if ranges := self.reader.pop_unassigned(is_end):
             self.tracker.add_without_row(RowSources(ranges, self._sent.current_backfill))
 
     def record_refused_rows(self) -> None:
@@ -231,9 +218,7 @@ class Sender:
         self.pending = PendingRows()
         self.reader = RunReader(self._streams, self._sent, self.pending)
         in_rows = self.tracker.submitted.sent.axes
-        self._axes_not_in_rows = {
-            n: axis for n, axis in self._sent.axes.items() if n not in in_rows
-        }
+        self._axes_not_in_rows = {n: x for n, x in self._sent.axes.items() if n not in in_rows}
         self._postponed = []
 
     def _send_changed_description(self) -> None:
@@ -245,9 +230,8 @@ class Sender:
             self._connection.restore_script_config(run_description.script_config(self._streams))
         self._send_changed_labels()
         config = run_description.merged_config(self._streams, self._client.is_joined)
-        overwriting = {name: config.values[name] for name in config.overwriting}
         self._connection.update_config(config.values, overwrite=False)
-        self._connection.update_config(overwriting, overwrite=True)
+        self._connection.update_config(config.overwriting, overwrite=True)
         definitions = run_description.metric_definitions(self._streams)
         self._connection.define_metrics(definitions)
         self._needs_spare_axis |= STEP_AXIS in (d["step_metric"] for d in definitions.values())
@@ -369,7 +353,7 @@ class Sender:
         self._monitor.disconnect()
         is_refused = False
         try:
-            self._client.flush(run_exit_code(self._streams))
+            self._client.flush(self._streams.exit_code_for_wandb())
         except ContentRefused as error:
             is_refused = True
             self._last_refusal = str(error)
@@ -377,7 +361,7 @@ class Sender:
             if len(rows) == 1:  # nothing is in flight, so the next start need not wait
                 self.tracker.replace_last_rows([])
         self.tracker.close(is_delivered=not is_refused)
-        self._use_connection(self._reconnect())
+        self._use_connection(self._starter.start())
         self.send_description()
         self.pending.new_summary_names.update(self.pending.summary)
         arrived_below = self.tracker.submitted.next_step
@@ -404,9 +388,3 @@ class Sender:
         self._connection.update_summary(values, overwrite=True)
         values = {name: summary[name].value for name in new_names - overwriting}
         self._connection.update_summary(values, overwrite=False)
-
-
-def run_exit_code(streams: RunStreams) -> int:
-    """Return the exit code with which the run would end now: 1 if its writer was killed."""
-    exit_code = streams.exit_code()
-    return 1 if exit_code is None else exit_code

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tbshim._base.reporter import Reporter, describe_error
@@ -13,22 +14,8 @@ from tbshim._folder.log_folder import open_folder
 from tbshim._folder.machine import THIS_MACHINE, Machine
 from tbshim._folder.record_kinds import StreamSettings
 from tbshim._reading.journal_stream import JournalStream, LiveStream
-from tbshim._runs.protocols import (
-    Client,
-    FolderGone,
-    LeaseLost,
-    RunBroken,
-    RunCancelled,
-    RunLiveElsewhere,
-    ServerUnreachable,
-    StopSignals,
-    UploadCommand,
-    UploadPhase,
-    UploadPolicy,
-    UploadStatus,
-    UploadStopped,
-    WandbUnusable,
-)
+from tbshim._runs import protocols
+from tbshim._runs.protocols import RunBroken, UploadCommand, UploadPhase, UploadStopped
 from tbshim._runs.registry import Registry
 from tbshim._runs.run_lease import RunLease
 from tbshim._runs.run_record import RunRecord
@@ -48,38 +35,32 @@ _ELSEWHERE_POLL_SECONDS = 15  # for asking W&B whether a trainer in another fold
 _IDLE_SECONDS = 30
 
 
+@dataclass(eq=False)
 class UploadThread:
     """Carries out a trainer's upload commands on a background thread. No public method blocks.
 
-    It uploads while this process is the run's leader, and otherwise waits as a follower; see
-    `claim.py`. Only a leader calls `open_client`, once. `on_change` is called when the status has
-    changed in a way that someone may be waiting for.
+    It uploads while this process leads the run, and otherwise waits as a follower; see `claim.py`.
     """
 
-    def __init__(
-        self,
-        open_client: Callable[[], Client],
-        reporter: Reporter,
-        on_change: Callable[[], None],
-        machine: Machine = THIS_MACHINE,
-    ) -> None:
-        self._new_client = open_client
-        self._reporter = reporter
-        self._on_change = on_change
-        self._machine = machine
+    new_client: Callable[[], protocols.Client]  # only a leader calls it, once
+    reporter: Reporter
+    on_change: Callable[[], None]  # called after a change of status that someone may be waiting for
+    machine: Machine = THIS_MACHINE
+
+    def __post_init__(self) -> None:
         self._command = UploadCommand()  # all commands so far, merged
-        self._status = UploadStatus()
-        self._signals = StopSignals()
+        self._status = protocols.UploadStatus()
+        self._signals = protocols.StopSignals()
         self._streams: dict[str, LiveStream] = {}
         self._first_journal: JournalStream | None = None
         self._claim: WriterClaim | None = None
-        self._client: Client | None = None
+        self._client: protocols.Client | None = None
         self._leader: Leader | None = None
         self._last_leader: Leader | None = None  # kept after its release, for the status
         self._was_follower = False
         self._must_stop = False
         self._next_attempt_at = 0.0
-        self._worker = machine.worker("W&B", self._on_error, self._tick)
+        self._worker = self.machine.worker("W&B", self._on_error, self._tick)
 
     def send(self, command: UploadCommand) -> Flag:
         """Queue a command, and return a flag that is set when it is done."""
@@ -92,7 +73,7 @@ class UploadThread:
                 leader.must_step_down.set()
         return self._worker.put(lambda: self._execute(command))
 
-    def status(self) -> UploadStatus:
+    def status(self) -> protocols.UploadStatus:
         deliveries = {name: copy.copy(live.delivery) for name, live in self._streams.copy().items()}
         leader = self._last_leader
         return dataclasses.replace(
@@ -148,7 +129,7 @@ class UploadThread:
         """Return False while the script may still be about to name a project, or to disable W&B."""
         if self._command.must_start_now or self._command.was_started:
             return True
-        if self._machine.uptime() < self._command.start_at:
+        if self.machine.uptime() < self._command.start_at:
             return False
         settings = self._settings()
         has_run = Registry(open_folder(self._command.streams[0].log_folder)).has_runs()
@@ -158,26 +139,26 @@ class UploadThread:
         """Return the current settings of the first stream."""
         if self._first_journal is None:
             first = self._command.streams[0]
-            self._first_journal = open_journal(first, open_folder(first.written_in, self._machine))
+            self._first_journal = open_journal(first, open_folder(first.written_in, self.machine))
         self._first_journal.refresh()
         return self._first_journal.spec.settings
 
     def _open_claim(self) -> WriterClaim:
         if self._claim is None:
             if self._settings().mode == "disabled":  # by the script; a later sync chooses the run
-                raise WandbUnusable("")
+                raise protocols.WandbUnusable("")
             first, *others = self._command.streams
             is_gone = not (first.is_private or first.writer_file.exists())
             if is_gone and self._command.was_started and not self._settings().run_id:
-                raise FolderGone  # only the folder knew which run this is
-            folder = open_folder(first.log_folder, self._machine)
-            self._claim = WriterClaim(folder, first, self._signals.deadline_passed, self._reporter)
+                raise protocols.FolderGone  # only the folder knew which run this is
+            folder = open_folder(first.log_folder, self.machine)
+            self._claim = WriterClaim(folder, first, self._signals.deadline_passed, self.reporter)
             for stream in others:
                 self._claim.add_stream(stream)
         return self._claim
 
-    def _open_client(self) -> Client:
-        self._client = self._client or self._new_client()
+    def _open_client(self) -> protocols.Client:
+        self._client = self._client or self.new_client()
         return self._client
 
     def _must_lead(self) -> bool:
@@ -196,9 +177,9 @@ class UploadThread:
             if not claim.request_leadership():  # another process has asked first
                 self._leader.must_step_down.set()
         if self._leader and self._leader.must_step_down.is_set:
-            self._reporter.debug("another process needs the run, and gets it")
+            self.reporter.debug("another process needs the run, and gets it")
             self._step_down()
-        if self._leader is None and self._machine.uptime() >= self._next_attempt_at:
+        if self._leader is None and self.machine.uptime() >= self._next_attempt_at:
             may_lead = self._must_lead() or claim.run_lease_state() is LeaseState.FREE
             if may_lead if claim.home else claim.is_assignment_due():
                 self._try_to_lead(claim)
@@ -228,7 +209,7 @@ class UploadThread:
 
     def _try_to_lead(self, claim: WriterClaim) -> None:
         if self._client and self._client.has_lost_run_object:
-            raise RunBroken("another process has had the run")
+            raise RunBroken("another process has uploaded to the run meanwhile")
         claim.needs_run = self._must_lead()
         if lease := claim.try_to_lead():
             try:
@@ -237,7 +218,7 @@ class UploadThread:
                 if self._leader is None:
                     lease.release()
         elif claim.home and not self._was_follower:
-            self._reporter.debug("another process leads the run, and uploads this one's points")
+            self.reporter.debug("another process leads the run, and uploads this one's points")
             self._was_follower = True
 
     def _become_leader(self, lease: RunLease, claim: WriterClaim) -> None:
@@ -245,25 +226,19 @@ class UploadThread:
 
         client = self._open_client()
         if client.is_disabled():
-            raise WandbUnusable("")
+            raise protocols.WandbUnusable("")
         takes_over = self._was_follower or self._command.was_started
         streams = self._streams_in_run(claim)
         for live in streams:
             live.delivery.is_left_to_leader = False
-        leader = self._leader = self._last_leader = Leader(
-            lease,
-            streams,
-            client,
-            UploadPolicy(_IDLE_SECONDS, takes_over=takes_over),
-            self._signals,
-            lambda: claim.has_requested_lead,
-            self._reporter,
-        )
+        policy = protocols.UploadPolicy(_IDLE_SECONDS, takes_over=takes_over)
+        leader = Leader(lease, claim, streams, client, policy, self._signals)
+        self._leader = self._last_leader = leader
         if self._must_stop:
             leader.must_step_down.set()
         leader.begin()
         if not all(stream.spec.version for stream in leader.streams.all() if stream.own):
-            raise FolderGone  # a journal has just been removed
+            raise protocols.FolderGone  # a journal has just been removed
 
     def _call(self, leader: "Leader", action: Callable[[], None]) -> None:
         """Connect and call `action`. Become a follower if the lead is lost meanwhile."""
@@ -271,17 +246,17 @@ class UploadThread:
             leader.uploader.connect()
             self._report_run(leader.lease.record, is_follower=False)
             action()
-        except RunCancelled:
+        except protocols.RunCancelled:
             self._step_down()
-        except RunLiveElsewhere as error:
+        except protocols.RunLiveElsewhere as error:
             if self._command.end_by is not None:
                 raise
             message = f"this job's points wait, since {error}. They are sent when that job ends"
-            self._reporter.warn_once("elsewhere", message)
-            self._next_attempt_at = self._machine.uptime() + _ELSEWHERE_POLL_SECONDS
+            self.reporter.warn_once("elsewhere", message)
+            self._next_attempt_at = self.machine.uptime() + _ELSEWHERE_POLL_SECONDS
             self._release_leader()
-        except LeaseLost as error:
-            self._reporter.debug(str(error))
+        except protocols.LeaseLost as error:
+            self.reporter.debug(str(error))
             leader.uploader.abandon()
             self._step_down()
 
@@ -291,12 +266,12 @@ class UploadThread:
             return
         leader.must_step_down.set()
         if leader.uploader.is_connected:
-            with contextlib.suppress(RunCancelled):
+            with contextlib.suppress(protocols.RunCancelled):
                 leader.finish()
         self._was_follower = True
         self._release_leader()
         if self._client and self._client.has_lost_run_object and not self._must_stop:
-            raise RunBroken("another process has the run")
+            raise RunBroken("another process is now uploading to the run")
 
     def _end_run(self, leader: "Leader") -> None:
         """Send the remaining points, end the run, and wait for W&B to confirm the rows."""
@@ -317,7 +292,7 @@ class UploadThread:
         self._release()
         self._update_status(has_delivered=True)
         if leader:
-            leader.uploader.confirm(confirm_by - self._machine.uptime())
+            leader.uploader.confirm(confirm_by - self.machine.uptime())
         client = self._client if leader else None
         is_unconfirmed = client is not None and client.is_joined and client.mode() == "online"
         self._stop(UploadPhase.CLOSED, awaits_confirmation=is_unconfirmed)
@@ -325,7 +300,7 @@ class UploadThread:
     def _lead_for_last_points(self) -> "Leader | None":
         """Become the leader, or return None if another process is sure to send our last points."""
         if self._must_stop:
-            raise UploadStopped("its time has run out")
+            raise UploadStopped("the time for closing has run out")
         claim = self._open_claim()
         claim.must_decide = True
         if claim.home is None and self._command.was_started:
@@ -341,7 +316,7 @@ class UploadThread:
                 return None
             if state is LeaseState.FREE or self._must_lead():
                 self._try_to_lead(claim)
-            elif self._machine.wait(self._signals.deadline_passed, claim.folder.poll_seconds):
+            elif self.machine.wait(self._signals.deadline_passed, claim.folder.poll_seconds):
                 raise UploadStopped("the process that uploads this run did not finish in time")
         return self._leader
 
@@ -349,15 +324,15 @@ class UploadThread:
         """Wait for the rows that it left in flight, without the lease, which a restart may want."""
         from tbshim._upload import readback
 
-        claim.assign_runs(led_run_id=None)
+        claim.assign_runs()
         if (home := claim.home) is None or claim.run_lease_state() is not LeaseState.FREE:
             return
         state = readback.record_uploader_death(home.registry, home.record)
-        deadline = readback.Deadline.until(self._signals.deadline_passed, self._machine)
+        deadline = readback.Deadline.until(self._signals.deadline_passed, self.machine)
         if not (state.in_flight and state.in_flight.is_last):
-            deadline.pause(state.seconds_in_flight(server_lag(), self._machine))
+            deadline.pause(state.seconds_in_flight(server_lag(), self.machine))
         elif self._open_client().mode() == "online":  # the script has left the run's end to wandb
-            with contextlib.suppress(ServerUnreachable):
+            with contextlib.suppress(protocols.ServerUnreachable):
                 server = self._open_client().server()
                 readback.confirm_rows(home.registry, home.record, state, server, deadline)
 
@@ -376,29 +351,29 @@ class UploadThread:
         is_waiting = self._status.awaits_confirmation
         if is_waiting and has_uploaded_all and self._client and self._last_leader:
             self._client.mark_finished_by_script()
-            seconds = confirm_by - self._machine.uptime()
+            seconds = confirm_by - self.machine.uptime()
             is_waiting = self._last_leader.uploader.confirm(seconds) is None
         self._update_status(awaits_confirmation=is_waiting, has_asked_server=True)
 
     def _on_error(self, what: str, error: Exception) -> None:
         """End the upload after an error that is not retried."""
-        self._reporter.debug(f"the upload stops: {describe_error(error)}")
+        self.reporter.debug(f"the upload stops: {describe_error(error)}")
         phase = UploadPhase.FAILED
-        if isinstance(error, WandbUnusable):
+        if isinstance(error, protocols.WandbUnusable):
             phase = UploadPhase.DISABLED
             if str(error):
-                self._reporter.warn_once("wandb", error.warning())
+                self.reporter.warn_once("wandb", error.warning())
         elif isinstance(error, RunBroken):
             phase = UploadPhase.CONNECTING
-        elif isinstance(error, FolderGone):
+        elif isinstance(error, protocols.FolderGone):
             phase = UploadPhase.CLOSED
         elif not self._must_stop:  # else `close()` reports the loss
-            self._reporter.failure("W&B logging has stopped", error)
+            self.reporter.failure("W&B logging has stopped", error)
         try:
             if self._leader:
                 self._leader.uploader.abandon()
         finally:
-            self._stop(phase, is_run_broken=isinstance(error, RunBroken))
+            self._stop(phase)
 
     def _release_leader(self) -> "Leader | None":
         """Release the run's lease if this process has it, and return the former leader."""
@@ -415,9 +390,9 @@ class UploadThread:
         if self._claim and not (leader and is_script_run and leader.streams.others_live()):
             self._claim.release()
 
-    def _stop(
-        self, phase: UploadPhase, awaits_confirmation: bool = False, is_run_broken: bool = False
-    ) -> None:
+    def _stop(self, phase: UploadPhase, awaits_confirmation: bool = False) -> None:
+        """End the upload. CONNECTING means that the run is broken, and will be resumed."""
+        is_run_broken = phase is UploadPhase.CONNECTING
         if not awaits_confirmation:
             self._release(is_run_broken)
         self._update_status(
@@ -425,7 +400,7 @@ class UploadThread:
             has_ended=True,
             is_run_broken=is_run_broken,
             awaits_confirmation=awaits_confirmation,
-            exit_code=self._last_leader.uploader.exit_code() if self._last_leader else 0,
+            exit_code=self._last_leader.streams.exit_code_for_wandb() if self._last_leader else 0,
         )
 
     def _report_as_follower(self, claim: WriterClaim) -> None:
@@ -451,7 +426,7 @@ class UploadThread:
         status = dataclasses.replace(self._status, **changes)  # type: ignore[arg-type]
         if status != self._status:
             self._status = status
-            self._on_change()
+            self.on_change()
 
 
 def _merge_commands(old: UploadCommand, new: UploadCommand) -> UploadCommand:

@@ -9,36 +9,23 @@ import os
 import shlex
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tbshim._base import environment
 from tbshim._base.reporter import Reporter, describe_error
 from tbshim._folder.batches import Batch
 from tbshim._folder.record_kinds import Log
-from tbshim._reading import journal_stream
 from tbshim._reading.journal_stream import LiveStream
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.source_ranges import SentRanges
-from tbshim._runs.protocols import (
-    Client,
-    ContentRefused,
-    LeaseLost,
-    RateLimited,
-    RunBroken,
-    RunCancelled,
-    RunLiveElsewhere,
-    ServerUnreachable,
-    StopSignals,
-    UploadPolicy,
-    UploadRefused,
-    UploadStopped,
-)
+from tbshim._runs import protocols
+from tbshim._runs.protocols import ServerUnreachable, UploadRefused, UploadStopped
 from tbshim._runs.run_lease import RunLease
-from tbshim._runs.upload_state import EMPTY_RECORD, ServerState, UploadState
+from tbshim._runs.upload_state import EMPTY_RECORD, UploadState
 from tbshim._upload.connect import RunStarter
-from tbshim._upload.monitor import LiveAlerts, Monitor, RowRate, StartedRun
+from tbshim._upload.monitor import LiveAlerts, Monitor, RowRate
 from tbshim._upload.readback import Deadline, ReadbackResult, confirm_rows, read_back
-from tbshim._upload.sender import Sender, run_exit_code
+from tbshim._upload.sender import Sender
 
 # The pause between attempts doubles, up to a limit that lets us reconnect soon after an outage.
 _FIRST_PAUSE_SECONDS = 0.25
@@ -53,8 +40,7 @@ _CHECK_SECONDS = 5  # a check is a round trip to wandb-core, which uploads only 
 _STOP_POLL_SECONDS = 0.25  # how soon a wait for the server's count notices an interruption
 
 
-@dataclass(frozen=True)
-class UploadTotals:
+class UploadTotals(NamedTuple):
     """What an uploader has done so far, in points."""
 
     sent: int
@@ -78,9 +64,9 @@ class Uploader:
         self,
         lease: RunLease,
         streams: RunStreams,
-        client: Client,
-        policy: UploadPolicy,
-        signals: StopSignals,
+        client: protocols.Client,
+        policy: protocols.UploadPolicy,
+        signals: protocols.StopSignals,
         reporter: Reporter,
         on_batch: Callable[[Batch], None] = lambda batch: None,
         on_sent: Callable[[int], None] = lambda points: None,
@@ -99,12 +85,10 @@ class Uploader:
         self._on_sent = on_sent
         self._machine = lease.folder.machine
         self._deadline = Deadline(self._machine, self._pause_or_raise, policy.idle_count)
-        self._starter = RunStarter(
-            lease, streams, client, self._deadline, policy.default_labels, reporter
-        )
-        self._monitor = Monitor(streams, client, reporter)
-        self._alerts = LiveAlerts(streams, reporter)
-        self._row_rate = RowRate(reporter)
+        self._starter = RunStarter(lease, streams, client, self._deadline, policy.default_labels)
+        self._monitor = Monitor(streams, client)
+        self._alerts = LiveAlerts(streams)
+        self._row_rate = RowRate(streams)
         self._sender: Sender | None = None  # of the latest connection
         self._sent_at_start = SentRanges()
         self._was_content_refused = False  # that is how the last connection ended
@@ -136,7 +120,7 @@ class Uploader:
         if result.problem:
             raise UploadStopped(str(result.problem))
         if result.exists:
-            state = lease.upload_state.server_state or ServerState()
+            state = lease.upload_state.known
             state.confirm(result.progress, self._machine.time())
             lease.upload_state = UploadState(state, offline=lease.upload_state.offline)
             writer.put_server_state(state)
@@ -167,7 +151,7 @@ class Uploader:
 
     def abandon(self) -> None:
         """Stop uploading after an error."""
-        self._reporter.debug(f"run {self.record.id} is given up: {self.totals()}")
+        self._reporter.debug(f"run {self.record.id} is abandoned: {self.totals()}")
         self._monitor.stop()
         self._disconnect()
 
@@ -177,27 +161,22 @@ class Uploader:
         Return the row count, or else warn and return None. The first query comes when the fraction
         `first_query` of the server's lag has passed since the end.
         """
-        upload_state, sender = self._lease.upload_state, self._sender
-        state = upload_state.server_state
+        stored, sender = self._lease.upload_state, self._sender
+        state = stored.server_state
         if sender is None or state is None or not self._client.has_ended_complete():
             return None
         if self._client.is_joined:
             self._forget_media_folder()
             self._lease.save()
-        confirmed = submitted = upload_state.latest_progress
-        if sender.history and upload_state.in_flight:
+        confirmed = submitted = stored.latest_progress
+        if sender.history and stored.in_flight:
             server, stop = sender.history.server, self._signals.interrupted
             first_query_at = self._ended_at + first_query * server.max_lag
             self._machine.wait(stop, max(0, first_query_at - self._machine.uptime()))
             deadline = Deadline.until(stop, self._machine, seconds)
             try:
                 result = confirm_rows(
-                    self._lease.registry,
-                    self.record,
-                    upload_state,
-                    server,
-                    deadline,
-                    gives_up=False,
+                    self._lease.registry, self.record, stored, server, deadline, gives_up=False
                 )
             except ServerUnreachable as error:
                 result = ReadbackResult(state.confirmed, problem=error)
@@ -224,13 +203,8 @@ class Uploader:
             return UploadTotals(0, Counter(), lost, 0, self.was_interrupted)
         sent = self._sender.tracker.submitted.sent
         calls = Counter(sent.calls) - Counter(self._sent_at_start.calls)
-        skipped = self._sender.reader.skipped().total()
-        return UploadTotals(
-            self._points_since_start(sent), calls, lost, skipped, self.was_interrupted
-        )
-
-    def exit_code(self) -> int:
-        return run_exit_code(self._streams)
+        points, skipped = self._points_since_start(sent), self._sender.reader.skipped().total()
+        return UploadTotals(points, calls, lost, skipped, self.was_interrupted)
 
     def _with_retries(self, action: Callable[[Sender], None]) -> Sender:
         """Call `action`, and reconnect and call it again after each fault. Return its sender."""
@@ -241,7 +215,7 @@ class Uploader:
                 sender = self._connected_sender()
                 action(sender)
                 return sender
-            except (RunCancelled, LeaseLost, RunLiveElsewhere):
+            except (protocols.RunCancelled, protocols.LeaseLost, protocols.RunLiveElsewhere):
                 raise
             except UploadStopped as error:
                 self._record_error(str(error))
@@ -250,12 +224,12 @@ class Uploader:
                 self._record_error(describe_error(error))
                 self._disconnect()
                 has_time = not self._signals.deadline_passed.is_set
-                if isinstance(error, RateLimited) and has_time:
+                if isinstance(error, protocols.RateLimited) and has_time:
                     continue  # the next request waits for as long as W&B asks
                 if self._client.has_lost_run_object:
-                    raise RunBroken(describe_error(error)) from error
+                    raise protocols.RunBroken(describe_error(error)) from error
                 has_progressed = isinstance(error, UploadRefused) and self._record_refusal()
-                if isinstance(error, ContentRefused):
+                if isinstance(error, protocols.ContentRefused):
                     self._was_content_refused = True
                     if has_progressed and has_time:
                         self._reporter.debug(f"searching for a refused row: {error}")
@@ -312,7 +286,7 @@ class Uploader:
             self.progress += 1
             if self._signals.interrupted.is_set:
                 self.was_interrupted = True
-                raise RunCancelled("it was interrupted before it had started the run")
+                raise protocols.RunCancelled("it was interrupted before it had started the run")
             if self._machine.wait(self._signals.deadline_passed, min(left, _STOP_POLL_SECONDS)):
                 raise UploadStopped("W&B had yet to show the rows that were sent before")
         return True
@@ -324,7 +298,7 @@ class Uploader:
             self._sender.tracker.set_error(error)
             return
         upload_state = self._lease.upload_state
-        state = upload_state.server_state = upload_state.server_state or ServerState()
+        state = upload_state.server_state = upload_state.known
         if error != state.last_error:
             state.last_error = error
             self._lease.state_writer.put_server_state(state)
@@ -333,35 +307,22 @@ class Uploader:
         """Return the sender. A new connection gets a new one, which skips what the run has."""
         if self._sender and self.is_connected:
             return self._sender
-        run = self._start_run(is_first=self._sender is None and not self._policy.takes_over)
+        run = self._starter.start(is_first=self._sender is None and not self._policy.takes_over)
         if self._sender is None:
             self._sent_at_start = SentRanges.union([run.tracker.submitted.sent])
-            self._store_finished_indexes()
+            self._streams.store_finished_indexes(self._lease.state_writer)
         suspects = max(1, run.lost_rows) if self._was_content_refused else 0
         self._was_content_refused = False
-        self._sender = Sender(
-            self._lease,
-            self._streams,
-            self._client,
-            self._monitor,
-            self._reporter,
-            run,
-            self._start_run,
-            suspects,
-        )
+        self._sender = Sender(self._starter, self._monitor, run, suspects)
         self._sender.send_description()
         self.is_connected = True
         self._next_check_at = 0.0
         return self._sender
 
-    def _start_run(self, is_first: bool = False) -> StartedRun:
-        self._raise_if_lease_is_lost()
-        return self._starter.start(is_first)
-
     def _disconnect(self) -> None:
         self.is_connected = False
         self._monitor.disconnect()
-        self._client.disconnect(self.exit_code())
+        self._client.disconnect(self._streams.exit_code_for_wandb())
         if self._sender:
             self._sender.tracker.close(is_delivered=False)
 
@@ -369,9 +330,10 @@ class Uploader:
         self._read_and_send(sender)
         if self.was_interrupted:
             return
-        sender.pending.close_idle_rows(self._policy.idle_seconds, self._machine.uptime())
+        now, pending = self._machine.uptime(), sender.pending
+        pending.rows.close_idle(self._policy.idle_seconds, now, pending.waiting_streams)
         self._send(sender)
-        self._send_live_alerts(sender, is_end=False)
+        self._alerts.send_due(sender.send_alert, is_end=False)
         sender.record_positions_without_rows(is_end=False)
         sender.restart_if_rows_were_skipped()
         if self._machine.uptime() >= self._next_check_at:
@@ -388,7 +350,7 @@ class Uploader:
             self._drain(sender)
             return
         sender.send_trials()
-        self._send_live_alerts(sender, is_end=True)
+        self._alerts.send_due(sender.send_alert, is_end=True)
         sender.record_positions_without_rows(is_end=True)
         self._client.check()
 
@@ -396,7 +358,7 @@ class Uploader:
         if not self.was_interrupted:
             self._drain(sender)
             sender.send_last_rows(self._pause_in_outage)
-        exit_code, was_preempted = self.exit_code(), self._was_preempted()
+        exit_code, was_preempted = self._streams.exit_code_for_wandb(), self._was_preempted()
         self._reporter.debug(f"run {self.record.id} ends: {exit_code=}, {was_preempted=}")
         self._client.finish(exit_code, was_preempted)
         sender.record_refused_rows()
@@ -418,23 +380,14 @@ class Uploader:
 
     def _send(self, sender: Sender) -> None:
         """Send the complete rows. While the server refuses every row, pause first."""
-        self._raise_if_lease_is_lost()
-        rows = sender.take_complete_rows()
-        if live := self._streams.own():
-            with_sources = (row for row in rows if row.sources.ranges)
-            self._row_rate.add(
-                [row for row in with_sources if row.sources.ranges[0].stream in live]
-            )
+        self._lease.raise_if_lost()
+        rows = sender.pop_complete_rows()
+        self._row_rate.add(rows)
         if rows and sender.search.is_all_refused:
             self._record_refusal()
-            self._pause_after(UploadRefused("it takes no row"), attempts=0)
+            self._pause_after(UploadRefused("it refuses every row"), attempts=0)
         sender.send(rows)
         self._on_sent(self._points_since_start(sender.tracker.submitted.sent))
-
-    def _send_live_alerts(self, sender: Sender, is_end: bool) -> None:
-        if self._streams.own():  # else this is a sync
-            for key, number, alert in self._alerts.due(is_end):
-                sender.send_alert(key, number, alert)
 
     def _record_end(self, sender: Sender) -> None:
         """Store how the run has ended, in its record and its upload state."""
@@ -457,24 +410,13 @@ class Uploader:
         if is_delivered:
             self._forget_media_folder()
         tracker.close(is_delivered)
-        self._store_finished_indexes()
+        self._streams.store_finished_indexes(self._lease.state_writer)
         self._lease.save()
 
     def _forget_media_folder(self) -> None:
         """Record that wandb has uploaded all media files, unless the run is offline."""
         if not self.record.is_offline:
             self.record.media_folder = None
-
-    def _store_finished_indexes(self) -> None:
-        """Store the indexes of all finished journals in one record, which is faster to load."""
-        if content := self._streams.finished_indexes():
-            folder = self._lease.registry.folder.path
-            path = journal_stream.finished_indexes_path(folder, self.record.id)
-            self._lease.state_writer.put(path, content, is_durable=True)
-
-    def _raise_if_lease_is_lost(self) -> None:
-        if self._lease.is_lost():
-            raise LeaseLost("another process took the run over while this one was paused")
 
     def _points_since_start(self, sent: SentRanges) -> int:
         before = self._sent_at_start

@@ -107,9 +107,7 @@ class Job:
             self.client = self.client or self._wandb.client(machine=self.machine)
             streams = [self._live]
             policy = dataclasses.replace(self._policy, takes_over=takes_over)
-            self._leader = Leader(
-                lease, streams, self.client, policy, self.signals, bool, self.reporter
-            )
+            self._leader = Leader(lease, self._claim, streams, self.client, policy, self.signals)
             self._leader.begin()
             self.uploader = self._leader.uploader
 
@@ -234,9 +232,7 @@ class ScriptJob(Job):
             )
         self.client = self.core.attach(self.uploader_process)
         policy = dataclasses.replace(self._policy, takes_over=True)
-        self._leader = Leader(
-            lease, [self._live], self.client, policy, self.signals, lambda: True, self.reporter
-        )
+        self._leader = Leader(lease, self._claim, [self._live], self.client, policy, self.signals)
         self._leader.begin()
         self.uploader = self._leader.uploader
 
