@@ -9,28 +9,27 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import wandb
 
 from tbshim._base.plain_data import plain_config
 from tbshim._base.reporter import Reporter
-from tbshim._folder.record_kinds import (
-    Definition,
-    Definitions,
-    JournalRecord,
-    LogCall,
-    ScriptConfig,
-    SummaryChange,
-)
+from tbshim._folder import record_kinds as kinds
+from tbshim._folder.record_kinds import LogCall
 from tbshim._rows.tag_mapping import matches
+from tbshim._runs.protocols import UploadPhase
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS
 from tbshim._settings.defaults import withheld
 from tbshim._wandb import compat
 from tbshim._wandb.compat import Internal
 
+if TYPE_CHECKING:
+    from tbshim._sharing.live_runs import LiveRun
+
 _PLAIN_TYPES = frozenset((int, float, bool, str, type(None)))
+_NOT_UPLOADING = (UploadPhase.FAILED, UploadPhase.DISABLED)
 
 _counters: weakref.WeakKeyDictionary[wandb.Run, "StepCounter"] = weakref.WeakKeyDictionary()
 
@@ -95,20 +94,13 @@ class StepCounter:
 
 
 class RunHooks:
-    """Passes each of the script's calls on a run to `on_record`.
+    """Passes each of the script's calls on a run to a writer's journal.
 
-    While `is_uploading` returns True, logged rows go only there, and not to wandb.
+    While the upload works, logged rows go only there, and not to wandb.
     """
 
-    def __init__(
-        self,
-        on_record: Callable[[JournalRecord], None],
-        is_uploading: Callable[[], bool],
-        reporter: Reporter,
-    ) -> None:
-        self._on_record = on_record
-        self._is_uploading = is_uploading
-        self._reporter = reporter
+    def __init__(self, live_run: "LiveRun") -> None:
+        self._live_run = live_run
         self._steps = StepCounter()
         self._run: wandb.Run | None = None
         self._logged: dict[str, Any] = {}  # the script's latest values
@@ -117,26 +109,22 @@ class RunHooks:
         self._summary_writes: dict[str, Any] = {}  # those that were not logged since
         self._undo = contextlib.ExitStack()
 
-    def attach(self, run: wandb.Run, on_finish: Callable[..., None]) -> None:
-        """Hook a run. `on_finish` replaces its `finish`, and gets the original first."""
+    def attach(self, run: wandb.Run) -> None:
+        """Hook a run's private methods, as `wandb.watch` and `with` bypass the public ones."""
         self._run = run
-        # Not the public methods: `wandb.watch` and `with wandb.init():` bypass those.
-        hooks: dict[Internal, Callable[..., Any]] = {
-            Internal.CONFIG_CALLBACK: self._on_config,
-            Internal.FINISH: on_finish,
-        }
+        hooks: dict[Internal, Callable[..., Any]] = {Internal.CONFIG_CALLBACK: self._on_config}
         if run.disabled:  # its public methods do nothing themselves
-            hooks[Internal.FINISH] = on_finish = functools.partial(self._finish_disabled, on_finish)
+            hooks[Internal.FINISH] = self._on_disabled_finish
             self._patch(run, "log", self._on_disabled_log)
-            self._patch(run, "finish", on_finish)
+            self._patch(run, "finish", self._on_disabled_finish)
             self._patch(wandb, "log", lambda _, *args, **kwargs: run.log(*args, **kwargs))
         else:
-            self._steps = StepCounter(compat.own_step(run))
-            _answer_step_locally()
+            _counters[run] = self._steps = StepCounter(compat.find(Internal.LOCAL_STEP, run))
             self._undo.callback(_counters.pop, run, None)
-            _counters[run] = self._steps
+            _answer_step_locally()
             with contextlib.suppress(compat.MissingInternal):
                 self._patch(*compat.hook_point(run, Internal.SEND_TELEMETRY), _unless_core_is_dead)
+            hooks[Internal.FINISH] = self._live_run.on_script_finish
             hooks[Internal.LOG] = self._on_log
             hooks[Internal.DEFINE_METRIC] = self._on_define_metric
             hooks[Internal.SUMMARY_CALLBACK] = self._on_summary_write
@@ -176,31 +164,22 @@ class RunHooks:
         compat.allow_config_changes(run)
         self._patch(run.config, "setdefaults", set_defaults)
 
-    def _on_log(
-        self,
-        original: Callable[..., None],
-        data: dict[str, Any],
-        step: int | None = None,
-        commit: bool | None = None,
-    ) -> None:
-        if self._is_uploading():
-            self._log(data, step, commit)
-        else:
+    def _on_log(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._live_run.upload.status.state in _NOT_UPLOADING:
             _counters.pop(cast(wandb.Run, self._run), None)
-            original(data, step, commit)
+            original(*args, **kwargs)
+        else:
+            self._log(*args, **kwargs)
 
-    def _log(
-        self, data: dict[str, Any], step: int | None = None, commit: bool | None = None
-    ) -> None:
+    def _log(self, data: Any, step: int | None = None, commit: bool | None = None) -> None:
         step = None if step is None else int(step)
-        reporter = None if self._run and self._run.disabled else self._reporter
+        reporter = None if self._run and self._run.disabled else self._live_run.last_writer.reporter
         plain = plain_values(data, self._run_for_files(), step or self._steps.step, reporter)
         self._logged.update(plain.values)
         if self._summary_writes:
-            self._summary_writes = {
-                k: v for k, v in self._summary_writes.items() if k not in plain.values
-            }
-        self._on_record(self._steps.record(plain, step, commit))
+            for name in plain.values:
+                self._summary_writes.pop(name, None)
+        self._live_run.submit(self._steps.record(plain, step, commit))
 
     def _run_for_files(self) -> wandb.Run | None:
         """Return the Run that takes media files: this one or, if it is superseded, `wandb.run`."""
@@ -209,13 +188,13 @@ class RunHooks:
                 return run
         return None
 
-    def _finish_disabled(self, on_finish: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _on_disabled_finish(self, original: Any, exit_code: int | None = None, **_: Any) -> None:
         """Record a disabled run's summary, which is a plain dict without hooks. Then finish."""
         if self._run:
             summary = plain_values(dict(self._run.summary)).values
             written = {k: v for k, v in summary.items() if v != self._logged.get(k)}
-            self._on_record(SummaryChange(written, by_script=True))
-        on_finish(*args, **kwargs)
+            self._live_run.submit(kinds.SummaryChange(written, by_script=True))
+        self._live_run.on_script_finish(original, exit_code)
 
     def _patch(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         self._undo.callback(Patch(owner, name, replacement).remove)
@@ -244,22 +223,20 @@ class RunHooks:
             self._logged.pop(item.key[0], None)
             self._summary_writes.pop(item.key[0], None)
         self._summary_writes.update(plain.values)
-        self._on_record(
-            SummaryChange(plain.values, removed, by_script=True, unencoded=plain.unencoded)
-        )
+        edit = kinds.SummaryChange(plain.values, removed, by_script=True, unencoded=plain.unencoded)
+        self._live_run.submit(edit)
 
     def _on_define_metric(self, original: Callable[..., Any], name: str, *args: Any) -> Any:
         metric = original(name, *args)
-        arguments: Definition = {
+        arguments: kinds.Definition = {
             "step_metric": metric.step_metric,
             "step_sync": metric.step_sync,
             "hidden": metric.hidden,
-            "summary": None,
+            "summary": ",".join(metric.summary or ()) or None,
         }
         if metric.summary:
             self._reductions = self._reductions | {name: metric.summary}
-            arguments["summary"] = ",".join(metric.summary)
-        self._on_record(Definitions({name: arguments}))
+        self._live_run.submit(kinds.Definitions({name: arguments}))
         return metric
 
     def _on_config(self, original: Callable[..., None], **change: Any) -> None:
@@ -268,7 +245,7 @@ class RunHooks:
         values = {k: v for k, v in values.items() if isinstance(k, str) and k != "_wandb"}
         self._script_names.update(values)
         if values:
-            self._on_record(ScriptConfig(plain_config(values, None)))
+            self._live_run.submit(kinds.ScriptConfig(plain_config(values, None)))
 
 
 @functools.cache
@@ -291,10 +268,7 @@ def _unless_core_is_dead(send_telemetry: Callable[[], None]) -> None:
 
 
 def plain_values(
-    data: Mapping[str, Any],
-    run: wandb.Run | None = None,
-    step: int = 0,
-    reporter: Reporter | None = None,
+    data: Any, run: wandb.Run | None = None, step: int = 0, reporter: Reporter | None = None
 ) -> LogCall:
     """Return a copy of logged values that JSON can hold. The caller may change the originals.
 

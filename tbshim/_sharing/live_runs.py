@@ -18,14 +18,9 @@ from tbshim._base.reporter import describe_error
 from tbshim._base.threads import Flag, Worker, do_nothing
 from tbshim._folder.log_folder import open_folder
 from tbshim._folder.record_kinds import JournalRecord, ScriptConfig, Settings
+from tbshim._runs import protocols
 from tbshim._runs.jobs import CALLED_INIT
-from tbshim._runs.protocols import (
-    RunHandle,
-    UploadPhase,
-    UploadStatus,
-    UploadStopped,
-    WandbUnusable,
-)
+from tbshim._runs.protocols import UploadPhase, UploadStatus, UploadStopped
 from tbshim._settings.config import LABELS, WandBConfig
 from tbshim._upload.claim import WriterClaim
 from tbshim._upload.run_choice import first_unused_name
@@ -80,23 +75,17 @@ class LiveRun:
         self._hooks: RunHooks | None = None
         self._resumed: ResumedRun | None = None
         self._worker = Worker("the Run object", writer.reporter.failure)
-        self._last_status = UploadStatus()
         self._prefixes: dict[str, str] = {}  # of the tags, by folder
         self._has_generated_id = False  # from the process's first `wandb.init`
         self._recorded_settings: dict[str, Any] = {}
-        setup = UploadSetup(
-            _picklable(writer.config), TrainerInfo.of_this_process(), session_options(), None
-        )
+        trainer = TrainerInfo.of_this_process()
+        setup = UploadSetup(_picklable(writer.config), trainer, session_options())
         if script_run or writer.config.uploader == "thread":
             setup = self._use_trainer_core(setup)
         delay = _START_DELAY_AFTER_FINISH_SECONDS if self.is_continuation else _START_DELAY_SECONDS
-        self.upload = UploadProxy(
-            setup,
-            writer.reporter,
-            after=process_runs.last_delivered.get(str(self.folder)),
-            start_delay=delay,
-            on_status=self._on_status,
-        )
+        after = process_runs.last_delivered.get(str(self.folder))
+        self.upload = UploadProxy(setup, writer.reporter, after, delay)
+        self.upload.on_status = self._on_status
         if script_run:
             self.request_run_object()
         process_runs.open.append(self)
@@ -138,8 +127,7 @@ class LiveRun:
             except UploadStopped as error:
                 self._warn_of_no_run_object(error)
         if self._hooks:
-            self.upload.request_leadership()
-            self.upload.start_now()
+            self.upload.start_as_leader()
         return self.uses_trainer_core
 
     def _use_trainer_core(self, setup: UploadSetup) -> UploadSetup:
@@ -148,23 +136,24 @@ class LiveRun:
         from tbshim._sharing.hooks import RunHooks
         from tbshim._wandb import compat, options, sdk
 
-        hooks = RunHooks(self._submit, self._is_uploading, self.last_writer.reporter)
+        hooks = RunHooks(self)
         self._resumed = process_runs.resumed.pop(self.last_writer, None)
         run = self.run_object
         if not (run and run.disabled):
             setup = dataclasses.replace(setup, core=sdk.core_address())
         if run:
             setup = dataclasses.replace(setup, script_options=options.options_of(run))
-            compat.check_run(run, to_share=True)
+            compat.check_parts(to_share=True, run=run)
             is_first = not process_runs.has_seen_init
             is_first |= run.disabled and not process_runs.last_delivered
             self._has_generated_id = is_first and _has_generated_id(run)
             process_runs.has_seen_init = True
-            hooks.attach(run, self._on_script_finish)
+            hooks.attach(run)
             self.is_run_object_ready.set()
         if run and not run.disabled:
             config = setup.config
-            if compat.is_attached(run) or not run.settings.x_primary:  # another process owns it
+            is_attached = compat.find_or(False, compat.Internal.IS_ATTACHED, run)
+            if is_attached or not run.settings.x_primary:  # another process owns it
                 config = dataclasses.replace(config, standby=False)
             handle = sdk.handle_of(run, is_script_run=True)
             setup = dataclasses.replace(setup, config=config, handle=handle)
@@ -175,7 +164,7 @@ class LiveRun:
         """Act on a report from the uploader, without waiting."""
         if not (hooks := self._hooks):
             return
-        before, self._last_status = self._last_status, status
+        before = self.upload.status
         if (handle := status.run_handle) and not before.run_handle:
             self._worker.put(lambda: self._make_run_object(handle, hooks), self.is_run_object_ready)
         if status.is_run_broken and not before.is_run_broken:
@@ -183,10 +172,8 @@ class LiveRun:
         if self._resumed and status.has_started and not before.has_started:
             self._worker.put(self._resumed.claim.release)  # the uploader now has its own claim
 
-    def _make_run_object(self, handle: RunHandle, hooks: RunHooks) -> None:
+    def _make_run_object(self, handle: protocols.RunHandle, hooks: RunHooks) -> None:
         """Make a `wandb.Run` for the run that the uploader has started."""
-        import wandb
-
         from tbshim._wandb import compat, sdk
 
         try:
@@ -194,11 +181,11 @@ class LiveRun:
                 if self.is_superseded or not self.writers:
                     return
                 run = sdk.attach(handle)
-                compat.check_run(run, to_share=True)
+                compat.check_parts(to_share=True, run=run)
                 hooks.let_script_override_config(run)
-                hooks.attach(run, self._on_script_finish)
+                hooks.attach(run)
                 self.run_object = run
-                if self is process_runs.global_run() and wandb.run is None:
+                if self is process_runs.global_run() and _wandb_run() is None:
                     process_runs.non_script_run = run
                     compat.set_global_run(run)
                 if not self.writers:  # the last has closed meanwhile
@@ -210,8 +197,6 @@ class LiveRun:
         """Undo our changes to wandb. A superseded Run still passes the script's calls on."""
         if not self._hooks:
             return
-        import wandb
-
         from tbshim._wandb import compat
 
         if not self.is_superseded:
@@ -220,8 +205,8 @@ class LiveRun:
             self._worker.put(self._resumed.claim.release)
         if self.run_object and not self.is_script_run:
             compat.detach(self.run_object)
-            if wandb.run is self.run_object:
-                compat.unset_global_run()
+            if _wandb_run() is self.run_object:
+                compat.set_global_run(None)
 
     def _detach_broken_run(self) -> None:
         """Detach a broken Run from wandb-core. The script's calls on it still reach the journal."""
@@ -239,10 +224,8 @@ class LiveRun:
         message = f"writer.run is None, so log through the writer: {describe_error(error)}"
         self.last_writer.reporter.warn_once("run object", message)
 
-    def _is_uploading(self) -> bool:
-        return self.upload.status.state not in (UploadPhase.FAILED, UploadPhase.DISABLED)
-
-    def _submit(self, record: JournalRecord) -> None:
+    def submit(self, record: JournalRecord) -> None:
+        """Queue one of the script's calls on the run, through one of the run's writers."""
         next(iter(self.writers), self.last_writer).session.submit_record(record)
 
     def _script_run_settings(self) -> dict[str, Any]:
@@ -279,7 +262,7 @@ class LiveRun:
             prefix = ""
         return self._prefixes.setdefault(str(writer.folder), prefix)
 
-    def _on_script_finish(self, finish: Callable[..., None], exit_code: int | None = None) -> None:
+    def on_script_finish(self, finish: Callable[..., None], exit_code: int | None = None) -> None:
         """Replace `run.finish`: upload what is queued first. That ends a run that we started."""
         from tbshim._wandb import compat
 
@@ -291,7 +274,7 @@ class LiveRun:
             return
         self._worker.put().wait(_DEAD_CORE_SECONDS)
         if not run.disabled and compat.is_detached(run):  # its wandb-core has died
-            compat.unset_global_run()
+            compat.set_global_run(None)
             return
         status = self.upload.status
         if status.state is UploadPhase.CLOSED and status.exit_code != (exit_code or 0):
@@ -324,8 +307,7 @@ class ProcessRuns:
 
     def script_run(self) -> wandb.Run | None:
         """Return `wandb.run`, if the script has started it in this process."""
-        run = getattr(sys.modules.get("wandb"), "run", None)
-        return None if run is self.non_script_run else run
+        return None if (run := _wandb_run()) is self.non_script_run else run
 
     def watch_for(self, writer: RunBinding) -> None:
         """Watch the script's wandb calls for a new writer, until that writer has a run."""
@@ -350,7 +332,7 @@ class ProcessRuns:
 
     def reset_in_child(self) -> None:
         ProcessRuns.__init__(self, self.update_patches)
-        self.non_script_run = getattr(sys.modules.get("wandb"), "run", None)
+        self.non_script_run = _wandb_run()
 
     def _run_for(self, writer: RunBinding, may_join_script_run: bool) -> LiveRun:
         if may_join_script_run and writer.may_share and (script_run := self.script_run()):
@@ -371,12 +353,17 @@ class ProcessRuns:
 def session_options() -> dict[str, Any]:
     """Return what the script has given to `wandb.setup` or `wandb.login`, if it uses wandb."""
     if "wandb" in sys.modules:
-        with contextlib.suppress(WandbUnusable):
+        with contextlib.suppress(protocols.WandbUnusable):
             import_wandb(to_share=False)
             from tbshim._wandb import compat
 
             return compat.session_options()
     return {}
+
+
+def _wandb_run() -> wandb.Run | None:
+    """Return `wandb.run`, without importing wandb."""
+    return getattr(sys.modules.get("wandb"), "run", None)
 
 
 def _has_generated_id(run: wandb.Run) -> bool:

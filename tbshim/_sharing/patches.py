@@ -57,9 +57,7 @@ def _remove(replacement: Callable[..., Any]) -> None:
         patch.remove()
 
 
-def _on_module_log(
-    original: Callable[..., None], data: Any, step: int | None = None, commit: bool | None = None
-) -> None:
+def _on_module_log(original: Any, data: Any, step: Any = None, commit: Any = None) -> None:
     """Replace `wandb.log` while there is no `wandb.run`: pass the call to a writer."""
     global_run = process_runs.global_run()
     writers = global_run.writers if global_run else process_runs.writers_without_run
@@ -116,13 +114,11 @@ def is_synced_by_wandb(folder: Path) -> bool:
 def _patch_sync_tensorboard() -> None:
     with contextlib.suppress(compat.MissingInternal):
         original = compat.find(Internal.TENSORBOARD_CALLBACK)
-        name = compat.path_of(Internal.TENSORBOARD_CALLBACK).rpartition(".")[2]
-        setattr(wandb.Run, name, functools.partialmethod(_on_folder_opened, original))
+        name = Internal.TENSORBOARD_CALLBACK.path.rpartition(".")[2]
+        setattr(wandb.Run, name, functools.partialmethod(_on_sync_folder, original))
 
 
-def _on_folder_opened(
-    run: wandb.Run, original: Callable[..., None], logdir: str, *args: Any, **kwargs: Any
-) -> None:
+def _on_sync_folder(run: wandb.Run, original: Any, logdir: str, *args: Any, **kwargs: Any) -> None:
     """Keep `sync_tensorboard=True` from uploading an open writer's folder a second time."""
     folder = os.path.realpath(logdir)
     writers = list(process_runs.writers_without_run)

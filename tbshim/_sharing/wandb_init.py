@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import time
@@ -19,10 +20,10 @@ from tbshim._runs.registry import UnreadableRegistry
 from tbshim._settings.config import LABELS
 from tbshim._settings.defaults import server_lag
 from tbshim._sharing.live_runs import LiveRun, ResumedRun, process_runs
-from tbshim._upload import readback, run_choice
+from tbshim._upload import readback
 from tbshim._upload.claim import RunHome, WriterClaim, remove_from_runs
 from tbshim._upload.readback import Deadline, ReadbackResult
-from tbshim._upload.run_choice import InitArguments
+from tbshim._upload.run_choice import InitArguments, call_with_timeout
 from tbshim._uploader_process.proxy import STOP_SECONDS
 from tbshim._wandb import compat, sdk
 from tbshim._wandb.server import WandbServer
@@ -71,6 +72,10 @@ class InitCall:
         variable = "WANDB_RUN_GROUP" if name == "group" else f"WANDB_{name.upper()}"
         return self._values.get(name, os.environ.get(variable) or None)
 
+    def settings(self, *names: str) -> dict[str, Any]:
+        """Return those of these settings that have a value."""
+        return {name: value for name in names if (value := self.setting(name))}
+
     def names(self, run: LiveRun) -> bool:
         """Return whether the call asks for this run's id."""
         run_id = run.upload.status.run_names.get("run_id") or run.names.get("run_id")
@@ -83,7 +88,7 @@ class InitCall:
             if self.setting(name) and writer.names.get(name) not in (None, self.setting(name)):
                 return False
         return not (
-            any(map(self.setting, ("resume_from", "fork_from", "sweep_id")))
+            self.settings("resume_from", "fork_from", "sweep_id")
             or self.setting("mode") in ("disabled", "shared")
             or self.setting("resume") in ("never", False)
             or "slot" in writer.names
@@ -180,15 +185,11 @@ def _replace_run(call: InitCall, old: LiveRun, writers: list[RunBinding]) -> wan
 
 
 def _unassign_stream(writer: RunBinding) -> None:
-    """Take a writer's stream out of its run in the registry, so that it can join the script's."""
+    """Remove a writer's stream from its run in the registry, so that it can join the script's."""
     if written := writer.written_stream():
+        remove = functools.partial(remove_from_runs, written.stream, writer.folder)
         with contextlib.suppress(OSError, UnreadableRegistry):
-            run_choice.call_with_timeout(
-                writer.folder,
-                lambda: remove_from_runs(written.stream, writer.folder),
-                lambda _: None,
-                _DISK_SECONDS,
-            )
+            call_with_timeout(writer.folder, remove, lambda _: None, _DISK_SECONDS)
 
 
 def _continue_folder_run(call: InitCall, writer: RunBinding, has_logged: bool) -> wandb.Run | None:
@@ -214,24 +215,21 @@ def _continue_folder_run(call: InitCall, writer: RunBinding, has_logged: bool) -
 
 def _claim_run(call: InitCall, writer: RunBinding, written: WrittenStream) -> WriterClaim | None:
     """Choose the folder's run, and make any other process that uploads to it stop."""
-    settings = {
-        name: value for name in (*_RUN_NAMES, "name", "resume") if (value := call.setting(name))
-    }
     stop = Flag()
-    init_arguments = InitArguments(settings, call.plain_config())
-    claim = WriterClaim(writer.folder, written.stream, stop, writer.reporter, init_arguments)
+    arguments = InitArguments(call.settings(*_RUN_NAMES, "name", "resume"), call.plain_config())
+    claim = WriterClaim(writer.folder, written.stream, stop, writer.reporter, arguments)
     claim.needs_run = True
 
     def acquire() -> None:
         try:
             if lease := claim.try_to_lead():
                 lease.release()  # the claim's request to lead keeps the run for us
-        finally:
-            if stop.is_set:
-                claim.release()
+        except Exception:
+            claim.release()
+            raise
 
     try:
-        run_choice.call_with_timeout(writer.folder, acquire, lambda _: None, _CLAIM_SECONDS)
+        call_with_timeout(writer.folder, acquire, lambda _: claim.release(), _CLAIM_SECONDS)
     except Exception as error:
         stop.set()
         writer.reporter.warn(
@@ -310,7 +308,6 @@ def _wait_for_earlier_rows(
     mode = call.setting("mode") or changes.get("mode") or compat.default_mode()
     if mode in ("offline", "dryrun", "disabled"):
         return None
-    options = {name: call.setting(name) for name in _SERVER_SETTINGS if call.setting(name)}
     seconds_left = server_lag()
 
     def pause(seconds: float) -> bool:
@@ -319,12 +316,11 @@ def _wait_for_earlier_rows(
         seconds_left -= seconds
         return seconds_left >= 0
 
-    options = compat.session_options() | options | changes.get("settings", {})
-    server = WandbServer(options, _REQUEST_SECONDS, pause)
+    options = compat.session_options() | call.settings(*_SERVER_SETTINGS)
+    server = WandbServer(options | changes.get("settings", {}), _REQUEST_SECONDS, pause)
     registry, record = home.registry, home.record
     deadline = Deadline(registry.folder.machine, pause)
     with contextlib.suppress(ServerUnreachable, OSError):
-        return readback.confirm_rows(
-            registry, record, registry.upload_state_of(record), server, deadline
-        )
+        state = registry.upload_state_of(record)
+        return readback.confirm_rows(registry, record, state, server, deadline)
     return None

@@ -18,33 +18,21 @@ from pathlib import Path
 
 import psutil
 
-from tbshim._base import redact
-from tbshim._base.reporter import (
-    Reporter,
-    process_reporter,
-    report_background_error,
-    set_process_reporter,
-)
+from tbshim._base import redact, reporter
 from tbshim._base.threads import Flag, Worker
 from tbshim._folder import formats, leases, mirror
 from tbshim._folder.log_folder import open_folder
 from tbshim._folder.machine import THIS_MACHINE, Machine, ProcessId, has_room
 from tbshim._reading import journal_stream
 from tbshim._reading.journal_stream import JournalStream
-from tbshim._runs import jobs
+from tbshim._runs import jobs, protocols
 from tbshim._runs.protocols import Client, TrainerStream, UploadCommand, UploadPhase, UploadStatus
 from tbshim._runs.registry import UnreadableRegistry, registry_for
 from tbshim._settings.defaults import server_lag
 from tbshim._upload import run_choice
 from tbshim._upload.upload_thread import UploadThread
-from tbshim._uploader_process.messages import (
-    LogMessage,
-    Report,
-    RequestKind,
-    TrainerInfo,
-    UploadRequest,
-    open_client,
-)
+from tbshim._uploader_process import messages
+from tbshim._uploader_process.messages import LogMessage, Report, RequestKind, UploadRequest
 
 # How old the trainer's `stats()` may be. It is also how late the trainer's death is noticed, if a
 # child of the trainer keeps the pipe open.
@@ -121,7 +109,10 @@ class _UploadService:
         os.environ.update(setups[-1].trainer.environment)
         seconds = max(setup.config.close_timeout for setup in setups) + server_lag()
         deadline = THIS_MACHINE.uptime() + seconds - _EXIT_SECONDS
-        _exit_after(seconds - _EXIT_SECONDS / 2)
+        # The kernel ends this process in time, even if it is stuck. 0 would turn the timer off.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        signal.setitimer(signal.ITIMER_REAL, max(0.001, seconds - _EXIT_SECONDS / 2))
         give_up_at = time.monotonic() + _DEATH_SECONDS
         while self.trainer.is_running() and time.monotonic() < give_up_at:
             time.sleep(_DEATH_POLL_SECONDS)
@@ -155,8 +146,8 @@ class _UploadService:
         if not self._sender.has_tasks_waiting():
             self._sender.put(self._send_statuses)
 
-    def imitate(self, trainer: TrainerInfo) -> None:
-        """Take the trainer's variables, folder and command line, since wandb reads them here."""
+    def imitate(self, trainer: messages.TrainerInfo) -> None:
+        """Copy the trainer's variables, folder and command line, since wandb reads them here."""
         self._withdrawn = [upload for upload in self._withdrawn if not upload.has_ended.is_set]
         uploads = [*self.uploads.values(), *self._withdrawn]
         statuses = [upload.thread.status() for upload in uploads if upload.thread]
@@ -196,7 +187,7 @@ class _UploadService:
         if request:
             if key not in self.uploads:
                 self.uploads[key] = _Upload(self, key, request)
-            set_process_reporter(self.uploads[key].reporter)
+            reporter.set_process_reporter(self.uploads[key].reporter)
             self.uploads[key].update(request)
             self._stall_watch.start()
         elif (upload := self.uploads.pop(key)).thread:
@@ -279,8 +270,24 @@ class _Upload:
         self.reporter.debug(message)
 
     def _open_client(self) -> Client:
-        self._service.prepare_wandb(self.request.setup.core)
-        return open_client(self.request.setup, self.reporter, self._service.trainer.pid)
+        """Return the upload's client. Raises UploadStopped or one of its subclasses."""
+        setup = self.request.setup
+        self._service.prepare_wandb(setup.core)
+        messages.import_wandb(to_share=setup.core is not None)
+        from tbshim._wandb.client import WandbClient
+        from tbshim._wandb.options import NO_METADATA, options_for
+
+        try:
+            options = options_for(setup.config, self.reporter, setup.session_options)
+        except ValueError as error:
+            raise protocols.UploadStopped(str(error)) from None
+        options |= {"x_stats_pid": self._service.trainer.pid, "silent": True}
+        if setup.script_options is not None:  # the script has described the run
+            options |= setup.script_options | NO_METADATA
+        if setup.core and setup.trainer.has_secret_in_metadata:
+            options["x_disable_meta"] = True
+        is_for_script = setup.core is not None
+        return WandbClient(options, self.reporter, handle=setup.handle, is_for_script=is_for_script)
 
     def _on_change(self) -> None:
         self._service.send_statuses()
@@ -288,7 +295,7 @@ class _Upload:
             self.has_ended.set()
 
 
-class _UploadReporter(Reporter):
+class _UploadReporter(reporter.Reporter):
     """Sends an upload's messages to the trainer or, once `file` is set, appends them to that."""
 
     def __init__(self, request: UploadRequest, send: Callable[[Report], None]) -> None:
@@ -339,7 +346,7 @@ class StallWatch:
         self._next_check_at = 0.0
         self._stalled: JournalStream | None = None  # the journal whose stall has been reported
         self._alerts = 0
-        self._worker = Worker("stall watch", report_background_error, self._tick)
+        self._worker = Worker("stall watch", reporter.report_background_error, self._tick)
 
     def start(self) -> None:
         """Poll regularly, for as long as there are streams."""
@@ -408,10 +415,8 @@ class StallWatch:
                     return run_choice.read_jobs(folder, registry.folder.path, run)
         return jobs.RunJobs([journal_stream.facts_of_journal(stream.name, journal)])
 
-    def _report(
-        self, journal: JournalStream, make_alert: Callable[..., jobs.Alert], idle: float
-    ) -> None:
-        alert = make_alert(idle, journal.index.last_step, socket.gethostname())
+    def _report(self, journal: JournalStream, make: Callable[..., jobs.Alert], idle: float) -> None:
+        alert = make(idle, journal.index.last_step, socket.gethostname())
         self._alerts += 1
         self._warn(alert.text)
         with contextlib.suppress(FileNotFoundError):
@@ -449,11 +454,4 @@ def _append_to_log(path: Path, text: str) -> None:
 
 def _report_send_error(what: str, error: Exception) -> None:
     if not isinstance(error, OSError):  # that only means that the trainer has gone
-        process_reporter().failure(what, error)
-
-
-def _exit_after(seconds: float) -> None:
-    """Have the kernel end this process after that time, even if it is stuck."""
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    signal.setitimer(signal.ITIMER_REAL, max(0.001, seconds))  # 0 would turn the timer off
+        reporter.process_reporter().failure(what, error)

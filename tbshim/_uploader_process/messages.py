@@ -1,4 +1,4 @@
-"""The messages between a trainer and its uploader process, and the W&B client built from them."""
+"""The messages between a trainer and its uploader process."""
 
 import dataclasses
 import enum
@@ -6,27 +6,18 @@ import os
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tbshim._base import redact
-from tbshim._base.reporter import Reporter, describe_error
-from tbshim._runs.protocols import (
-    RunHandle,
-    UploadCommand,
-    UploadStatus,
-    UploadStopped,
-    WandbUnusable,
-)
+from tbshim._base.reporter import describe_error
+from tbshim._runs.protocols import RunHandle, UploadCommand, UploadStatus, WandbUnusable
 from tbshim._settings.config import WandBConfig
-
-if TYPE_CHECKING:
-    from tbshim._wandb.client import WandbClient
 
 
 class TrainerInfo(NamedTuple):
     """What the uploader process copies from its trainer, so that the run describes the trainer."""
 
-    environment: dict[str, str]
+    environment: dict[str, str]  # without the address of the trainer's wandb-core, which ends first
     folder: str
     argv: list[str]
     main_file: str | None
@@ -42,7 +33,7 @@ class TrainerInfo(NamedTuple):
         except FileNotFoundError:
             folder = "/"
         return cls(
-            environment=environment_for_uploader_process(),
+            environment={k: v for k, v in redact.environment().items() if k != "WANDB_SERVICE"},
             folder=folder,
             argv=redact.command_line(list(map(str, sys.argv))),
             main_file=getattr(main, "__file__", None),
@@ -100,11 +91,6 @@ class LogMessage(NamedTuple):
 Report = UploadStatus | LogMessage | Exception
 
 
-def environment_for_uploader_process() -> dict[str, str]:
-    """Return the trainer's environment, without the address of its wandb-core, which ends first."""
-    return {name: value for name, value in redact.environment().items() if name != "WANDB_SERVICE"}
-
-
 def import_wandb(to_share: bool) -> None:
     """Import wandb and check its private parts. Raises WandbUnusable."""
     try:
@@ -115,22 +101,4 @@ def import_wandb(to_share: bool) -> None:
             advice = f"{spec.origin} hides the wandb package, so rename it"
             raise WandbUnusable(f"{advice} ({describe_error(error)})") from error
         raise WandbUnusable(describe_error(error)) from error
-    compat.check_modules(to_share)
-
-
-def open_client(setup: UploadSetup, reporter: Reporter, trainer_pid: int) -> "WandbClient":
-    """Return the client of an upload. Raises UploadStopped or one of its subclasses."""
-    import_wandb(to_share=setup.core is not None)
-    from tbshim._wandb.client import WandbClient
-    from tbshim._wandb.options import NO_METADATA, options_for
-
-    try:
-        options = options_for(setup.config, reporter, setup.session_options)
-    except ValueError as error:
-        raise UploadStopped(str(error)) from None
-    options |= {"x_stats_pid": trainer_pid, "silent": True}
-    if setup.script_options is not None:  # the script has described the run
-        options |= setup.script_options | NO_METADATA
-    if setup.core and setup.trainer.has_secret_in_metadata:
-        options["x_disable_meta"] = True
-    return WandbClient(options, reporter, handle=setup.handle, is_for_script=bool(setup.core))
+    compat.check_parts(to_share)

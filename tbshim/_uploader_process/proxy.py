@@ -22,13 +22,8 @@ from tbshim._base.reporter import Reporter
 from tbshim._base.threads import Flag, Worker
 from tbshim._folder.machine import THIS_MACHINE
 from tbshim._runs.protocols import TrainerStream, UploadCommand, UploadPhase, UploadStatus
-from tbshim._uploader_process.messages import (
-    Report,
-    RequestKind,
-    UploadRequest,
-    UploadSetup,
-    environment_for_uploader_process,
-)
+from tbshim._uploader_process import messages
+from tbshim._uploader_process.messages import RequestKind, UploadRequest, UploadSetup
 
 # The process gets the trainer's search path, and not the working folder that `-m` would put first.
 _MAIN = (
@@ -63,30 +58,24 @@ class UploadProxy:
     """Controls one upload, which runs in an uploader process, and holds its latest status.
 
     Any thread may call it, and only the methods that say so wait. Commands take effect in order,
-    each after its flag `written` is set, and none before the flag `after` is set. `on_status` is
-    called with each status that arrives.
+    each after its flag `written` is set, and none before the flag `after` is set. The run starts
+    after `delay` seconds. `on_status` is called with each status, before that replaces `status`.
     """
 
     def __init__(
-        self,
-        setup: UploadSetup,
-        reporter: Reporter,
-        *,
-        after: Flag | None = None,
-        start_delay: float = 0,
-        on_status: Callable[[UploadStatus], None] = lambda status: None,
+        self, setup: UploadSetup, reporter: Reporter, after: Flag | None = None, delay: float = 0
     ) -> None:
         self.setup = setup
         self.status = UploadStatus()
-        # All three are set when the upload ends, however far it has got.
-        self.has_started = Flag()
+        self.on_status: Callable[[UploadStatus], None] = lambda status: None
+        # Both are set when the upload ends, however far it has got.
         self.has_delivered = Flag()
         self.has_ended = Flag()
         self._after = after
         self._reporter = reporter
-        self._on_status = on_status
-        self._command = UploadCommand(start_at=THIS_MACHINE.uptime() + start_delay)
+        self._command = UploadCommand(start_at=THIS_MACHINE.uptime() + delay)
         self._is_moving = False
+        self._has_new_stream = False
         self._progress_at = -math.inf
         self._counts: dict[str, WandbCounts] = {}  # by stream
         self._drains: list[Flag] = []
@@ -121,16 +110,18 @@ class UploadProxy:
         if not self._process.is_running:
             self._process.update_soon().wait(_START_SECONDS)
 
-    def wait_for_command_sent(self) -> None:
-        """Wait briefly until the process has every command, so that it can outlive the trainer."""
-        sent = Flag()
-        self._worker.put(lambda: self._process.update_soon(sent))
-        sent.wait(_START_SECONDS)
+    def wait_until_streams_sent(self) -> None:
+        """Wait briefly, once per stream, until the process could finish it without the trainer."""
+        if self._has_new_stream:
+            self._has_new_stream, sent = False, Flag()
+            self._worker.put(lambda: self._process.update_soon(sent))
+            sent.wait(_START_SECONDS)
 
     def add(self, stream: TrainerStream, written: Flag, counts: WandbCounts) -> None:
         """Upload a stream, and keep its `counts` up to date. The first stream decides the run."""
         self._counts[stream.name] = counts
         self._set_after(written, "streams", lambda: (*self._command.streams, stream))
+        self._has_new_stream = True
 
     def drain(self, written: Flag, done: Flag) -> None:
         """Send every row so far, and then set `done`."""
@@ -143,9 +134,9 @@ class UploadProxy:
         """Send everything and end the run, or leave that to its leader. Then set `has_ended`."""
         self._set_after(written, "end_by", lambda: self._confirmation_deadline(began))
 
-    def start_now(self) -> None:
-        """Start the run now, since the script is waiting for it."""
-        self._command.must_start_now = True
+    def start_as_leader(self) -> None:
+        """Start the run now, for a script that needs it, and let no other process lead it."""
+        self._command.must_start_now = self._command.needs_run = True
         self._send_command()
 
     def request_url(self, written: Flag, done: Flag) -> None:
@@ -153,13 +144,8 @@ class UploadProxy:
         self._url_requests.append(done)
         self._command.must_start_now = True
         self._set_after(written, "url_requests", lambda: self._command.url_requests + 1)
-        if self.has_started.is_set:
+        if self.status.has_started or self.status.has_ended:
             done.set()
-
-    def request_leadership(self) -> None:
-        """Become the run's leader, and let no other process take it over."""
-        self._command.needs_run = True
-        self._send_command()
 
     def move_to(self, setup: UploadSetup) -> None:
         """End the run, and resume it in another wandb-core."""
@@ -207,7 +193,7 @@ class UploadProxy:
         wants_debug = self._reporter.wants_debug
         return UploadRequest(kind, self.setup, command, wants_debug, self._reported_exits)
 
-    def handle_report(self, report: Report) -> None:
+    def handle_report(self, report: messages.Report) -> None:
         """Act on a message from the uploader process."""
         if isinstance(report, UploadStatus):
             self._update_status(report)
@@ -292,13 +278,12 @@ class UploadProxy:
             self._counts[stream].deliveries[stream] = delivery
         if status.run_handle:  # for a process that replaces this one
             self.setup = dataclasses.replace(self.setup, handle=status.run_handle)
-        self._on_status(status)
+        self.on_status(status)
         if status.progress != previous.progress:
             self._progress_at = time.monotonic()
         if previous.has_started and not status.has_started:  # a new thread does not know yet
-            status = dataclasses.replace(
-                status, has_started=True, url=previous.url, run_names=previous.run_names
-            )
+            url, names = previous.url, previous.run_names
+            status = dataclasses.replace(status, has_started=True, url=url, run_names=names)
         elif status.has_started and not previous.has_started:
             self._print_address(status)
         will_restart = (is_moving or status.is_run_broken) and not self._command.must_stop
@@ -310,14 +295,12 @@ class UploadProxy:
             self._finish(status.state)
         self._set_flags(status)
         if status.is_run_broken and will_restart and not is_moving:
-            self._reporter.debug("the trainer's Run no longer works, and another uploader goes on")
+            self._reporter.debug("the trainer's Run no longer works, so the upload restarts")
             self._command.needs_run = False
             self._restart(self.setup.with_own_wandb_core())
 
     def _set_flags(self, status: UploadStatus) -> None:
         """Set the flag of each thing that a status reports as done."""
-        if status.has_started:
-            self.has_started.set()
         if status.has_delivered and not (self._is_moving or status.has_ended):
             self.has_delivered.set()
         answered = self._url_requests[: None if status.has_started else status.url_requests]
@@ -335,7 +318,6 @@ class UploadProxy:
         self._reporter.wait_for_messages()
         if not (self.status.awaits_confirmation or self._reported_exits):
             self._process.remove(self._key)
-        self.has_started.set()
         self.has_delivered.set()
         self.has_ended.set()
         for done in (*self._drains, *self._url_requests):
@@ -446,7 +428,7 @@ class UploaderProcess:
 
     def _start(self) -> None:
         if getattr(sys, "frozen", False):  # `sys.executable` is then the script itself
-            raise RuntimeError("this program is frozen")
+            raise RuntimeError("the script is a frozen executable")
         if self._early_deaths >= _MAX_EARLY_DEATHS:
             raise RuntimeError("it keeps dying")
         pipe, child_pipe = Pipe()
@@ -460,7 +442,7 @@ class UploaderProcess:
                 stderr=subprocess.DEVNULL,
                 pass_fds=[child_pipe.fileno()],
                 start_new_session=self.is_detached,
-                env=environment_for_uploader_process(),
+                env=messages.TrainerInfo.of_this_process().environment,
             )
         self._pipe = pipe
         self._child = child
@@ -505,13 +487,6 @@ def _process_for(setup: UploadSetup) -> UploaderProcess:
     for process in _processes:
         if process.is_detached == setup.outlives_trainer and process.can_use(setup.core):
             return process
-    _processes.append(UploaderProcess(setup.outlives_trainer))
-    return _processes[-1]
-
-
-def _reset_after_fork() -> None:
-    for process in _processes:
-        process.reset_after_fork()
-
-
-os.register_at_fork(after_in_child=_reset_after_fork)
+    _processes.append(process := UploaderProcess(setup.outlives_trainer))
+    os.register_at_fork(after_in_child=process.reset_after_fork)
+    return process

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from tbshim._base.reporter import Reporter
-from tbshim._folder.machine import THIS_MACHINE, Machine
+from tbshim._folder.machine import Machine
 from tbshim._runs.protocols import RunPath, RunUnreadable, Server
 
 _CLEANUP_SECONDS = 30  # as often as rows are confirmed
@@ -35,12 +35,7 @@ class MediaCopies:
     """Removes wandb's copies of media once the server has them, since a quota may count files."""
 
     def __init__(
-        self,
-        files: Path,
-        run: RunPath,
-        server: Server,
-        reporter: Reporter,
-        machine: Machine = THIS_MACHINE,
+        self, files: Path, run: RunPath, server: Server, reporter: Reporter, machine: Machine
     ) -> None:
         self._files = files
         self._run = run

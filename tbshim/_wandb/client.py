@@ -13,25 +13,24 @@ from typing import Any
 
 import wandb
 
+from tbshim._base.environment import git
 from tbshim._base.reporter import Reporter
-from tbshim._runs.protocols import (
-    RunBroken,
-    RunHandle,
-    RunInfo,
-    RunPath,
-    RunRequest,
-    RunUnreadable,
-    Server,
-    UploadStopped,
-)
+from tbshim._folder.machine import THIS_MACHINE
+from tbshim._runs import protocols
+from tbshim._runs.protocols import RunHandle, RunPath, RunRequest, UploadStopped
 from tbshim._settings.config import WandBConfig
 from tbshim._wandb import cache, compat, options, sdk
+from tbshim._wandb.cache import MediaCopies
 from tbshim._wandb.connection import WandbConnection
 from tbshim._wandb.options import ClientOptions, base_url_of, is_offline_without_key, mode_of
 from tbshim._wandb.server import Wait, WandbServer, sleep
 
 # Time for a few retries, and a third of what `wandb.init` takes to give up.
 _QUERY_SECONDS = 10
+_REQUESTS_PER_RUN = 6  # what wandb-core needs to start a run and to end it
+# If the server cannot say which files it lacks, this many of the newest are sent again. That is a
+# few minutes of a job that logs many images.
+_MAX_MEDIA_TO_RESEND = 500
 # `wandb sync` exits with 0 even after an error, so its output has to be read.
 _SYNC_ERROR = re.compile(r"^wandb: ERROR (.*)", re.MULTILINE)
 _UNREADABLE = re.compile(r"Failed to (read|sync all data)|\.wandb file is (empty|incomplete)")
@@ -68,7 +67,7 @@ class WandbClient:
         self._server = server or WandbServer(self._options, _QUERY_SECONDS)
         self._has_finished = False
         self._run_folder: Path | None = None
-        self._media_copies: cache.MediaCopies | None = None
+        self._media_copies: MediaCopies | None = None
         if handle:
             self._use(sdk.attach(handle))
 
@@ -92,12 +91,12 @@ class WandbClient:
 
     def connect(self, request: RunRequest) -> WandbConnection:
         if self.has_lost_run_object:
-            raise RunBroken("the run has been ended")
+            raise protocols.RunBroken("the run has been ended")
         definitions = {}
         if not self.is_open:
             # A resume removes every metric definition that it does not repeat.
             if request.has_unknown_definitions and self.mode() == "online":
-                with contextlib.suppress(RunUnreadable):
+                with contextlib.suppress(protocols.RunUnreadable):
                     path = RunPath(request.entity, request.project, request.run_id)
                     definitions = self._server.read_definitions(path)
             self._start(request)
@@ -123,7 +122,7 @@ class WandbClient:
 
     def flush(self, exit_code: int) -> None:
         if self.is_joined:
-            raise RunBroken("W&B refuses a row, and the script's run cannot be restarted")
+            raise protocols.RunBroken("W&B refuses a row, and the script's run cannot be restarted")
         self.is_open = False
         sdk.finish(self._run, exit_code)
         sdk.raise_upload_error(self._debug_log)
@@ -169,7 +168,7 @@ class WandbClient:
         if self._options["mode"] != "offline":
             if request.is_shared:
                 self._options["mode"] = "shared"
-            self._server.wait_for_rate_limit()
+            self._server.rate_limit.acquire(_REQUESTS_PER_RUN)
         settings = self._settings_for(request)
         try:
             run = sdk.start(settings | options.redacted_settings(settings), request.config)
@@ -180,13 +179,16 @@ class WandbClient:
             Path(run.settings.log_dir, "debug-core.log").unlink(missing_ok=True)
         if request.trainer and request.trainer.command:
             compat.describe_process(run, request.trainer)
-        if options.wants_code(settings):
-            options.save_code(run)
+        options.save_code(run, settings)
         if request.name_if_new and not (run.resumed or run.offline):
             run.name = request.name_if_new
         self._use(run)
         if is_keyless:
-            hint = f"Upload: wandb login && {shlex.join(_upload_command(request, run))}"
+            parts = Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}*")
+            command = ["wandb", "sync", *sorted(map(str, parts))]
+            if request.log_folder:
+                command = ["tbshim", "sync", request.log_folder]
+            hint = f"Upload: wandb login && {shlex.join(command)}"
             self._reporter.warn_once("key", f"no W&B API key, so the run is offline. {hint}")
 
     def _settings_for(self, request: RunRequest) -> dict[str, Any]:
@@ -205,7 +207,8 @@ class WandbClient:
         """Return the settings for where wandb keeps its files, unless the user has chosen that."""
         if "root_dir" in self._options:
             return {}
-        settings: dict[str, Any] = {"symlink": False, "git_root": options.git_root()}
+        git_root = git(".", "rev-parse", "--show-toplevel").strip() or None
+        settings: dict[str, Any] = {"symlink": False, "git_root": git_root}
         is_offline = self._options["mode"] == "offline"
         root = request.offline_folder
         if not (is_offline and root.exists()):
@@ -219,9 +222,9 @@ class WandbClient:
             root.mkdir(exist_ok=True)
         return settings | {"root_dir": str(root)}
 
-    def _run_info(self) -> RunInfo:
+    def _run_info(self) -> protocols.RunInfo:
         run = self._run
-        return RunInfo(
+        return protocols.RunInfo(
             project=run.project,
             entity=run.entity or None,
             name=run.name,
@@ -237,24 +240,21 @@ class WandbClient:
 
     def _recover_media(self, request: RunRequest, connection: WandbConnection) -> None:
         """Upload the media that earlier starts of the run left behind, and remove their folders."""
-        files = Path(self._run.dir)
+        files, server = Path(self._run.dir), self._server
         path = RunPath(self._run.entity, self._run.project, self._run.id)
-        connection.upload_missing_media(request.unconfirmed_media, path, self._server)
+        try:  # a row can arrive without its image
+            missing = server.missing_files(path, list(request.unconfirmed_media))
+        except protocols.RunUnreadable:
+            missing = list(request.unconfirmed_media)[:_MAX_MEDIA_TO_RESEND]
+        for name in missing:
+            connection.upload_file(name, request.unconfirmed_media[name].read_bytes())
         if request.last_media_folder != files:
             cache.remove_cache_folder(request.last_media_folder)
         if self._run_folder and self._run_folder != files.parent:
             shutil.rmtree(self._run_folder, ignore_errors=True)
         self._run_folder = files.parent
         if not self._is_for_script:  # the script's media objects refer to those files
-            self._media_copies = cache.MediaCopies(files, path, self._server, self._reporter)
-
-
-def _upload_command(request: RunRequest, run: wandb.Run) -> list[str]:
-    """Return the command that uploads an offline run."""
-    if request.log_folder:
-        return ["tbshim", "sync", request.log_folder]
-    parts = Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}*")
-    return ["wandb", "sync", *sorted(map(str, parts))]
+            self._media_copies = MediaCopies(files, path, server, self._reporter, THIS_MACHINE)
 
 
 class WandbSync:
@@ -292,7 +292,7 @@ class WandbSync:
         if refusals := [error for error in errors if not _UNREADABLE.search(error)]:
             raise UploadStopped(
                 f"wandb sync has failed on {part}: {refusals[0].rstrip('.')}."
-                " Sync again; or to go on without that part, move it away first"
+                " Sync again; or to continue without that part, move it away first"
             )
         if not errors and part / f"run-{run.run_id}.wandb" in files:
             with contextlib.suppress(OSError):  # so that the user's own `wandb sync` skips it
@@ -339,7 +339,7 @@ class WandbAccess:
         self.project: str | None = self._options.get("project")
         self.entity: str | None = self._options.get("entity")
         self._server = WandbServer(self._options, wait=wait)
-        self.server: Server = self._server
+        self.server: protocols.Server = self._server
 
     def is_offline(self) -> bool:
         return mode_of(self._options) == "offline" or self.lacks_key()

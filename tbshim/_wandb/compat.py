@@ -28,23 +28,30 @@ from tbshim._settings.defaults import user_settings_file
 
 
 class Internal(enum.Enum):
-    """A private part of wandb: `module:name`, or the path of an attribute of some object."""
+    """A private part of wandb: `module:name`, or the path of an attribute of some object.
+
+    A part that has no substitute also says what needs it: any upload, or sharing a run.
+    """
+
+    def __init__(self, path: str, needed_for: str | None = None) -> None:
+        self.path = path
+        self.needed_for = needed_for
 
     INIT = "wandb.sdk:init"
     SESSION = "wandb.sdk.wandb_setup:singleton"
-    SET_GLOBAL_RUN = "wandb.sdk.wandb_init:_set_global_run"
-    UNSET_GLOBAL_RUN = "wandb.sdk.lib.module:unset_globals"
+    SET_GLOBAL_RUN = "wandb.sdk.wandb_init:_set_global_run", "sharing"
+    UNSET_GLOBAL_RUN = "wandb.sdk.lib.module:unset_globals", "sharing"
     PARSE_CONFIG = "wandb.sdk.wandb_helper:parse_config"
     CONFIG_CLASS = "wandb:Config"
-    SESSION_CREDENTIALS = "wandb.sdk.lib.wbauth:session_credentials"
-    NETRC_CREDENTIALS = "wandb.sdk.lib.wbauth:read_netrc_auth"
+    SESSION_CREDENTIALS = "wandb.sdk.lib.wbauth:session_credentials", "upload"
+    NETRC_CREDENTIALS = "wandb.sdk.lib.wbauth:read_netrc_auth", "upload"
     SETTINGS_FROM_FILES = "wandb:Settings.update_from_system_settings"
-    SETTINGS_FROM_VARIABLES = "wandb:Settings.update_from_env_vars"
-    SETTINGS_FROM_DICT = "wandb:Settings.update_from_dict"
+    SETTINGS_FROM_VARIABLES = "wandb:Settings.update_from_env_vars", "upload"
+    SETTINGS_FROM_DICT = "wandb:Settings.update_from_dict", "upload"
     MEDIA = "wandb.sdk.data_types.base_types.media:Media"
-    VALUES_TO_JSON = "wandb.sdk.data_types.utils:history_dict_to_json"
-    ENCODE_JSON = "wandb.util:json_dumps_safer_history"
-    SUMMARY_WRITER = "wandb:Run._summary_update_callback"
+    VALUES_TO_JSON = "wandb.sdk.data_types.utils:history_dict_to_json", "sharing"
+    ENCODE_JSON = "wandb.util:json_dumps_safer_history", "sharing"
+    SUMMARY_WRITER = "wandb:Run._summary_update_callback", "sharing"
     REQUEST = "wandb.proto.wandb_server_pb2:ServerRequest"
     ENVIRONMENT_RECORD = "wandb.proto.wandb_internal_pb2:EnvironmentRecord"
     TENSORBOARD_CALLBACK = "wandb:Run._tensorboard_callback"
@@ -57,23 +64,23 @@ class Internal(enum.Enum):
     ACCOUNT_SETTINGS = "_load_user_settings"
     SERVICE = "assert_service"
     # Of a Run:
-    LOG = "_log"
-    LOCAL_STEP = "_local_step"
-    CHARTS_TO_TABLES = "_serialize_custom_charts"
+    LOG = "_log", "sharing"
+    LOCAL_STEP = "_local_step", "sharing"  # the step that this process's `log` calls have reached
+    CHARTS_TO_TABLES = "_serialize_custom_charts", "sharing"
     SEND_TELEMETRY = "_telemetry_flush"
-    FINISH = "_finish"
-    DEFINE_METRIC = "_define_metric"
-    CONFIG_CALLBACK = "config._callback"
+    FINISH = "_finish", "sharing"
+    DEFINE_METRIC = "_define_metric", "sharing"
+    CONFIG_CALLBACK = "config._callback", "sharing"
     CONFIG_CHECK = "config._sanitize"
     CONFIG_ITEMS = "config._items"
-    SUMMARY_CALLBACK = "summary._update_callback"
-    SUMMARY_READER = "summary._get_current_summary_callback"
+    SUMMARY_CALLBACK = "summary._update_callback", "sharing"
+    SUMMARY_READER = "summary._get_current_summary_callback", "sharing"
     SESSION_OF_RUN = "_wl"
-    INTERFACE = "_interface"
-    SETTINGS = "_settings"
-    IS_FINISHED = "_is_finished"
+    INTERFACE = "_interface", "upload"
+    SETTINGS = "_settings", "upload"
+    IS_FINISHED = "_is_finished", "upload"
     FINISH_TIMED_OUT = "_finish_timed_out"
-    IS_ATTACHED = "_is_attached"
+    IS_ATTACHED = "_is_attached"  # another process has started the run
     HAS_DEFINED_METRICS = "_telemetry_obj.feature.metric"
     PUBLISH_FILE = "_publish_file"
     PUBLISH_ENVIRONMENT = "_interface.publish_environment"
@@ -88,32 +95,6 @@ class Internal(enum.Enum):
 
 
 WANDB_RELEASE = tuple(map(int, re.findall(r"\d+", wandb.__version__)[:2]))
-
-# The parts that have no public substitute: for any upload, and for sharing a run with the script.
-_MODULE_PARTS_TO_UPLOAD = (
-    Internal.SESSION_CREDENTIALS,
-    Internal.NETRC_CREDENTIALS,
-    Internal.SETTINGS_FROM_VARIABLES,
-    Internal.SETTINGS_FROM_DICT,
-)
-_MODULE_PARTS_TO_SHARE = (
-    Internal.SET_GLOBAL_RUN,
-    Internal.UNSET_GLOBAL_RUN,
-    Internal.VALUES_TO_JSON,
-    Internal.ENCODE_JSON,
-    Internal.SUMMARY_WRITER,
-)
-_RUN_PARTS_TO_UPLOAD = (Internal.INTERFACE, Internal.IS_FINISHED, Internal.SETTINGS)
-_RUN_PARTS_TO_SHARE = (
-    Internal.LOG,
-    Internal.LOCAL_STEP,
-    Internal.CHARTS_TO_TABLES,
-    Internal.FINISH,
-    Internal.DEFINE_METRIC,
-    Internal.CONFIG_CALLBACK,
-    Internal.SUMMARY_CALLBACK,
-    Internal.SUMMARY_READER,
-)
 # A file name may have 255 bytes, and wandb adds a step, a hash and an extension to the key.
 _MAX_KEY_BYTES = 128
 _FATAL_UPLOAD = re.compile(r"filestream: fatal error: (?P<reason>[^\n]{0,400})")
@@ -124,18 +105,11 @@ class MissingInternal(WandbUnusable):
     """This release of wandb lacks a part that tbshim needs."""
 
 
-def path_of(part: Internal) -> str:
-    """Return where a part is. Tests replace this function to simulate a wandb that moved one."""
-    return part.value
-
-
 def find(part: Internal, owner: object = None) -> Any:
     """Return a part of a module, or of `owner`. Raises MissingInternal."""
-    path = path_of(part)
+    path = part.path
     try:
-        if ":" in path:
-            return pkgutil.resolve_name(path)
-        return operator.attrgetter(path)(owner)
+        return pkgutil.resolve_name(path) if ":" in path else operator.attrgetter(path)(owner)
     except (ImportError, AttributeError, KeyError):  # a summary treats any name as a key
         raise MissingInternal(
             f"wandb {wandb.__version__} has no {path.replace(':', '.')}, which tbshim {VERSION}"
@@ -154,25 +128,22 @@ def find_or(default: Any, part: Internal, owner: object = None) -> Any:
 def hook_point(run: wandb.Run, part: Internal) -> tuple[object, str]:
     """Return the object and the attribute name at which to patch a part of a run."""
     find(part, run)
-    owner_name, _, name = path_of(part).rpartition(".")
+    owner_name, _, name = part.path.rpartition(".")
     return getattr(run, owner_name) if owner_name else run, name
 
 
-def check_modules(to_share: bool) -> None:
-    """Raise MissingInternal if a module lacks a part that uploading, or sharing a run, needs."""
-    for part in _MODULE_PARTS_TO_UPLOAD + (_MODULE_PARTS_TO_SHARE if to_share else ()):
-        find(part)
-
-
-def check_run(run: wandb.Run, to_share: bool) -> None:
-    """Raise MissingInternal if a started run lacks a part that uploading, or sharing it, needs."""
-    if run.disabled:  # nothing is uploaded to it, and only these parts are hooked
+def check_parts(to_share: bool, run: wandb.Run | None = None) -> None:
+    """Raise MissingInternal if wandb's modules, or a started run, lack a part that is needed."""
+    if run and run.disabled:  # nothing is uploaded to it, and only these parts are hooked
         find(Internal.CONFIG_CALLBACK, run)
         find(Internal.FINISH, run)
         return
-    find(Internal.REMOVE_ACTIVE_RUN, current_session())
-    for part in _RUN_PARTS_TO_UPLOAD + (_RUN_PARTS_TO_SHARE if to_share else ()):
-        find(part, run)
+    if run:
+        find(Internal.REMOVE_ACTIVE_RUN, current_session())
+    uses = ("upload", "sharing") if to_share else ("upload",)
+    for part in Internal:
+        if part.needed_for in uses and (run or ":" in part.path):
+            find(part, run)
 
 
 def current_session() -> Any:
@@ -269,13 +240,12 @@ def hide_from_script(run: wandb.Run) -> None:
     find(Internal.REMOVE_ACTIVE_RUN, current_session())(run)
 
 
-def set_global_run(run: wandb.Run) -> None:
-    """Point `wandb.run`, `wandb.log` and the like to a run."""
-    find(Internal.SET_GLOBAL_RUN)(run)
-
-
-def unset_global_run() -> None:
-    find(Internal.UNSET_GLOBAL_RUN)()
+def set_global_run(run: wandb.Run | None) -> None:
+    """Point `wandb.run`, `wandb.log` and the like to a run, or to none."""
+    if run is None:
+        find(Internal.UNSET_GLOBAL_RUN)()
+    else:
+        find(Internal.SET_GLOBAL_RUN)(run)
 
 
 def attach(run: wandb.Run, settings: dict[str, Any]) -> None:
@@ -297,20 +267,12 @@ def attach(run: wandb.Run, settings: dict[str, Any]) -> None:
     is_attached = True
     vars(find(Internal.SETTINGS, run)).update(settings)
     hide_from_script(run)
-    if global_run is None:
-        unset_global_run()
-    else:
-        set_global_run(global_run)
-
-
-def is_attached(run: wandb.Run) -> bool:
-    """Return whether another process has started the run, and passed it to this one."""
-    return bool(find_or(False, Internal.IS_ATTACHED, run))
+    set_global_run(global_run)
 
 
 def detach(run: wandb.Run) -> None:
     """Make a Run ignore later calls. The script may hold it, and a finished Run would raise."""
-    setattr(run, path_of(Internal.INTERFACE), None)
+    setattr(run, Internal.INTERFACE.path, None)
 
 
 def is_detached(run: wandb.Run) -> bool:
@@ -320,10 +282,8 @@ def is_detached(run: wandb.Run) -> bool:
 def detach_for_finish(run: wandb.Run) -> wandb.Run:
     """Detach a run, and return a copy of it, without our hooks, on which to call `finish`."""
     duplicate = object.__new__(type(run))
-    for name, value in vars(run).items():
-        is_hook = callable(vars(wandb.Run).get(name))
-        if not is_hook:
-            vars(duplicate)[name] = value
+    methods = {name for name, value in vars(wandb.Run).items() if callable(value)}
+    vars(duplicate).update({k: v for k, v in vars(run).items() if k not in methods})
     detach(run)
     return duplicate
 
@@ -335,11 +295,6 @@ def has_begun_to_finish(run: wandb.Run) -> bool:
 def has_finished_in_time(run: wandb.Run) -> bool:
     """Return whether a run has been finished without a timeout; False if wandb does not say."""
     return has_begun_to_finish(run) and not find_or(True, Internal.FINISH_TIMED_OUT, run)
-
-
-def own_step(run: wandb.Run) -> int:
-    """Return the step that this process's `log` calls have reached, without asking wandb-core."""
-    return int(find(Internal.LOCAL_STEP, run))
 
 
 def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:

@@ -14,15 +14,7 @@ from tbshim._base.reporter import Reporter
 from tbshim._rows.grouping import Row
 from tbshim._rows.source_ranges import SOURCES_KEY
 from tbshim._rows.tag_mapping import STEP_AXIS
-from tbshim._runs.protocols import (
-    LogResult,
-    RejectedValue,
-    RunInfo,
-    RunPath,
-    RunUnreadable,
-    Server,
-    ServerUnreachable,
-)
+from tbshim._runs.protocols import LogResult, RejectedValue, RunInfo, ServerUnreachable
 from tbshim._wandb import compat, sdk
 
 # In wandb-core, definitions cost time by the square of their number: 500 take 0.14 s, and with
@@ -31,9 +23,6 @@ _MAX_ON_STEP_AXIS = 500
 _MAX_DEFINITIONS = 3000
 # Before 0.32, a glob costs as much as one definition for each name that it matches.
 _GLOBS_ARE_CHEAP = compat.WANDB_RELEASE >= (0, 32)
-# If the server cannot say which files it lacks, this many of the newest are sent again. That is a
-# few minutes of a job that logs many images.
-_MAX_MEDIA_TO_RESEND = 500
 # Enough to hide the cost of passing rows to wandb's thread.
 _ROWS_PER_BATCH = 100
 
@@ -115,7 +104,7 @@ class WandbConnection:
             if not overwrite:
                 current = self._run.summary.keys()
                 values = {name: value for name, value in values.items() if name not in current}
-            self._run.summary.update({name: _to_wandb(value) for name, value in values.items()})
+            self._run.summary.update({k: _to_wandb(k, v) for k, v in values.items()})
 
     def write_output(self, text: str) -> None:
         self._run.write_logs(text)
@@ -131,15 +120,6 @@ class WandbConnection:
                 path.write_bytes(content)
             compat.upload_file(self._run, name)
 
-    def upload_missing_media(self, media: Mapping[str, Path], run: RunPath, server: Server) -> None:
-        """Upload the files that the server lacks. A row can arrive without its image."""
-        try:
-            missing = server.missing_files(run, list(media))
-        except RunUnreadable:
-            missing = list(media)[:_MAX_MEDIA_TO_RESEND]
-        for name in missing:
-            self.upload_file(name, media[name].read_bytes())
-
     def _log_row(self, row: Row, result: LogResult) -> None:
         """Log a row, and add to `result` whatever wandb does not accept of it."""
         # After one table has timed out, each further table would wait just as long.
@@ -150,7 +130,7 @@ class WandbConnection:
         try:
             values = row.values
             if Media in map(type, values.values()):
-                values = {name: _row_value(name, value) for name, value in values.items()}
+                values = {name: _to_wandb(name, value) for name, value in values.items()}
             self._run.log(values | _row_metadata(row), step=step, commit=True)
             return
         except CommError:
@@ -160,7 +140,7 @@ class WandbConnection:
             pass  # one bad value fails the whole row, so each value is tried alone below
         for name, value in row.values.items():
             try:
-                self._run.log({name: _row_value(name, value)}, step=step, commit=False)
+                self._run.log({name: _to_wandb(name, value)}, step=step, commit=False)
             except Exception as error:
                 result.left_out.append(RejectedValue(row, name, error))
                 row.sources.left_out += 1
@@ -233,17 +213,13 @@ def _row_metadata(row: Row) -> dict[str, Any]:
     return dict.fromkeys(row.step_names, row.step) | metadata
 
 
-def _row_value(name: str, value: Any) -> Any:
-    return compat.with_short_file_names(_to_wandb(value), name)
-
-
-def _to_wandb(value: Any) -> Any:
+def _to_wandb(name: str, value: Any) -> Any:
     """Return a value as wandb takes it."""
     if type(value) is not Media:
         return value
     from tbshim._wandb import media  # it imports numpy, which a run of scalars does not need
 
-    return media.build(value)
+    return compat.with_short_file_names(media.build(value), name)
 
 
 def _may_be_table(value: Any) -> bool:

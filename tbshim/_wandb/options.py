@@ -52,7 +52,7 @@ def options_for(
     Each of these overrides the ones before it: our defaults, wandb's settings files, its variables,
     what the script has passed to `wandb.setup`, and `config`.
     """
-    compat.check_modules(to_share=False)
+    compat.check_parts(to_share=False)
     # These reach the run through the journal. They are passed here only to be validated.
     per_run = {f"run_{name}": getattr(config, name) for name in LABELS}
     per_run |= {"run_id": config.run_id, "resume": config.resume}
@@ -134,21 +134,13 @@ def redacted_settings(settings: ClientOptions) -> ClientOptions:
     return changes
 
 
-def git_root() -> str | None:
-    """Return the root of the repository that contains the working folder."""
-    return git(".", "rev-parse", "--show-toplevel").strip() or None
-
-
-def wants_code(settings: ClientOptions) -> bool:
-    """Return whether the settings, or else the user's W&B account, ask for the source code."""
-    if settings.get("disable_code") or settings.get("save_code") is False:
-        return False
+def save_code(run: wandb.Run, options: ClientOptions) -> None:
+    """Upload the script, the diff and `code_dir`, redacted, if the options or the account ask."""
+    if options.get("disable_code") or options.get("save_code") is False:
+        return
     read_account = compat.find_or(dict, Internal.ACCOUNT_SETTINGS, compat.current_session())
-    return bool(settings.get("save_code") or (read_account() or {}).get("save_code"))
-
-
-def save_code(run: wandb.Run) -> None:
-    """Upload what wandb's own `save_code` would, redacted: the script, the diff, and `code_dir`."""
+    if not (options.get("save_code") or (read_account() or {}).get("save_code")):
+        return
     settings = run.settings
     sources = {}
     if settings.program_relpath and settings.program_abspath:

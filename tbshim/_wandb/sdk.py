@@ -12,18 +12,8 @@ import psutil
 import wandb
 
 from tbshim._base.plain_data import plain_config
-from tbshim._runs.protocols import (
-    ContentRefused,
-    RateLimited,
-    RunBroken,
-    RunDeleted,
-    RunHandle,
-    ServerUnreachable,
-    StartRefused,
-    UploadRefused,
-    UploadStopped,
-    WandbUnusable,
-)
+from tbshim._runs import protocols
+from tbshim._runs.protocols import RunHandle, UploadStopped
 from tbshim._settings.config import LABELS, START_POINT_SETTINGS
 from tbshim._wandb import compat
 from tbshim._wandb.compat import Internal
@@ -40,7 +30,7 @@ _STATUSES_FOR_CONTENT = ("400", "413", "415", "422")
 def start(settings: Mapping[str, Any], config: Mapping[str, Any]) -> wandb.Run:
     """Start or resume a run that the script's own `wandb.init` does not see.
 
-    Raises ServerUnreachable, StartRefused, or UploadStopped for a refusal that will not pass.
+    Raises ServerUnreachable, StartRefused, or UploadStopped for a permanent refusal.
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     session = wandb.setup()
@@ -62,7 +52,7 @@ def start(settings: Mapping[str, Any], config: Mapping[str, Any]) -> wandb.Run:
     finally:
         vars(session.settings).update(hidden)
     try:
-        compat.check_run(run, to_share=False)
+        compat.check_parts(to_share=False, run=run)
     except compat.MissingInternal:
         run.finish(1)
         raise
@@ -89,7 +79,7 @@ def attach(handle: RunHandle) -> wandb.Run:
     except compat.MissingInternal:
         raise
     except Exception as error:
-        raise RunBroken(f"the trainer's wandb-core does not answer for the run: {error}") from error
+        raise protocols.RunBroken(f"the trainer's wandb-core does not answer: {error}") from error
     return cast(wandb.Run, run)
 
 
@@ -153,7 +143,7 @@ def core_address() -> str:
     wandb.setup()
     if address := os.environ.get("WANDB_SERVICE"):
         return address
-    raise WandbUnusable("the script has removed wandb's variable WANDB_SERVICE; leave it set")
+    raise protocols.WandbUnusable("the script has removed the variable WANDB_SERVICE; leave it set")
 
 
 def kill_core() -> None:
@@ -187,8 +177,8 @@ def raise_upload_error(log: compat.DebugLog) -> None:
         if status is None or status[1] == "401":  # a new start shows whether the key is wrong
             raise ConnectionError(failure)
         if status[1] in _STATUSES_FOR_CONTENT:
-            raise ContentRefused(failure)
-        raise UploadRefused(failure)
+            raise protocols.ContentRefused(failure)
+        raise protocols.UploadRefused(failure)
 
 
 def _start_error(error: Exception, settings: Mapping[str, Any]) -> Exception:
@@ -202,15 +192,15 @@ def _start_error(error: Exception, settings: Mapping[str, Any]) -> Exception:
         last_error = log.take_error() or ""
         statuses.add(log.last_http_status)
     if 410 in statuses or _DELETED in text + last_error:  # any other 409 is temporary
-        return RunDeleted(f"W&B says that run {settings['run_id']} was deleted")
+        return protocols.RunDeleted(f"W&B says that run {settings['run_id']} was deleted")
     if HTTPStatus.TOO_MANY_REQUESTS in statuses:
-        return RateLimited("W&B's rate limit has kept the run from starting")
+        return protocols.RateLimited("W&B's rate limit has kept the run from starting")
     if not isinstance(error, wandb.errors.CommError | wandb.errors.UsageError):
-        return StartRefused(f"wandb.init failed: {type(error).__name__}: {text}")
+        return protocols.StartRefused(f"wandb.init failed: {type(error).__name__}: {text}")
     if _NO_ANSWER.search(text):
-        return ServerUnreachable(str(error))
+        return protocols.ServerUnreachable(str(error))
     # With a rewind or a fork, it may be only that which is forbidden.
     has_start_point = not settings.keys().isdisjoint(START_POINT_SETTINGS)
     if (isinstance(error, wandb.errors.UsageError) or 403 in statuses) and not has_start_point:
         return UploadStopped(f"W&B refused the run: {error}")
-    return StartRefused(f"W&B did not take the run: {error}")
+    return protocols.StartRefused(f"W&B did not take the run: {error}")

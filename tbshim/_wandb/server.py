@@ -30,7 +30,6 @@ _TIMEOUT_SECONDS = 19  # as in wandb
 _FIRST_RETRY_SECONDS = 0.5
 _MAX_ATTEMPTS = 3  # if the server answers with an error; an outage is retried until the timeout
 _DEFAULT_RESET_SECONDS = 15  # for a 429 that names no time; W&B's limits are per minute
-_REQUESTS_PER_RUN = 6  # what wandb-core needs to start a run and to end it
 _PAGE_FILES = 500  # their names are part of the request
 # wandb stores a metric definition by the numbers of its fields. These are its kinds of summary.
 _SUMMARIES = {1: "min", 2: "max", 3: "mean", 5: "last", 6: "none", 8: "first"}
@@ -117,7 +116,7 @@ class WandbServer:
         self._options = options
         self._timeout = timeout
         self._opener = _url_opener(options)
-        self._rate_limit = RateLimit(wait)
+        self.rate_limit = RateLimit(wait)
         self._default_entity: str | None = None
         self._entity_lock = threading.Lock()
 
@@ -177,10 +176,6 @@ class WandbServer:
                 }
             return definitions
 
-    def wait_for_rate_limit(self) -> None:
-        """Wait until the rate limit allows wandb to start a run and to end it."""
-        self._rate_limit.acquire(_REQUESTS_PER_RUN)
-
     def default_entity(self) -> str | None:
         """Return the API key's own user or team. Raises RunUnreadable if the key is refused."""
         with self._entity_lock:
@@ -209,7 +204,7 @@ class WandbServer:
         attempts = 0
         seconds_left = self._timeout
         while True:
-            self._rate_limit.acquire(1)
+            self.rate_limit.acquire(1)
             started_at = time.monotonic()
             try:
                 return self._post(body, seconds_left)
@@ -233,11 +228,11 @@ class WandbServer:
             for name, value in (headers | {"Authorization": authorization(self._options)}).items():
                 request.add_unredirected_header(name, value)
             with self._opener.open(request, timeout=timeout) as response:
-                self._rate_limit.update(response.headers)
+                self.rate_limit.update(response.headers)
                 answer = json.load(response)
         except urllib.error.HTTPError as error:
             if error.code == HTTPStatus.TOO_MANY_REQUESTS:
-                self._rate_limit.block(error.headers)
+                self.rate_limit.block(error.headers)
                 raise RateLimited from error
             if error.code >= HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise ServerUnreachable(f"the server does not answer: {error}") from error

@@ -6,7 +6,6 @@ import shutil
 import stat
 import tempfile
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -109,13 +108,13 @@ class Appender:
         self._has_uploader = has_uploader
         self._has_created_files = False
         self._is_folder_gone = False
-        self._queue = folder.machine.queue("event files", reporter.failure)
+        self.disk_queue = folder.machine.queue("event files", reporter.failure)
         self._publisher = self.folder.publisher(self.counts, flush_secs, reporter)
         self._event_files: dict[str, _File] = {}  # by sub-folder
         self._wandb_only_file: _File | None = None  # gets the events of unwritable sub-folders
         self._journal: _Journal | None = None
         self._dirty: dict[_File, None] = {}  # an ordered set: the files with unwritten bytes
-        self._unwritten: deque[Write] = deque()
+        self.unwritten: deque[Write] = deque()
         self._encoded_writes = 0  # how many of those have their bytes in `_dirty`
         # Running totals. Each has one thread that adds to it, so they need no lock.
         self._points_queued = self._media_bytes_queued = 0
@@ -131,14 +130,11 @@ class Appender:
 
     def seconds_stuck(self) -> float:
         """Return for how long writes have been waiting without any progress."""
-        return self.folder.machine.uptime() - self._progress_at if self._unwritten else 0
+        return self.folder.machine.uptime() - self._progress_at if self.unwritten else 0
 
     def is_behind(self) -> bool:
         """Return whether more writes should wait: the queue is full, and the disk is working."""
         return self._is_full(with_media=True) and self.seconds_stuck() < records.STUCK_SECONDS
-
-    def unwritten(self) -> list[Write]:
-        return list(self._unwritten.copy())
 
     def put(self, writes: list[Write]) -> list[Write]:
         """Queue writes. Return those that were dropped because too many wait for a stuck disk."""
@@ -156,27 +152,23 @@ class Appender:
                 accepted.append(write)
                 self._points_queued += max(1, write.points)
                 self._media_bytes_queued += write.batch.media_bytes
-        if not self._unwritten:
+        if not self.unwritten:
             self._progress_at = self.folder.machine.uptime()
-        self._unwritten += accepted
-        self._queue.put(lambda: self._encode_and_write(accepted))
+        self.unwritten += accepted
+        self.disk_queue.put(lambda: self._encode_and_write(accepted))
         return dropped
 
     def flush(self, done: Flag) -> None:
         """Set `done` once all the queued writes are published, or one of them has failed."""
-        self._queue.put(lambda: self._write_and_publish(flushed=done))
+        self.disk_queue.put(lambda: self._write_and_publish(flushed=done))
 
     def when_written(self, done: Flag) -> None:
         """Set `done` once all the queued writes are in the local files, however long that takes."""
-        self._queue.put(lambda: self._when_written.append(done))
-        self._queue.put(self._write_and_publish)
-
-    def after_writes(self, task: Callable[[], object], done: Flag) -> None:
-        """Queue a task that touches the disk, and set `done` after it."""
-        self._queue.put(task, done)
+        self.disk_queue.put(lambda: self._when_written.append(done))
+        self.disk_queue.put(self._write_and_publish)
 
     def remove_private_folder(self) -> None:
-        """Remove the private folder, unless a stream is open. Pass this to `after_writes`."""
+        """Remove the private folder, unless a stream is open. Call it on the `disk_queue`."""
         if self._journal is None or self._journal.spec.end:
             shutil.rmtree(self.private_folder, ignore_errors=True)
             if self.is_private:
@@ -184,7 +176,7 @@ class Appender:
                 self._has_created_files = False
 
     def journal_path(self) -> Path | None:
-        """Return the path of the journal's latest part. Call it in a task of `after_writes`."""
+        """Return the path of the journal's latest part. Call it on the `disk_queue`."""
         return self._path_of(self._journal) if self._journal else None
 
     def _is_full(self, with_media: bool) -> bool:
@@ -203,8 +195,11 @@ class Appender:
             self._is_folder_gone = self._has_created_files = False
         if writes:
             self._restart_journal_if_moved()
-        for subfolder in subfolders & self._event_files.keys():
-            self._give_up_if_moved(self._event_files[subfolder])
+        for file in [self._event_files[key] for key in subfolders & self._event_files.keys()]:
+            if file not in self._dirty and self._is_missing(file):
+                problem = f"{self._path_of(file)} was deleted or moved"
+                self._reporter.warn_once("deleted", f"{problem}; later points go to a new file")
+                self._give_up(file)
         unwritable: set[str] = set()
         for write in writes:
             if write.calls:
@@ -230,11 +225,11 @@ class Appender:
 
     def _add_events(self, write: Write, calls: Calls, unwritable: set[str]) -> None:
         """Encode calls and their journal line. `unwritable` collects sub-folders not to retry."""
-        unwritable_subfolder = ""
+        failed_subfolder = ""
         if calls.subfolder not in unwritable and (file := self._event_file_for(calls)):
             file.unwritten_points += write.points
         else:
-            unwritable.add(unwritable_subfolder := calls.subfolder)
+            unwritable.add(failed_subfolder := calls.subfolder)
             self.counts.unwritable += write.points
             if self._wandb_only_file is None:
                 self._wandb_only_file = _File(event_files.new_wandb_only_file_name(self._writer_id))
@@ -248,9 +243,7 @@ class Appender:
                 numbers[file.name] = len(numbers)
                 self._add_line(write.batch, kinds.EventFile(numbers[file.name], file.name))
             location = {"file": numbers[file.name], "start": start, "end": file.size}
-            events = msgspec.structs.replace(
-                write.record, **location, subfolder=unwritable_subfolder
-            )
+            events = msgspec.structs.replace(write.record, **location, subfolder=failed_subfolder)
             self._add_line(write.batch, events)
 
     def _event_file_for(self, calls: Calls) -> _File | None:
@@ -304,12 +297,6 @@ class Appender:
             self._start_part(journal)
             self._wandb_only_file = None
 
-    def _give_up_if_moved(self, file: _File) -> None:
-        if file not in self._dirty and self._is_missing(file):
-            message = f"{self._path_of(file)} was deleted or moved; later points go to a new file"
-            self._reporter.warn_once("deleted", message)
-            self._give_up(file)
-
     def _is_missing(self, file: _File) -> bool:
         return file.written_bytes > 0 and not os.path.exists(self._path_of(file))
 
@@ -343,17 +330,17 @@ class Appender:
         has_work_left = self._dirty or self._publisher.seconds_until_due() is not None
         if has_work_left and not self._is_timer_set:
             self._is_timer_set = True
-            self._queue.put_later(_RETRY_SECONDS, self._on_timer)
+            self.disk_queue.put_later(_RETRY_SECONDS, self._on_timer)
 
     def _on_timer(self) -> None:
         self._is_timer_set = False
         self._write_and_publish()
 
     def _on_all_written(self) -> None:
-        """Take the written batches off the queue, and tell those who wait for them."""
+        """Remove the written batches from the queue, and tell those who wait for them."""
         for _ in range(self._encoded_writes):
             self._progress_at = self.folder.machine.uptime()
-            write = self._unwritten.popleft()
+            write = self.unwritten.popleft()
             self._points_written += max(1, write.points)
             self._media_bytes_written += write.batch.media_bytes
         self._encoded_writes = 0
@@ -392,10 +379,10 @@ class Appender:
             file.written_bytes = file.size  # the next write finds it missing, and starts a new part
             file.unwritten = bytearray()
             if file.spec.end:
-                self._queue.put(lambda: self._write_end_again(file))
+                self.disk_queue.put(lambda: self._write_end_again(file))
         else:
             self._give_up(file)
-            self._queue.put(self._write_and_publish)
+            self.disk_queue.put(self._write_and_publish)
 
     def _write_end_again(self, journal: _Journal) -> None:
         """Write a deleted journal's end to the private folder, where the uploader finds it."""
@@ -434,9 +421,8 @@ class Appender:
             journal.unwritten[start:start] = _encode(journal_file.first_records(folder))
         if journal.lease is None or not journal.written_bytes:
             journal.folders.keep_open(folder)
-            journal.lease = journal.lease or StreamLease(
-                self.folder, journal.stream, journal.folders
-            )
+            if journal.lease is None:
+                journal.lease = StreamLease(self.folder, journal.stream, journal.folders)
             journal.lease.write()
 
     def _close_journal(self, journal: _Journal) -> None:

@@ -24,7 +24,7 @@ from tbshim._writer.recorder import logs_on_this_rank
 from tbshim._writer.session import Session
 from tbshim._writer.tensors import as_number, as_step, mean_of, walltime_or_now
 
-_SETTINGS_PLUGINS = ("text", "hparams", "custom_scalars")
+_SETTING_KINDS = ("text", "hparams", "custom_scalars")  # names of TensorBoard plugins
 _Value = TypeVar("_Value")
 
 
@@ -84,14 +84,10 @@ class QueueingFileWriter:
             return
         values = event.summary.value
         event.wall_time = walltime_or_now(walltime)
-        info = CallInfo(
-            self._session.recorder,
-            CallKind.EVENT,
-            self._subfolder,
-            to_wandb=self._to_wandb and bool(values),
-            media_bytes=event.ByteSize(),
-            is_setting=all(v.metadata.plugin_data.plugin_name in _SETTINGS_PLUGINS for v in values),
-        )
+        info = CallInfo(self._session.recorder, CallKind.EVENT, self._subfolder)
+        info.to_wandb = self._to_wandb and bool(values)
+        info.media_bytes = event.ByteSize()
+        info.is_setting = all(v.metadata.plugin_data.plugin_name in _SETTING_KINDS for v in values)
         step = as_step(event.step if step is None else step)
         self._session.submit(info, values[0].tag if values else "", event, step, event.wall_time)
 
@@ -246,11 +242,10 @@ class BaseWriter:
         self.cfg = WandBConfig()
         self._tbshim_init(Reporter(), is_copy=vars(self).pop("_is_copy"))
 
-    def __deepcopy__(self, memo: object) -> Any:
+    def __deepcopy__(self, memo: object = None) -> Any:
         return self
 
-    def __copy__(self) -> Any:
-        return self
+    __copy__ = __deepcopy__
 
     def _tbshim_configure(self, log_dir: Any, config: WandBConfig | None) -> WandBConfig:
         """Return the complete settings. Call it before the library's constructor."""
@@ -283,15 +278,7 @@ class BaseWriter:
     ) -> None:
         """Start the session, if this rank logs. Call it after the library has chosen `log_dir`."""
         if enabled and logs_on_this_rank(settings):
-            self._tbshim_session = Session(
-                settings,
-                str(self.log_dir),
-                suffix,
-                flush_secs,
-                self._tbshim_reporter,
-                self._tbshim_handle,
-                self._tbshim_library_file_writer,
-            )
+            self._tbshim_session = Session(self, settings, suffix, flush_secs)
         self._tbshim_set_outputs(to_wandb=True)
         if self._tbshim_session:
             self._tbshim_begin_event_file()

@@ -100,10 +100,8 @@ class Shutdown:
     def rescue_if_disk_is_stuck(self) -> None:
         """Wait for the files. If the disk is stuck, write and upload a temporary log folder."""
         session, close = self._session, self.current
-        appender, run = session.files.appender, session.binding.run
-        if not (close and appender) or session.binding.is_bound:
-            return
-        if not self._is_disk_stuck(close, appender):
+        appender, run = session.appender, session.binding.run
+        if not close or session.binding.is_bound or not self._is_disk_stuck(close):
             return
         upload = run.upload if run and not run.writers else None
         if upload:
@@ -117,9 +115,8 @@ class Shutdown:
         if not (saved.wait(_LOCAL_WRITE_SECONDS) and self.rescue_folder):
             return
         close.flags.append(written)
-        session.reporter.warn(
-            f"{appender.folder} cannot be written, so the rest is in {self.rescue_folder}"
-        )
+        problem = f"{appender.folder} cannot be written"
+        session.reporter.warn(f"{problem}, so the rest is in {self.rescue_folder}")
         if run and upload and not upload.status.is_follower:
             setup = upload.setup if run.is_script_run else upload.setup.with_own_wandb_core()
             self.rescue_upload = upload = UploadProxy(setup, session.reporter)
@@ -131,27 +128,24 @@ class Shutdown:
     def clean_up_private_folder(self) -> None:
         """Remove the private folder if W&B has all of it. Else record its run there, for a sync."""
         session = self._session
-        appender, run = session.files.appender, session.binding.run
-        if appender is None:
-            return
+        appender, run = session.appender, session.binding.run
         stats = session.stats()["wandb"]
         if not stats["pending"] and stats["state"] != "failed":
             if not (run and run.upload.status.awaits_confirmation):  # else the uploader removes it
-                session.files.after_writes(appender.remove_private_folder).wait(
-                    _LOCAL_WRITE_SECONDS
-                )
+                removed = session.queue.put_disk_task(appender.remove_private_folder)
+                removed.wait(_LOCAL_WRITE_SECONDS)
         elif run and appender.is_private:
             last_streams = list(session.recorder.streams)[-1:]
             writes = [self._run_names_write(stream, session.folder) for stream in last_streams]
             session.queue.put_task(lambda: appender.put(writes))
-            session.files.when_written().wait(_LOCAL_WRITE_SECONDS)
+            session.queue.when_written().wait(_LOCAL_WRITE_SECONDS)
 
-    def _is_disk_stuck(self, close: _Close, appender: Appender) -> bool:
+    def _is_disk_stuck(self, close: _Close) -> bool:
         """Wait until the files are written, the disk is stuck, or the time is up."""
         if close.is_dispatched.wait(close.seconds_left()):
-            written = self._session.files.when_written()
+            written = self._session.queue.when_written()
             while close.seconds_left() and not written.wait(_POLL_SECONDS):
-                if appender.seconds_stuck() > self._stuck_seconds:
+                if self._session.appender.seconds_stuck() > self._stuck_seconds:
                     return True
         return False
 
@@ -165,11 +159,9 @@ class Shutdown:
         try:
             folder = Path(tempfile.mkdtemp(prefix="tbshim-"))
         except OSError as error:
-            reporter.failure(
-                "the last points are lost, since TMPDIR cannot be written either", error
-            )
+            reporter.failure("the last points are lost, as TMPDIR cannot be written either", error)
             return []
-        writes = [write for write in stuck.unwritten() if write.batch.stream in recorder.streams]
+        writes = [w for w in stuck.unwritten.copy() if w.batch.stream in recorder.streams]
         writer_id = formats.writer_of_stream(next(iter(recorder.streams), ""))
         appender = Appender(LogFolder(folder), writer_id, "", 0, reporter)
         streams = {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tbshim._base import records
-from tbshim._base.records import DISABLED_STATS, CallKind, Calls
+from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads import Flag
 from tbshim._folder.event_points import MIN_TEXTS_IN_DUMP, is_text
@@ -139,15 +139,8 @@ class Dispatcher:
             stop = start + SLOTS * len(list(group))
             if start >= previewed_up_to:
                 previewed_up_to = _preview_texts(slots, start)
-            calls = Calls(
-                kind=info.kind,
-                subfolder=info.subfolder,
-                tags=slots[start + TAG : stop : SLOTS],
-                values=slots[start + VALUE : stop : SLOTS],
-                steps=slots[start + STEP : stop : SLOTS],
-                walltimes=slots[start + WALLTIME : stop : SLOTS],
-            )
-            self._record(info, calls)
+            columns = [slots[start + slot : stop : SLOTS] for slot in (TAG, VALUE, STEP, WALLTIME)]
+            self._record(info, Calls(info.kind, info.subfolder, *columns))
             start = stop
         del call_queue[:taken]
         return taken
@@ -226,15 +219,18 @@ def _resolve_deferred(slots: list[Any]) -> list[Any]:
 
 
 class WriterQueue:
-    """Queues one writer's calls, within the queue's limits. It takes no lock; only `put` waits."""
+    """Queues one writer's calls, within the queue's limits. Only `put` and `flush` wait."""
 
-    def __init__(self, recorder: Recorder, reporter: Reporter) -> None:
+    def __init__(self, recorder: Recorder, appender: Appender, reporter: Reporter) -> None:
+        dispatcher.appenders[appender] = None
         self.fast_path = FastPath()
         self.dropped_points = 0
         self._recorder = recorder
+        self._appender = appender
         self._reporter = reporter
         self._media_bytes_put = 0
         self._gave_up_at: int | None = None  # the dispatcher's `slots_taken` at that time
+        self._slow_flush: Flag | None = None
 
     def put(self, info: CallInfo, tag: str, value: Any, step: Any, walltime: float) -> None:
         """Queue one of the script's calls. If the queue is full, wait for room.
@@ -274,6 +270,32 @@ class WriterQueue:
         dispatcher.wake()
         return done
 
+    def put_disk_task(self, task: Callable[[], object]) -> Flag:
+        """Run a function on the disk thread, after the calls so far. Then set the flag."""
+        return self._ask_appender(lambda done: self._appender.disk_queue.put(task, done))
+
+    def when_written(self) -> Flag:
+        """Return a flag that is set once the calls so far are written, however long that takes."""
+        return self._ask_appender(self._appender.when_written)
+
+    def begin_flush(self) -> Flag:
+        """Return a flag that is set once the files hold every call, or a write has failed."""
+        return self._ask_appender(self._appender.flush)
+
+    def flush(self) -> bool:
+        """Flush, and return whether that ended in time. While a disk hangs, only one call waits."""
+        done = self.begin_flush()
+        if self._slow_flush and not self._slow_flush.is_set:
+            return False
+        if not done.wait(FLUSH_SECONDS):
+            self._slow_flush = done
+            self._reporter.warn_once(
+                "flush",
+                f"event files took over {FLUSH_SECONDS} s to flush, so writing continues in the"
+                " background. Check the log folder's disk",
+            )
+        return done.is_set
+
     def is_half_empty(self) -> bool:
         return len(call_queue) < records.MAX_QUEUED_POINTS * SLOTS // 2
 
@@ -284,6 +306,11 @@ class WriterQueue:
     def queued_points(self) -> int:
         infos = call_queue[INFO::SLOTS]
         return sum(info.recorder is self._recorder and info.kind in _POINT_KINDS for info in infos)
+
+    def _ask_appender(self, request: Callable[[Flag], object]) -> Flag:
+        done = Flag()
+        self.put_task(lambda: request(done))
+        return done
 
     def _has_room(self, info: CallInfo) -> bool:
         media_fit = not info.media_bytes or self._media_bytes() < records.MAX_QUEUED_BYTES
@@ -305,58 +332,6 @@ class WriterQueue:
 
     def _media_bytes(self) -> int:
         return self._media_bytes_put - self._recorder.media_bytes_taken
-
-
-class EventFiles:
-    """Waits for one writer's files. There is no `appender` if both outputs are turned off."""
-
-    def __init__(self, appender: Appender | None, queue: WriterQueue, reporter: Reporter) -> None:
-        self.appender = appender
-        if appender:
-            dispatcher.appenders[appender] = None
-        self._queue = queue
-        self._reporter = reporter
-        self._slow_flush: Flag | None = None
-
-    def when_written(self) -> Flag:
-        """Return a flag that is set once the calls so far are written, however long that takes."""
-        return self._ask_appender(Appender.when_written)
-
-    def begin_flush(self) -> Flag:
-        """Return a flag that is set once the files hold every call, or a write has failed."""
-        return self._ask_appender(Appender.flush)
-
-    def after_writes(self, task: Callable[[], object]) -> Flag:
-        """Run a task on the disk thread, after the calls so far. Then set the flag."""
-        return self._ask_appender(lambda appender, done: appender.after_writes(task, done))
-
-    def flush(self) -> bool:
-        """Flush, and return whether that ended in time. While a disk hangs, only one call waits."""
-        done = self.begin_flush()
-        if self._slow_flush and not self._slow_flush.is_set:
-            return False
-        if not done.wait(FLUSH_SECONDS):
-            self._slow_flush = done
-            self._reporter.warn_once(
-                "flush",
-                f"event files took over {FLUSH_SECONDS} s to flush, so writing continues in the"
-                " background. Check the log folder's disk",
-            )
-        return done.is_set
-
-    def stats(self, is_open: bool, queued: int, lost: int) -> dict[str, Any]:
-        """Return the "tensorboard" part of `writer.stats()`."""
-        if self.appender is None or self.appender.is_private:
-            return dict(DISABLED_STATS)
-        state = "running" if is_open else "closed"
-        if self.appender.is_failing:
-            state = "retrying"
-        return self.appender.counts.stats(state, queued, lost)
-
-    def _ask_appender(self, request: Callable[[Appender, Flag], None]) -> Flag:
-        done = Flag()
-        self._queue.put_task(lambda: request(self.appender, done) if self.appender else done.set())
-        return done
 
 
 dispatcher = Dispatcher()

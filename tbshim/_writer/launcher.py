@@ -15,8 +15,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import types
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NoReturn
 
 from tbshim._base.import_hooks import when_imported
@@ -77,9 +77,7 @@ def _replace_writer(library: str) -> None:
     if theirs is not ours and getattr(method, "__globals__", None) is vars(package.writer):
         # This method looks the class up by name, and must not start a second W&B run.
         old_names = dict(vars(package.writer))
-        theirs.add_hparams = types.FunctionType(
-            method.__code__, old_names, None, method.__defaults__
-        )
+        theirs.add_hparams = FunctionType(method.__code__, old_names, None, method.__defaults__)
     package.SummaryWriter = package.writer.SummaryWriter = ours
 
 
@@ -143,7 +141,8 @@ def _warn_if_no_writer(pid: int, path: str) -> None:
         from tbshim._writer.recorder import process_rank
     except ImportError:  # this Python finds tbshim on its path, but not tbshim's dependencies
         return
-    if process_rank(WandBConfig()).world_size == 1 and not psutil.Process().children():
+    _, world_size = process_rank(WandBConfig())
+    if world_size == 1 and not psutil.Process().children():
         Reporter().warn(
             "the script has ended, and it built no SummaryWriter of torch's or tensorboardX's,"
             " so W&B has nothing. For other writers, use tbshim sync"

@@ -21,29 +21,11 @@ from tbshim._base.records import CallKind
 from tbshim._folder.record_kinds import Hparams, SummaryChange, Table, Trials
 from tbshim._runs.protocols import LimitExceeded, check_table
 from tbshim._settings.config import try_catch_guard
+from tbshim._writer import tensors
 from tbshim._writer.base_writer import BaseWriter, QueueingFileWriter, checked_tag
 from tbshim._writer.dispatch import CallInfo, dispatcher
 from tbshim._writer.library_methods import LibraryMethods
-from tbshim._writer.tensors import (
-    UnencodedMedia,
-    as_step,
-    bfloat16_to_float32,
-    has_time_to_encode,
-    size_of,
-    walltime_or_now,
-)
 
-_MEDIA = (
-    "add_histogram",
-    "add_image",
-    "add_images",
-    "add_image_with_boxes",
-    "add_video",
-    "add_audio",
-    "add_pr_curve",
-    "add_pr_curve_raw",
-    "add_mesh",
-)
 _signature = functools.cache(inspect.signature)
 _BYTES_PER_CELL = 32  # a Python float and its entry in a list
 # Values that a histogram counts at once. More overflow the cache; fewer need the GIL more often.
@@ -76,6 +58,7 @@ class MediaWriter(BaseWriter, LibraryMethods):
 
     _tbshim_library: ClassVar[Any]
     _tbshim_as_array: ClassVar[Any]
+    _tbshim_tag = staticmethod(checked_tag)  # returns a tag as the library writes it
     default_bins: Any
 
     def __init_subclass__(cls, library: type | None = None) -> None:
@@ -88,14 +71,9 @@ class MediaWriter(BaseWriter, LibraryMethods):
             classes = cls, BaseWriter, QueueingFileWriter, cls._tbshim_file_writer_class
             when_imported("torch._dynamo", lambda: _disable_dynamo(*classes))
 
-    @staticmethod
-    def _tbshim_tag(tag: Any) -> str:
-        """Return a tag as the library writes it."""
-        return checked_tag(tag)
-
     def _tbshim_call(self, name: str, args: Any, kwargs: Any) -> None:
         """Handle a call of one of the library's `add_*` methods."""
-        if name in _MEDIA:
+        if name in tensors.MEDIA_METHODS:
             self._tbshim_add_media(name, args, kwargs)
         elif name == "add_embedding":
             self._tbshim_add_embedding(*args, **kwargs)
@@ -109,10 +87,10 @@ class MediaWriter(BaseWriter, LibraryMethods):
         arguments = _signature(method).bind(None, *args, **kwargs).arguments
         del arguments["self"]
         step = arguments.pop("global_step", None)
-        walltime = walltime_or_now(arguments.pop("walltime", None))
+        walltime = tensors.walltime_or_now(arguments.pop("walltime", None))
         arguments = arguments.pop("kwargs", {}) | arguments
         tag = self._tbshim_tag(arguments["tag"])
-        size = size_of(arguments)
+        size = tensors.size_of(arguments)
         encode = functools.partial(type(self)._tbshim_media_summary, name, self.default_bins)
         if name == "add_video" and not _has_moviepy():
             # The library writes the same empty summary, but prints a message at every call.
@@ -124,11 +102,11 @@ class MediaWriter(BaseWriter, LibraryMethods):
             and reporter.guarded  # else a bad value must raise in the call
             and session.may_defer_encoding()
             and session.queue.has_room_for_copy(size)
-            and has_time_to_encode(name, size)
+            and tensors.has_time_to_encode(name, size)
         ):
             info = CallInfo(session.recorder, CallKind.EVENT, "", self._tbshim_to_wandb, size)
-            media = UnencodedMedia(name, size, encode, arguments)
-            session.submit(info, tag, media, as_step(step), walltime)
+            media = tensors.UnencodedMedia(name, size, encode, arguments)
+            session.submit(info, tag, media, tensors.as_step(step), walltime)
             dispatcher.wake()  # so that the next call can reuse the memory
             return
         else:
@@ -139,7 +117,7 @@ class MediaWriter(BaseWriter, LibraryMethods):
     def _tbshim_media_summary(cls, name: str, default_bins: list[float], **arguments: Any) -> Any:
         """Encode a media call as a `Summary`."""
         if name == "add_histogram":
-            values = cls._tbshim_as_array(bfloat16_to_float32(arguments["values"]))
+            values = cls._tbshim_as_array(tensors.bfloat16_to_float32(arguments["values"]))
             bins = arguments.get("bins", "tensorflow")
             is_default = isinstance(bins, str) and bins == "tensorflow"
             is_plain = is_default and arguments.get("max_bins") is None
@@ -167,7 +145,7 @@ class MediaWriter(BaseWriter, LibraryMethods):
         tag: Any = "default",
         metadata_header: Any = None,
     ) -> None:
-        mat = type(self)._tbshim_as_array(bfloat16_to_float32(mat))
+        mat = type(self)._tbshim_as_array(tensors.bfloat16_to_float32(mat))
         if self._tbshim_has_files:
             arguments = mat, metadata, label_img, global_step, tag, metadata_header
             self._tbshim_library.add_embedding(self, *arguments)
@@ -231,18 +209,14 @@ def _disable_dynamo(*classes: type) -> None:
 
     `torch.compiler.disable` does this with a wrapper, which costs more than `add_scalar` itself.
     """
-    with contextlib.suppress(ImportError):  # these are private, and older releases lack them
-        from torch._C._dynamo.eval_frame import (
-            _FrameAction,
-            _FrameExecStrategy,
-            set_code_exec_strategy,
-        )
-
-        skip_with_callees = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    with contextlib.suppress(ImportError, AttributeError):  # older releases lack these names
+        eval_frame = importlib.import_module("torch._C._dynamo.eval_frame")
+        skip = eval_frame._FrameAction.SKIP
+        skip_with_callees = eval_frame._FrameExecStrategy(skip, skip)
         for owner in classes:
             for name, method in vars(owner).items():
                 if inspect.isfunction(method) and not name.startswith("_"):
-                    set_code_exec_strategy(method.__code__, skip_with_callees)
+                    eval_frame.set_code_exec_strategy(method.__code__, skip_with_callees)
                     vars(method)["_torchdynamo_disable"] = True  # or its caller would inline it
 
 
@@ -300,9 +274,7 @@ def _label_rows(metadata: Any, has_header: bool) -> list[list[str]] | None:
         metadata = metadata.tolist()
     if not metadata:
         return None
-    if has_header:
-        return [list(map(str, row)) for row in metadata]
-    return [[str(label)] for label in metadata]
+    return [list(map(str, row if has_header else [row])) for row in metadata]
 
 
 def _finite(values: Any) -> Any:

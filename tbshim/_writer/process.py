@@ -20,7 +20,7 @@ import tensorboard.util.tensor_util  # noqa: F401  now, since on a thread it cou
 
 from tbshim._base import exit_status, threads
 from tbshim._base.import_hooks import when_imported
-from tbshim._base.threads import Flag, on_tbshim_thread
+from tbshim._base.threads import Flag
 from tbshim._writer.trackers import MLFLOW_MODULE
 
 if TYPE_CHECKING:
@@ -79,11 +79,6 @@ def record_close(session: Session) -> bool:
     if error := sys.exc_info()[1]:
         _closed_in_handler.append(_ClosedInHandler(session, id(error), _writers_built))
     return error is not None
-
-
-def is_daemon_thread_at_exit() -> bool:
-    """Return whether the script is exiting, and will not wait for the calling thread."""
-    return exiting.is_set and threading.current_thread().daemon and not on_tbshim_thread()
 
 
 @contextlib.contextmanager
@@ -153,7 +148,11 @@ def _close_all() -> None:
     """
     exit_info = exit_status.exit_info()
     awaits_exit = exiting.is_set and not exit_info.is_certain
-    closed_by_error = [c.session for c in _closed_in_handler if _was_fatal(c, exit_info)]
+    if exit_info.error_ids is None:  # assume an error was fatal if no writer came after it
+        fatal = [c for c in _closed_in_handler if c.writers_built == _writers_built]
+    else:
+        fatal = [c for c in _closed_in_handler if c.error_id in exit_info.error_ids]
+    closed_by_error = [closed.session for closed in fatal]
     for closed in _closed_in_handler:
         if closed.session not in closed_by_error:
             closed.session.provisional_exit_code = None
@@ -178,26 +177,13 @@ def _close_all() -> None:
             session.record_exit_status()
 
 
-def _was_fatal(closed: _ClosedInHandler, exit_info: exit_status.ExitInfo) -> bool:
-    """Return whether the exception in whose handler a writer was closed is ending the process.
-
-    If that cannot be known, assume so unless the script has built another writer since.
-    """
-    if exit_info.error_ids is None:
-        return closed.writers_built == _writers_built
-    return closed.error_id in exit_info.error_ids
-
-
 def _reset_in_child() -> None:
     global lock
     lock = threading.RLock()
     for session in list(sessions):
         session.disown()
-    sessions.clear()
-    still_closing.clear()
-    last_closed.clear()
-    _closed_in_handler.clear()
-    _referenced_at_exit.clear()
+    for state in (sessions, still_closing, last_closed, _closed_in_handler, _referenced_at_exit):
+        state.clear()
 
 
 os.register_at_fork(after_in_child=_reset_in_child)

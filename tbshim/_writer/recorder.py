@@ -13,16 +13,9 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from tbshim._base import environment, redact
+from tbshim._base import environment, records, redact
 from tbshim._base.plain_data import plain_config
-from tbshim._base.records import (
-    INT64_LIMIT,
-    SCALAR_KINDS,
-    CallKind,
-    Calls,
-    WandbCounts,
-    series_name,
-)
+from tbshim._base.records import SCALAR_KINDS, CallKind, Calls
 from tbshim._base.reporter import Reporter, report_background_error
 from tbshim._base.threads import Worker
 from tbshim._folder import record_kinds as kinds
@@ -32,6 +25,7 @@ from tbshim._folder.event_points import EventConverter, SettingsFilter
 from tbshim._folder.formats import FORMAT
 from tbshim._folder.journal_file import pack_exact_values
 from tbshim._folder.log_folder import LogFolder
+from tbshim._folder.record_kinds import JournalRecord
 from tbshim._folder.series import SeriesTracker
 from tbshim._rows.tag_mapping import STEP_AXIS, TagMapping
 from tbshim._settings.config import LABELS, WandBConfig
@@ -69,13 +63,6 @@ class StreamHeader(NamedTuple):
     config: dict[str, Any]
 
 
-class Rank(NamedTuple):
-    """A process's rank, and the number of processes in its job."""
-
-    rank: int
-    world_size: int
-
-
 class Recorder:
     """Turns calls into writes with positions, and passes those to the appender.
 
@@ -91,7 +78,7 @@ class Recorder:
         reporter: Reporter,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self.counts = WandbCounts()
+        self.counts = records.WandbCounts()
         self.streams: dict[str, OpenStream] = {}  # the open one, and those that may be unwritten
         self.media_bytes_taken = 0  # from the queue of calls
         self.failed_calls = 0
@@ -105,7 +92,7 @@ class Recorder:
         self._converter = EventConverter(lambda problem: reporter.warn_once(problem, problem))
         self.settings_filter = SettingsFilter(self._converter, reporter)
         self.settings_filter.begin_arguments()
-        self._stream: OpenStream | None = None
+        self.stream: OpenStream | None = None
         self._last_ended: OpenStream | None = None
         self._streams_opened = 0
         self._position = 0
@@ -117,10 +104,6 @@ class Recorder:
         self._stepless_tags: set[str] = set()  # that `log` has put at the latest step
         self._uncommitted = kinds.LogCall({})  # the script's `wandb.log` calls without a step
         self._summary: dict[str, Any] = {}  # the values of `update_summary`
-
-    @property
-    def has_open_stream(self) -> bool:
-        return self._stream is not None
 
     def record(self, calls: Calls, to_wandb: bool, media_bytes: int) -> None:
         """Record calls. Only scalars come more than one at a time."""
@@ -148,8 +131,8 @@ class Recorder:
 
     def open_stream(self) -> OpenStream:
         """Return the writer's stream. If the last one has ended, start another."""
-        if self._stream:
-            return self._stream
+        if self.stream:
+            return self.stream
         self._streams_opened += 1
         self._position = 0
         name = self._writer_id
@@ -159,17 +142,17 @@ class Recorder:
             settings = {k: v for k, v in settings.items() if k not in _FIRST_STREAM_ONLY}
         if not (self._appender and self._appender.seconds_stuck()):
             self.streams = {}
-        self._stream = self.streams[name] = OpenStream(name)
+        self.stream = self.streams[name] = OpenStream(name)
         self._series = SeriesTracker()
         self._first_step = None
         self._add_record(kinds.Settings(settings))
         self._add_record(kinds.Config(self._header.config))
         self._add_record(kinds.Settings({"time": self._clock(), "format": FORMAT}))
-        return self._stream
+        return self.stream
 
     def reopen_last_stream(self) -> None:
         """Continue the stream that has ended, to give it another end. That needs no new file."""
-        self._stream = self._stream or self._last_ended
+        self.stream = self.stream or self._last_ended
 
     def publish(self) -> None:
         """Pass all that has been recorded to the appender."""
@@ -211,7 +194,7 @@ class Recorder:
         self.settings_filter.expects_arguments = False
         tags = calls.tags
         if calls.subfolder:
-            tags = [series_name(calls.subfolder, tag) for tag in tags]
+            tags = [records.series_name(calls.subfolder, tag) for tag in tags]
         is_watched = self._track_series(tags, calls.values, calls.steps)
         step = self._series.main_step if is_watched else None
         exact = pack_exact_values(calls.values)._asdict()
@@ -284,9 +267,7 @@ class Recorder:
         if iterations - {self._first_step}:
             self._add_record(kinds.Settings({"has_second_step": True}))
 
-    def _handle_record(
-        self, record: kinds.JournalRecord, walltime: float, media_bytes: int
-    ) -> None:
+    def _handle_record(self, record: JournalRecord, walltime: float, media_bytes: int) -> None:
         """Add a call that is only for W&B."""
         match record:
             case kinds.LogCall():
@@ -313,7 +294,7 @@ class Recorder:
         self._add_record(change)
 
     def _end_stream(self, end: kinds.End, walltime: float) -> None:
-        if self._stream is None:
+        if self.stream is None:
             return
         self._add_log_call(kinds.LogCall({}), walltime)  # commits the script's open row
         self._add_record(kinds.Send(is_last=True))
@@ -322,7 +303,7 @@ class Recorder:
         self.publish()  # first: an uploader that sees the end must see all that came before it
         self._add_record(end)
         self.publish()
-        self._last_ended, self._stream = self._stream, None
+        self._last_ended, self.stream = self.stream, None
         self._summary = {}
 
     def _add_log_call(self, call: kinds.LogCall, walltime: float) -> None:
@@ -365,9 +346,7 @@ class Recorder:
         for record in self.settings_filter.pop_records():
             self._add_record(record)
 
-    def _add_record(
-        self, record: kinds.JournalRecord, points: int = 0, media_bytes: int = 0
-    ) -> None:
+    def _add_record(self, record: JournalRecord, points: int = 0, media_bytes: int = 0) -> None:
         """Add a journal record, with secrets removed."""
         record = _without_secrets(record)
         if isinstance(record, kinds.SpecRecord):
@@ -375,11 +354,7 @@ class Recorder:
         self._add_write(record, None, points, media_bytes)
 
     def _add_write(
-        self,
-        record: kinds.JournalRecord,
-        calls: Calls | None,
-        points: int = 0,
-        media_bytes: int = 0,
+        self, record: JournalRecord, calls: Calls | None, points: int = 0, media_bytes: int = 0
     ) -> None:
         """Give a record the next positions. `points` is the number that W&B is to get."""
         stream = self.open_stream().name
@@ -438,24 +413,25 @@ def settings_of_run(
         settings["withheld"] = withheld_names
     settings["default_name"] = default_run_name(log_folder.path)
     if config.rank == "all":
-        settings["slot"] = run_key = f"rank{process_rank(config).rank}"
+        rank, _ = process_rank(config)
+        settings["slot"] = run_key = f"rank{rank}"
         settings.setdefault("group", log_folder.path.name)
         for name in settings.keys() & {"run_id", "name", "default_name"}:
             settings[name] += f"-{run_key}"
     return settings
 
 
-def process_rank(config: WandBConfig) -> Rank:
-    """Return the rank from the config, else from torch.distributed, else from the launcher."""
+def process_rank(config: WandBConfig) -> tuple[int, int]:
+    """Return the rank and world size from the config, torch.distributed or else the launcher."""
     if config._rank_and_world_size:
-        return Rank(*config._rank_and_world_size)
+        return config._rank_and_world_size
     distributed = sys.modules.get("torch.distributed")  # the script may have no torch
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return Rank(distributed.get_rank(), distributed.get_world_size())
+        return distributed.get_rank(), distributed.get_world_size()
     for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
         if rank in os.environ and size in os.environ:
-            return Rank(int(os.environ[rank]), int(os.environ[size]))
-    return Rank(0, 1)
+            return int(os.environ[rank]), int(os.environ[size])
+    return 0, 1
 
 
 def logs_on_this_rank(config: WandBConfig) -> bool:
@@ -485,10 +461,10 @@ def _git_commit() -> str | None:
 
 def _is_number(value: Any) -> bool:
     """Return whether a value is a float or an int64. wandb also accepts far larger integers."""
-    return isinstance(value, float) or (isinstance(value, int) and abs(value) < INT64_LIMIT)
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < records.INT64_LIMIT)
 
 
-def _without_secrets(record: kinds.JournalRecord) -> kinds.JournalRecord:
+def _without_secrets(record: JournalRecord) -> JournalRecord:
     if isinstance(record, kinds.Settings):
         texts = {name: record.values[name] for name in record.values.keys() & _FREE_TEXT_SETTINGS}
         return kinds.Settings(record.values | redact.scrubbed(texts))

@@ -64,7 +64,6 @@ class RunBinding:
         self.run_ends: list[Flag] = []  # the ends of earlier runs, which `finish` also waits for
         self._setting_tags: set[str] = set()
         self._is_paused = False
-        self._uploader_knows = True
 
     @property
     def is_in_script_run(self) -> bool:
@@ -90,7 +89,11 @@ class RunBinding:
             return
         self.is_bound = self.has_been_bound = True
         dispatcher.add_user(self)
-        settings: dict[str, Any] = {"has_run": True} | self._settings_from_wandb_setup()
+        settings: dict[str, Any] = {"has_run": True}
+        if options := session_options():  # the script may call `wandb.setup` until its first point
+            before = settings_of_run(self.config, self.folder, {})
+            after = settings_of_run(self.config, self.folder, options)
+            settings |= {name: value for name, value in after.items() if value != before.get(name)}
         self.last_run_id = None
         if self.run:
             settings.update(self.run.upload.status.run_names)
@@ -98,8 +101,8 @@ class RunBinding:
         self.queue.put_record(Settings(settings))
         self.run = run = self._find_run(may_join_script_run)
         if run:
-            self._add_stream_to(run)
-            self._uploader_knows = False
+            written, counts = self.queue.when_written(), self.session.recorder.counts
+            self.queue.put_task(lambda: run.upload.add(self._open_stream().stream, written, counts))
             run.upload.wait_for_uploader_process()
             self.session.replace_closed_writers()
 
@@ -121,7 +124,7 @@ class RunBinding:
         if run and not run.writers:
             self.run_ends = [flag for flag in self.run_ends if not flag.is_set]
             self.run_ends.append(run.upload.has_ended)
-            written, now = self.session.files.when_written(), THIS_MACHINE.uptime()
+            written, now = self.queue.when_written(), THIS_MACHINE.uptime()
             self.queue.put_task(lambda: run.upload.end(written, now))
             sent = run.upload.has_delivered
         else:
@@ -164,33 +167,17 @@ class RunBinding:
         """Wait until the folder has every call so far. Return None if the disk does not answer."""
         found: list[WrittenStream] = []
         self.queue.put_task(lambda: found.append(self._open_stream()))
-        files = self.session.files
-        is_written = files.flush() and not (files.appender and files.appender.is_failing)
-        return found[0] if is_written else None
-
-    def wait_until_uploader_knows(self) -> None:
-        """Wait briefly until the uploader has been told of the stream; only once for each run."""
-        if self.run and not self._uploader_knows:
-            self._uploader_knows = True
-            self.run.upload.wait_for_command_sent()
+        return found[0] if self.queue.flush() and not self.session.appender.is_failing else None
 
     def wait_at_end(self, flag: Flag) -> None:
         """Make the writer's next `finish`, and the script's exit, wait for a flag."""
         self.run_ends.append(flag)
         process.still_closing.add(self.session)
 
-    def _settings_from_wandb_setup(self) -> dict[str, Any]:
-        """Return what `wandb.setup` has changed. The script may call it until its first point."""
-        if not (options := session_options()):
-            return {}
-        before = settings_of_run(self.config, self.folder, {})
-        after = settings_of_run(self.config, self.folder, options)
-        return {name: value for name, value in after.items() if value != before.get(name)}
-
     def _find_run(self, may_join_script_run: bool) -> LiveRun | None:
         # Even without W&B, the script's disabled run tells a later sync which run to make.
         has_disabled_run = getattr(process_runs.script_run(), "disabled", False)
-        if not (self.uses_wandb or (has_disabled_run and self.session.files.appender)):
+        if not (self.uses_wandb or (has_disabled_run and self.config.with_tensorboard)):
             return None
         try:
             return process_runs.add_writer(self, may_join_script_run)
@@ -207,24 +194,15 @@ class RunBinding:
 
     def _open_stream(self) -> WrittenStream:
         """Return the writer's stream, after starting one if needed. Call it in a queued task."""
-        opened = self.session.recorder.open_stream()
-        folder, appender = self.folder.path, self.session.files.appender
-        stream = TrainerStream(opened.name, folder, folder)
-        if appender:
-            stream = TrainerStream(
-                opened.name, folder, appender.private_folder, appender.is_private
-            )
+        opened, appender = self.session.recorder.open_stream(), self.session.appender
+        private = appender.private_folder
+        stream = TrainerStream(opened.name, self.folder.path, private, appender.is_private)
         return WrittenStream(stream, opened.spec.settings)
-
-    def _add_stream_to(self, run: LiveRun) -> None:
-        written = self.session.files.when_written()
-        counts = self.session.recorder.counts
-        self.queue.put_task(lambda: run.upload.add(self._open_stream().stream, written, counts))
 
     def _send_rows(self, run: LiveRun | None) -> Flag:
         sent = Flag()
         if run:
-            written = self.session.files.when_written()
+            written = self.queue.when_written()
             self.queue.put_task(lambda: run.upload.drain(written, sent))
         else:
             sent.set()

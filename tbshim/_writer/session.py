@@ -7,11 +7,12 @@ import os
 import secrets
 import shlex
 import sys
+import threading
 import time
 import weakref
 from pathlib import Path
 from traceback import TracebackException
-from typing import Any
+from typing import Any, cast
 
 from tbshim._base import exit_status, records, redact
 from tbshim._base.records import DISABLED_STATS, CallKind, describe_losses
@@ -28,14 +29,7 @@ from tbshim._writer import forks, process
 from tbshim._writer.appender import Appender
 from tbshim._writer.closing import Shutdown
 from tbshim._writer.console import Console
-from tbshim._writer.dispatch import (
-    FLUSH_SECONDS,
-    SLOTS,
-    CallInfo,
-    EventFiles,
-    WriterQueue,
-    dispatcher,
-)
+from tbshim._writer.dispatch import FLUSH_SECONDS, SLOTS, CallInfo, WriterQueue, dispatcher
 from tbshim._writer.recorder import Recorder, StreamHeader, stream_header_for
 from tbshim._writer.run_binding import RunBinding, prepare_wandb, remember_wandb_key
 from tbshim._writer.trackers import OtherTracker
@@ -62,25 +56,16 @@ class Session:
     """Holds all of one writer's state: its queue, its event files and its binding to a run.
 
     `process.lock` guards the state. Only the script's threads take it, and none waits under it.
-    `handle` is an object that lives for as long as the script can call the writer.
+    A session does not keep its `writer`, so that it can tell when the script has dropped that.
     """
 
-    def __init__(
-        self,
-        config: WandBConfig,
-        log_dir: str,
-        suffix: str,
-        flush_secs: float,
-        reporter: Reporter,
-        handle: object,
-        library_file_writer: type | None,
-    ) -> None:
+    def __init__(self, writer: Any, config: WandBConfig, suffix: str, flush_secs: float) -> None:
         redact.learn_from_process()
         remember_wandb_key()
         report_unknown_variables()
         self._writer_id = writer_id = secrets.token_hex(4)
-        self.folder = folder = open_folder(log_dir)
-        self.reporter = reporter
+        self.folder = folder = open_folder(str(writer.log_dir))
+        self.reporter = reporter = cast(Reporter, writer._tbshim_reporter)
         open_here = [s for s in process.sessions_on(folder.path) if s.state is State.OPEN]
         self._job: str = open_here[0]._job if open_here else writer_id
         if not prepare_wandb(config, folder, reporter):
@@ -88,21 +73,18 @@ class Session:
         header = stream_header_for(config, folder, self._job, reporter)
         # Without TensorBoard, the uploader reads a private folder.
         is_private, uploads = not config.with_tensorboard, config.mode != "disabled"
-        appender = None
-        if uploads or not is_private:
-            appender = Appender(
-                folder, writer_id, suffix, flush_secs, reporter, is_private, uploads
-            )
-        self._tracker = OtherTracker(library_file_writer, str(folder.path), reporter)
-        self.recorder = Recorder(writer_id, header, appender, self._tracker.offer, reporter)
-        self.queue = WriterQueue(self.recorder, reporter)
-        self.files = EventFiles(appender, self.queue, reporter)
+        appender = Appender(folder, writer_id, suffix, flush_secs, reporter, is_private, uploads)
+        self.appender = appender
+        self._tracker = OtherTracker(writer._tbshim_library_file_writer, str(folder.path), reporter)
+        output = appender if uploads or config.with_tensorboard else None
+        self.recorder = Recorder(writer_id, header, output, self._tracker.offer, reporter)
+        self.queue = WriterQueue(self.recorder, appender, reporter)
         self.binding = RunBinding(self, config, header)
         self.shutdown = Shutdown(self, config.close_timeout)
         self.state: State = State.CLOSED
         # What the last stream ended with, if the process's true exit status may still replace it.
         self.provisional_exit_code: int | None = None
-        self._handle = weakref.ref(handle)
+        self._handle = weakref.ref(writer._tbshim_handle)
         # True once the script has closed a writer here: it seems to use `close()` as a flush.
         self._keeps_run_open = False
         self._overdue_upload: Flag | None = None  # what a `close()` has given up waiting for
@@ -113,8 +95,7 @@ class Session:
         self._console: Console | None = None
         process.register(self)
         self._open()
-        if appender:
-            self.queue.put_task(self.recorder.open_stream)  # so that no file is created later
+        self.queue.put_task(self.recorder.open_stream)  # so that no file is created later
         self._follow_closed_writer()
         if uploads:
             process_runs.watch_for(self.binding)
@@ -134,8 +115,9 @@ class Session:
                 message = "points logged in a forked child are not written; build a writer there"
                 self.reporter.warn_once(os.getpid(), message)
             return
-        if self.state is State.CLOSED and process.is_daemon_thread_at_exit():
-            return
+        is_too_late = self.state is State.CLOSED and process.exiting.is_set
+        if is_too_late and threading.current_thread().daemon and not on_tbshim_thread():
+            return  # the script's exit does not wait for this thread
         if self.queue.fast_path.limit:
             self.queue.put(info, tag, value, step, walltime)
             return
@@ -163,9 +145,10 @@ class Session:
     def flush(self) -> None:
         """Wait until the files hold every call so far, and the uploader knows of them."""
         forks.wait_for_calls(self)
-        if self.files.appender and self.state is State.OPEN:
-            self.files.flush()
-            self.binding.wait_until_uploader_knows()
+        if self.state is State.OPEN:
+            self.queue.flush()
+            if run := self.binding.run:
+                run.upload.wait_until_streams_sent()
         self.reporter.raise_background_error()
 
     def close(self) -> None:
@@ -270,17 +253,16 @@ class Session:
     def record_exit_status(self) -> None:
         """Arrange that the process's true exit status is appended to the last stream's journal."""
         exit_code, self.provisional_exit_code = self.provisional_exit_code, None
-        appender = self.files.appender
-        if exit_code is None or appender is None or appender.seconds_stuck():
+        if exit_code is None or self.appender.seconds_stuck():
             return
         journals: list[Path] = []
 
         def open_journal() -> None:
-            if journal := appender.journal_path():
+            if journal := self.appender.journal_path():
                 exit_status.append_at_exit(journal, formats.EXIT_PREFIX)
                 journals.append(journal)
 
-        self.files.after_writes(open_journal).wait(min(FLUSH_SECONDS, self.shutdown.timeout))
+        self.queue.put_disk_task(open_journal).wait(min(FLUSH_SECONDS, self.shutdown.timeout))
         run = self.binding.run
         if not (run and journals and run.upload.check_exit(journals[0], exit_code)):
             self.shutdown.clean_up_private_folder()
@@ -293,7 +275,7 @@ class Session:
         if is_open and not self._has_asked_for_run:
             self._has_asked_for_run = True
             self.queue.put_record(Settings({"asked_before_any_step": READ_RUN}))
-            self.files.flush()  # the steps so far decide which run it is
+            self.queue.flush()  # the steps so far decide which run it is
         if not self.binding.uses_wandb:
             return None
         if is_open:
@@ -314,8 +296,8 @@ class Session:
         run = self.binding.run
         if run is None:
             return None
-        if is_open and not run.upload.has_started.is_set:
-            written, answered = self.files.when_written(), Flag()
+        if is_open and not (run.upload.status.has_started or run.upload.status.has_ended):
+            written, answered = self.queue.when_written(), Flag()
             self.queue.put_task(lambda: run.upload.request_url(written, answered))
             answered.wait(min(_RUN_START_SECONDS, self.shutdown.timeout))
         return run.upload.status.url or run.upload.status.likely_url
@@ -324,8 +306,11 @@ class Session:
         counts = self.recorder.counts
         queued = self.queue.queued_points()
         lost = self.queue.dropped_points + self.recorder.failed_calls
-        tensorboard = self.files.stats(self.state is State.OPEN, queued, lost)
-        wandb = dict(DISABLED_STATS)
+        tensorboard, wandb = dict(DISABLED_STATS), dict(DISABLED_STATS)
+        if not self.appender.is_private:
+            state = "running" if self.state is State.OPEN else "closed"
+            state = "retrying" if self.appender.is_failing else state
+            tensorboard = self.appender.counts.stats(state, queued, lost)
         state = self._wandb_state()
         if state != "disabled":
             only_confirmed = self.shutdown.has_timed_out or state == "failed"
@@ -396,7 +381,7 @@ class Session:
                 sent = binding.unbind(exit_code, awaits_exit)
             tracker_is_fed = Flag()
             self.queue.put_task(lambda: self._tracker.flush(tracker_is_fed))
-            self.shutdown.begin([self.files.begin_flush(), tracker_is_fed])
+            self.shutdown.begin([self.queue.begin_flush(), tracker_is_fed])
         return sent
 
     def _has_late_calls(self) -> bool:
@@ -405,7 +390,7 @@ class Session:
             return False
         if self.shutdown.current or self.shutdown.has_timed_out:
             return False
-        return self.recorder.has_open_stream or self.queue.queued_points() > 0
+        return self.recorder.stream is not None or self.queue.queued_points() > 0
 
     def _follow_closed_writer(self) -> None:
         """Keep the run open if this writer seems to be the next in a loop, as one per epoch is.
@@ -420,7 +405,7 @@ class Session:
         def compare() -> None:
             self._keeps_run_open = settings == self._settings and marker_file.exists()
 
-        self.files.after_writes(compare).wait(FLUSH_SECONDS)
+        self.queue.put_disk_task(compare).wait(FLUSH_SECONDS)
         for other in process.sessions_on(self.folder.path):
             if other.state is State.CLOSED and not self._keeps_run_open:
                 other._close_outputs(0)
@@ -463,7 +448,7 @@ class Session:
             problems.append(f"close_timeout ({shutdown.timeout:g} s) ran out")
         has_reopened = self.state is State.OPEN and self.binding.is_bound
         is_pending_lost = shutdown.has_timed_out or not has_reopened
-        folder = str(shutdown.rescue_folder or (self.files.appender or self).folder)
+        folder = str(shutdown.rescue_folder or self.appender.folder)
         refused = self.recorder.counts.refused()
         problems += describe_losses(self.stats(), refused, is_pending_lost, folder)
         self.reporter.wait_for_messages()

@@ -42,8 +42,13 @@ _DEFAULT_SECONDS_PER_BYTE = 100e-9
 _MIN_SPARE_BYTES = 2**18
 # The memory kept for later copies: a few large images or layers.
 _MAX_SPARE_BYTES = 64 * 2**20
-# The caller imports these: a module that our thread was importing at a fork would stay locked.
-_IMPORTS = {
+# The methods that may be encoded later, and the modules that they need. The caller imports those:
+# a module that our thread was importing at a fork would stay locked.
+MEDIA_METHODS: dict[str, list[str]] = {
+    "add_histogram": [],
+    "add_pr_curve": [],
+    "add_pr_curve_raw": [],
+    "add_mesh": [],
     "add_video": ["moviepy.editor"],
     "add_audio": ["wave"],
     "add_image": ["PIL.PngImagePlugin"],
@@ -372,7 +377,7 @@ def _map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
 
 @functools.cache
 def _import_for(method: str) -> None:
-    for module in _IMPORTS.get(method, ()):
+    for module in MEDIA_METHODS[method]:
         importlib.import_module(module)
     if "image" in method:
         importlib.import_module("PIL.Image").preinit()

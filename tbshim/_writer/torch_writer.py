@@ -108,11 +108,7 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
 
     @try_catch_guard
     def add_scalars(
-        self,
-        main_tag: Any,
-        tag_scalar_dict: Any,
-        global_step: Any = None,
-        walltime: float | None = None,
+        self, main_tag: Any, tag_scalar_dict: Any, global_step: Any = None, walltime: Any = None
     ) -> None:
         """Log a dict of numbers at `global_step`. It blocks no more than `add_scalar`.
 

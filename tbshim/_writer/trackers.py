@@ -52,10 +52,8 @@ class OtherTracker:
         if not (self.runs_in_caller() and info.kind in (*SCALAR_KINDS, CallKind.EVENT)):
             return
         try:
-            step = int(_wait_for_value(step) or 0)
-            calls = Calls(
-                info.kind, info.subfolder, [tag], [_wait_for_value(value)], [step], [walltime]
-            )
+            value, step = _wait_for_value(value), int(_wait_for_value(step) or 0)
+            calls = Calls(info.kind, info.subfolder, [tag], [value], [step], [walltime])
             for event in map(Event.FromString, serialised_events(calls)):
                 if event.HasField("summary"):
                     self._writer_for(info.subfolder).add_summary(event.summary, step, walltime)
@@ -69,22 +67,18 @@ class OtherTracker:
         add_event = self._file_writer.add_event
         package = _package_of(add_event)
         if package != "clearml":
-            self._reporter.warn_once(
-                "tracker",
+            message = (
                 f"{package} has patched {self._library}'s FileWriter.add_event, and gets nothing"
                 f" from this writer; log to it directly, or use {self._library}'s writer and"
-                " tbshim sync --follow",
+                " tbshim sync --follow"
             )
         elif self._points_offered - self._points_fed >= _MAX_WAITING_POINTS:
-            self._reporter.warn_once(
-                "tracker full", "clearml is too slow and misses points; log less often"
-            )
+            message = "clearml is too slow and misses points; log less often"
         else:
-            self._reporter.warn_once(
-                "tracker", "clearml captures TensorBoard, and gets this writer's points too"
-            )
+            message = "clearml captures TensorBoard, and gets this writer's points too"
             self._points_offered += len(calls.tags)
             self._worker.put(lambda: self._feed(add_event, calls))
+        self._reporter.warn_once(message, message)
 
     def flush(self, done: Flag) -> None:
         """Set `done` once the tracker has received all calls so far."""

@@ -126,11 +126,7 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
 
     @try_catch_guard
     def add_scalars(
-        self,
-        main_tag: Any,
-        tag_scalar_dict: Any,
-        global_step: Any = None,
-        walltime: float | None = None,
+        self, main_tag: Any, tag_scalar_dict: Any, global_step: Any = None, walltime: Any = None
     ) -> None:
         """Log a dict of numbers at `global_step`. It blocks to read a tensor from a GPU.
 

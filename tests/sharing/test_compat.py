@@ -32,7 +32,8 @@ def train(writer, steps):
 
 def hide(monkeypatch, names):
     """Simulate a wandb that has renamed these parts."""
-    monkeypatch.setattr(compat, "path_of", lambda p: p.value + "_gone" * (p.name in names))
+    for name in names:
+        monkeypatch.setattr(Internal[name], "path", f"{Internal[name].path}_gone")
 
 
 def test_every_part_is_where_it_is_said_to_be(server):
@@ -57,7 +58,7 @@ def test_hiding_and_showing_a_run(server):
     compat.set_global_run(run)
     assert (wandb.run, wandb.log) == (run, run.log)
     assert [child.name() for child in psutil.Process().children()].count("wandb-core") == 1
-    compat.unset_global_run()
+    compat.set_global_run(None)
     assert wandb.run is None
     run.finish()
 
@@ -65,9 +66,11 @@ def test_hiding_and_showing_a_run(server):
 def test_a_runs_private_state(server):
     server.tail_share, server.lag = 1, 0
     run = wandb.init(id="a")
-    assert not (sdk.handle_of(run, True).may_have_definitions or compat.is_attached(run))
+    assert not sdk.handle_of(run, True).may_have_definitions
+    assert not compat.find(Internal.IS_ATTACHED, run)
     run.define_metric("loss"), run.log({"loss": 1}, step=4)
-    assert (sdk.handle_of(run, True).may_have_definitions, compat.own_step(run)) == (True, 4)
+    assert sdk.handle_of(run, True).may_have_definitions
+    assert compat.find(Internal.LOCAL_STEP, run) == 4
     assert not compat.has_finished_in_time(run)
     run.finish()
     assert compat.has_finished_in_time(run)

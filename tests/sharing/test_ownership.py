@@ -11,6 +11,7 @@ from readback import losses, named, points, status_here, sync_here, wait_until
 from torch.utils.tensorboard import FileWriter
 
 from tbshim import SummaryWriter, WandBConfig
+from tbshim._upload.claim import WriterClaim
 from tbshim._wandb import sdk
 
 
@@ -47,6 +48,31 @@ def test_a_refused_run_leaves_the_scripts_other_run_alone(logs, server, warned):
     theirs.log({"a": 1})
     theirs.finish()
     assert (server.run.rows[0]["a"], server.run.exit_code) == (1, 0)
+
+
+def test_finish_on_a_disabled_run_takes_any_keyword_as_without_tbshim(logs):
+    run = wandb.init(mode="disabled")
+    with SummaryWriter(logs) as writer:
+        train(writer, range(3))
+        run.finish(quiet=True)
+    assert wandb.run is None
+
+
+def test_an_init_that_cannot_continue_the_run_withdraws_its_request_to_lead(
+    logs, server, warned, monkeypatch
+):
+    claims, try_to_lead = [], WriterClaim.try_to_lead
+
+    def fail_after_the_request(claim):
+        try_to_lead(claim).release()
+        assert claim.has_requested_lead
+        claims.append(claim)
+        raise OSError("the disk has failed")
+
+    monkeypatch.setattr(WriterClaim, "try_to_lead", fail_after_the_request)
+    with SummaryWriter(logs), wandb.init():
+        assert [claim.has_requested_lead for claim in claims] == [False]
+    assert len(warned("wandb.init cannot continue this folder's run")) == 1
 
 
 @pytest.mark.parametrize("reinit", ["default", "create_new"])

@@ -27,7 +27,7 @@ def delay_writes(monkeypatch, delay):
 
 def test_a_burst_waits_for_a_slow_disk_in_bounded_memory(writer, logs, monkeypatch, warned):
     delay_writes(monkeypatch, lambda: time.sleep(0.01))
-    counts = writer._tbshim_session.files.appender.counts
+    counts = writer._tbshim_session.appender.counts
     for step in range(30 * LIMIT):
         writer.add_scalar("loss", step / 4, step)
         assert len(call_queue) <= LIMIT * SLOTS

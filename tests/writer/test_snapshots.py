@@ -11,7 +11,6 @@ from torch.utils.tensorboard import SummaryWriter as TorchWriter
 
 from tbshim import SummaryWriter, WandBConfig
 from tbshim._writer import tensors
-from tbshim._writer.media_writer import _MEDIA
 
 NO_WANDB = WandBConfig(mode="disabled")
 
@@ -37,7 +36,7 @@ def test_changing_an_array_afterwards_changes_nothing(as_numpy, tmp_path, encode
     def use(writer):
         for method, arguments in every_call().items():
             given = [a.numpy() if as_numpy and torch.is_tensor(a) else a for a in arguments]
-            if method in _MEDIA:
+            if method in tensors.MEDIA_METHODS:
                 writer.add_scalar(f"before {method}", 1.0, 3)
                 getattr(writer, method)(*given)
                 for argument in arguments:
@@ -51,7 +50,7 @@ def test_changing_an_array_afterwards_changes_nothing(as_numpy, tmp_path, encode
         use(writer)
         gate.set()
     assert (timeless(tmp_path / "ours"), warned()) == (timeless(tmp_path / "torch"), [])
-    assert len(threads) == len(_MEDIA)
+    assert len(threads) == len(tensors.MEDIA_METHODS)
     assert threading.main_thread() not in threads
 
 
