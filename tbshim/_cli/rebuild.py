@@ -6,9 +6,7 @@ import secrets
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tbshim._base.reporter import Reporter
 from tbshim._cli import output, run_upload
@@ -41,7 +39,6 @@ def main(options: Namespace, config: WandBConfig) -> int:
     logdir, *more = options.logdirs
     if more:
         raise CommandFailed("rebuild takes one folder, and this matches several")
-    reporter = Reporter(hints_use_flags=True)
     overrides = SyncOverrides(
         name=config.name,
         rename=dict(config.rename or {}) or None,
@@ -53,31 +50,18 @@ def main(options: Namespace, config: WandBConfig) -> int:
     request = RebuildRequest(config.project, config.entity, axes, overrides, options.all_branches)
     try:
         (root,) = roots_of([open_folder(logdir)])
-        *earlier_folders, folder = folders_of_one_run(open_folder(root))
-        rebuilder = Rebuilder(folder, request, reporter, earlier_folders)
+        rebuilder = Rebuilder(open_folder(root), request, Reporter(hints_use_flags=True))
         outcome = rebuilder.outcome
         if options.dry_run:
             rebuilder.print_counts()
             return int(outcome.has_failed)
         if config.mode == "disabled":
             raise CommandFailed("W&B is disabled; pass --mode online, or --dry-run")
-        access = run_upload.open_access(config, reporter, rebuilder.plan.signals.deadline_passed)
+        access = run_upload.open_access(config, rebuilder.plan)
         output.stop_on_signals(rebuilder.stop)
-        new, old_runs, dropped = rebuilder.run(access)
+        rebuilder.run(access)
     except FOLDER_ERRORS as error:
         raise CommandFailed(f"{logdir}: {error}") from error
-    reporter.wait_for_messages()
-    print(output.printable(f"New run: {new.url or new.id}"))
-    for run in old_runs:
-        print(output.printable(f"Old run: {run.url}"))
-    if not outcome.has_failed:
-        print(f"Uploaded {outcome.sent:,} points. Restarts and syncs now go to the new run.")
-        if dropped:
-            print(f"Points that a restart replaced, and that the new run omits: {dropped:,}.")
-        if old_runs:
-            print(_ONLY_IN_OLD_RUN)
-    if earlier_folders:
-        print(f"For a restart in a new folder to continue it, set WANDB_RUN_ID={new.id}")
     run_upload.warn_if_incomplete(access, options.mode, outcome.was_interrupted)
     return output.INTERRUPTED if outcome.was_interrupted else int(outcome.has_failed)
 
@@ -124,31 +108,16 @@ class RebuildRequest:
         return record
 
 
-class RebuildResult(NamedTuple):
-    new: RunRecord
-    old: list[RunRecord]  # the runs in W&B that it replaces
-    dropped: int  # points; 0 if an interrupted rebuild was continued
-
-
 class Rebuilder:
-    """Rebuilds the run of a folder. Its methods raise CommandFailed, and any of FOLDER_ERRORS.
+    """Rebuilds the run of a folder. Its methods raise CommandFailed, and any of FOLDER_ERRORS."""
 
-    `earlier_folders` have logged to the same run by its id. Their streams join the new run.
-    """
-
-    def __init__(
-        self,
-        folder: RunFolder,
-        request: RebuildRequest,
-        reporter: Reporter,
-        earlier_folders: Sequence[RunFolder] = (),
-    ) -> None:
-        self.outcome = UploadOutcome(folder, reporter)
-        self.plan = UploadPlan(reporter)
-        self._folder = folder
-        self._logs = folder.logs
+    def __init__(self, root: LogFolder, request: RebuildRequest, reporter: Reporter) -> None:
+        # Earlier folders have logged to the same run by its id. Their streams join the new run.
+        *self._earlier, self._folder = _folders_of_one_run(root)
+        self._logs = self._folder.logs
         self._request = request
-        self._earlier = earlier_folders
+        self.outcome = UploadOutcome(self._folder, reporter)
+        self.plan = UploadPlan(reporter)
 
     def print_counts(self) -> None:
         """Print how many points of each series the new run would keep and drop. Write nothing."""
@@ -161,8 +130,8 @@ class Rebuilder:
         rows.append(("in all", sum(count.sent.values()), dropped.total(), ""))
         output.print_table(rows)
 
-    def run(self, access: CommandAccess) -> RebuildResult:
-        """Make the new run, or continue an interrupted rebuild, and upload it."""
+    def run(self, access: CommandAccess) -> RunRecord:
+        """Make the new run or continue an interrupted one, upload it, and print the result."""
         registry, outcome = self._folder.open_registry(), self.outcome
         with self.plan.editing_runs(self._folder) as runs:
             self._refuse_if_live()
@@ -196,12 +165,28 @@ class Rebuilder:
                     f"the old run {run.wandb_id} could not be tagged as superseded ({error})."
                     " If it still exists, tag it in W&B"
                 )
-        return RebuildResult(record, old_runs, _dropped_points(streams).total())
+        self._print_result(record, old_runs, _dropped_points(streams).total())
+        return record
 
     def stop(self) -> None:
         """Make `run` return after the current batch. A signal handler may call this."""
         self.plan.signals.interrupted.set()
         self.plan.signals.deadline_passed.set()
+
+    def _print_result(self, new: RunRecord, old_runs: list[RunRecord], dropped: int) -> None:
+        self.plan.reporter.wait_for_messages()
+        print(output.printable(f"New run: {new.url or new.id}"))
+        for run in old_runs:
+            print(output.printable(f"Old run: {run.url}"))
+        if not self.outcome.has_failed:
+            sent = self.outcome.sent
+            print(f"Uploaded {sent:,} points. Restarts and syncs now go to the new run.")
+            if dropped:
+                print(f"Points that a restart replaced, and that the new run omits: {dropped:,}.")
+            if old_runs:
+                print(_ONLY_IN_OLD_RUN)
+        if self._earlier:
+            print(f"For a restart in a new folder to continue it, set WANDB_RUN_ID={new.id}")
 
     def _prepare_new_run(self, runs: list[RunRecord]) -> tuple[RunStreams, list[str]]:
         """Return the streams of the new run, and the ids of the runs that it replaces.
@@ -269,7 +254,7 @@ class Rebuilder:
             )
 
 
-def folders_of_one_run(root: LogFolder) -> list[RunFolder]:
+def _folders_of_one_run(root: LogFolder) -> list[RunFolder]:
     """Return the run folder at `root`, or the folders below it that share a run, oldest first."""
     folders = survey_all([root], Selection())
     if not folders:

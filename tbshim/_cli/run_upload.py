@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tbshim._base.reporter import Reporter
-from tbshim._base.threads import Flag
 from tbshim._cli import output
 from tbshim._cli.offline_parts import OfflineParts
 from tbshim._cli.survey import FOLDER_ERRORS, RunFolder
@@ -47,14 +46,15 @@ _IDLE_SECONDS = 5
 _LAG_BEFORE_CONFIRMING = 1 / 5
 
 
-def open_access(config: WandBConfig, reporter: Reporter, stop: Flag) -> WandbAccess:
+def open_access(config: WandBConfig, plan: UploadPlan) -> WandbAccess:
     """Import wandb, and start wandb-core. Raises CommandFailed or UploadStopped."""
     from tbshim._wandb.client import WandbAccess
 
     for variable in _IGNORED_VARIABLES:
         os.environ.pop(variable, None)
     config.close_timeout = explicit_settings(config).get("close_timeout", _DEFAULT_CLOSE_TIMEOUT)
-    access = WandbAccess(config, reporter, output.RateLimitNotice(stop).wait)
+    notice = output.RateLimitNotice(plan.signals.deadline_passed)
+    access = WandbAccess(config, plan.reporter, notice.wait)
     if access.lacks_key():
         raise output.CommandFailed(
             "nothing was uploaded, because there is no W&B API key."
@@ -110,11 +110,11 @@ class UploadPlan:
     follows: bool = False  # the folders may still grow
     verifies: bool = False
     part_sender: WandbSync | None = None  # None if no offline part is to be uploaded
-    signals: StopSignals = field(default_factory=StopSignals)
 
     def __post_init__(self) -> None:
         self.progress = output.Progress("uploading", "points")
         self.final_row_counts: dict[str, int] = {}  # by W&B's id, of the runs that it has ended
+        self.signals = StopSignals()
         self.signals.shutdown.set()  # the user is waiting, so errors are not retried for ever
 
     def store_flags(self, record: RunRecord) -> None:

@@ -1,9 +1,6 @@
 """`tbshim sync`: uploads the runs below some folders, several at once."""
 
-from __future__ import annotations
-
 import contextlib
-import dataclasses
 import os
 import signal
 from argparse import Namespace
@@ -11,15 +8,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from tbshim._base.reporter import Reporter
-from tbshim._base.threads import Flag
 from tbshim._cli import output, run_upload
 from tbshim._cli.run_upload import RunUpload, ServerWithProgress, UploadOutcome, UploadPlan
 from tbshim._cli.survey import RunFolder, Selection, survey_all
 from tbshim._folder.journal_file import journals_in
-from tbshim._folder.log_folder import LogFolder, StoreError, open_folder
+from tbshim._folder.log_folder import StoreError, open_folder
 from tbshim._reading.plain_files import first_tags
 from tbshim._reading.reader import count_points
 from tbshim._runs.protocols import CommandAccess
@@ -28,9 +24,6 @@ from tbshim._runs.run_record import RunRecord
 from tbshim._settings.config import WandBConfig
 from tbshim._upload import run_choice
 from tbshim._upload.experiments import new_plain_streams
-
-if TYPE_CHECKING:
-    from tbshim._wandb.client import WandbSync
 
 # Each poll lists the whole tree, and wandb uploads only every 15 s.
 _FOLLOW_SECONDS = 2
@@ -42,6 +35,7 @@ _MAX_UNCONFIRMED = 64
 _MAX_RUNS_LISTED = 10
 _MAX_PROJECTS_LISTED = 3
 _Result = TypeVar("_Result")
+_Folders = list[RunFolder]
 _FolderRun = tuple[RunFolder, RunRecord]  # a run, with one of the folders that have points for it
 
 
@@ -55,26 +49,25 @@ def main(options: Namespace, config: WandBConfig) -> int:
     roots = [open_folder(logdir) for logdir in options.logdirs]
     selection = Selection.from_options(options)
     folders = survey_all(roots, selection)
-    reporter = Reporter(hints_use_flags=True)
+    selection.checks_filters = False  # at a later poll, a filter's folder may be gone
+    plan = UploadPlan(Reporter(hints_use_flags=True), config, options.follow, options.verify)
     if options.dry_run or config.mode == "disabled":
         if not options.dry_run:
             output.print_error("W&B is disabled, so nothing is uploaded; pass --mode online")
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the list may be piped to `head`
-        outcomes = [_list_points(folder, config, reporter) for folder in folders]
+        outcomes = [_list_points(folder, plan) for folder in folders]
     else:
-        stop = Flag()
-        access = run_upload.open_access(config, reporter, stop)
+        access = run_upload.open_access(config, plan)
         server = ServerWithProgress(access.server)
         if options.verify:
             access.server = server
-        request = SyncRequest(roots, selection, config, options.follow, options.verify)
-        sender = access.part_sender()
-        sync = Sync(request, access, reporter, sender, stop)
+        sender = plan.part_sender = access.part_sender()
+        sync = Sync(plan, access)
         output.stop_on_signals(sync.stop, clean_up=lambda: sender.abort() if sender else None)
-        outcomes = sync.run(folders)
+        outcomes = sync.run(folders, lambda: survey_all(roots, selection))
         server.progress.close()
-        sync.progress.close()
-        reporter.wait_for_messages()
+        plan.progress.close()
+        plan.reporter.wait_for_messages()
         print_outcomes(outcomes, sync.was_interrupted())
         run_upload.warn_if_incomplete(access, options.mode, sync.was_interrupted())
         if sync.was_interrupted():
@@ -84,55 +77,28 @@ def main(options: Namespace, config: WandBConfig) -> int:
     return int(not outcomes or any(outcome.has_failed for outcome in outcomes))
 
 
-class SyncRequest(NamedTuple):
-    """The command's arguments."""
-
-    roots: list[LogFolder]
-    selection: Selection
-    config: WandBConfig
-    follows: bool = False
-    verifies: bool = False
-
-
 class Sync:
     """Uploads the runs of some folders once, or with `--follow` until `stop` is called."""
 
-    def __init__(
-        self,
-        request: SyncRequest,
-        access: CommandAccess,
-        reporter: Reporter,
-        part_sender: WandbSync | None = None,
-        stop: Flag | None = None,
-    ) -> None:
-        self._request = request
+    def __init__(self, plan: UploadPlan, access: CommandAccess) -> None:
+        self._plan = plan
         self._access = access
-        self._reporter = reporter
-        self._stop = stop or Flag()
+        self._stop = plan.signals.deadline_passed
         self._is_idle = False  # `--follow` is waiting for its next poll
         self._has_skipped_work = False
         # By folder and run id. The id is "" for an outcome that concerns the folder as a whole.
         self._outcomes: dict[tuple[Path, str], UploadOutcome] = {}
         self._uploads: dict[tuple[Path, str], RunUpload] = {}
         self._unconfirmed: deque[RunUpload] = deque()  # oldest first
-        self._plan = UploadPlan(reporter, request.config, request.follows, request.verifies)
-        self._plan.part_sender = part_sender
-        self._plan.signals = dataclasses.replace(self._plan.signals, deadline_passed=self._stop)
-        self.progress = self._plan.progress
 
-    def find_folders(self) -> list[RunFolder]:
-        """Search for run folders again. A filter may match none by now. Raises StoreError."""
-        selection = dataclasses.replace(self._request.selection, checks_filters=False)
-        return survey_all(self._request.roots, selection)
-
-    def run(self, folders: list[RunFolder]) -> list[UploadOutcome]:
-        """Upload the folders, and return the outcome of each run."""
+    def run(self, folders: _Folders, search: Callable[[], _Folders]) -> list[UploadOutcome]:
+        """Upload the folders, and return each run's outcome. Each later poll calls `search`."""
         for folder in folders:
-            self.progress.expect(folder.logs.path, folder.event_bytes())
+            self._plan.progress.expect(folder.logs.path, folder.event_bytes())
         try:
             while self._sync_all(folders) and not self._stop.wait(_FOLLOW_SECONDS):
                 with contextlib.suppress(StoreError):
-                    folders = self.find_folders()
+                    folders = search()
         finally:
             _in_parallel(self._finish, list(self._uploads))
         _in_parallel(RunUpload.confirm, self._uploads.values())
@@ -150,7 +116,7 @@ class Sync:
             return self._stop.is_set
         return self._has_skipped_work or any(o.was_interrupted for o in self._outcomes.values())
 
-    def _sync_all(self, folders: list[RunFolder]) -> bool:
+    def _sync_all(self, folders: _Folders) -> bool:
         """Upload what the folders have now. Return whether to poll them again."""
         self._is_idle = False
         by_id: dict[str, list[_FolderRun]] = defaultdict(list)
@@ -168,8 +134,9 @@ class Sync:
         if self._stop.is_set:
             self._has_skipped_work = True
             return []
-        logs, config, follows = folder.logs, self._request.config, self._plan.follows
-        outcome = self._outcomes.setdefault((logs.path, ""), UploadOutcome(folder, self._reporter))
+        logs, config, follows = folder.logs, self._plan.flags, self._plan.follows
+        key = logs.path, ""
+        outcome = self._outcomes.setdefault(key, UploadOutcome(folder, self._plan.reporter))
         records: list[RunRecord] = []
         with outcome.catching_errors():
             registry = folder.open_registry()
@@ -187,7 +154,7 @@ class Sync:
                 outcome.fail(f"{logs}: {run_upload.LIVE_WRITER_MESSAGE}")
         # The folder keeps an outcome of its own only if it has failed, or has nothing to upload.
         if not outcome.has_failed and (records or follows or folder.feeds_another_folder):
-            del self._outcomes[logs.path, ""]
+            del self._outcomes[key]
         return records
 
     def _sync_run(self, folder_runs: list[_FolderRun]) -> None:
@@ -197,7 +164,7 @@ class Sync:
             folder_runs.sort(key=lambda pair: RunFolder.start_time(*pair))
         for folder, record in folder_runs:
             key = folder.logs.path, record.id
-            outcome = self._outcomes.setdefault(key, UploadOutcome(folder, self._reporter))
+            outcome = self._outcomes.setdefault(key, UploadOutcome(folder, self._plan.reporter))
             outcome.folder = folder  # a later poll may have found more event files
             if self._stop.is_set and key not in self._uploads:
                 self._has_skipped_work = True
@@ -205,7 +172,7 @@ class Sync:
             with outcome.catching_errors():
                 self._upload(outcome, record, is_joined)
             if not self._stop.is_set:
-                self.progress.expect(folder.logs.path, 0)
+                self._plan.progress.expect(folder.logs.path, 0)
             if is_joined:
                 self._finish(key)
                 self._uploads.pop(key).confirm()
@@ -236,17 +203,17 @@ def _in_parallel(function: Callable[[Any], _Result], items: Iterable[Any]) -> li
         return list(pool.map(function, items))
 
 
-def _list_points(folder: RunFolder, config: WandBConfig, reporter: Reporter) -> UploadOutcome:
+def _list_points(folder: RunFolder, plan: UploadPlan) -> UploadOutcome:
     """Print how many points each series of a folder has, for `--dry-run`. Write nothing."""
-    outcome = UploadOutcome(folder, reporter)
+    outcome = UploadOutcome(folder, plan.reporter)
     with outcome.catching_errors():
         record = RunRecord("")
         with contextlib.suppress(OSError, UnreadableRegistry, IndexError):
             record = folder.registry.read()[-1]  # only for its settings: it gets all streams
         record.streams.active, record.streams.retired = list(journals_in(folder.logs.path)), []
         record.streams.add(new_plain_streams(folder.logs.path, [record], folder.event_files))
-        UploadPlan(reporter, config).store_flags(record)
-        count = count_points(folder.read_streams(record, outcome.fail, reporter))
+        plan.store_flags(record)
+        count = count_points(folder.read_streams(record, outcome.fail, plan.reporter))
         rows: list[tuple[object, ...]] = [(folder.name, "points", "")]
         rows += [(f"  {series}", points, "") for series, points in sorted(count.sent.items())]
         rows += [(f"  {tag}", points, "skipped") for tag, points in sorted(count.skipped.items())]

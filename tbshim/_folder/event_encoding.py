@@ -65,11 +65,6 @@ def file_header() -> bytes:
     return event_files.frame(event.SerializeToString())
 
 
-def encode_calls(calls: Calls) -> bytes:
-    """Return the records that some calls add to an event file."""
-    return event_files.frame(*serialised_events(calls))
-
-
 def serialised_events(calls: Calls) -> list[bytes]:
     """Return the serialised event of each call, with secrets removed."""
     if calls.kind is CallKind.EVENT:

@@ -41,16 +41,8 @@ _decode_line = msgspec.json.Decoder(_StoredLine).decode
 _encode_line = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class ExactValues(NamedTuple):
-    """The fields of an `Events` record that restore exact scalars, in at most four bytes each."""
-
-    remainders: str = ""  # each value's bits as a float64, less those of its float32, in Base64
-    integers: str = ""  # a 1 bit for each value that is an integer, in hexadecimal
-    exact: str = ""  # all the values in MessagePack, if the other two fields cannot express them
-
-
-def pack_exact_values(values: _Numbers) -> ExactValues:
-    """Return what the event file loses of some numbers."""
+def pack_exact_values(values: _Numbers) -> dict[str, Any]:
+    """Return the fields of `Events` that keep what an event file loses: 4 bytes a number."""
     integers = ""
     if int in set(map(type, values)):
         integers = f"{int(''.join('01'[type(value) is int] for value in values), 2):x}"
@@ -58,11 +50,11 @@ def pack_exact_values(values: _Numbers) -> ExactValues:
         with contextlib.suppress(OverflowError):  # a value is too large or too small for float32
             remainders = array("i", map(sub, _bits(values), _bits(array("f", values))))
             encoded = base64.b64encode(remainders).decode() if any(remainders) else ""
-            return ExactValues(encoded, integers)
-    return ExactValues(exact=base64.b64encode(msgspec.msgpack.encode(values)).decode())
+            return {"remainders": encoded, "integers": integers}
+    return {"exact": base64.b64encode(msgspec.msgpack.encode(values)).decode()}
 
 
-def unpack_exact_values(packed: ExactValues, rounded: list[float]) -> _Numbers:
+def unpack_exact_values(packed: kinds.Events, rounded: list[float]) -> _Numbers:
     """Return the exact numbers, given those of the event file. Raises ValueError for damage."""
     values: _Numbers = list(rounded)
     if packed.exact:
@@ -271,12 +263,6 @@ class JournalIndex:
         """Store the index in the folder's state file. Raises OSError."""
         state_file.write({path: formats.encode(self)}, machine)
 
-    def reader(
-        self, path: Path, on_corrupt: OnProblem, folders: OpenFolders | None = None
-    ) -> JournalReader:
-        """Return a reader of the lines that come next."""
-        return JournalReader(self, path, on_corrupt, folders)
-
     def read_more(
         self,
         path: Path,
@@ -285,7 +271,7 @@ class JournalIndex:
         folders: OpenFolders | None = None,
     ) -> None:
         """Add the journal's next lines, up to the first for which `should_read` returns False."""
-        reader = self.reader(path, on_corrupt, folders)
+        reader = JournalReader(self, path, on_corrupt, folders)
         for line in takewhile(should_read, reader.new_lines()):
             self._add(line)
         self.place = reader.place

@@ -236,9 +236,9 @@ class Events(JournalRecord, frozen=True):
     count: int  # 0 if the events are only for TensorBoard
     step: int | None = None  # the main series' latest; None if alerts watch none of these points
     subfolder: str = ""  # the events' intended sub-folder, if that could not be written
-    remainders: str = ""  # for these three, see `ExactValues`
-    integers: str = ""
-    exact: str = ""
+    remainders: str = ""  # each value's bits as a float64, less those of its float32, in Base64
+    integers: str = ""  # a 1 bit for each value that is an integer, in hexadecimal
+    exact: str = ""  # all the values in MessagePack, if the two fields above cannot express them
     # The event's index, a tag, and the value that W&B gets for the tag. With None, it gets nothing.
     replacements: list[tuple[int, str, Any]] = msgspec.field(default=[], name="instead")
 

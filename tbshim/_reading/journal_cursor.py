@@ -41,7 +41,9 @@ class JournalCursor:
         stream, skipped = self.stream, self._index_to_skip()
         self._thinning = skipped.thinning or ThinningState(self.every, self.sent.current_backfill)
         self._position = skipped.end
-        self._journal = skipped.reader(stream.path, stream.on_problem, stream.folders)
+        self._journal = journal_file.JournalReader(
+            skipped, stream.path, stream.on_problem, stream.folders
+        )
         # The skipped part still counts for the progress bar, and each connection needs its summary.
         self._skipped_batches = list(map(self._batch_of_record, skipped.summary_lines()))
         if size := sum(skipped.described_bytes.values()):
@@ -220,9 +222,8 @@ class JournalCursor:
         """Return a line's values as they were logged, or None if it has only float32 ones."""
         if not (record.remainders or record.integers or record.exact):
             return None
-        packed = journal_file.ExactValues(record.remainders, record.integers, record.exact)
         try:
-            return journal_file.unpack_exact_values(packed, rounded)
+            return journal_file.unpack_exact_values(record, rounded)
         except (ValueError, OverflowError) as error:
             self.stream.on_problem(f"{self.stream.path}: values are rounded to float32: {error}")
             return None

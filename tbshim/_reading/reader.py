@@ -18,7 +18,7 @@ from tbshim._base.reporter import describe_error
 from tbshim._folder.batches import Batch
 from tbshim._folder.event_files import MAX_HEADER_EVENTS, events_in, writer_of_file
 from tbshim._folder.formats import writer_of_stream
-from tbshim._folder.journal_file import JournalIndex, lines_of
+from tbshim._folder.journal_file import JournalIndex, JournalReader, lines_of
 from tbshim._folder.record_kinds import LiveJournals, Send, WriterEnds
 from tbshim._reading.journal_stream import JournalStream, ReadMode, first_files
 from tbshim._reading.plain_files import PlainFiles
@@ -316,7 +316,7 @@ def _live_at_start(stream: JournalStream, others: Mapping[str, JournalStream]) -
 
 def _position_at(journal: Path, size: int) -> int:
     """Return the position that a journal had reached when it had this size."""
-    reader = JournalIndex().reader(journal, lambda problem: None)
+    reader = JournalReader(JournalIndex(), journal, lambda problem: None, None)
     earlier = itertools.takewhile(lambda line: reader.place.offset < size, reader.new_lines())
     return max((line.end for line in earlier), default=0)
 

@@ -235,7 +235,7 @@ class Appender:
                 self._wandb_only_file = _File(event_files.new_wandb_only_file_name(self._writer_id))
             file = self._wandb_only_file
         start = file.size
-        file.unwritten += event_encoding.encode_calls(calls)
+        file.unwritten += event_files.frame(*event_encoding.serialised_events(calls))
         self._dirty[file] = None
         if isinstance(write.record, kinds.Events):
             numbers = self._journal_of(write.batch.stream).file_numbers

@@ -197,7 +197,7 @@ class Recorder:
             tags = [records.series_name(calls.subfolder, tag) for tag in tags]
         is_watched = self._track_series(tags, calls.values, calls.steps)
         step = self._series.main_step if is_watched else None
-        exact = pack_exact_values(calls.values)._asdict()
+        exact = pack_exact_values(calls.values)
         # The appender fills in the file and the two offsets.
         events = kinds.Events(0, 0, 0, count=len(tags), step=step, **exact)
         self._add_write(events, calls, self._count_for_wandb(tags))

@@ -25,10 +25,11 @@ from tbshim._base.records import CallKind, Calls
 from tbshim._base.reporter import Reporter
 from tbshim._base.threads import Flag
 from tbshim._cli.output import Progress
-from tbshim._cli.rebuild import Rebuilder, RebuildRequest, folders_of_one_run
+from tbshim._cli.rebuild import Rebuilder, RebuildRequest
 from tbshim._cli.run_status import statuses_in
+from tbshim._cli.run_upload import UploadPlan
 from tbshim._cli.survey import Selection, survey_all
-from tbshim._cli.sync import Sync, SyncRequest
+from tbshim._cli.sync import Sync
 from tbshim._folder import record_kinds as kinds
 from tbshim._folder.event_encoding import file_header
 from tbshim._folder.event_files import frame, this_origin
@@ -378,16 +379,19 @@ class SyncCommand(Sync):
     def __init__(self, logs, wandb, follows=False, verifies=False, machine=None, **settings):
         self.reporter = RecordingReporter()
         self.machine = machine or wandb.machine()
-        root, config = open_folder(logs, self.machine), WandBConfig(**settings)
-        request = SyncRequest([root], Selection(), config, follows, verifies)
+        self.root, self.selection = open_folder(logs, self.machine), Selection()
         access = types.SimpleNamespace(project=None, entity=None, server=wandb)
         access.is_offline = wandb.is_offline
         access.client = lambda *_: wandb.client(machine=self.machine)
-        super().__init__(request, access, self.reporter)
+        plan = UploadPlan(self.reporter, WandBConfig(**settings), follows, verifies)
+        super().__init__(plan, access)
+
+    def search(self):
+        return survey_all([self.root], self.selection)
 
     def __call__(self, on_progress=lambda file_bytes: None):
-        self.progress.advance = lambda folder, size, is_work: on_progress(size)
-        self.outcomes = self.run(self.find_folders())
+        self._plan.progress.advance = lambda folder, size, is_work: on_progress(size)
+        self.outcomes = self.run(self.search(), self.search)
         self.has_failed = any(outcome.has_failed for outcome in self.outcomes)
         return self
 
@@ -432,15 +436,15 @@ def wait_until(condition):
 
 def rebuild(logs, wandb, stop_after=None, **request):
     """`tbshim rebuild`. Return its new run in W&B; `stop_after` so many batches interrupts it."""
-    *others, home = folders_of_one_run(open_folder(logs, wandb.machine()))
-    rebuilder = Rebuilder(home, RebuildRequest(**request), RecordingReporter(), others)
+    root = open_folder(logs, wandb.machine())
+    rebuilder = Rebuilder(root, RebuildRequest(**request), RecordingReporter())
     batches = itertools.count(1)
 
     def advance(progress, *arguments, **options):
         if progress._label == "uploading" and next(batches) == stop_after:
             rebuilder.stop()
 
-    with mock.patch.object(Progress, "advance", advance):
-        result = rebuilder.run(wandb)
+    with mock.patch.object(Progress, "advance", advance), contextlib.redirect_stdout(None):
+        new = rebuilder.run(wandb)
     assert rebuilder.outcome.has_failed == rebuilder.outcome.was_interrupted
-    return wandb.runs[result.new.id]
+    return wandb.runs[new.id]

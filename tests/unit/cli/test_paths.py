@@ -92,7 +92,7 @@ def test_a_url_stays_one_if_the_state_folder_is_a_link(tmp_path):
 
 def join(logs, wandb):
     joining = SyncCommand(logs, wandb)
-    joining._request.selection.run_id = "x"
+    joining.selection.run_id = "x"
     assert not joining().has_failed, joining.reporter.lines
 
 

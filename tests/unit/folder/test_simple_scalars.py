@@ -12,9 +12,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tbshim._base.records import CallKind, Calls
 from tbshim._folder.event_encoding import (
     StoredScalars,
-    encode_calls,
     read_in_bulk,
     read_simple_scalars,
+    serialised_events,
 )
 from tbshim._folder.event_files import frame, read_events
 
@@ -138,4 +138,4 @@ def test_scalars_are_written_as_protobuf_writes_them():
         event = Event(wall_time=walltime, step=step)
         event.summary.value.add(tag=tag, simple_value=float(value))
         calls = Calls(CallKind.SCALAR, "", [tag], [value], [step], [walltime])
-        assert encode_calls(calls) == frame(event.SerializeToString()), calls
+        assert serialised_events(calls) == [event.SerializeToString()], calls
