@@ -25,7 +25,7 @@ from tbshim._cli.survey import FOLDER_ERRORS, RunFolder, Selection, log_location
 from tbshim._folder.batches import Batch
 from tbshim._folder.log_folder import open_folder
 from tbshim._folder.record_kinds import Log
-from tbshim._reading.reader import branches_for, whole_batches
+from tbshim._reading.reader import branches_for, unthinned_batches
 from tbshim._reading.run_streams import RunStreams
 from tbshim._rows.tag_mapping import TagMapping, matches
 from tbshim._runs.run_record import MAIN_KEY, OTHER_PROJECT_KEY, REPLACED_KEY, RunRecord, StreamList
@@ -200,15 +200,15 @@ class ScalarReader:
     def _read(self, streams: RunStreams, in_memory: bool) -> Iterator[tuple[Batch, TagMapping]]:
         """Yield a run's batches. To drop branches, the run is kept `in_memory`, or read twice."""
         if self._all_branches:
-            yield from whole_batches(streams, streams.all())
+            yield from unthinned_batches(streams, streams.all())
             return
         branches = branches_for(streams)
         kept = []
-        for batch, mapping in whole_batches(streams, streams.all()):
+        for batch, mapping in unthinned_batches(streams, streams.all()):
             branches.add(batch, mapping)
             if in_memory:
                 kept.append((_compacted(batch), mapping))
-        for batch, mapping in kept if in_memory else whole_batches(streams, streams.all()):
+        for batch, mapping in kept if in_memory else unthinned_batches(streams, streams.all()):
             yield branches.without_replaced(batch, mapping), mapping
 
     def _wanted_numbers(self, batch: Batch, prefix: str) -> Batch:

@@ -232,7 +232,7 @@ def _find_left_out(streams: RunStreams, sent: SentRanges) -> dict[str, list[str]
     found: dict[str, set[str]] = defaultdict(set)
 
     def find_oversized_values() -> None:
-        for row in reader.pending.rows.take_complete():
+        for row in reader.pending.rows.pop_complete():
             found[_PAST_LIMITS].update(value.name for value in fit_to_limits(row, ()).left_out)
 
     settings = {stream.name: stream.spec.settings for stream in streams.journals().values()}

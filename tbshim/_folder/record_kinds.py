@@ -1,7 +1,8 @@
 """The kinds of journal record, and the run settings that they add up to. See docs/formats.md.
 
 A new kind is a subclass of `JournalRecord` with a `topic` of its own. A reader checks each line
-against its class, so an invalid record costs only itself.
+against its class, so an invalid record costs only itself. A call that the recorder converts has no
+topic, and a `SpecRecord` also needs a field in `RunSpec`.
 """
 
 import copy

@@ -59,7 +59,7 @@ class ReadMode(enum.Enum):
 
 @dataclass
 class LiveStream:
-    """A stream of the trainer that this uploader works for."""
+    """A stream of the process that this uploader works for."""
 
     stream: TrainerStream
     delivery: Delivery = field(default_factory=Delivery)

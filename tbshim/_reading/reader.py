@@ -169,9 +169,9 @@ def count_points(streams: RunStreams) -> PointCount:
     rows = reader.pending.rows
     sent: Counter[str] = Counter()
     for _ in reader.read():
-        sent.update(name for row in rows.take_complete() for name in row.values)
+        sent.update(name for row in rows.pop_complete() for name in row.values)
     rows.close_all()
-    sent.update(name for row in rows.take_complete() for name in row.values)
+    sent.update(name for row in rows.pop_complete() for name in row.values)
     for axis in reader.axes():  # x values are not points
         del sent[axis]
     return PointCount(sent, reader.skipped())
@@ -193,7 +193,7 @@ def find_unsent(streams: RunStreams, sent: SentRanges, only_oldest: bool = False
     oldest = None
 
     def count_complete_rows() -> bool:
-        complete = rows.take_complete()
+        complete = rows.pop_complete()
         axes = reader.axes() if complete else set()
         for row in complete:
             row.count_repeats(axes)
@@ -220,7 +220,9 @@ def has_unread_positions(streams: RunStreams, sent: SentRanges) -> bool:
     return reader.pending.rows.has_any()  # the last points of a thinned stream
 
 
-def whole_batches(streams: RunStreams, chosen: list[Stream]) -> Iterator[tuple[Batch, TagMapping]]:
+def unthinned_batches(
+    streams: RunStreams, chosen: list[Stream]
+) -> Iterator[tuple[Batch, TagMapping]]:
     """Yield all batches of the chosen streams, one stream after the other, without thinning."""
     for stream in chosen:
         mapping = streams.tag_mapping(stream, streams.current_backfill)
@@ -237,7 +239,7 @@ def find_branches(
     """Read the streams to find where training went back; with `ends`, only up to those."""
     chosen = [stream for stream in streams.all() if ends is None or streams.is_rebuilt(stream)]
     branches = branches_for(streams, ends)
-    for batch, mapping in whole_batches(streams, chosen):
+    for batch, mapping in unthinned_batches(streams, chosen):
         on_batch(batch)
         end = batch.end if ends is None else ends.get(batch.stream, 0)
         if batch.end <= end:

@@ -41,7 +41,7 @@ def latest_settings(streams: RunStreams) -> StreamSettings:
     return candidates[-1].spec.settings if candidates else StreamSettings()
 
 
-def has_trainer_stream(streams: RunStreams) -> bool:
+def is_own_job_trainer(streams: RunStreams) -> bool:
     """Return whether the job that this uploader works for is the run's trainer."""
     return any(stream.own for stream in streams.trainer_streams())
 
@@ -54,7 +54,8 @@ def description_version(streams: RunStreams) -> int:
 def merged_labels(streams: RunStreams) -> dict[str, Any]:
     """Return the run's name, group, tags, notes and job type. The trainer's latest value wins.
 
-    A rebuild's flags win over the streams before it, and a sync's flags over all but a live job.
+    A rebuild's flags, which include the old run's labels, win over the streams that it rebuilt.
+    A sync's flags win over all streams, but a live job's uploader ignores them.
     """
     before_rebuild: dict[str, Any] = {}
     later: dict[str, Any] = {}

@@ -57,7 +57,7 @@ class RunStreams:
         self._sampled: dict[str, tuple[int, StreamFacts]] = {}  # by plain file, after its size
 
     def add_live(self, name: str, live: LiveStream) -> None:
-        """Add a stream of the trainer that this uploader works for."""
+        """Add a stream of the process that this uploader works for."""
         stream = self._journals.get(name) or self._open_journal(name, index=None)
         stream.own = live
         self._open_folders.fallback_folders[live.stream.written_in].add(live.stream.private_folder)
@@ -110,7 +110,7 @@ class RunStreams:
         return {name: self._journals[name] for name in listed if name in self._journals}
 
     def own(self) -> dict[str, LiveStream]:
-        """Return the streams of the trainer that this uploader works for, by name."""
+        """Return the streams of the process that this uploader works for, by name."""
         return {s.name: s.own for s in list(self._journals.values()) if s.own}
 
     def others_live(self) -> list[JournalStream]:

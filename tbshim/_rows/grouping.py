@@ -54,7 +54,7 @@ def number_rows(rows: list[Row], next_free: int) -> int:
 class RowGrouper:
     """Collects values in open rows, and decides when each row is complete.
 
-    A row stays open until `take_complete`, so a burst of points can fill it in any order. The
+    A row stays open until `pop_complete`, so a burst of points can fill it in any order. The
     values of one name are sent in the order in which they were logged.
     """
 
@@ -198,7 +198,7 @@ class RowGrouper:
                 self._close(row.step)
         self._sizes = sizes
 
-    def take_complete(self) -> list[Row]:
+    def pop_complete(self) -> list[Row]:
         """Remove and return the rows that are complete, in the order in which to send them."""
         self._close_complete()
         if len(self._open) > _MAX_OPEN_ROWS:

@@ -278,7 +278,7 @@ class Connection(Protocol):
 
     info: RunInfo
 
-    def take_error(self) -> str | None:
+    def pop_error(self) -> str | None:
         """Return the latest error that wandb has had with the server since the last call."""
 
     def define_axes(self, axes: Mapping[str, str]) -> None:
@@ -297,7 +297,11 @@ class Connection(Protocol):
         """
 
     def update_labels(self, labels: Mapping[str, Any]) -> None:
-        """Change the run's name, group, tags, notes or job type."""
+        """Change the run's name, group, tags, notes or job type.
+
+        wandb also resends the other labels, as this connection knows them. An empty list of tags
+        clears nothing.
+        """
 
     def restore_script_config(self, values: Mapping[str, Any]) -> None:
         """Record the script's own config values, and send again those that ours replaced."""

@@ -47,7 +47,8 @@ class StreamList(msgspec.Struct):
     start_points_used: list[str] = msgspec.field(default=[], name="branches_made")  # rewinds, forks
     # The next two map a stream's name in source ranges to a position.
     cut_at: dict[str, int] = {}  # where a rewind has cut a retired stream
-    rebuilt_to: dict[str, int] = {}  # `tbshim rebuild` has read up to there in the order of steps
+    # By stream: the position up to which `tbshim rebuild` read it. Empty for any other run.
+    rebuilt_to: dict[str, int] = {}
     fingerprints: dict[str, str] = msgspec.field(default={}, name="marks")  # by plain event file
     # The latest launch with several ranks that was given this run, and its ranks so far.
     launch: str | None = None
@@ -131,7 +132,7 @@ class RunRecord(msgspec.Struct):
     copied_from: list[str] = []  # the runs of the original folders, and those replaced by rebuilds
 
     # How the run was last started.
-    labels: dict[str, Any] = {}  # as last sent
+    labels: dict[str, Any] = {}  # the name, group and so on that W&B is believed to have
     is_offline: bool = False
     # wandb's folder with files that may not have been uploaded.
     media_folder: str | None = msgspec.field(default=None, name="unconfirmed_files")

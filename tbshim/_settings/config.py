@@ -58,13 +58,15 @@ class WandBConfig:
     then from wandb's own settings. A wrong value raises ValueError.
 
     Attributes:
-        project, entity, name, notes, tags, group, job_type: As in `wandb.init`.
+        project, entity, name, notes, tags, group, job_type: As in `wandb.init`. These `tags` label
+            the run; below, a tag is the name of a series.
         save_code, base_url, api_key: As in wandb's settings. The key is written to no file.
         config: The run's config: a Namespace, a mapping, a dataclass or a similar object.
         mode: "online", "offline", "shared", or "disabled", which leaves W&B to `tbshim sync`.
         run_id: The W&B run to log to. By default, a restart continues its log folder's run.
         resume: "allow" (also "auto" or True), "must", or "never" (also False).
-        role: "trainer" or "evaluator". Only a trainer sets the run's name and status.
+        role: "trainer" or "evaluator". Only a trainer sets the run's name, config and status.
+            If unset, a job is a trainer if it logs the run's main series, usually the loss.
         rank: Which rank logs: "first", "last" (also -1), a number, or "all" for a run each.
             By default, every writer logs.
         local_dir: The log folder. If the writer is also given `log_dir`, it acts as `wandb_dir`.

@@ -29,7 +29,7 @@ _NAME_OF_LINK = re.compile(r"(latest|last|current|newest)([-_].*)?", re.I)
 
 _FORBIDDEN_CHARACTERS = {"project": "/\\#?%:", "run_id": ":;,#?/'"}
 _MAX_PROJECT_CHARACTERS = 128
-_MAX_TAG_CHARACTERS = 64
+_MAX_RUN_TAG_CHARACTERS = 64
 
 # W&B's makers say that it shows a row 2 to 4 s after its upload, on a quiet day.
 _DEFAULT_SERVER_LAG = 20.0
@@ -130,8 +130,8 @@ def check_for_wandb(config: WandBConfig) -> None:
     ]
     if len(settings.get("project", "")) > _MAX_PROJECT_CHARACTERS:
         problems.append(f"project has more than {_MAX_PROJECT_CHARACTERS} characters")
-    if not all(0 < len(tag) <= _MAX_TAG_CHARACTERS for tag in settings.get("tags", ())):
-        problems.append(f"each of the tags must have 1 to {_MAX_TAG_CHARACTERS} characters")
+    if not all(0 < len(tag) <= _MAX_RUN_TAG_CHARACTERS for tag in settings.get("tags", ())):
+        problems.append(f"each of the tags must have 1 to {_MAX_RUN_TAG_CHARACTERS} characters")
     if config.base_url and not re.match(r"https?://\w", config.base_url):
         problems.append(f"base_url {config.base_url!r} must start with http:// or https://")
     if problems:

@@ -314,7 +314,7 @@ class RunStarter:
             return defaults | ({"name": record.name} if record.name else {}) | labels
         changed = run_description.changed_labels(streams, record.labels)
         # A sync or an evaluator must not undo what someone has edited in W&B.
-        return labels | changed if run_description.has_trainer_stream(streams) else changed
+        return labels | changed if run_description.is_own_job_trainer(streams) else changed
 
     def _is_named_by_user(self) -> bool:
         """Return whether a live writer has asked for exactly this run."""

@@ -312,7 +312,7 @@ class Monitor:
         self._ticks.put_later(upload_state.HEARTBEAT_SECONDS, self._tick)
         if run := self._run:
             run.tracker.heartbeat()
-            if error := run.connection.take_error():
+            if error := run.connection.pop_error():
                 run.tracker.set_error(self.publish_error(error))
         now, waiting_since = self._machine.uptime(), self._waiting_since
         if waiting_since is None:

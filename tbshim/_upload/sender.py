@@ -17,7 +17,7 @@ from tbshim._settings.defaults import withheld
 from tbshim._upload.connect import RunStarter, shorten_labels
 from tbshim._upload.monitor import Monitor, StartedRun
 
-_MAX_HELD_BACK = 16  # after this many refused rows in a row, the server may be at fault
+_MAX_REFUSED_ONCE = 16  # after this many refused rows in a row, the server may be at fault
 _MAX_NAME_CHARACTERS = 200  # in a warning, or in a row's sources
 # wandb defines no more axes than this, and a row's sources must stay far below its size limit.
 _MAX_AXES_IN_SOURCES = 3000
@@ -29,7 +29,7 @@ class RefusalSearch:
     """Finds the rows that the server always refuses, so that the later rows can arrive.
 
     wandb uploads many rows at once, and stops for good when an upload is refused. So the next
-    `suspects` rows are sent by bisection. A row that is refused alone is held back, and the rows
+    `suspects` rows are sent by bisection. A row that is refused alone is set aside, and the rows
     after it are sent one by one, since they may be similar. Once one arrives, the held-back rows
     get a second attempt, in case the server was refusing everything. Only then are they given up.
 
@@ -37,7 +37,7 @@ class RefusalSearch:
     """
 
     def __init__(self, suspects: int, attempt: Callable[[list[Row]], list[Row]]) -> None:
-        self.held_back: list[Row] = []  # refused once
+        self.refused_once: list[Row] = []
         self.given_up: list[Row] = []  # refused twice
         self.has_skipped_rows = False  # they must be read from the folder again
         self._suspects = suspects
@@ -46,32 +46,32 @@ class RefusalSearch:
     @property
     def is_all_refused(self) -> bool:
         """Whether the server seems to refuse every row."""
-        return len(self.held_back) >= _MAX_HELD_BACK
+        return len(self.refused_once) >= _MAX_REFUSED_ONCE
 
     def send(self, rows: list[Row]) -> list[Row]:
         """Send rows until the search is over, and return the remaining rows."""
-        while rows and (self._suspects or self.held_back):
+        while rows and (self._suspects or self.refused_once):
             if self.is_all_refused:  # try only the newest row, to get past a long refused stretch
                 has_arrived = not self._attempt(rows[-1:])
                 self.has_skipped_rows |= len(rows) > 1 or not has_arrived
-                return self.retry_held_back() if has_arrived else []
+                return self.retry_refused_once() if has_arrived else []
             size = max(1, self._suspects // 2)
             group, rows = rows[:size], rows[size:]
             lost = self._attempt(group)
             if not lost:
                 self._suspects = max(0, self._suspects - len(group))
-                rows = self.retry_held_back() + rows
+                rows = self.retry_refused_once() + rows
             elif len(group) == 1:
                 self._suspects = 0
-                self.held_back += group
+                self.refused_once += group
             else:
                 self._suspects = len(lost)
                 rows = lost + rows
         return rows
 
-    def retry_held_back(self) -> list[Row]:
+    def retry_refused_once(self) -> list[Row]:
         """Send each held-back row again. If one arrives, return the rest, to be sent normally."""
-        rows, self.held_back = self.held_back, []
+        rows, self.refused_once = self.refused_once, []
         while rows and self._attempt(rows[:1]):
             self.given_up.append(rows.pop(0))
         return rows[1:]
@@ -119,7 +119,7 @@ class Sender:
         for mapping in self.reader.tag_mappings():
             mapping.report_tags_without_axis()
         self._send_new_axes()
-        rows = self._fit_to_limits(self.pending.rows.take_complete())
+        rows = self._fit_to_limits(self.pending.rows.pop_complete())
         if self._postponed and self._machine.uptime() >= self._postponed_until:
             rows, self._postponed = self._postponed + rows, []
         return rows
@@ -158,10 +158,10 @@ class Sender:
 
     def send_last_rows(self, wait_for_server: Callable[[], bool]) -> None:
         """Send the held-back and postponed rows. Raises UploadStopped if W&B refuses every row."""
-        if self.search.held_back:
+        if self.search.refused_once:
             if self.search.is_all_refused or not self.tracker.submitted.own_rows:
                 raise UploadStopped(f"W&B refuses every row: {self._last_refusal}")
-            self._postponed += self.search.retry_held_back()
+            self._postponed += self.search.retry_refused_once()
         while self._postponed:
             rows, self._postponed = self._postponed, []
             self._log_rows(rows)
@@ -170,7 +170,7 @@ class Sender:
 
     def restart_if_rows_were_skipped(self) -> bool:
         """Go back to the rows that a finished search has skipped. Return whether there are any."""
-        if self.search.held_back or not self.search.has_skipped_rows:
+        if self.search.refused_once or not self.search.has_skipped_rows:
             return False
         self.search.has_skipped_rows = False
         self._restart_reading()
@@ -241,7 +241,7 @@ class Sender:
         """Send changed labels, and a script's held-back ones once it proves to be the trainer."""
         record = self._lease.record
         labels = run_description.merged_labels(self._streams)
-        if self._are_labels_held_back and run_description.has_trainer_stream(self._streams):
+        if self._are_labels_held_back and run_description.is_own_job_trainer(self._streams):
             self._are_labels_held_back = False
             self._connection.send_config(run_description.script_config(self._streams))
             changed = labels | run_description.changed_labels(self._streams, record.labels)

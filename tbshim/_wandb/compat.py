@@ -302,7 +302,7 @@ def set_labels(run: wandb.Run, labels: Mapping[str, Any]) -> None:
     settings = find(Internal.SETTINGS, run)
     for name, value in labels.items():
         setattr(settings, f"run_{name}", tuple(value) if name == "tags" else value)
-    run.name = run.name or ""  # this setter sends all of them
+    run.name = run.name or ""  # this setter sends all five labels, changed or not
 
 
 def describe_process(run: wandb.Run, trainer: TrainerProcess) -> None:
@@ -457,10 +457,10 @@ class DebugLog:
 
     def fatal_upload_error(self) -> str | None:
         """Return why wandb has stopped uploading for good, as it does after one 401; else None."""
-        self.take_error()
+        self.pop_error()
         return self._fatal_error
 
-    def take_error(self) -> str | None:
+    def pop_error(self) -> str | None:
         """Read the new lines, and return the latest server error in them, retried or not."""
         error = None
         with contextlib.suppress(OSError), self._path.open("rb") as log:

@@ -48,8 +48,8 @@ class WandbConnection:
         self._series_on_step_axis: list[str] = []
         self._define(STEP_AXIS, None)
 
-    def take_error(self) -> str | None:
-        return self._debug_log.take_error()
+    def pop_error(self) -> str | None:
+        return self._debug_log.pop_error()
 
     def log(self, rows: list[Row]) -> LogResult:
         result = LogResult([], [])
@@ -78,7 +78,7 @@ class WandbConnection:
                 self._define_series(name, axes[name], has_many)
 
     def update_labels(self, labels: Mapping[str, Any]) -> None:
-        with self._reporting_errors("a change of the run's name"):
+        with self._reporting_errors("a change of the run's name, group or tags"):
             compat.set_labels(self._run, labels)
 
     def send_config(self, values: Mapping[str, Any]) -> None:

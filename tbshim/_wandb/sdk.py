@@ -189,7 +189,7 @@ def _start_error(error: Exception, settings: Mapping[str, Any]) -> Exception:
         return UploadStopped("W&B refused the API key; run wandb login, or set WANDB_API_KEY")
     last_error = ""  # wandb retries a 409 until it times out, and may then report only the timeout
     if log := compat.latest_debug_log(settings["root_dir"], settings["run_id"]):
-        last_error = log.take_error() or ""
+        last_error = log.pop_error() or ""
         statuses.add(log.last_http_status)
     if 410 in statuses or _DELETED in text + last_error:  # any other 409 is temporary
         return protocols.RunDeleted(f"W&B says that run {settings['run_id']} was deleted")

@@ -152,7 +152,7 @@ class BaseWriter:
         if self._tbshim_active_session():
             level = parse_choice("level", level, ("info", "warn", "warning", "error")) or "warn"
             level = level.removesuffix("ing").upper()
-            self._tbshim_record(AlertCall(checked_tag(str(title)), checked_tag(str(text)), level))
+            self._tbshim_record(AlertCall(checked_text(str(title)), checked_text(str(text)), level))
 
     @try_catch_guard
     def flush(self) -> None:
@@ -329,7 +329,7 @@ class BaseWriter:
             info = CallInfo(session.recorder, CallKind.EVENT, "", info.to_wandb, event.ByteSize())
             session.submit(info, tag, event, step, event.wall_time)
         else:
-            session.submit(info, checked_tag(tag), as_number(mean_of(value)), step, time.time())
+            session.submit(info, checked_text(tag), as_number(mean_of(value)), step, time.time())
 
 
 class PlainWriter(BaseWriter):
@@ -344,7 +344,7 @@ class PlainWriter(BaseWriter):
         self.file_writer.add_summary(Summary(value=[value]), step)
 
 
-def checked_tag(tag: Any) -> str:
+def checked_text(tag: Any) -> str:
     """Return a tag that an event can hold. Anything else raises now, and not on another thread."""
     if type(tag) is str and tag.isascii():
         return tag

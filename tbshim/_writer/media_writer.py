@@ -22,7 +22,7 @@ from tbshim._folder.record_kinds import Hparams, SummaryChange, Table, Trials
 from tbshim._runs.protocols import LimitExceeded, check_table
 from tbshim._settings.config import try_catch_guard
 from tbshim._writer import tensors
-from tbshim._writer.base_writer import BaseWriter, QueueingFileWriter, checked_tag
+from tbshim._writer.base_writer import BaseWriter, QueueingFileWriter, checked_text
 from tbshim._writer.dispatch import CallInfo, dispatcher
 from tbshim._writer.library_methods import LibraryMethods
 
@@ -58,7 +58,7 @@ class MediaWriter(BaseWriter, LibraryMethods):
 
     _tbshim_library: ClassVar[Any]
     _tbshim_as_array: ClassVar[Any]
-    _tbshim_tag = staticmethod(checked_tag)  # returns a tag as the library writes it
+    _tbshim_tag = staticmethod(checked_text)  # returns a tag as the library writes it
     default_bins: Any
 
     def __init_subclass__(cls, library: type | None = None) -> None:
@@ -157,7 +157,7 @@ class MediaWriter(BaseWriter, LibraryMethods):
                 self._tbshim_reporter.failure(f"{tag!r} is left out of W&B", error)
             return
         table = Table(
-            tag=checked_tag(tag),
+            tag=checked_text(tag),
             step=int(global_step or 0),
             walltime=time.time(),
             header=list(map(str, metadata_header or ["label"])),

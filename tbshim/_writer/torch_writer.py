@@ -12,7 +12,7 @@ from torch.utils.tensorboard._convert_np import make_np
 from tbshim._base.records import INT64_LIMIT, CallKind, scalars_folder
 from tbshim._settings.config import WandBConfig, try_catch_guard
 from tbshim._writer import trackers
-from tbshim._writer.base_writer import QueueingFileWriter, checked_tag
+from tbshim._writer.base_writer import QueueingFileWriter, checked_text
 from tbshim._writer.dispatch import CallInfo, call_queue
 from tbshim._writer.media_writer import MediaWriter
 from tbshim._writer.tensors import as_number, as_step, fast_number, walltime_or_now
@@ -118,7 +118,7 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
             return
         walltime = walltime_or_now(walltime)
         for key, value in tag_scalar_dict.items():
-            folder = checked_tag(scalars_folder(main_tag, key))
+            folder = checked_text(scalars_folder(main_tag, key))
             info = CallInfo(session.recorder, CallKind.SCALAR, folder, self._tbshim_to_wandb)
             self._tbshim_add_scalar(main_tag, value, global_step, walltime, info)
 
@@ -158,7 +158,7 @@ class SummaryWriter(MediaWriter, TorchSummaryWriter, library=TorchSummaryWriter)
     def _tbshim_add_scalar(self, tag: Any, value: Any, step: Any, walltime: Any, info: Any) -> None:
         if session := self._tbshim_active_session():
             walltime = walltime_or_now(walltime)
-            session.submit(info, checked_tag(tag), as_number(value), as_step(step), walltime)
+            session.submit(info, checked_text(tag), as_number(value), as_step(step), walltime)
 
 
 WandbTBShim = SummaryWriter

@@ -14,7 +14,7 @@ from tbshim._base.records import INT64_LIMIT
 from tbshim._base.redact import scrub_name
 from tbshim._settings.config import WandBConfig, try_catch_guard
 from tbshim._writer import forks
-from tbshim._writer.base_writer import QueueingFileWriter, checked_tag
+from tbshim._writer.base_writer import QueueingFileWriter, checked_text
 from tbshim._writer.dispatch import call_queue
 from tbshim._writer.media_writer import MediaWriter
 from tbshim._writer.tensors import as_number, as_step, fast_number, walltime_or_now
@@ -136,7 +136,7 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
             main_tag = scrub_name(main_tag)  # both become names of folders
             tag_scalar_dict = {scrub_name(key): value for key, value in tag_scalar_dict.items()}
             for key in tag_scalar_dict:  # the library finds its file writers here, by path
-                folder = checked_tag(f"{main_tag}/{key}".lstrip("/"))
+                folder = checked_text(f"{main_tag}/{key}".lstrip("/"))
                 path = os.path.join(self._tbshim_file_writer.get_logdir(), main_tag, key)
                 self.all_writers[path] = _FileWriter(self, self._tbshim_to_wandb, folder)
             _LibraryWriter.add_scalars(self, main_tag, tag_scalar_dict, global_step, walltime)
@@ -177,7 +177,7 @@ class SummaryWriter(MediaWriter, _LibraryWriter, library=_LibraryWriter):  # typ
 
     @staticmethod
     def _tbshim_tag(tag: Any) -> str:
-        return str(_clean_tag(checked_tag(tag)))
+        return str(_clean_tag(checked_text(tag)))
 
     def _tbshim_needs_library(self) -> bool:
         """Return whether tensorboardX's own method must run, for Comet or `use_metadata`."""

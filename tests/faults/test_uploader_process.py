@@ -454,4 +454,5 @@ def test_an_uploader_that_fails_leaves_a_trace(failure, program, server, logs, m
     let_die(job, uploader)
     text = (logs / "tbshim-standby.log").read_text()
     expected = {"refused": "refused the API key", "crash": "RuntimeError: no wandb for [redacted]"}
-    assert expected[failure] in text
+    # The script prints it instead, if the uploader has failed before the script's death.
+    assert expected[failure] in text + job.stderr

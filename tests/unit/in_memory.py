@@ -264,7 +264,7 @@ class MemoryClient:
         self.in_flight = []
         self.is_open = False
 
-    def take_error(self):
+    def pop_error(self):
         error, self.error = self.error, None
         return error
 

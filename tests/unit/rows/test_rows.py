@@ -21,13 +21,13 @@ def rows_of(calls):
         if call == "flush_all":
             rows.close_all()
         elif call == "pause":
-            taken += rows.take_complete()
+            taken += rows.pop_complete()
         elif call[0].isupper():
             rows.join({call[0]: call[1], "x": call[2]}, 0.0).sources.ranges.append(call)
         else:
             rows.add(call[0], call[1], call[2], 0.0).sources.ranges.append(call)
     rows.close_all()
-    number_rows(taken := taken + rows.take_complete(), 0)
+    number_rows(taken := taken + rows.pop_complete(), 0)
     return taken
 
 
@@ -64,9 +64,9 @@ def test_a_row_waits_until_one_of_its_tags_moves_on():
     rows = RowGrouper()
     rows.add("loss", 1, 1, 0.0)
     rows.add("early", 1, 2, 0.0)
-    assert rows.take_complete() == []
+    assert rows.pop_complete() == []
     rows.add("loss", 2, 2, 0.0)
-    assert [row.values for row in rows.take_complete()] == [{"loss": 1}]
+    assert [row.values for row in rows.pop_complete()] == [{"loss": 1}]
 
 
 def test_a_changed_repeat_starts_a_second_row_and_an_identical_one_is_dropped():
@@ -83,7 +83,7 @@ def test_rows_of_tags_that_never_repeat_do_not_pile_up():
     rows = RowGrouper()
     for step in range(100):
         rows.add(f"tag{step}", 1, step, 0.0)
-    assert len(rows.take_complete()) >= 80
+    assert len(rows.pop_complete()) >= 80
 
 
 @seeded
