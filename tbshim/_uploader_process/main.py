@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from multiprocessing.connection import Connection
@@ -83,6 +84,7 @@ class _UploadService:
         self._core: str | None = None  # the trainer's wandb-core, if wandb is using that
         self._core_lock = threading.Lock()
         self._next_heartbeat_at = 0.0
+        self._unsent: deque[tuple[int, Report]] = deque()
         self._stall_watch = StallWatch(self._open_streams, self._print_in_job_output)
 
     def serve(self) -> None:
@@ -139,10 +141,11 @@ class _UploadService:
             shutil.rmtree(self._temporary_folder, ignore_errors=True)
 
     def send(self, key: int, report: Report) -> None:
-        self._sender.put(lambda: self._pipe.send((key, report)))
+        self._unsent.append((key, report))
+        self.send_statuses()
 
     def send_statuses(self) -> None:
-        """Send each status that has changed, and the heartbeat, in the background."""
+        """Send the heartbeat, the messages and each changed status, in the background."""
         if not self._sender.has_tasks_waiting():
             self._sender.put(self._send_statuses)
 
@@ -201,7 +204,10 @@ class _UploadService:
         for key, upload in self.uploads.copy().items():
             if upload.thread and (status := upload.thread.status()) != upload.last_status:
                 upload.last_status = status
-                self._pipe.send((key, status))
+                # Behind the warnings so far: the trainer takes none after an upload's last status.
+                self._unsent.append((key, status))
+        while self._unsent:
+            self._pipe.send(self._unsent.popleft())
 
     def _open_streams(self) -> list[TrainerStream]:
         commands = [upload.request.command for upload in self.uploads.copy().values()]

@@ -145,7 +145,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("has_own", [False, True])
 def test_a_child_without_a_writer_is_as_it_would_be(has_own, spawn, monkeypatch, tmp_path):
     if has_own:
-        Path("tools/sitecustomize.py").write_text("print('their own')")
+        Path("tools/sitecustomize.py").write_text("print('their own', flush=True)")
         monkeypatch.setenv("PYTHONPATH", str(tmp_path / "tools"), prepend=os.pathsep)
     Path("child.py").write_text("""
 import sys
