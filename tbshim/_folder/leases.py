@@ -102,6 +102,9 @@ class StreamLease:
         self._path = formats.writer_file(folder.path, stream)
         self._key = os.path.realpath(_lease_of_stream(folder.path, stream))
         self._stream = stream
+        # Encoding takes many system calls, so it is repeated only for another file.
+        self._encoded = b""
+        self._inode: int | None = None
         self._is_held = True
         self._queue = folder.machine.queue("the log folder", report_background_error)
         _held_here[self._key] = folder.machine
@@ -111,8 +114,10 @@ class StreamLease:
     def write(self) -> None:
         """Write the lease now. A writer file that was created again lacks it."""
         with contextlib.suppress(OSError):
-            content = _new_content(self._folder, LeaseState.LIVE, self._stream)
-            _write_stream_lease(_encode(content, self._folder, self._path), [self._path])
+            if (inode := self._path.stat().st_ino) != self._inode:
+                content = _new_content(self._folder, LeaseState.LIVE, self._stream)
+                self._encoded, self._inode = _encode(content, self._folder, self._path), inode
+            _write_stream_lease(self._encoded, [self._path])
 
     def release(self) -> None:
         """Release the lease, and wait briefly for the disk."""

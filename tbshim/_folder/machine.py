@@ -205,8 +205,14 @@ class Machine:
         The file is created only if the offset is 0.
         """
         flags = os.O_WRONLY | os.O_APPEND | (0 if offset else os.O_CREAT)
-        with open(os.open(path, flags, 0o666), "ab") as file:
-            file.write(content[max(0, file.tell() - offset) :])
+        # A file object would make more system calls, and each takes the GIL from the training loop.
+        descriptor = os.open(path, flags, 0o666)
+        try:
+            rest = content[max(0, os.lseek(descriptor, 0, os.SEEK_END) - offset) :]
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+        finally:
+            os.close(descriptor)
 
     def write_in_place(self, path: Path, pieces: list[tuple[int, bytes]], is_durable: bool) -> None:
         """Write bytes at offsets of an existing file. If `is_durable`, wait for the disk."""
