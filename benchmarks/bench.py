@@ -97,14 +97,14 @@ def loop(options: argparse.Namespace) -> None:
 def steady(options: argparse.Namespace) -> None:
     columns = {"rate": "points logged a second", "close": "close, s"}
     columns |= {f"{when} backlog": f"backlog {when}, s" for when in ("early", "late")}
-    columns |= {f"{when} memory": f"side process {when}, MB" for when in ("early", "late")}
+    columns |= {f"{when} memory": f"uploader process {when}, MB" for when in ("early", "late")}
     print_table(
         f"for {options.seconds} s",
         columns,
         interleaved(["40000"], 1, trials.steady, options.seconds),
     )
     columns = {"resident": "resident, MB", "own": "not shared with others, MB"}
-    print_table("side process", columns, {"of a guest": [measure(trials.follower)]})
+    print_table("uploader process", columns, {"of a follower": [measure(trials.follower)]})
 
 
 def rows(options: argparse.Namespace) -> None:

@@ -65,6 +65,7 @@ class UploadCommand:
     """
 
     streams: tuple[TrainerStream, ...] = ()  # each has its first records in the folder
+    expected_streams: int = 0  # with those whose first records are still being written
     start_at: float = 0  # the script may be about to call `wandb.init`
     must_start_now: bool = False  # the script is waiting for the run
     needs_run: bool = False  # no other process may be the run's leader

@@ -121,8 +121,9 @@ class UploadThread:
         return _FOLLOWER_POLL_SECONDS if self._status.is_follower else _POLL_SECONDS
 
     def _sync_unless_commands_wait(self, leader: "Leader") -> None:
-        # A waiting command may add a stream, whose points must go into the same rows.
-        if not self._worker.has_tasks_waiting():
+        # The points of a stream that is about to be added must go into the same rows.
+        has_all_streams = len(self._command.streams) >= self._command.expected_streams
+        if has_all_streams and not self._worker.has_tasks_waiting():
             leader.sync_once()
 
     def _may_start(self) -> bool:

@@ -120,6 +120,8 @@ class UploadProxy:
     def add(self, stream: TrainerStream, written: Flag, counts: WandbCounts) -> None:
         """Upload a stream, and keep its `counts` up to date. The first stream decides the run."""
         self._counts[stream.name] = counts
+        self._command.expected_streams += 1
+        self._send_command()
         self._set_after(written, "streams", lambda: (*self._command.streams, stream))
         self._has_new_stream = True
 

@@ -287,3 +287,18 @@ def test_a_job_in_a_copy_that_names_the_live_run_hands_its_points_over(logs, tmp
     assert sync(copy, wandb, fails=True).reporter.warned("a live writer is already uploading")
     LiveJob(copy, wandb, run_id="abc").log("loss", [3]).close(), trainer.close()
     assert [run.points() for run in wandb.runs.values()] == [losses(range(4))]
+
+
+def test_no_row_is_sent_while_a_second_writers_stream_is_expected(logs, wandb):
+    def rows_after_a_round():
+        assert job.upload._worker.put(job.upload._tick).wait(30)
+        return len(job.client.in_flight) + sum(len(run.rows) for run in wandb.runs.values())
+
+    job = LiveJob(logs, wandb)
+    job.command(expected_streams=2)
+    assert rows_after_a_round() == 0  # so no earlier round is still running
+    job.train(range(5)).flush()
+    assert rows_after_a_round() == 0
+    job.command(expected_streams=1)
+    wait_until(lambda: rows_after_a_round() >= 4)
+    job.close()
