@@ -185,6 +185,7 @@ def test_20_000_tags_all_arrive_on_the_step_axis(logs, server):
         for step in range(3):
             for index in range(20_000):
                 writer.add_scalar(f"layer.{index}/norm", float(step), step)
+        writer.finish()  # `close()` would not wait for so long
     assert len(set(points(server.run.rows))) == len(points(server.run.rows)) == 60_000
     assert IS_OLD_WANDB or server.run.axes["*"] == "global_step"
     assert len(server.run.axes) <= (3000 if IS_OLD_WANDB else 500)
