@@ -187,6 +187,7 @@ def test_a_requeued_trainer_continues_while_the_evaluator_lives(program, server,
         wait_until(lambda: series(server.run, "eval"))
         first.kill()
         program(TRAINER, {}, 5).wait_paused().resume().ends()
+        writer.finish()
     assert sorted(points(server.run.rows)) == expected + losses(range(11))
     assert (server.run.exit_code, status_here(logs)) == (0, [("finished", 12, 0)])
 
