@@ -246,7 +246,12 @@ class RowGrouper:
         """Close the rows that some name has advanced from."""
         if self._complete_through is not None:
             # The script's `wandb.log(step=...)` may be about to repeat the latest row's values.
-            self._close_through(self._complete_through, self.step if self._last_with_step else None)
+            # Before its first such call, that matters only for the first point of a series.
+            latest = self._open.get(self.step)
+            names = latest.values if latest else ()
+            starts_series = any(self._first_step_of.get(name) == self.step for name in names)
+            may_be_repeated = self._last_with_step or starts_series
+            self._close_through(self._complete_through, self.step if may_be_repeated else None)
 
     def _close_through(self, last_step: int, except_step: int | None = None) -> None:
         """Close the open rows up to a step."""

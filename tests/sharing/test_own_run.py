@@ -75,6 +75,8 @@ def test_a_value_that_is_logged_on_two_scales_is_one_point(is_writer_first, axis
             ]
             for call, *arguments in calls if is_writer_first else reversed(calls):
                 call(*arguments), writer.flush()
+                if epoch == 1:  # so that the uploader reads between the two calls
+                    wait_until(lambda: writer.stats()["wandb"]["delivered"])
     wandb.finish()
     scale = 1 if axis else 100
     assert curves(server.run)["val/recall"] == [(scale * n, n / 8) for n in range(1, 4)]
